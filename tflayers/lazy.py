@@ -1,0 +1,54 @@
+"""TensorFlow, imported on first use and without its start-up noise."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["tf"]
+
+
+@contextmanager
+def _stderr_muted() -> Iterator[None]:
+    # Some notices come from C++ before its log level is read, so only the file descriptor can stop them.
+    try:
+        saved = os.dup(2)
+    except OSError:
+        yield
+        return
+    try:
+        sys.stderr.flush()
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def import_tensorflow() -> ModuleType:
+    """The real module. Set TF_CPP_MIN_LOG_LEVEL=0 to see its log."""
+    if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
+        return importlib.import_module("tensorflow")
+    with _stderr_muted():
+        return importlib.import_module("tensorflow")
+
+
+class _LazyTensorFlow:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # tools that inspect module globals must not trigger the import
+            raise AttributeError(name)
+        value = getattr(import_tensorflow(), name)
+        setattr(self, name, value)
+        return value
+
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+else:
+    tf = _LazyTensorFlow()
