@@ -1,0 +1,33 @@
+"""Datasets, the HDF writer and audio features. Nothing here needs TensorFlow."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tflayers.datasets.audio import log_mel, read_wav
+    from tflayers.datasets.base import Dataset
+    from tflayers.datasets.hdf import HDFDataset
+    from tflayers.datasets.hdf_writer import SimpleHDFWriter
+
+__all__ = ["Dataset", "HDFDataset", "SimpleHDFWriter", "log_mel", "read_wav"]
+
+# Resolved on first access, so that checking a config does not pay for importing h5py.
+_MODULES = {
+    "Dataset": "base",
+    "HDFDataset": "hdf",
+    "SimpleHDFWriter": "hdf_writer",
+    "log_mel": "audio",
+    "read_wav": "audio",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
