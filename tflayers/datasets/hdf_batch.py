@@ -91,7 +91,7 @@ def conform(key: str, joined: Joined, info: KeyInfo, tags: list[str]) -> Joined:
     dtype = np.dtype(info.dtype)
     if frames.size and dtype.kind != "f":
         if frames.dtype.kind == "f":
-            raise Error(f"key {key!r} is {frames.dtype} in this batch, but the file holds {info}. Pass integers.")
+            raise Error(f"key {key!r} is {frames.dtype} in this batch, but must hold {info}. Pass integers.")
         if info.sparse and info.dim is not None and info.dim > 1:  # 1 stands for an unknown number of classes
             _check_range(key, joined, 0, info.dim - 1, f"its {info.dim} classes", tags)
         if frames.dtype != dtype:

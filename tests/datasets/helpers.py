@@ -1,0 +1,45 @@
+import struct
+
+import numpy as np
+
+from tflayers.datasets import Dataset, SimpleHDFWriter
+from tflayers.datasets.base import KeyInfo
+
+
+class Lengths(Dataset):
+    """Zeros of the given lengths, for each key."""
+
+    def __init__(self, lengths, **options):
+        super().__init__(**options)
+        self._lengths = lengths if isinstance(lengths, dict) else {"data": lengths}
+        self.keys = dict.fromkeys(self._lengths, KeyInfo((None,), "int32", 2, sparse=True))
+
+    def __len__(self):
+        return len(self._lengths["data"])
+
+    def read(self, index, keys):
+        return {key: np.zeros(self._lengths[key][index], np.int32) for key in keys}
+
+    def tag(self, index):
+        return str(index)
+
+    def lengths(self, key):
+        return np.array(self._lengths[key], np.int64)
+
+
+def write_small(path, dim=2, dtype="float32", labels="abc"):
+    """Sequences 's0', 's1' and 's2' of 3, 1 and 2 frames that count upwards, with 2, 0 and 1 classes."""
+    inputs = np.arange(3 * 3 * dim, dtype=dtype).reshape(3, 3, dim)
+    with SimpleHDFWriter(path, dim, extra_labels={"classes": list(labels)}) as writer:
+        writer.insert_batch(inputs, [3, 1, 2], ["s0", "s1", "s2"], {"classes": [[2, 0], [], [1]]})
+    return path
+
+
+def wav_bytes(data, *, bits=16, encoding=1, channels=1, rate=8000, extensible=False, before_data=b""):
+    frame = channels * bits // 8
+    header = struct.pack("<HHIIHH", 0xFFFE if extensible else encoding, channels, rate, rate * frame, frame, bits)
+    if extensible:
+        header += struct.pack("<HHIH", 22, bits, 0, encoding) + bytes.fromhex("000000001000800000aa00389b71")
+    body = b"WAVEfmt " + struct.pack("<I", len(header)) + header + before_data
+    body += b"data" + struct.pack("<I", len(data)) + data
+    return b"RIFF" + struct.pack("<I", len(body)) + body

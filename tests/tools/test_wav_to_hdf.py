@@ -1,0 +1,108 @@
+import os
+import runpy
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.datasets.helpers import wav_bytes
+from tflayers.datasets import HDFDataset, log_mel, read_wav
+
+main = runpy.run_path(str(Path(__file__).parents[2] / "tools/wav_to_hdf.py"))["main"]
+
+TAGS = ["no_0.wav", "sub/ja_1.WAV", "yes_0.wav", "yes_1.wav"]
+
+
+@pytest.fixture(autouse=True)
+def recordings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    files = {tag: wav_bytes(rng.integers(-9000, 9000, 800, dtype="<i2").tobytes()) for tag in TAGS}
+    for name, content in (files | dict.fromkeys(["._no_0.wav", "__MACOSX/x_0.wav", "notes.txt"], b"junk")).items():
+        Path("wavs", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("wavs", name).write_bytes(content)
+
+
+def fails(capsys, *arguments):
+    before = sorted(os.listdir())
+    assert main(arguments) == 2
+    assert sorted(os.listdir()) == before
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["wavs", "wavs.zip"])
+def test_features_and_tags(source, capsys):
+    shutil.make_archive("wavs", "zip", "wavs")
+    assert main([source, "out.hdf", "--num-filters", "12"]) == 0
+    assert "4 sequences, 44 frames" in capsys.readouterr().out
+    dataset = HDFDataset("out.hdf")
+    assert [dataset.tag(i) for i in range(len(dataset))] == TAGS
+    for tag, sequence in zip(TAGS, dataset, strict=True):
+        np.testing.assert_array_equal(sequence["data"], log_mel(*read_wav(f"wavs/{tag}"), num_filters=12))
+
+
+def test_splits_number_the_classes_alike():
+    for option, classes in [("--only", [[1], [2]]), ("--skip", [[0], [2]])]:
+        assert main(["wavs", "out.hdf", "--label", "^([a-z]+)_", option, r"_0\."]) == 0
+        dataset = HDFDataset("out.hdf")
+        assert dataset.labels == {"classes": ["ja", "no", "yes"]}
+        assert [sequence["classes"].tolist() for sequence in dataset] == classes
+
+
+def test_normalize():
+    assert main(["wavs", "out.hdf", "--normalize"]) == 0
+    features = HDFDataset("out.hdf")[0]["data"]
+    np.testing.assert_allclose([features.mean(0), features.var(0)], [[0] * 40, [1] * 40], atol=1e-5)
+
+
+def test_linked_folders_are_read_once():
+    Path("wavs/sub/again").symlink_to("..")
+    assert main(["wavs", "out.hdf"]) == 0
+    assert len(HDFDataset("out.hdf")) == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent"], "no such folder or zip"),
+        (["wavs/notes.txt"], "neither a folder nor a whole zip"),
+        (["out.hdf"], "this is the source"),
+        (["wavs", "--only", "maybe"], "leave none of the 4 WAV files"),
+        (["wavs", "--skip", "("], "not a regular expression"),
+        (["wavs", "--label", "yes"], "has no group"),
+        (["wavs", "--label", "(yes)"], "no_0.wav: the label pattern '(yes)' finds no class"),
+        (["wavs", "--step-len", "10"], "step_len is in seconds"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, message):
+    assert message in fails(capsys, arguments[0], "out.hdf", *arguments[1:])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (wav_bytes(bytes(20), rate=16000), "the sample rate is 16000 Hz, but no_0.wav has 8000 Hz"),
+        (wav_bytes(bytes(20))[:-4], "the WAV file is truncated"),
+        (wav_bytes(bytes(2**20)), "the file is larger than 1 MB"),
+    ],
+    ids=["rate", "truncated", "large"],
+)
+def test_a_bad_file_leaves_no_output(capsys, content, message):
+    Path("wavs/z.wav").write_bytes(content)
+    assert f"wavs/z.wav: {message}" in fails(capsys, "wavs", "out.hdf", "--max-megabytes", "1")
+
+
+def test_a_zip_that_unpacks_to_too_much(capsys):
+    with zipfile.ZipFile("big.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for number in range(6):
+            archive.writestr(f"{number}.wav", wav_bytes(bytes(2**19)))
+    assert "unpacks to 3 MB" in fails(capsys, "big.zip", "out.hdf", "--max-megabytes", "1")
+
+
+def test_a_damaged_zip_member(capsys):
+    with zipfile.ZipFile("bad.zip", "w") as archive:
+        archive.writestr("a.wav", wav_bytes(b"samples!"))
+    Path("bad.zip").write_bytes(Path("bad.zip").read_bytes().replace(b"samples!", b"samples?"))
+    assert "bad.zip, a.wav: the file cannot be read" in fails(capsys, "bad.zip", "out.hdf")
