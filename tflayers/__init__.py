@@ -1,3 +1,38 @@
-"""A network compiler for sequence models."""
+"""A network compiler for sequence models: from a dict of layers to a trained, frozen TensorFlow graph."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tflayers.errors import Error, NetworkWarning
+from tflayers.tensor import Data, Dim, batch_dim
+
+if TYPE_CHECKING:
+    from tflayers.compiler.infer import infer
+    from tflayers.export.frozen_model import load_frozen
+    from tflayers.layers import Layer
+    from tflayers.runtime.network import compile
+    from tflayers.training.trainer import Trainer
 
 __version__ = "0.1.0"
+__all__ = ["Data", "Dim", "Error", "Layer", "NetworkWarning", "Trainer", "batch_dim", "compile", "infer", "load_frozen"]
+
+_ON_FIRST_ACCESS = {
+    "Layer": "tflayers.layers",
+    "Trainer": "tflayers.training.trainer",
+    "compile": "tflayers.runtime.network",
+    "infer": "tflayers.compiler.infer",
+    "load_frozen": "tflayers.export.frozen_model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_ACCESS:
+        raise AttributeError(f"module 'tflayers' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_ON_FIRST_ACCESS[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,162 @@
+"""The first pass: lays nested dicts out as one flat table of paths, and finds what a name refers to."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tflayers.compiler.common_options import InputOptions
+from tflayers.errors import Error, show, suggest
+from tflayers.layers.core.layer import LAYERS
+
+MAX_LAYERS = 200_000
+MAX_NESTING = 32
+
+
+class Ref(NamedTuple):
+    """An entry or an input by its path, or a sub-output of one."""
+
+    path: str
+    part: str | None = None
+
+
+@dataclass(eq=False)
+class Scope:
+    """The names that the layers of one dict can use."""
+
+    owner: Entry | None
+    entries: dict[str, Entry] = field(default_factory=dict)
+    sources: dict[str, Entry] = field(default_factory=dict)  # what a subnetwork's "data:<key>" means
+
+
+@dataclass(eq=False)
+class Entry:
+    path: str
+    spec: Any
+    scope: Scope
+    parent: Entry | None
+    param_scope: str
+    branch: str | None = None
+    inner: Scope | None = None
+    branches: dict[str, Entry] = field(default_factory=dict)
+    shown_as: Entry | None = None  # for an entry that the user did not write: the one that it is part of
+
+    def get(self, option: str) -> Any:
+        return self.spec.get(option) if isinstance(self.spec, Mapping) else None
+
+    @property
+    def class_name(self) -> str:
+        return name.lower() if isinstance(name := self.get("class"), str) else ""
+
+    @property
+    def place(self) -> str:
+        if self.shown_as is not None:
+            return self.shown_as.place
+        return f"layer {self.path!r} ({self.class_name})" if self.class_name in LAYERS else f"layer {self.path!r}"
+
+
+def input_path(key: str) -> str:
+    return f"data:{key}"
+
+
+class Table:
+    """Every entry of a network by its path."""
+
+    def __init__(self, network: object, keys: Collection[str]) -> None:
+        if not isinstance(network, Mapping):
+            raise Error(f"the network must be a dict of layers, not {show(network)}")
+        self.keys = keys
+        self.entries: dict[str, Entry] = {}
+        self.registered: dict[str, Entry] = {}
+        self.top = self._add_scope(network, None, 0)
+
+    def _add_scope(self, network: Mapping[Any, Any], owner: Entry | None, depth: int) -> Scope:
+        scope = Scope(owner)
+        for name, spec in network.items():
+            if not isinstance(name, str) or not name or "/" in name or name.startswith(("data:", "base:", "prev:")):
+                where = f"{owner.place}: " if owner else ""
+                raise Error(
+                    f"{where}{show(name)} cannot name a layer. Use text without '/', 'data:', 'base:' or 'prev:'."
+                )
+            if not name.startswith("#"):  # "#info" and the like are no layers
+                path = f"{owner.path}/{name}" if owner else name
+                own_scope = spec.get("name_scope") if isinstance(spec, Mapping) else None
+                own_scope = own_scope if isinstance(own_scope, str) else name
+                outer = owner.param_scope if owner and not own_scope.startswith("/") else ""
+                param_scope = f"{outer}/{own_scope.strip('/')}".strip("/")
+                scope.entries[name] = self._add(
+                    Entry(path, spec, scope, owner, param_scope, owner and owner.branch), depth
+                )
+        return scope
+
+    def _add(self, entry: Entry, depth: int) -> Entry:
+        if depth > MAX_NESTING:
+            raise Error(f"layer {show(entry.path)}: networks are nested more than {MAX_NESTING} deep")
+        if len(self.entries) >= MAX_LAYERS:
+            raise Error(f"the network has more than {MAX_LAYERS:,} layers")
+        self.entries[entry.path] = entry
+        if isinstance(key := entry.get("register_as_extern_data"), str):
+            if key in self.registered or key in self.keys:
+                raise Error(f"{entry.place}: option 'register_as_extern_data': the data key {key!r} exists already")
+            self.registered[key] = entry
+        if entry.class_name == "subnetwork" and isinstance(entry.get("subnetwork"), Mapping):
+            entry.inner = self._add_scope(entry.get("subnetwork"), entry, depth + 1)
+            self._add_sources(entry, entry.inner)
+        elif entry.class_name == "cond":
+            for name in ("true_layer", "false_layer"):
+                if isinstance(spec := entry.get(name), Mapping):
+                    path = f"{entry.path}/{name}"
+                    entry.branches[name] = self._add(
+                        Entry(path, spec, entry.scope, entry, entry.param_scope, path), depth + 1
+                    )
+        return entry
+
+    def _add_sources(self, entry: Entry, inner: Scope) -> None:
+        """A subnetwork's sources are copy layers of the enclosing scope."""
+        given = entry.spec.get("from", "data")
+        sources = list(given) if isinstance(given, list | tuple) else [given]
+        options = {name: entry.spec[name] for name in InputOptions.fields if name in entry.spec}
+        groups = {"data": sources} if sources else {}
+        if not entry.spec.get("concat_sources", True):
+            groups = {str(i): [name] for i, name in enumerate(sources)}
+            groups |= {name: [name] for name in sources if isinstance(name, str) and name not in groups}
+        for key, names in groups.items():
+            spec = {"class": "copy", "from": names, **options}
+            source = Entry(f"{entry.path}/data:{key}", spec, entry.scope, entry, "", entry.branch, shown_as=entry)
+            inner.sources[key] = self.entries[source.path] = source
+
+    def resolve(self, scope: Scope, name: str) -> Ref:
+        while name.startswith("base:"):
+            if scope.owner is None:
+                raise Error(f"{name!r} reaches outside the network. 'base:' is for layers of a subnetwork.")
+            scope, name = scope.owner.scope, name.removeprefix("base:")
+        if name.startswith("prev:") or name == ":i":
+            raise Error(f"{name!r} has a meaning only inside a loop")
+        if name not in scope.entries and (name == "data" or name.startswith("data:")):
+            return self.resolve_key(scope, name.partition(":")[2] or "data")
+        head, slash, rest = name.partition("/")
+        while slash and head in scope.entries and (inner := scope.entries[head].inner):
+            scope, (head, slash, rest) = inner, rest.partition("/")
+        if head in scope.entries:
+            return Ref(scope.entries[head].path, rest if slash else None)
+        if scope.owner is not None and head in scope.owner.scope.entries:
+            hint = f"Did you mean 'base:{head}'?"
+        elif head in self.keys:
+            hint = f"Did you mean 'data:{head}'?"
+        else:
+            hint = suggest(head, [*scope.entries, "data"])
+        raise Error(f"unknown layer {show(name)}. {hint}")
+
+    def resolve_key(self, scope: Scope, key: str) -> Ref:
+        known = [*self.keys, *self.registered]
+        while scope.owner is not None:
+            if key in scope.sources:
+                return Ref(scope.sources[key].path)
+            known += scope.sources
+            scope = scope.owner.scope
+        if key in self.registered:
+            return Ref(self.registered[key].path)
+        if key not in self.keys:
+            raise Error(f"extern_data has no key {show(key)}. {suggest(key, known)}")
+        return Ref(input_path(key))

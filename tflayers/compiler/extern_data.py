@@ -1,0 +1,57 @@
+"""Reads `extern_data` into templates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tflayers.errors import Error, located, show
+from tflayers.layers.out_type import OutType
+from tflayers.options import from_mapping, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import Axes, find_axis
+from tflayers.tensor.data import renamed
+from tflayers.tensor.dim import owned_dim
+
+
+class Source(OutType):
+    """One entry of `extern_data`."""
+
+    unsupported = ("vocab",)
+
+    same_dim_tags_as: Mapping[Axes, Dim] | None = option("A Dim to use for each axis named.", default=None)
+    available_for_inference: bool = option("No effect: a layer reads the keys that it needs.", default=True)
+
+
+def read_extern_data(extern_data: object) -> dict[str, Data]:
+    if not isinstance(extern_data, Mapping) or not all(isinstance(key, str) for key in extern_data):
+        raise Error(f'extern_data must be a dict such as {{"data": {{"dim": 40}}}}, not {show(extern_data)}')
+    templates = {}
+    for key, entry in extern_data.items():
+        with located(f"extern_data {key!r}"):
+            data = _template(key, entry)
+            if batch_dim not in data.dims:
+                raise Error(f"{data} has no batch axis. Put batch_dim in 'dims'.")
+            if 0 in data.shape:
+                raise Error(f"{data} has an axis of size 0")
+            templates[key] = renamed(data, "data" if key == "data" else f"data:{key}")
+    return templates
+
+
+def _template(key: str, entry: object) -> Data:
+    if isinstance(entry, Data):
+        return entry
+    if isinstance(entry, list | tuple) and len(entry) == 2 and entry[1] in (1, 2):  # the old form (dim, ndim)
+        entry = {"dim": entry[0], "sparse": entry[1] == 1}
+    if not isinstance(entry, Mapping):
+        raise Error(f'an entry is a dict such as {{"dim": 40}}, not {show(entry)}')
+    source = from_mapping(Source, entry)
+    if not source.sparse and (source.dims, source.dim_tags, source.shape, source.dim, source.sparse_dim) == (None,) * 5:
+        raise Error("give 'dim', 'shape' or 'dims'")
+    data = source.applied_to(
+        Data(key, [batch_dim, owned_dim(None, key, "time")]), lambda n, role: owned_dim(n, key, role)
+    )
+    shared = {find_axis(data, axis): dim for axis, dim in (source.same_dim_tags_as or {}).items()}
+    for own, dim in shared.items():
+        if own.dimension != dim.dimension:
+            raise Error(f"option 'same_dim_tags_as': the axis {own} of {data} cannot be {dim!r}")
+    return data.replacing(shared)

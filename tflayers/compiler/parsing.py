@@ -1,0 +1,164 @@
+"""The second pass: turns one entry into a `Layer`, its common options and its references."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse, ReuseOne
+from tflayers.compiler.entries import Entry, Ref, Table
+from tflayers.errors import Error, closest, listing, located, show, suggest
+from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
+from tflayers.layers.losses import LOSSES, Loss
+from tflayers.layers.nesting import Branch
+from tflayers.options import convert_option, from_mapping, refuse_unknown
+from tflayers.tensor.axes import Axes
+
+# Classes of the dialect that we know of, so that they get a refusal and not a guess at a misspelling.
+_UNSUPPORTED_CLASSES = frozenset(
+    "rec rnn_cell get_last_hidden_state self_attention generic_attention positional_encoding choice decide unmask "
+    "relative_positional_encoding masked_computation gather_nd scatter_nd swap_axes mel_filterbank fast_bw "
+    "forced_align accumulate_mean".split()
+)
+_UNSUPPORTED_LOSSES = frozenset(
+    "edit_distance search_score via_layer expected_loss sampling_loss sprint bleu fast_bw".split()
+)
+
+
+@dataclass(frozen=True)
+class ParsedEntry:
+    entry: Entry
+    layer: Layer
+    common: CommonOptions
+    input: InputOptions
+    loss: Loss | None
+    sources: tuple[Ref, ...]
+    refs: Mapping[LayerRef, Ref]
+    target: Ref | None
+    size_target: Ref | None
+    owners: Mapping[str | None, Entry | None]  # parameter name, or None for all -> the layer that it is shared with
+
+    @property
+    def needs(self) -> list[str]:
+        refs = (*self.sources, *self.refs.values(), self.target, self.size_target)
+        return [ref.path for ref in refs if ref is not None]
+
+
+def parse_entry(table: Table, entry: Entry, default_target: str) -> ParsedEntry:
+    cls, spec = _layer_class(entry), dict(entry.spec)
+    del spec["class"]
+    names, axes = _source_names(cls, spec.pop("from", None if cls.takes == "none" else "data"))
+    if axes:
+        if "axes" in spec:
+            raise Error("the axes are given in 'from' and in 'axes'. Remove one.")
+        spec["axes"] = axes
+    spec |= {name: Branch(name) for name in entry.branches}
+    if cls.takes != "joined" and (
+        misplaced := [name for name in InputOptions.fields if name in spec.keys() - cls.fields]
+    ):
+        raise Error(f"this class has no option {misplaced[0]!r}. Put a copy layer with it before this one.")
+    known = {"from": None, **cls.fields, **CommonOptions.fields, **InputOptions.fields}
+    refuse_unknown(
+        spec, known, tuple(name for name in (*cls.unsupported, *CommonOptions.unsupported) if name not in known)
+    )
+    layer = cls(**{name: spec.pop(name) for name in cls.fields if name in spec})
+    input_options = InputOptions(**{name: spec.pop(name) for name in InputOptions.fields if name in spec})
+    common = CommonOptions(**spec)
+
+    def resolve(option: str, name: str) -> Ref:
+        with located(f"option {option!r}"):
+            return table.resolve(entry.scope, name)
+
+    def resolve_target(option: str, name: str) -> Ref:
+        if name.startswith("layer:"):
+            return resolve(option, name.removeprefix("layer:"))
+        with located(f"option {option!r}"):
+            return table.resolve_key(entry.scope, name)
+
+    sources = tuple(resolve("from", name) for name in names)
+    if entry.inner is not None:  # its sources and their dropout belong to the entries inside
+        if "output" not in entry.inner.entries:
+            raise Error("the subnetwork has no layer 'output'. Give that name to the layer whose result it returns.")
+        sources, input_options = (Ref(entry.inner.entries["output"].path),), InputOptions()
+    elif not sources and cls.takes != "none":
+        raise Error("option 'from' is empty, but this class needs a source")
+    refs = {
+        ref: Ref(entry.branches[name].path) if isinstance(ref, Branch) else resolve(name, ref.name)
+        for name, value in vars(layer).items()
+        for ref in (value if isinstance(value, tuple | list) else [value])
+        if isinstance(ref, LayerRef)
+    }
+    loss = _loss(entry, common)
+    target = common.target or (default_target if loss is not None and loss.needs_target else None)
+    owners = {
+        name: other and _owner(table, resolve("reuse_params", other)) for name, other in _owner_names(common).items()
+    }
+    return ParsedEntry(
+        entry,
+        layer,
+        common,
+        input_options,
+        loss,
+        sources,
+        refs,
+        resolve_target("target", target) if target else None,
+        resolve_target("size_target", common.size_target) if common.size_target else None,
+        {name: owner or None for name, owner in owners.items()},
+    )
+
+
+def _layer_class(entry: Entry) -> type[Layer]:
+    if not isinstance(entry.spec, Mapping):
+        raise Error(f'a layer is a dict such as {{"class": "linear", ...}}, not {show(entry.spec)}')
+    if "class" not in entry.spec:
+        near = closest("class", map(str, entry.spec))
+        raise Error(f"the option 'class' is missing. {f'Is {near!r} meant for it?' if near else 'Add it.'}")
+    if entry.class_name in LAYERS:
+        return LAYERS[entry.class_name]
+    if entry.class_name in _UNSUPPORTED_CLASSES:
+        raise Error(f"the class {entry.class_name!r} is not supported. The layer reference lists those that are.")
+    raise Error(f"unknown class {show(entry.spec['class'])}. {suggest(entry.spec['class'], LAYERS)}")
+
+
+def _source_names(cls: type[Layer], given: object) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """The names in `from`, and the axes that come with them for a class that takes pairs."""
+    plain_names = str | tuple[str, ...] | None
+    parsed = convert_option(
+        "from", given, plain_names | tuple[tuple[str, Axes], ...] if cls.takes == "pairs" else plain_names
+    )
+    items = (parsed,) if isinstance(parsed, str) else parsed or ()
+    if items and cls.takes == "none":
+        raise Error("this class takes no source. Remove the option 'from'.")
+    if items and isinstance(items[0], tuple):
+        return tuple(name for name, _ in items), tuple(axis for _, axis in items)
+    return items, ()
+
+
+def _loss(entry: Entry, common: CommonOptions) -> Loss | None:
+    if common.loss is None:
+        return None
+    if common.loss in _UNSUPPORTED_LOSSES:
+        raise Error(f"the loss {common.loss!r} is not supported. Choose from {listing(LOSSES)}.")
+    if common.loss not in LOSSES:
+        raise Error(f"option 'loss': unknown loss {show(common.loss)}. {suggest(common.loss, LOSSES)}")
+    if entry.branch is not None:
+        raise Error("a branch of a cond cannot have a loss. Give it to the cond layer.")
+    with located("option 'loss_opts'"):
+        return from_mapping(LOSSES[common.loss], common.loss_opts or {})
+
+
+def _owner_names(common: CommonOptions) -> dict[str | None, str | None]:
+    reuse = common.reuse_params
+    if not isinstance(reuse, Reuse):
+        return {} if reuse is None else {None: reuse}
+    names: dict[str | None, str | None] = {None: reuse.reuse_layer} if reuse.reuse_layer else {}
+    return names | {
+        name: one.reuse_layer if isinstance(one, ReuseOne) else one for name, one in (reuse.map or {}).items()
+    }
+
+
+def _owner(table: Table, ref: Ref) -> Entry:
+    if ref.path not in table.entries or ref.part is not None:
+        raise Error(f"option 'reuse_params': {ref.path!r} is no layer with parameters")
+    return table.entries[ref.path]

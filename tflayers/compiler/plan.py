@@ -1,0 +1,123 @@
+"""`Plan`: everything about a network that is known before TensorFlow loads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tflayers.compiler.graphs import reachable
+from tflayers.errors import Error, show, suggest
+from tflayers.layers.core.infer_context import ParamSpec
+from tflayers.layers.core.layer import Layer, LayerRef
+from tflayers.layers.losses import Loss
+from tflayers.tensor import Data, Dim
+
+
+class Port(NamedTuple):
+    """A node's output, or one of its sub-outputs."""
+
+    node: int
+    part: str | None = None
+
+
+@dataclass(frozen=True)
+class Node:
+    """One step of the graph. A dict entry becomes several where it joins sources, drops out or activates."""
+
+    path: str
+    place: str  # how messages name it
+    layer: Layer | None  # None for an input
+    out: Data
+    sources: tuple[Port, ...] = ()
+    refs: Mapping[LayerRef, Port] = field(default_factory=dict)
+    parts: Mapping[str, Data] = field(default_factory=dict)
+    new_dims: tuple[Dim, ...] = ()  # the dynamic dims whose lengths it gives
+    after: tuple[int, ...] = ()  # nodes that give lengths which no source brings along
+    branch: str | None = None  # the path of the cond branch that holds it
+    params: Mapping[str, str] = field(default_factory=dict)  # its own name for a parameter -> the network's
+
+    @property
+    def needs(self) -> list[int]:
+        return [*(port.node for port in (*self.sources, *self.refs.values())), *self.after]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A layer's loss."""
+
+    path: str
+    place: str
+    loss: Loss
+    scale: float
+    output: Port
+    logits: Port | None
+    normalised: bool
+    target: Port | None
+    only_on_eval: bool
+    agreements: tuple[tuple[Dim, Dim], ...]  # dims whose lengths each batch must show to be equal
+
+    @property
+    def ports(self) -> list[Port]:
+        return [port for port in (self.logits or self.output, self.target) if port is not None]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    spec: ParamSpec
+    layer: str
+    trainable: bool
+    l2: float
+    device: str | None
+    stored_as: tuple[str, str] | None  # for `load_on_init`: a checkpoint, and the name in it
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The result of `tflayers.infer`. `layers`, `params` and `warnings` are for users; the rest is the compiler's."""
+
+    layers: Mapping[str, Data]
+    params: Mapping[str, tuple[int, ...]]
+    warnings: tuple[str, ...]
+
+    behavior_version: int
+    nodes: tuple[Node, ...]  # each after all that it needs; also those of layers that nothing needs
+    ports: Mapping[str, Port]
+    classes: Mapping[str, str]
+    inputs: Mapping[str, int]  # extern_data key -> node
+    objectives: tuple[Objective, ...]
+    parameters: Mapping[str, Parameter]
+    gaps: Mapping[Dim, int]
+    dim_origins: Mapping[Dim, str]
+    differs_in_search: bool
+
+    def __repr__(self) -> str:
+        return f"Plan({len(self.layers)} layers, {sum(map(math.prod, self.params.values())):,} parameters)"
+
+    def template(self, port: Port) -> Data:
+        return template_of(self.nodes, port)
+
+    def port(self, name: str) -> Port:
+        """The layer that a user asks for by name."""
+        if name not in self.ports:
+            raise Error(f"there is no layer {show(name)} to compute. {suggest(name, self.ports)}")
+        for index in self.needed([self.ports[name]]):
+            if missing := [param for param in self.nodes[index].params.values() if param not in self.params]:
+                raise Error(
+                    f"the layer {name!r} needs the parameter {missing[0]!r}, which is not part of the network because "
+                    f"no output or loss uses it. Give {name!r} the option 'is_output_layer': True."
+                )
+        return self.ports[name]
+
+    def needed(self, ports: Iterable[Port]) -> list[int]:
+        """The nodes that these ports depend on, in order."""
+        return sorted(reachable((port.node for port in ports), lambda index: self.nodes[index].needs))
+
+    def needed_inputs(self, ports: Iterable[Port]) -> dict[str, Data]:
+        needed = set(self.needed(ports))
+        return {key: self.nodes[index].out for key, index in self.inputs.items() if index in needed}
+
+
+def template_of(nodes: Sequence[Node], port: Port) -> Data:
+    return nodes[port.node].out if port.part is None else nodes[port.node].parts[port.part]

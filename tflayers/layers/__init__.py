@@ -1,0 +1,42 @@
+"""The layer classes, one module a family. Importing this package fills the registry."""
+
+from tflayers.layers import (  # noqa: F401
+    activation,
+    combine,
+    constants,
+    dot,
+    indexing,
+    joining,
+    linear,
+    masking,
+    nesting,
+    norm,
+    reduce,
+    reinterpret,
+    reshape,
+    slicing,
+)
+from tflayers.layers.conv import ConvLayer
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Layer, LayerRef
+from tflayers.layers.core.value import Value
+from tflayers.layers.pad import PadLayer
+from tflayers.layers.pool import PoolLayer
+from tflayers.layers.transposed_conv import TransposedConvLayer
+from tflayers.layers.window import WindowLayer
+from tflayers.options import option
+
+__all__ = [
+    "BuildContext",
+    "ConvLayer",
+    "InferContext",
+    "Layer",
+    "LayerRef",
+    "PadLayer",
+    "PoolLayer",
+    "TransposedConvLayer",
+    "Value",
+    "WindowLayer",
+    "option",
+]

@@ -1,0 +1,194 @@
+"""Layers that work element by element on several sources, which broadcast by dim."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+from tflayers.errors import Error
+from tflayers.layers.activation import Activated
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import (
+    dtype_of,
+    feature_of,
+    need_fits_dtype,
+    need_float32,
+    need_number,
+    need_same_dtype,
+)
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.value import Value, is_huge, scalar
+from tflayers.layers.formula import Formula
+from tflayers.layers.out_type import formula_template
+from tflayers.lazy import tf
+from tflayers.options import option
+from tflayers.tensor import Data, Dim
+from tflayers.tensor.data import INT_TYPES
+from tflayers.tensor.matching import broadcast
+
+_OPS = {
+    "add": "add",
+    "average": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "truediv",
+    "floordiv": "floordiv",
+    "mod": "floormod",
+    "pow": "pow",
+    "maximum": "maximum",
+    "minimum": "minimum",
+    "squared_difference": "squared_difference",
+    "logical_and": "logical_and",
+    "logical_or": "logical_or",
+}
+
+
+class Broadcasting(Builtin):
+    """A layer whose sources broadcast against each other."""
+
+    takes = "each"
+
+    allow_broadcast_all_sources: bool | None = option(
+        "Allows a result with more axes than any one source. By default, below behavior_version 4.", default=None
+    )
+
+    def common(self, ctx: InferContext, sources: Sequence[Data]) -> Data:
+        outer = self.allow_broadcast_all_sources
+        if outer is None and (ctx.wanted.has_out_shape or ctx.behavior_version >= 4):
+            outer = ctx.wanted.has_out_shape
+        return broadcast(sources, outer=outer)
+
+    def reads_along(self, *sources: Data) -> Collection[Dim] | None:
+        return []
+
+
+class CombineLayer(Broadcasting, Activated, name="combine"):
+    """Combines its sources from left to right. Parameter: `b`, with `with_bias`."""
+
+    kind: Literal[
+        "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "average", "maximum", "minimum",
+        "squared_difference", "logical_and", "logical_or", "eval",
+    ] = option('The operation. "eval" is the `eval` layer.')  # fmt: skip
+    with_bias: bool = option("Adds a bias for each feature.", default=False)
+    eval: Formula | None = option("See [Formulas](networks.md#formulas).", default=None)
+    eval_locals: Mapping[str, Any] | None = option("Further names for `eval`.", default=None)
+    eval_for_output_loss: bool = option("No effect: no layer has a loss signal of its own.", default=False)
+
+    def infer(self, ctx: InferContext, *sources: Data) -> Data:
+        if self.kind == "eval":
+            if self.eval is None:
+                raise Error(
+                    "the option 'eval' is missing. Give an expression such as \"source(0) * 2\", or a function."
+                )
+            self.eval.check(self.eval_locals or {}, len(sources))
+            out = formula_template(ctx, sources, lambda: self.common(ctx, sources))
+        else:
+            if self.eval is not None or self.eval_locals:
+                raise Error(f"the options 'eval' and 'eval_locals' need kind 'eval', not {self.kind!r}")
+            need_same_dtype(sources)
+            out = self.common(ctx, sources)
+            if self.kind.startswith("logical") != (out.dtype == "bool"):
+                raise Error(f"kind {self.kind!r} does not work on {out.dtype}. Put a cast layer after the sources.")
+            if self.kind in ("truediv", "average") and out.dtype in INT_TYPES:
+                out = out.with_type("float32")
+        if self.with_bias:
+            need_float32(out)
+            ctx.param("b", [feature_of(out)[1]])
+        return out
+
+    def reads_along(self, *sources: Data) -> Collection[Dim] | None:
+        return [] if self.eval is None or self.eval.is_elementwise(self.eval_locals or {}) else None
+
+    def build(self, ctx: BuildContext, *sources: Value) -> Value:
+        y = self._folded(ctx, sources) if self.eval is None else self.eval.build(ctx, sources, self.eval_locals or {})
+        if self.with_bias:
+            y = y.like(y.tensor + ctx.value(ctx.param("b"), [feature_of(ctx.out)[0]]).spread_over(y.dims))
+        return y
+
+    def _folded(self, ctx: BuildContext, sources: Sequence[Value]) -> Value:
+        if self.kind in ("truediv", "pow"):
+            sources = [ctx.guarded(x, 1) for x in sources]
+        elif self.kind in ("floordiv", "mod"):  # dividing whole numbers by zero is an error, in the padding too
+            sources = [ctx.geo.masked(x, 1) for x in sources]
+        order = ctx.order_for(sources, ctx.out)
+        tensors = [tf.cast(ctx.aligned(x, ctx.out, order), ctx.out.dtype) for x in sources]
+        result = functools.reduce(getattr(tf.math, _OPS[self.kind]), tensors)
+        y = ctx.value(result / len(tensors) if self.kind == "average" else result, order)
+        return ctx.guarded(y) if self.kind in ("truediv", "pow") else y
+
+
+class EvalLayer(CombineLayer, name="eval"):
+    """Computes a formula of its sources. The output is like their broadcast, unless `out_type` or `n_out` says else."""
+
+    kind: Literal["eval"] = option("As in `combine`.", default="eval")
+    eval: Formula = option("See [Formulas](networks.md#formulas).")
+
+
+class CompareLayer(Broadcasting, name="compare"):
+    """Compares each source with the next, and the last with `value`. The result is bool."""
+
+    kind: Literal["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"] = option(
+        "The comparison.", default="equal"
+    )
+    value: bool | int | float | None = option("A constant to compare with.", default=None)
+
+    def infer(self, ctx: InferContext, *sources: Data) -> Data:
+        if len(sources) == 1 and self.value is None:
+            raise Error("there is nothing to compare with. Give a second source, or the option 'value'.")
+        need_same_dtype(sources)
+        if self.kind not in ("equal", "not_equal"):
+            need_number(sources[0])
+        return self.common(ctx, sources).with_type("bool")
+
+    def build(self, ctx: BuildContext, *sources: Value) -> Value:
+        common = broadcast([x.data for x in sources], outer=True)
+        order = ctx.order_for(sources, common)
+        tensors = [ctx.aligned(x, common, order) for x in sources]
+        if self.value is not None:
+            if isinstance(self.value, float) and tensors[0].dtype.is_integer:
+                tensors = [tf.cast(tensor, tf.float64) for tensor in tensors]
+            tensors.append(scalar(self.value, tensors[0].dtype))
+        results = itertools.starmap(getattr(tf.math, self.kind), itertools.pairwise(tensors))
+        return ctx.value(functools.reduce(tf.logical_and, results), order)
+
+
+class SwitchLayer(Builtin, name="switch"):
+    """Takes each value from one of two layers, by a condition."""
+
+    takes = "none"
+
+    condition: bool | LayerRef = option("A bool layer, or a constant.")
+    true_from: bool | int | float | LayerRef = option("The layer or number to take where the condition holds.")
+    false_from: bool | int | float | LayerRef = option("The layer or number to take elsewhere.")
+
+    def infer(self, ctx: InferContext) -> Data:
+        choices = (self.true_from, self.false_from)
+        layers = [ctx.input(choice) for choice in choices if isinstance(choice, LayerRef)]
+        numbers = [choice for choice in choices if not isinstance(choice, LayerRef)]
+        need_same_dtype(layers)
+        like = layers[0] if layers else Data(ctx.path, [], dtype_of(numbers))
+        for number in numbers:
+            need_fits_dtype(number, like, "true_from" if number is self.true_from else "false_from")
+        if isinstance(self.condition, LayerRef):
+            layers.append(condition := ctx.input(self.condition))
+            if condition.dtype != "bool":
+                raise Error(f"option 'condition': {condition.name!r} {condition} must be bool. Use a compare layer.")
+        return broadcast([like, *layers], outer=None).with_type(like.dtype, sparse_dim=like.sparse_dim)
+
+    def reads_along(self) -> Collection[Dim]:
+        return []
+
+    def build(self, ctx: BuildContext) -> Value:
+        order = ctx.order_for(list(ctx.inputs.values()), ctx.out)
+
+        def tensor(choice: float | LayerRef, dtype: str) -> tf.Tensor:
+            if isinstance(choice, LayerRef):
+                return ctx.aligned(ctx.input(choice), ctx.out, order)
+            return scalar(choice, tf.as_dtype(dtype))
+
+        choices = (self.true_from, self.false_from)
+        y = ctx.value(tf.where(tensor(self.condition, "bool"), *(tensor(one, ctx.out.dtype) for one in choices)), order)
+        return ctx.guarded(y) if any(not isinstance(one, LayerRef) and is_huge(one) for one in choices) else y

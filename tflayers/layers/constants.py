@@ -1,0 +1,121 @@
+"""Layers whose values come from no source's values: constants, variables, lengths and positions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import dtype_of, own_axis, with_batch_if_dynamic
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.value import Value
+from tflayers.lazy import tf
+from tflayers.options import PositiveInt, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import Axes
+from tflayers.tensor.data import DType, spell
+
+
+def _dims_of(ctx: InferContext, shape: Sequence[int | Dim]) -> list[Dim]:
+    return [size if isinstance(size, Dim) else ctx.new_dim(size, f"axis{axis}") for axis, size in enumerate(shape)]
+
+
+class ConstantLayer(Builtin, name="constant"):
+    """A constant."""
+
+    takes = "none"
+
+    value: Any = option("A number, a bool or an array.", default=0.0)
+    shape: tuple[PositiveInt | Dim, ...] | None = option("The axes to fill. By default those of `value`.", default=None)
+    dtype: DType | None = option("By default float32, int32 or bool, as `value` is.", default=None)
+    with_batch_dim: bool = option("Adds the batch axis.", default=False)
+    sparse_dim: Dim | None = option("Makes the values indices of these classes.", default=None)
+
+    def infer(self, ctx: InferContext) -> Data:
+        dtype = dtype_of(self.value)
+        own_shape = np.shape(self.value)
+        dims = _dims_of(ctx, own_shape if self.shape is None else self.shape)
+        if own_shape and own_shape != tuple(dim.dimension for dim in dims[len(dims) - len(own_shape) :]):
+            raise Error(f"option 'value' has the shape {own_shape}, which does not end 'shape' {spell(dims)}")
+        if self.with_batch_dim and batch_dim not in dims:
+            dims.insert(0, batch_dim)
+        return with_batch_if_dynamic(Data(ctx.path, dims, self.dtype or dtype, sparse_dim=self.sparse_dim))
+
+    def build(self, ctx: BuildContext) -> tf.Tensor:
+        return ctx.filled_out(tf.constant(np.asarray(self.value).astype(ctx.out.dtype)), ctx.out.dims)
+
+
+class VariableLayer(Builtin, name="variable"):
+    """A parameter as a layer. It is stored as `<layer>/<layer's own name>`."""
+
+    takes = "none"
+    unsupported = ("init_by_layer", "saveable", "non_critical_for_restore")
+
+    shape: tuple[PositiveInt | Dim, ...] = option("The parameter's shape.")
+    dtype: DType = option("Only a float32 variable is trained.", default="float32")
+    init: Initializer | None = option("Its first values. By default zeros.", default=None)
+    add_batch_axis: bool = option("Repeats it for each sequence.", default=False)
+    add_time_axis: bool = option("Adds a time axis of size 1.", default=False)
+    param_name: str | None = option("Its name within the layer.", default=None)
+
+    def _name(self, path: str) -> str:
+        return self.param_name or path.rpartition("/")[2]
+
+    def infer(self, ctx: InferContext) -> Data:
+        dims = _dims_of(ctx, self.shape)
+        if not all(dim.is_static() for dim in dims):
+            raise Error(f"option 'shape' must be static, not {spell(dims)}")
+        shape = [dim.dimension or 0 for dim in dims]
+        ctx.param(self._name(ctx.path), shape, self.init or 0, dtype=self.dtype, statistic=self.dtype != "float32")
+        time = [ctx.new_dim(1, "time")] if self.add_time_axis else []
+        batch = [batch_dim] if self.add_batch_axis else []
+        return Data(ctx.path, [*batch, *time, *dims], self.dtype, time_dim=time[0] if time else None)
+
+    def build(self, ctx: BuildContext) -> tf.Tensor:
+        return ctx.filled_out(ctx.param(self._name(ctx.path)), ctx.out.dims)
+
+
+class LengthLayer(Builtin, name="length"):
+    """Each sequence's length on an axis."""
+
+    layout = "own"
+
+    axis: Axes = option("The axis to measure.", default="T")
+    dtype: DType = option("The result's dtype.", default="int32")
+    add_time_axis: bool = option("Adds a time axis of size 1.", default=False)
+    sparse: bool = option("No effect, as in RETURNN: lengths are no classes.", default=False)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        dims = [batch_dim] if own_axis(x, self.axis).is_dynamic() else []
+        time = [ctx.new_dim(1, "time")] if self.add_time_axis else []
+        return Data(x.name, dims + time, self.dtype, time_dim=time[0] if time else None)
+
+    def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
+        length = tf.cast(ctx.geo.length(own_axis(x.data, self.axis)), self.dtype)
+        return length[..., None] if self.add_time_axis else length
+
+
+class RangeInAxisLayer(Builtin, name="range_in_axis"):
+    """0, 1, 2, ... along one axis of the source."""
+
+    layout = "own"
+    unsupported = ("unbroadcast", "keepdims")
+
+    axis: Axes = option("The axis to count along.")
+    dtype: DType = option("The result's dtype.", default="int32")
+    sparse: bool = option("Makes the positions class indices.", default=False)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        dim = own_axis(x, self.axis)
+        return with_batch_if_dynamic(Data(x.name, [dim], self.dtype, sparse_dim=dim if self.sparse else None))
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dim = ctx.out.dims[-1]
+        if x.packed and dim.is_dynamic():
+            return x.like(tf.cast(ctx.geo.frames(dim, True).position, self.dtype), ctx.out.dims)
+        return ctx.value(ctx.filled_out(tf.cast(tf.range(ctx.geo.width(dim)), self.dtype), ctx.out.dims), ctx.out.dims)

@@ -1,0 +1,157 @@
+"""Convolution, and the options that it shares with pooling and its transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, TypeAlias
+
+from tflayers.errors import Error, located
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import feature_of, need_float32, own_axes, per_axis
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.value import Value, without
+from tflayers.layers.kernels.convolution import convolve, takes_same_padding
+from tflayers.layers.kernels.sliding import PaddingName, Window, slide
+from tflayers.layers.linear import Weighted
+from tflayers.lazy import tf
+from tflayers.options import Count, Limit, PositiveInt, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import Axes
+from tflayers.tensor.data import spell
+from tflayers.tensor.dim import owned_dim
+
+Sizes: TypeAlias = Annotated[
+    tuple[PositiveInt, ...], Limit("a list of 1 to 3 whole numbers from 1", lambda sizes: 1 <= len(sizes) <= 3)
+]
+PerAxis: TypeAlias = PositiveInt | tuple[PositiveInt, ...]
+Padding: TypeAlias = PaddingName | Count | tuple[Count, ...]
+
+
+class Spatial(Builtin):
+    """A layer that slides over spatial axes."""
+
+    layout = "own"
+
+    in_spatial_dims: Axes | None = option(
+        "The axes to slide over. By default all but batch and features, in their order.", default=None
+    )
+    out_spatial_dims: Dim | tuple[Dim, ...] | None = option("Your own Dims for the output's axes.", default=None)
+    use_time_mask: bool = option("No effect: padding is always masked.", default=True)
+
+    def spatial_dims(self, x: Data, count: int, size_option: str) -> tuple[Dim, ...]:
+        with located("option 'in_spatial_dims'"):
+            dims = own_axes(x, "spatial" if self.in_spatial_dims is None else self.in_spatial_dims)
+        if len(dims) != count:
+            fix = "Name them in 'in_spatial_dims'." if len(dims) > count else "Make another with split_dims."
+            where = f"{x.name!r} {x} has" if self.in_spatial_dims is None else "'in_spatial_dims' names"
+            raise Error(f"{size_option!r} is for {count} spatial axes, but {where} {len(dims)}: {spell(dims)}. {fix}")
+        return dims
+
+    def slid(self, ctx: InferContext, x: Data, new_dims: dict[Dim, Dim], feature: Dim | None) -> Data:
+        """The output's template: other axes first, then the spatial ones, then the features."""
+        ctx.rename(list(new_dims.values()), self.out_spatial_dims, "out_spatial_dims")
+        dims = [*without(x.dims, *new_dims, x.feature_dim), *new_dims.values(), *([feature] if feature else [])]
+        dims.sort(key=lambda dim: dim != batch_dim)
+        return x.with_dims(dims, feature_dim=feature, time_dim=x.time_dim and new_dims.get(x.time_dim))
+
+
+def make_windows(
+    dims: Sequence[Dim], size: Sequence[int], strides: PerAxis, dilation_rate: PerAxis, padding: Padding
+) -> list[Window]:
+    paddings: Sequence[PaddingName | int] = per_axis(padding, len(dims), "padding")
+    steps, rates = per_axis(strides, len(dims), "strides"), per_axis(dilation_rate, len(dims), "dilation_rate")
+    return [Window(*values) for values in zip(dims, size, steps, rates, paddings, strict=True)]
+
+
+def declare_windows(ctx: InferContext, windows: Sequence[Window]) -> dict[Dim, Dim]:
+    for window in windows:
+        window.check()
+        ctx.keep_apart(window.out_dim, window.gap)
+    return {window.dim: window.out_dim for window in windows}
+
+
+def channels_of(x: Data, spatial: Sequence[Dim]) -> tuple[Dim, int]:
+    need_float32(x)
+    feature, size = feature_of(x)
+    if feature in spatial:
+        raise Error(f"the feature axis of {x.name!r} {x} cannot be spatial too. Add one with split_dims, dims (-1, 1).")
+    return feature, size
+
+
+class ConvLayer(Spatial, Weighted, name="conv"):
+    """Convolution over 1 to 3 axes. Parameters: `W` (the filter's axes, in / groups, out) and `bias`."""
+
+    unsupported = ("filter", "filter_perm", "bias", "pad_seq_len_to_power")
+
+    filter_size: Sizes = option("The filter's extent on each spatial axis.")
+    padding: Padding = option("See [Padding](networks.md#padding).")
+    strides: PerAxis = option("The step between windows.", default=1)
+    dilation_rate: PerAxis = option("The step within a window.", default=1)
+    groups: PositiveInt = option("Convolves that many groups of features apart. Depthwise: one a feature.", default=1)
+    with_bias: bool | None = option("Whether to add `bias`. By default, from behavior_version 10.", default=None)
+    input_expand_dims: Annotated[int, Limit("0, 1, 2 or 3", lambda n: 0 <= n <= 3)] = option(
+        "Adds that many spatial axes of size 1 to the input.", default=0
+    )
+    input_add_feature_dim: bool = option("Makes the features a spatial axis, under one new feature.", default=False)
+    input_split_feature_dim: PositiveInt | None = option(
+        "Splits the features into a spatial axis and that many features.", default=None
+    )
+    auto_use_channel_first: bool = option("No effect: the compiler chooses the layout.", default=True)
+
+    def _prepared(self, path: str, x: Data) -> Data:
+        """The input after the `input_*` options, which all reshape it with the features last."""
+        if not (self.input_expand_dims or self.input_add_feature_dim or self.input_split_feature_dim):
+            return x
+        dims = [*without(x.dims, x.feature_dim)]
+        dims += [owned_dim(1, path, f"expanded{i}") for i in range(self.input_expand_dims)]
+        dims += [x.feature_dim] if x.feature_dim else []
+        if pieces := self.input_split_feature_dim:
+            if (size := feature_of(x)[1]) % pieces:
+                raise Error(f"option 'input_split_feature_dim' is {pieces}, which does not divide the {size} features")
+            dims[-1:] = owned_dim(size // pieces, path, "split"), owned_dim(pieces, path, "pieces")
+        dims += [owned_dim(1, path, "channel")] if self.input_add_feature_dim else []
+        return x.with_dims(dims, feature_dim=dims[-1])
+
+    def _windows(self, x: Data) -> list[Window]:
+        dims = self.spatial_dims(x, len(self.filter_size), "filter_size")
+        return make_windows(dims, self.filter_size, self.strides, self.dilation_rate, self.padding)
+
+    def _has_bias(self, behavior_version: int) -> bool:
+        return behavior_version >= 10 if self.with_bias is None else self.with_bias
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        x = self._prepared(ctx.path, x)
+        windows = self._windows(x)
+        _, inputs = channels_of(x, [window.dim for window in windows])
+        out = self.slid(ctx, x, declare_windows(ctx, windows), ctx.out_feature())
+        outputs = feature_of(out)[1]
+        if inputs % self.groups or outputs % self.groups:
+            raise Error(f"option 'groups' is {self.groups}, which must divide the {inputs} inputs and n_out {outputs}")
+        ctx.param("W", (*self.filter_size, inputs // self.groups, outputs), self.forward_weights_init)
+        if self._has_bias(ctx.behavior_version):
+            ctx.param("bias", (outputs,), self.bias_init)
+        return out
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        if (data := self._prepared(ctx.path, x.data)) is not x.data:
+            x = x.ending_in(x.data.feature_dim) if x.data.feature_dim else x
+            kept = without(x.dims, x.data.feature_dim)
+            dims = (*kept, *without(data.dims, *kept))
+            x = Value(ctx.geo.reshaped(x.tensor, dims, x.packed), data, dims, x.packed, x.fill)
+        windows = self._windows(data)
+        kernel, bias = ctx.param("W"), ctx.param("bias") if self._has_bias(ctx.behavior_version) else None
+
+        def op(tensor: tf.Tensor, ordered: Sequence[Window], padding: str) -> tf.Tensor:
+            weights = in_order(kernel, [windows.index(window) for window in ordered])
+            return convolve(tensor, weights, bias, ordered, padding, self.groups)
+
+        implicit = takes_same_padding(windows, kernel.shape[-2], self.groups)
+        channels, out = data.feature_dim, ctx.out.feature_dim
+        return slide(ctx.geo, x, windows, op, channels=channels, out_channels=out, fill=0, implicit_padding=implicit)
+
+
+def in_order(kernel: tf.Tensor, axes: list[int]) -> tf.Tensor:
+    """Reorders a kernel's spatial axes, which is cheaper than reordering the frames."""
+    return kernel if axes == sorted(axes) else tf.transpose(kernel, [*axes, len(axes), len(axes) + 1])

@@ -1,0 +1,1 @@
+"""What every layer is made of: the base class, the two contexts, and built values."""

@@ -1,0 +1,167 @@
+"""What a layer may ask and do while its part of the graph is built."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tflayers.errors import Error, suggest
+from tflayers.layers.core.geometry import Geometry
+from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.value import Value
+from tflayers.lazy import tf
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.dim import leaves, plain
+from tflayers.tensor.matching import match_dims
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on each sequence. A failed one reads as `parts` with that sequence's `values` in between."""
+
+    holds: tf.Tensor
+    parts: tuple[str, ...]
+    values: tuple[tf.Tensor, ...]
+
+
+@dataclass
+class Trace:
+    """The state that all layers of one traced graph share."""
+
+    geo: Geometry
+    behavior_version: int
+    params: Mapping[str, tf.Tensor]
+    dim_origins: Mapping[Dim, str]
+    inputs: Collection[str]  # the names of the templates that are inputs
+    training: bool
+    differentiating: bool
+    seed: tf.Tensor  # two int64: the run's seed and the step
+    checks: list[Check] = field(default_factory=list)
+    updates: dict[str, tf.Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """Given to `Layer.build`. `out` is the template that `infer` returned."""
+
+    trace: Trace
+    path: str
+    place: str  # how messages name the layer
+    out: Data
+    build_branch: Callable[[LayerRef], Value]
+    packed: bool = False
+    inputs: Mapping[LayerRef, Value] = field(default_factory=dict)
+    param_names: Mapping[str, str] = field(default_factory=dict)
+    new_dims: Collection[Dim] = ()
+    sub_values: dict[str, Value] = field(default_factory=dict)
+
+    @property
+    def training(self) -> bool:
+        """Whether this graph is a training step. It is a plain bool: each mode is traced by itself."""
+        return self.trace.training
+
+    @property
+    def geo(self) -> Geometry:
+        return self.trace.geo
+
+    @property
+    def behavior_version(self) -> int:
+        return self.trace.behavior_version
+
+    def input(self, ref: LayerRef) -> Value:
+        """The value of the layer that an option names."""
+        return self.inputs[ref]
+
+    def param(self, name: str) -> tf.Tensor:
+        """A parameter that `infer` declared."""
+        if name not in self.param_names:
+            raise Error(f"infer() declared no parameter {name!r}. {suggest(name, self.param_names)}")
+        return self.trace.params[self.param_names[name]]
+
+    def update_param(self, name: str, value: tf.Tensor) -> None:
+        """Sets a parameter at the end of this training step."""
+        self.trace.updates[self.param_names[name]] = value
+
+    def lengths(self, dim: Dim) -> tf.Tensor:
+        """Each sequence's length on `dim`."""
+        return self.geo.lengths(dim)
+
+    def set_lengths(self, dim: Dim, lengths: tf.Tensor) -> None:
+        """Gives the lengths of a dynamic dim from `ctx.new_dim`."""
+        self.geo.set_lengths(dim, tf.ensure_shape(tf.cast(lengths, tf.int32), [None]))
+
+    def seed(self, role: str = "") -> tf.Tensor:
+        """A seed for the `tf.random.stateless_*` functions: this layer's own, and new in each step."""
+        salt = int.from_bytes(hashlib.blake2b(f"{self.path}\0{role}".encode(), digest_size=7).digest(), "big")
+        return self.trace.seed + tf.constant([salt, 0], tf.int64)
+
+    def value(self, tensor: tf.Tensor, dims: Sequence[Dim], *, fill: float | None = None) -> Value:
+        return Value(tensor, self.out, tuple(dims), self.packed, fill)
+
+    def guarded(self, x: Value, fill: float = 0) -> Value:
+        """`x`, masked if gradients are taken.
+
+        Use it before and after an op that can turn finite padding into inf or NaN. Outside the padding that does no
+        harm, except to the gradients of parameters, which sum 0 * NaN over it.
+        """
+        return self.geo.masked(x, fill) if self.trace.differentiating else x
+
+    def order_for(self, values: Sequence[Value], out: Data) -> tuple[Dim, ...]:
+        """An axis order for `out` that spares the first full-sized one of `values` a transpose."""
+        for x in values:
+            if len(pairs := match_dims(x.data, out)) == len(out.dims):
+                return tuple(pairs[dim] for dim in x.dims if dim in pairs)
+        return tuple(sorted(out.dims, key=lambda dim: (dim != batch_dim, dim.is_static(), dim == out.feature_dim)))
+
+    def aligned(self, x: Value, out: Data, order: Sequence[Dim]) -> tf.Tensor:
+        """The tensor of `x`, ready to broadcast against `out` in the axis order `order`."""
+        pairs = match_dims(x.data, out)
+        stretched = [axis for axis, dim in enumerate(x.dims) if dim not in pairs]
+        tensor = tf.squeeze(x.tensor, stretched) if stretched else x.tensor
+        return x.like(tensor, [pairs[dim] for dim in x.dims if dim in pairs]).spread_over(order)
+
+    def filled_out(self, tensor: tf.Tensor, order: Sequence[Dim]) -> tf.Tensor:
+        """`tensor` broadcast to the full size of the axes `order`."""
+        if tensor.shape.as_list() == [dim.dimension for dim in order]:
+            return tensor
+        return tf.broadcast_to(tensor, tf.convert_to_tensor(self.geo.shape(order, self.packed), tf.int32))
+
+    def require(self, holds: tf.Tensor, *message: Any) -> None:
+        """Stops the run at a sequence for which `holds` is false. `message` is text and per-sequence ints in turn.
+
+        The graph must still run to its end on such a sequence: the check is read afterwards.
+        """
+        parts = (f"{self.place}: {message[0]}", *message[2::2])
+        self.trace.checks.append(Check(holds, parts, tuple(message[1::2])))
+
+    def class_indices(self, x: Value) -> tf.Tensor:
+        """The indices of the sparse `x`, safe to look up: 0 in the padding, and checked against the class count."""
+        x = self.geo.masked(x)
+        index = tf.cast(x.tensor, tf.int32)
+        if x.data.name in self.trace.inputs or x.data.dim is None:  # inputs are checked as they are read
+            return index
+        wrong = (index < 0) | (index >= x.data.dim)
+        self.require_none(x.like(wrong), f"{x.data.name!r} holds a class outside 0 to {x.data.dim - 1}")
+        return tf.where(wrong, 0, index)
+
+    def require_none(self, wrong: Value, message: str) -> None:
+        """Stops the run at a sequence where the bool value `wrong` is true on a real frame."""
+        wrong = self.geo.masked(self.geo.batched(self.geo.padded(wrong))).starting_with(batch_dim)
+        self.require(~tf.reduce_any(wrong.tensor, list(range(1, len(wrong.dims)))), message)
+
+    def require_same_lengths(self, a: Dim, b: Dim, a_name: str, b_name: str, fix: str) -> None:
+        if plain(a) != plain(b):
+            first, second = self.lengths(a), self.lengths(b)
+            one, other = self._with_origin(a_name, a), self._with_origin(b_name, b)
+            self.require(
+                tf.equal(first, second), f"{one} has ", first, f" frames, but {other} has ", second, f". {fix}"
+            )
+
+    def origins(self, dim: Dim) -> str:
+        """The data keys or layers that the lengths of `dim` come from."""
+        return " and ".join(self.trace.dim_origins[leaf] for leaf in leaves(dim))
+
+    def _with_origin(self, name: str, dim: Dim) -> str:
+        return f"{name} (from {self.origins(dim)})" if dim.is_dynamic() else name

@@ -1,0 +1,239 @@
+"""Lengths, masks, and the moves between padded and packed values, for one traced graph."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, swapped
+from tflayers.lazy import tf
+from tflayers.tensor import Dim, batch_dim
+from tflayers.tensor.dim import evaluate, plain
+
+_T = TypeVar("_T")
+
+Packing = Literal["auto", "always", "never"]
+"""Whether a batch is joined into one row: where that saves frames, always, or never. Results are the same."""
+
+IndexRule = Callable[[Any, Callable[[Dim], Any]], Any]
+"""Takes each output position and a function from a dim to that sequence's length; returns the position to read."""
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Where the frames of one dim lie in a grid of rows and columns. The tensors broadcast to that grid."""
+
+    rows: tf.Tensor
+    columns: int | tf.Tensor
+    starts: tf.Tensor  # for each sequence, the flat index of its first frame
+    sequence: tf.Tensor  # whose frame or padding a cell is
+    position: tf.Tensor  # the cell's index within that sequence
+    real: tf.Tensor
+
+    def spread(self, per_sequence: Any) -> Any:
+        return per_sequence if isinstance(per_sequence, int) else tf.gather(per_sequence, self.sequence)
+
+
+class Geometry:
+    """Owns the run-time lengths. Everything is computed once and shared, so no mask is applied twice."""
+
+    def __init__(self, batch_size: tf.Tensor, gaps: Mapping[Dim, int], packing: Packing) -> None:
+        self.batch_size = batch_size
+        self.packing = packing
+        self._gaps = gaps
+        self._lengths: ChainMap[Dim, Any] = ChainMap()
+        self._cache: ChainMap[Hashable, Any] = ChainMap()
+
+    @contextmanager
+    def branch(self) -> Iterator[None]:
+        """Forgets afterwards what is computed inside: those tensors belong to a branch of a tf.cond."""
+        outside = self._lengths, self._cache
+        self._lengths, self._cache = self._lengths.new_child(), self._cache.new_child()
+        try:
+            yield
+        finally:
+            self._lengths, self._cache = outside
+
+    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        if key not in self._cache:
+            self._cache[key] = make()
+        result: _T = self._cache[key]
+        return result
+
+    def set_lengths(self, dim: Dim, lengths: tf.Tensor) -> None:
+        self._lengths[dim] = lengths
+
+    def has_lengths(self, dim: Dim) -> bool:
+        return dim in self._lengths
+
+    def length(self, dim: Dim) -> Any:
+        """An int for a static dim, else one length for each sequence."""
+        return evaluate(plain(dim), self._lengths, _maximum)
+
+    def lengths(self, dim: Dim) -> tf.Tensor:
+        length = self.length(dim)
+        return tf.fill([self.batch_size], length) if isinstance(length, int) else length
+
+    def width(self, dim: Dim) -> int | tf.Tensor:
+        """The size of a padded axis."""
+        if not dim.is_dynamic():
+            return self.batch_size if dim == batch_dim else dim.dimension
+        return self.once(("width", plain(dim)), lambda: tf.maximum(tf.reduce_max(self.lengths(dim)), 0))
+
+    def shape(self, dims: Sequence[Dim], packed: bool) -> list[int | tf.Tensor]:
+        if not packed:
+            return [self.width(dim) for dim in dims]
+        frames = self.frames(dims[1], packed)
+        return [frames.rows, frames.columns, *(dim.dimension for dim in dims[2:])]
+
+    def reshaped(self, tensor: tf.Tensor, dims: Sequence[Dim], packed: bool) -> tf.Tensor:
+        key = "shape", packed, *map(plain, dims)
+        return tf.reshape(tensor, self.once(key, lambda: tf.convert_to_tensor(self.shape(dims, packed), tf.int32)))
+
+    def frames(self, dim: Dim, packed: bool) -> Frames:
+        make = self._packed_frames if packed else self._padded_frames
+        return self.once(("frames", plain(dim), packed), lambda: make(dim))
+
+    def _padded_frames(self, dim: Dim) -> Frames:
+        width, sequence = self.width(dim), tf.range(self.batch_size)
+        position = tf.range(width)[None, :]
+        real = position < self.lengths(dim)[:, None]
+        return Frames(self.batch_size, width, sequence * width, sequence[:, None], position, real)
+
+    def _packed_frames(self, dim: Dim) -> Frames:
+        # One row for the whole batch or one for each sequence is a choice of index values, not of graph.
+        lengths = self.lengths(dim)
+        widest = tf.maximum(self.width(dim), 1)  # some kernels refuse an axis of size 0
+        slots = lengths + self._gaps.get(plain(dim), 0)
+        total = tf.maximum(tf.reduce_sum(slots), 1)
+        if self.packing == "auto":
+            one_row = total < self.batch_size * widest
+        else:
+            one_row = (self.batch_size > 0) & (self.packing == "always")
+        rows, columns = tf.where(one_row, 1, self.batch_size), tf.where(one_row, total, widest)
+        starts = tf.cumsum(tf.where(one_row, slots, widest), exclusive=True)
+        cells = tf.range(rows * columns)
+        sequence = tf.reshape(tf.searchsorted(starts, cells, side="right") - 1, [rows, columns])
+        position = tf.reshape(cells, [rows, columns]) - tf.gather(starts, sequence)
+        return Frames(rows, columns, starts, sequence, position, position < tf.gather(lengths, sequence))
+
+    def real(self, x: Value) -> tf.Tensor:
+        """A mask that broadcasts to `x`: true where it is no padding."""
+
+        def make() -> tf.Tensor:
+            masks = [
+                Value(self.frames(dim, x.packed).real, x.data, (batch_dim, dim)).spread_over(x.dims)
+                for dim in x.dims
+                if dim.is_dynamic()
+            ]
+            mask = masks[0] if masks else tf.constant(True)
+            for other in masks[1:]:
+                mask &= other
+            return mask
+
+        return self.once(("real", x.dims, x.packed), make)
+
+    def masked(self, x: Value, fill: float = 0) -> Value:
+        """`x` with `fill` in its padding. No gradient passes through the padding, not even a NaN."""
+        if x.fill == fill or not any(dim.is_dynamic() for dim in x.dims):
+            return x
+
+        def make() -> Value:
+            if not x.packed:
+                return x.like(tf.where(self.real(x), x.tensor, scalar(fill, x.tensor.dtype)), fill=fill)
+            holes = self.once(("holes", plain(x.dims[1])), lambda: tf.where(~self.frames(x.dims[1], True).real))
+            return x.like(_filled(x.tensor, holes, fill), fill=fill)
+
+        return self._converted("masked", x, make, fill)
+
+    def padded(self, x: Value) -> Value:
+        if not x.packed:
+            return x
+        return self._converted("padded", x, lambda: self.remap(x, x.dims[1], x.dims[1], packed=False))
+
+    def packed(self, x: Value, fill: float = 0) -> Value:
+        """`x` packed, if it has exactly one dynamic dim. Where this moves it, the gaps get `fill` for free."""
+        dim = packable_dim(x.dims)
+        if x.packed or dim is None:
+            return x
+        return self._converted("packed", x, lambda: self.remap(x, dim, dim, fill=fill, packed=True), fill)
+
+    def _converted(self, how: str, x: Value, make: Callable[[], Value], fill: float = 0) -> Value:
+        # Keyed by the tensor, so that copies of a layer share the work.
+        return replace(self.once((how, x.tensor.ref(), x.dims, fill), make), data=x.data)
+
+    def batched(self, x: Value) -> Value:
+        """`x`, repeated for each sequence if it has no batch dim."""
+        if batch_dim in x.dims:
+            return x
+        dims = (batch_dim, *x.dims)
+        return x.like(tf.broadcast_to(x.tensor, self.shape(dims, False)), dims)
+
+    def leading(self, x: Value, dim: Dim) -> Value:
+        """`x` with batch and `dim` as its first two axes."""
+        if x.packed and x.dims[1] == dim:
+            return x
+        return self.batched(self.padded(x)).starting_with(batch_dim, dim)
+
+    def remap(
+        self,
+        x: Value,
+        dim: Dim,
+        out_dim: Dim,
+        rule: IndexRule = lambda position, length: position,
+        *,
+        fill: float = 0,
+        packed: bool | None = None,
+    ) -> Value:
+        """Replaces `dim` by `out_dim`, reading where `rule` says. A read outside the sequence gives `fill`."""
+        if dim.dimension is not None and out_dim.dimension is not None:
+            index = rule(tf.range(out_dim.dimension), self.length)
+            dims = swapped(x.dims, dim, out_dim)
+            inside = Value((index >= 0) & (index < dim.dimension), x.data, (out_dim,)).spread_over(dims)
+            taken = tf.gather(x.tensor, tf.clip_by_value(index, 0, dim.dimension - 1), axis=x.axis(dim))
+            return x.like(tf.where(inside, taken, scalar(fill, taken.dtype)), dims)
+        x = self.leading(x, dim)
+        dims = swapped(x.dims, dim, out_dim)
+        alone = packable_dim(dims) == out_dim
+        packed = alone and (x.packed if packed is None else packed)
+        to = self.frames(out_dim, packed)
+        index = tf.where(to.real, rule(to.position, lambda of: to.spread(self.length(of))), -1)
+        starts = self.frames(dim, x.packed).starts
+        tensor = take(x.tensor, to.spread(starts), to.spread(self.length(dim)), index, fill)
+        return Value(tensor, x.data, dims, packed, fill if alone else None)
+
+
+def take(tensor: tf.Tensor, start: tf.Tensor, length: Any, index: tf.Tensor, fill: float) -> tf.Tensor:
+    """For each cell of the grid `index`, the frame `start + index` of the first two axes; `fill` outside `length`."""
+    rows, columns, *rest = sizes(tensor)
+    count = rows * columns
+    flat = tf.reshape(tensor, [count, *rest])
+    flat = nonempty(flat, 0)  # so that frame 0 exists
+    inside = (index >= 0) & (index < length)
+    taken = tf.gather(flat, tf.where(inside, start + index, 0))
+    if all(isinstance(size, int) for size in rest):
+        return _filled(taken, tf.where(~inside), fill)
+    return tf.where(inside[(..., *[None] * len(rest))], taken, scalar(fill, taken.dtype))
+
+
+def nonempty(tensor: tf.Tensor, axis: int, least: int = 1) -> tf.Tensor:
+    """`tensor`, padded with zeros to at least `least` on `axis`. It is not copied if it has that many."""
+    size = tensor.shape[axis]
+    if size is not None and size >= least:
+        return tensor
+    missing = tf.maximum(least - tf.shape(tensor)[axis], 0)
+    padded = tf.pad(tensor, [[0, missing if other == axis else 0] for other in range(tensor.shape.rank)])
+    return tf.ensure_shape(padded, [None if other == axis else n for other, n in enumerate(tensor.shape)])
+
+
+def _filled(tensor: tf.Tensor, holes: tf.Tensor, fill: float) -> tf.Tensor:
+    # A scatter touches the holes alone, and works in place where nothing else holds the tensor.
+    values = tf.fill([tf.shape(holes)[0], *tensor.shape[2:]], scalar(fill, tensor.dtype))
+    return tf.tensor_scatter_nd_update(tensor, holes, values)
+
+
+def _maximum(a: Any, b: Any) -> Any:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tf.maximum(a, b)

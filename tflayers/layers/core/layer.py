@@ -1,0 +1,89 @@
+"""`Layer`, the base of every layer class, and the registry of class names."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from tflayers.errors import Error
+from tflayers.options import Mismatch, Options, Parsed
+from tflayers.tensor import Data, Dim
+
+if TYPE_CHECKING:
+    from tflayers.layers.core.infer_context import InferContext
+
+LAYERS: dict[str, type[Layer]] = {}
+
+
+@dataclass(frozen=True)
+class LayerRef(Parsed):
+    """An option that names another layer. `ctx.input(ref)` gives that layer's template or value."""
+
+    name: str
+    expected = "a layer's name"
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        if not isinstance(value, str):
+            raise Mismatch
+        return cls(value)
+
+
+class Layer(Options):
+    """One entry of a network dict. `class MyLayer(Layer, name="my")` registers it; its fields are its options."""
+
+    class_name: ClassVar[str] = ""
+
+    takes: ClassVar[Literal["joined", "each", "pairs", "none"]] = "joined"
+    """How `from` reaches the layer: as one source, joined on the feature axis; one by one; or not at all."""
+
+    layout: ClassVar[Literal["logical", "uniform", "own"]] = "logical"
+    """What `build` is given. "logical": axes in the template's order, and zeros in the padding. "uniform": axes in
+    any order, anything in the padding, and all values padded or all packed. "own": values as they come."""
+
+    prefers_packed: ClassVar[bool] = False
+    """Whether the work per frame is heavy enough to pay for packing a padded source."""
+
+    def __init_subclass__(cls, name: str | None = None, aliases: tuple[str, ...] = ()) -> None:
+        super().__init_subclass__()
+        if name is None:
+            return
+        cls.class_name = name
+        for key in (name.lower(), *aliases):
+            # A user's class may be defined again, as when a config is loaded twice. Ours stay.
+            if key in LAYERS and is_builtin(LAYERS[key]):
+                raise Error(f"the layer class name {key!r} is taken by a built-in layer. Choose another.")
+            LAYERS[key] = cls
+
+    def infer(self, ctx: InferContext, /, *sources: Any, **_: Any) -> Data:
+        """The output's template, from a `Data` for each source. Also declares parameters. Never uses TensorFlow."""
+        if not sources:
+            raise Error(f"{type(self).__name__} takes no source, so it must define infer()")
+        first: Data = sources[0]
+        return first
+
+    def build(self, *args: Any, **kwargs: Any) -> Any:
+        """`build(ctx, *values)` returns the output: a tensor in the order of `ctx.out.dims`, or a `Value`."""
+        raise Error(f"{type(self).__name__} must define build()")
+
+    def reads_along(self, *sources: Any, **_: Any) -> Collection[Dim] | None:
+        """The dims along which a result depends on other positions, or on its own index. None means any.
+
+        A layer that does not read along time is frame-wise, and may be given frames packed into rows.
+        """
+        return None
+
+    def followers(self) -> tuple[Layer, ...]:
+        """Layers to apply to the output, such as an activation."""
+        return ()
+
+
+def is_builtin(cls: type[Layer]) -> bool:
+    return cls.__module__.startswith("tflayers.")
+
+
+class Builtin(Layer):
+    """A layer that masks for itself, and only where it must."""
+
+    layout = "uniform"

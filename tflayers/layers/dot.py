@@ -1,0 +1,100 @@
+"""The product of two layers over some of their axes."""
+
+from __future__ import annotations
+
+import string
+from dataclasses import dataclass
+
+from tflayers.errors import Error, located
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import need_float, need_same_dtype, own_axes
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.value import Value, without
+from tflayers.lazy import tf
+from tflayers.options import option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import Axes
+from tflayers.tensor.data import UNSET, Unset, spell
+from tflayers.tensor.dim import alias, owned_dim, plain
+from tflayers.tensor.matching import match_dims
+
+
+@dataclass(frozen=True)
+class _Product:
+    reduced: tuple[Dim, ...]  # as the first source has them
+    second: dict[Dim, Dim]  # what each dim of the second source is called in the product
+    out: tuple[Dim, ...]
+
+
+class DotLayer(Builtin, name="dot"):
+    """Multiplies two sources and sums over some axes. The output has the common axes, then `var1`, then `var2`.
+
+    Below behavior_version 3 the defaults are `red1=-1`, `red2=-2`, `var1=-2` and `var2=-1`.
+    """
+
+    takes = "each"
+
+    reduce: Axes | None = option("The axes to sum over, in both sources.", default=None)
+    red1: Axes | Unset | None = option("Those of the first source.", default=UNSET)
+    red2: Axes | Unset | None = option("Those of the second source.", default=UNSET)
+    var1: Axes | Unset | None = option("Axes of the first source alone. By default those unmatched.", default=UNSET)
+    var2: Axes | Unset | None = option("Axes of the second source alone.", default=UNSET)
+    add_var2_if_empty: bool | None = option(
+        "Adds an axis of size 1 if `var2` is empty. By default, below behavior_version 3.", default=None
+    )
+    use_mask: bool = option("No effect: padding never counts.", default=True)
+
+    def _product(self, path: str, behavior_version: int, a: Data, b: Data) -> _Product:
+        old = behavior_version < 3 and self.reduce is None
+        if self.reduce is not None and (self.red1, self.red2) != (UNSET, UNSET):
+            raise Error("give 'reduce', or 'red1' and 'red2', but not both")
+        if not old and self.reduce is None and UNSET in (self.red1, self.red2):
+            raise Error("the option 'reduce' is missing. Give it, or 'red1' and 'red2'.")
+
+        def axes(name: str, x: Data, given: Axes | Unset | None, default: Axes | None) -> tuple[Dim, ...]:
+            with located(f"option {name!r}"):
+                return own_axes(x, default if given is UNSET or given == "auto" else given)
+
+        red1 = axes("red1", a, self.red1, -1 if old else self.reduce)
+        red2 = axes("red2", b, self.red2, -2 if old else self.reduce)
+        var1, var2 = axes("var1", a, self.var1, -2 if old else None), axes("var2", b, self.var2, -1 if old else None)
+        if list(map(plain, red1)) != list(map(plain, red2)):
+            raise Error(
+                f"the axes to sum over differ: {spell(red1)} of {a.name!r} {a}, {spell(red2)} of {b.name!r} {b}"
+            )
+        if set(red1) & set(var1) or set(red2) & set(var2):
+            raise Error("an axis cannot be both summed over and kept. Check 'red1', 'red2', 'var1' and 'var2'.")
+        rest1, rest2 = a.with_dims(without(a.dims, *red1, *var1)), b.with_dims(without(b.dims, *red2, *var2))
+        pairs = match_dims(rest2, rest1)
+        only1, only2 = without(rest1.dims, batch_dim, *pairs.values()), without(rest2.dims, batch_dim, *pairs)
+        for name, given, x, only in (("var1", self.var1, a, only1), ("var2", self.var2, b, only2)):
+            if only and given not in (UNSET, "auto"):
+                raise Error(
+                    f"the axis {only[0]} of {x.name!r} {x} has no partner in the other source. Add it to {name!r}."
+                )
+        common = [dim for dim in rest1.dims if dim not in only1]
+        common = [batch_dim, *common] if batch_dim in b.dims and batch_dim not in common else common
+        own = {dim: alias(dim, path) if dim in a.dims else dim for dim in (*var2, *only2)}
+        out = [*common, *var1, *only1, *own.values()]
+        if not own and (old if self.add_var2_if_empty is None else self.add_var2_if_empty):
+            out.append(owned_dim(1, path, "feature"))
+        return _Product(red1, {batch_dim: batch_dim} | pairs | own | dict(zip(red2, red1, strict=True)), tuple(out))
+
+    def infer(self, ctx: InferContext, *sources: Data) -> Data:
+        if len(sources) != 2:
+            raise Error(f"dot takes two sources, but 'from' gives {len(sources)}")
+        need_float(sources[0])
+        need_same_dtype(sources)
+        return Data(ctx.path, self._product(ctx.path, ctx.behavior_version, *sources).out, sources[0].dtype)
+
+    def build(self, ctx: BuildContext, a: Value, b: Value) -> Value:
+        product = self._product(ctx.path, ctx.behavior_version, a.data, b.data)
+        if any(dim.is_dynamic() for dim in product.reduced):
+            a, b = ctx.geo.masked(a), ctx.geo.masked(b)
+        second = [product.second[dim] for dim in b.dims]
+        letters = dict(zip(dict.fromkeys([*a.dims, *second]), string.ascii_letters, strict=False))
+        out = [dim for dim in product.out if dim in letters]
+        first_axes, second_axes, out_axes = ("".join(letters[dim] for dim in dims) for dims in (a.dims, second, out))
+        y = ctx.value(tf.einsum(f"{first_axes},{second_axes}->{out_axes}", a.tensor, b.tensor), out)
+        return ctx.value(y.spread_over(product.out), product.out)

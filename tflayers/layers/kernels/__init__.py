@@ -1,0 +1,1 @@
+"""Graph code that several layers share."""

@@ -1,0 +1,75 @@
+"""Picks the TensorFlow op for a convolution. Each choice has a gradient on every device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tflayers.layers.core.value import sizes
+from tflayers.layers.kernels.sliding import Window, taps
+from tflayers.lazy import tf
+
+# Beyond this, one op for each group costs more than one for each place in the window.
+_MAX_SPLIT_GROUPS = 16
+
+
+def takes_same_padding(windows: Sequence[Window], in_per_group: int, groups: int) -> bool:
+    """Whether `convolve` can pad by itself. If not, it must be called with "VALID"."""
+    dilated = any(window.span > window.size for window in windows)
+    return not dilated and (groups <= _MAX_SPLIT_GROUPS or _is_depthwise(windows, in_per_group, groups))
+
+
+def _is_depthwise(windows: Sequence[Window], in_per_group: int, groups: int) -> bool:
+    return groups > 1 and in_per_group == 1 and len(windows) < 3 and len({window.stride for window in windows}) == 1
+
+
+def convolve(
+    x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, windows: Sequence[Window], padding: str, groups: int
+) -> tf.Tensor:
+    """`x` is [N, spatial, in] and `kernel` [spatial, in / groups, out]."""
+    in_per_group = kernel.shape[-2]
+    if takes_same_padding(windows, in_per_group, groups):
+        return _undilated(x, kernel, bias, windows, padding, groups)
+    dense = [replace(window, dilation=1) for window in windows]
+    if takes_same_padding(dense, in_per_group, groups) and all(window.stride == 1 for window in windows):
+        # The CPU has no gradient for a dilated conv. Taking every n-th frame as a sequence of its own needs none.
+        rates = [window.dilation if window.size > 1 else 1 for window in windows]
+        return tf.nn.with_space_to_batch(
+            x, rates, "VALID", lambda part, *_, **__: _undilated(part, kernel, bias, dense, "VALID", groups)
+        )
+    y = _by_taps(x, kernel, windows, groups)
+    return y if bias is None else y + bias
+
+
+def _undilated(
+    x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, windows: Sequence[Window], padding: str, groups: int
+) -> tf.Tensor:
+    *_, in_per_group, outputs = kernel.shape
+    depthwise = _is_depthwise(windows, in_per_group, groups)
+    strides = [window.stride for window in windows]
+    if len(windows) == 1:
+        # The depthwise op wants equal strides. On an axis of size 1, any stride gives one step.
+        x, kernel, strides = tf.expand_dims(x, 1), tf.expand_dims(kernel, 0), [strides[0] if depthwise else 1, *strides]
+    op = tf.nn.conv3d if len(windows) == 3 else tf.nn.conv2d
+    if depthwise:
+        kernel = tf.reshape(kernel, [*kernel.shape[:2], groups, outputs // groups])
+        y = tf.nn.depthwise_conv2d(x, kernel, [1, *strides, 1], padding)
+    elif groups == 1:
+        y = op(x, kernel, [1, *strides, 1], padding)
+    else:
+        pairs = zip(tf.split(x, groups, -1), tf.split(kernel, groups, -1), strict=True)
+        y = tf.concat([op(part, weights, [1, *strides, 1], padding) for part, weights in pairs], -1)
+    # Directly after the conv, where oneDNN fuses it.
+    y = y if bias is None else tf.nn.bias_add(y, bias)
+    return tf.squeeze(y, [1]) if len(windows) == 1 else y
+
+
+def _by_taps(x: tf.Tensor, kernel: tf.Tensor, windows: Sequence[Window], groups: int) -> tf.Tensor:
+    *_, in_per_group, outputs = kernel.shape
+    views = taps(x, windows)
+    weights = tf.unstack(tf.reshape(kernel, [-1, in_per_group, groups, outputs // groups]))
+    if in_per_group == 1 and outputs == groups:
+        return tf.add_n([view * tf.reshape(tap, [groups]) for view, tap in zip(views, weights, strict=True)])
+    grouped = [tf.reshape(view, [-1, groups, in_per_group]) for view in views]
+    y = tf.add_n([tf.einsum("ngi,igo->ngo", view, tap) for view, tap in zip(grouped, weights, strict=True)])
+    return tf.reshape(y, [*sizes(views[0])[:-1], outputs])

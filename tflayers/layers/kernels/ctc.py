@@ -1,0 +1,58 @@
+"""Connectionist temporal classification on built-in ops. The blank is the last class."""
+
+from __future__ import annotations
+
+from tflayers.lazy import tf
+
+
+def as_sparse(labels: tf.Tensor, keep: tf.Tensor) -> tf.SparseTensor:
+    """The entries of `labels` [B, L] that `keep` marks, closed up to the left."""
+    cells = tf.where(keep)
+    column = tf.gather_nd(tf.cumsum(tf.cast(keep, tf.int64), axis=1, exclusive=True), cells)
+    shape = tf.maximum(tf.shape(labels, tf.int64), [0, 1])
+    return tf.SparseTensor(tf.stack([cells[:, 0], column], 1), tf.gather_nd(labels, cells), shape)
+
+
+def repeats(labels: tf.Tensor) -> tf.Tensor:
+    """Marks each label that equals the one before it."""
+    return tf.equal(labels, tf.pad(labels, [[0, 0], [1, 0]], constant_values=-1)[:, :-1])
+
+
+def ctc_loss(
+    logits: tf.Tensor, frames: tf.Tensor, labels: tf.Tensor, keep: tf.Tensor, *, merge_repeated: bool
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each sequence's loss, and whether it has a path at all. Without one, its loss and gradient are 0.
+
+    `logits` is [B, T, C] with T >= 1 and finite padding. `keep` marks the real entries of `labels` [B, L], L >= 1.
+    """
+    count = tf.reduce_sum(tf.cast(keep, tf.int32), 1)
+    blanks_needed = tf.reduce_sum(tf.cast(keep & repeats(labels), tf.int32), 1) if merge_repeated else 0
+    feasible = count + blanks_needed <= frames
+    # The op refuses an empty target. It gets one label and no frames for those, and for targets without a path.
+    active = feasible & (count > 0)
+    first = tf.equal(tf.range(tf.shape(labels)[1]), 0)
+    sparse = as_sparse(tf.where(active[:, None], labels, 0), tf.where(active[:, None], keep, first))
+    # The op takes the log of a softmax. In float32 a confident mistake underflows there, and the loss is infinite.
+    loss, _ = tf.raw_ops.CTCLoss(
+        inputs=tf.cast(tf.transpose(logits, [1, 0, 2]), tf.float64),
+        labels_indices=sparse.indices,
+        labels_values=sparse.values,
+        sequence_length=tf.where(active, frames, 0),
+        ctc_merge_repeated=merge_repeated,
+        ignore_longer_outputs_than_inputs=True,
+    )
+    empty = tf.where(tf.equal(count, 0))
+    silent = tf.nn.log_softmax(tf.gather_nd(logits, empty))[..., -1]
+    silent = tf.where(tf.sequence_mask(tf.gather_nd(frames, empty), tf.shape(logits)[1]), silent, 0.0)
+    return tf.tensor_scatter_nd_sub(tf.cast(loss, logits.dtype), empty, tf.reduce_sum(silent, 1)), feasible
+
+
+def ctc_decode(logits: tf.Tensor, frames: tf.Tensor, *, merge_repeated: bool, beam_width: int) -> tf.SparseTensor:
+    """The best labels for `logits` [B, T, C]: the best path if `beam_width` is 1."""
+    if beam_width > 1:
+        decoded, _ = tf.nn.ctc_beam_search_decoder(tf.transpose(logits, [1, 0, 2]), frames, beam_width)
+        found = decoded[0]
+        return tf.SparseTensor(found.indices, tf.cast(found.values, tf.int32), tf.maximum(found.dense_shape, [0, 1]))
+    best = tf.argmax(logits, -1, output_type=tf.int32)
+    keep = tf.sequence_mask(frames, tf.shape(best)[1]) & tf.not_equal(best, logits.shape[-1] - 1)
+    return as_sparse(best, keep & ~repeats(best) if merge_repeated else keep)

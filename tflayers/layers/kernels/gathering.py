@@ -1,0 +1,32 @@
+"""Reads along an axis at positions that are themselves a value."""
+
+from __future__ import annotations
+
+from tflayers.layers.core.geometry import Geometry, nonempty
+from tflayers.layers.core.value import Value, scalar, without
+from tflayers.lazy import tf
+from tflayers.tensor import Dim, batch_dim
+
+
+def length_like(geo: Geometry, dim: Dim, like: Value) -> int | tf.Tensor:
+    """The length of `dim`, ready to broadcast against the padded value `like`."""
+    length = geo.length(dim)
+    return length if isinstance(length, int) else like.like(length, [batch_dim]).spread_over(like.dims)
+
+
+def positions_like(geo: Geometry, dim: Dim, like: Value) -> tf.Tensor:
+    """0, 1, 2, ... along `dim`, ready to broadcast against the padded value `like`."""
+    return like.like(tf.range(geo.width(dim)), [dim]).spread_over(like.dims)
+
+
+def gather_along(geo: Geometry, x: Value, dim: Dim, position: Value, fill: float = 0) -> Value:
+    """`x[position]` on `dim`, and `fill` outside the sequence. Both are padded; dims that they share stay paired."""
+    if dim.is_dynamic():
+        position = geo.batched(position)
+    shared = [other for other in x.dims if other in position.dims and other != dim]
+    x, position = x.starting_with(*shared, dim), position.starting_with(*shared)
+    index = tf.cast(position.tensor, tf.int32)
+    inside = (index >= 0) & (index < length_like(geo, dim, position))
+    taken = tf.gather(nonempty(x.tensor, len(shared)), tf.where(inside, index, 0), batch_dims=len(shared))
+    dims = (*position.dims, *without(x.dims, *shared, dim))
+    return x.like(tf.where(position.like(inside).spread_over(dims), taken, scalar(fill, taken.dtype)), dims)

@@ -1,0 +1,158 @@
+"""Windows that slide over axes: their output dims, and the layout that lets one op serve every sequence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from tflayers.errors import Error
+from tflayers.layers.core.geometry import Geometry, take
+from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, without
+from tflayers.lazy import tf
+from tflayers.tensor import Dim, batch_dim
+
+PaddingName: TypeAlias = Literal["valid", "same", "same_static"]
+
+
+@dataclass(frozen=True)
+class Window:
+    """One spatial axis of a conv or pool."""
+
+    dim: Dim
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    padding: PaddingName | int = "valid"
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def out_dim(self) -> Dim:
+        if self.padding in ("same", "same_static"):
+            return self.dim.ceildiv_right(self.stride)
+        added = 2 * self.padding if isinstance(self.padding, int) else 0
+        return (self.dim + (added - self.span + 1)).ceildiv_right(self.stride)
+
+    @property
+    def keeps_dim(self) -> bool:
+        return self.out_dim == self.dim
+
+    @property
+    def gap(self) -> int:
+        """How many output frames must lie between packed sequences so that no window sees two of them."""
+        return self.span // 2 if self.keeps_dim else max(0, (self.span - 1) // self.stride)
+
+    def check(self) -> None:
+        if self.out_dim.dimension == 0:
+            raise Error(
+                f"a window of {self.span} does not fit the axis of size {self.dim}. Use a smaller one, or padding 'same'."
+            )
+
+    def left(self, length: Any) -> Any:
+        """The frames of padding before a sequence of that length."""
+        if isinstance(self.padding, int):
+            return self.padding
+        if self.padding == "valid":
+            return 0
+        if self.stride == 1 or (self.padding == "same_static" and self.dim.is_dynamic()):
+            return max(0, self.span - self.stride) // 2
+        total = self.span - 1 - (length - 1) % self.stride
+        return (max if isinstance(total, int) else tf.maximum)(total, 0) // 2
+
+
+SpatialOp: TypeAlias = Callable[[Any, Sequence[Dim]], Any]
+"""Takes a tensor [N, spatial axes, channels] and those axes' dims in their order; returns one of the same rank."""
+
+WindowOp: TypeAlias = Callable[[Any, Sequence[Window], str], Any]
+"""The same, with the windows in that order and TensorFlow's padding mode."""
+
+
+def slide(
+    geo: Geometry,
+    x: Value,
+    windows: Sequence[Window],
+    op: WindowOp,
+    *,
+    channels: Dim | None,
+    out_channels: Dim | None,
+    fill: float,
+    implicit_padding: bool = True,
+) -> Value:
+    """Runs `op` so that each sequence gets the result it gets alone, with `fill` beyond its ends.
+
+    `implicit_padding` says that the op's own "SAME" padding acts like `fill`.
+    """
+    by_dim = {window.dim: window for window in windows}
+    packed = packable_dim(x.dims) is not None
+    pads = {window.dim: (0, 0) for window in windows}
+    same = implicit_padding
+    for window in windows:
+        if window.dim.dimension is not None:
+            left = window.left(window.dim.dimension)
+            needed = ((window.out_dim.dimension or 0) - 1) * window.stride + window.span
+            pads[window.dim] = left, max(0, needed - left - window.dim.dimension)
+            same &= window.padding in ("same", "same_static") or window.keeps_dim
+        elif packed and window.keeps_dim:
+            x = geo.masked(geo.packed(x, fill), fill) if window.span > 1 else x
+            pads[window.dim] = (window.span - 1) // 2, window.span // 2
+        else:
+            x = _laid_out(geo, x, window, fill, packed)
+            same = False
+
+    def padded_op(tensor: tf.Tensor, dims: Sequence[Dim]) -> tf.Tensor:
+        if not same and any(sum(pads[dim]) for dim in dims):
+            amounts = [(0, 0), *(pads[dim] for dim in dims), (0, 0)]
+            tensor = tf.pad(tensor, amounts, constant_values=scalar(fill, tensor.dtype) if fill else 0)
+        return op(tensor, [by_dim[dim] for dim in dims], "SAME" if same else "VALID")
+
+    y = over_spatial(geo.packed(x), list(by_dim), channels, padded_op)
+    new_dims = {window.dim: window.out_dim for window in windows}
+    dims = [out_channels or dim if dim == channels else new_dims.get(dim, dim) for dim in y.dims]
+    if packed or not any(window.dim.is_dynamic() for window in windows):
+        return y.like(y.tensor, dims)
+    return y.like(y.tensor[tuple(slice(geo.width(dim) if dim.is_dynamic() else None) for dim in dims)], dims)
+
+
+def over_spatial(x: Value, spatial: Sequence[Dim], channels: Dim | None, op: SpatialOp) -> Value:
+    """Runs `op` with all other axes as its batch. The spatial axes keep their order in memory: no transpose."""
+    inner = [dim for dim in x.dims if dim in spatial]
+    outer = without(x.dims, *inner, channels)
+    moved = x.arranged([*outer, *inner, *([channels] if channels else [])])
+    tensor = moved.tensor if channels else moved.tensor[..., None]
+    if len(outer) == 1:
+        tensor = op(tensor, inner)
+    else:
+        shape = sizes(tensor)
+        tensor = op(tf.reshape(tensor, [math.prod(shape[: len(outer)]), *shape[len(outer) :]]), inner)
+        tensor = tf.reshape(tensor, [*shape[: len(outer)], *sizes(tensor)[1:]])
+    y = moved.like(tensor if channels else tensor[..., 0])
+    return y.starting_with(batch_dim, x.dims[1]) if x.packed else y
+
+
+def _laid_out(geo: Geometry, x: Value, window: Window, fill: float, packed: bool) -> Value:
+    """Places each sequence, with its own padding, so that a "VALID" op writes the frames of the output dim."""
+    x = geo.leading(x, window.dim)
+    to = geo.frames(window.out_dim, packed)
+    columns = tf.maximum(to.columns, 1)
+    cell = tf.range((columns - 1) * window.stride + window.span)
+    sequence, offset = to.sequence, cell[None, :]
+    if packed:
+        column = tf.minimum(cell // window.stride, columns - 1)
+        sequence = tf.gather(to.sequence, column, axis=1)
+        offset -= (column - tf.gather(to.position, column, axis=1)) * window.stride
+    length = tf.gather(geo.lengths(window.dim), sequence)
+    start = tf.gather(geo.frames(window.dim, x.packed).starts, sequence)
+    return Value(take(x.tensor, start, length, offset - window.left(length), fill), x.data, x.dims, packed)
+
+
+def taps(tensor: tf.Tensor, windows: Sequence[Window]) -> list[tf.Tensor]:
+    """For each place in the window, in row-major order, what it sees at every step of a "VALID" slide."""
+    cuts: list[tuple[slice, ...]] = [(slice(None),)]
+    for window in windows:
+        offsets = range(0, window.span, window.dilation)
+        cuts = [(*cut, slice(at, at + 1 - window.span or None, window.stride)) for cut in cuts for at in offsets]
+    return [tensor[cut] for cut in cuts]

@@ -1,0 +1,181 @@
+"""Normalisation. Statistics count real frames only."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import feature_of, need_float32, one_of, own_axes
+from tflayers.layers.core.geometry import Geometry
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.value import Value, without
+from tflayers.lazy import tf
+from tflayers.options import NonNegative, Share, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import Axes, find_axes
+from tflayers.tensor.data import spell
+
+
+def moments(geo: Geometry, x: Value, dims: Sequence[Dim]) -> tuple[tf.Tensor, tf.Tensor]:
+    """Mean and variance over the real positions along `dims`, which keep a size of 1."""
+    axes = [x.axis(dim) for dim in dims]
+    if not any(dim.is_dynamic() for dim in dims):
+        mean = tf.reduce_mean(x.tensor, axes, keepdims=True)
+        return mean, tf.reduce_mean(tf.math.squared_difference(x.tensor, tf.stop_gradient(mean)), axes, keepdims=True)
+    x, real = geo.masked(x), tf.cast(geo.real(x), x.tensor.dtype)
+    count = tf.reduce_sum(real, axes, keepdims=True) * math.prod(dim.dimension or 1 for dim in dims)
+    share = 1 / tf.maximum(count, 1)
+    mean = tf.reduce_sum(x.tensor, axes, keepdims=True) * share
+    squares = tf.math.squared_difference(x.tensor, tf.stop_gradient(mean)) * real
+    return mean, tf.reduce_sum(squares, axes, keepdims=True) * share
+
+
+class NormLayer(Builtin, name="norm"):
+    """Normalises each sequence to mean 0 and variance 1 over some axes. Parameters: `scale`, `bias`."""
+
+    axes: Axes | None = option("The axes of the statistics.", default=None)
+    axis: Axes | None = option("The same as `axes`.", default=None)
+    param_shape: Axes = option("The static axes that the parameters have.", default="F")
+    scale: bool = option("Whether to multiply by `scale`.", default=True)
+    bias: bool = option("Whether to add `bias`.", default=True)
+    epsilon: NonNegative = option("Added to the variance.", default=1e-6)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        self.reads_along(x)
+        if self.scale or self.bias:
+            dims = own_axes(x, self.param_shape)
+            if not all(dim.is_static() for dim in dims):
+                raise Error(f"option 'param_shape' must name static axes, not {spell(dims)}")
+            for name, wanted, init in (("scale", self.scale, 1), ("bias", self.bias, 0)):
+                if wanted:
+                    ctx.param(name, [dim.dimension or 0 for dim in dims], init)
+        return x
+
+    def reads_along(self, x: Data) -> Sequence[Dim]:
+        return own_axes(x, one_of(axes=self.axes, axis=self.axis))
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dims = own_axes(x.data, self.param_shape) if self.scale or self.bias else ()
+        return _normalised(ctx, x, self.reads_along(x.data), self.epsilon, dims)
+
+
+class LayerNormLayer(Builtin, name="layer_norm"):
+    """Normalises each frame over its features. Parameters: `scale`, `bias`."""
+
+    epsilon: NonNegative = option("Added to the variance.", default=1e-6)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        ctx.param("scale", [feature_of(x)[1]], 1)
+        ctx.param("bias", [feature_of(x)[1]], 0)
+        return x
+
+    def reads_along(self, x: Data) -> Sequence[Dim]:
+        return [feature_of(x)[0]]
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        return _normalised(ctx, x, self.reads_along(x.data), self.epsilon, self.reads_along(x.data))
+
+
+def _normalised(ctx: BuildContext, x: Value, dims: Sequence[Dim], epsilon: float, param_dims: Sequence[Dim]) -> Value:
+    x = x if epsilon else ctx.guarded(x)
+    mean, variance = moments(ctx.geo, x, dims)
+    y = x.like((x.tensor - mean) * tf.math.rsqrt(variance + epsilon))
+    tensor = (y if epsilon else ctx.guarded(y)).tensor
+    if "scale" in ctx.param_names:
+        tensor *= x.like(ctx.param("scale"), param_dims).spread_over(x.dims)
+    if "bias" in ctx.param_names:
+        tensor += x.like(ctx.param("bias"), param_dims).spread_over(x.dims)
+    return x.like(tensor)
+
+
+class BatchNormLayer(Builtin, name="batch_norm"):
+    """Normalises each feature: in training by the batch's real frames, otherwise by running statistics.
+
+    Parameters, under `batch_norm/`: `gamma`, `beta`, `mean` and `variance`, named by `param_version`. The running
+    statistics change in training only. Where a default differs, the first value holds below behavior_version 12.
+    """
+
+    layout = "own"
+
+    epsilon: NonNegative = option("Added to the variance.", default=1e-3)
+    momentum: Share | None = option("The new batch's weight in the running statistics: 0.99, 0.1.", default=None)
+    update_sample_only_in_training: bool | None = option(
+        "If False, a sequence's own statistics are mixed into the running ones outside training: False, True.",
+        default=None,
+    )
+    delay_sample_update: bool | None = option("Uses the running statistics as they were: False, True.", default=None)
+    param_version: Literal[0, 1, 2] | None = option("The parameters' names and shapes: 0, 2.", default=None)
+    use_shift: bool = option("Whether to add `beta`.", default=True)
+    use_std: bool = option("Whether to multiply by `gamma`.", default=True)
+    use_sample: Share = option("The running statistics' weight in training.", default=0.0)
+    force_sample: bool = option("Applies `use_sample` outside training too.", default=False)
+    gamma_init: Initializer = option("The first values of `gamma`.", default=1.0)
+    beta_init: Initializer = option("The first values of `beta`.", default=0.0)
+    axes: Axes | None = option("Checked only: the feature axis, or all the others.", default=None)
+    masked_time: bool = option("No effect: padding never counts.", default=True)
+    fused: bool = option("No effect: the compiler chooses the ops.", default=True)
+    fused_bn: bool = option("No effect: the compiler chooses the ops.", default=True)
+
+    def _version(self, behavior_version: int) -> int:
+        return (2 if behavior_version >= 12 else 0) if self.param_version is None else self.param_version
+
+    def _prefix(self, path: str, behavior_version: int) -> str:
+        name = path.rpartition("/")[2]
+        return "batch_norm/" + (f"{name}_{name}_output_", "", "v2_")[self._version(behavior_version)]
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        feature, size = feature_of(x)
+        if self.axes is not None:
+            named = set(find_axes(x, self.axes)) - {batch_dim}
+            if named not in ({feature}, set(without(x.dims, batch_dim, feature))):
+                raise Error(f"option 'axes': statistics for each feature of {x} are the only kind. Use a norm layer.")
+        flat = self._version(ctx.behavior_version) == 2
+        shape = [size] if flat else [size if dim == feature else 1 for dim in x.dims]
+        prefix = self._prefix(ctx.path, ctx.behavior_version)
+        ctx.param(prefix + "mean", shape, 0, statistic=True)
+        ctx.param(prefix + "variance", shape, 1, statistic=True)
+        if self.use_std:
+            ctx.param(prefix + "gamma", shape, self.gamma_init)
+        if self.use_shift:
+            ctx.param(prefix + "beta", shape, self.beta_init)
+        return x
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        new_defaults = ctx.behavior_version >= 12
+        momentum = (0.1 if new_defaults else 0.99) if self.momentum is None else self.momentum
+        only_in_training, delayed = (
+            new_defaults if given is None else given
+            for given in (self.update_sample_only_in_training, self.delay_sample_update)
+        )
+        running_weight = self.use_sample if ctx.training or self.force_sample else 1.0
+        updated_first = not delayed and (ctx.training or not only_in_training)
+        own_weight = 1 - running_weight * (1 - momentum if updated_first else 1)
+
+        feature, size = feature_of(x.data)
+        prefix = self._prefix(ctx.path, ctx.behavior_version)
+        x = (ctx.geo.padded(x) if own_weight and not ctx.training else x).ending_in(feature)
+        mean, variance = (tf.reshape(ctx.param(prefix + name), [size]) for name in ("mean", "variance"))
+        if own_weight or ctx.training:
+            # Outside training, "the batch" is each sequence by itself.
+            own = moments(ctx.geo, x, without(x.dims, feature, None if ctx.training else batch_dim))
+            if ctx.training:
+                step = momentum * tf.cast(tf.reduce_any(ctx.geo.real(x)), tf.float32)
+                for name, new in zip(("mean", "variance"), own, strict=True):
+                    old = ctx.param(prefix + name)
+                    ctx.update_param(prefix + name, old + step * (tf.reshape(new, old.shape) - old))
+            mean, variance = (
+                own_weight * own[0] + (1 - own_weight) * mean,
+                own_weight * own[1] + (1 - own_weight) * variance,
+            )
+        factor = tf.math.rsqrt(variance + self.epsilon)
+        factor = factor * tf.reshape(ctx.param(prefix + "gamma"), [size]) if self.use_std else factor
+        shift = tf.reshape(ctx.param(prefix + "beta"), [size]) - mean * factor if self.use_shift else -mean * factor
+        return x.like(x.tensor * factor + shift)

@@ -1,0 +1,148 @@
+"""Layers that add frames at the ends of each sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import (
+    need_fits_dtype,
+    need_same_dtype,
+    need_subset,
+    own_axes,
+    own_axis,
+    with_batch_if_dynamic,
+)
+from tflayers.layers.core.geometry import Geometry
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.value import Value, scalar, swapped, without
+from tflayers.layers.kernels.gathering import length_like, positions_like
+from tflayers.lazy import tf
+from tflayers.options import Count, option
+from tflayers.tensor import Data, Dim
+from tflayers.tensor.axes import Axes
+from tflayers.tensor.data import spell
+
+Amount: TypeAlias = Count | Dim
+Mode: TypeAlias = Literal["constant", "reflect", "symmetric", "replication", "replicate", "circular"]
+
+
+class PadLayer(Builtin, name="pad"):
+    """Pads axes. The right side starts at each sequence's own end.
+
+    The modes are NumPy's constant, reflect, symmetric, edge and wrap, for any amount. An empty sequence gets zeros.
+    """
+
+    layout = "own"
+
+    axes: Axes = option("The axes to pad.")
+    padding: Amount | tuple[Amount, Amount] | tuple[tuple[Amount, Amount], ...] = option(
+        "One amount for every side, one (left, right), or one such pair for each axis. A Dim may be dynamic."
+    )
+    mode: Mode = option("What the new frames hold.", default="constant")
+    value: float | bool | None = option('The value for "constant". By default 0.', default=None)
+    out_dims: Dim | tuple[Dim, ...] | None = option("Your own Dims for the padded axes.", default=None)
+    handle_dynamic_dims: bool | None = option("No effect: a sequence is always padded at its own end.", default=True)
+
+    def _amounts(self, x: Data) -> dict[Dim, tuple[Amount, Amount]]:
+        dims = own_axes(x, self.axes)
+        given: Any = self.padding if isinstance(self.padding, tuple) else (self.padding, self.padding)
+        pairs = given if not given or isinstance(given[0], tuple) else (given,) * len(dims)
+        if len(pairs) != len(dims):
+            raise Error(f"option 'padding' has {len(pairs)} pairs, but 'axes' names {len(dims)}: {spell(dims)}")
+        return dict(zip(dims, pairs, strict=True))
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        if self.value and self.mode != "constant":
+            raise Error(f"option 'value' is for the mode 'constant', not {self.mode!r}. Remove one of them.")
+        need_fits_dtype(self.value or 0, x, "value")
+        new_dims = {dim: left + dim + right for dim, (left, right) in self._amounts(x).items()}
+        ctx.rename(list(new_dims.values()), self.out_dims, "out_dims")
+        return with_batch_if_dynamic(x.replacing(new_dims))
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        for dim, (left, right) in self._amounts(x.data).items():
+            x = padded(ctx.geo, x, dim, left, right, self.mode, self.value or 0)
+        return x
+
+
+def padded(geo: Geometry, x: Value, dim: Dim, left: Amount, right: Amount, mode: str, value: float) -> Value:
+    out_dim = left + dim + right
+    if out_dim == dim:
+        return x
+    if mode == "constant" and out_dim.is_static():
+        sides = [side if isinstance(side, int) else side.dimension for side in (left, right)]
+        amounts = [sides if other == dim else [0, 0] for other in x.dims]
+        tensor = tf.pad(x.tensor, amounts, constant_values=scalar(value, x.tensor.dtype))
+        return x.like(tensor, swapped(x.dims, dim, out_dim))
+
+    def rule(position: tf.Tensor, length_of: Callable[[Dim], Any]) -> tf.Tensor:
+        at, length = position - (left if isinstance(left, int) else length_of(left)), length_of(dim)
+        if mode == "constant":
+            return at
+        if mode in ("replication", "replicate"):
+            return tf.minimum(tf.maximum(at, 0), length - 1)
+        if mode == "circular":
+            return at % tf.maximum(length, 1)
+        period = tf.maximum(2 * length if mode == "symmetric" else 2 * length - 2, 1)
+        at %= period
+        return tf.where(at < length, at, period - at - int(mode == "symmetric"))
+
+    return geo.remap(x, dim, out_dim, rule, fill=value)
+
+
+class _Affix(Builtin):
+    repeat: Count = option("How many frames to add.", default=1)
+    axis: Axes = option("The axis to lengthen.", default="T")
+
+    def _infer(self, ctx: InferContext, x: Data, affix: float | LayerRef, name: str) -> Data:
+        dim = own_axis(x, self.axis)
+        out = x.replacing({dim: dim + self.repeat})
+        if isinstance(affix, LayerRef):
+            frame = ctx.input(affix)
+            need_same_dtype([x, frame])
+            need_subset(frame, x.with_dims(without(x.dims, dim)), name)
+        else:
+            need_fits_dtype(affix, x, name)
+        ctx.rename_to_out_dim(dim + self.repeat)
+        return out
+
+    def _build(self, ctx: BuildContext, x: Value, affix: float | LayerRef, *, at_start: bool) -> Value:
+        dim = own_axis(x.data, self.axis)
+        left, right = (self.repeat, 0) if at_start else (0, self.repeat)
+        if not isinstance(affix, LayerRef):
+            return padded(ctx.geo, x, dim, left, right, "constant", affix)
+        y = padded(ctx.geo, x, dim, left, right, "constant", 0)
+        position = positions_like(ctx.geo, dim + self.repeat, y)
+        is_new = position < self.repeat if at_start else position >= length_like(ctx.geo, dim, y)
+        frame = ctx.aligned(ctx.input(affix), x.data.with_dims(without(x.data.dims, dim)), y.dims)
+        return y.like(tf.where(is_new, frame, y.tensor))
+
+
+class PrefixInTimeLayer(_Affix, name="prefix_in_time"):
+    """Adds frames before each sequence."""
+
+    unsupported = ("size_base",)
+
+    prefix: float | LayerRef = option("Their value, or a layer that gives one frame.", default=0.0)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        return self._infer(ctx, x, self.prefix, "prefix")
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        return self._build(ctx, x, self.prefix, at_start=True)
+
+
+class PostfixInTimeLayer(_Affix, name="postfix_in_time"):
+    """Adds frames at each sequence's own end."""
+
+    postfix: float | LayerRef = option("Their value, or a layer that gives one frame.", default=0.0)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        return self._infer(ctx, x, self.postfix, "postfix")
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        return self._build(ctx, x, self.postfix, at_start=False)

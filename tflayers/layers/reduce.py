@@ -1,0 +1,171 @@
+"""Layers that reduce or scan along axes. Padding never counts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import (
+    feature_of,
+    need_fits_dtype,
+    need_float,
+    need_number,
+    one_of,
+    own_axes,
+    own_axis,
+    with_batch_at,
+)
+from tflayers.layers.core.geometry import nonempty
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.value import Value, scalar, without
+from tflayers.layers.kernels.gathering import length_like
+from tflayers.lazy import tf
+from tflayers.options import Count, PositiveInt, option
+from tflayers.tensor import Data, Dim
+from tflayers.tensor.axes import Axes
+from tflayers.tensor.data import spell
+from tflayers.tensor.dim import constant_dim, owned_dim
+
+_NEUTRAL = {"max": -math.inf, "logsumexp": -math.inf, "argmax": -math.inf, "min": math.inf, "argmin": math.inf}
+_NEUTRAL |= {"prod": 1, "all": 1}
+
+
+class ReduceLayer(Builtin, name="reduce"):
+    """Reduces axes. An empty sequence gives 0, or 1 for "prod" and "all". "argmax" and "argmin" give class indices."""
+
+    mode: Literal["sum", "mean", "avg", "max", "min", "prod", "logsumexp", "argmax", "argmin", "any", "all"] = option(
+        "The reduction."
+    )
+    axes: Axes | None = option("The axes to reduce.", default=None)
+    axis: Axes | None = option("The same as `axes`.", default=None)
+    keep_dims: bool = option("Keeps each reduced axis, with size 1.", default=False)
+    enforce_batch_dim_axis: Count | None = option("Where the batch is when `axes` holds numbers.", default=None)
+    use_time_mask: bool | None = option("No effect: padding never counts.", default=True)
+
+    def reads_along(self, x: Data) -> Sequence[Dim]:
+        return own_axes(with_batch_at(x, self.enforce_batch_dim_axis), one_of(axes=self.axes, axis=self.axis))
+
+    def _kept(self, path: str, x: Data) -> dict[Dim, Dim]:
+        return {dim: owned_dim(1, path, f"reduced{i}") for i, dim in enumerate(self.reads_along(x))}
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        dims = self.reads_along(x)
+        if self.mode in ("any", "all"):
+            if x.dtype != "bool":
+                raise Error(
+                    f"mode {self.mode!r} needs a bool source, but {x.name!r} is {x.dtype}. Use a compare layer."
+                )
+        elif self.mode in ("mean", "avg", "logsumexp"):
+            need_float(x)
+        else:
+            need_number(x)
+        x = with_batch_at(x, self.enforce_batch_dim_axis)
+        out = x.replacing(self._kept(ctx.path, x)) if self.keep_dims else x.with_dims(without(x.dims, *dims))
+        if not self.mode.startswith("arg"):
+            return out
+        if len(dims) != 1:
+            raise Error(f"mode {self.mode!r} takes one axis, not {spell(dims)}. Merge them with merge_dims first.")
+        return out.with_type("int32", sparse_dim=dims[0])
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dims = self.reads_along(x.data)
+        dynamic, neutral = [dim for dim in dims if dim.is_dynamic()], _NEUTRAL.get(self.mode, 0)
+        x = ctx.geo.masked(x, neutral) if dynamic else ctx.guarded(x) if self.mode == "prod" else x
+        axes, y = [x.axis(dim) for dim in dims], x.like(x.tensor, without(x.dims, *dims))
+        if self.mode.startswith("arg"):
+            y = y.like(getattr(tf, self.mode)(nonempty(x.tensor, axes[0]), axes[0], output_type=tf.int32))
+        elif self.mode in ("mean", "avg"):
+            count = math.prod(length_like(ctx.geo, dim, y) for dim in dims)
+            y = y.like(tf.reduce_sum(x.tensor, axes) / tf.cast(tf.maximum(count, 1), x.tensor.dtype))
+        else:
+            y = y.like(getattr(tf, f"reduce_{self.mode}")(x.tensor, axes))
+            if dynamic and math.isinf(neutral):
+                count = math.prod(length_like(ctx.geo, dim, y) for dim in dynamic)
+                y = ctx.guarded(y.like(tf.where(count > 0, y.tensor, scalar(0, y.tensor.dtype))))
+        if not self.keep_dims:
+            return y
+        order = [self._kept(ctx.path, x.data).get(dim, dim) for dim in x.dims]
+        return y.like(y.spread_over(order), order, fill=y.fill)
+
+
+class ReduceOutLayer(Builtin, name="reduce_out"):
+    """Reduces each run of neighbouring features to one. With "max", this is maxout."""
+
+    mode: Literal["max", "min", "sum", "mean", "avg"] = option("The reduction.")
+    num_pieces: PositiveInt = option("The features in a run.")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float(x)
+        feature, size = feature_of(x)
+        if size % self.num_pieces:
+            raise Error(f"option 'num_pieces' is {self.num_pieces}, which does not divide the {size} features")
+        return x.replacing({feature: ctx.new_dim(size // self.num_pieces, "feature")})
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return [feature_of(x)[0]]
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        old, new = feature_of(x.data)[0], feature_of(ctx.out)[0]
+        dims = (*without(x.dims, old), new)
+        runs = ctx.geo.reshaped(x.ending_in(old).tensor, (*dims, constant_dim(self.num_pieces)), x.packed)
+        return x.like(getattr(tf, f"reduce_{'mean' if self.mode == 'avg' else self.mode}")(runs, -1), dims)
+
+
+class CumsumLayer(Builtin, name="cumsum"):
+    """The running sum along an axis."""
+
+    axis: Axes = option("The axis to sum along.", default="T")
+    reverse: bool = option("Sums from each sequence's end.", default=False)
+    additional_left_summand_per_element: float | None = option("Added to each element first.", default=None)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_number(x)
+        need_fits_dtype(self.additional_left_summand_per_element or 0, x, "additional_left_summand_per_element")
+        self.reads_along(x)
+        return x
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return [own_axis(x, self.axis)]
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dim = own_axis(x.data, self.axis)
+        if self.additional_left_summand_per_element:
+            x = x.like(x.tensor + scalar(self.additional_left_summand_per_element, x.tensor.dtype))
+        x = ctx.geo.masked(x) if self.reverse and dim.is_dynamic() else x
+        return x.like(tf.cumsum(x.tensor, x.axis(dim), reverse=self.reverse))
+
+
+class TopKLayer(Builtin, name="top_k"):
+    """The k largest values along an axis, largest first. The sub-layer `<layer>/indices` holds their positions."""
+
+    axis: Axes = option("The axis to choose from. A sequence shorter than k gives all that it has.")
+    k: PositiveInt = option("How many to keep.")
+    k_dim: Dim | None = option("Your own Dim for the new axis, on a static axis.", default=None)
+    sorted: bool = option("No effect: the result is always sorted.", default=True)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_number(x)
+        dim = own_axis(x, self.axis)
+        if dim.dimension is not None and self.k > dim.dimension:
+            raise Error(f"option 'k' is {self.k}, but the axis of {x.name!r} {x} has only {dim}")
+        if self.k_dim is not None and (dim.is_dynamic() or self.k_dim.dimension != self.k):
+            raise Error(f"option 'k_dim' needs a static axis, and must be of size {self.k}")
+        new = dim - (dim - self.k) if dim.is_dynamic() else self.k_dim or ctx.new_dim(self.k, "best")
+        out = x.with_dims([*without(x.dims, dim), new])
+        ctx.sub_output("indices", out.with_type("int32", sparse_dim=dim))
+        return out
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return [own_axis(x, self.axis)]
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dim, new = own_axis(x.data, self.axis), ctx.out.dims[-1]
+        x = (ctx.geo.masked(x, -math.inf) if dim.is_dynamic() else x).ending_in(dim)
+        values, indices = tf.math.top_k(nonempty(x.tensor, len(x.dims) - 1, self.k), self.k)
+        dims, width = (*x.dims[:-1], new), ctx.geo.width(new)
+        ctx.sub_values["indices"] = x.like(indices[..., :width], dims)
+        return ctx.guarded(x.like(values[..., :width], dims)) if dim.is_dynamic() else x.like(values, dims)

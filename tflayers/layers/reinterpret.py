@@ -1,0 +1,122 @@
+"""Layers that change what axes and values mean, and leave the values as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from tflayers.errors import Error, located
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import own_axis, with_batch_if_dynamic
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.value import Value, swapped
+from tflayers.options import Offset, PositiveInt, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import Axes, find_axis
+from tflayers.tensor.data import UNSET, Unset
+from tflayers.tensor.dim import leaves, owned_dim, plain
+
+
+def relabel_template(ctx: InferContext, x: Data, pairs: Mapping[Dim, Dim], *, cut: bool = False) -> Data:
+    """`x` with new dims for old ones. A dynamic dim that nothing defines yet gets the old one's lengths."""
+    for old, new in pairs.items():
+        if batch_dim in (old, new):
+            raise Error("the batch dim cannot be replaced, nor replace another")
+        if new.is_dynamic() and leaves(new) == [new] and new not in ctx.known_dims:
+            ctx.declared.new_dims.append(new)
+        elif old.dimension is not None and new.dimension is not None:
+            if old.dimension < new.dimension or (old.dimension > new.dimension and not cut):
+                raise Error(f"the axis {old} of {x} cannot become {new!r}: the sizes differ")
+    return with_batch_if_dynamic(x.replacing(pairs))
+
+
+def relabel(ctx: BuildContext, x: Value, pairs: Mapping[Dim, Dim], *, cut: bool = False) -> Value:
+    for old, new in pairs.items():
+        if new in ctx.new_dims:
+            ctx.set_lengths(new, ctx.lengths(old))
+        elif plain(old) == plain(new):
+            x = x.like(x.tensor, swapped(x.dims, old, new), fill=x.fill)
+            continue
+        elif cut:
+            have, want = ctx.lengths(old), ctx.lengths(new)
+            ctx.require(have >= want, "the source has ", have, " frames, too few to be cut to the base's ", want, "")
+        else:
+            ctx.require_same_lengths(old, new, "the result", f"the Dim {new.name!r}", "Give the axis a new Dim.")
+        x = ctx.geo.remap(x, old, new)
+    return x
+
+
+class Relabel(Builtin):
+    """What the compiler puts after a layer whose output dims the user names."""
+
+    layout = "own"
+
+    pairs: Mapping[Dim, Dim] = option("The new dim for each old one.")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        return relabel_template(ctx, x, self.pairs)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        return relabel(ctx, x, self.pairs)
+
+
+class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
+    """Gives the source other lengths, dims, axis roles or classes."""
+
+    layout = "own"
+    unsupported = ("switch_axes", "batch_dim_base")
+
+    size_base: LayerRef | None = option("Takes this layer's time dim, and cuts to its length.", default=None)
+    set_dim_tags: Mapping[Axes, Dim] | tuple[tuple[Axes, Dim], ...] | None = option(
+        "A new Dim for each axis named. The lengths must agree.", default=None
+    )
+    set_axes: Mapping[Literal["T", "F"], Axes | None] | None = option(
+        "Makes other axes time or features.", default=None
+    )
+    set_sparse: bool | None = option("Whether the values are class indices.", default=None)
+    set_sparse_dim: PositiveInt | Dim | None = option("The number of classes.", default=None)
+    increase_sparse_dim: Offset | None = option("Adds to the number of classes.", default=None)
+    enforce_batch_major: bool = option("Moves the batch to the front of the logical order.", default=False)
+    enforce_time_major: bool = option("Moves time to the front of the logical order.", default=False)
+
+    def _named(self, x: Data) -> dict[Dim, Dim]:
+        return {own_axis(x, axis): dim for axis, dim in dict(self.set_dim_tags or {}).items()}
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        out = relabel_template(ctx, x, self._named(x))
+        if self.size_base:
+            out = relabel_template(ctx, out, _time_pair(out, ctx.input(self.size_base)), cut=True)
+        roles = {role: None if axis is None else own_axis(out, axis) for role, axis in (self.set_axes or {}).items()}
+        classes = self._classes(ctx, x)
+        time = roles.get("T", out.time_dim)
+        feature: Dim | Unset | None = roles.get("F", UNSET if x.sparse or out.feature_dim == time else out.feature_dim)
+        dims = list(out.dims)
+        if self.enforce_batch_major and self.enforce_time_major:
+            raise Error("'enforce_batch_major' and 'enforce_time_major' exclude each other")
+        if self.enforce_batch_major or self.enforce_time_major:
+            dims.sort(key=lambda dim: dim != (batch_dim if self.enforce_batch_major else time))
+        time = None if time == feature else time
+        return Data(x.name, dims, x.dtype, feature_dim=None if classes else feature, sparse_dim=classes, time_dim=time)
+
+    def _classes(self, ctx: InferContext, x: Data) -> Dim | None:
+        sized = self.set_sparse_dim is not None or self.increase_sparse_dim is not None
+        if not ((x.sparse or sized) if self.set_sparse is None else self.set_sparse):
+            if sized:
+                raise Error("a number of classes is given, but 'set_sparse' is False")
+            return None
+        given = self.set_sparse_dim
+        classes = ctx.new_dim(given, "classes") if isinstance(given, int) else given or x.sparse_dim
+        return (classes or owned_dim(None, ctx.path, "classes")) + (self.increase_sparse_dim or 0)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        named = self._named(x.data)
+        y = relabel(ctx, x, named)
+        if self.size_base:
+            y = relabel(ctx, y, _time_pair(x.data.replacing(named), ctx.input(self.size_base).data), cut=True)
+        return y
+
+
+def _time_pair(x: Data, base: Data) -> dict[Dim, Dim]:
+    with located("option 'size_base'"):
+        return {find_axis(x, "T"): find_axis(base, "T")}

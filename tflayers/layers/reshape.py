@@ -1,0 +1,196 @@
+"""Layers that add, remove, split and merge axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Collection, Sequence
+from typing import Annotated, Literal
+
+from tflayers.errors import Error, show
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import (
+    need_fits_dtype,
+    own_axes,
+    own_axis,
+    with_batch_at,
+    with_batch_if_dynamic,
+    with_new_axis,
+)
+from tflayers.layers.core.geometry import take
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.value import Value, is_huge, sizes, swapped, without
+from tflayers.layers.kernels.gathering import gather_along, length_like, positions_like
+from tflayers.layers.pad import padded
+from tflayers.lazy import tf
+from tflayers.options import Count, Limit, Offset, PositiveInt, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import Axes
+from tflayers.tensor.dim import alias, owned_dim
+
+
+class ExpandDimsLayer(Builtin, name="expand_dims"):
+    """Adds an axis, and repeats the source along it."""
+
+    axis: Literal["spatial", "T", "time", "F", "feature"] | Offset = option("The new axis's role, or its place.")
+    dim: PositiveInt | Dim = option("Its size, or a Dim.", default=1)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        new = self.dim if isinstance(self.dim, Dim) else ctx.new_dim(self.dim, "expanded")
+        if self.axis in ("F", "feature", -1, len(x.dims)):
+            out = x.with_dims([*x.dims, new], feature_dim=new)
+        else:
+            out = with_new_axis(x, new, self.axis if isinstance(self.axis, int) else None)
+            if isinstance(self.axis, str) and x.time_dim is None:
+                out = Data(x.name, out.dims, x.dtype, feature_dim=x.feature_dim, sparse_dim=x.sparse_dim, time_dim=new)
+        return with_batch_if_dynamic(out)
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return []
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        order = ctx.order_for([], ctx.out)
+        tensor = x.spread_over(order)
+        return (
+            ctx.value(tensor, order, fill=x.fill) if self.dim == 1 else ctx.value(ctx.filled_out(tensor, order), order)
+        )
+
+
+class SqueezeLayer(Builtin, name="squeeze"):
+    """Removes axes of size 1."""
+
+    axis: Axes = option("The axes to remove.")
+    enforce_batch_dim_axis: Count | None = option("Where the batch is when `axis` is a number.", default=None)
+    allow_no_op: bool = option("Allows `axis` to name nothing.", default=False)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        dims = own_axes(with_batch_at(x, self.enforce_batch_dim_axis), self.axis)
+        if not dims and not self.allow_no_op:
+            raise Error(f"axis {show(self.axis)} names no axis of {x}. If that is meant, set allow_no_op.")
+        if wide := [dim for dim in dims if dim.dimension != 1]:
+            raise Error(f"the axis {wide[0]} of {x.name!r} {x} is not of size 1. Use gather, reduce or merge_dims.")
+        return x.with_dims(without(x.dims, *dims))
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return []
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        axes = [axis for axis, dim in enumerate(x.dims) if dim not in ctx.out.dims]
+        tensor = tf.squeeze(x.tensor, axes) if axes else x.tensor
+        return x.like(tensor, [dim for dim in x.dims if dim in ctx.out.dims], fill=x.fill)
+
+
+class SplitDimsLayer(Builtin, name="split_dims"):
+    """Splits one axis into several. The last of them varies fastest."""
+
+    axis: Axes = option("The axis to split.")
+    dims: tuple[Annotated[int, Limit("a size from 1, or -1", lambda n: n == -1 or 0 < n <= 2**30)] | Dim, ...] = option(
+        "The new sizes. One may be -1, or a dynamic Dim, for what remains."
+    )
+    pad_to_multiples: bool | None = option(
+        "Pads the axis until it divides. By default, if it is dynamic.", default=None
+    )
+    pad_value: float = option("What it is padded with.", default=0)
+
+    def _split(self, path: str, x: Data) -> tuple[Dim, list[Dim], int | None]:
+        """The old dim, the new ones, and which of those takes what remains."""
+        dim = own_axis(x, self.axis)
+        widths = [size.dimension or -1 if isinstance(size, Dim) else size for size in self.dims]
+        if widths.count(-1) > 1 or not widths:
+            raise Error(f"option 'dims' must hold sizes, at most one of them -1, not {show(self.dims)}")
+        block, rest = math.prod(map(abs, widths)), widths.index(-1) if -1 in widths else None
+        if rest is None and block != dim.dimension:
+            raise Error(f"option 'dims' {show(self.dims)} makes {block}, but the axis is {dim}. Use -1 for one size.")
+        if dim.dimension is not None and dim.dimension % block and not self.pad_to_multiples:
+            raise Error(f"the axis of size {dim} does not divide by {block}. Change 'dims', or set pad_to_multiples.")
+        new = [
+            dim.ceildiv_right(block)
+            if i == rest
+            else size
+            if isinstance(size, Dim)
+            else owned_dim(size, path, f"part{i}")
+            for i, size in enumerate(self.dims)
+        ]
+        return dim, new, rest
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        dim, new, rest = self._split(ctx.path, x)
+        need_fits_dtype(self.pad_value, x, "pad_value")
+        if rest is not None and isinstance(own := self.dims[rest], Dim):
+            ctx.rename([new[rest]], own, "dims")
+        feature, time = new[-1] if dim == x.feature_dim else None, new[rest or 0] if dim == x.time_dim else None
+        return x.with_dims(swapped(x.dims, dim, *new), feature_dim=feature, time_dim=time)
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return [own_axis(x, self.axis)]
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dim, new, _ = self._split(ctx.path, x.data)
+        dims = swapped(x.dims, dim, *new)
+        if dim.dimension is not None:
+            if missing := math.prod(part.dimension or 0 for part in new) - dim.dimension:
+                x = padded(ctx.geo, x, dim, 0, missing, "constant", self.pad_value)
+            return x.like(ctx.geo.reshaped(x.tensor, dims, x.packed), dims, fill=x.fill)
+        if self.pad_to_multiples is False:
+            length, block = ctx.lengths(dim), math.prod(part.dimension or 1 for part in new)
+            ctx.require(tf.equal(length % block, 0), "the length ", length, f" does not divide by {block}")
+        # A part may be the old dim itself, so the parts go by stand-ins while they are gathered.
+        parts = [alias(part, ctx.path) for part in new]
+        grid = Value(tf.constant(0), x.data, (batch_dim, *parts))
+        index = tf.zeros([ctx.geo.batch_size, *[1] * len(parts)], tf.int32)
+        for part in parts:
+            index = index * length_like(ctx.geo, part, grid) + positions_like(ctx.geo, part, grid)
+        y = gather_along(ctx.geo, x, dim, grid.like(index), self.pad_value)
+        y = y.like(y.tensor, [new[parts.index(other)] if other in parts else other for other in y.dims])
+        return ctx.guarded(y) if is_huge(self.pad_value) else y
+
+
+class MergeDimsLayer(Builtin, name="merge_dims"):
+    """Merges axes into one. The last varies fastest, and no padding lies inside the result."""
+
+    axes: Axes = option("The axes to merge.")
+    keep_order: bool | None = option(
+        "Merges in the order written, not in the source's. By default, from behavior_version 6.", default=None
+    )
+
+    def _merged(self, x: Data, behavior_version: int) -> Sequence[Dim]:
+        dims = own_axes(x, self.axes)
+        keep_order = behavior_version >= 6 if self.keep_order is None else self.keep_order
+        return dims if keep_order else sorted(dims, key=x.dims.index)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        dims = self._merged(x, ctx.behavior_version)
+        if len(dims) < 2:
+            return x
+        merged = ctx.distinct(functools.reduce(operator.mul, dims), without(x.dims, *dims))
+        ctx.rename_to_out_dim(merged)
+        is_feature = x.feature_dim in dims
+        place = x.feature_dim if is_feature else min(dims, key=x.dims.index)
+        out_dims = [merged if dim == place else dim for dim in x.dims if dim == place or dim not in dims]
+        is_time = x.time_dim in dims and not is_feature
+        return x.with_dims(out_dims, feature_dim=merged if is_feature else None, time_dim=merged if is_time else None)
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return own_axes(x, self.axes)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dims = self._merged(x.data, ctx.behavior_version)
+        if len(dims) < 2:
+            return x
+        others = without(x.dims, *dims)
+        (merged,) = without(ctx.out.dims, *others)
+        if not any(dim.is_dynamic() for dim in dims[1:]):
+            at = min(map(x.axis, dims))
+            tensor = x.arranged([*others[:at], *dims, *others[at:]]).tensor
+            out_dims = [*others[:at], merged, *others[at:]]
+            return x.like(ctx.geo.reshaped(tensor, out_dims, x.packed), out_dims, fill=x.fill)
+        x, to = x.starting_with(batch_dim, *dims), ctx.geo.frames(merged, False)
+        index, rest, width = 0, to.position, 1
+        for dim in reversed(dims):  # from a position among real frames to one in the padded array
+            length = tf.maximum(ctx.lengths(dim), 1)[:, None]
+            index, rest, width = index + rest % length * width, rest // length, width * ctx.geo.width(dim)
+        flat = tf.reshape(x.tensor, [ctx.geo.batch_size, width, *sizes(x.tensor)[len(dims) + 1 :]])
+        tensor = take(flat, to.sequence * width, width, tf.where(to.real, index, -1), 0)
+        return x.like(tensor, [batch_dim, merged, *without(others, batch_dim)])

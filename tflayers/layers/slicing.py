@@ -1,0 +1,124 @@
+"""Layers that read an axis by a fixed rule: slices, shifts and upsampling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import need_fits_dtype, need_float, own_axis
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.value import Value, swapped, without
+from tflayers.layers.kernels.gathering import positions_like
+from tflayers.lazy import tf
+from tflayers.options import Limit, Offset, PositiveInt, option
+from tflayers.tensor import Data, Dim
+from tflayers.tensor.axes import Axes
+
+
+class SliceLayer(Builtin, name="slice"):
+    """Python's `x[start:end:step]` on one axis. Negative positions count from each sequence's own end."""
+
+    layout = "own"
+
+    axis: Axes = option("The axis to slice.")
+    slice_start: Offset | None = option("The first position.", default=None)
+    slice_end: Offset | None = option("The position to stop before.", default=None)
+    slice_step: Annotated[int, Limit("a whole number other than 0", lambda n: 0 < abs(n) <= 2**30)] | None = option(
+        "The step, which may be negative.", default=None
+    )
+
+    def _range(self, dim: Dim) -> tuple[Dim | int, Dim]:
+        """How many positions are skipped in the direction of the step, and the new dim."""
+        start, end, step = self.slice_start, self.slice_end, self.slice_step or 1
+        if step < 0:  # the same slice of the reversed sequence
+            start, end = (None if bound is None else -bound - 1 for bound in (start, end))
+        skipped = start or 0 if start is None or start >= 0 else dim + start
+        stop = dim if end is None else dim + end if end < 0 else dim - (dim - end)
+        return skipped, (stop - skipped).ceildiv_right(abs(step))
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        dim = own_axis(x, self.axis)
+        out_dim = ctx.distinct(self._range(dim)[1], without(x.dims, dim))
+        ctx.rename_to_out_dim(out_dim)
+        return x.replacing({dim: out_dim})
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dim, step = own_axis(x.data, self.axis), self.slice_step or 1
+        out_dim = ctx.out.dims[x.data.dims.index(dim)]
+        if dim.is_static():
+            cut = (*[slice(None)] * x.axis(dim), slice(self.slice_start, self.slice_end, step))
+            return x.like(x.tensor[cut], swapped(x.dims, dim, out_dim), fill=x.fill)
+        skipped = self._range(dim)[0]
+
+        def rule(position: tf.Tensor, length_of: Callable[[Dim], Any]) -> tf.Tensor:
+            at = position * abs(step) + (skipped if isinstance(skipped, int) else length_of(skipped))
+            return at if step > 0 else length_of(dim) - 1 - at
+
+        return ctx.geo.remap(x, dim, out_dim, rule)
+
+
+class ShiftAxisLayer(Builtin, name="shift_axis"):
+    """Shifts along an axis."""
+
+    layout = "own"
+
+    axis: Axes = option("The axis to shift along.")
+    amount: Offset = option("How far: to the right if positive, to the left if negative.")
+    pad: bool = option("Fills the positions that become free. If False, they are cut.", default=True)
+    pad_value: float | bool = option("What they are filled with.", default=0)
+    adjust_size_info: bool = option("After a shift to the left, a dynamic axis gets shorter.", default=True)
+
+    def _out_dim(self, dim: Dim) -> Dim:
+        shorter = not self.pad or (self.adjust_size_info and self.amount < 0 and dim.is_dynamic())
+        return dim - abs(self.amount) if shorter else dim
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_fits_dtype(self.pad_value, x, "pad_value")
+        dim = own_axis(x, self.axis)
+        return x.replacing({dim: self._out_dim(dim)})
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dim = own_axis(x.data, self.axis)
+        amount = self.amount if self.pad else min(self.amount, 0)
+        return ctx.geo.remap(x, dim, self._out_dim(dim), lambda position, _: position - amount, fill=self.pad_value)
+
+
+class ResizeLayer(Builtin, name="resize"):
+    """Upsamples an axis by a whole factor."""
+
+    layout = "own"
+    unsupported = ("fill_dropout",)
+
+    axis: Axes = option("The axis to lengthen.")
+    factor: PositiveInt = option("The new frames for each old one.")
+    kind: Literal["nn", "nearest_neighbor", "linear", "fill"] = option(
+        "Repeats each frame, moves linearly towards the next, or follows it with `fill_value`.", default="nn"
+    )
+    fill_value: float | None = option('The value for "fill". By default 0.', default=None)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        if self.kind == "linear":
+            need_float(x)
+        if self.fill_value is not None and self.kind != "fill":
+            raise Error(f"option 'fill_value' is for the kind 'fill', not {self.kind!r}. Remove one of them.")
+        need_fits_dtype(self.fill_value or 0, x, "fill_value")
+        dim = own_axis(x, self.axis)
+        ctx.rename_to_out_dim(dim * self.factor)
+        return x.replacing({dim: dim * self.factor})
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dim, factor = own_axis(x.data, self.axis), self.factor
+        out_dim = dim * factor
+        if self.kind == "fill":
+            fill = self.fill_value or 0
+            return ctx.geo.remap(x, dim, out_dim, lambda at, _: tf.where(at % factor > 0, -1, at // factor), fill=fill)
+        x = ctx.geo.padded(x) if self.kind == "linear" else x
+        y = ctx.geo.remap(x, dim, out_dim, lambda at, _: at // factor)
+        if self.kind != "linear":
+            return y
+        ahead = ctx.geo.remap(x, dim, out_dim, lambda at, length_of: tf.minimum(at // factor + 1, length_of(dim) - 1))
+        progress = tf.cast(positions_like(ctx.geo, out_dim, y) % factor, y.tensor.dtype) / factor
+        return y.like(y.tensor + (ahead.tensor - y.tensor) * progress)

@@ -1,0 +1,123 @@
+"""Transposed convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tflayers.layers.conv import PerAxis, Sizes, Spatial, channels_of, in_order
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import feature_of, per_axis
+from tflayers.layers.core.geometry import Geometry, nonempty, take
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.value import Value, sizes, swapped
+from tflayers.layers.kernels.sliding import over_spatial
+from tflayers.layers.linear import Weighted
+from tflayers.lazy import tf
+from tflayers.options import Count, option
+from tflayers.tensor import Data, Dim, batch_dim
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """One spatial axis: frame t adds the filter at t * stride, and the output starts `crop` frames into that."""
+
+    dim: Dim
+    size: int
+    stride: int
+    crop: int
+    out_dim: Dim
+
+    @property
+    def overhang(self) -> int:
+        return max(self.size - self.stride, 0)
+
+
+class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
+    """The transpose of a convolution over 1 to 3 axes, which upsamples.
+
+    Parameters: `W_native_transposed_conv` (the filter's axes, out, in; for one axis, a 1 follows it) and `bias`.
+    """
+
+    unsupported = ("filter", "filter_perm", "bias")
+
+    filter_size: Sizes = option("The filter's extent on each spatial axis.")
+    strides: PerAxis | None = option("The upsampling factor. By default `filter_size`.", default=None)
+    padding: Literal["same", "valid"] = option(
+        '"same" gives T * stride frames. "valid" keeps the filter\'s overhang too.', default="same"
+    )
+    remove_padding: Count | tuple[Count, ...] = option("Frames to cut from both ends of the output.", default=0)
+    output_padding: Count | tuple[Count | None, ...] | None = option(
+        'Makes the length (T - 1) * stride + size + this; with "same", less 2 * (size // 2).', default=None
+    )
+    with_bias: bool = option("Whether to add `bias`.", default=True)
+
+    def _stretches(self, x: Data) -> list[_Stretch]:
+        count = len(self.filter_size)
+        strides = per_axis(self.strides or self.filter_size, count, "strides")
+        removed = per_axis(self.remove_padding, count, "remove_padding")
+        extras: Sequence[int | None] = per_axis(self.output_padding, count, "output_padding")
+        result = []
+        dims = self.spatial_dims(x, count, "filter_size")
+        for dim, size, stride, remove, extra in zip(dims, self.filter_size, strides, removed, extras, strict=True):
+            if extra is None:
+                beyond = max(size - stride, 0) if self.padding == "valid" else 0
+            else:
+                beyond = size - stride + extra - (0 if self.padding == "valid" else size // 2 * 2)
+            crop = max(size - stride - beyond, 0) // 2
+            result.append(_Stretch(dim, size, stride, crop + remove, dim * stride + (beyond - 2 * remove)))
+        return result
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        stretches = self._stretches(x)
+        _, inputs = channels_of(x, [stretch.dim for stretch in stretches])
+        for stretch in stretches:
+            ctx.keep_apart(stretch.dim, -(-stretch.overhang // stretch.stride))
+        out = self.slid(ctx, x, {stretch.dim: stretch.out_dim for stretch in stretches}, ctx.out_feature())
+        outputs = feature_of(out)[1]
+        window = self.filter_size if len(self.filter_size) > 1 else (*self.filter_size, 1)
+        ctx.param("W_native_transposed_conv", (*window, outputs, inputs), self.forward_weights_init)
+        if self.with_bias:
+            ctx.param("bias", (outputs,), self.bias_init)
+        return out
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        stretches = {stretch.dim: stretch for stretch in self._stretches(x.data)}
+        channels, out_channels = feature_of(x.data)[0], feature_of(ctx.out)[0]
+        kernel = ctx.param("W_native_transposed_conv")
+        kernel = tf.squeeze(kernel, [1]) if len(stretches) == 1 else kernel
+
+        def op(tensor: tf.Tensor, dims: Sequence[Dim]) -> tf.Tensor:
+            for axis in range(1, len(dims) + 1):
+                tensor = nonempty(tensor, axis)
+            rows, *widths, _ = sizes(tensor)
+            ordered = [stretches[dim] for dim in dims]
+            full = [width * one.stride + one.overhang for width, one in zip(widths, ordered, strict=True)]
+            weights = in_order(kernel, [list(stretches).index(dim) for dim in dims])
+            shape = [rows, *full, out_channels.dimension]
+            y = tf.nn.conv_transpose(tensor, weights, shape, [one.stride for one in ordered], "VALID")
+            return tf.ensure_shape(y, [size if isinstance(size, int) else None for size in shape])
+
+        y = over_spatial(ctx.geo.masked(ctx.geo.packed(x)), list(stretches), channels, op)
+        for stretch in stretches.values():
+            y = _cropped(ctx.geo, y, stretch)
+        y = y.like(y.tensor, swapped(y.dims, channels, out_channels)).ending_in(out_channels)
+        return y.like(y.tensor + ctx.param("bias")) if self.with_bias else y
+
+
+def _cropped(geo: Geometry, y: Value, stretch: _Stretch) -> Value:
+    """Cuts each sequence's own output from the full one."""
+    dim, out_dim = stretch.dim, stretch.out_dim
+    if out_dim.dimension is not None:
+        end = stretch.crop + out_dim.dimension
+        tensor = nonempty(y.tensor, y.axis(dim), end)[(*[slice(None)] * y.axis(dim), slice(stretch.crop, end))]
+        shape = [out_dim.dimension if other == dim else n for other, n in zip(y.dims, tensor.shape, strict=True)]
+        return y.like(tf.ensure_shape(tensor, shape), swapped(y.dims, dim, out_dim))
+    y = y.starting_with(batch_dim, dim)
+    source, to = geo.frames(dim, y.packed), geo.frames(out_dim, y.packed)
+    row = source.starts // source.columns if y.packed else tf.range(geo.batch_size)
+    start = row * sizes(y.tensor)[1] + (source.starts - row * source.columns) * stretch.stride
+    length = geo.lengths(dim) * stretch.stride + stretch.overhang
+    index = tf.where(to.real, to.position + stretch.crop, -1)
+    return y.like(take(y.tensor, to.spread(start), to.spread(length), index, 0), swapped(y.dims, dim, out_dim))

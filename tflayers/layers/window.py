@@ -1,0 +1,102 @@
+"""Layers that cut a sequence into overlapping frames."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Literal
+
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import need_float32, own_axis
+from tflayers.layers.core.geometry import nonempty
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.value import Value, swapped, without
+from tflayers.layers.kernels.gathering import gather_along
+from tflayers.layers.kernels.sliding import Window
+from tflayers.lazy import tf
+from tflayers.options import Count, PositiveInt, option
+from tflayers.tensor import Data, Dim
+from tflayers.tensor.axes import Axes
+from tflayers.tensor.dim import alias, owned_dim
+
+
+class WindowLayer(Builtin, name="window"):
+    """Gives each frame its neighbours on a new axis. Beyond the sequence's ends they are zero."""
+
+    window_size: PositiveInt | None = option("The frames in a window.", default=None)
+    window_dim: Dim | None = option("Your own static Dim for the new axis, instead of `window_size`.", default=None)
+    window_left: Count | None = option("Frames before the current one. By default (size - 1) // 2.", default=None)
+    window_right: Count | None = option("Frames after the current one.", default=None)
+    axis: Axes = option("The axis to slide over.", default="T")
+    padding: Literal["same", "valid"] = option('"valid" keeps only windows inside the sequence.', default="same")
+    stride: PositiveInt = option("The step between windows.", default=1)
+    out_spatial_dim: Dim | None = option("Your own Dim for the windows' positions.", default=None)
+
+    def _plan(self, path: str, x: Data) -> tuple[Window, Dim, int]:
+        """The slide, the new axis, and the frames to the left."""
+        size = self.window_size or (self.window_dim and self.window_dim.dimension)
+        if not size or (self.window_dim and self.window_dim.dimension != size):
+            raise Error("give 'window_size', or a static 'window_dim'. If you give both, they must agree.")
+        left, right = self.window_left, self.window_right
+        if self.padding == "valid" and (left, right) != (None, None):
+            raise Error("'window_left' and 'window_right' need padding 'same': a 'valid' window starts at its frame")
+        if left is None:
+            left = (size - 1) // 2 if right is None else size - 1 - right
+        if not 0 <= left < size or right not in (None, size - 1 - left):
+            raise Error(f"'window_left' and 'window_right' must add up to {size - 1}, one less than the window's size")
+        window = Window(own_axis(x, self.axis), size, self.stride, padding=self.padding)
+        return window, self.window_dim or owned_dim(size, path, "window"), left if self.padding == "same" else 0
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        window, new, _ = self._plan(ctx.path, x)
+        window.check()
+        ctx.rename([window.out_dim], self.out_spatial_dim, "out_spatial_dim")
+        out = x.replacing({window.dim: window.out_dim})
+        if ctx.behavior_version >= 18:
+            return out.with_dims([new, window.out_dim, *without(out.dims, window.out_dim)])
+        return out.with_dims(swapped(out.dims, window.out_dim, window.out_dim, new))
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return [own_axis(x, self.axis)]
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        window, new, left = self._plan(ctx.path, x.data)
+        index = tf.range(ctx.geo.width(window.out_dim))[:, None] * self.stride + tf.range(-left, window.size - left)
+        # The output dim may be the input's own, so the positions go by a stand-in while they are gathered.
+        steps = alias(window.out_dim, ctx.path)
+        y = gather_along(ctx.geo, x, window.dim, Value(index, x.data, (steps, new)))
+        y = y.like(y.tensor, swapped(y.dims, steps, window.out_dim))
+        return y.starting_with(*x.dims[:2]) if x.packed else y
+
+
+class StftLayer(Builtin, name="stft"):
+    """The short-time Fourier transform under a periodic Hann window. Only whole frames count. The result is complex."""
+
+    frame_size: PositiveInt = option("The samples in a frame.")
+    frame_shift: PositiveInt = option("The samples between frames.")
+    fft_size: PositiveInt | None = option("The transform's size. By default `frame_size`.", default=None)
+    in_spatial_dims: Axes = option("The axis of the samples.", default="T")
+    out_spatial_dims: Dim | tuple[Dim, ...] | None = option("Your own Dim for the frames.", default=None)
+    use_time_mask: bool = option("No effect: no frame reads padding.", default=True)
+
+    def _window(self, x: Data) -> Window:
+        return Window(own_axis(x, self.in_spatial_dims), self.frame_size, self.frame_shift)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        window = self._window(x)
+        window.check()
+        ctx.rename([window.out_dim], self.out_spatial_dims, "out_spatial_dims")
+        bins = ctx.new_dim((self.fft_size or self.frame_size) // 2 + 1, "frequency")
+        others = without(x.dims, window.dim, x.feature_dim if x.dim == 1 else None)
+        return Data(x.name, [*others, window.out_dim, bins], "complex64", feature_dim=bins)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        window = self._window(x.data)
+        *_, frames, bins = ctx.out.dims
+        others = [dim for dim in x.dims if dim in ctx.out.dims and dim != window.dim]
+        samples = ctx.geo.reshaped(x.ending_in(window.dim).tensor, [*others, window.dim], False)
+        samples = nonempty(samples, len(others), self.frame_size)
+        spectra = tf.signal.stft(samples, self.frame_size, self.frame_shift, self.fft_size or self.frame_size)
+        return ctx.value(spectra[..., : ctx.geo.width(frames), :], [*others, frames, bins])

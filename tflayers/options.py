@@ -1,0 +1,225 @@
+"""Frozen objects whose typed fields are a user's options. Parsing, messages and the reference all read the fields."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import types
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self, TypeAlias, dataclass_transform
+
+from tflayers.errors import Error, closest, listing, located, show, suggest
+
+_REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Field:
+    doc: str
+    default: Any
+
+    @property
+    def required(self) -> bool:
+        return self.default is _REQUIRED
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Narrows a type, as in `Annotated[int, Limit("a whole number from 1", lambda n: n >= 1)]`."""
+
+    text: str
+    holds: Callable[[Any], bool]
+
+
+# Far above any real size, yet low enough for length arithmetic in int32.
+_MAX_COUNT = 2**30
+
+PositiveInt: TypeAlias = Annotated[int, Limit("a whole number from 1", lambda n: 1 <= n <= _MAX_COUNT)]
+Count: TypeAlias = Annotated[int, Limit("a whole number from 0", lambda n: 0 <= n <= _MAX_COUNT)]
+Offset: TypeAlias = Annotated[int, Limit("a whole number", lambda n: abs(n) <= _MAX_COUNT)]
+Seed: TypeAlias = Annotated[int, Limit("a whole number from 0", lambda n: 0 <= n < 2**62)]
+NonNegative: TypeAlias = Annotated[float, Limit("a number from 0", lambda x: 0 <= x < math.inf)]
+Rate: TypeAlias = Annotated[float, Limit("a number from 0 to below 1", lambda x: 0 <= x < 1)]
+Share: TypeAlias = Annotated[float, Limit("a number from 0 to 1", lambda x: 0 <= x <= 1)]
+
+
+def option(doc: str, *, default: Any = _REQUIRED) -> Any:
+    """Declares a field. Its annotation is the type that users' values are checked against and converted to."""
+    return Field(doc, default)
+
+
+class Mismatch(Exception):
+    """A value is not of the type asked for; another member of a union may still take it."""
+
+
+class Parsed:
+    """A field type that converts users' values itself."""
+
+    expected: ClassVar[str]
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        """Raises `Mismatch` for a value of another kind, and `Error` for a bad value of this kind."""
+        raise NotImplementedError
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option,))
+class Options:
+    """Keyword-only and frozen. Not a dataclass, because making sixty of those would slow every start."""
+
+    fields: ClassVar[dict[str, Field]] = {}
+    unsupported: ClassVar[tuple[str, ...]] = ()  # options of the dialect that get a refusal, not "unknown"
+
+    def __init_subclass__(cls) -> None:
+        own = {name: value for name, value in vars(cls).items() if isinstance(value, Field)}
+        inherited = {name: field for base in cls.__bases__ for name, field in getattr(base, "fields", {}).items()}
+        cls.fields = own | {name: field for name, field in inherited.items() if name not in own}
+
+    def __init__(self, /, **values: Any) -> None:
+        cls = type(self)
+        refuse_unknown(values, cls.fields, cls.unsupported)
+        for name, field in cls.fields.items():
+            if name in values:
+                value = convert_option(name, values[name], field_types(cls)[name])
+            elif field.required:
+                raise Error(f"the option {name!r} is missing. Give {describe(field_types(cls)[name])}.")
+            else:
+                value = None if field.default is None else _default(cls, name)
+            vars(self)[name] = value
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is frozen")
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+def refuse_unknown(given: Mapping[Any, Any], known: Mapping[str, Any], unsupported: tuple[str, ...] = ()) -> None:
+    for name in given:
+        if name in unsupported:
+            raise Error(f"the option {name!r} is not supported. Remove it.")
+        if name not in known:
+            raise Error(f"unknown option {show(name)}. {suggest(name, known)}")
+
+
+def from_mapping(cls: type[_T], values: Mapping[Any, Any]) -> _T:
+    refuse_unknown(values, cls.fields, cls.unsupported)
+    return cls(**values)
+
+
+_T = typing.TypeVar("_T", bound=Options)
+
+
+@functools.cache
+def field_types(cls: type[Options]) -> dict[str, Any]:
+    try:
+        hints = typing.get_type_hints(cls, include_extras=True)
+    except NameError as error:
+        raise Error(f"an annotation of {cls.__name__} cannot be resolved: {error}. Import it at the top.") from None
+    return {name: hints.get(name, Any) for name in cls.fields}
+
+
+@functools.cache
+def _default(cls: type[Options], name: str) -> Any:
+    return convert_option(name, cls.fields[name].default, field_types(cls)[name])
+
+
+def convert_option(name: str, value: Any, kind: Any, noun: str = "option") -> Any:
+    try:
+        with located(f"{noun} {name!r}"):
+            return _convert(value, kind)
+    except Mismatch:
+        near = closest(value, _words(kind)) if isinstance(value, str) else None
+        hint = f" Did you mean {near!r}?" if near else ""
+        raise Error(f"{noun} {name!r} must be {describe(kind)}, not {show(value)}.{hint}") from None
+
+
+def _members(kind: Any) -> tuple[Any, ...]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+
+
+def _words(kind: Any) -> list[str]:
+    literals = [member for member in _members(kind) if typing.get_origin(member) is Literal]
+    return [word for literal in literals for word in typing.get_args(literal) if isinstance(word, str)]
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin is None:
+        return _convert_plain(value, kind)
+    if origin in (typing.Union, types.UnionType):
+        for member in args:
+            try:
+                return _convert(value, member)
+            except Mismatch:
+                continue
+    elif origin is Annotated:
+        value = _convert(value, args[0])
+        if all(limit.holds(value) for limit in args[1:] if isinstance(limit, Limit)):
+            return value
+    elif origin is Literal:
+        for choice in args:
+            # The dialect takes "SAME" and "same" alike.
+            if type(value) is type(choice) and str(value).lower() == str(choice).lower():
+                return choice
+    elif origin in (tuple, list):
+        if isinstance(value, list | tuple):
+            kinds = [args[0]] * len(value) if origin is list or args[-1] is ... else args
+            if len(kinds) == len(value):
+                return origin(map(_convert, value, kinds))
+    elif origin in (dict, Mapping):
+        if isinstance(value, Mapping):
+            return {_convert(key, args[0]): _convert(item, args[1]) for key, item in value.items()}
+    elif isinstance(value, origin):
+        return value
+    raise Mismatch
+
+
+def _convert_plain(value: Any, kind: type) -> Any:
+    if kind in (int, float):
+        if isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool):
+            return kind(value)
+    elif isinstance(value, kind):
+        return value
+    elif kind is bool:
+        if isinstance(value, numbers.Integral) and value in (0, 1):
+            return bool(value)
+    elif issubclass(kind, Parsed):
+        return kind.parse(value)
+    elif issubclass(kind, Options) and isinstance(value, Mapping):
+        return from_mapping(kind, value)
+    raise Mismatch
+
+
+_PLAIN = {int: "a whole number", float: "a number", str: "a string", bool: "True or False", type(None): "None"}
+
+
+def describe(kind: Any) -> str:
+    """A type in words."""
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return "anything"
+    if len(_members(kind)) > 1:
+        return " or ".join(dict.fromkeys(map(describe, args)))
+    if origin is Annotated:
+        return next((limit.text for limit in reversed(args) if isinstance(limit, Limit)), None) or describe(args[0])
+    if origin is Literal:
+        return f"one of {listing(args)}" if len(args) > 1 else repr(args[0])
+    if origin in (tuple, list):
+        return f"a {'list' if origin is list or args[-1] is ... else 'pair'} of ({describe(args[0])})"
+    if origin in (dict, Mapping) or (origin is None and issubclass(kind, Options)):
+        return "a dict"
+    if origin is not None:
+        return "a function" if origin is Callable else f"a {origin.__name__}"
+    return kind.expected if issubclass(kind, Parsed) else _PLAIN.get(kind, f"a {kind.__name__}")

@@ -1,0 +1,1 @@
+"""From a `Plan` to TensorFlow functions, and running them."""

@@ -1,0 +1,161 @@
+"""`Network`: a plan with values for its parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tflayers.compiler.infer import make_plans, warn_all
+from tflayers.compiler.plan import Objective, Parameter, Plan, Port
+from tflayers.errors import Error, located, show, suggest
+from tflayers.layers.core.checks import dtype_of
+from tflayers.layers.core.geometry import Packing
+from tflayers.lazy import tf
+from tflayers.options import Seed, convert_option
+from tflayers.runtime.feeding import Array, Batch, Seq, Signature, check_sequences, make_batch, unpadded
+from tflayers.runtime.lowering import Lowering
+from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
+from tflayers.runtime.program import Program
+from tflayers.runtime.stored import StoredArrays
+
+
+def compile(
+    network: Mapping[str, Any], extern_data: Mapping[str, Any], *, behavior_version: int = 24, random_seed: int = 1
+) -> Network:
+    """Infers the network, draws its first parameters, and traces `output` for batches of every shape."""
+    plan, search_plan = make_plans(network, extern_data, behavior_version)
+    warn_all(plan.warnings)
+    net = Network(plan, search_plan, convert_option("random_seed", random_seed, Seed))
+    if "output" in plan.layers:
+        net.forward_program(["output"], search=False)
+    return net
+
+
+class Network:
+    """A compiled network. `tflayers.compile` makes one. Sequences are dicts of unpadded arrays."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        search_plan: Plan,
+        seed: int,
+        *,
+        params: Mapping[str, Array] | None = None,
+        packing: Packing = "auto",
+    ) -> None:
+        self.plan, self.search_plan, self.seed, self.packing = plan, search_plan, seed, packing
+        parameters = {**search_plan.parameters, **plan.parameters}
+        values = _first_values(parameters, seed) if params is None else params
+        self.variables: dict[str, tf.Variable] = {}
+        with tf.init_scope():
+            for name, parameter in parameters.items():
+                with tf.device(parameter.device) if parameter.device else contextlib.nullcontext():
+                    self.variables[name] = tf.Variable(np.asarray(values[name], parameter.spec.dtype), trainable=False)
+        self._programs: dict[object, Program] = {}
+        self._calls = itertools.count(1)
+
+    def get_params(self) -> dict[str, Array]:
+        """A copy of every parameter, by name."""
+        return {name: np.array(variable.numpy()) for name, variable in self.variables.items()}
+
+    def set_params(self, arrays: Mapping[str, Any]) -> None:
+        """Sets the parameters named. If one does not fit, none is changed."""
+        checked = {}
+        for name, value in arrays.items():
+            if name not in self.variables:
+                raise Error(f"the network has no parameter {show(name)}. {suggest(name, self.variables)}")
+            variable = self.variables[name]
+            dtype_of(value)
+            if np.shape(value) != tuple(variable.shape):
+                raise Error(f"the parameter {name!r} has the shape {tuple(variable.shape)}, not {np.shape(value)}")
+            checked[name] = np.array(value, variable.dtype.name)
+        for name, array in checked.items():
+            self.variables[name].assign(array)
+
+    def run(
+        self, seqs: Iterable[Seq], outputs: Sequence[str] = ("output",), search: bool = False
+    ) -> list[dict[str, Array]]:
+        """For each sequence, the layers named: unpadded, with time first and features last."""
+        names = [outputs] if isinstance(outputs, str) else list(outputs)
+        inputs = self.forward_program(names, search=search).inputs
+        return self.run_batch(make_batch(inputs, check_sequences(seqs)), names, search=search)
+
+    def gradients(self, seqs: Iterable[Seq]) -> tuple[float, dict[str, Array]]:
+        """The loss, summed over the sequences, and its gradient for each trainable parameter. There is no dropout."""
+        objectives = objectives_of(self.plan, for_training=True)
+
+        def finish(lowering: Lowering) -> object:
+            scores = scores_of(lowering, objectives)
+            return *loss_and_gradients(lowering, objectives, scores), [score.infeasible for score in scores]
+
+        program = self.program("gradients", self.plan, ports_of(objectives), finish, differentiating=True)
+        batch = make_batch(program.inputs, check_sequences(seqs))
+        if not batch.size:
+            trainable = (name for name, parameter in self.plan.parameters.items() if parameter.trainable)
+            return 0.0, {name: np.zeros(self.plan.params[name], np.float32) for name in trainable}
+        loss, gradients, infeasible = program(batch, self.noise_seed())
+        warn_all(infeasible_reports(objectives, infeasible, batch))
+        return float(loss), gradients
+
+    def run_batch(
+        self, batch: Batch, names: Sequence[str], *, search: bool = False, seed: tuple[int, int] | None = None
+    ) -> list[dict[str, Array]]:
+        if not batch.size:
+            return []
+        plan = self.search_plan if search else self.plan
+        arrays = self.forward_program(names, search=search)(batch, seed or self.noise_seed())
+        return unpadded([Signature.of(name, plan.template(plan.ports[name])) for name in names], arrays, batch.size)
+
+    def forward_program(self, names: Sequence[str], *, search: bool) -> Program:
+        plan = self.search_plan if search else self.plan
+        key = (plan is self.plan, *names)
+        if key in self._programs:
+            return self._programs[key]
+        ports = [plan.port(name) for name in names]
+        return self.program(key, plan, ports, lambda lowering: [t for port in ports for t in lowering.result(port)])
+
+    def program(
+        self, key: object, plan: Plan, ports: Sequence[Port], finish: Callable[..., Any], **modes: Any
+    ) -> Program:
+        if key not in self._programs:
+            self._programs[key] = Program(plan, self.variables, ports, finish, packing=self.packing, **modes)
+        return self._programs[key]
+
+    def noise_seed(self) -> tuple[int, int]:
+        """For noise outside training. Training steps count upwards from 0, so these count downwards."""
+        return self.seed, -next(self._calls)
+
+
+def infeasible_reports(objectives: Sequence[Objective], marks: Sequence[Array | None], batch: Batch) -> list[str]:
+    return [
+        infeasible_report(objective, int(marked.sum()), batch.name_of(int(marked.argmax())))
+        for objective, marked in zip(objectives, marks, strict=True)
+        if marked is not None and marked.any()
+    ]
+
+
+def infeasible_report(objective: Objective, count: int, first: str) -> str:
+    return (
+        f"{objective.place}: {count} infeasible CTC {'target does' if count == 1 else 'targets do'} not fit "
+        f"the frames and so added 0 to the loss (first: {first})"
+    )
+
+
+def _first_values(parameters: Mapping[str, Parameter], seed: int) -> dict[str, Array]:
+    open_checkpoint = functools.cache(StoredArrays)
+    values = {}
+    for name, parameter in parameters.items():
+        spec = parameter.spec
+        with located(f"layer {parameter.layer!r}"):
+            if parameter.stored_as is None:
+                values[name] = spec.init.draw(name, spec.shape, spec.dtype, seed)
+            else:
+                with located("option 'load_on_init'"):
+                    prefix, stored_name = parameter.stored_as
+                    values[name] = open_checkpoint(prefix).read_matching({stored_name: spec.shape})[stored_name]
+    return values

@@ -1,0 +1,47 @@
+"""The sum of a plan's losses, and its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from tflayers.compiler.plan import Objective, Plan, Port
+from tflayers.errors import Error
+from tflayers.layers.losses import Score
+from tflayers.lazy import tf
+from tflayers.runtime.lowering import Lowering
+
+
+def objectives_of(plan: Plan, *, for_training: bool) -> list[Objective]:
+    objectives = [objective for objective in plan.objectives if not (for_training and objective.only_on_eval)]
+    if not objectives:
+        raise Error("the network has no loss. Give a layer the options 'loss' and 'target', such as 'loss': 'ce'.")
+    return objectives
+
+
+def ports_of(objectives: Iterable[Objective]) -> list[Port]:
+    return [port for objective in objectives for port in objective.ports]
+
+
+def scores_of(lowering: Lowering, objectives: Sequence[Objective]) -> list[Score]:
+    return [lowering.score(objective) for objective in objectives]
+
+
+def loss_and_gradients(
+    lowering: Lowering, objectives: Sequence[Objective], scores: Sequence[Score]
+) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+    """The scaled losses plus the L2 terms, and the gradient for each trainable parameter."""
+    parameters, tensors = lowering.plan.parameters, lowering.trace.params
+    terms = [
+        objective.scale
+        * (score.total / tf.maximum(score.count, 1) if objective.loss.use_normalized_loss else score.total)
+        for objective, score in zip(objectives, scores, strict=True)
+        if objective.scale  # so that a loss that is only watched cannot bring in a NaN
+    ]
+    terms += [2 * parameter.l2 * tf.nn.l2_loss(tensors[name]) for name, parameter in parameters.items() if parameter.l2]
+    loss = tf.add_n(terms) if terms else tf.constant(0.0)
+    names = [name for name, parameter in parameters.items() if parameter.trainable]
+    gradients = tf.gradients(loss, [tensors[name] for name in names]) if names else []
+    return loss, {
+        name: tf.zeros_like(tensors[name]) if gradient is None else tf.convert_to_tensor(gradient)
+        for name, gradient in zip(names, gradients, strict=True)
+    }

@@ -1,0 +1,132 @@
+"""A traced function of a plan, which takes batches of any shape and reports failures as `Error`s."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tflayers.compiler.plan import Plan, Port
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import Trace
+from tflayers.layers.core.geometry import Geometry, Packing
+from tflayers.lazy import tf
+from tflayers.runtime.feeding import Batch, Signature
+from tflayers.runtime.lowering import Lowering
+
+
+def tensor_specs(signature: Signature) -> list[tf.TensorSpec]:
+    lengths = [tf.TensorSpec([None], tf.int32) for _ in signature.dynamic_axes]
+    return [tf.TensorSpec([None, *signature.shape], signature.dtype), *lengths]
+
+
+def input_signatures(plan: Plan, ports: Iterable[Port]) -> list[Signature]:
+    return [Signature.of(key, data) for key, data in plan.needed_inputs(ports).items()]
+
+
+def lower(
+    plan: Plan,
+    ports: Sequence[Port],
+    feeds: Sequence[tf.Tensor],
+    params: Mapping[str, tf.Tensor],
+    *,
+    batch_size: tf.Tensor,
+    seed: tf.Tensor,
+    training: bool = False,
+    differentiating: bool = False,
+    zero_padded: bool = True,
+    packing: Packing = "auto",
+) -> Lowering:
+    """Builds `ports` into the current graph. `feeds` are in the order of `input_signatures`."""
+    remaining = iter(feeds)
+    by_key = {one.name: [next(remaining) for _ in tensor_specs(one)] for one in input_signatures(plan, ports)}
+    input_names = {plan.nodes[index].out.name for index in plan.inputs.values()}
+    geo = Geometry(batch_size, plan.gaps, packing)
+    trace = Trace(geo, plan.behavior_version, params, plan.dim_origins, input_names, training, differentiating, seed)
+    lowering = Lowering(plan, trace, by_key, zero_padded=zero_padded)
+    lowering.build(ports)
+    return lowering
+
+
+class Program:
+    """`finish` takes the built ports and any further scalar arguments, and returns a nest of tensors."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        variables: Mapping[str, tf.Variable],
+        ports: Sequence[Port],
+        finish: Callable[..., Any],
+        *,
+        arguments: Sequence[tf.DType] = (),
+        training: bool = False,
+        differentiating: bool = False,
+        packing: Packing = "auto",
+    ) -> None:
+        self.inputs = input_signatures(plan, ports)
+        self._plan = plan
+        self._messages: list[tuple[str, ...]] = []
+        used = [name for index in plan.needed(ports) for name in plan.nodes[index].params.values()]
+
+        def traced(size: tf.Tensor, seed: tf.Tensor, *tensors: tf.Tensor) -> Any:
+            params = {
+                name: tf.convert_to_tensor(variables[name]) for name in (plan.params if differentiating else used)
+            }
+            feeds = tensors[len(arguments) :]
+            lowering = lower(
+                plan,
+                ports,
+                feeds,
+                params,
+                batch_size=size,
+                seed=seed,
+                training=training,
+                differentiating=differentiating,
+                packing=packing,
+            )
+            result = finish(lowering, *tensors[: len(arguments)])
+            self._messages = [check.parts for check in lowering.trace.checks]
+            return result, [(check.holds, check.values) for check in lowering.trace.checks]
+
+        specs = [
+            tf.TensorSpec([], tf.int32),
+            tf.TensorSpec([2], tf.int64),
+            *(tf.TensorSpec([], kind) for kind in arguments),
+        ]
+        self._specs = specs + [spec for signature in self.inputs for spec in tensor_specs(signature)]
+        self.function = tf.function(traced, autograph=False).get_concrete_function(*self._specs)
+
+    def __call__(self, batch: Batch, seed: tuple[int, int], *arguments: float) -> Any:
+        values = [batch.size, seed, *arguments, *batch.arrays]
+        try:
+            result, checks = self.function(
+                *(tf.constant(value, spec.dtype) for value, spec in zip(values, self._specs, strict=True))
+            )
+        except tf.errors.OpError as error:
+            raise self._explained(error, batch) from error
+        for parts, (holds, numbers) in zip(self._messages, checks, strict=True):
+            if (failed := np.flatnonzero(~holds.numpy())).size:
+                text = parts[0] + "".join(
+                    f"{n.numpy()[failed[0]]}{part}" for n, part in zip(numbers, parts[1:], strict=True)
+                )
+                raise Error(f"{batch.name_of(int(failed[0]))}: {text}")
+        return tf.nest.map_structure(lambda tensor: None if tensor is None else tensor.numpy(), result)
+
+    def _explained(self, error: tf.errors.OpError, batch: Batch) -> Error:
+        if isinstance(error, tf.errors.ResourceExhaustedError):
+            return Error(f"there is not enough memory for the batch of {named(batch)}. Lower batch_size.")
+        scopes = re.findall(r"\{\{node [^}]*?\bn(\d+)_", error.message)
+        place = self._plan.nodes[int(scopes[-1])].place if scopes else "the network"
+        return Error(f"{place} failed on the batch of {named(batch)}: {cause_of(error)}")
+
+
+def cause_of(error: tf.errors.OpError) -> str:
+    """The line of a TensorFlow error that says what went wrong, without its stack."""
+    lines = [line.strip() for line in error.message.partition("[[")[0].splitlines() if line.strip()]
+    return lines[-1] if lines else type(error).__name__
+
+
+def named(batch: Batch) -> str:
+    return "; ".join(map(batch.name_of, range(batch.size)))

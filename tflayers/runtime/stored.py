@@ -1,0 +1,49 @@
+"""Reads TensorFlow checkpoints by name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from tflayers.errors import Error
+from tflayers.lazy import tf
+from tflayers.runtime.feeding import Array
+
+
+class StoredArrays:
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        if not os.path.isfile(f"{prefix}.index"):
+            raise Error(f"there is no checkpoint {prefix}: the file {prefix}.index is missing")
+        with self._reading():
+            # Absolute, so that TensorFlow cannot take a name such as "gs://x" for a remote file system.
+            self._reader = tf.train.load_checkpoint(os.path.abspath(prefix))
+            self.shapes = {name: tuple(shape) for name, shape in self._reader.get_variable_to_shape_map().items()}
+
+    def read(self, name: str) -> Array:
+        with self._reading():
+            return np.asarray(self._reader.get_tensor(name))
+
+    def read_matching(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+        differences = [
+            f"{name!r} is {self.shapes.get(name, 'missing')} there, and {shape} in the network"
+            for name, shape in shapes.items()
+            if self.shapes.get(name) != shape
+        ]
+        if differences:
+            more = f"; and {len(differences) - 20} more" if len(differences) > 20 else ""
+            raise Error(f"the checkpoint {self.prefix} does not fit the network: {'; '.join(differences[:20])}{more}")
+        return {name: self.read(name) for name in shapes}
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+            cause = " ".join(str(error).split())
+            raise Error(
+                f"the checkpoint {self.prefix} is damaged ({cause}). Move its files away to go on without it."
+            ) from error

@@ -1,0 +1,41 @@
+"""Runs users' own code inside the compiler, and checks what it returns."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+import traceback
+from collections.abc import Callable
+from typing import TypeVar
+
+from tflayers import errors
+from tflayers.errors import Error
+
+_T = TypeVar("_T")
+
+_NOT_THE_USERS = (
+    os.path.dirname(errors.__file__) + os.sep,
+    sysconfig.get_path("purelib"),
+    sysconfig.get_path("stdlib"),
+    "<",
+)
+
+
+def describe_failure(error: BaseException) -> str:
+    """An exception in one line, with the last place in the user's own files that it passed."""
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_NOT_THE_USERS)
+    ]
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    # TensorFlow appends a dump of the graph node.
+    text = " ".join(str(error).partition(" for '{{node")[0].split())[:600]
+    return f"{type(error).__name__}: {text}{where}"
+
+
+def run_users_code(what: str, function: Callable[[], _T]) -> _T:
+    try:
+        return function()
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"{what} failed with {describe_failure(error)}") from error
