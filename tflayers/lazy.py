@@ -31,9 +31,23 @@ def _stderr_muted() -> Iterator[None]:
         os.close(saved)
 
 
+def _has_avx2_only() -> bool:
+    try:
+        with open("/proc/cpuinfo", encoding="ascii", errors="replace") as info:
+            flags = next((line.split() for line in info if line.startswith("flags")), [])
+    except OSError:
+        return False
+    return "avx2" in flags and "avx512f" not in flags
+
+
 def import_tensorflow() -> ModuleType:
     """The real module. Set TF_CPP_MIN_LOG_LEVEL=0 to see its log."""
-    if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
+    if "tensorflow" in sys.modules:
+        return importlib.import_module("tensorflow")
+    if _has_avx2_only():
+        # There oneDNN gains nothing, and runs a conv on a batch of one in reference code, hundreds of times slower.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
         return importlib.import_module("tensorflow")
     with _stderr_muted():
         return importlib.import_module("tensorflow")

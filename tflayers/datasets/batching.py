@@ -25,12 +25,13 @@ def make_batches(
     batch_size: int | Mapping[str, int] | None,
     max_seqs: int | None,
     seed: int | None = None,
+    keep_order: bool = False,
 ) -> list[Ints]:
     """Split the indices in `order` into batches; the result depends on the arguments alone.
 
     `batch_size` bounds a batch's padded frames, for each of `keys` or for each key of a dict. None sets no bound.
     A sequence that is too long gets a batch of its own. If the dataset's ordering is "random", sequences of like
-    length are brought together and the batches are shuffled; any other order is kept.
+    length are brought together and the batches are shuffled; any other order is kept, as all are with `keep_order`.
     """
     indices = np.array(order, np.int64)
     if not len(indices):
@@ -44,7 +45,7 @@ def make_batches(
     for key, limit in limits.items():
         room = np.minimum(room, np.where(lengths[key], limit // np.maximum(lengths[key], 1), most_seqs))
     room = np.maximum(room, 1)
-    if dataset.seq_ordering != "random" or not lengths:
+    if keep_order or dataset.seq_ordering != "random" or not lengths:
         return _split(indices, room)
 
     num_pools = max(math.ceil(np.sum(1 / room) / _BATCHES_PER_POOL), _MIN_POOLS)

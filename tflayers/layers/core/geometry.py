@@ -16,7 +16,7 @@ from tflayers.tensor.dim import evaluate, plain
 _T = TypeVar("_T")
 
 Packing = Literal["auto", "always", "never"]
-"""Whether a batch is joined into one row: where that saves frames, always, or never. Results are the same."""
+"""Whether a batch is joined into long rows: where that saves frames, always, or never. Results are the same."""
 
 IndexRule = Callable[[Any, Callable[[Dim], Any]], Any]
 """Takes each output position and a function from a dim to that sequence's length; returns the position to read."""
@@ -104,19 +104,29 @@ class Geometry:
         return Frames(self.batch_size, width, sequence * width, sequence[:, None], position, real)
 
     def _packed_frames(self, dim: Dim) -> Frames:
-        # One row for the whole batch or one for each sequence is a choice of index values, not of graph.
-        lengths = self.lengths(dim)
+        """Two long rows or one row for each sequence. That is a choice of index values, so one graph serves both.
+
+        Not one long row, because oneDNN's convolution has a slow path for a batch of one.
+        """
+        lengths, each = self.lengths(dim), tf.range(self.batch_size)
         widest = tf.maximum(self.width(dim), 1)  # some kernels refuse an axis of size 0
-        slots = lengths + self._gaps.get(plain(dim), 0)
-        total = tf.maximum(tf.reduce_sum(slots), 1)
+        slots = tf.maximum(lengths + self._gaps.get(plain(dim), 0), 1)
+        # From the longest down, the sequences go to the rows 0, 1, 1, 0, 0, 1, ..., which evens them out.
+        by_length = tf.math.top_k(slots, self.batch_size).indices
+        second = tf.scatter_nd(by_length[:, None], (each + 1) // 2 % 2, [self.batch_size])
+        in_rows = tf.stack([slots * (1 - second), slots * second])
+        longer = tf.maximum(tf.reduce_max(tf.reduce_sum(in_rows, 1)), 1)
         if self.packing == "auto":
-            one_row = total < self.batch_size * widest
+            joined = (self.batch_size > 2) & (2 * longer < self.batch_size * widest)
         else:
-            one_row = (self.batch_size > 0) & (self.packing == "always")
-        rows, columns = tf.where(one_row, 1, self.batch_size), tf.where(one_row, total, widest)
-        starts = tf.cumsum(tf.where(one_row, slots, widest), exclusive=True)
+            joined = (self.batch_size > 0) & (self.packing == "always")
+        rows, columns = tf.where(joined, 2, self.batch_size), tf.where(joined, longer, widest)
+        before = tf.cumsum(in_rows, axis=1, exclusive=True)
+        starts = tf.where(joined, tf.where(second > 0, longer + before[1], before[0]), each * widest)
         cells = tf.range(rows * columns)
-        sequence = tf.reshape(tf.searchsorted(starts, cells, side="right") - 1, [rows, columns])
+        by_start = tf.math.top_k(-starts, self.batch_size)
+        sequence = tf.gather(by_start.indices, tf.searchsorted(-by_start.values, cells, side="right") - 1)
+        sequence = tf.reshape(sequence, [rows, columns])
         position = tf.reshape(cells, [rows, columns]) - tf.gather(starts, sequence)
         return Frames(rows, columns, starts, sequence, position, position < tf.gather(lengths, sequence))
 

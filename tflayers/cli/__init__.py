@@ -1,0 +1,1 @@
+"""The commands `tf-train` and `tflayers`."""

@@ -1,0 +1,47 @@
+"""The table that `tflayers check` prints."""
+
+from __future__ import annotations
+
+import math
+
+from tflayers.compiler.plan import Plan
+
+
+def plan_table(plan: Plan) -> str:
+    owned: dict[str, list[str]] = {}
+    for name, parameter in plan.parameters.items():
+        layer = parameter.layer
+        while layer not in plan.layers:  # a cond's branches are listed with the cond
+            layer = layer.rpartition("/")[0]
+        owned.setdefault(layer, []).append(name)
+    rows = [("layer", "class", "dims", "parameters", "")]
+    for layer, data in plan.layers.items():
+        names = owned.get(layer, [])
+        count = sum(math.prod(plan.params[name]) for name in names)
+        shapes = ", ".join(f"{name.removeprefix(f'{layer}/')} {plan.params[name]}" for name in names)
+        rows.append(
+            (
+                _printable(layer),
+                plan.classes.get(layer, "input"),
+                _printable(str(data)),
+                f"{count:,}" if names else "",
+                _printable(shapes),
+            )
+        )
+    widths = [max(len(row[column]) for row in rows) for column in range(4)]
+    lines = [
+        f"{layer:{widths[0]}}  {kind:{widths[1]}}  {dims:{widths[2]}}  {count:>{widths[3]}}  {shapes}".rstrip()
+        for layer, kind, dims, count, shapes in rows
+    ]
+    total = sum(map(math.prod, plan.params.values()))
+    trainable = sum(math.prod(plan.params[name]) for name, parameter in plan.parameters.items() if parameter.trainable)
+    layers = sum(layer in plan.classes for layer in plan.layers)
+    lines.append(
+        f"\n{layers:,} layers, {total:,} parameters" + (f" ({trainable:,} trainable)" if trainable < total else "")
+    )
+    lines += [f"loss of {objective.path!r}: {objective.loss.class_name}" for objective in plan.objectives]
+    return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)

@@ -1,0 +1,58 @@
+"""The `optimizer` setting. The updates themselves are in `tflayers.training.optimizers`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, TypeAlias
+
+from tflayers.errors import Error, listing, located, show
+from tflayers.options import Limit, NonNegative, Options, Rate, convert_option, from_mapping, option
+
+Positive: TypeAlias = Annotated[float, Limit("a number above 0", lambda x: 0 < x < math.inf)]
+
+
+class Sgd(Options):
+    """Stochastic gradient descent."""
+
+    momentum: Rate = option("The share of the last step that the next keeps.", default=0.0)
+    nesterov: bool = option("Uses Nesterov's momentum.", default=False)
+
+
+class Adam(Options):
+    """Adam."""
+
+    beta1: Rate = option("The decay of the gradient's mean.", default=0.9)
+    beta2: Rate = option("The decay of its square's mean.", default=0.999)
+    epsilon: Positive = option("Added to the root of that, as in TensorFlow.", default=1e-8)
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay."""
+
+    weight_decay: NonNegative = option("Each step shrinks every parameter by this times the rate.", default=0.01)
+
+
+OPTIMIZERS: dict[str, type[Sgd | Adam]] = {"adam": Adam, "adamw": AdamW, "sgd": Sgd}
+_OTHER_CLASS_NAMES = {"gradientdescent": "sgd", "momentum": "sgd"}
+_OTHER_OPTION_NAMES = {"beta_1": "beta1", "beta_2": "beta2", "eps": "epsilon", "use_nesterov": "nesterov"}
+
+
+def parse_optimizer(given: object, epsilon: float | None = None) -> Sgd | Adam:
+    """`epsilon` is the setting `optimizer_epsilon`, which the dict's own overrides."""
+    with located("optimizer"):
+        options = {"class": given} if isinstance(given, str) else given
+        if not isinstance(options, Mapping) or not isinstance(options.get("class"), str):
+            raise Error(f'give a dict such as {{"class": "adam"}}, not {show(given)}')
+        name = options["class"].lower().removesuffix("optimizer")
+        if (cls := OPTIMIZERS.get(_OTHER_CLASS_NAMES.get(name, name))) is None:
+            raise Error(f"the class {show(options['class'])} is not supported. Choose from {listing(OPTIMIZERS)}.")
+        values = {_OTHER_OPTION_NAMES.get(key, key): value for key, value in options.items() if key != "class"}
+        if issubclass(cls, Adam):
+            if "betas" in values:
+                values["beta1"], values["beta2"] = convert_option("betas", values.pop("betas"), tuple[Rate, Rate])
+            if epsilon is not None:
+                values.setdefault("epsilon", epsilon)
+            if cls is Adam and "weight_decay" in values:
+                raise Error("the class 'adam' has no option 'weight_decay'. Use 'adamw'.")
+        return from_mapping(cls, values)

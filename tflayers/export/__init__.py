@@ -1,0 +1,1 @@
+"""Models for inference, in files that need no tflayers to run."""

@@ -1,0 +1,70 @@
+"""Writes an export only after loading it again and comparing it with the network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tflayers.compiler.plan import Plan, Port
+from tflayers.errors import Error, located
+from tflayers.export.freezing import freeze
+from tflayers.export.frozen_model import load_frozen
+from tflayers.files import commit, scratch_prefix
+from tflayers.layers.core.value import without
+from tflayers.runtime.feeding import Array, Batch, Seq, make_batch
+from tflayers.runtime.network import Network
+from tflayers.runtime.program import input_signatures
+from tflayers.tensor import Data, batch_dim
+from tflayers.tensor.data import INT_TYPES, dynamic_dims
+from tflayers.tensor.dim import evaluate, leaves
+
+_RTOL, _ATOL = 1e-4, 1e-5
+
+
+def export_frozen(net: Network, layers: Sequence[str], path: str, samples: Batch | None = None) -> float:
+    """Returns the largest difference seen. Without `samples`, it compares on random sequences."""
+    graph_def = freeze(net, layers)
+    ports = [net.plan.port(name) for name in layers]
+    samples = samples or make_batch(input_signatures(net.plan, ports), _random_sequences(net.plan, ports))
+    seed = net.noise_seed()
+    with scratch_prefix(path) as scratch:
+        Path(scratch).write_bytes(graph_def.SerializeToString(deterministic=True))
+        with located("comparing the export with the network"):
+            got, want = load_frozen(scratch).run_batch(samples, layers, seed), net.run_batch(samples, layers, seed=seed)
+            largest = max(
+                _difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers
+            )
+        commit(scratch, path)
+    return largest
+
+
+def _difference(name: str, got: Array, want: Array) -> float:
+    if want.dtype.kind in "fc" and np.isnan(want).any():
+        raise Error(f"the layer {name!r} gives NaN, so nothing was written. Check the checkpoint and the data.")
+    if got.shape != want.shape or not np.allclose(got, want, rtol=_RTOL, atol=_ATOL):
+        raise Error(f"the layer {name!r} differs, so nothing was written. Does an eval draw random numbers?")
+    finite = np.isfinite(want)
+    return float(np.abs(got[finite].astype(np.complex128) - want[finite]).max(initial=0))
+
+
+def _random_sequences(plan: Plan, ports: Sequence[Port]) -> list[Seq]:
+    """Three of different lengths, long enough for every layer to have frames."""
+    rng, inputs = np.random.default_rng(0), plan.needed_inputs(ports)
+    free = {leaf for data in inputs.values() for dim in dynamic_dims(data) for leaf in leaves(dim)}
+    dims = [
+        dim
+        for index in plan.needed(ports)
+        for dim in dynamic_dims(plan.nodes[index].out)
+        if free.issuperset(leaves(dim))
+    ]
+    unit = next((n for n in (12, 96, 768, 6144) if all(evaluate(dim, dict.fromkeys(free, n)) for dim in dims)), 12)
+
+    def array(data: Data, length: int) -> Array:
+        shape = [evaluate(dim, dict.fromkeys(free, length)) for dim in without(data.dims, batch_dim)]
+        if data.dtype in INT_TYPES or data.dtype == "bool":
+            return rng.integers(0, data.dim if data.sparse and data.dim else 2, shape)
+        return rng.uniform(0.1, 1, shape)  # positive, in case a layer takes the logarithm
+
+    return [{key: array(data, length) for key, data in inputs.items()} for length in (2 * unit + 1, unit, 3 * unit)]

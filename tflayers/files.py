@@ -1,0 +1,48 @@
+"""Writes files so that a crash leaves either the old one or the new one."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tflayers.errors import Error
+
+
+def sync(path: str) -> None:
+    """Waits until the file or folder is on the disk, where the system can tell."""
+    with contextlib.suppress(PermissionError):  # Windows cannot open a folder
+        descriptor = os.open(path, os.O_RDONLY if os.path.isdir(path) else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def scratch_prefix(path: str) -> Iterator[str]:
+    """A hidden name beside `path`. Whatever starts with it is removed afterwards, and before, if a crash left it."""
+    folder, name = os.path.split(os.path.abspath(path))
+    scratch = os.path.join(folder, f".{name}.unfinished")
+
+    def clear() -> None:
+        for leftover in glob.glob(f"{glob.escape(scratch)}*"):
+            os.remove(leftover)
+
+    try:
+        os.makedirs(folder, exist_ok=True)
+        clear()
+        yield scratch
+        sync(folder)
+    except OSError as error:
+        raise Error(f"{path} cannot be written: {error.strerror or error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            clear()
+
+
+def commit(scratch: str, path: str) -> None:
+    sync(scratch)
+    os.replace(scratch, path)

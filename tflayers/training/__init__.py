@@ -1,0 +1,1 @@
+"""The training step, the epoch loop, evaluation and checkpoints."""

@@ -1,0 +1,99 @@
+"""Scores and errors over many batches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tflayers.compiler.plan import Objective
+from tflayers.config.loading import Config
+from tflayers.runtime.feeding import Batch
+from tflayers.runtime.network import Network, infeasible_report
+from tflayers.runtime.objective import objectives_of, ports_of, scores_of
+from tflayers.training.display import Display
+from tflayers.training.reading import Reader
+from tflayers.training.trainer import BatchScore, as_tuples
+
+
+@dataclass
+class _Sums:
+    total: float = 0.0
+    count: float = 0.0
+    errors: float | None = None
+    infeasible: int = 0
+    first_infeasible: str = ""
+
+
+class Tally:
+    """A score is a loss summed over all frames or labels, divided by their number. So is an error."""
+
+    def __init__(self, objectives: Sequence[Objective]) -> None:
+        self._sums = [(objective, _Sums()) for objective in objectives]
+
+    def add(self, scores: Sequence[BatchScore], batch: Batch) -> None:
+        for (_, sums), score in zip(self._sums, scores, strict=True):
+            sums.total += float(score.total)
+            sums.count += float(score.count)
+            if score.errors is not None:
+                sums.errors = (sums.errors or 0.0) + float(score.errors)
+            if score.infeasible is not None and score.infeasible.any():
+                sums.infeasible += int(score.infeasible.sum())
+                sums.first_infeasible = sums.first_infeasible or batch.name_of(int(score.infeasible.argmax()))
+
+    @property
+    def score(self) -> float:
+        """With several losses, their scaled sum."""
+        weighted = len(self._sums) > 1
+        return sum(
+            (objective.scale if weighted else 1) * sums.total / max(sums.count, 1)
+            for objective, sums in self._sums
+            if objective.scale or not weighted
+        )
+
+    def results(self, dataset: str) -> dict[str, float]:
+        """`<dataset>_score` and `<dataset>_error`. With several losses, each also has its own, under its layer's name."""
+        results = {f"{dataset}_score": self.score}
+        with_errors = [(objective.path, sums) for objective, sums in self._sums if sums.errors is not None]
+        if with_errors:
+            main = dict(with_errors).get("output", with_errors[0][1])
+            results[f"{dataset}_error"] = (main.errors or 0) / max(main.count, 1)
+        if len(self._sums) > 1:
+            results |= {f"{dataset}_score_{one.path}": sums.total / max(sums.count, 1) for one, sums in self._sums}
+            results |= {
+                f"{dataset}_error_{path}": (sums.errors or 0) / max(sums.count, 1) for path, sums in with_errors
+            }
+        if infeasible := sum(sums.infeasible for _, sums in self._sums):
+            results[f"{dataset}_infeasible"] = infeasible
+        return results
+
+    def reports(self) -> list[str]:
+        return [
+            infeasible_report(one, sums.infeasible, sums.first_infeasible)
+            for one, sums in self._sums
+            if sums.infeasible
+        ]
+
+
+def scoring_reader(config: Config, name: str) -> Reader:
+    return Reader(config, name, ports_of(objectives_of(config.plan, for_training=False)))
+
+
+def score_dataset(net: Network, reader: Reader, display: Display) -> dict[str, float]:
+    objectives = objectives_of(net.plan, for_training=False)
+    program = net.program(
+        "scores", net.plan, ports_of(objectives), lambda lowering: as_tuples(scores_of(lowering, objectives))
+    )
+    tally = Tally(objectives)
+    with display.progress(reader.name, len(reader.dataset)) as advance, reader.batches(reader.whole()) as batches:
+        for index, batch in enumerate(batches):
+            tally.add([BatchScore(*score) for score in program(batch, (net.seed, -1 - index))], batch)
+            advance(batch.size, f"score {tally.score:.4f}")
+    for report in tally.reports():
+        display.warn(report)
+    return tally.results(reader.name)
+
+
+def spell_scores(scores: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{name} {value}" if isinstance(value, int) else f"{name} {value:.4f}" for name, value in scores.items()
+    )
