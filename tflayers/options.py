@@ -79,7 +79,7 @@ class Options:
         cls.fields = own | {name: field for name, field in inherited.items() if name not in own}
 
     def __init__(self, /, **values: Any) -> None:
-        cls = type(self)
+        cls: Any = type(self)
         refuse_unknown(values, cls.fields, cls.unsupported)
         for name, field in cls.fields.items():
             if name in values:
@@ -120,7 +120,7 @@ _T = typing.TypeVar("_T", bound=Options)
 
 
 @functools.cache
-def field_types(cls: type[Options]) -> dict[str, Any]:
+def field_types(cls: Any) -> dict[str, Any]:
     try:
         hints = typing.get_type_hints(cls, include_extras=True)
     except NameError as error:
@@ -129,7 +129,7 @@ def field_types(cls: type[Options]) -> dict[str, Any]:
 
 
 @functools.cache
-def _default(cls: type[Options], name: str) -> Any:
+def _default(cls: Any, name: str) -> Any:
     return convert_option(name, cls.fields[name].default, field_types(cls)[name])
 
 
@@ -186,7 +186,7 @@ def _convert(value: Any, kind: Any) -> Any:
     raise Mismatch
 
 
-def _convert_plain(value: Any, kind: type) -> Any:
+def _convert_plain(value: Any, kind: Any) -> Any:
     if kind in (int, float):
         if isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool):
             return kind(value)

@@ -146,7 +146,7 @@ def test_values_are_never_wrapped_or_rounded(path):
         ({"dim": 2, "labels": ["a"]}, "labels has 1 names, but dim is 2"),
         ({"dim": 2, "extra_type": {"x": "int32"}}, r"must be \(dim, ndim, dtype\)"),
         ({"dim": 2, "extra_type": {"x": (2, 3, "int32")}}, "ndim must be at most 2"),
-        ({"dim": 2, "filename": "absent/out.hdf"}, "does not exist"),
+        ({"dim": 2, "filename": f"{__file__}/out.hdf"}, "cannot be made"),
         ({"dim": 2, "filename": "."}, "is not a file"),
     ],
 )

@@ -33,7 +33,7 @@ def plan_table(plan: Plan) -> str:
         f"{layer:{widths[0]}}  {kind:{widths[1]}}  {dims:{widths[2]}}  {count:>{widths[3]}}  {shapes}".rstrip()
         for layer, kind, dims, count, shapes in rows
     ]
-    total = sum(map(math.prod, plan.params.values()))
+    total = plan.num_params
     trainable = sum(math.prod(plan.params[name]) for name, parameter in plan.parameters.items() if parameter.trainable)
     layers = sum(layer in plan.classes for layer in plan.layers)
     lines.append(

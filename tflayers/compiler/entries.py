@@ -86,7 +86,7 @@ class Table:
                 outer = owner.param_scope if owner and not own_scope.startswith("/") else ""
                 param_scope = f"{outer}/{own_scope.strip('/')}".strip("/")
                 scope.entries[name] = self._add(
-                    Entry(path, spec, scope, owner, param_scope, owner and owner.branch), depth
+                    Entry(path, spec, scope, owner, param_scope, owner.branch if owner else None), depth
                 )
         return scope
 

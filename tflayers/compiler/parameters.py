@@ -37,9 +37,11 @@ class ParameterPass:
             if (shape := self._by_name[trail[-1]][1].shape) != spec.shape:
                 raise Error(f"it needs {name!r} of shape {spec.shape}, but shares {trail[-1]!r} of shape {shape}")
             names[name] = trail[-1]
-        for name in self._parsed[path].owners:
-            if name is not None and name not in names and entry.inner is None:
-                raise Error(f"option 'reuse_params': this layer has no parameter {name!r}. {suggest(name, names)}")
+        for key in self._parsed[path].owners:
+            if key is not None and key not in names and entry.inner is None:
+                raise Error(f"option 'reuse_params': this layer has no parameter {key!r}. {suggest(key, names)}")
+        if self._parsed[path].owners and not names and entry.inner is None and not entry.branches:
+            raise Error("option 'reuse_params': this layer has no parameters. Remove it.")
         return names
 
     def parameter(self, name: str) -> Parameter:

@@ -127,7 +127,7 @@ def _source_names(cls: type[Layer], given: object) -> tuple[tuple[str, ...], tup
     parsed = convert_option(
         "from", given, plain_names | tuple[tuple[str, Axes], ...] if cls.takes == "pairs" else plain_names
     )
-    items = (parsed,) if isinstance(parsed, str) else parsed or ()
+    items: tuple[Any, ...] = (parsed,) if isinstance(parsed, str) else parsed or ()
     if items and cls.takes == "none":
         raise Error("this class takes no source. Remove the option 'from'.")
     if items and isinstance(items[0], tuple):

@@ -93,7 +93,11 @@ class Plan:
     differs_in_search: bool
 
     def __repr__(self) -> str:
-        return f"Plan({len(self.layers)} layers, {sum(map(math.prod, self.params.values())):,} parameters)"
+        return f"Plan({len(self.layers)} layers, {self.num_params:,} parameters)"
+
+    @property
+    def num_params(self) -> int:
+        return sum(map(math.prod, self.params.values()))
 
     def template(self, port: Port) -> Data:
         return template_of(self.nodes, port)

@@ -33,7 +33,8 @@ class HDFDataset(Dataset):
 
     def __init__(self, files: Files, *, seq_ordering: str = "default", partition_epoch: int = 1) -> None:
         super().__init__(seq_ordering=seq_ordering, partition_epoch=partition_epoch)
-        opened = [HDFFile(path) for path in file_paths(files)]
+        self.files = tuple(file_paths(files))
+        opened = [HDFFile(path) for path in self.files]
         # A file without sequences may not know its keys, and so has no say.
         self._files = [file for file in opened if len(file)] or opened[:1]
         self.keys = _common_keys(self._files)

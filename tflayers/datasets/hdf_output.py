@@ -41,8 +41,10 @@ class HDFOutput:
         self._frames: defaultdict[str, list[Array]] = defaultdict(list)
         self._lengths: defaultdict[str, list[int]] = defaultdict(list)
         self._buffered_bytes = 0
-        if not os.path.isdir(self.path.parent):
-            raise Error(f"{name}: the folder {self.path.parent} does not exist. Create it first.")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise Error(f"{name}: the folder {self.path.parent} cannot be made: {error.strerror}.") from None
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise Error(f"{name}: this exists and is not a file. Give the name of the file to write.")
         self._temporary = self.path.with_name(f".{self.path.name[:50]}.{secrets.token_hex(4)}.tmp")

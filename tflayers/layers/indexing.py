@@ -62,11 +62,9 @@ class GatherLayer(Builtin, name="gather"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dim = own_axis(x, self.axis)
-        if isinstance(self.position, int) and not self.clip_to_valid:
-            if self.position < 0 or self.position >= (dim.dimension or self.position + 1):
-                raise Error(
-                    f"option 'position' is {self.position}, outside the axis {dim}. To count from the end, slice."
-                )
+        fixed = self.position if isinstance(self.position, int) and not self.clip_to_valid else 0
+        if fixed < 0 or (dim.dimension is not None and fixed >= dim.dimension):
+            raise Error(f"option 'position' is {fixed}, outside the axis {dim}. To count from the end, use slice.")
         new = _index_dims(ctx, self.position, x, dim, "position")
         dims = swapped(x.dims, dim, *new)
         return x.with_dims(_batch_first(dims) if batch_dim in new else dims)

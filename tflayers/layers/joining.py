@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import feature_of, need_same_dtype, own_axis, per_axis, with_new_axis
+from tflayers.layers.core.checks import feature_of, need_same_dtype, own_axis, with_new_axis
 from tflayers.layers.core.geometry import take
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
@@ -52,7 +52,9 @@ class ConcatLayer(Builtin, name="concat"):
     allow_broadcast: bool = option("Repeats a source along the other axes that it lacks.", default=False)
 
     def _parts(self, sources: Sequence[Data]) -> list[Dim]:
-        return [own_axis(x, axis) for x, axis in zip(sources, per_axis(self.axes, len(sources), "axes"), strict=True)]
+        if len(self.axes) != len(sources):
+            raise Error(f"option 'axes' needs one axis for each of the {len(sources)} sources")
+        return [own_axis(x, axis) for x, axis in zip(sources, self.axes, strict=True)]
 
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
         need_same_dtype(sources)

@@ -107,7 +107,8 @@ class _FrameWise(Loss):
             feature_of(output)
         if None not in (output.dim, target.dim) and output.dim != target.dim:
             raise Error(
-                f"the output {output} has {output.dim} features, but the target {target.name!r} has {target.dim}. Remove n_out."
+                f"the output {output} has {output.dim} features, but the target {target.name!r} has {target.dim}. "
+                "Make them equal; without n_out, a layer takes the target's size."
             )
         if len(pairs) != len(target.dims) or len(pairs) != len(output.dims) - target.sparse:
             raise Error(
@@ -149,7 +150,7 @@ def _over_features(x: Value, values: tf.Tensor, reduce: Callable[..., tf.Tensor]
 
 
 class CrossEntropy(_FrameWise, name="ce"):
-    """Cross entropy against class indices or distributions. The error is the share of frames whose best class is wrong."""
+    """Cross entropy against class indices or distributions. The error counts frames whose best class is wrong."""
 
     reads_logits = True
     unsupported = ("label_smoothing_gaussian", "safe_log_opts", "debug_dump")

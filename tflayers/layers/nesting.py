@@ -30,7 +30,7 @@ class LoadOnInit(Options):
 
 
 class SubnetworkLayer(Builtin, name="subnetwork"):
-    """A network as a layer. Its layers see the source as `data`, and the enclosing network's layers as `base:<name>`."""
+    """A network as a layer. Its layers see the source as `data`, and the layers around it as `base:<name>`."""
 
     layout = "own"
 

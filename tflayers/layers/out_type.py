@@ -107,10 +107,10 @@ class OutType(Options):
             dims = (
                 [feature if dim == base.feature_dim else dim for dim in dims] if base.feature_dim else [*dims, feature]
             )
-        axis = self.batch_dim_axis
-        if axis is UNSET:
-            axis = base.dims.index(batch_dim) if batch_dim in base.dims else None
-        return dims if axis is None else [*dims[:axis], batch_dim, *dims[axis:]]
+        place = self.batch_dim_axis
+        if place is UNSET:
+            place = base.dims.index(batch_dim) if batch_dim in base.dims else None
+        return dims if place is None else [*dims[:place], batch_dim, *dims[place:]]
 
 
 def formula_template(ctx: InferContext, sources: Sequence[Data], common: Callable[[], Data]) -> Data:

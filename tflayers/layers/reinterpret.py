@@ -25,9 +25,8 @@ def relabel_template(ctx: InferContext, x: Data, pairs: Mapping[Dim, Dim], *, cu
             raise Error("the batch dim cannot be replaced, nor replace another")
         if new.is_dynamic() and leaves(new) == [new] and new not in ctx.known_dims:
             ctx.declared.new_dims.append(new)
-        elif old.dimension is not None and new.dimension is not None:
-            if old.dimension < new.dimension or (old.dimension > new.dimension and not cut):
-                raise Error(f"the axis {old} of {x} cannot become {new!r}: the sizes differ")
+        elif old.dimension and new.dimension and (old.dimension < new.dimension if cut else plain(old) != plain(new)):
+            raise Error(f"the axis {old} of {x} cannot become {new!r}: the sizes differ")
     return with_batch_if_dynamic(x.replacing(pairs))
 
 

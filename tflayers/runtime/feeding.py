@@ -104,7 +104,7 @@ def _padded(signature: Signature, parts: list[Array], name_of: Callable[[int], s
     widths = iter(int(sizes.max(initial=0)) for sizes in lengths)
     shape = [len(parts), *(next(widths) if size is None else size for size in signature.shape)]
     is_int = signature.dtype in INT_TYPES
-    padded = np.zeros(shape, np.int64 if is_int else signature.dtype)
+    padded: Any = np.zeros(shape, np.int64 if is_int else signature.dtype)
     for row, part in enumerate(parts):
         padded[(row, *map(slice, part.shape))] = part
     if is_int and padded.size:
@@ -126,7 +126,7 @@ def unpadded(outputs: Sequence[Signature], arrays: Sequence[Array], size: int) -
     results: list[dict[str, Array]] = [{} for _ in range(size)]
     remaining = iter(arrays)
     for signature in outputs:
-        padded = next(remaining)
+        padded: Any = next(remaining)
         lengths = [next(remaining).tolist() if width is None else [width] * size for width in signature.shape]
         for row, result in enumerate(results):
             result[signature.name] = np.array(padded[(row, *(slice(sizes[row]) for sizes in lengths))])

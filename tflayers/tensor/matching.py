@@ -62,9 +62,8 @@ def clash(first: Data, second: Data, first_dim: Dim, second_dim: Dim) -> Error:
         fix = "Give both branches the same strides and padding, or cut one with reinterpret_data and size_base."
     else:
         fix = "If their lengths always agree, share a Dim or use same_dim_tags_as in extern_data, or use size_base."
-    return Error(
-        f"the dims of {first.name!r} {first} and {second.name!r} {second} clash: {first_dim} against {second_dim}. {fix}"
-    )
+    sources = f"{first.name!r} {first} and {second.name!r} {second}"
+    return Error(f"the dims of {sources} clash: {first_dim} against {second_dim}. {fix}")
 
 
 def _same_lengths(a: Dim, b: Dim) -> bool:

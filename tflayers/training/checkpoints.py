@@ -50,8 +50,8 @@ def save_checkpoint(prefix: str, trainer: Trainer) -> None:
 def load_network(config: Config, prefix: str | None) -> Network:
     """The config's network, with a checkpoint's parameters or else with first ones."""
     _choose_device(config.settings.device)
-    params = prefix and _opened(prefix).read_matching({**config.search_plan.params, **config.plan.params})
-    return Network(config.plan, config.search_plan, config.settings.random_seed, params=params if prefix else None)
+    params = _opened(prefix).read_matching({**config.search_plan.params, **config.plan.params}) if prefix else None
+    return Network(config.plan, config.search_plan, config.settings.random_seed, params=params)
 
 
 def restore_optimizer(prefix: str, trainer: Trainer) -> bool:

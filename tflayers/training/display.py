@@ -39,7 +39,7 @@ class Display:
         from rich import progress  # here, because only a terminal needs it
         from rich.console import Console
 
-        columns = [
+        columns: list[str | progress.ProgressColumn] = [
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
@@ -65,10 +65,7 @@ class Display:
             done, now = done + count, time.monotonic()
             if now - shown >= _SECONDS_BETWEEN_LINES:
                 shown, left = now, (now - start) * (total - done) / max(done, 1)
-                self.say(
-                    f"{title}: {done / total:.0%}, {clock(now - start)} elapsed, {clock(left)} remaining, {note}".rstrip(
-                        ", "
-                    )
-                )
+                times = f"{clock(now - start)} elapsed, {clock(left)} remaining"
+                self.say(f"{title}: {done / total:.0%}, {times}, {note}".rstrip(", "))
 
         yield advance

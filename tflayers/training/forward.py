@@ -31,10 +31,6 @@ def forward_to_hdf(config: Config, checkpoint: str, dataset: str, layer: str, pa
     has_features = bool(output.shape) and output.shape[-1] is not None and not template.sparse
     sized_axes = len(output.shape) - has_features
     dim = output.shape[-1] if has_features else output.classes
-    try:
-        os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
-    except OSError as error:
-        raise Error(f"{path} cannot be written: {error.strerror}") from None
     groups = reader.split(np.arange(len(reader.dataset)), keep_order=True)
     with SimpleHDFWriter(path, dim, ndim=max(sized_axes, 1) + has_features) as writer:
         net = load_network(config, checkpoint)

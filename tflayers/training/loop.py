@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 
 from tflayers.config.loading import Config
@@ -46,9 +45,7 @@ def train(config: Config, display: Display) -> None:
         "gradient_clip_global_norm": settings.gradient_clip_global_norm,
     }
     trainer = Trainer(net, config.optimizer, rate, **clipping)
-    display.say(
-        f"Training {sum(map(math.prod, config.plan.params.values())):,} parameters on {len(reader.dataset):,} sequences."
-    )
+    display.say(f"Training {config.plan.num_params:,} parameters on {len(reader.dataset):,} sequences.")
     if last:
         display.say(f"Resuming after epoch {last}, from {history.checkpoint(last)}.")
         if not restore_optimizer(history.checkpoint(last), trainer):

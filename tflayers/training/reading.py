@@ -26,7 +26,9 @@ class Reader:
         self.name, self._settings = name, config.settings
         self.inputs = input_signatures(config.plan, ports)
         templates = config.plan.needed_inputs(ports)
-        self._fixed_shapes = {key: data.shape for key, data in templates.items() if None not in data.shape}
+        self._fixed_shapes = {
+            key: [size or 0 for size in x.shape] for key, x in templates.items() if None not in x.shape
+        }
         with located(f"dataset {name!r}"):
             ordering = config.settings.batching if name == "train" else "sorted"
             self.dataset = dataset_from_options(config.datasets[name], default_ordering=ordering)
@@ -42,9 +44,8 @@ class Reader:
         return self.split(self.dataset.full_order())
 
     def split(self, order: Ints, *, keep_order: bool = False) -> list[Ints]:
-        size, count = (
-            None if limit in (0, -1) else limit for limit in (self._settings.batch_size, self._settings.max_seqs)
-        )
+        size = None if self._settings.batch_size in (0, -1) else self._settings.batch_size
+        count = None if self._settings.max_seqs in (0, -1) else self._settings.max_seqs
         keys = [signature.name for signature in self.inputs]
         return make_batches(
             self.dataset,

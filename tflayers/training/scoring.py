@@ -51,7 +51,7 @@ class Tally:
         )
 
     def results(self, dataset: str) -> dict[str, float]:
-        """`<dataset>_score` and `<dataset>_error`. With several losses, each also has its own, under its layer's name."""
+        """`<dataset>_score` and `<dataset>_error`. Several losses also get their own, by layer name."""
         results = {f"{dataset}_score": self.score}
         with_errors = [(objective.path, sums) for objective, sums in self._sums if sums.errors is not None]
         if with_errors:

@@ -67,7 +67,9 @@ def main() -> None:
                 print(f"{name} is left out: {error}")
                 continue
             theirs = workers[name].facts
-            if theirs["parameters"] != ours["parameters"] or not math.isclose(theirs["loss"], ours["loss"], rel_tol=1e-5):
+            if theirs["parameters"] != ours["parameters"] or not math.isclose(
+                theirs["loss"], ours["loss"], rel_tol=1e-5
+            ):
                 sys.exit(f"{name} does not compute the same network: {theirs}, against {ours}")
         seconds: dict[tuple[str, str], list[float]] = {(name, kind): [] for kind in KINDS for name in workers}
         for _ in range(args.rounds):

@@ -31,7 +31,11 @@ def build(weights: Weights) -> System:
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
         return loss
 
-    specs = [tf.TensorSpec([None, None, FEATURES]), tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)]
+    specs = [
+        tf.TensorSpec([None, None, FEATURES]),
+        tf.TensorSpec([None, None], tf.int32),
+        tf.TensorSpec([None], tf.int32),
+    ]
     traced = tf.function(step, input_signature=specs)
 
     def prepare(batch: Batch) -> Callable[[], float]:

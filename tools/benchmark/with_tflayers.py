@@ -12,7 +12,14 @@ EXTERN_DATA = {"data": {"dim": FEATURES}, "classes": {"dim": CLASSES, "sparse": 
 
 
 def _conv(source: str, size: tuple[int, ...], n_out: int) -> dict[str, Any]:
-    return {"class": "conv", "from": source, "filter_size": size, "n_out": n_out, "padding": "same", "activation": "relu"}
+    return {
+        "class": "conv",
+        "from": source,
+        "filter_size": size,
+        "n_out": n_out,
+        "padding": "same",
+        "activation": "relu",
+    }
 
 
 NETWORK = {

@@ -13,6 +13,8 @@ from tflayers.tensor import Data, Dim
 if TYPE_CHECKING:
     from tflayers.layers.core.infer_context import InferContext
 
+Layout = Literal["logical", "uniform", "own"]
+
 LAYERS: dict[str, type[Layer]] = {}
 
 
@@ -38,7 +40,7 @@ class Layer(Options):
     takes: ClassVar[Literal["joined", "each", "pairs", "none"]] = "joined"
     """How `from` reaches the layer: as one source, joined on the feature axis; one by one; or not at all."""
 
-    layout: ClassVar[Literal["logical", "uniform", "own"]] = "logical"
+    layout: ClassVar[Layout] = "logical"
     """What `build` is given. "logical": axes in the template's order, and zeros in the padding. "uniform": axes in
     any order, anything in the padding, and all values padded or all packed. "own": values as they come."""
 
@@ -86,4 +88,4 @@ def is_builtin(cls: type[Layer]) -> bool:
 class Builtin(Layer):
     """A layer that masks for itself, and only where it must."""
 
-    layout = "uniform"
+    layout: ClassVar[Layout] = "uniform"

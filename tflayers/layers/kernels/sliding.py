@@ -49,7 +49,7 @@ class Window:
     def check(self) -> None:
         if self.out_dim.dimension == 0:
             raise Error(
-                f"a window of {self.span} does not fit the axis of size {self.dim}. Use a smaller one, or padding 'same'."
+                f"a window of {self.span} does not fit the axis of size {self.dim}. Shrink it, or pad with 'same'."
             )
 
     def left(self, length: Any) -> Any:
