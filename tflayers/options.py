@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import numbers
@@ -28,10 +29,10 @@ class Field:
 
 @dataclass(frozen=True)
 class Limit:
-    """Narrows a type, as in `Annotated[int, Limit("a whole number from 1", lambda n: n >= 1)]`."""
+    """Names a type, and may narrow it, as in `Annotated[int, Limit("a whole number from 1", lambda n: n >= 1)]`."""
 
     text: str
-    holds: Callable[[Any], bool]
+    holds: Callable[[Any], bool] = lambda value: True
 
 
 # Far above any real size, yet low enough for length arithmetic in int32.
@@ -205,13 +206,18 @@ def _convert_plain(value: Any, kind: Any) -> Any:
 _PLAIN = {int: "a whole number", float: "a number", str: "a string", bool: "True or False", type(None): "None"}
 
 
+def _is_marker(kind: Any) -> bool:
+    """An enum stands for "left out", which no user writes."""
+    return isinstance(kind, enum.EnumType)
+
+
 def describe(kind: Any) -> str:
     """A type in words."""
     origin, args = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return "anything"
     if len(_members(kind)) > 1:
-        return " or ".join(dict.fromkeys(map(describe, args)))
+        return " or ".join(dict.fromkeys(describe(member) for member in args if not _is_marker(member)))
     if origin is Annotated:
         return next((limit.text for limit in reversed(args) if isinstance(limit, Limit)), None) or describe(args[0])
     if origin is Literal:
@@ -221,5 +227,5 @@ def describe(kind: Any) -> str:
     if origin in (dict, Mapping) or (origin is None and issubclass(kind, Options)):
         return "a dict"
     if origin is not None:
-        return "a function" if origin is Callable else f"a {origin.__name__}"
+        return {"Callable": "a function", "PathLike": "a path"}.get(origin.__name__, f"a {origin.__name__.lower()}")
     return kind.expected if issubclass(kind, Parsed) else _PLAIN.get(kind, f"a {kind.__name__}")

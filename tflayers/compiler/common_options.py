@@ -70,7 +70,7 @@ class CommonOptions(Options):
     loss: str | None = option("One of the [losses](#losses).", default=None)
     loss_opts: Mapping[str, Any] | None = option("The loss's options.", default=None)
     loss_scale: float = option("Multiplies the loss.", default=1.0)
-    target: str | None = option('A data key, or "layer:<name>". By default "classes".', default=None)
+    target: str | None = option('A data key, or `"layer:<name>"`. By default "classes".', default=None)
     only_on_eval: bool = option("Reports the loss, but does not train on it.", default=False)
     loss_only_on_non_search: bool = option("Leaves the loss out of the search plan.", default=False)
     only_on_search: bool = option("Makes the layer an output of the search plan alone.", default=False)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
 from tflayers.errors import Error, closest, show
+from tflayers.options import Limit
 from tflayers.tensor.data import Data
 from tflayers.tensor.dim import Dim, batch_dim, plain
 
 Axis: TypeAlias = Dim | int | str
-Axes: TypeAlias = Axis | tuple[Axis, ...]
+Axes: TypeAlias = Annotated[Axis | tuple[Axis, ...], Limit('an axis such as "T", or a list of axes')]
 
 _GROUPS: dict[str, Callable[[Data, Dim], bool]] = {
     "batch": lambda data, dim: dim == batch_dim,

@@ -124,7 +124,7 @@ class BuildContext:
 
     def filled_out(self, tensor: tf.Tensor, order: Sequence[Dim]) -> tf.Tensor:
         """`tensor` broadcast to the full size of the axes `order`."""
-        if tensor.shape.as_list() == [dim.dimension for dim in order]:
+        if tensor.shape.is_fully_defined() and tensor.shape.as_list() == [dim.dimension for dim in order]:
             return tensor
         return tf.broadcast_to(tensor, tf.convert_to_tensor(self.geo.shape(order, self.packed), tf.int32))
 

@@ -1,0 +1,59 @@
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.experiment import write_hdf
+from tflayers.cli.main import main, train_main
+from tflayers.datasets import HDFDataset
+from tools.write_reference import PAGES
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    found = re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    assert found
+    return found
+
+
+def run_examples(page):
+    names = {"__name__": __name__}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    return names
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_reference_is_current(page):
+    assert (ROOT / "docs" / page).read_text(encoding="utf-8") == PAGES[page](), "run python -m tools.write_reference"
+
+
+def test_the_readme_trains_and_the_clients_run_its_export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train.hdf", "dev.hdf"):
+        write_hdf(name, [{"data": np.ones((n, 40), np.float32), "classes": [n] * n} for n in (3, 5)])
+    Path("config.py").write_text(blocks("README.md", "python")[0])
+    for line in blocks("README.md", "sh")[2].splitlines():
+        command, *arguments = shlex.split(line, comments=True)
+        assert {"tf-train": train_main, "tflayers": main}[command](arguments) == 0
+    assert HDFDataset("out.hdf")[1]["data"].shape == (5, 30)
+    assert run_examples("docs/training.md")["lengths"].numpy().tolist() == [100, 73]
+
+
+def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_examples("docs/networks.md")["results"][1]["output"].shape == (3, 30)
+    assert len(run_examples("docs/data.md")["dataset"]) == 2
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^#)]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = (page.parent / path if path else page).read_text(encoding="utf-8")
+        headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", target, re.MULTILINE)]
+        assert not anchor or anchor in headings, f"{path}#{anchor}"

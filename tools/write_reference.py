@@ -1,0 +1,93 @@
+"""Writes docs/layers.md and docs/settings.md from the fields of the classes. A test keeps them current."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from tflayers.compiler.common_options import CommonOptions, InputOptions
+from tflayers.compiler.extern_data import Source
+from tflayers.config.optimizer_options import OPTIMIZERS
+from tflayers.config.settings import IGNORED, UNSUPPORTED, WARNED, Settings
+from tflayers.layers.core.activations import FUNCTIONS
+from tflayers.layers.core.initializers import NAMED, Initializer
+from tflayers.layers.core.layer import LAYERS, is_builtin
+from tflayers.layers.losses import LOSSES
+from tflayers.options import Options, describe, field_types
+from tflayers.tensor.data import UNSET
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+_NOTICE = "<!-- Written by `python -m tools.write_reference`. Edit the classes' fields, not this page. -->"
+
+
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _table(cls: type[Options], first_column: str = "Option") -> str:
+    rows = [f"| {first_column} | Takes | Default | Meaning |", "|---|---|---|---|"]
+    for name, field in cls.fields.items():
+        default = "required" if field.required else "" if field.default in (None, UNSET) else f"`{field.default!r}`"
+        takes = describe(field_types(cls)[name]).removesuffix(" or None")
+        rows.append(f"| `{name}` | {takes} | {default} | {field.doc} |")
+    refused = f"\n\nRefused by name: {_names(cls.unsupported)}." if cls.unsupported else ""
+    return ("\n".join(rows) if cls.fields else "It has no options of its own.") + refused
+
+
+def _sections(classes: Mapping[str, type[Options]]) -> list[str]:
+    return [f"### {name}\n\n{inspect.cleandoc(cls.__doc__ or '')}\n\n{_table(cls)}" for name, cls in classes.items()]
+
+
+def layers_page() -> str:
+    builtin = {name: cls for name, cls in sorted(LAYERS.items()) if is_builtin(cls)}
+    layers = {name: cls for name, cls in builtin.items() if name == cls.class_name}
+    aliases = [
+        f"`{name}` is another name for `{cls.class_name}`." for name, cls in builtin.items() if name not in layers
+    ]
+    parts = [
+        f"{_NOTICE}\n\n# Layer reference",
+        "[Writing networks](networks.md) explains sources, axes and padding.",
+        " · ".join(f"[{name}](#{name})" for name in layers),
+        "## Common options",
+        "`class` names the layer's class, and `from` its source or a list of them (by default `data`).",
+        _table(CommonOptions),
+        "Most classes join their sources on the feature axis, and then take these options too. The exceptions are "
+        + _names(name for name, cls in layers.items() if cls.takes != "joined")
+        + ".",
+        _table(InputOptions),
+        f"Activations: {_names(FUNCTIONS)}.",
+        f"Initializers: {_names(NAMED)}. {Initializer.__doc__} Arguments and their defaults are TensorFlow 1's.",
+        "## Layers",
+        *aliases,
+        *_sections(layers),
+        "## Losses",
+        "Each loss is summed over real frames and sequences. These options go into `loss_opts`.",
+        *_sections(LOSSES),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def settings_page() -> str:
+    parts = [
+        f"{_NOTICE}\n\n# Settings reference",
+        "A config is a Python module, and these of its globals are settings. [Training](training.md) explains their use.",
+        _table(Settings, "Setting"),
+        "## extern_data",
+        "Each key has a dict of these options. By default a key is [batch, time, dim], or [batch, time] if sparse.",
+        _table(Source),
+        "## Optimizers",
+        *_sections(OPTIMIZERS),
+        "## Other settings of RETURNN",
+        f"Refused unless they are off, because they would change the result: {_names(sorted(UNSUPPORTED))}.",
+        f"Skipped with a warning: {_names(sorted(WARNED))}.",
+        f"Accepted, and without effect: {_names(sorted(IGNORED))}.",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+PAGES = {"layers.md": layers_page, "settings.md": settings_page}
+
+if __name__ == "__main__":
+    for page, write in PAGES.items():
+        (DOCS / page).write_text(write(), encoding="utf-8")
