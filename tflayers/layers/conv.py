@@ -44,7 +44,9 @@ class Spatial(Builtin):
             dims = own_axes(x, "spatial" if self.in_spatial_dims is None else self.in_spatial_dims)
         if len(dims) != count:
             fix = "Name them in 'in_spatial_dims'." if len(dims) > count else "Make another with split_dims."
-            where = f"{x.name!r} {x} has" if self.in_spatial_dims is None else "'in_spatial_dims' names"
+            where = f"{x.name!r} {x} has"
+            if self.in_spatial_dims is not None:
+                where, fix = "'in_spatial_dims' names", f"Name one for each size, out of {x}."
             raise Error(f"{size_option!r} is for {count} spatial axes, but {where} {len(dims)}: {spell(dims)}. {fix}")
         return dims
 
@@ -64,9 +66,9 @@ def make_windows(
     return [Window(*values) for values in zip(dims, size, steps, rates, paddings, strict=True)]
 
 
-def declare_windows(ctx: InferContext, windows: Sequence[Window]) -> dict[Dim, Dim]:
+def declare_windows(ctx: InferContext, windows: Sequence[Window], size_option: str) -> dict[Dim, Dim]:
     for window in windows:
-        window.check()
+        window.check(size_option)
         ctx.keep_apart(window.out_dim, window.gap)
     return {window.dim: window.out_dim for window in windows}
 
@@ -103,6 +105,8 @@ class ConvLayer(Spatial, Weighted, name="conv"):
         """The input after the `input_*` options, which all reshape it with the features last."""
         if not (self.input_expand_dims or self.input_add_feature_dim or self.input_split_feature_dim):
             return x
+        if x.feature_dim is None and not self.input_add_feature_dim:
+            raise Error(f"the source {x.name!r} {x} has no feature axis. Set 'input_add_feature_dim' to add one.")
         dims = [*without(x.dims, x.feature_dim)]
         dims += [owned_dim(1, path, f"expanded{i}") for i in range(self.input_expand_dims)]
         dims += [x.feature_dim] if x.feature_dim else []
@@ -125,7 +129,7 @@ class ConvLayer(Spatial, Weighted, name="conv"):
         x = self._prepared(ctx.path, x)
         windows = self._windows(x)
         _, inputs = channels_of(x, [window.dim for window in windows])
-        out = self.slid(ctx, x, declare_windows(ctx, windows), ctx.out_feature())
+        out = self.slid(ctx, x, declare_windows(ctx, windows, "filter_size"), ctx.out_feature())
         outputs = feature_of(out)[1]
         if inputs % self.groups or outputs % self.groups:
             raise Error(f"option 'groups' is {self.groups}, which must divide the {inputs} inputs and n_out {outputs}")

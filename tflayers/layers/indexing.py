@@ -19,6 +19,15 @@ from tflayers.tensor.axes import Axes
 from tflayers.tensor.dim import alias, owned_dim
 from tflayers.tensor.matching import match_dims
 
+_MAX_LENGTH = 10**9
+
+
+def _as_int32(tensor: tf.Tensor) -> tf.Tensor:
+    """A number beyond every length stays beyond it, where a plain cast would wrap it around."""
+    if tensor.dtype == tf.int64:
+        tensor = tf.clip_by_value(tensor, -_MAX_LENGTH - 1, _MAX_LENGTH + 1)
+    return tf.cast(tensor, tf.int32)
+
 
 def _paired(index: Data, x: Data, dim: Dim) -> dict[Dim, Dim]:
     """The dims of `index` that `x` has too, `dim` aside. Static ones pair up only if they are the same Dim."""
@@ -33,7 +42,7 @@ def _as_index(ctx: BuildContext, given: int | LayerRef, x: Value, dim: Dim) -> V
     pairs = _paired(index.data, x.data, dim)
     # The positions may lie along `dim` itself, so that axis goes by a stand-in while they are gathered.
     dims = [alias(own, ctx.path) if own == dim else pairs.get(own, own) for own in index.dims]
-    return index.like(tf.cast(index.tensor, tf.int32), dims)
+    return index.like(_as_int32(index.tensor), dims)
 
 
 def _restored(ctx: BuildContext, y: Value, dim: Dim) -> Value:
@@ -121,7 +130,7 @@ class SliceNdLayer(Builtin, name="slice_nd"):
         dim, new = own_axis(x.data, self.axis), self._slice_dim(ctx.path)
         start = _as_index(ctx, self.start or 0, x, dim)
         if new in ctx.new_dims:
-            given = start.tensor if self.size is None else tf.cast(ctx.input(self.size).tensor, tf.int32)  # type: ignore[arg-type]
+            given = _as_int32(ctx.input(self.size).tensor) if isinstance(self.size, LayerRef) else start.tensor
             given = tf.broadcast_to(tf.reshape(given, [-1]), [ctx.geo.batch_size])
             ctx.set_lengths(
                 new, tf.maximum(ctx.lengths(dim) - given if self.size is None else given, self.min_size or 0)
@@ -155,9 +164,12 @@ class RepeatLayer(Builtin, name="repeat"):
         (new,) = ctx.new_dims
         order = (batch_dim, dim)
         given = ctx.aligned(ctx.input(count), Data("", order), order)
-        counts = ctx.geo.masked(ctx.value(ctx.filled_out(tf.cast(given, tf.int32), order), order))
+        counts = ctx.geo.masked(ctx.value(ctx.filled_out(_as_int32(given), order), order))
         ctx.require_none(counts.like(counts.tensor < 0), "option 'repetitions' holds a negative count")
         repeats = nonempty(tf.maximum(counts.tensor, 0), 1)
+        fits = tf.reduce_sum(tf.cast(repeats, tf.int64), 1) <= _MAX_LENGTH
+        ctx.require(fits, f"option 'repetitions' adds up to more than {_MAX_LENGTH:,} frames")
+        repeats = tf.where(fits[:, None], repeats, 0)
         ctx.set_lengths(new, tf.reduce_sum(repeats, 1))
         positions = ctx.filled_out(tf.range(ctx.geo.width(new)), (batch_dim, new))
         index = tf.searchsorted(tf.cumsum(repeats, 1), positions, side="right")

@@ -64,8 +64,11 @@ class PadLayer(Builtin, name="pad"):
         return with_batch_if_dynamic(x.replacing(new_dims))
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        for dim, (left, right) in self._amounts(x.data).items():
-            x = padded(ctx.geo, x, dim, left, right, self.mode, self.value or 0)
+        todo = self._amounts(x.data)
+        while todo:
+            # An axis waits if it would become the Dim that another still is. Axes only grow, so one is always free.
+            dim = next(dim for dim, (left, right) in todo.items() if left + dim + right not in without(x.dims, dim))
+            x = padded(ctx.geo, x, dim, *todo.pop(dim), self.mode, self.value or 0)
         return x
 
 

@@ -11,7 +11,7 @@ from tflayers.layers.conv import Padding, PerAxis, Sizes, Spatial, declare_windo
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_float
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.value import Value, scalar
+from tflayers.layers.core.value import Value, scalar, sizes
 from tflayers.layers.kernels.sliding import Window, slide, taps
 from tflayers.lazy import tf
 from tflayers.options import option
@@ -34,7 +34,7 @@ class PoolLayer(Spatial, name="pool"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_float(x)
-        new_dims = declare_windows(ctx, self._windows(x))
+        new_dims = declare_windows(ctx, self._windows(x), "pool_size")
         if x.feature_dim is None or x.feature_dim not in new_dims:
             return self.slid(ctx, x, new_dims, x.feature_dim)
         ctx.rename(list(new_dims.values()), self.out_spatial_dims, "out_spatial_dims")
@@ -81,5 +81,17 @@ def _pool(mode: str, tensor: tf.Tensor, windows: Sequence[Window], padding: str)
     if not _is_native(tensor, windows):
         views = taps(tensor, windows)
         return functools.reduce(tf.maximum, views) if mode == "max" else tf.add_n(views) / len(views)
+    if mode == "max" and len(windows) == 3:
+        return _max_in_two_passes(tensor, windows, padding)
     op = tf.nn.max_pool if mode == "max" else tf.nn.avg_pool
     return op(tensor, [window.size for window in windows], [window.stride for window in windows], padding)
+
+
+def _max_in_two_passes(tensor: tf.Tensor, windows: Sequence[Window], padding: str) -> tf.Tensor:
+    """TensorFlow's op for three axes gives the whole gradient to every value that is close to the maximum."""
+    first, *others = windows
+    rows, depth, *rest = sizes(tensor)
+    tensor = _pool("max", tf.reshape(tensor, [rows * depth, *rest]), others, padding)
+    _, height, width, channels = sizes(tensor)
+    tensor = _pool("max", tf.reshape(tensor, [rows, depth, height * width * channels]), [first], padding)
+    return tf.reshape(tensor, [rows, sizes(tensor)[1], height, width, channels])

@@ -42,6 +42,13 @@ class SliceLayer(Builtin, name="slice"):
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dim = own_axis(x, self.axis)
         out_dim = ctx.distinct(self._range(dim)[1], without(x.dims, dim))
+        if out_dim.dimension == 0:
+            bounds = ":".join("" if bound is None else str(bound) for bound in (self.slice_start, self.slice_end))
+            step = f":{self.slice_step}" if self.slice_step else ""
+            raise Error(
+                f"'slice_start' and 'slice_end' give [{bounds}{step}], which leaves nothing of the axis {dim} of {x}. "
+                "Widen the slice."
+            )
         ctx.rename_to_out_dim(out_dim)
         return x.replacing({dim: out_dim})
 
@@ -78,6 +85,8 @@ class ShiftAxisLayer(Builtin, name="shift_axis"):
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_fits_dtype(self.pad_value, x, "pad_value")
         dim = own_axis(x, self.axis)
+        if self._out_dim(dim).dimension == 0:
+            raise Error(f"option 'amount' is {self.amount}, which cuts all of the axis of size {dim}. Set 'pad'.")
         return x.replacing({dim: self._out_dim(dim)})
 
     def build(self, ctx: BuildContext, x: Value) -> Value:

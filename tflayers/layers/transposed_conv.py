@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from tflayers.errors import Error
 from tflayers.layers.conv import PerAxis, Sizes, Spatial, channels_of, in_order
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, per_axis
@@ -17,6 +18,7 @@ from tflayers.layers.linear import Weighted
 from tflayers.lazy import tf
 from tflayers.options import Count, option
 from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.dim import alias
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,11 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
         stretches = self._stretches(x)
         _, inputs = channels_of(x, [stretch.dim for stretch in stretches])
         for stretch in stretches:
+            if stretch.out_dim.dimension == 0:
+                raise Error(
+                    f"nothing is left of the axis of size {stretch.dim} after 'remove_padding' and 'output_padding'. "
+                    "Lower the first, or raise the second."
+                )
             ctx.keep_apart(stretch.dim, -(-stretch.overhang // stretch.stride))
         out = self.slid(ctx, x, {stretch.dim: stretch.out_dim for stretch in stretches}, ctx.out_feature())
         outputs = feature_of(out)[1]
@@ -100,9 +107,14 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
             return tf.ensure_shape(y, [size if isinstance(size, int) else None for size in shape])
 
         y = over_spatial(ctx.geo.masked(ctx.geo.packed(x)), list(stretches), channels, op)
+        names = {channels: out_channels}
         for stretch in stretches.values():
-            y = _cropped(ctx.geo, y, stretch)
-        y = y.like(y.tensor, swapped(y.dims, channels, out_channels)).ending_in(out_channels)
+            # One axis may become the Dim that another still is, so it goes by a stand-in until all are cut.
+            taken = stretch.out_dim != stretch.dim and stretch.out_dim in y.dims
+            new = alias(stretch.out_dim, ctx.path) if taken else stretch.out_dim
+            y = _cropped(ctx.geo, y, replace(stretch, out_dim=new))
+            names[new] = stretch.out_dim
+        y = y.like(y.tensor, [names.get(dim, dim) for dim in y.dims]).ending_in(out_channels)
         return y.like(y.tensor + ctx.param("bias")) if self.with_bias else y
 
 

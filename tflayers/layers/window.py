@@ -50,7 +50,7 @@ class WindowLayer(Builtin, name="window"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         window, new, _ = self._plan(ctx.path, x)
-        window.check()
+        window.check("window_size" if self.window_size else "window_dim")
         ctx.rename([window.out_dim], self.out_spatial_dim, "out_spatial_dim")
         out = x.replacing({window.dim: window.out_dim})
         if ctx.behavior_version >= 18:
@@ -71,7 +71,10 @@ class WindowLayer(Builtin, name="window"):
 
 
 class StftLayer(Builtin, name="stft"):
-    """The short-time Fourier transform under a periodic Hann window. Only whole frames count. The result is complex."""
+    """The short-time Fourier transform under a Hann window. Only whole frames count. The result is complex.
+
+    The window is TensorFlow's: periodic for an even `frame_size`, symmetric for an odd one.
+    """
 
     frame_size: PositiveInt = option("The samples in a frame.")
     frame_shift: PositiveInt = option("The samples between frames.")
@@ -86,7 +89,7 @@ class StftLayer(Builtin, name="stft"):
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_float32(x)
         window = self._window(x)
-        window.check()
+        window.check("frame_size", "put a pad layer before this one")
         ctx.rename([window.out_dim], self.out_spatial_dims, "out_spatial_dims")
         bins = ctx.new_dim((self.fft_size or self.frame_size) // 2 + 1, "frequency")
         others = without(x.dims, window.dim, x.feature_dim if x.dim == 1 else None)

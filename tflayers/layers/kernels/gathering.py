@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 from tflayers.layers.core.geometry import Geometry, nonempty
-from tflayers.layers.core.value import Value, scalar, without
+from tflayers.layers.core.value import Value, scalar, sizes, without
 from tflayers.lazy import tf
 from tflayers.tensor import Dim, batch_dim
 
@@ -27,6 +29,13 @@ def gather_along(geo: Geometry, x: Value, dim: Dim, position: Value, fill: float
     x, position = x.starting_with(*shared, dim), position.starting_with(*shared)
     index = tf.cast(position.tensor, tf.int32)
     inside = (index >= 0) & (index < length_like(geo, dim, position))
-    taken = tf.gather(nonempty(x.tensor, len(shared)), tf.where(inside, index, 0), batch_dims=len(shared))
+    # One flat axis, because the gradient of a gather with batch_dims fails on some empty tensors.
+    shape = sizes(x.tensor)
+    outer, (width, *rest) = shape[: len(shared)], shape[len(shared) :]
+    rows = math.prod(outer)
+    if shared:
+        index += position.like(tf.reshape(tf.range(rows) * width, outer), shared).spread_over(position.dims)
+    flat = nonempty(tf.reshape(x.tensor, [rows * width, *rest]), 0)
+    taken = tf.gather(flat, tf.where(inside, index, 0))
     dims = (*position.dims, *without(x.dims, *shared, dim))
     return x.like(tf.where(position.like(inside).spread_over(dims), taken, scalar(fill, taken.dtype)), dims)

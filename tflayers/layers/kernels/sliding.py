@@ -46,10 +46,11 @@ class Window:
         """How many output frames must lie between packed sequences so that no window sees two of them."""
         return self.span // 2 if self.keeps_dim else max(0, (self.span - 1) // self.stride)
 
-    def check(self) -> None:
+    def check(self, size_option: str, fix: str = "set 'padding' to 'same'") -> None:
         if self.out_dim.dimension == 0:
             raise Error(
-                f"a window of {self.span} does not fit the axis of size {self.dim}. Shrink it, or pad with 'same'."
+                f"option {size_option!r}: a window of {self.span} does not fit the axis of size {self.dim}. "
+                f"Shrink it, or {fix}."
             )
 
     def left(self, length: Any) -> Any:
