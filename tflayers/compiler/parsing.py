@@ -76,7 +76,7 @@ def parse_entry(table: Table, entry: Entry, default_target: str) -> ParsedEntry:
         with located(f"option {option!r}"):
             return table.resolve_key(entry.scope, name)
 
-    sources = tuple(resolve("from", name) for name in names)
+    sources = tuple(resolve("from", _with_part(name, layer.source_part())) for name in names)
     if entry.inner is not None:  # its sources and their dropout belong to the entries inside
         if "output" not in entry.inner.entries:
             raise Error("the subnetwork has no layer 'output'. Give that name to the layer whose result it returns.")
@@ -84,7 +84,9 @@ def parse_entry(table: Table, entry: Entry, default_target: str) -> ParsedEntry:
     elif not sources and cls.takes != "none":
         raise Error("option 'from' is empty, but this class needs a source")
     refs = {
-        ref: Ref(entry.branches[name].path) if isinstance(ref, Branch) else resolve(name, ref.name)
+        ref: Ref(entry.branches[name].path)
+        if isinstance(ref, Branch)
+        else resolve(name, _with_part(ref.name, ref.part))
         for name, value in vars(layer).items()
         for ref in (value if isinstance(value, tuple | list) else [value])
         if isinstance(ref, LayerRef)
@@ -106,6 +108,10 @@ def parse_entry(table: Table, entry: Entry, default_target: str) -> ParsedEntry:
         resolve_target("size_target", common.size_target) if common.size_target else None,
         {name: owner or None for name, owner in owners.items()},
     )
+
+
+def _with_part(name: str, part: str | None) -> str:
+    return name if part is None else f"{name}/{part}"
 
 
 def _layer_class(entry: Entry) -> type[Layer]:

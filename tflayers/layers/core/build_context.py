@@ -136,6 +136,14 @@ class BuildContext:
         parts = (f"{self.place}: {message[0]}", *message[2::2])
         self.trace.checks.append(Check(holds, parts, tuple(message[1::2])))
 
+    def shared_product(self, equation: str, rows: Value, other: Value) -> tf.Tensor:
+        """`tf.einsum` of two padded values, in which "b" is the batch.
+
+        Steps and hypotheses of one sequence share the values of the network around their loop. This spares such a
+        value a copy for each of them.
+        """
+        return tf.einsum(equation, rows.tensor, other.tensor)
+
     def class_indices(self, x: Value) -> tf.Tensor:
         """The indices of the sparse `x`, safe to look up: 0 in the padding, and checked against the class count."""
         x = self.geo.masked(x)

@@ -46,6 +46,8 @@ class Declared:
     new_dims: list[Dim] = field(default_factory=list)
     renames: dict[Dim, Dim] = field(default_factory=dict)
     out_dim_for: Dim | None = None
+    keeps_state: bool = False
+    hoistable: bool = True
     gaps: dict[Dim, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -59,6 +61,7 @@ class InferContext:
     wanted: Wanted = Wanted()
     inputs: Mapping[LayerRef, Data] = field(default_factory=dict)
     known_dims: Mapping[Dim, str] = field(default_factory=dict)  # dynamic dim -> what gives its lengths
+    in_loop: bool = False  # if so, the templates are those of one step, without the loop's time
     declared: Declared = field(default_factory=Declared)
 
     def input(self, ref: LayerRef) -> Data:
@@ -97,6 +100,14 @@ class InferContext:
     def warn(self, message: str) -> None:
         """Reports something that is legal but probably not meant."""
         self.declared.warnings.append(message)
+
+    def keeps_state(self, *, hoistable: bool = True) -> None:
+        """Says, inside a loop, that the layer reads along the loop's time. It then runs by `step`.
+
+        If it is `hoistable` and no cycle holds it, `build` runs instead, once, on sources that have the loop's time as
+        their time dim. `ctx.out` then has that dim too.
+        """
+        self.declared.keeps_state, self.declared.hoistable = True, hoistable
 
     def distinct(self, dim: Dim, others: Sequence[Dim]) -> Dim:
         return alias(dim, self.path) if dim in others else dim

@@ -11,9 +11,13 @@ from tflayers.options import Mismatch, Options, Parsed
 from tflayers.tensor import Data, Dim
 
 if TYPE_CHECKING:
+    from tflayers.layers.core.build_context import BuildContext
     from tflayers.layers.core.infer_context import InferContext
 
 Layout = Literal["logical", "uniform", "own"]
+
+State = dict[str, Any]
+"""Tensors whose first axis is the batch. An axis that starts at size 0 may grow from step to step."""
 
 LAYERS: dict[str, type[Layer]] = {}
 
@@ -24,6 +28,7 @@ class LayerRef(Parsed):
 
     name: str
     expected = "a layer's name"
+    part: ClassVar[str | None] = None  # in a subclass: the sub-output that is meant
 
     @classmethod
     def parse(cls, value: Any) -> Self:
@@ -75,6 +80,18 @@ class Layer(Options):
         A layer that does not read along time is frame-wise, and may be given frames packed into rows.
         """
         return None
+
+    def source_part(self) -> str | None:
+        """The sub-output of its sources that the layer reads, if not their main one."""
+        return None
+
+    def initial_state(self, ctx: BuildContext, /, *sources: Any, **_: Any) -> State:
+        """For a layer that called `ctx.keeps_state()`: its state before the first step, given the sources' templates."""
+        return {}
+
+    def step(self, ctx: BuildContext, state: State, /, *sources: Any, **_: Any) -> tuple[Any, State]:
+        """One step of such a layer: its output and its next state. Step by step it must equal `build` over time."""
+        raise Error(f"{type(self).__name__} keeps state, so it must define step()")
 
     def followers(self) -> tuple[Layer, ...]:
         """Layers to apply to the output, such as an activation."""
