@@ -2,6 +2,7 @@
 
 from tflayers.layers import (  # noqa: F401
     activation,
+    attention,
     combine,
     constants,
     dot,
@@ -11,6 +12,7 @@ from tflayers.layers import (  # noqa: F401
     masking,
     nesting,
     norm,
+    positions,
     reduce,
     reinterpret,
     reshape,

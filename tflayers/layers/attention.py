@@ -1,0 +1,209 @@
+"""Weighted sums over time: with weights from another layer, or from each frame's match with the others."""
+
+from __future__ import annotations
+
+import string
+from dataclasses import dataclass
+
+from tflayers.errors import Error, located
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import feature_of, need_float, need_float32, need_same_dtype
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.core.layer import Builtin, LayerRef, State
+from tflayers.layers.core.value import Value, as_rows, sizes, without
+from tflayers.layers.positions import is_one_step, table_rows
+from tflayers.lazy import tf
+from tflayers.options import PositiveInt, Rate, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import find_axis
+from tflayers.tensor.dim import alias, constant_dim, plain
+from tflayers.tensor.matching import clash, match_dims
+
+# Not -inf: a row with no key to attend to then stays finite, and so do its gradients.
+_EXCLUDED = -1e30
+
+
+class TableRef(LayerRef):
+    """A `relative_positional_encoding` layer, of which only the table is read."""
+
+    part = "table"
+
+
+class SelfAttentionLayer(Builtin, name="self_attention"):
+    """Scaled dot-product attention of each frame over its own sequence, with several heads.
+
+    In a loop, a source without time attends over the steps so far, whose keys and values are kept. Parameter: `QKV`,
+    whose columns are the query, key and value of the first head, then those of the second, and so on.
+    """
+
+    layout = "own"
+    unsupported = ("initial_state", "restrict_state_to_last_seq", "state_var_lengths")
+
+    num_heads: PositiveInt = option("The number of heads. It must divide `total_key_dim` and `n_out`.")
+    total_key_dim: PositiveInt = option("The size of the keys of all heads together.")
+    attention_left_only: bool = option("A frame attends only to itself and to earlier frames.", default=False)
+    attention_dropout: Rate = option("Dropout on the attention weights.", default=0.0)
+    key_shift: TableRef | None = option("A `relative_positional_encoding` layer, added to each key.", default=None)
+    forward_weights_init: Initializer = option("The weights' first values.", default="glorot_uniform")
+
+    @property
+    def _key_size(self) -> int:
+        return self.total_key_dim // self.num_heads
+
+    def _value_size(self, out: Data) -> int:
+        return feature_of(out)[1] // self.num_heads
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        feature, inputs = feature_of(x)
+        time = None if is_one_step(ctx, x) else find_axis(x, "T")
+        if extra := without(x.dims, batch_dim, time, feature):
+            raise Error(f"the source {x.name!r} {x} has the further axis {extra[0]}. Merge it with merge_dims.")
+        if time is None:
+            if not self.attention_left_only:
+                raise Error("a step of a loop cannot attend to later steps. Set 'attention_left_only' to True.")
+            ctx.keeps_state()
+        out = Data(x.name, [batch_dim, *([time] if time else []), ctx.out_feature()], time_dim=time)
+        outputs = feature_of(out)[1]
+        for name, size in (("total_key_dim", self.total_key_dim), ("n_out", outputs)):
+            if size % self.num_heads:
+                raise Error(f"option {name!r} is {size}. Make it a multiple of 'num_heads', which is {self.num_heads}.")
+        if self.key_shift and (size := feature_of(ctx.input(self.key_shift))[1]) != self._key_size:
+            raise Error(
+                f"option 'key_shift': {self.key_shift.name!r} has {size} features, but one head's key has "
+                f"{self._key_size}. Set its n_out to total_key_dim / num_heads."
+            )
+        ctx.param("QKV", (inputs, 2 * self.total_key_dim + outputs), self.forward_weights_init)
+        return out
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        time = find_axis(x.data, "T")
+        feature, inputs = feature_of(x.data)
+        x = ctx.geo.leading(x, time).ending_in(feature)
+        weights = ctx.param("QKV")
+        dims = (batch_dim, time, constant_dim(weights.shape[1]))
+        projected = ctx.geo.reshaped(tf.matmul(as_rows(x.tensor, inputs), weights), dims, x.packed)
+        # There is no bias, so zeros in the padding stay zeros.
+        qkv = ctx.geo.masked(ctx.geo.padded(x.like(projected, dims, fill=0 if x.fill == 0 else None)))
+        position = tf.range(width := ctx.geo.width(time))
+        if self.attention_left_only:  # this hides the padding from real frames too
+            visible = position[None, :] <= position[:, None]
+        else:
+            visible = position < ctx.lengths(time)[:, None, None, None]
+        y = self._attend(ctx, *self._heads(ctx, qkv.tensor, width), position, visible)
+        dims = (batch_dim, time, feature_of(ctx.out)[0])
+        return ctx.value(ctx.geo.reshaped(tf.transpose(y, [0, 2, 1, 3]), dims, False), dims)
+
+    def initial_state(self, ctx: BuildContext, x: Data) -> State:
+        parts = {"keys": self._key_size, "values": self._value_size(ctx.out)}
+        return {name: tf.zeros([ctx.geo.batch_size, self.num_heads, 0, size]) for name, size in parts.items()}
+
+    def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        x = ctx.geo.batched(x).starting_with(batch_dim)
+        query, key, value = self._heads(ctx, tf.matmul(x.tensor, ctx.param("QKV")), 1)
+        keys, values = tf.concat([state["keys"], key], 2), tf.concat([state["values"], value], 2)
+        y = self._attend(ctx, query, keys, values, tf.shape(state["keys"])[2:3], None)
+        dims = (batch_dim, feature_of(ctx.out)[0])
+        return ctx.value(ctx.geo.reshaped(y, dims, False), dims), {"keys": keys, "values": values}
+
+    def _heads(self, ctx: BuildContext, qkv: tf.Tensor, width: int | tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """The scaled queries, the keys and the values, each [batch, head, time, features]."""
+        parts = [self._key_size, self._key_size, self._value_size(ctx.out)]
+        qkv = tf.reshape(qkv, [ctx.geo.batch_size, width, self.num_heads, sum(parts)])
+        queries, keys, values = tf.split(tf.transpose(qkv, [0, 2, 1, 3]), parts, -1)
+        return queries * self._key_size**-0.5, keys, values
+
+    def _attend(
+        self,
+        ctx: BuildContext,
+        queries: tf.Tensor,
+        keys: tf.Tensor,
+        values: tf.Tensor,
+        position: tf.Tensor,
+        visible: tf.Tensor | None,
+    ) -> tf.Tensor:
+        """`position` has each query's place among the keys."""
+        energy = tf.matmul(queries, keys, transpose_b=True)
+        if self.key_shift:
+            table = ctx.input(self.key_shift)
+            table = table.arranged(table.data.dims)
+            energy += _relative_energy(queries, table.tensor, position, tf.range(sizes(keys)[2]))
+        if visible is not None:
+            energy += tf.where(visible, 0.0, _EXCLUDED)
+        weights = tf.nn.softmax(energy)
+        if not (ctx.training and self.attention_dropout):
+            return tf.matmul(weights, values)
+        keep = tf.random.stateless_uniform(tf.shape(weights), ctx.seed("attention")) >= self.attention_dropout
+        return tf.matmul(tf.where(keep, weights, 0.0), values) * (1 / (1 - self.attention_dropout))
+
+
+def _relative_energy(queries: tf.Tensor, table: tf.Tensor, position: tf.Tensor, key_position: tf.Tensor) -> tf.Tensor:
+    """Each query times the encoding of its distance to each key, without a tensor of all pairs' encodings."""
+    batch, heads, count, size = sizes(queries)
+    rows = table.shape[0]
+    by_distance = tf.matmul(tf.reshape(queries, [-1, size]), table, transpose_b=True)
+    index = table_rows(position, key_position, rows) + tf.range(count)[:, None] * rows
+    return tf.gather(tf.reshape(by_distance, [batch, heads, count * rows]), index, axis=2)
+
+
+@dataclass(frozen=True)
+class _Pairing:
+    base: dict[Dim, Dim]  # what each dim of the base is called in the product
+    out: tuple[Dim, ...]
+
+
+class GenericAttentionLayer(Builtin, name="generic_attention"):
+    """The sum of `base` over its time, weighted by `weights`.
+
+    Each axis of `base` but time and features, such as heads, pairs with one of `weights`. The output has those axes,
+    then the other axes of `weights`, then the features.
+    """
+
+    takes = "none"
+
+    weights: LayerRef = option("The weights, usually from `softmax_over_spatial`.")
+    base: LayerRef = option("The frames to sum.")
+    auto_squeeze: bool = option("Drops the axes of size 1 that `weights` alone has.", default=True)
+
+    def _pairing(self, path: str, weights: Data, base: Data) -> _Pairing:
+        with located("option 'base'"):
+            time = find_axis(base, "T")
+        # Of two axes with those lengths, the last is the one that softmax_over_spatial normalised.
+        summed = next((dim for dim in reversed(weights.dims) if plain(dim) == plain(time)), None)
+        if summed is None:
+            with located("option 'weights'"):
+                raise clash(weights, base, find_axis(weights, "T"), time)
+        heads, rest = without(base.dims, batch_dim, time, base.feature_dim), without(weights.dims, batch_dim, summed)
+        pairs = match_dims(*(Data(path, dims, feature_dim=None) for dims in (heads, rest)))
+        if lone := without(heads, *pairs):
+            raise Error(
+                f"the axis {lone[0]} of the base {base.name!r} {base} has no partner in the weights {weights.name!r} "
+                f"{weights}. Give both the same number of heads, or merge it into the features with merge_dims."
+            )
+        own = [dim for dim in without(rest, *pairs.values()) if not (self.auto_squeeze and dim.dimension == 1)]
+        out = [*([batch_dim] if batch_dim in (*weights.dims, *base.dims) else []), *map(pairs.__getitem__, heads), *own]
+        if feature := base.feature_dim:
+            pairs[feature] = alias(feature, path) if feature in weights.dims else feature
+            out.append(pairs[feature])
+        return _Pairing({batch_dim: batch_dim, time: summed} | pairs, tuple(out))
+
+    def infer(self, ctx: InferContext) -> Data:
+        weights, base = ctx.input(self.weights), ctx.input(self.base)
+        need_float(base)
+        need_same_dtype([base, weights])
+        return Data(ctx.path, self._pairing(ctx.path, weights, base).out, base.dtype)
+
+    def build(self, ctx: BuildContext) -> Value:
+        weights, base = ctx.geo.masked(ctx.input(self.weights)), ctx.geo.masked(ctx.input(self.base))
+        pairing = self._pairing(ctx.path, weights.data, base.data)
+        base_dims = [pairing.base[dim] for dim in base.dims]
+        if ones := without(weights.dims, *base_dims, *pairing.out):
+            squeezed = tf.squeeze(weights.tensor, [weights.axis(dim) for dim in ones])
+            weights = weights.like(squeezed, without(weights.dims, *ones))
+        dims = dict.fromkeys([batch_dim, *weights.dims, *base_dims])
+        letters = dict(zip(dims, string.ascii_letters[1:], strict=False))  # "b" goes to the batch
+        first, second, out = (
+            "".join(map(letters.__getitem__, axes)) for axes in (weights.dims, base_dims, pairing.out)
+        )
+        return ctx.value(ctx.shared_product(f"{first},{second}->{out}", weights, base), pairing.out)
