@@ -6,6 +6,7 @@ from tflayers.layers import (  # noqa: F401
     combine,
     constants,
     dot,
+    edit_distance,
     indexing,
     joining,
     linear,
@@ -13,9 +14,13 @@ from tflayers.layers import (  # noqa: F401
     nesting,
     norm,
     positions,
+    recurrent,
     reduce,
     reinterpret,
     reshape,
+    sampled_loss,
+    scattering,
+    signal,
     slicing,
 )
 from tflayers.layers.conv import ConvLayer

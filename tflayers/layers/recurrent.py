@@ -1,0 +1,257 @@
+"""Layers that run a recurrent unit over time, or one step at a time inside a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self, TypeAlias
+
+from tflayers.errors import Error, located, show
+from tflayers.layers.cells import Gru, LayerNormLstm, NativeLstm, Spec, StandardLstm, Unit, ZoneoutLstm
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import feature_of, need_float32, own_axis
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.core.layer import Builtin, LayerRef, State
+from tflayers.layers.core.value import Value, without
+from tflayers.layers.kernels.scanning import Steps
+from tflayers.lazy import tf
+from tflayers.options import from_mapping, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import Axes
+from tflayers.tensor.dim import owned_dim
+
+UnitName: TypeAlias = Literal[
+    "nativelstm2", "lstm", "lstmp", "lstmblock", "standardlstm", "gru", "zoneoutlstm", "layernormvariantslstm"
+]
+
+UNITS: dict[str, type[Unit]] = {
+    "nativelstm2": NativeLstm,
+    "lstm": NativeLstm,
+    "lstmp": NativeLstm,
+    "lstmblock": NativeLstm,
+    "standardlstm": StandardLstm,
+    "gru": Gru,
+    "zoneoutlstm": ZoneoutLstm,
+    "layernormvariantslstm": LayerNormLstm,
+}
+
+
+class StateRef(LayerRef):
+    """The layer that gives a part of the initial state."""
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        if isinstance(value, str) and value in ("var", "keep_over_epoch", "keep_over_epoch_no_init"):
+            raise Error(f"{value!r} is not supported. Give a number, or the name of a layer such as a variable.")
+        return super().parse(value)
+
+
+Start: TypeAlias = float | Literal["zeros", "ones"] | StateRef
+
+
+class _RecurrentOptions(Builtin):
+    unit: UnitName = option("The kind of cell, in any case. Its parameters are under `rec/`.")
+    unit_opts: Mapping[str, Any] | None = option("The unit's own options.", default=None)
+    direction: Literal[1, -1] | None = option("With -1, each sequence is read from its own end.", default=1)
+    initial_state: Start | Mapping[Literal["c", "h"], Start] | tuple[Start, ...] | None = option(
+        'A number or a layer for each part of the state: `{"c": …, "h": …}`, or a list in that order. '
+        "One number serves all parts. By default zeros.",
+        default=None,
+    )
+    input_projection: bool = option(
+        "If False, the source holds the four gates, and there is no `W` or `b`. For nativelstm2.", default=True
+    )
+    forward_weights_init: Initializer | None = option("For the input's weights. By default Glorot.", default=None)
+    recurrent_weights_init: Initializer | None = option(
+        "For the state's weights, and for a `kernel`, which holds both. By default `forward_weights_init`.",
+        default=None,
+    )
+    bias_init: Initializer | None = option("By default 0, but 1 for the gates of a GRU.", default=None)
+    axis: Axes | None = option("The axis to run along. By default time, or inside a loop its steps.", default=None)
+
+
+class Recurrent(_RecurrentOptions):
+    """What `rec` and `rnn_cell` share."""
+
+    layout = "own"
+    units: ClassVar[Mapping[str, type[Unit]]] = UNITS
+
+    @property
+    def initial_state(self) -> Any:  # type: ignore[override]
+        """The option has the name of the method of `Layer`, which this keeps callable. `_starts` reads the option."""
+        return self.first_state
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        unit, time = self._unit(), self._time(x, ctx.in_loop)
+        if extra := without(x.dims, batch_dim, time, x.feature_dim):
+            raise Error(
+                f"the source {x.name!r} {x} has the axis {extra[0]} besides time and features. "
+                "Join it to the features with merge_dims."
+            )
+        feature = ctx.distinct(ctx.out_feature(), [time] if time else [])
+        state = Data(x.name, [batch_dim, feature], feature_dim=feature)
+        size = feature_of(state)[1]
+        inits = self.forward_weights_init, self.recurrent_weights_init, self.bias_init
+        unit.declare(ctx, Spec(self._input_size(x, size, unit), size, *inits, self.input_projection))
+        for part, start in self._starts(unit).items():
+            if isinstance(start, LayerRef):
+                _check_start(ctx.input(start), part, size)
+            ctx.sub_output(part, state)
+        whole = ctx.new_dim(len(unit.parts) * size, "state") if len(unit.parts) > 1 else feature
+        ctx.sub_output("state", state.replacing({feature: whole}))
+        if time is None:
+            ctx.keeps_state()
+            return state
+        return Data(x.name, [time, batch_dim, feature], feature_dim=feature, time_dim=time)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        geo, time, unit = ctx.geo, ctx.out.time_dim, self._unit()
+        assert time is not None
+        x = geo.leading(_readable(ctx, x), time)
+        steps = Steps.along(geo, time, reverse=self.direction == -1)
+        initial = list(self.first_state(ctx, x.data).values())
+        cell = unit.cell(ctx, steps.rows_of(x.tensor, geo.frames(time, x.packed)))
+        rows = cell.over(steps, initial, differentiating=ctx.trace.differentiating)
+        self._give_parts(ctx, {part: steps.last(initial[n], rows[n]) for n, part in enumerate(unit.parts)})
+        packed, dims = time.is_dynamic(), (batch_dim, time, feature_of(ctx.out)[0])
+        return Value(steps.grid_of(rows[-1], geo.frames(time, packed)), ctx.out, dims, packed, fill=0)
+
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
+        def tensor(start: Start) -> tf.Tensor:
+            if isinstance(start, LayerRef):
+                if start not in ctx.inputs or ctx.input(start).data.shape != (ctx.out.dim,):
+                    raise Error(f"option 'initial_state': {start.name!r} is inside the loop. Use a 'base:' layer.")
+                return ctx.geo.batched(ctx.input(start)).starting_with(batch_dim).tensor
+            number = float(start == "ones") if isinstance(start, str) else start
+            return tf.fill([ctx.geo.batch_size, ctx.out.dim], number)
+
+        return {part: tensor(start) for part, start in self._starts(self._unit()).items()}
+
+    def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        unit = self._unit()
+        cell = unit.cell(ctx, ctx.geo.batched(_readable(ctx, x)).starting_with(batch_dim).tensor)
+        results = cell.advance(cell.inputs, [state[part] for part in unit.parts])
+        state = dict(zip(unit.parts, results, strict=False))
+        self._give_parts(ctx, state)
+        return Value(results[-1], ctx.out, ctx.out.dims), state
+
+    def _unit(self) -> Unit:
+        with located(f"option 'unit_opts' of the unit {self.unit!r}"):
+            return from_mapping(self.units[self.unit], self.unit_opts or {})
+
+    def _time(self, x: Data, in_loop: bool) -> Dim | None:
+        """The dim to run along, or None for the steps of the loop."""
+        if self.axis is not None:
+            with located("option 'axis'"):
+                if (time := own_axis(x, self.axis)) == x.feature_dim:
+                    raise Error(f"{show(self.axis)} names the features of {x}. Name the axis of its frames.")
+            return time
+        if x.time_dim is None and not in_loop:
+            raise Error(f"the source {x.name!r} {x} has no time axis. Name the one to run along with 'axis'.")
+        if x.time_dim is None and self.direction == -1:
+            raise Error("option 'direction' is -1, but a loop's steps only run forward. Move the layer out of it.")
+        return x.time_dim
+
+    def _input_size(self, x: Data, size: int, unit: Unit) -> int:
+        if not x.sparse:
+            need_float32(x)
+            feature_of(x)
+        if x.dim is None:
+            raise Error(f"the number of classes of {x.name!r} is unknown. Give it with set_sparse_dim.")
+        if not self.input_projection:
+            if not isinstance(unit, NativeLstm):
+                raise Error(f"option 'input_projection' cannot be False for {self.unit!r}. Use the unit nativelstm2.")
+            if x.sparse or x.dim != 4 * size:
+                raise Error(
+                    f"without 'input_projection' the source must hold the 4 * {size} values of the gates, but "
+                    f"{x.name!r} is {x}. Put a linear layer with n_out {4 * size} before this one."
+                )
+        return x.dim
+
+    def _starts(self, unit: Unit) -> dict[str, Start]:
+        given, parts = vars(self)["initial_state"], unit.parts
+        if isinstance(given, LayerRef):
+            given = (given,)
+        if isinstance(given, tuple) and len(given) == len(parts):
+            return dict(zip(parts, given, strict=True))
+        if isinstance(given, dict) and given.keys() == set(parts):
+            return {part: given[part] for part in parts}
+        if isinstance(given, tuple | dict):
+            example = ", ".join(f'"{part}": ...' for part in parts)
+            raise Error(f"option 'initial_state' must give each part of the state of {self.unit!r}: {{{example}}}")
+        return dict.fromkeys(parts, given or 0.0)
+
+    def _give_parts(self, ctx: BuildContext, state: State) -> None:
+        feature, size = feature_of(ctx.out)
+        whole = owned_dim(len(state) * size, ctx.path, "state") if len(state) > 1 else feature
+        for part, tensor in (*state.items(), ("state", tf.concat(list(state.values()), 1))):
+            dims = (batch_dim, whole if part == "state" else feature)
+            ctx.sub_values[part] = Value(tensor, Data(part, dims), dims)
+
+
+class RecLayer(Recurrent, name="rec"):
+    """Runs a recurrent unit over time. The sub-layers `c`, `h` and `state` (both joined) are its last state."""
+
+    unsupported = ("unroll", "use_global_rec_step_offset")
+
+    max_seq_len: None = option("Only for a network as the unit.", default=None)
+    cheating: Literal[False] = option("Only for a network as the unit.", default=False)
+    include_eos: Literal[False] = option("Only for a network as the unit.", default=False)
+    back_prop: Literal[True] | None = option("Gradients always pass through.", default=None)
+    optimize_move_layers_out: bool | None = option("No effect on a cell.", default=None)
+
+
+class RnnCellLayer(Recurrent, name="rnn_cell"):
+    """As `rec`, except that the unit lstmblock has the parameters, gate order and forget bias of standardlstm."""
+
+    units = UNITS | {"lstmblock": StandardLstm}
+    unsupported = ("weights_init",)
+
+
+class GetLastHiddenStateLayer(Builtin, name="get_last_hidden_state"):
+    """The state of recurrent layers after each sequence's last frame. Inside a loop, that after the step."""
+
+    takes = "each"
+
+    key: Literal["*", "c", "h"] | None = option('A part of the state, or "*" for c and h joined.', default="*")
+    combine: Literal["concat", "add"] = option("How several sources become one.", default="concat")
+
+    def source_part(self) -> str:
+        return "state" if self.key in (None, "*") else str(self.key)
+
+    def infer(self, ctx: InferContext, *states: Data) -> Data:
+        first, widths = states[0], [feature_of(x)[1] for x in states]
+        for x in states[1:]:
+            if set(_outer(x)) != set(_outer(first)) or (self.combine == "add" and x.dim != first.dim):
+                raise Error(
+                    f"cannot {self.combine} the states {first.name!r} {first} and {x.name!r} {x}. "
+                    "Read each with a layer of its own."
+                )
+        if self.combine == "add" or len(states) == 1:
+            return first
+        return first.replacing({feature_of(first)[0]: ctx.new_dim(sum(widths), "feature")})
+
+    def reads_along(self, *states: Data) -> Collection[Dim]:
+        return [feature_of(x)[0] for x in states]
+
+    def build(self, ctx: BuildContext, *states: Value) -> Value:
+        outer = without(states[0].dims, states[0].data.feature_dim)
+        tensors = [x.starting_with(*outer).tensor for x in states]
+        joined = tf.add_n(tensors) if self.combine == "add" else tf.concat(tensors, -1)
+        return ctx.value(joined, (*outer, feature_of(ctx.out)[0]))
+
+
+def _outer(x: Data) -> Sequence[Dim]:
+    return without(x.dims, x.feature_dim)
+
+
+def _readable(ctx: BuildContext, x: Value) -> Value:
+    return x.like(ctx.class_indices(x)) if x.data.sparse else x
+
+
+def _check_start(start: Data, part: str, size: int) -> None:
+    if start.shape != (size,) or start.dtype != "float32":
+        raise Error(
+            f"option 'initial_state': {part!r} must be {size} float32 values for each sequence, but {start.name!r} is "
+            f"{start}. Reduce any time axis, and use a linear layer with n_out {size}."
+        )
