@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from tflayers.lazy import tf
 
+# The op takes the log of a softmax, which in float64 underflows 708 below a frame's best logit.
+_FLOOR = -600.0
+
 
 def as_sparse(labels: tf.Tensor, keep: tf.Tensor) -> tf.SparseTensor:
     """The entries of `labels` [B, L] that `keep` marks, closed up to the left."""
@@ -32,19 +35,25 @@ def ctc_loss(
     active = feasible & (count > 0)
     first = tf.equal(tf.range(tf.shape(labels)[1]), 0)
     sparse = as_sparse(tf.where(active[:, None], labels, 0), tf.where(active[:, None], keep, first))
-    # The op takes the log of a softmax. In float32 a confident mistake underflows there, and the loss is infinite.
-    loss, _ = tf.raw_ops.CTCLoss(
-        inputs=tf.cast(tf.transpose(logits, [1, 0, 2]), tf.float64),
+    by_time = tf.transpose(logits, [1, 0, 2])
+    shifted = tf.maximum(by_time - tf.stop_gradient(tf.reduce_max(by_time, -1, keepdims=True)), -1e30)
+    fixed = tf.stop_gradient(shifted)
+    raised = tf.maximum(fixed, _FLOOR)
+    loss, slope = tf.raw_ops.CTCLoss(
+        inputs=tf.cast(raised + (shifted - fixed), tf.float64),  # the gradient passes the floor
         labels_indices=sparse.indices,
         labels_values=sparse.values,
         sequence_length=tf.where(active, frames, 0),
         ctc_merge_repeated=merge_repeated,
         ignore_longer_outputs_than_inputs=True,
     )
+    # What the floor took off the loss, to first order.
+    loss = tf.cast(loss, logits.dtype)
+    loss += tf.stop_gradient(tf.reduce_sum(tf.cast(slope, logits.dtype) * (fixed - raised), [0, 2]))
     empty = tf.where(tf.equal(count, 0))
     silent = tf.nn.log_softmax(tf.gather_nd(logits, empty))[..., -1]
     silent = tf.where(tf.sequence_mask(tf.gather_nd(frames, empty), tf.shape(logits)[1]), silent, 0.0)
-    return tf.tensor_scatter_nd_sub(tf.cast(loss, logits.dtype), empty, tf.reduce_sum(silent, 1)), feasible
+    return tf.tensor_scatter_nd_sub(loss, empty, tf.reduce_sum(silent, 1)), feasible
 
 
 def ctc_decode(logits: tf.Tensor, frames: tf.Tensor, *, merge_repeated: bool, beam_width: int) -> tf.SparseTensor:

@@ -1,0 +1,77 @@
+"""`Loss`, the registry of loss names, and the sums that all losses take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.value import Value, without
+from tflayers.lazy import tf
+from tflayers.options import Options, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.dim import constant_dim
+
+LOSSES: dict[str, type[Loss]] = {}
+
+
+@dataclass(frozen=True)
+class Score:
+    """One loss on one batch."""
+
+    total: tf.Tensor
+    count: tf.Tensor  # the frames or labels that a reported score is divided by
+    errors: tf.Tensor | None = None
+    infeasible: tf.Tensor | None = None  # for each sequence, whether its target cannot fit
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A layer's output or, for a loss that `reads_logits`, what comes before its softmax, log_softmax or exp."""
+
+    value: Value
+    is_logits: bool
+    normalised: bool  # whether the activation divides by the sum
+
+
+class Loss(Options):
+    """The entries of `loss_opts`."""
+
+    class_name: ClassVar[str]
+    needs_target: ClassVar[bool] = True
+    reads_logits: ClassVar[bool] = False
+    extra_classes: ClassVar[int] = 0
+
+    scale: float = option("Multiplies the loss, as `loss_scale` does.", default=1.0)
+    use_normalized_loss: bool = option("Trains on the mean over the batch's frames, not the sum.", default=False)
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        super().__init_subclass__()
+        if name is not None:
+            cls.class_name, LOSSES[name] = name, cls
+
+    def check(self, ctx: InferContext, output: Data, target: Any, activation: str | None) -> list[tuple[Dim, Dim]]:
+        """Refuses what does not fit. Returns the pairs of dims whose lengths each batch must show to agree."""
+        raise NotImplementedError
+
+    def build(self, ctx: BuildContext, prediction: Prediction, target: Any) -> Score:
+        raise NotImplementedError
+
+
+def masked_total(ctx: BuildContext, x: Value) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(ctx.geo.masked(x).tensor, tf.float32))
+
+
+def frame_count(ctx: BuildContext, dims: Sequence[Dim]) -> tf.Tensor:
+    per_sequence = math.prod(
+        (ctx.geo.length(dim) for dim in without(dims, batch_dim)), start=ctx.lengths(constant_dim(1))
+    )
+    return tf.cast(tf.reduce_sum(per_sequence), tf.float32)
+
+
+def warn_if_no_probabilities(ctx: InferContext, activation: str | None, loss: str) -> None:
+    if activation == "identity":
+        ctx.warn(f"the loss {loss!r} reads this layer as probabilities, but it has no activation. Use class 'softmax'.")

@@ -1,0 +1,86 @@
+"""The CTC loss: its options, its checks and its error rate."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from tflayers.errors import Error
+from tflayers.layers.core.activations import safe_log
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import feature_of, need_float32
+from tflayers.layers.core.geometry import nonempty
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.value import Value
+from tflayers.layers.kernels.ctc import as_sparse, ctc_decode, ctc_loss, repeats
+from tflayers.layers.losses.base import Loss, Prediction, Score, warn_if_no_probabilities
+from tflayers.lazy import tf
+from tflayers.options import Options, PositiveInt, option
+from tflayers.tensor import Data, Dim, batch_dim
+
+
+class CtcOpts(Options):
+    ctc_merge_repeated: bool = option("Whether a path's repeated labels merge.", default=True)
+    preprocess_collapse_repeated: bool = option("The same as `target_collapse_repeated`.", default=False)
+    ignore_longer_outputs_than_inputs: bool = option("No effect: they never stop the run.", default=True)
+    logits_normalize: Literal[True] = option("Frames are always normalised.", default=True)
+
+
+class Ctc(Loss, name="ctc"):
+    """Connectionist temporal classification. The blank is one more, last class. The error is the label error rate.
+
+    A target that cannot fit its frames is counted and reported, and adds 0 to the loss and the gradient.
+    """
+
+    reads_logits = True
+    extra_classes = 1
+    unsupported = ("auto_clip_target_len", "use_viterbi")
+
+    beam_width: PositiveInt = option("The beam for the reported error. 1 is the best path.", default=1)
+    output_in_log_space: bool = option("Whether the layer gives logits or log-probabilities.", default=False)
+    target_collapse_repeated: bool = option("Merges the target's repeated labels first.", default=False)
+    ctc_opts: CtcOpts | None = option(
+        "`ctc_merge_repeated`, `preprocess_collapse_repeated` and `ignore_longer_outputs_than_inputs`.", default=None
+    )
+    use_native: bool = option("No effect: there is one implementation.", default=False)
+
+    def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
+        need_float32(output)
+        if not target.sparse or len(target.dims) != 2 or batch_dim not in target.dims:
+            raise Error(f"the target {target.name!r} {target} must be a sequence of class indices. Declare it sparse.")
+        if len(output.dims) != 3 or batch_dim not in output.dims:
+            raise Error(f"the output {output} must be [batch, time, classes]. Merge its other axes with merge_dims.")
+        if target.dim is None:
+            raise Error(f"the number of classes of {target.name!r} is unknown. Give it with set_sparse_dim.")
+        if feature_of(output)[1] not in (target.dim + 1, max(target.dim, 2)):
+            raise Error(
+                f"the output has {output.dim} classes, but needs the target's {target.dim} and a blank. Remove n_out."
+            )
+        if self.beam_width > 1 and self.ctc_opts and not self.ctc_opts.ctc_merge_repeated:
+            raise Error("a 'beam_width' above 1 needs 'ctc_merge_repeated'. Set it to 1.")
+        if not self.output_in_log_space:
+            warn_if_no_probabilities(ctx, activation, "ctc")
+        return []
+
+    def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
+        opts = self.ctc_opts or CtcOpts()
+        x = ctx.geo.padded(prediction.value)
+        feature, classes = feature_of(x.data)
+        x = ctx.geo.masked(x).starting_with(batch_dim).ending_in(feature)
+        logits = nonempty(x.tensor if prediction.is_logits or self.output_in_log_space else safe_log(x.tensor), 1)
+        target = ctx.geo.padded(target).starting_with(batch_dim)
+        labels = ctx.class_indices(target)
+        if target.data.dim == classes:  # the target's own classes include the blank
+            ctx.require_none(target.like(labels >= classes - 1), f"the target holds the blank, class {classes - 1}")
+            labels = tf.minimum(labels, classes - 2)
+        labels, frames = nonempty(labels, 1), ctx.lengths(x.dims[1])
+        keep = tf.sequence_mask(ctx.lengths(target.dims[1]), tf.shape(labels)[1])
+        if self.target_collapse_repeated or opts.preprocess_collapse_repeated:
+            wanted = tf.sparse.to_dense(as_sparse(labels, keep := keep & ~repeats(labels)))
+            labels, keep = wanted, tf.sequence_mask(tf.reduce_sum(tf.cast(keep, tf.int32), 1), tf.shape(labels)[1])
+        losses, feasible = ctc_loss(logits, frames, labels, keep, merge_repeated=opts.ctc_merge_repeated)
+        count = tf.reduce_sum(tf.cast(keep, tf.float32))
+        if ctx.training:  # decoding would slow every step
+            return Score(tf.reduce_sum(losses), count, infeasible=~feasible)
+        found = ctc_decode(logits, frames, merge_repeated=opts.ctc_merge_repeated, beam_width=self.beam_width)
+        errors = tf.reduce_sum(tf.edit_distance(found, as_sparse(labels, keep), normalize=False))
+        return Score(tf.reduce_sum(losses), count, errors, ~feasible)
