@@ -11,6 +11,7 @@ from tflayers.errors import Error
 from tflayers.layers.activation import Activated
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import (
+    can_hold,
     dtype_of,
     feature_of,
     need_fits_dtype,
@@ -20,6 +21,7 @@ from tflayers.layers.core.checks import (
 )
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.operands import safe_operand
 from tflayers.layers.core.value import Value, is_huge, scalar
 from tflayers.layers.formula import Formula
 from tflayers.layers.out_type import formula_template
@@ -92,6 +94,10 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
             out = self.common(ctx, sources)
             if self.kind.startswith("logical") != (out.dtype == "bool"):
                 raise Error(f"kind {self.kind!r} does not work on {out.dtype}. Put a cast layer after the sources.")
+            if self.kind in ("floordiv", "mod", "maximum", "minimum"):
+                need_number(sources[0])
+            if self.kind in ("pow", "squared_difference") and out.dtype in ("int8", "int16", "uint8"):
+                raise Error(f"kind {self.kind!r} does not work on {out.dtype}. Cast the sources to int32.")
             if self.kind in ("truediv", "average") and out.dtype in INT_TYPES:
                 out = out.with_type("float32")
         if self.with_bias:
@@ -109,15 +115,12 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
         return y
 
     def _folded(self, ctx: BuildContext, sources: Sequence[Value]) -> Value:
-        if self.kind in ("truediv", "pow"):
-            sources = [ctx.guarded(x, 1) for x in sources]
-        elif self.kind in ("floordiv", "mod"):  # dividing whole numbers by zero is an error, in the padding too
-            sources = [ctx.geo.masked(x, 1) for x in sources]
-        order = ctx.order_for(sources, ctx.out)
-        tensors = [tf.cast(ctx.aligned(x, ctx.out, order), ctx.out.dtype) for x in sources]
+        order, tame = ctx.order_for(sources, ctx.out), self.kind not in ("truediv", "floordiv", "mod", "pow")
+        tensors = [ctx.aligned(x, ctx.out, order) if tame else safe_operand(ctx, x, order) for x in sources]
+        tensors = [tf.cast(tensor, ctx.out.dtype) for tensor in tensors]
         result = functools.reduce(getattr(tf.math, _OPS[self.kind]), tensors)
         y = ctx.value(result / len(tensors) if self.kind == "average" else result, order)
-        return ctx.guarded(y) if self.kind in ("truediv", "pow") else y
+        return y if tame else ctx.guarded(y)
 
 
 class EvalLayer(CombineLayer, name="eval"):
@@ -148,7 +151,7 @@ class CompareLayer(Broadcasting, name="compare"):
         order = ctx.order_for(sources, common)
         tensors = [ctx.aligned(x, common, order) for x in sources]
         if self.value is not None:
-            if isinstance(self.value, float) and tensors[0].dtype.is_integer:
+            if not can_hold(sources[0].data.dtype, self.value):
                 tensors = [tf.cast(tensor, tf.float64) for tensor in tensors]
             tensors.append(scalar(self.value, tensors[0].dtype))
         results = itertools.starmap(getattr(tf.math, self.kind), itertools.pairwise(tensors))

@@ -110,6 +110,10 @@ class OutType(Options):
         place = self.batch_dim_axis
         if place is UNSET:
             place = base.dims.index(batch_dim) if batch_dim in base.dims else None
+        elif place is not None:
+            if not -len(dims) - 1 <= place <= len(dims):
+                raise Error(f"'batch_dim_axis' is {place}, but the places are 0 to {len(dims)}")
+            place %= len(dims) + 1
         return dims if place is None else [*dims[:place], batch_dim, *dims[place:]]
 
 

@@ -50,9 +50,20 @@ def need_same_dtype(sources: Sequence[Data]) -> None:
             )
 
 
-def need_fits_dtype(value: float, x: Data, option: str) -> None:
-    if x.dtype not in (*FLOAT_TYPES, "complex64") and value % 1:
-        raise Error(f"option {option!r} is {value}, which the {x.dtype} values of {x.name!r} cannot hold")
+def can_hold(dtype: str, value: Any) -> bool:
+    """Whether a number, or each of an array, stays what it is in `dtype`. Floats may round."""
+    if dtype in (*FLOAT_TYPES, "complex64"):
+        return True
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return all(low <= number <= high and number % 1 == 0 for number in np.ravel(value).tolist())
+
+
+def need_fits_dtype(value: Any, x: Data, option: str) -> None:
+    if not can_hold(x.dtype, value):
+        raise Error(
+            f"option {option!r} is {show(value)}, which the {x.dtype} values of {x.name!r} cannot hold. "
+            "Change it, or use another dtype."
+        )
 
 
 def feature_of(x: Data) -> tuple[Dim, int]:
@@ -67,7 +78,10 @@ def own_axes(x: Data, axes: Axes | None) -> tuple[Dim, ...]:
     """The axes named, none of which may be the batch."""
     dims = find_axes(x, axes)
     if batch_dim in dims:
-        raise Error(f"{show(axes)} includes the batch axis, but a sequence's result must not depend on its neighbours")
+        raise Error(
+            f"{show(axes)} includes the batch axis, but a sequence's result must not depend on its neighbours. "
+            "Name the other axes only."
+        )
     return dims
 
 
