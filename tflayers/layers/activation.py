@@ -30,14 +30,17 @@ class ActivationLayer(Builtin, name="activation"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         activation = self.activation or Activation.parse("identity")
-        activation.check_opts(dict(self.opts or {}))
+        with located("option 'opts'"):
+            activation.check_opts(dict(self.opts or {}))
         if activation.text == "abs" and x.dtype == "complex64":
             return x.with_type("float32")
         if activation.text == "logical_not":
             if x.dtype != "bool":
-                raise Error(f"'logical_not' needs a bool source, but {x.name!r} is {x.dtype}")
+                raise Error(f"'logical_not' needs a bool source, but {x.name!r} is {x.dtype}. Use a compare layer.")
         elif activation.text in ("abs", "negative", "sign", "square"):
             need_number(x)
+            if x.dtype == "uint8" and activation.text != "square":
+                raise Error(f"{activation.text!r} needs signed numbers, but {x.name!r} is uint8. Cast it to int32.")
         elif activation.text not in ("identity", "stop_gradient"):
             need_float(x)
         if activation.reads_features:
@@ -83,7 +86,7 @@ class GatingLayer(Builtin, name="gating"):
         need_float(x)
         feature, size = feature_of(x)
         if size % 2:
-            raise Error(f"gating needs an even number of features, but {x.name!r} {x} has {size}")
+            raise Error(f"gating needs an even number of features, but {x.name!r} {x} has {size}. Change its n_out.")
         return x.replacing({feature: ctx.new_dim(size // 2, "feature")})
 
     def reads_along(self, x: Data) -> Collection[Dim]:
@@ -132,7 +135,8 @@ class Dropout(Builtin):
             extents = dict(zip(x.dims, self.noise_shape, strict=True))
         elif self.noise_shape:
             for axes, extent in sorted(self.noise_shape.items(), key=lambda item: item[0] != "*"):
-                extents |= dict.fromkeys(find_axes(x, axes), extent)
+                with located("option 'dropout_noise_shape'"):
+                    extents |= dict.fromkeys(find_axes(x, axes), extent)
         for dim, extent in extents.items():
             if extent not in (None, 1, dim.dimension):
                 raise Error(f"option 'dropout_noise_shape' gives {extent} for the axis {dim}. Use 1, or None for all.")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.errors import Error
+from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import dtype_of, own_axis, with_batch_if_dynamic
+from tflayers.layers.core.checks import dtype_of, need_fits_dtype, own_axis, with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin
@@ -37,14 +37,17 @@ class ConstantLayer(Builtin, name="constant"):
     sparse_dim: Dim | None = option("Makes the values indices of these classes.", default=None)
 
     def infer(self, ctx: InferContext) -> Data:
-        dtype = dtype_of(self.value)
+        with located("option 'value'"):
+            dtype = dtype_of(self.value)
         own_shape = np.shape(self.value)
         dims = _dims_of(ctx, own_shape if self.shape is None else self.shape)
         if own_shape and own_shape != tuple(dim.dimension for dim in dims[len(dims) - len(own_shape) :]):
             raise Error(f"option 'value' has the shape {own_shape}, which does not end 'shape' {spell(dims)}")
         if self.with_batch_dim and batch_dim not in dims:
             dims.insert(0, batch_dim)
-        return with_batch_if_dynamic(Data(ctx.path, dims, self.dtype or dtype, sparse_dim=self.sparse_dim))
+        out = Data(ctx.path, dims, self.dtype or dtype, sparse_dim=self.sparse_dim)
+        need_fits_dtype(self.value, out, "value")
+        return with_batch_if_dynamic(out)
 
     def build(self, ctx: BuildContext) -> tf.Tensor:
         return ctx.filled_out(tf.constant(np.asarray(self.value).astype(ctx.out.dtype)), ctx.out.dims)

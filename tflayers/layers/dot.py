@@ -52,9 +52,12 @@ class DotLayer(Builtin, name="dot"):
         if not old and self.reduce is None and UNSET in (self.red1, self.red2):
             raise Error("the option 'reduce' is missing. Give it, or 'red1' and 'red2'.")
 
+        if "auto" in (self.reduce, self.red1, self.red2):
+            raise Error("only 'var1' and 'var2' can be \"auto\". Name the axes to sum over.")
+
         def axes(name: str, x: Data, given: Axes | Unset | None, default: Axes | None) -> tuple[Dim, ...]:
             with located(f"option {name!r}"):
-                return own_axes(x, default if given is UNSET or given == "auto" else given)
+                return own_axes(x, default if given is UNSET else None if given == "auto" else given)
 
         red1 = axes("red1", a, self.red1, -1 if old else self.reduce)
         red2 = axes("red2", b, self.red2, -2 if old else self.reduce)

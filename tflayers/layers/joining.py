@@ -84,16 +84,16 @@ class ConcatLayer(Builtin, name="concat"):
         (joined,) = without(ctx.out.dims, *common.dims)
         order = ctx.order_for([], ctx.out)
         order = (batch_dim, joined, *without(order, batch_dim, joined)) if joined.is_dynamic() else order
-        tensors = []
+        tensors, zeroed = [], True
         for x, part, rest in zip(sources, parts, rests, strict=True):
             pairs = match_dims(rest, common) | {part: joined}
             stretched = [axis for axis, dim in enumerate(x.dims) if dim not in pairs]
             tensor = tf.squeeze(x.tensor, stretched) if stretched else x.tensor
             tensor = x.like(tensor, [pairs[dim] for dim in x.dims if dim in pairs]).spread_over(order)
             tensors.append(tensor if len(pairs) == len(order) else ctx.filled_out(tensor, swapped(order, joined, part)))
+            zeroed &= x.fill == 0 and len(pairs) == len(order)
         tensor = tf.concat(tensors, order.index(joined))
         if joined.is_static():
-            zeroed = all(x.fill == 0 and len(x.dims) == len(order) for x in sources)
             return ctx.value(tensor, order, fill=0 if zeroed else None)
         to = ctx.geo.frames(joined, False)
         index, end = to.position, 0
@@ -160,7 +160,10 @@ class SplitLayer(Builtin, name="split"):
         parts = self.out_dims or [owned_dim(width, path, f"part{i}") for i, width in enumerate(widths)]
         found = [part.dimension or 0 for part in parts]
         if sum(found) != dim.dimension or len(found) != count or (self.size_splits and found != list(widths)):
-            raise Error(f"{count} parts of the sizes {spell(parts)} do not make up the axis of size {dim}")
+            raise Error(
+                f"{count} parts of the sizes {spell(parts)} do not make up the axis of size {dim}. "
+                "Give 'size_splits' that add up to it."
+            )
         return dim, parts
 
     def infer(self, ctx: InferContext, x: Data) -> Data:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tflayers.errors import Error
+from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_fits_dtype, need_float32, need_number, need_subset, own_axis
 from tflayers.layers.core.infer_context import InferContext
@@ -92,8 +92,9 @@ class SeqLenMaskLayer(_Ranged, name="seq_len_mask"):
         need_fits_dtype(self.mask_value, x, "mask_value")
         self._check_range(ctx, x, own_axis(x, self.axis))
         if self.seq_len_source:
-            find_axis(ctx.input(self.seq_len_source), "T")
-            find_axis(x, "B")
+            with located("option 'seq_len_source'"):
+                find_axis(ctx.input(self.seq_len_source), "T")
+                find_axis(x, "B")
         return x
 
     def build(self, ctx: BuildContext, x: Value) -> Value:

@@ -165,7 +165,11 @@ class TopKLayer(Builtin, name="top_k"):
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim, new = own_axis(x.data, self.axis), ctx.out.dims[-1]
         x = (ctx.geo.masked(x, -math.inf) if dim.is_dynamic() else x).ending_in(dim)
-        values, indices = tf.math.top_k(nonempty(x.tensor, len(x.dims) - 1, self.k), self.k)
+        tensor = x.tensor
+        if dim.is_dynamic():  # the op needs k values to choose from
+            widths = [[0, 0]] * (len(x.dims) - 1) + [[0, tf.maximum(self.k - ctx.geo.width(dim), 0)]]
+            tensor = tf.pad(tensor, widths, constant_values=scalar(-math.inf, tensor.dtype))
+        values, indices = tf.math.top_k(tensor, self.k)
         dims, width = (*x.dims[:-1], new), ctx.geo.width(new)
         ctx.sub_values["indices"] = x.like(indices[..., :width], dims)
         return ctx.guarded(x.like(values[..., :width], dims)) if dim.is_dynamic() else x.like(values, dims)

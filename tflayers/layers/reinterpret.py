@@ -14,7 +14,7 @@ from tflayers.layers.core.value import Value, swapped
 from tflayers.options import Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes, find_axis
-from tflayers.tensor.data import UNSET, Unset
+from tflayers.tensor.data import INT_TYPES, UNSET, Unset
 from tflayers.tensor.dim import leaves, owned_dim, plain
 
 
@@ -23,6 +23,8 @@ def relabel_template(ctx: InferContext, x: Data, pairs: Mapping[Dim, Dim], *, cu
     for old, new in pairs.items():
         if batch_dim in (old, new):
             raise Error("the batch dim cannot be replaced, nor replace another")
+        if new != old and new in pairs:
+            raise Error(f"{new!r} cannot be replaced and replace another axis at once. Use two layers.")
         if new.is_dynamic() and leaves(new) == [new] and new not in ctx.known_dims:
             ctx.declared.new_dims.append(new)
         elif old.dimension and new.dimension and (old.dimension < new.dimension if cut else plain(old) != plain(new)):
@@ -83,7 +85,8 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
         return {own_axis(x, axis): dim for axis, dim in dict(self.set_dim_tags or {}).items()}
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        out = relabel_template(ctx, x, self._named(x))
+        with located("option 'set_dim_tags'"):
+            out = relabel_template(ctx, x, self._named(x))
         if self.size_base:
             out = relabel_template(ctx, out, _time_pair(out, ctx.input(self.size_base)), cut=True)
         roles = {role: None if axis is None else own_axis(out, axis) for role, axis in (self.set_axes or {}).items()}
@@ -104,6 +107,11 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
             if sized:
                 raise Error("a number of classes is given, but 'set_sparse' is False")
             return None
+        if x.dtype not in (*INT_TYPES, "bool"):
+            name = (
+                "set_sparse" if self.set_sparse else "set_sparse_dim" if self.set_sparse_dim else "increase_sparse_dim"
+            )
+            raise Error(f"option {name!r}: {x.name!r} {x} must hold whole numbers. Put a cast layer after it.")
         given = self.set_sparse_dim
         classes = ctx.new_dim(given, "classes") if isinstance(given, int) else given or x.sparse_dim
         return (classes or owned_dim(None, ctx.path, "classes")) + (self.increase_sparse_dim or 0)

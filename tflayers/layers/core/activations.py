@@ -10,7 +10,7 @@ from typing import Any, Self
 from tflayers.errors import Error, listing, show, suggest
 from tflayers.layers.core.expressions import OPERATORS, constant_value, parse_expression
 from tflayers.lazy import tf
-from tflayers.options import Mismatch, Parsed
+from tflayers.options import Mismatch, Parsed, convert_option
 
 
 def safe_log(x: tf.Tensor, eps: float = 1e-20, use_fake_grad: bool = True) -> tf.Tensor:
@@ -58,7 +58,11 @@ FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = _TAME | {
     "rsqrt": lambda x: tf.math.rsqrt(x),
     "reciprocal": lambda x: tf.math.reciprocal(x),
 }
-_OPTS = {"leaky_relu": ["alpha"], "gelu": ["approximate"], "safe_log": ["eps", "use_fake_grad"]}
+_OPTS: dict[str, dict[str, type]] = {
+    "leaky_relu": {"alpha": float},
+    "gelu": {"approximate": bool},
+    "safe_log": {"eps": float, "use_fake_grad": bool},
+}
 
 
 @dataclass(frozen=True)
@@ -88,10 +92,11 @@ class Activation(Parsed):
         return self.text in _TAME
 
     def check_opts(self, opts: dict[str, Any]) -> None:
-        known = _OPTS.get(self.text, [])
-        for name in opts:
+        known = _OPTS.get(self.text, {})
+        for name, value in opts.items():
             if name not in known:
                 raise Error(f"the activation {self.text!r} has no option {name!r}. {suggest(name, known)}")
+            convert_option(name, value, known[name])
 
     def __call__(self, x: tf.Tensor, **opts: Any) -> tf.Tensor:
         """The features must be the last axis if it `reads_features`."""
@@ -99,8 +104,8 @@ class Activation(Parsed):
 
 
 def _names(node: ast.expr) -> list[str]:
-    if isinstance(node, ast.BinOp) and type(node.op) in OPERATORS:
-        return _names(node.left) + _names(node.right)
+    if isinstance(node, ast.BinOp) and type(node.op) in OPERATORS and (names := _names(node.left) + _names(node.right)):
+        return names
     if isinstance(node, ast.Name):
         if node.id not in FUNCTIONS:
             raise Error(f"unknown activation {node.id!r}. {suggest(node.id, FUNCTIONS)}")

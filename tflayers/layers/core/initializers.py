@@ -125,7 +125,7 @@ class _Function(_Distribution):
 
     def draw(self, rng: np.random.Generator, shape: Shape) -> Any:
         try:
-            return np.broadcast_to(self.function(shape), shape)
+            return np.broadcast_to(self.function(shape), shape).astype(np.float64, casting="same_kind")
         except Exception as error:
             raise Error(f"the initializer failed for the shape {shape}: {type(error).__name__}: {error}") from error
 
