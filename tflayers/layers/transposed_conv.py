@@ -94,6 +94,10 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
         channels, out_channels = feature_of(x.data)[0], feature_of(ctx.out)[0]
         kernel = ctx.param("W_native_transposed_conv")
         kernel = tf.squeeze(kernel, [1]) if len(stretches) == 1 else kernel
+        if max(self.filter_size) == 1 and max(strides := [one.stride for one in stretches.values()]) > 1:
+            # With strides, oneDNN gets the gradient of a filter of one place wrong. So it gets a second, of zeros.
+            widened = strides.index(max(strides))
+            kernel = tf.pad(kernel, [(0, int(axis == widened)) for axis in range(len(strides) + 2)])
 
         def op(tensor: tf.Tensor, dims: Sequence[Dim]) -> tf.Tensor:
             for axis in range(1, len(dims) + 1):

@@ -47,6 +47,9 @@ def _undilated(
     *_, in_per_group, outputs = kernel.shape
     depthwise = _is_depthwise(windows, in_per_group, groups)
     strides = [window.stride for window in windows]
+    if max(strides) > 1 and all(window.size == 1 for window in windows):
+        # With strides, oneDNN gets the gradient of a filter of one place wrong.
+        x, strides = x[(slice(None), *(slice(None, None, stride) for stride in strides))], [1] * len(strides)
     if len(windows) == 1:
         # The depthwise op wants equal strides. On an axis of size 1, any stride gives one step.
         x, kernel, strides = tf.expand_dims(x, 1), tf.expand_dims(kernel, 0), [strides[0] if depthwise else 1, *strides]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from tflayers.errors import Error
-from tflayers.layers.core.geometry import Geometry, take
+from tflayers.layers.core.geometry import Geometry, nonempty, take
 from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, without
 from tflayers.lazy import tf
 from tflayers.tensor import Dim, batch_dim
@@ -128,7 +128,12 @@ def over_spatial(x: Value, spatial: Sequence[Dim], channels: Dim | None, op: Spa
         tensor = op(tensor, inner)
     else:
         shape = sizes(tensor)
-        tensor = op(tf.reshape(tensor, [math.prod(shape[: len(outer)]), *shape[len(outer) :]]), inner)
+        rows = math.prod(shape[: len(outer)])
+        tensor = tf.reshape(tensor, [rows, *shape[len(outer) :]])
+        if x.packed or not any(dim.is_dynamic() for dim in outer):
+            tensor = op(tensor, inner)
+        else:  # There may be no rows, and then the gradient of oneDNN's pooling aborts the process.
+            tensor = op(nonempty(tensor, 0), inner)[:rows]
         tensor = tf.reshape(tensor, [*shape[: len(outer)], *sizes(tensor)[1:]])
     y = moved.like(tensor if channels else tensor[..., 0])
     return y.starting_with(batch_dim, x.dims[1]) if x.packed else y
