@@ -85,5 +85,10 @@ class CommonOptions(Options):
     )
     name_scope: str | None = option("Stands for the layer's name in its parameters' names.", default=None)
     param_device: Literal["CPU", "GPU"] | None = option("Where the parameters live.", default=None)
-    initial_output: Any = option("No effect outside a loop.", default=None)
-    collocate_with: str | tuple[str, ...] | None = option("No effect outside a loop.", default=None)
+    initial_output: bool | float | str | None = option(
+        'In a loop, what `prev:` gives at the first step: a number (by default 0), a layer, or "var" for a parameter.',
+        default=None,
+    )
+    collocate_with: str | tuple[str, ...] | None = option(
+        "No effect: the compiler decides what to hoist.", default=None
+    )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tflayers.compiler.common_options import InputOptions
 from tflayers.errors import Error, show, suggest
@@ -19,6 +19,8 @@ class Ref(NamedTuple):
 
     path: str
     part: str | None = None
+    view: Literal["previous", "step", "index", "stacked"] | None = None  # how it is seen across a loop's border
+    loop: str | None = None
 
 
 @dataclass(eq=False)
@@ -26,6 +28,7 @@ class Scope:
     """The names that the layers of one dict can use."""
 
     owner: Entry | None
+    loop: Entry | None = None
     entries: dict[str, Entry] = field(default_factory=dict)
     sources: dict[str, Entry] = field(default_factory=dict)  # what a subnetwork's "data:<key>" means
 
@@ -41,6 +44,18 @@ class Entry:
     inner: Scope | None = None
     branches: dict[str, Entry] = field(default_factory=dict)
     shown_as: Entry | None = None  # for an entry that the user did not write: the one that it is part of
+
+    @property
+    def is_loop(self) -> bool:
+        return self.class_name == "rec" and isinstance(self.get("unit"), Mapping)
+
+    @property
+    def family(self) -> Iterator[Entry]:
+        """The entry and those around it."""
+        entry: Entry | None = self
+        while entry is not None:
+            yield entry
+            entry = entry.parent
 
     def get(self, option: str) -> Any:
         return self.spec.get(option) if isinstance(self.spec, Mapping) else None
@@ -72,7 +87,7 @@ class Table:
         self.top = self._add_scope(network, None, 0)
 
     def _add_scope(self, network: Mapping[Any, Any], owner: Entry | None, depth: int) -> Scope:
-        scope = Scope(owner)
+        scope = Scope(owner, owner and (owner if owner.is_loop else owner.scope.loop))
         for name, spec in network.items():
             if not isinstance(name, str) or not name or "/" in name or name.startswith(("data:", "base:", "prev:")):
                 where = f"{owner.place}: " if owner else ""
@@ -83,7 +98,7 @@ class Table:
                 path = f"{owner.path}/{name}" if owner else name
                 own_scope = spec.get("name_scope") if isinstance(spec, Mapping) else None
                 own_scope = own_scope if isinstance(own_scope, str) else name
-                outer = owner.param_scope if owner and not own_scope.startswith("/") else ""
+                outer = owner.param_scope + "/rec" * owner.is_loop if owner and not own_scope.startswith("/") else ""
                 param_scope = f"{outer}/{own_scope.strip('/')}".strip("/")
                 scope.entries[name] = self._add(
                     Entry(path, spec, scope, owner, param_scope, owner.branch if owner else None), depth
@@ -103,6 +118,16 @@ class Table:
         if entry.class_name == "subnetwork" and isinstance(entry.get("subnetwork"), Mapping):
             entry.inner = self._add_scope(entry.get("subnetwork"), entry, depth + 1)
             self._add_sources(entry, entry.inner)
+        elif entry.is_loop:
+            if entry.scope.loop is not None or entry.branch is not None:
+                raise Error(f"{entry.place}: a loop inside a loop or a cond is not supported")
+            entry.inner = self._add_scope(entry.get("unit"), entry, depth + 1)
+            self._add_sources(entry, entry.inner)
+        elif entry.class_name == "masked_computation" and isinstance(entry.get("unit"), Mapping):
+            entry.inner = Scope(entry, entry.scope.loop)
+            self._add_sources(entry, entry.inner)
+            unit = Entry(f"{entry.path}/unit", entry.get("unit"), entry.inner, entry, entry.param_scope, entry.branch)
+            entry.inner.entries["output"] = self._add(unit, depth + 1)
         elif entry.class_name == "cond":
             for name in ("true_layer", "false_layer"):
                 if isinstance(spec := entry.get(name), Mapping):
@@ -127,20 +152,39 @@ class Table:
             inner.sources[key] = self.entries[source.path] = source
 
     def resolve(self, scope: Scope, name: str) -> Ref:
+        loop = scope.loop
         while name.startswith("base:"):
             if scope.owner is None:
-                raise Error(f"{name!r} reaches outside the network. 'base:' is for layers of a subnetwork.")
-            scope, name = scope.owner.scope, name.removeprefix("base:")
+                raise Error(f"{name!r} reaches outside the network. 'base:' is for layers of a subnetwork or a loop.")
+            scope, name = _around(scope), name.removeprefix("base:")
         if name.startswith("prev:") or name == ":i":
-            raise Error(f"{name!r} has a meaning only inside a loop")
-        if name not in scope.entries and (name == "data" or name.startswith("data:")):
-            return self.resolve_key(scope, name.partition(":")[2] or "data")
+            if scope.loop is None:
+                raise Error(f"{name!r} has a meaning only inside a loop")
+            if name == ":i":
+                return Ref(scope.loop.path, view="index", loop=scope.loop.path)
+            now = self.resolve(scope, name.removeprefix("prev:")) if name.count("prev:") == 1 else None
+            if now is None or now.view is not None or self.loop_of(now.path) is not scope.loop:
+                raise Error(f"{name!r} must name a layer of the loop. Copy the value to one, and take 'prev:' of that.")
+            return now._replace(view="previous", loop=scope.loop.path)
+        is_key = name not in scope.entries and (name == "data" or name.startswith("data:"))
+        ref = self.resolve_key(scope, name.partition(":")[2] or "data") if is_key else self._layer(scope, name)
+        home = self.loop_of(ref.path)
+        if home is not None and home is not loop:
+            return ref._replace(view="stacked", loop=home.path)
+        return stepped(ref, scope) if is_key and home is None else ref
+
+    def loop_of(self, path: str) -> Entry | None:
+        return self.entries[path].scope.loop if path in self.entries else None
+
+    def _layer(self, scope: Scope, name: str) -> Ref:
         head, slash, rest = name.partition("/")
         while slash and head in scope.entries and (inner := scope.entries[head].inner):
+            if _is_masked(inner):
+                inner = inner.entries["output"].inner or inner
             scope, (head, slash, rest) = inner, rest.partition("/")
         if head in scope.entries:
             return Ref(scope.entries[head].path, rest if slash else None)
-        if scope.owner is not None and head in scope.owner.scope.entries:
+        if scope.owner is not None and head in _around(scope).entries:
             hint = f"Did you mean 'base:{head}'?"
         elif head in self.keys:
             hint = f"Did you mean 'data:{head}'?"
@@ -148,11 +192,13 @@ class Table:
             hint = suggest(head, [*scope.entries, "data"])
         raise Error(f"unknown layer {show(name)}. {hint}")
 
-    def resolve_key(self, scope: Scope, key: str) -> Ref:
+    def resolve_key(self, scope: Scope, key: str, *, is_target: bool = False) -> Ref:
+        """The whole value, wherever it is asked for."""
         known = [*self.keys, *self.registered]
         while scope.owner is not None:
-            if key in scope.sources:
-                return Ref(scope.sources[key].path)
+            own_key = "data" if key == "source" and scope.owner.is_loop else key
+            if own_key in scope.sources and not (is_target and key in self.keys):
+                return Ref(scope.sources[own_key].path)
             known += scope.sources
             scope = scope.owner.scope
         if key in self.registered:
@@ -160,3 +206,18 @@ class Table:
         if key not in self.keys:
             raise Error(f"extern_data has no key {show(key)}. {suggest(key, known)}")
         return Ref(input_path(key))
+
+
+def stepped(ref: Ref, scope: Scope) -> Ref:
+    """Inside a loop, a data key means its current frame."""
+    return ref if scope.loop is None else ref._replace(view="step", loop=scope.loop.path)
+
+
+def _is_masked(scope: Scope) -> bool:
+    return scope.owner is not None and scope.owner.class_name == "masked_computation"
+
+
+def _around(scope: Scope) -> Scope:
+    """What "base:" means. A masked_computation and its unit count as one level."""
+    outer = scope.owner.scope if scope.owner else scope
+    return _around(outer) if _is_masked(outer) else outer

@@ -61,13 +61,9 @@ class ParameterPass:
             stored_as=stored_as,
         )
 
-    def _family(self, entry: Entry | None) -> list[ParsedEntry]:
-        """The entry and those around it, whose options hold for everything inside."""
-        family = []
-        while entry is not None and entry.path in self._parsed:
-            family.append(self._parsed[entry.path])
-            entry = entry.parent
-        return family
+    def _family(self, entry: Entry) -> list[ParsedEntry]:
+        """The options of the entries around one hold for it too."""
+        return [self._parsed[outer.path] for outer in entry.family if outer.path in self._parsed]
 
     def _shared_with(self, entry: Entry, full_name: str) -> str | None:
         parsed = next((parsed for parsed in self._family(entry) if parsed.owners), None)

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse, ReuseOne
-from tflayers.compiler.entries import Entry, Ref, Table
+from tflayers.compiler.entries import Entry, Ref, Table, stepped
 from tflayers.errors import Error, closest, listing, located, show, suggest
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
+from tflayers.layers.joining import CopyLayer
+from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
 from tflayers.layers.nesting import Branch
+from tflayers.layers.search import ChoiceLayer
 from tflayers.options import convert_option, from_mapping, refuse_unknown
 from tflayers.tensor.axes import Axes
 
 # Classes of the dialect that we know of, so that they get a refusal and not a guess at a misspelling.
-_UNSUPPORTED_CLASSES = frozenset(
-    "rec rnn_cell get_last_hidden_state self_attention generic_attention positional_encoding choice decide unmask "
-    "relative_positional_encoding masked_computation gather_nd scatter_nd swap_axes mel_filterbank fast_bw "
-    "forced_align accumulate_mean".split()
-)
-_UNSUPPORTED_LOSSES = frozenset(
-    "edit_distance search_score via_layer expected_loss sampling_loss sprint bleu fast_bw".split()
-)
+_UNSUPPORTED_CLASSES = frozenset("fast_bw forced_align accumulate_mean twod_lstm kenlm hdf_dump".split())
+_UNSUPPORTED_LOSSES = frozenset("search_score via_layer expected_loss sprint bleu fast_bw".split())
 
 
 @dataclass(frozen=True)
@@ -39,13 +36,26 @@ class ParsedEntry:
     size_target: Ref | None
     owners: Mapping[str | None, Entry | None]  # parameter name, or None for all -> the layer that it is shared with
 
+    frames: Ref | None = None  # for a loop: its source
+    limits: Mapping[LayerRef, Ref] = field(default_factory=dict)  # for a loop: the layers in `max_seq_len`
+    mask: Ref | None = None  # inside a masked_computation: its mask
+    initial: Ref | None = None  # inside a loop: the layer that `initial_output` names
+
     @property
-    def needs(self) -> list[str]:
-        refs = (*self.sources, *self.refs.values(), self.target, self.size_target)
-        return [ref.path for ref in refs if ref is not None]
+    def same_step_refs(self) -> list[Ref]:
+        """What its nodes read."""
+        return [*self.sources, *self.refs.values(), *(ref for ref in (self.size_target, self.mask) if ref)]
+
+    @property
+    def all_refs(self) -> list[Ref]:
+        return [
+            *self.same_step_refs,
+            *self.limits.values(),
+            *(ref for ref in (self.target, self.frames, self.initial) if ref),
+        ]
 
 
-def parse_entry(table: Table, entry: Entry, default_target: str) -> ParsedEntry:
+def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -> ParsedEntry:
     cls, spec = _layer_class(entry), dict(entry.spec)
     del spec["class"]
     names, axes = _source_names(cls, spec.pop("from", None if cls.takes == "none" else "data"))
@@ -74,25 +84,38 @@ def parse_entry(table: Table, entry: Entry, default_target: str) -> ParsedEntry:
         if name.startswith("layer:"):
             return resolve(option, name.removeprefix("layer:"))
         with located(f"option {option!r}"):
-            return table.resolve_key(entry.scope, name)
+            return table.resolve_key(entry.scope, name, is_target=True)
 
     sources = tuple(resolve("from", _with_part(name, layer.source_part())) for name in names)
+    loss = _loss(entry, common)
+    around = entry.scope.loop and entry.scope.loop.get("target")
+    needs_target = (loss is not None and loss.needs_target) or (isinstance(layer, ChoiceLayer) and not search)
+    key = common.target or ((around if isinstance(around, str) else default_target) if needs_target else None)
+    target = resolve_target("target", key) if key else None
     if entry.inner is not None:  # its sources and their dropout belong to the entries inside
         if "output" not in entry.inner.entries:
-            raise Error("the subnetwork has no layer 'output'. Give that name to the layer whose result it returns.")
-        sources, input_options = (Ref(entry.inner.entries["output"].path),), InputOptions()
+            raise Error(
+                f"the {'unit' if entry.is_loop else 'subnetwork'} has no layer 'output'. Give that name to its result."
+            )
+        output = Ref(entry.inner.entries["output"].path)
+        sources = (output._replace(view="stacked", loop=entry.path) if entry.is_loop else output,)
+        input_options = InputOptions()
     elif not sources and cls.takes != "none":
         raise Error("option 'from' is empty, but this class needs a source")
+    elif isinstance(layer, ChoiceLayer) and entry.scope.loop and not (search and layer.search is not False):
+        if target is None:
+            raise Error("with 'search': False, the option 'target' is needed")
+        layer, sources = CopyLayer(), (target if table.loop_of(target.path) else stepped(target, entry.scope),)
     refs = {
         ref: Ref(entry.branches[name].path)
         if isinstance(ref, Branch)
         else resolve(name, _with_part(ref.name, ref.part))
         for name, value in vars(layer).items()
-        for ref in (value if isinstance(value, tuple | list) else [value])
+        for ref in (
+            value if isinstance(value, tuple | list) else value.values() if isinstance(value, dict) else [value]
+        )
         if isinstance(ref, LayerRef)
     }
-    loss = _loss(entry, common)
-    target = common.target or (default_target if loss is not None and loss.needs_target else None)
     owners = {
         name: other and _owner(table, resolve("reuse_params", other)) for name, other in _owner_names(common).items()
     }
@@ -104,10 +127,35 @@ def parse_entry(table: Table, entry: Entry, default_target: str) -> ParsedEntry:
         loss,
         sources,
         refs,
-        resolve_target("target", target) if target else None,
+        target,
         resolve_target("size_target", common.size_target) if common.size_target else None,
         {name: owner or None for name, owner in owners.items()},
+        **_loop_refs(table, entry, layer),
     )
+
+
+def _loop_refs(table: Table, entry: Entry, layer: Layer) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if isinstance(layer, LoopLayer) and entry.inner is not None:
+        found["frames"] = Ref(entry.inner.sources["data"].path) if "data" in entry.inner.sources else None
+        with located("option 'max_seq_len'"):
+            found["limits"] = {
+                ref: table.resolve(entry.inner, ref.name)
+                for ref in (layer.max_seq_len.refs if layer.max_seq_len else ())
+            }
+    masked = next(
+        (outer for outer in entry.family if outer is not entry and outer.class_name == "masked_computation"), None
+    )
+    is_source = masked is not None and entry.shown_as is masked
+    # Outside a loop the mask selects the source's frames. Inside, it holds the unit's state.
+    if masked is not None and isinstance(masked.get("mask"), str) and is_source == (masked.scope.loop is None):
+        with located("option 'mask'"):
+            found["mask"] = table.resolve(masked.scope, masked.get("mask"))
+    initial = entry.get("initial_output")
+    if entry.scope.loop is not None and isinstance(initial, str) and initial not in ("zeros", "ones", "var"):
+        with located("option 'initial_output'"):
+            found["initial"] = table.resolve(entry.scope, initial)
+    return found
 
 
 def _with_part(name: str, part: str | None) -> str:
@@ -120,6 +168,8 @@ def _layer_class(entry: Entry) -> type[Layer]:
     if "class" not in entry.spec:
         near = closest("class", map(str, entry.spec))
         raise Error(f"the option 'class' is missing. {f'Is {near!r} meant for it?' if near else 'Add it.'}")
+    if entry.is_loop:
+        return LoopLayer
     if entry.class_name in LAYERS:
         return LAYERS[entry.class_name]
     if entry.class_name in _UNSUPPORTED_CLASSES:

@@ -11,6 +11,7 @@ from tflayers.compiler.graphs import reachable
 from tflayers.errors import Error, show, suggest
 from tflayers.layers.core.infer_context import ParamSpec
 from tflayers.layers.core.layer import Layer, LayerRef
+from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import Loss
 from tflayers.tensor import Data, Dim
 
@@ -38,9 +39,38 @@ class Node:
     branch: str | None = None  # the path of the cond branch that holds it
     params: Mapping[str, str] = field(default_factory=dict)  # its own name for a parameter -> the network's
 
+    loop: str | None = None  # the loop at whose every step it has another value
+    keeps_state: bool = False
+    hoistable: bool = True
+    mask: Port | None = None  # its state changes only at the steps where this is true
+    feedback: Port | None = None  # for `prev:`, the layer that it follows, which may be a later node
+    beam: str | None = None  # outside a loop: it has a value for each hypothesis of that loop
+
+    @property
+    def ports(self) -> list[Port]:
+        return [*self.sources, *self.refs.values(), *(port for port in (self.mask, self.feedback) if port)]
+
     @property
     def needs(self) -> list[int]:
-        return [*(port.node for port in (*self.sources, *self.refs.values())), *self.after]
+        return [*(port.node for port in self.ports), *self.after]
+
+
+@dataclass(frozen=True)
+class Loop:
+    layer: LoopLayer
+    place: str
+    time: Dim
+    frames: Port | None  # the source or target that gives its steps
+    frames_time: Dim | None
+    free: bool  # whether it must run before its length or its labels are known
+    end: Port | None = None
+    choice: int | None = None  # the node that prunes its hypotheses
+    limits: Mapping[LayerRef, Port] = field(default_factory=dict)
+
+    @property
+    def ports(self) -> list[Port]:
+        choice = None if self.choice is None else Port(self.choice)
+        return [port for port in (self.frames, self.end, choice, *self.limits.values()) if port]
 
 
 @dataclass(frozen=True)
@@ -82,10 +112,11 @@ class Plan:
     warnings: tuple[str, ...]
 
     behavior_version: int
-    nodes: tuple[Node, ...]  # each after all that it needs; also those of layers that nothing needs
+    nodes: tuple[Node, ...]  # each after all that it needs in the same step; also those of layers that nothing needs
     ports: Mapping[str, Port]
     classes: Mapping[str, str]
     inputs: Mapping[str, int]  # extern_data key -> node
+    loops: Mapping[str, Loop]
     objectives: tuple[Objective, ...]
     parameters: Mapping[str, Parameter]
     gaps: Mapping[Dim, int]

@@ -9,26 +9,33 @@ from dataclasses import dataclass, field, replace
 from tflayers.compiler.common_options import CommonOptions
 from tflayers.compiler.entries import Entry, Ref, input_path
 from tflayers.compiler.parsing import ParsedEntry
-from tflayers.compiler.plan import Node, Objective, Port, template_of
-from tflayers.errors import Error, located, show, suggest
+from tflayers.compiler.plan import Loop, Node, Objective, Port, template_of
+from tflayers.errors import Error, listing, located, show, suggest
 from tflayers.layers.activation import ActivationLayer, Dropout
 from tflayers.layers.combine import CombineLayer
-from tflayers.layers.core.checks import feature_of
+from tflayers.layers.constants import VariableLayer
+from tflayers.layers.core.checks import feature_of, need_fits_dtype, need_same_dtype, need_subset
 from tflayers.layers.core.infer_context import Declared, InferContext, ParamSpec, Wanted
 from tflayers.layers.core.layer import Layer, LayerRef, is_builtin
 from tflayers.layers.core.value import without
 from tflayers.layers.joining import CopyLayer, JoinFeatures
 from tflayers.layers.linear import Weighted
+from tflayers.layers.loop import LoopLayer, Previous, Stacked, StepIndex, StepOf, stacked_template, step_template
 from tflayers.layers.losses import Loss
+from tflayers.layers.masked import KeptFrames
 from tflayers.layers.nesting import SubnetworkLayer
 from tflayers.layers.norm import BatchNormLayer
 from tflayers.layers.out_type import OutType
 from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
+from tflayers.layers.sampled_loss import SamplingLoss
+from tflayers.layers.search import Best, DecideLayer
 from tflayers.options import convert_option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims, renamed, spell
 from tflayers.tensor.dim import leaves, plain
 from tflayers.users_code import run_users_code
+
+_INITIAL = ":initial"
 
 
 @dataclass
@@ -48,6 +55,8 @@ class TemplatePass:
         self.ports: dict[Ref, Port] = {}
         self.dim_nodes: dict[Dim, int] = {}
         self.dim_origins: dict[Dim, str] = {}
+        self.loops: dict[str, Loop] = {}
+        self.added: dict[str, ParsedEntry] = {}
         # A key whose dim is an expression comes after the keys that give its lengths.
         for key in sorted(inputs, key=lambda key: any(leaves(dim) != [dim] for dim in dynamic_dims(inputs[key]))):
             data, place = inputs[key], f"extern_data {key!r}"
@@ -57,16 +66,17 @@ class TemplatePass:
 
     def add(self, parsed: ParsedEntry) -> Inferred:
         """Everything that the entry needs must have been added."""
-        result, common, options = Inferred(), parsed.common, parsed.input
+        result, common, options, layer = Inferred(), parsed.common, parsed.input, parsed.layer
+        self.added[parsed.entry.path] = parsed
 
         def step(layer: Layer, *sources: Port, refs: Mapping[LayerRef, Port] | None = None) -> Port:
-            return self._step(parsed.entry, result, layer, sources, refs or {}, Wanted())[0]
+            return self._step(parsed, result, layer, sources, refs or {}, Wanted())[0]
 
-        sources = [self._port(ref) for ref in parsed.sources]
+        sources = [self.port(ref) for ref in parsed.sources]
         if parsed.layer.takes == "joined":
             source = sources[0] if len(sources) == 1 else step(JoinFeatures(), *sources)
             if options.in_dim is not None and options.in_dim not in (
-                (x := self._data(source)).feature_dim,
+                (x := self.data(source)).feature_dim,
                 x.sparse_dim,
             ):
                 source = step(ReinterpretDataLayer(set_axes={"F": options.in_dim}), source)
@@ -75,12 +85,16 @@ class TemplatePass:
                     rate=options.dropout, noise_shape=options.dropout_noise_shape, on_forward=options.dropout_on_forward
                 )
                 source = step(noise, source)
+            if parsed.mask is not None and parsed.entry.scope.loop is None and parsed.entry.shown_as is not None:
+                source = step(KeptFrames(mask="mask"), source, refs={LayerRef("mask"): self.port(parsed.mask)})
             sources = [source]
-        refs = {name: self._port(ref) for name, ref in parsed.refs.items()}
-        target = parsed.target and self._port(parsed.target)
-        main, declared = self._step(parsed.entry, result, parsed.layer, sources, refs, self._wanted(parsed, target))
+        if isinstance(layer, DecideLayer) and self.nodes[sources[0].node].beam is not None:
+            layer = Best(length_normalization=layer.length_normalization)
+        refs = {name: self.port(ref) for name, ref in parsed.refs.items()}
+        target = self.port(parsed.target) if parsed.target and self.has(parsed.target) else None
+        main, declared = self._step(parsed, result, layer, sources, refs, self._wanted(parsed, target))
 
-        port, out = main, self._data(main)
+        port, out = main, self.data(main)
         renames = dict(declared.renames)
         if common.out_dim is not None and common.out_dim not in (*out.dims, out.sparse_dim):
             renames[declared.out_dim_for or feature_of(out)[0]] = common.out_dim
@@ -88,29 +102,123 @@ class TemplatePass:
             port = step(follower, port)
         if renames:
             port = step(Relabel(pairs=renames), port)
-        if parsed.size_target is not None:
+        if parsed.size_target is not None and not parsed.entry.is_loop:
             base = LayerRef("size_target")
-            port = step(ReinterpretDataLayer(size_base=base), port, refs={base: self._port(parsed.size_target)})
+            port = step(ReinterpretDataLayer(size_base=base), port, refs={base: self.port(parsed.size_target)})
         if common.batch_norm:
             port = step(BatchNormLayer() if common.batch_norm is True else common.batch_norm, port)
         _check_output(
             common,
-            self._data(port),
+            self.data(port),
             follows_out_type=isinstance(parsed.layer, CombineLayer) and parsed.layer.kind == "eval",
         )
-        if parsed.loss is not None:
-            result.objective = self._objective(parsed, parsed.loss, result, port, target)
+        if common.initial_output == "var" and parsed.entry.scope.loop is not None:
+            start = VariableLayer(shape=without(out.dims, batch_dim, *dynamic_dims(out)), param_name="initial_output")
+            self.ports[Ref(parsed.entry.path, _INITIAL)] = step(start)
         self.ports[Ref(parsed.entry.path)] = port
         self.ports |= {Ref(parsed.entry.path, part): Port(main.node, part) for part in declared.sub_outputs}
+        if parsed.entry.scope.loop is None:
+            self.add_objective(parsed, result)
         return result
 
-    def _data(self, port: Port) -> Data:
+    def add_objective(self, parsed: ParsedEntry, result: Inferred) -> None:
+        if parsed.loss is None:
+            return
+        output, target = self.port(Ref(parsed.entry.path)), parsed.target and self.port(parsed.target)
+        loop = parsed.entry.scope.loop
+        # Hypotheses have no loss, and outside search a `decide` only repeats its target.
+        has_beam = self.nodes[output.node].beam or (loop and self.loops[loop.path].choice is not None)
+        if not has_beam and (
+            not isinstance(parsed.layer, DecideLayer) or isinstance(self.nodes[output.node].layer, Best)
+        ):
+            result.objective = self._objective(parsed, parsed.loss, result, output, target)
+
+    def mark(self) -> tuple[int, dict[Ref, Port], dict[Dim, int], dict[Dim, str]]:
+        """What `undo` returns to."""
+        return len(self.nodes), dict(self.ports), dict(self.dim_nodes), dict(self.dim_origins)
+
+    def undo(self, mark: tuple[int, dict[Ref, Port], dict[Dim, int], dict[Dim, str]]) -> None:
+        count, self.ports, self.dim_nodes, self.dim_origins = mark
+        del self.nodes[count:]
+
+    def add_guess(self, entry: Entry, template: Data) -> None:
+        self.nodes.append(
+            Node(
+                entry.path,
+                entry.place,
+                None,
+                renamed(template, entry.path),
+                loop=entry.scope.loop and entry.scope.loop.path,
+            )
+        )
+        self.ports[Ref(entry.path)] = Port(len(self.nodes) - 1)
+
+    def add_previous(self, ref: Ref, template: Data) -> None:
+        name = f"prev:{template.name}"
+        self.nodes.append(Node(name, repr(name), Previous(), renamed(template, name), loop=ref.loop))
+        self.ports[ref] = Port(len(self.nodes) - 1)
+
+    def close_cycle(self, ref: Ref) -> None:
+        """Ties a `prev:` to its layer, and to that layer's first value."""
+        parsed, index = self.added[ref.path], self.ports[ref].node
+        if parsed.entry.get("initial_output") is None and parsed.entry.inner is not None:
+            parsed = self.added[parsed.entry.inner.entries["output"].path]
+        given, node = parsed.entry.get("initial_output") if ref.part is None else None, self.nodes[index]
+        first = given and (Ref(parsed.entry.path, _INITIAL) if given == "var" else parsed.initial)
+        if ref.part is not None and parsed.entry.get("initial_state") not in (None, 0, "zeros"):
+            raise Error("reading the state of its previous step is not supported together with 'initial_state'")
+        if first:
+            if self.nodes[(port := self.port(first)).node].loop is not None:
+                raise Error(
+                    f"option 'initial_output': {given!r} changes from step to step. Name a layer outside the loop."
+                )
+            need_subset(self.data(port), node.out, "initial_output")
+            need_same_dtype([node.out, self.data(port)])
+            node = replace(node, layer=Previous(initial="initial"), refs={LayerRef("initial"): port})
+        else:
+            value = {None: 0, "zeros": 0, "ones": 1}.get(given, given)
+            need_fits_dtype(value, node.out, "initial_output")
+            node = replace(node, layer=Previous(initial=value))
+        self.nodes[index] = replace(node, feedback=self.port(Ref(ref.path, ref.part)))
+
+    def has(self, ref: Ref) -> bool:
+        """Whether `port` can answer, if only with a mistake."""
+        return ref in self.ports if ref.view == "previous" else ref.view == "index" or Ref(ref.path) in self.ports
+
+    def data(self, port: Port) -> Data:
         return template_of(self.nodes, port)
 
-    def _port(self, ref: Ref) -> Port:
-        if ref not in self.ports:
-            parts = [other.part for other in self.ports if other.path == ref.path and other.part]
+    def port(self, ref: Ref) -> Port:
+        """A node that shows a value across a loop's border is added when it is first read."""
+        if ref in self.ports:
+            return self.ports[ref]
+        if ref.view is None or ref.loop is None:
+            parts = [other.part for other in self.ports if other.path == ref.path and other.part and not other.view]
             raise Error(f"the layer {ref.path!r} has no sub-layer {ref.part!r}. {suggest(ref.part, parts)}")
+        if ref.view == "index":
+            node = Node(":i", "':i'", StepIndex(), Data(":i", [batch_dim], "int32"), loop=ref.loop)
+        else:
+            whole = self.port(Ref(ref.path, ref.part))
+            if ref.view == "stacked":
+                return self.stacked(whole, ref.loop)
+            if (x := self.data(whole)).time_dim is None:
+                return whole
+            node = Node(
+                x.name, self.loops[ref.loop].place, StepOf(), step_template(x, x.time_dim), (whole,), loop=ref.loop
+            )
+        self.nodes.append(node)
+        return self.ports.setdefault(ref, Port(len(self.nodes) - 1))
+
+    def stacked(self, port: Port, path: str) -> Port:
+        ref, loop, inner = Ref(str(port.node), port.part, "stacked", path), self.loops[path], self.nodes[port.node]
+        if ref not in self.ports:
+            if loop.time != loop.frames_time:
+                self.dim_nodes.setdefault(loop.time, len(self.nodes))
+                self.dim_origins.setdefault(loop.time, f"layer {path!r}")
+            out, beam = stacked_template(self.data(port), loop.time), None if loop.choice is None else path
+            after = tuple(needed.node for needed in loop.ports)
+            self.nodes.append(Node(inner.path, inner.place, Stacked(loop=path), out, (port,), after=after, beam=beam))
+            self.ports[ref] = Port(len(self.nodes) - 1)
         return self.ports[ref]
 
     def _wanted(self, parsed: ParsedEntry, target: Port | None) -> Wanted:
@@ -120,22 +228,23 @@ class TemplatePass:
             size = out_type.dim or (
                 out_type.shape[-1] if out_type.shape and not out_type.sparse and parsed.layer.prefers_packed else None
             )
-        classes = None if target is None else self._data(target).dim
+        classes = None if target is None else self.data(target).dim
         target_size = classes and classes + (parsed.loss.extra_classes if parsed.loss else 0)
         return Wanted(size, common.out_dim, target_size, out_type, common.out_shape is not None)
 
     def _step(
         self,
-        entry: Entry,
+        parsed: ParsedEntry,
         result: Inferred,
         layer: Layer,
         sources: Sequence[Port],
         refs: Mapping[LayerRef, Port],
         wanted: Wanted,
     ) -> tuple[Port, Declared]:
-        inputs = {name: self._data(port) for name, port in refs.items()}
-        ctx = InferContext(entry.path, self.behavior_version, wanted, inputs, self.dim_origins)
-        templates = [self._data(port) for port in sources]
+        inputs = {name: self.data(port) for name, port in refs.items()}
+        entry, loop = parsed.entry, parsed.entry.scope.loop
+        ctx = InferContext(entry.path, self.behavior_version, wanted, inputs, self.dim_origins, loop is not None)
+        templates = [self.data(port) for port in sources]
         if is_builtin(type(layer)):
             out = layer.infer(ctx, *templates)
         else:
@@ -151,6 +260,17 @@ class TemplatePass:
         result.warnings += declared.warnings
         for dim, gap in declared.gaps.items():
             result.gaps[plain(dim)] = max(gap, result.gaps.get(plain(dim), 0))
+        read = [self.nodes[port.node] for port in (*sources, *refs.values())]
+        varies = loop is not None and (declared.keeps_state or any(node.loop for node in read))
+        if varies and declared.new_dims:
+            raise Error("inside a loop, a layer cannot make an axis whose lengths depend on values")
+        if declared.keeps_state and entry.branch is not None:
+            raise Error("a layer that keeps state from step to step cannot be in a branch of a cond. Use switch.")
+        beams = list(dict.fromkeys(node.beam for node in read if node.beam is not None))
+        if len(beams) > 1 or (beams and loop is not None):
+            raise Error(
+                f"it reads the hypotheses of {listing(beams)} in another search. Put a decide layer after them."
+            )
         node = Node(
             entry.path,
             entry.place,
@@ -162,6 +282,11 @@ class TemplatePass:
             tuple(declared.new_dims),
             branch=entry.branch,
             params={name: name for name in declared.params},
+            loop=loop.path if loop and varies else None,
+            keeps_state=declared.keeps_state,
+            hoistable=declared.hoistable,
+            mask=self.port(parsed.mask) if parsed.mask and declared.keeps_state else None,
+            beam=beams[0] if beams and not isinstance(layer, Best) else None,
         )
         return self._append(node, f"layer {entry.path!r}", [*templates, *inputs.values()]), declared
 
@@ -182,8 +307,16 @@ class TemplatePass:
     def _objective(
         self, parsed: ParsedEntry, loss: Loss, result: Inferred, output: Port, target: Port | None
     ) -> Objective:
-        node = self.nodes[output.node]
-        while isinstance(node.layer, CopyLayer | SubnetworkLayer):
+        loop = parsed.entry.scope.loop and parsed.entry.scope.loop.path
+
+        def outside(port: Port) -> Port:
+            return port if loop is None else self.stacked(port, loop)
+
+        node, output = self.nodes[output.node], outside(output)
+        if target is not None and self.nodes[target.node].loop is not None:
+            target = outside(target)
+        while isinstance(node.layer, CopyLayer | SubnetworkLayer | LoopLayer | Stacked):
+            loop = node.layer.loop if isinstance(node.layer, Stacked) else loop
             node = self.nodes[node.sources[0].node]
         activation = "identity" if isinstance(node.layer, Weighted) else None
         if isinstance(node.layer, ActivationLayer):
@@ -192,7 +325,15 @@ class TemplatePass:
         ctx = InferContext(parsed.entry.path, self.behavior_version)
         target = target if loss.needs_target else None
         with located(f"loss {loss.class_name!r}"):
-            agreements = loss.check(ctx, self._data(output), target and self._data(target), activation)
+            agreements = loss.check(ctx, self.data(output), target and self.data(target), activation)
+            logits = outside(node.sources[0]) if has_logits else None
+            if isinstance(loss, SamplingLoss) and target is not None:
+                # A node beside the entry's linear one, with the same source and parameters.
+                linear = self.nodes[node.sources[0].node] if isinstance(node.layer, ActivationLayer) else node
+                own_layer = linear.layer if linear.path == parsed.entry.path else None
+                scorer = loss.scorer(own_layer, list(map(self.data, linear.sources)))
+                sources, wanted = list(map(outside, linear.sources)), Wanted(dim=linear.out.feature_dim)
+                logits = self._step(parsed, result, scorer, sources, {scorer.target: target}, wanted)[0]
         result.warnings += ctx.declared.warnings
         return Objective(
             parsed.entry.path,
@@ -200,7 +341,7 @@ class TemplatePass:
             loss,
             parsed.common.loss_scale * loss.scale,
             output,
-            node.sources[0] if has_logits else None,
+            logits,
             activation != "exp",
             target,
             parsed.common.only_on_eval,

@@ -10,6 +10,7 @@ from tflayers.layers import (  # noqa: F401
     indexing,
     joining,
     linear,
+    masked,
     masking,
     nesting,
     norm,
@@ -20,6 +21,7 @@ from tflayers.layers import (  # noqa: F401
     reshape,
     sampled_loss,
     scattering,
+    search,
     signal,
     slicing,
 )

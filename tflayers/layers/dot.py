@@ -11,7 +11,6 @@ from tflayers.layers.core.checks import need_float, need_same_dtype, own_axes
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin
 from tflayers.layers.core.value import Value, without
-from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
@@ -96,8 +95,8 @@ class DotLayer(Builtin, name="dot"):
         if any(dim.is_dynamic() for dim in product.reduced):
             a, b = ctx.geo.masked(a), ctx.geo.masked(b)
         second = [product.second[dim] for dim in b.dims]
-        letters = dict(zip(dict.fromkeys([*a.dims, *second]), string.ascii_letters, strict=False))
-        out = [dim for dim in product.out if dim in letters]
+        letters = dict(zip(dict.fromkeys([batch_dim, *a.dims, *second]), string.ascii_letters[1:], strict=False))
+        out = sorted((dim for dim in product.out if dim in letters), key=lambda dim: dim != batch_dim)
         first_axes, second_axes, out_axes = ("".join(letters[dim] for dim in dims) for dims in (a.dims, second, out))
-        y = ctx.value(tf.einsum(f"{first_axes},{second_axes}->{out_axes}", a.tensor, b.tensor), out)
+        y = ctx.value(ctx.shared_product(f"{first_axes},{second_axes}->{out_axes}", a, b), out)
         return ctx.value(y.spread_over(product.out), product.out)

@@ -10,17 +10,19 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import (
     feature_of,
+    means_loop_time,
     need_fits_dtype,
     need_float,
     need_number,
     one_of,
     own_axes,
     own_axis,
+    with_batch,
     with_batch_at,
 )
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import Builtin, State
 from tflayers.layers.core.value import Value, scalar, without
 from tflayers.layers.kernels.gathering import length_like
 from tflayers.lazy import tf
@@ -116,7 +118,7 @@ class ReduceOutLayer(Builtin, name="reduce_out"):
 
 
 class CumsumLayer(Builtin, name="cumsum"):
-    """The running sum along an axis."""
+    """The running sum along an axis. Inside a loop, by default, over its steps."""
 
     axis: Axes = option("The axis to sum along.", default="T")
     reverse: bool = option("Sums from each sequence's end.", default=False)
@@ -125,8 +127,23 @@ class CumsumLayer(Builtin, name="cumsum"):
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_number(x)
         need_fits_dtype(self.additional_left_summand_per_element or 0, x, "additional_left_summand_per_element")
+        if ctx.in_loop and means_loop_time(x, self.axis):
+            if self.reverse:
+                raise Error("option 'reverse' needs later steps, which a loop does not have yet. Sum outside the loop.")
+            ctx.keeps_state()
+            return with_batch(x)
         self.reads_along(x)
         return x
+
+    def initial_state(self, ctx: BuildContext, x: Data) -> State:
+        return {"sum": ctx.filled_out(tf.zeros([], x.dtype), ctx.order_for([], ctx.out))}
+
+    def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        order = ctx.order_for([], ctx.out)
+        total = (
+            state["sum"] + x.spread_over(order) + scalar(self.additional_left_summand_per_element or 0, x.tensor.dtype)
+        )
+        return ctx.value(total, order), {"sum": total}
 
     def reads_along(self, x: Data) -> Collection[Dim]:
         return [own_axis(x, self.axis)]

@@ -7,22 +7,25 @@ from typing import Literal
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_float32, own_axis
+from tflayers.layers.core.checks import means_loop_time, need_float32, own_axis
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import Builtin, State
 from tflayers.layers.core.value import Value, swapped, without
 from tflayers.layers.kernels.gathering import gather_along
 from tflayers.layers.kernels.sliding import Window
 from tflayers.lazy import tf
 from tflayers.options import Count, PositiveInt, option
-from tflayers.tensor import Data, Dim
+from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
 from tflayers.tensor.dim import alias, owned_dim
 
 
 class WindowLayer(Builtin, name="window"):
-    """Gives each frame its neighbours on a new axis. Beyond the sequence's ends they are zero."""
+    """Gives each frame its neighbours on a new axis. Beyond the sequence's ends they are zero.
+
+    Inside a loop it holds the last steps, so `window_right` must be 0.
+    """
 
     window_size: PositiveInt | None = option("The frames in a window.", default=None)
     window_dim: Dim | None = option("Your own static Dim for the new axis, instead of `window_size`.", default=None)
@@ -33,8 +36,8 @@ class WindowLayer(Builtin, name="window"):
     stride: PositiveInt = option("The step between windows.", default=1)
     out_spatial_dim: Dim | None = option("Your own Dim for the windows' positions.", default=None)
 
-    def _plan(self, path: str, x: Data) -> tuple[Window, Dim, int]:
-        """The slide, the new axis, and the frames to the left."""
+    def _extent(self, path: str) -> tuple[int, Dim, int]:
+        """The window's size, its axis, and the frames to the left."""
         size = self.window_size or (self.window_dim and self.window_dim.dimension)
         if not size or (self.window_dim and self.window_dim.dimension != size):
             raise Error("give 'window_size', or a static 'window_dim'. If you give both, they must agree.")
@@ -45,10 +48,31 @@ class WindowLayer(Builtin, name="window"):
             left = (size - 1) // 2 if right is None else size - 1 - right
         if not 0 <= left < size or right not in (None, size - 1 - left):
             raise Error(f"'window_left' and 'window_right' must add up to {size - 1}, one less than the window's size")
-        window = Window(own_axis(x, self.axis), size, self.stride, padding=self.padding)
-        return window, self.window_dim or owned_dim(size, path, "window"), left if self.padding == "same" else 0
+        return size, self.window_dim or owned_dim(size, path, "window"), left if self.padding == "same" else 0
+
+    def _plan(self, path: str, x: Data) -> tuple[Window, Dim, int]:
+        size, new, left = self._extent(path)
+        return Window(own_axis(x, self.axis), size, self.stride, padding=self.padding), new, left
+
+    def _infer_step(self, ctx: InferContext, x: Data) -> Data:
+        size, new, left = self._extent(ctx.path)
+        if left != size - 1 or self.stride != 1 or self.out_spatial_dim is not None:
+            raise Error(
+                "a loop has one window for each step, and no later steps. Set 'window_right' to 0, and no 'stride'."
+            )
+        ctx.keeps_state()
+        return x.with_dims([batch_dim, new, *without(x.dims, batch_dim)])
+
+    def initial_state(self, ctx: BuildContext, x: Data) -> State:
+        return {"window": ctx.filled_out(tf.zeros([], x.dtype), ctx.out.dims)}
+
+    def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        window = tf.concat([state["window"][:, 1:], ctx.geo.batched(x).spread_over(ctx.out.dims)], 1)
+        return ctx.value(window, ctx.out.dims), {"window": window}
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
+        if ctx.in_loop and means_loop_time(x, self.axis):
+            return self._infer_step(ctx, x)
         window, new, _ = self._plan(ctx.path, x)
         window.check("window_size" if self.window_size else "window_dim")
         ctx.rename([window.out_dim], self.out_spatial_dim, "out_spatial_dim")

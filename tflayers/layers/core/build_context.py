@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tflayers.errors import Error, suggest
 from tflayers.layers.core.geometry import Geometry
@@ -26,6 +26,19 @@ class Check:
     values: tuple[tf.Tensor, ...]
 
 
+class Grid(NamedTuple):
+    """Between rows that are steps or hypotheses, and [sequences, each one's rows]."""
+
+    by_sequence: Callable[[tf.Tensor], tf.Tensor]
+    as_rows: Callable[[tf.Tensor], tf.Tensor]
+
+
+@dataclass(frozen=True)
+class Sharing:
+    grid: Grid
+    originals: dict[object, tf.Tensor] = field(default_factory=dict)  # a copy for each row -> the sequences' own
+
+
 @dataclass
 class Trace:
     """The state that all layers of one traced graph share."""
@@ -40,6 +53,8 @@ class Trace:
     seed: tf.Tensor  # two int64: the run's seed and the step
     checks: list[Check] = field(default_factory=list)
     updates: dict[str, tf.Tensor] = field(default_factory=dict)
+    step: tf.Tensor | None = None  # inside a loop's cycle
+    sharing: Sharing | None = None
 
 
 @dataclass(frozen=True)
@@ -92,10 +107,13 @@ class BuildContext:
         """Gives the lengths of a dynamic dim from `ctx.new_dim`."""
         self.geo.set_lengths(dim, tf.ensure_shape(tf.cast(lengths, tf.int32), [None]))
 
-    def seed(self, role: str = "") -> tf.Tensor:
+    def seed(self, role: str = "", *, every_step: bool = True) -> tf.Tensor:
         """A seed for the `tf.random.stateless_*` functions: this layer's own, and new in each step."""
         salt = int.from_bytes(hashlib.blake2b(f"{self.path}\0{role}".encode(), digest_size=7).digest(), "big")
-        return self.trace.seed + tf.constant([salt, 0], tf.int64)
+        seed = self.trace.seed + tf.constant([salt, 0], tf.int64)
+        if every_step and self.trace.step is not None:
+            seed += tf.cast(self.trace.step, tf.int64) * [1, 0]
+        return seed
 
     def value(self, tensor: tf.Tensor, dims: Sequence[Dim], *, fill: float | None = None) -> Value:
         return Value(tensor, self.out, tuple(dims), self.packed, fill)
@@ -142,6 +160,16 @@ class BuildContext:
         Steps and hypotheses of one sequence share the values of the network around their loop. This spares such a
         value a copy for each of them.
         """
+        sharing = self.trace.sharing
+        operands, result = equation.split("->")
+        pairs = list(zip(operands.split(","), (rows.tensor, other.tensor), strict=True))
+        for (own_axes, own), (shared_axes, shared) in (pairs, pairs[::-1]):
+            if sharing and shared.ref() in sharing.originals and "b" in own_axes and result.startswith("b"):
+                own = tf.einsum(f"{own_axes}->b{own_axes.replace('b', '')}", own) if own_axes[0] != "b" else own
+                split = f"bZ{own_axes.replace('b', '')},{shared_axes}->bZ{result[1:]}"
+                return sharing.grid.as_rows(
+                    tf.einsum(split, sharing.grid.by_sequence(own), sharing.originals[shared.ref()])
+                )
         return tf.einsum(equation, rows.tensor, other.tensor)
 
     def class_indices(self, x: Value) -> tf.Tensor:

@@ -90,6 +90,11 @@ def own_axis(x: Data, axis: Axes) -> Dim:
     return find_axis(x, axis)
 
 
+def means_loop_time(x: Data, axis: Axes) -> bool:
+    """Inside a loop, "T" is the loop's own time wherever the source has no other."""
+    return isinstance(axis, str) and axis.lower() in ("t", "time") and x.time_dim is None and not dynamic_dims(x)
+
+
 def per_axis(value: _T | tuple[_T, ...], count: int, option: str) -> tuple[_T, ...]:
     """One value for each of `count` axes, from one for all or one for each."""
     if not isinstance(value, tuple):
@@ -115,9 +120,13 @@ def with_batch_at(x: Data, axis: int | None) -> Data:
     return x.with_dims([*dims[:axis], batch_dim, *dims[axis:]])
 
 
+def with_batch(x: Data) -> Data:
+    return x if batch_dim in x.dims else x.with_dims([batch_dim, *x.dims])
+
+
 def with_batch_if_dynamic(x: Data) -> Data:
     """Lengths belong to sequences, so a template with a dynamic dim always has the batch too."""
-    return x.with_dims([batch_dim, *x.dims]) if dynamic_dims(x) and batch_dim not in x.dims else x
+    return with_batch(x) if dynamic_dims(x) else x
 
 
 def need_subset(part: Data, whole: Data, option: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Any, Literal, TypeVar
 from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, swapped
 from tflayers.lazy import tf
 from tflayers.tensor import Dim, batch_dim
-from tflayers.tensor.dim import evaluate, plain
+from tflayers.tensor.dim import evaluate, leaves, plain
 
 _T = TypeVar("_T")
 
@@ -46,6 +47,13 @@ class Geometry:
         self._gaps = gaps
         self._lengths: ChainMap[Dim, Any] = ChainMap()
         self._cache: ChainMap[Hashable, Any] = ChainMap()
+        self._outer: tuple[Geometry, tf.Tensor] | None = None
+
+    def for_rows(self, owner: tf.Tensor) -> Geometry:
+        """For a batch whose row i belongs to the sequence `owner[i]`, and has its lengths."""
+        rows = Geometry(tf.size(owner), self._gaps, self.packing)
+        rows._outer = self, owner
+        return rows
 
     @contextmanager
     def branch(self) -> Iterator[None]:
@@ -71,6 +79,9 @@ class Geometry:
 
     def length(self, dim: Dim) -> Any:
         """An int for a static dim, else one length for each sequence."""
+        for leaf in leaves(dim) if self._outer and plain(dim) not in self._lengths else []:
+            if self._outer and leaf not in self._lengths:
+                self._lengths[leaf] = tf.gather(self._outer[0].lengths(leaf), self._outer[1])
         return evaluate(plain(dim), self._lengths, _maximum)
 
     def lengths(self, dim: Dim) -> tf.Tensor:
@@ -81,7 +92,14 @@ class Geometry:
         """The size of a padded axis."""
         if not dim.is_dynamic():
             return self.batch_size if dim == batch_dim else dim.dimension
-        return self.once(("width", plain(dim)), lambda: tf.maximum(tf.reduce_max(self.lengths(dim)), 0))
+        # Rows are as wide as their sequences, even if the longest of those has no row.
+        geo = self._outer[0] if self._outer and all(map(self._outer[0].has_lengths, leaves(dim))) else self
+
+        def make() -> tf.Tensor:
+            with contextlib.nullcontext() if geo is self else geo.branch():
+                return tf.maximum(tf.reduce_max(geo.lengths(dim)), 0)
+
+        return self.once(("width", plain(dim)), make)
 
     def shape(self, dims: Sequence[Dim], packed: bool) -> list[int | tf.Tensor]:
         if not packed:
