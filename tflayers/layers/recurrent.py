@@ -53,7 +53,7 @@ class _RecurrentOptions(Builtin):
     unit: UnitName = option("The kind of cell, in any case. Its parameters are under `rec/`.")
     unit_opts: Mapping[str, Any] | None = option("The unit's own options.", default=None)
     direction: Literal[1, -1] | None = option("With -1, each sequence is read from its own end.", default=1)
-    initial_state: Start | Mapping[Literal["c", "h"], Start] | tuple[Start, ...] | None = option(
+    initial_state: Start | Mapping[Literal["c", "h"], Start] | tuple[Start, ...] | None = option(  # type: ignore[assignment]
         'A number or a layer for each part of the state: `{"c": …, "h": …}`, or a list in that order. '
         "One number serves all parts. By default zeros.",
         default=None,
@@ -76,8 +76,8 @@ class Recurrent(_RecurrentOptions):
     layout = "own"
     units: ClassVar[Mapping[str, type[Unit]]] = UNITS
 
-    @property
-    def initial_state(self) -> Any:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def initial_state(self) -> Any:
         """The option has the name of the method of `Layer`, which this keeps callable. `_starts` reads the option."""
         return self.first_state
 
@@ -161,6 +161,8 @@ class Recurrent(_RecurrentOptions):
         if not self.input_projection:
             if not isinstance(unit, NativeLstm):
                 raise Error(f"option 'input_projection' cannot be False for {self.unit!r}. Use the unit nativelstm2.")
+            if self.bias_init is not None:
+                raise Error("option 'bias_init': without 'input_projection' there is no bias. Remove it.")
             if x.sparse or x.dim != 4 * size:
                 raise Error(
                     f"without 'input_projection' the source must hold the 4 * {size} values of the gates, but "
