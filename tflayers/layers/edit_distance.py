@@ -1,0 +1,151 @@
+"""The edit distance to a target: as a table, as the cost of each next label, and as an error measure."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import need_int
+from tflayers.layers.core.geometry import nonempty
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin, LayerRef, State
+from tflayers.layers.core.value import Value, sizes, swapped, without
+from tflayers.layers.kernels.ctc import as_sparse
+from tflayers.layers.losses import Loss, Prediction, Score
+from tflayers.layers.positions import is_one_step
+from tflayers.lazy import tf
+from tflayers.options import Mismatch, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.data import INT_TYPES
+from tflayers.tensor.dim import plain
+
+_FAR = 2**30  # beyond every distance, with room to add to it
+
+
+class TargetRef(LayerRef):
+    """Written as the common option `target` is: a data key, or "layer:" and a layer's name."""
+
+    expected = 'a data key, or "layer:" and a name'
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        if not isinstance(value, str):
+            raise Mismatch
+        return cls(value.removeprefix("layer:") if value.startswith("layer:") else f"data:{value}")
+
+
+def _label_axis(x: Data, role: str, fix: str) -> Dim:
+    if x.dtype not in INT_TYPES or len(x.dims) != 2 or batch_dim not in x.dims:
+        raise Error(f"the {role} {x.name!r} {x} must be a sequence of class indices. {fix}")
+    return without(x.dims, batch_dim)[0]
+
+
+def _labels(ctx: BuildContext, x: Value) -> tuple[tf.Tensor, tf.Tensor]:
+    """[batch, time] indices, and which of them are real."""
+    x = ctx.geo.padded(x).starting_with(batch_dim)
+    return tf.cast(x.tensor, tf.int32), tf.sequence_mask(ctx.lengths(x.dims[1]), tf.shape(x.tensor)[1])
+
+
+class _AgainstTarget(Builtin):
+    unsupported = ("blank_idx", "axis", "debug")
+
+    target: TargetRef = option('The whole target sequence. In a loop, "layer:base:data:classes" or the like.')
+
+    def _prefixes(self, target: Data) -> Dim:
+        """The axis of the target's prefixes, from the empty one on."""
+        fix = 'In a loop, name the whole sequence: "layer:base:data:<key>".'
+        return _label_axis(target, "target", fix) + 1
+
+
+class EditDistanceTableLayer(_AgainstTarget, name="edit_distance_table"):
+    """For each label of the source, the edit distance from the source so far to each prefix of the target."""
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        prefixes = self._prefixes(ctx.input(self.target))
+        if is_one_step(ctx, x) and not x.shape:
+            need_int(x, "from")
+            ctx.keeps_state(hoistable=False)
+            return Data(x.name, [batch_dim, prefixes], "int32", feature_dim=None)
+        time = _label_axis(x, "source", "Read a choice layer or sparse data.")
+        return Data(x.name, [batch_dim, time, ctx.distinct(prefixes, [time])], "int32", feature_dim=None)
+
+    def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
+        source, target = _labels(ctx, x)[0], _labels(ctx, ctx.input(self.target))[0]
+        steps = nonempty(tf.transpose(source), 0)
+        rows = tf.scan(lambda row, label: _next_row(row, label, target), steps, _first_row(target))
+        return tf.transpose(rows[: tf.shape(source)[1]], [1, 0, 2])
+
+    def initial_state(self, ctx: BuildContext, x: Data) -> State:
+        return {"row": _first_row(_labels(ctx, ctx.input(self.target))[0])}
+
+    def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[tf.Tensor, State]:
+        label = tf.cast(ctx.geo.batched(x).tensor, tf.int32)
+        row = _next_row(state["row"], label, _labels(ctx, ctx.input(self.target))[0])
+        return row, {"row": row}
+
+
+def _first_row(target: tf.Tensor) -> tf.Tensor:
+    batch, width = sizes(target)
+    return tf.tile(tf.range(width + 1)[None, :], [batch, 1])
+
+
+def _next_row(row: tf.Tensor, label: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+    """An entry depends on none to its right, so the target's padding does no harm."""
+    replaced = row[:, :-1] + tf.cast(tf.not_equal(target, label[:, None]), tf.int32)
+    direct = tf.minimum(row + 1, tf.pad(replaced, [[0, 0], [1, 0]], constant_values=_FAR))
+    # Any number of the target's labels may then be skipped. TensorFlow has no running minimum, so all pairs are tried.
+    prefix = tf.range(tf.shape(row)[1])
+    skipped = prefix[:, None] - prefix[None, :]
+    return tf.ensure_shape(tf.reduce_min(direct[:, None, :] + tf.where(skipped < 0, _FAR, skipped), 2), row.shape)
+
+
+class OptimalCompletionsLayer(_AgainstTarget, name="optimal_completions"):
+    """For each class, the least edit distance to the target that can still be reached if that class comes next.
+
+    The source is an `edit_distance_table`; in a loop, usually its `prev:`.
+    """
+
+    def _axis(self, x: Data, target: Data) -> Dim:
+        prefixes = plain(self._prefixes(target))
+        found = [dim for dim in x.dims if plain(dim) == prefixes]
+        if x.dtype != "int32" or not found:
+            raise Error(f"the source {x.name!r} {x} must be an edit_distance_table with the same 'target'")
+        return found[-1]
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        target = ctx.input(self.target)
+        rest = without(x.dims, batch_dim, self._axis(x, target))
+        if target.sparse_dim is None or target.dim is None:
+            raise Error(f"the number of classes of {target.name!r} is unknown. Give it with set_sparse_dim.")
+        return Data(x.name, [batch_dim, *rest, ctx.distinct(target.sparse_dim, rest)], "int32")
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        target = ctx.input(self.target).starting_with(batch_dim)
+        prefixes, classes = self._axis(x.data, target.data), ctx.out.dims[-1]
+        x = ctx.geo.leading(ctx.geo.masked(x), prefixes)
+        # No row of a table lies below this. It turns the zeros of `prev:` at the first step into the first row.
+        least = x.like(tf.range(ctx.geo.width(prefixes)), [prefixes]).spread_over(x.dims) - x.tensor[:, :1]
+        rows = tf.where(ctx.geo.real(x), tf.maximum(x.tensor, least), _FAR)
+        # A class costs nothing more after a prefix that the target continues with it, and otherwise 1.
+        count, batch = ctx.geo.width(classes), ctx.geo.batch_size
+        cell = tf.where(_labels(ctx, target)[1], ctx.class_indices(target) + tf.range(batch)[:, None] * count, -1)
+        dims = swapped(x.dims, prefixes, classes)
+        matching = ctx.geo.reshaped(tf.math.unsorted_segment_min(rows[:, :-1], cell, batch * count), dims, False)
+        return ctx.value(tf.minimum(matching, tf.reduce_min(rows, 1, keepdims=True) + 1), dims)
+
+
+class EditDistance(Loss, name="edit_distance"):
+    """The label error rate of a sequence of class indices, such as a search result. The loss itself is always 0."""
+
+    unsupported = ("debug_print", "label_map", "ctc_decode", "output_in_log_space")
+
+    def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
+        _label_axis(output, "output", "Put the loss on a decide layer, or use the loss 'ctc' for its own error.")
+        _label_axis(target, "target", "Declare it sparse.")
+        return []
+
+    def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
+        found, wanted = (as_sparse(*_labels(ctx, x)) for x in (prediction.value, target))
+        errors = tf.reduce_sum(tf.edit_distance(found, wanted, normalize=False))
+        return Score(tf.constant(0.0), tf.cast(tf.size(wanted.values), tf.float32), errors)
