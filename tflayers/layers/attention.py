@@ -17,7 +17,7 @@ from tflayers.lazy import tf
 from tflayers.options import PositiveInt, Rate, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
-from tflayers.tensor.dim import alias, constant_dim, plain
+from tflayers.tensor.dim import alias, constant_dim, leaves, plain
 from tflayers.tensor.matching import clash, match_dims
 
 # Not -inf: a row with no key to attend to then stays finite, and so do its gradients.
@@ -91,7 +91,8 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
             visible = position[None, :] <= position[:, None]
         else:
             visible = position < ctx.lengths(time)[:, None, None, None]
-        y = self._attend(ctx, *self._heads(ctx, qkv.tensor, width), position, visible)
+        queries, keys, values = self._heads(ctx, qkv.tensor, width)
+        y = self._attend(ctx, queries, keys, values, position, visible)
         dims = (batch_dim, time, feature_of(ctx.out)[0])
         return ctx.value(ctx.geo.reshaped(tf.transpose(y, [0, 2, 1, 3]), dims, False), dims)
 
@@ -147,6 +148,12 @@ def _relative_energy(queries: tf.Tensor, table: tf.Tensor, position: tf.Tensor, 
     return tf.gather(tf.reshape(by_distance, [batch, heads, count * rows]), index, axis=2)
 
 
+def _same_lengths(dim: Dim, time: Dim) -> bool:
+    """Also for the primed copy of `time` that a product of a sequence with itself has."""
+    is_copy = dim.is_dynamic() and dim.name.rstrip("'") == time.name and leaves(dim) == leaves(time)
+    return is_copy or plain(dim) == plain(time)
+
+
 @dataclass(frozen=True)
 class _Pairing:
     base: dict[Dim, Dim]  # what each dim of the base is called in the product
@@ -170,7 +177,7 @@ class GenericAttentionLayer(Builtin, name="generic_attention"):
         with located("option 'base'"):
             time = find_axis(base, "T")
         # Of two axes with those lengths, the last is the one that softmax_over_spatial normalised.
-        summed = next((dim for dim in reversed(weights.dims) if plain(dim) == plain(time)), None)
+        summed = next((dim for dim in reversed(weights.dims) if _same_lengths(dim, time)), None)
         if summed is None:
             with located("option 'weights'"):
                 raise clash(weights, base, find_axis(weights, "T"), time)
