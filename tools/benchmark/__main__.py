@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tools.benchmark.check_time import LAYERS, check_seconds
-from tools.benchmark.workload import KINDS
+from tools.benchmark.workload import KINDS, WORKLOADS
 
 # TensorFlow turns oneDNN on by itself on some processors only, so Keras runs both ways.
 PEERS = {
@@ -26,11 +26,13 @@ PEERS = {
 
 
 class Worker:
-    def __init__(self, stack: contextlib.ExitStack, python: str, system: str, environment: dict[str, str]) -> None:
+    def __init__(
+        self, stack: contextlib.ExitStack, python: str, system: str, workload: str, environment: dict[str, str]
+    ) -> None:
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self._process = stack.enter_context(
             subprocess.Popen(
-                [python, "-m", "tools.benchmark.worker", system],
+                [python, "-m", "tools.benchmark.worker", system, workload],
                 cwd=Path(__file__).resolve().parents[2],
                 env=os.environ | environment,
                 stdin=subprocess.PIPE,
@@ -55,14 +57,15 @@ class Worker:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.benchmark", description=__doc__)
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has Keras and PyTorch")
+    parser.add_argument("--workload", choices=WORKLOADS, default="conv")
     parser.add_argument("--rounds", type=int, default=8)
     args = parser.parse_args()
     with contextlib.ExitStack() as stack:
-        workers = {"tflayers": Worker(stack, sys.executable, "tflayers", {})}
+        workers = {"tflayers": Worker(stack, sys.executable, "tflayers", args.workload, {})}
         ours = workers["tflayers"].facts
         for name, (system, environment) in PEERS.items():
             try:
-                workers[name] = Worker(stack, args.peer_python, system, environment)
+                workers[name] = Worker(stack, args.peer_python, system, args.workload, environment)
             except ChildProcessError as error:
                 print(f"{name} is left out: {error}")
                 continue
@@ -76,7 +79,7 @@ def main() -> None:
             for name, kind in seconds:
                 seconds[name, kind] += workers[name].time(kind)
 
-    print(f"conv: {ours['parameters']:,} parameters and the loss {ours['loss']:.2f} in every system")
+    print(f"{args.workload}: {ours['parameters']:,} parameters and the loss {ours['loss']:.2f} in every system")
     print(f"{'ms a step: median (quartiles)':32}" + "".join(f"{kind:>20}" for kind in KINDS))
     for name in workers:
         quartiles = [statistics.quantiles([1000 * one for one in seconds[name, kind]]) for kind in KINDS]

@@ -1,4 +1,4 @@
-"""The workload in Keras 3 on TensorFlow: masked before each conv, and one tf.function for the whole step."""
+"""The workloads in Keras 3 on TensorFlow: masked where frames mix, and one tf.function for the whole step."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from tools.benchmark.workload import CLASSES, FEATURES, LEARNING_RATE, Batch, System, Weights
+from tools.benchmark.workload import CLASSES, FEATURES, LEARNING_RATE, LSTM_LAYERS, LSTM_SIZE, Batch, System, Weights
 
 
 def build(weights: Weights) -> System:
@@ -40,6 +40,36 @@ def build(weights: Weights) -> System:
 
     def prepare(batch: Batch) -> Callable[[], float]:
         tensors = [tf.constant(array) for array in (batch.features, batch.labels, batch.lengths)]
+        return lambda: float(traced(*tensors))
+
+    return System(model.count_params(), prepare)
+
+
+def build_blstm(weights: Weights) -> System:
+    features, mask = keras.Input((None, FEATURES)), keras.Input((None,), dtype="bool")
+    hidden = features
+    for n in range(LSTM_LAYERS):
+        both = keras.layers.Bidirectional(keras.layers.LSTM(LSTM_SIZE, return_sequences=True))
+        hidden = both(hidden, mask=mask)
+        both.set_weights([*weights[f"fw{n}"], *weights[f"bw{n}"]])
+    model = keras.Model([features, mask], keras.layers.Dense(CLASSES, name="output")(hidden))
+    model.get_layer("output").set_weights(weights["output"])
+    optimizer = keras.optimizers.Adam(LEARNING_RATE)
+
+    def step(padded: tf.Tensor, lengths: tf.Tensor, labels: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+        real = tf.where(tf.sequence_mask(counts))  # sparse labels select the fused kernel
+        sparse = tf.SparseTensor(real, tf.gather_nd(labels, real), tf.shape(labels, tf.int64))
+        with tf.GradientTape() as tape:
+            logits = model([padded, tf.sequence_mask(lengths)], training=True)
+            loss = tf.reduce_sum(tf.nn.ctc_loss(sparse, logits, None, lengths, logits_time_major=False, blank_index=-1))
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        return loss
+
+    ints = [tf.TensorSpec([None] * rank, tf.int32) for rank in (1, 2, 1)]
+    traced = tf.function(step, input_signature=[tf.TensorSpec([None, None, FEATURES]), *ints])
+
+    def prepare(batch: Batch) -> Callable[[], float]:
+        tensors = [tf.constant(array) for array in (batch.features, batch.lengths, *batch.ctc_targets())]
         return lambda: float(traced(*tensors))
 
     return System(model.count_params(), prepare)

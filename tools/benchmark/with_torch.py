@@ -1,4 +1,4 @@
-"""The workload in eager PyTorch: channels last, masked before each conv, fused Adam."""
+"""The workloads in eager PyTorch: channels last, masked before each conv, fused Adam."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from tools.benchmark.workload import LEARNING_RATE, Batch, System, Weights
+from tools.benchmark.workload import CLASSES, LEARNING_RATE, LSTM_LAYERS, LSTM_SIZE, Batch, System, Weights
 
 
 def build(weights: Weights) -> System:
@@ -42,3 +42,44 @@ def build(weights: Weights) -> System:
         return lambda: step(*arguments)
 
     return System(sum(tensor.numel() for tensor in tensors), prepare)
+
+
+def build_blstm(weights: Weights) -> System:
+    """Reverses each sequence and calls the fused kernel once a direction, which beats `pack_padded_sequence`."""
+    torch.set_flush_denormal(True)
+    output = [torch.tensor(array.T.copy(), requires_grad=True) for array in weights["output"]]
+    lstms = {name: _lstm(*map(torch.tensor, arrays)) for name, arrays in weights.items() if name != "output"}
+    tensors = [*output, *(tensor for lstm in lstms.values() for tensor in lstm.parameters() if tensor.requires_grad)]
+    optimizer = torch.optim.Adam(tensors, LEARNING_RATE, fused=True)
+
+    def step(features: torch.Tensor, lengths: torch.Tensor, labels: torch.Tensor, counts: torch.Tensor) -> float:
+        time, size = torch.arange(features.shape[1])[:, None], len(lengths)
+        mirror = (torch.where(time < lengths, lengths - 1 - time, time) * size + torch.arange(size)).flatten()
+
+        def flipped(x: torch.Tensor) -> torch.Tensor:
+            return x.flatten(0, 1).index_select(0, mirror).view(x.shape)
+
+        hidden = features.transpose(0, 1).contiguous()
+        for n in range(LSTM_LAYERS):
+            hidden = torch.cat([lstms[f"fw{n}"](hidden)[0], flipped(lstms[f"bw{n}"](flipped(hidden))[0])], -1)
+        scores = functional.linear(hidden, *output).log_softmax(-1)
+        loss = functional.ctc_loss(scores, labels, lengths, counts, blank=CLASSES - 1, reduction="sum")
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return float(loss.detach())
+
+    def prepare(batch: Batch) -> Callable[[], float]:
+        ints = [torch.tensor(array).long() for array in (batch.lengths, *batch.ctc_targets())]
+        features = torch.tensor(batch.features)
+        return lambda: step(features, *ints)
+
+    return System(sum(tensor.numel() for tensor in tensors), prepare)
+
+
+def _lstm(for_input: torch.Tensor, for_state: torch.Tensor, bias: torch.Tensor) -> torch.nn.LSTM:
+    lstm = torch.nn.LSTM(len(for_input), LSTM_SIZE)
+    values = for_input.T, for_state.T, bias, torch.zeros_like(bias)
+    lstm.load_state_dict(dict(zip(("weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"), values, strict=True)))
+    lstm.bias_hh_l0.requires_grad_(False)  # the others have one bias
+    return lstm

@@ -7,13 +7,14 @@ import json
 import sys
 import time
 
-from tools.benchmark.workload import KINDS, System, make_batch, make_weights
+from tools.benchmark.workload import KINDS, System, make_batch, make_blstm_weights, make_weights
 
 _STEPS_A_ROUND = 5
 
 
-def serve(name: str) -> None:
-    system: System = importlib.import_module(f"tools.benchmark.with_{name}").build(make_weights())
+def serve(name: str, workload: str) -> None:
+    module = importlib.import_module(f"tools.benchmark.with_{name}")
+    system: System = module.build_blstm(make_blstm_weights()) if workload == "blstm" else module.build(make_weights())
     steps = {kind: system.prepare(make_batch(kind)) for kind in KINDS}
     print(json.dumps({"parameters": system.parameters, "loss": steps["ragged"]()}), flush=True)
     for line in sys.stdin:
@@ -27,4 +28,4 @@ def serve(name: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""The `conv` workload's batches and weights, the same for every system. NumPy only: peers import this too."""
+"""The workloads' batches and weights, the same for every system. NumPy only: peers import this too."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 FEATURES, CLASSES, SEQUENCES = 40, 30, 16
 LEARNING_RATE = 1e-4
 KINDS = ("ragged", "equal")
+WORKLOADS = ("conv", "blstm")
+LSTM_LAYERS, LSTM_SIZE = 3, 256
 
 # Filters as (window..., in, out). Each layer has a bias too.
 SHAPES = {
@@ -23,7 +25,7 @@ SHAPES = {
     "output": (256, CLASSES),
 }
 
-Weights = dict[str, tuple[NDArray[Any], NDArray[Any]]]
+Weights = dict[str, tuple[NDArray[Any], ...]]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Batch:
     features: NDArray[Any]
     labels: NDArray[Any]
     lengths: NDArray[Any]
+
+    def ctc_targets(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """One label for every 12 frames, and their counts. The last class is the blank."""
+        counts = self.lengths // 12
+        return self.labels[:, : counts.max()] % (CLASSES - 1), counts
 
 
 @dataclass(frozen=True)
@@ -60,3 +67,18 @@ def make_weights() -> Weights:
         )
         for name, shape in SHAPES.items()
     }
+
+
+def make_blstm_weights() -> Weights:
+    """For an LSTM the input's weights, the state's, and the bias, with the gates as Keras and PyTorch order them."""
+    rng = np.random.default_rng(1)
+
+    def layer(outputs: int, *inputs: int) -> tuple[NDArray[Any], ...]:
+        matrices = [rng.normal(0, size**-0.5, (size, outputs)) for size in inputs]
+        return tuple(array.astype(np.float32) for array in (*matrices, rng.normal(0, 0.1, outputs)))
+
+    return {
+        f"{way}{n}": layer(4 * LSTM_SIZE, 2 * LSTM_SIZE if n else FEATURES, LSTM_SIZE)
+        for n in range(LSTM_LAYERS)
+        for way in ("fw", "bw")
+    } | {"output": layer(CLASSES, 2 * LSTM_SIZE)}
