@@ -108,10 +108,20 @@ def test_first_values():
         name.replace("/rec", ""): np.unique(one.spec.init.draw(name, one.spec.shape, "float32", 1)).item()
         for name, one in plan.parameters.items()
     } == {
-        **{"a/W": 2, "a/W_re": 3, "a/b": 4, "c/lstm_cell/kernel": 2, "c/lstm_cell/bias": 0},
-        **{"b/gru_cell/gates/kernel": 3, "b/gru_cell/gates/bias": 1},
-        **{"b/gru_cell/candidate/kernel": 3, "b/gru_cell/candidate/bias": 0},
-        **{"d/W_ff": 2, "d/W_re": 3, "d/gamma_input_below": 1, "d/beta_input_below": 0, "d/gamma_state_below": 1},
+        "a/W": 2,
+        "a/W_re": 3,
+        "a/b": 4,
+        "c/lstm_cell/kernel": 2,
+        "c/lstm_cell/bias": 0,
+        "b/gru_cell/gates/kernel": 3,
+        "b/gru_cell/gates/bias": 1,
+        "b/gru_cell/candidate/kernel": 3,
+        "b/gru_cell/candidate/bias": 0,
+        "d/W_ff": 2,
+        "d/W_re": 3,
+        "d/gamma_input_below": 1,
+        "d/beta_input_below": 0,
+        "d/gamma_state_below": 1,
     }
 
 
