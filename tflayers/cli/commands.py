@@ -10,8 +10,10 @@ import numpy as np
 
 from tflayers.cli.table import plan_table
 from tflayers.config.loading import Config
-from tflayers.errors import Error
+from tflayers.errors import Error, listing
 from tflayers.export.verified import export_frozen
+from tflayers.options import PositiveInt, convert_option
+from tflayers.runtime.hypotheses import Search
 from tflayers.training import loop
 from tflayers.training.checkpoints import load_network
 from tflayers.training.display import Display
@@ -19,6 +21,7 @@ from tflayers.training.forward import forward_to_hdf
 from tflayers.training.history import History, as_json
 from tflayers.training.reading import Reader
 from tflayers.training.scoring import score_dataset, scoring_reader, spell_scores
+from tflayers.training.searching import search_to_file
 
 _COMPARED_SEQUENCES = 8
 
@@ -49,19 +52,39 @@ def forward(config: Config, args: Namespace) -> None:
     print(f"Wrote {args.layer!r} of epoch {epoch} for {count:,} sequences to {args.output}.")
 
 
+def search(config: Config, args: Namespace) -> None:
+    """Write each sequence's best hypotheses, and print the error rates."""
+    how = Search(config.search_plan, args.layer or config.settings.search_output_layer, args.beam)
+    history, nbest = History(config.model), convert_option("--nbest", args.nbest, PositiveInt)
+    epoch = history.choose(args.epoch)
+    errors = search_to_file(config, history.checkpoint(epoch), args.dataset, how, args.output, nbest, Display())
+    print(f"Wrote the hypotheses of epoch {epoch} to {args.output}.")
+    for unit, counts in errors.items():
+        print(
+            f"{unit} error rate {counts.rate:.2%}: {counts.substitutions:,} substitutions, {counts.deletions:,} "
+            f"deletions and {counts.insertions:,} insertions in {counts.length:,} {unit}s"
+        )
+
+
 def export(config: Config, args: Namespace) -> None:
     """Write a frozen graph, once it has been loaded again and compared with the trained network."""
-    history, layers = History(config.model), list(dict.fromkeys(args.layer or ["output"]))
-    ports = [config.plan.port(name) for name in layers]
+    plan, default = (
+        (config.search_plan, config.settings.search_output_layer) if args.search else (config.plan, "output")
+    )
+    history, layers = History(config.model), list(dict.fromkeys(args.layer or [default]))
+    ports = [plan.port(name) for name in layers]
+    if args.search and not any(plan.nodes[index].loop for index in plan.needed(ports)):
+        raise Error(f"--search is for a network with a choice, but {listing(layers)} needs no loop. Leave it out.")
     epoch, samples = history.choose(args.epoch), None
     if "dev" in config.datasets:
         try:
-            reader = Reader(config, "dev", ports)
+            reader = Reader(config, "dev", ports, search=args.search)
             spread = np.linspace(0, len(reader.dataset) - 1, _COMPARED_SEQUENCES).astype(np.int64)
             samples = reader.batch(np.unique(spread))
         except Error as error:  # an export must not need the data
             Display().warn(f"comparing on random sequences, because of {error}")
-    difference = export_frozen(load_network(config, history.checkpoint(epoch)), layers, args.output, samples)
+    net = load_network(config, history.checkpoint(epoch))
+    difference = export_frozen(net, layers, args.output, samples, search=args.search)
     print(
         f"Exported epoch {epoch} to {args.output}. Loaded again, it equals the trained network on "
         f"{'dev' if samples else 'random'} sequences (largest difference {difference:.1e})."

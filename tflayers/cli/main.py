@@ -49,13 +49,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         add("forward", commands.forward),
         add("export", commands.export),
     )
-    for sub in (evaluate, forward):
+    search = add("search", commands.search)
+    for sub in (evaluate, forward, search):
         sub.add_argument("--dataset", default="dev", metavar="NAME", help="a dataset of the config (default: dev)")
-    for sub in (forward, export):
+    for sub in (forward, export, search):
         sub.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     forward.add_argument("--layer", default="output", metavar="NAME", help="default: output")
     export.add_argument("--layer", action="append", metavar="NAME", help="may be repeated (default: output)")
+    search.add_argument("--layer", metavar="NAME", help="default: the setting search_output_layer")
+    search.add_argument("--nbest", type=int, default=1, metavar="N", help="hypotheses to write for each sequence")
+    search.add_argument("--beam", type=int, metavar="N", help="the beam of CTC search (default: 8)")
+    export.add_argument("--search", action="store_true", help="freeze the whole beam search")
     export.add_argument("--format", choices=["frozen"], default="frozen")
     return _run(parser, argv)
 

@@ -50,6 +50,11 @@ class Entry:
         return self.class_name == "rec" and isinstance(self.get("unit"), Mapping)
 
     @property
+    def loop_path(self) -> str | None:
+        """The loop that holds it."""
+        return self.scope.loop.path if self.scope.loop else None
+
+    @property
     def family(self) -> Iterator[Entry]:
         """The entry and those around it."""
         entry: Entry | None = self

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tflayers.compiler.entries import Ref
+from tflayers.compiler.entries import Entry, Ref
+from tflayers.compiler.objectives import add_objective
 from tflayers.compiler.parsing import ParsedEntry
-from tflayers.compiler.plan import Loop
-from tflayers.compiler.templates import Inferred, TemplatePass
+from tflayers.compiler.plan import Loop, Node, Port
+from tflayers.compiler.templates import INITIAL_PART, Inferred, TemplatePass
 from tflayers.errors import Error, listing, located
-from tflayers.layers.core.checks import with_batch
-from tflayers.layers.loop import LoopLayer
+from tflayers.layers.core.checks import need_fits_dtype, need_same_dtype, need_subset, with_batch
+from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.loop import LoopLayer, Previous
 from tflayers.layers.out_type import OutType
 from tflayers.layers.search import ChoiceLayer
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.axes import find_axis
+from tflayers.tensor.data import renamed
 from tflayers.tensor.dim import owned_dim
 from tflayers.tensor.matching import match_dims
 
@@ -31,12 +34,12 @@ def add_loop(templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEn
     results = _settled(templates, unit, previous)
     for ref in previous:
         with located(_place(unit, ref)):
-            templates.close_cycle(ref)
+            _close_cycle(templates, ref)
     with located(loop.entry.place):
         _finish(templates, loop, unit)
     for parsed in unit:
         with located(parsed.entry.place):
-            templates.add_objective(parsed, results[parsed.entry.path])
+            add_objective(templates, parsed, results[parsed.entry.path])
     return results
 
 
@@ -67,7 +70,7 @@ def _settled(templates: TemplatePass, unit: Sequence[ParsedEntry], previous: Seq
     for _ in range(_MAX_SWEEPS):
         mark = templates.mark()
         for ref, template in assumed.items():
-            templates.add_previous(ref, template)
+            _add_previous(templates, ref, template)
         results, mistakes = _sweep(templates, unit)
         known = [ref for ref in previous if Ref(ref.path, ref.part) in templates.ports]
         found = {ref: with_batch(templates.data(templates.port(Ref(ref.path, ref.part)))) for ref in known}
@@ -101,7 +104,7 @@ def _sweep(templates: TemplatePass, unit: Sequence[ParsedEntry]) -> tuple[dict[s
             except Error as error:
                 mistakes += [error] if complete else []
         if (guess := _guess(templates, parsed)) is not None:
-            templates.add_guess(parsed.entry, guess)
+            _add_guess(templates, parsed.entry, guess)
     return results, mistakes
 
 
@@ -144,11 +147,50 @@ def _finish(templates: TemplatePass, parsed: ParsedEntry, unit: Sequence[ParsedE
         if isinstance(node.layer, ChoiceLayer) and node.layer.prunes and node.loop == path
     ]
     if len(pruning) > 1:
-        raise Error(
-            f"search with several choices in one loop is not supported: {listing(templates.nodes[i].path for i in pruning)}"
-        )
+        raise Error(f"search allows one choice in a loop, not {listing(templates.nodes[i].path for i in pruning)}")
     limits = {name: templates.port(ref) for name, ref in parsed.limits.items()}
     for port in limits.values():
         with located("option 'max_seq_len'"):
             find_axis(templates.data(port), "T")
     templates.loops[path] = replace(loop, end=end, choice=next(iter(pruning), None), limits=limits)
+
+
+def _add_guess(templates: TemplatePass, entry: Entry, template: Data) -> None:
+    templates.nodes.append(
+        Node(
+            entry.path,
+            entry.place,
+            None,
+            renamed(template, entry.path),
+            loop=entry.loop_path,
+        )
+    )
+    templates.ports[Ref(entry.path)] = Port(len(templates.nodes) - 1)
+
+
+def _add_previous(templates: TemplatePass, ref: Ref, template: Data) -> None:
+    name = f"prev:{template.name}"
+    templates.nodes.append(Node(name, repr(name), Previous(), renamed(template, name), loop=ref.loop))
+    templates.ports[ref] = Port(len(templates.nodes) - 1)
+
+
+def _close_cycle(templates: TemplatePass, ref: Ref) -> None:
+    """Ties a `prev:` to its layer, and to that layer's first value."""
+    parsed, index = templates.added[ref.path], templates.ports[ref].node
+    if parsed.entry.get("initial_output") is None and parsed.entry.inner is not None:
+        parsed = templates.added[parsed.entry.inner.entries["output"].path]
+    given, node = parsed.entry.get("initial_output") if ref.part is None else None, templates.nodes[index]
+    first = given and (Ref(parsed.entry.path, INITIAL_PART) if given == "var" else parsed.initial)
+    if ref.part is not None and parsed.entry.get("initial_state") not in (None, 0, "zeros"):
+        raise Error("reading the state of its previous step is not supported together with 'initial_state'")
+    if first:
+        if templates.nodes[(port := templates.port(first)).node].loop is not None:
+            raise Error(f"option 'initial_output': {given!r} changes from step to step. Name a layer outside the loop.")
+        need_subset(templates.data(port), node.out, "initial_output")
+        need_same_dtype([node.out, templates.data(port)])
+        node = replace(node, layer=Previous(initial=LayerRef("initial")), refs={LayerRef("initial"): port})
+    else:
+        value = float(given == "ones") if isinstance(given, str) else given or 0
+        need_fits_dtype(value, node.out, "initial_output")
+        node = replace(node, layer=Previous(initial=value))
+    templates.nodes[index] = replace(node, feedback=templates.port(Ref(ref.path, ref.part)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse,
 from tflayers.compiler.entries import Entry, Ref, Table, stepped
 from tflayers.errors import Error, closest, listing, located, show, suggest
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
+from tflayers.layers.external import UNRUNNABLE_LOSSES, UnrunnableLoss
 from tflayers.layers.joining import CopyLayer
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
@@ -19,8 +21,9 @@ from tflayers.options import convert_option, from_mapping, refuse_unknown
 from tflayers.tensor.axes import Axes
 
 # Classes of the dialect that we know of, so that they get a refusal and not a guess at a misspelling.
-_UNSUPPORTED_CLASSES = frozenset("fast_bw forced_align accumulate_mean twod_lstm kenlm hdf_dump".split())
-_UNSUPPORTED_LOSSES = frozenset("search_score via_layer expected_loss sprint bleu fast_bw".split())
+_UNSUPPORTED_CLASSES = frozenset("forced_align accumulate_mean twod_lstm kenlm hdf_dump".split())
+
+_EXTRA = re.compile(r"^extra(\.\w+)*:")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class ParsedEntry:
     size_target: Ref | None
     owners: Mapping[str | None, Entry | None]  # parameter name, or None for all -> the layer that it is shared with
 
+    unrunnable: str | None = None  # what it needs that cannot run
     frames: Ref | None = None  # for a loop: its source
     limits: Mapping[LayerRef, Ref] = field(default_factory=dict)  # for a loop: the layers in `max_seq_len`
     mask: Ref | None = None  # inside a masked_computation: its mask
@@ -76,9 +80,12 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
     input_options = InputOptions(**{name: spec.pop(name) for name in InputOptions.fields if name in spec})
     common = CommonOptions(**spec)
 
+    extra = [name for name in (entry.path.rpartition("/")[2],) if _EXTRA.match(name)]
+
     def resolve(option: str, name: str) -> Ref:
+        extra.extend([name] if _EXTRA.match(name) else [])
         with located(f"option {option!r}"):
-            return table.resolve(entry.scope, name)
+            return table.resolve(entry.scope, name if name in entry.scope.entries else _EXTRA.sub("", name))
 
     def resolve_target(option: str, name: str) -> Ref:
         if name.startswith("layer:"):
@@ -130,6 +137,7 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
         target,
         resolve_target("size_target", common.size_target) if common.size_target else None,
         {name: owner or None for name, owner in owners.items()},
+        unrunnable=repr(extra[0]) + ", a search during training," if extra else None,
         **_loop_refs(table, entry, layer),
     )
 
@@ -194,8 +202,8 @@ def _source_names(cls: type[Layer], given: object) -> tuple[tuple[str, ...], tup
 def _loss(entry: Entry, common: CommonOptions) -> Loss | None:
     if common.loss is None:
         return None
-    if common.loss in _UNSUPPORTED_LOSSES:
-        raise Error(f"the loss {common.loss!r} is not supported. Choose from {listing(LOSSES)}.")
+    if common.loss in UNRUNNABLE_LOSSES:
+        return UnrunnableLoss(reason=f"the loss {common.loss!r} is not supported. Choose from {listing(LOSSES)}.")
     if common.loss not in LOSSES:
         raise Error(f"option 'loss': unknown loss {show(common.loss)}. {suggest(common.loss, LOSSES)}")
     if entry.branch is not None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tflayers.compiler.graphs import reachable
 from tflayers.errors import Error, show, suggest
+from tflayers.layers.combine import CompareLayer
 from tflayers.layers.core.infer_context import ParamSpec
 from tflayers.layers.core.layer import Layer, LayerRef
 from tflayers.layers.loop import LoopLayer
@@ -116,6 +117,7 @@ class Plan:
     ports: Mapping[str, Port]
     classes: Mapping[str, str]
     inputs: Mapping[str, int]  # extern_data key -> node
+    targets: Mapping[str, str]  # layer -> the extern_data key that it is trained on
     loops: Mapping[str, Loop]
     objectives: tuple[Objective, ...]
     parameters: Mapping[str, Parameter]
@@ -144,6 +146,15 @@ class Plan:
                     f"no output or loss uses it. Give {name!r} the option 'is_output_layer': True."
                 )
         return self.ports[name]
+
+    def end_label(self, port: Port) -> int | None:
+        """The label that ends the hypotheses at `port`, where their loop's `end` compares with one."""
+        beam = self.nodes[port.node].beam
+        end = beam and self.loops[beam].end
+        layer = self.nodes[end.node].layer if end else None
+        if isinstance(layer, CompareLayer) and layer.kind == "equal" and layer.value is not None:
+            return int(layer.value)
+        return None
 
     def needed(self, ports: Iterable[Port]) -> list[int]:
         """The nodes that these ports depend on, in order."""

@@ -7,27 +7,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tflayers.compiler.common_options import CommonOptions
-from tflayers.compiler.entries import Entry, Ref, input_path
+from tflayers.compiler.entries import Ref, input_path
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Loop, Node, Objective, Port, template_of
 from tflayers.errors import Error, listing, located, show, suggest
-from tflayers.layers.activation import ActivationLayer, Dropout
+from tflayers.layers.activation import Dropout
 from tflayers.layers.combine import CombineLayer
 from tflayers.layers.constants import VariableLayer
-from tflayers.layers.core.checks import feature_of, need_fits_dtype, need_same_dtype, need_subset
+from tflayers.layers.core.checks import feature_of
 from tflayers.layers.core.infer_context import Declared, InferContext, ParamSpec, Wanted
 from tflayers.layers.core.layer import Layer, LayerRef, is_builtin
 from tflayers.layers.core.value import without
-from tflayers.layers.joining import CopyLayer, JoinFeatures
-from tflayers.layers.linear import Weighted
-from tflayers.layers.loop import LoopLayer, Previous, Stacked, StepIndex, StepOf, stacked_template, step_template
-from tflayers.layers.losses import Loss
+from tflayers.layers.external import Unrunnable
+from tflayers.layers.joining import JoinFeatures
+from tflayers.layers.loop import Stacked, StepIndex, StepOf, stacked_template, step_template
 from tflayers.layers.masked import KeptFrames
-from tflayers.layers.nesting import SubnetworkLayer
 from tflayers.layers.norm import BatchNormLayer
 from tflayers.layers.out_type import OutType
 from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
-from tflayers.layers.sampled_loss import SamplingLoss
 from tflayers.layers.search import Best, DecideLayer
 from tflayers.options import convert_option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -35,7 +32,7 @@ from tflayers.tensor.data import dynamic_dims, renamed, spell
 from tflayers.tensor.dim import leaves, plain
 from tflayers.users_code import run_users_code
 
-_INITIAL = ":initial"
+INITIAL_PART = ":initial"
 
 
 @dataclass
@@ -70,7 +67,7 @@ class TemplatePass:
         self.added[parsed.entry.path] = parsed
 
         def step(layer: Layer, *sources: Port, refs: Mapping[LayerRef, Port] | None = None) -> Port:
-            return self._step(parsed, result, layer, sources, refs or {}, Wanted())[0]
+            return self.step(parsed, result, layer, sources, refs or {}, Wanted())[0]
 
         sources = [self.port(ref) for ref in parsed.sources]
         if parsed.layer.takes == "joined":
@@ -86,13 +83,15 @@ class TemplatePass:
                 )
                 source = step(noise, source)
             if parsed.mask is not None and parsed.entry.scope.loop is None and parsed.entry.shown_as is not None:
-                source = step(KeptFrames(mask="mask"), source, refs={LayerRef("mask"): self.port(parsed.mask)})
+                source = step(
+                    KeptFrames(mask=LayerRef("mask")), source, refs={LayerRef("mask"): self.port(parsed.mask)}
+                )
             sources = [source]
         if isinstance(layer, DecideLayer) and self.nodes[sources[0].node].beam is not None:
             layer = Best(length_normalization=layer.length_normalization)
         refs = {name: self.port(ref) for name, ref in parsed.refs.items()}
         target = self.port(parsed.target) if parsed.target and self.has(parsed.target) else None
-        main, declared = self._step(parsed, result, layer, sources, refs, self._wanted(parsed, target))
+        main, declared = self.step(parsed, result, layer, sources, refs, self._wanted(parsed, target))
 
         port, out = main, self.data(main)
         renames = dict(declared.renames)
@@ -100,6 +99,8 @@ class TemplatePass:
             renames[declared.out_dim_for or feature_of(out)[0]] = common.out_dim
         for follower in parsed.layer.followers():
             port = step(follower, port)
+        if parsed.unrunnable:
+            port = step(Unrunnable(what=parsed.unrunnable), port)
         if renames:
             port = step(Relabel(pairs=renames), port)
         if parsed.size_target is not None and not parsed.entry.is_loop:
@@ -114,24 +115,10 @@ class TemplatePass:
         )
         if common.initial_output == "var" and parsed.entry.scope.loop is not None:
             start = VariableLayer(shape=without(out.dims, batch_dim, *dynamic_dims(out)), param_name="initial_output")
-            self.ports[Ref(parsed.entry.path, _INITIAL)] = step(start)
+            self.ports[Ref(parsed.entry.path, INITIAL_PART)] = step(start)
         self.ports[Ref(parsed.entry.path)] = port
         self.ports |= {Ref(parsed.entry.path, part): Port(main.node, part) for part in declared.sub_outputs}
-        if parsed.entry.scope.loop is None:
-            self.add_objective(parsed, result)
         return result
-
-    def add_objective(self, parsed: ParsedEntry, result: Inferred) -> None:
-        if parsed.loss is None:
-            return
-        output, target = self.port(Ref(parsed.entry.path)), parsed.target and self.port(parsed.target)
-        loop = parsed.entry.scope.loop
-        # Hypotheses have no loss, and outside search a `decide` only repeats its target.
-        has_beam = self.nodes[output.node].beam or (loop and self.loops[loop.path].choice is not None)
-        if not has_beam and (
-            not isinstance(parsed.layer, DecideLayer) or isinstance(self.nodes[output.node].layer, Best)
-        ):
-            result.objective = self._objective(parsed, parsed.loss, result, output, target)
 
     def mark(self) -> tuple[int, dict[Ref, Port], dict[Dim, int], dict[Dim, str]]:
         """What `undo` returns to."""
@@ -140,46 +127,6 @@ class TemplatePass:
     def undo(self, mark: tuple[int, dict[Ref, Port], dict[Dim, int], dict[Dim, str]]) -> None:
         count, self.ports, self.dim_nodes, self.dim_origins = mark
         del self.nodes[count:]
-
-    def add_guess(self, entry: Entry, template: Data) -> None:
-        self.nodes.append(
-            Node(
-                entry.path,
-                entry.place,
-                None,
-                renamed(template, entry.path),
-                loop=entry.scope.loop and entry.scope.loop.path,
-            )
-        )
-        self.ports[Ref(entry.path)] = Port(len(self.nodes) - 1)
-
-    def add_previous(self, ref: Ref, template: Data) -> None:
-        name = f"prev:{template.name}"
-        self.nodes.append(Node(name, repr(name), Previous(), renamed(template, name), loop=ref.loop))
-        self.ports[ref] = Port(len(self.nodes) - 1)
-
-    def close_cycle(self, ref: Ref) -> None:
-        """Ties a `prev:` to its layer, and to that layer's first value."""
-        parsed, index = self.added[ref.path], self.ports[ref].node
-        if parsed.entry.get("initial_output") is None and parsed.entry.inner is not None:
-            parsed = self.added[parsed.entry.inner.entries["output"].path]
-        given, node = parsed.entry.get("initial_output") if ref.part is None else None, self.nodes[index]
-        first = given and (Ref(parsed.entry.path, _INITIAL) if given == "var" else parsed.initial)
-        if ref.part is not None and parsed.entry.get("initial_state") not in (None, 0, "zeros"):
-            raise Error("reading the state of its previous step is not supported together with 'initial_state'")
-        if first:
-            if self.nodes[(port := self.port(first)).node].loop is not None:
-                raise Error(
-                    f"option 'initial_output': {given!r} changes from step to step. Name a layer outside the loop."
-                )
-            need_subset(self.data(port), node.out, "initial_output")
-            need_same_dtype([node.out, self.data(port)])
-            node = replace(node, layer=Previous(initial="initial"), refs={LayerRef("initial"): port})
-        else:
-            value = {None: 0, "zeros": 0, "ones": 1}.get(given, given)
-            need_fits_dtype(value, node.out, "initial_output")
-            node = replace(node, layer=Previous(initial=value))
-        self.nodes[index] = replace(node, feedback=self.port(Ref(ref.path, ref.part)))
 
     def has(self, ref: Ref) -> bool:
         """Whether `port` can answer, if only with a mistake."""
@@ -232,7 +179,7 @@ class TemplatePass:
         target_size = classes and classes + (parsed.loss.extra_classes if parsed.loss else 0)
         return Wanted(size, common.out_dim, target_size, out_type, common.out_shape is not None)
 
-    def _step(
+    def step(
         self,
         parsed: ParsedEntry,
         result: Inferred,
@@ -303,50 +250,6 @@ class TemplatePass:
             node = replace(node, after=tuple(self.dim_nodes[leaf] for leaf in missing))
         self.nodes.append(node)
         return Port(len(self.nodes) - 1)
-
-    def _objective(
-        self, parsed: ParsedEntry, loss: Loss, result: Inferred, output: Port, target: Port | None
-    ) -> Objective:
-        loop = parsed.entry.scope.loop and parsed.entry.scope.loop.path
-
-        def outside(port: Port) -> Port:
-            return port if loop is None else self.stacked(port, loop)
-
-        node, output = self.nodes[output.node], outside(output)
-        if target is not None and self.nodes[target.node].loop is not None:
-            target = outside(target)
-        while isinstance(node.layer, CopyLayer | SubnetworkLayer | LoopLayer | Stacked):
-            loop = node.layer.loop if isinstance(node.layer, Stacked) else loop
-            node = self.nodes[node.sources[0].node]
-        activation = "identity" if isinstance(node.layer, Weighted) else None
-        if isinstance(node.layer, ActivationLayer):
-            activation = node.layer.activation.text if node.layer.activation else "identity"
-        has_logits = loss.reads_logits and activation in ("softmax", "log_softmax", "exp")
-        ctx = InferContext(parsed.entry.path, self.behavior_version)
-        target = target if loss.needs_target else None
-        with located(f"loss {loss.class_name!r}"):
-            agreements = loss.check(ctx, self.data(output), target and self.data(target), activation)
-            logits = outside(node.sources[0]) if has_logits else None
-            if isinstance(loss, SamplingLoss) and target is not None:
-                # A node beside the entry's linear one, with the same source and parameters.
-                linear = self.nodes[node.sources[0].node] if isinstance(node.layer, ActivationLayer) else node
-                own_layer = linear.layer if linear.path == parsed.entry.path else None
-                scorer = loss.scorer(own_layer, list(map(self.data, linear.sources)))
-                sources, wanted = list(map(outside, linear.sources)), Wanted(dim=linear.out.feature_dim)
-                logits = self._step(parsed, result, scorer, sources, {scorer.target: target}, wanted)[0]
-        result.warnings += ctx.declared.warnings
-        return Objective(
-            parsed.entry.path,
-            parsed.entry.place,
-            loss,
-            parsed.common.loss_scale * loss.scale,
-            output,
-            logits,
-            activation != "exp",
-            target,
-            parsed.common.only_on_eval,
-            tuple(agreements),
-        )
 
 
 def _check_output(common: CommonOptions, out: Data, *, follows_out_type: bool) -> None:

@@ -114,7 +114,7 @@ def _run(path: str) -> tuple[dict[str, Any], set[str]]:
 
 def _override(key: str, text: str, names: dict[str, Any]) -> Any:
     """Text stays text where the setting is text. Anything else is Python, and may use the config's names."""
-    is_text = key in ("model", "target", "batching", "device", "task")
+    is_text = key in ("model", "target", "batching", "device", "task", "search_output_layer")
     if (isinstance(names.get(key), str | os.PathLike) and not text.startswith("{")) or is_text:
         return text
     try:

@@ -20,6 +20,7 @@ class Settings(Options):
     extern_data: Any = option("The template of each data key.")
     behavior_version: Count = option("Chooses RETURNN's defaults of that version, up to 24.", default=0)
     target: str = option("The target of a loss that names none.", default="classes")
+    search_output_layer: str = option("The layer that `tflayers search` and `export --search` take.", default="output")
     train: Any = option("The training [dataset](data.md).", default=None)
     dev: Any = option("The dataset that is scored after each epoch, and that picks the best one.", default=None)
     eval: Any = option("A further dataset to score after each epoch.", default=None)
@@ -90,7 +91,7 @@ WARNED: dict[str, tuple[object, ...]] = {
 # Settings that cannot change the result, or only together with one that is refused.
 IGNORED = frozenset(
     "cache_size multiprocessing update_on_device log_verbosity log_batch_size tf_log_memory_usage tf_session_opts "
-    "tf_log_dir flat_net_construction search_output_layer num_inputs num_outputs pretrain_repetitions "
+    "tf_log_dir flat_net_construction num_inputs num_outputs pretrain_repetitions "
     "debug_print_layer_output_template debug_add_check_numerics_on_output debug_add_check_numerics_ops "
     "debug_grad_summaries use_learning_rate_control_always learning_rate_control_error_measure "
     "learning_rate_control_relative_error_relative_lr learning_rate_control_min_num_epochs_per_new_lr "

@@ -19,8 +19,8 @@ from tflayers.runtime.program import input_signatures, lower, tensor_specs
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
 
-def freeze(net: Network, layers: Sequence[str]) -> tf.compat.v1.GraphDef:
-    plan, values = net.plan, net.get_params()
+def freeze(net: Network, layers: Sequence[str], *, search: bool = False) -> tf.compat.v1.GraphDef:
+    plan, values = net.search_plan if search else net.plan, net.get_params()
     ports = [plan.port(name) for name in layers]
     signatures = input_signatures(plan, ports)
     if not signatures:

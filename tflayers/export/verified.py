@@ -23,16 +23,21 @@ from tflayers.tensor.dim import evaluate, leaves
 _RTOL, _ATOL = 1e-4, 1e-5
 
 
-def export_frozen(net: Network, layers: Sequence[str], path: str, samples: Batch | None = None) -> float:
+def export_frozen(
+    net: Network, layers: Sequence[str], path: str, samples: Batch | None = None, *, search: bool = False
+) -> float:
     """Returns the largest difference seen. Without `samples`, it compares on random sequences."""
-    graph_def = freeze(net, layers)
-    ports = [net.plan.port(name) for name in layers]
-    samples = samples or make_batch(input_signatures(net.plan, ports), _random_sequences(net.plan, ports))
+    graph_def, plan = freeze(net, layers, search=search), net.search_plan if search else net.plan
+    ports = [plan.port(name) for name in layers]
+    samples = samples or make_batch(input_signatures(plan, ports), _random_sequences(plan, ports))
     seed = net.noise_seed()
     with scratch_prefix(path) as scratch:
         Path(scratch).write_bytes(graph_def.SerializeToString(deterministic=True))
         with located("comparing the export with the network"):
-            got, want = load_frozen(scratch).run_batch(samples, layers, seed), net.run_batch(samples, layers, seed=seed)
+            got, want = (
+                load_frozen(scratch).run_batch(samples, layers, seed),
+                net.run_batch(samples, layers, search=search, seed=seed),
+            )
             largest = max(
                 _difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers
             )

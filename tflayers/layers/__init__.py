@@ -7,6 +7,7 @@ from tflayers.layers import (  # noqa: F401
     constants,
     dot,
     edit_distance,
+    external,
     indexing,
     joining,
     linear,

@@ -18,9 +18,10 @@ from tflayers.layers.core.geometry import Packing
 from tflayers.lazy import tf
 from tflayers.options import Seed, convert_option
 from tflayers.runtime.feeding import Array, Batch, Seq, Signature, check_sequences, make_batch, unpadded
+from tflayers.runtime.hypotheses import Hypothesis, Search
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
-from tflayers.runtime.program import Program
+from tflayers.runtime.program import Program, input_signatures
 from tflayers.runtime.stored import StoredArrays
 
 
@@ -84,6 +85,21 @@ class Network:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         inputs = self.forward_program(names, search=search).inputs
         return self.run_batch(make_batch(inputs, check_sequences(seqs)), names, search=search)
+
+    def search(
+        self, seqs: Iterable[Seq], layer: str = "output", *, beam_size: int | None = None
+    ) -> list[list[Hypothesis]]:
+        """For each sequence, its hypotheses from the best down. `beam_size` is for a layer with the loss "ctc"."""
+        search = Search(self.search_plan, layer, beam_size)
+        return self.search_batch(
+            search, make_batch(input_signatures(self.search_plan, [search.port]), check_sequences(seqs))
+        )
+
+    def search_batch(self, search: Search, batch: Batch) -> list[list[Hypothesis]]:
+        if not batch.size:
+            return []
+        program = self.program(("search", search.layer, None), self.search_plan, [search.port], search.finish)
+        return search.read(program(batch, self.noise_seed()), batch.size)
 
     def gradients(self, seqs: Iterable[Seq]) -> tuple[float, dict[str, Array]]:
         """The loss, summed over the sequences, and its gradient for each trainable parameter. There is no dropout."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 
 from tflayers.config.loading import Config
@@ -24,9 +22,7 @@ def forward_to_hdf(config: Config, checkpoint: str, dataset: str, layer: str, pa
     if output.dtype == "complex64":
         raise Error(f"the layer {layer!r} is complex, which HDF files cannot hold. Forward its 'abs' instead.")
     reader = Reader(config, dataset, [port])
-    sources = [os.path.realpath(name) for name in getattr(reader.dataset, "files", [])]
-    if os.path.realpath(path) in sources:
-        raise Error(f"{path} is a file of the dataset {dataset!r}. Write to another name.")
+    reader.refuse_overwriting(path)
     # The layout has axes with stored lengths, and then at most one feature axis.
     has_features = bool(output.shape) and output.shape[-1] is not None and not template.sparse
     sized_axes = len(output.shape) - has_features

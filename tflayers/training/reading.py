@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -20,12 +21,12 @@ from tflayers.runtime.program import input_signatures
 class Reader:
     """One dataset, checked against the keys that a part of the network reads."""
 
-    def __init__(self, config: Config, name: str, ports: Sequence[Port]) -> None:
+    def __init__(self, config: Config, name: str, ports: Sequence[Port], *, search: bool = False) -> None:
         if name not in config.datasets:
             raise Error(f"{config.path} has no dataset {show(name)}. {suggest(name, config.datasets)}")
         self.name, self._settings = name, config.settings
-        self.inputs = input_signatures(config.plan, ports)
-        templates = config.plan.needed_inputs(ports)
+        plan = config.search_plan if search else config.plan
+        self.inputs, templates = input_signatures(plan, ports), plan.needed_inputs(ports)
         self._fixed_shapes = {
             key: [size or 0 for size in x.shape] for key, x in templates.items() if None not in x.shape
         }
@@ -35,6 +36,10 @@ class Reader:
             if not len(self.dataset):
                 raise Error("it has no sequences")
             self.dataset.check_fits({key: KeyInfo(x.shape, x.dtype, x.dim, x.sparse) for key, x in templates.items()})
+
+    def refuse_overwriting(self, path: str) -> None:
+        if os.path.realpath(path) in map(os.path.realpath, getattr(self.dataset, "files", [])):
+            raise Error(f"{path} is a file of the dataset {self.name!r}. Write to another name.")
 
     def epoch(self, epoch: int) -> list[Ints]:
         """The batches of a training epoch. They depend on the seed and the epoch alone."""

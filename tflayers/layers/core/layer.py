@@ -86,7 +86,7 @@ class Layer(Options):
         return None
 
     def initial_state(self, ctx: BuildContext, /, *sources: Any, **_: Any) -> State:
-        """For a layer that called `ctx.keeps_state()`: its state before the first step, given the sources' templates."""
+        """For a layer that called `ctx.keeps_state()`: its first state, given the sources' templates."""
         return {}
 
     def step(self, ctx: BuildContext, state: State, /, *sources: Any, **_: Any) -> tuple[Any, State]:

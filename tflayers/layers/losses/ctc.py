@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 from tflayers.errors import Error
 from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
@@ -22,7 +20,7 @@ class CtcOpts(Options):
     ctc_merge_repeated: bool = option("Whether a path's repeated labels merge.", default=True)
     preprocess_collapse_repeated: bool = option("The same as `target_collapse_repeated`.", default=False)
     ignore_longer_outputs_than_inputs: bool = option("No effect: they never stop the run.", default=True)
-    logits_normalize: Literal[True] = option("Frames are always normalised.", default=True)
+    logits_normalize: bool = option("If False, the scores count as they are, without a softmax.", default=True)
 
 
 class Ctc(Loss, name="ctc"):
@@ -39,7 +37,8 @@ class Ctc(Loss, name="ctc"):
     output_in_log_space: bool = option("Whether the layer gives logits or log-probabilities.", default=False)
     target_collapse_repeated: bool = option("Merges the target's repeated labels first.", default=False)
     ctc_opts: CtcOpts | None = option(
-        "`ctc_merge_repeated`, `preprocess_collapse_repeated` and `ignore_longer_outputs_than_inputs`.", default=None
+        "`ctc_merge_repeated`, `preprocess_collapse_repeated`, `logits_normalize` and others.",
+        default=None,
     )
     use_native: bool = option("No effect: there is one implementation.", default=False)
 
@@ -78,6 +77,9 @@ class Ctc(Loss, name="ctc"):
             wanted = tf.sparse.to_dense(as_sparse(labels, keep := keep & ~repeats(labels)))
             labels, keep = wanted, tf.sequence_mask(tf.reduce_sum(tf.cast(keep, tf.int32), 1), tf.shape(labels)[1])
         losses, feasible = ctc_loss(logits, frames, labels, keep, merge_repeated=opts.ctc_merge_repeated)
+        if not opts.logits_normalize:  # every path has each frame's normaliser once
+            counted = tf.sequence_mask(tf.where(feasible, frames, 0), tf.shape(logits)[1])
+            losses -= tf.reduce_sum(tf.where(counted, tf.reduce_logsumexp(logits, -1), 0.0), 1)
         count = tf.reduce_sum(tf.cast(keep, tf.float32))
         if ctx.training:  # decoding would slow every step
             return Score(tf.reduce_sum(losses), count, infeasible=~feasible)

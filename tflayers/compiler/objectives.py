@@ -1,0 +1,82 @@
+"""Checks each loss against its layer and target, and finds the logits that it reads."""
+
+from __future__ import annotations
+
+from tflayers.compiler.entries import Ref
+from tflayers.compiler.parsing import ParsedEntry
+from tflayers.compiler.plan import Objective, Port
+from tflayers.compiler.templates import Inferred, TemplatePass
+from tflayers.errors import Error, located
+from tflayers.layers.activation import ActivationLayer
+from tflayers.layers.core.infer_context import InferContext, Wanted
+from tflayers.layers.joining import CopyLayer
+from tflayers.layers.linear import Weighted
+from tflayers.layers.loop import LoopLayer, Stacked
+from tflayers.layers.losses.base import Loss
+from tflayers.layers.nesting import SubnetworkLayer
+from tflayers.layers.sampled_loss import SamplingLoss
+from tflayers.layers.search import Best, DecideLayer
+
+
+def add_objective(templates: TemplatePass, parsed: ParsedEntry, result: Inferred) -> None:
+    """For an entry of a loop, the whole unit must have been added: its loss is taken outside, over all steps."""
+    if parsed.loss is None:
+        return
+    output, target = templates.port(Ref(parsed.entry.path)), parsed.target and templates.port(parsed.target)
+    loop = parsed.entry.scope.loop
+    # Hypotheses have no loss, and outside search a `decide` only repeats its target.
+    has_beam = templates.nodes[output.node].beam or (loop and templates.loops[loop.path].choice is not None)
+    if not has_beam and (
+        not isinstance(parsed.layer, DecideLayer) or isinstance(templates.nodes[output.node].layer, Best)
+    ):
+        try:
+            result.objective = _objective(templates, parsed, parsed.loss, result, output, target)
+        except Error as error:
+            if parsed.common.loss_scale:
+                raise
+            result.warnings.append(f"{error} (Its loss_scale is 0, so the loss is left out.)")
+
+
+def _objective(
+    templates: TemplatePass, parsed: ParsedEntry, loss: Loss, result: Inferred, output: Port, target: Port | None
+) -> Objective:
+    loop = parsed.entry.loop_path
+
+    def outside(port: Port) -> Port:
+        return port if loop is None else templates.stacked(port, loop)
+
+    node, output = templates.nodes[output.node], outside(output)
+    if target is not None and templates.nodes[target.node].loop is not None:
+        target = outside(target)
+    while isinstance(node.layer, CopyLayer | SubnetworkLayer | LoopLayer | Stacked):
+        loop = node.layer.loop if isinstance(node.layer, Stacked) else loop
+        node = templates.nodes[node.sources[0].node]
+    activation = "identity" if isinstance(node.layer, Weighted) else None
+    if isinstance(node.layer, ActivationLayer):
+        activation = node.layer.activation.text if node.layer.activation else "identity"
+    has_logits = loss.reads_logits and activation in ("softmax", "log_softmax", "exp")
+    ctx = InferContext(parsed.entry.path, templates.behavior_version)
+    target = target if loss.needs_target else None
+    with located(f"loss {loss.class_name!r}"):
+        agreements = loss.check(ctx, templates.data(output), target and templates.data(target), activation)
+        logits = outside(node.sources[0]) if has_logits else None
+        if isinstance(loss, SamplingLoss) and target is not None:
+            # A node beside the entry's linear one, with the same source and parameters.
+            linear = templates.nodes[node.sources[0].node] if isinstance(node.layer, ActivationLayer) else node
+            own_layer = linear.layer if linear.path == parsed.entry.path else None
+            scorer = loss.scorer(own_layer, list(map(templates.data, linear.sources)))
+            sources, wanted = list(map(outside, linear.sources)), Wanted(dim=linear.out.feature_dim)
+            logits = templates.step(parsed, result, scorer, sources, {scorer.target: target}, wanted)[0]
+    result.warnings += ctx.declared.warnings
+    return Objective(
+        parsed.entry.path,
+        parsed.entry.place,
+        loss,
+        parsed.common.loss_scale * loss.scale,
+        output,
+        logits,
+        activation != "exp",
+        target,
+        parsed.common.only_on_eval,
+        tuple(agreements),
+    )

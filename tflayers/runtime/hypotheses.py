@@ -1,0 +1,79 @@
+"""Each sequence's best label sequences, from a loop's beam or from CTC scores."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tflayers.compiler.plan import Plan
+from tflayers.errors import Error
+from tflayers.layers.joining import CopyLayer
+from tflayers.layers.losses.ctc import Ctc, CtcOpts
+from tflayers.layers.search import Best
+from tflayers.metrics import ctc_beam_search
+from tflayers.options import PositiveInt, convert_option
+from tflayers.runtime.feeding import Array
+from tflayers.runtime.lowering import Lowering
+
+DEFAULT_CTC_BEAM = 8
+
+
+class Hypothesis(NamedTuple):
+    labels: list[int]
+    score: float
+    """The log-probability; for each step, if the choice normalises by length."""
+    cut_off: bool = False
+    """Whether the limit ended it, and not the layer `end`."""
+
+
+class Search:
+    """How to get hypotheses for one layer of a plan for search. It needs no TensorFlow until it runs."""
+
+    def __init__(self, plan: Plan, layer: str, beam_size: int | None = None) -> None:
+        self.layer, self.port = layer, plan.port(layer)
+        self._ctc = next((one for one in plan.objectives if one.path == layer and isinstance(one.loss, Ctc)), None)
+        self._beam_size = convert_option("beam_size", beam_size, PositiveInt | None)
+        node = plan.nodes[self.port.node]
+        while isinstance(node.layer, CopyLayer) and node.beam is None:
+            node = plan.nodes[node.sources[0].node]
+        self._per_label = isinstance(node.layer, Best) and node.layer.length_normalization
+        if self._ctc is not None:
+            if isinstance(self._ctc.loss, Ctc) and not (self._ctc.loss.ctc_opts or CtcOpts()).ctc_merge_repeated:
+                raise Error(f"layer {layer!r}: search needs 'ctc_merge_repeated'")
+            self.port = self._ctc.logits or self._ctc.output
+            return
+        self.port = node.sources[0] if isinstance(node.layer, Best) else self.port
+        template = plan.template(self.port)
+        if plan.nodes[self.port.node].beam is None or not template.sparse or template.shape != (None,):
+            raise Error(
+                f"the layer {layer!r} {template} gives no hypotheses. Search needs the labels of a rec layer with a "
+                "choice, a decide layer after that, or a layer with the loss 'ctc'."
+            )
+        if beam_size is not None:
+            raise Error(f"the beam of {layer!r} is the option 'beam_size' of its choice. Set it there.")
+
+    def finish(self, lowering: Lowering) -> object:
+        return lowering.result(self.port) if self._ctc else lowering.hypotheses(self.port)
+
+    def read(self, arrays: Any, size: int) -> list[list[Hypothesis]]:
+        """For each of `size` sequences, its hypotheses from the best down."""
+        if self._ctc is not None:
+            return [self._from_ctc(scores[:length]) for scores, length in zip(*arrays, strict=True)]
+        (labels, lengths), scores, cut_off = arrays
+        scores = scores / np.maximum(lengths, 1) if self._per_label else scores
+        found = [
+            Hypothesis(row[:length].tolist(), float(score), bool(cut))
+            for row, length, score, cut in zip(labels, lengths, scores, cut_off, strict=True)
+        ]
+        beam = len(found) // size
+        beams = ([one for one in found[at : at + beam] if one.score != -math.inf] for at in range(0, len(found), beam))
+        return [sorted(hypotheses, key=lambda one: -one.score) for hypotheses in beams]
+
+    def _from_ctc(self, scores: Array) -> list[Hypothesis]:
+        assert self._ctc is not None and isinstance(self._ctc.loss, Ctc)
+        if self._ctc.logits is None and not self._ctc.loss.output_in_log_space:
+            scores = np.log(np.maximum(scores, 1e-20))
+        log_probs = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
+        return [Hypothesis(*found) for found in ctc_beam_search(log_probs, self._beam_size or DEFAULT_CTC_BEAM)]

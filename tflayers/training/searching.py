@@ -1,0 +1,73 @@
+"""What `tflayers search` does: writes each sequence's hypotheses, and counts their errors."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections.abc import Callable, Sequence
+
+from tflayers.config.loading import Config
+from tflayers.files import commit, scratch_prefix
+from tflayers.metrics import EditCounts, edit_counts
+from tflayers.runtime.hypotheses import Search
+from tflayers.training.checkpoints import load_network
+from tflayers.training.display import Display
+from tflayers.training.reading import Reader
+
+
+def as_text(labels: Sequence[int], names: Sequence[str] | None) -> str:
+    """Characters and SentencePiece pieces are joined, and so are BPE units that end in "@@". Others are words."""
+    if not names or max(labels, default=0) >= len(names):
+        return " ".join(map(str, labels))
+    return _joiner(tuple(names))([names[label] for label in labels])
+
+
+@functools.lru_cache(maxsize=4)
+def _joiner(names: tuple[str, ...]) -> Callable[[list[str]], str]:
+    if any(name.startswith("▁") for name in names):
+        return lambda units: "".join(units).replace("▁", " ").strip()
+    # A label such as "<eos>" does not make a set of letters a set of words.
+    if all(len(name) == 1 or name[:1] + name[-1:] in ("<>", "[]") for name in names):
+        return "".join
+    return lambda units: re.sub("@@( |$)", "", " ".join(units))
+
+
+def search_to_file(
+    config: Config, checkpoint: str, dataset: str, search: Search, path: str, nbest: int, display: Display
+) -> dict[str, EditCounts]:
+    """Returns the errors in labels and in words, or nothing if the dataset has no references."""
+    plan = config.search_plan
+    reader = Reader(config, dataset, [search.port], search=True)
+    reader.refuse_overwriting(path)
+    key = plan.targets.get(search.layer) or plan.targets.get(
+        plan.nodes[search.port.node].beam or "", config.settings.target
+    )
+    names, has_references = reader.dataset.labels.get(key), key in reader.dataset.keys
+    counts = {"label": EditCounts(), "word": EditCounts()}
+    lines: dict[int, str] = {}
+    with scratch_prefix(path) as scratch, open(scratch, "w", encoding="utf-8") as file:
+        net, groups = load_network(config, checkpoint), reader.whole()
+        with display.progress(dataset, len(reader.dataset)) as advance, reader.batches(groups) as batches:
+            for indices, batch in zip(groups, batches, strict=True):
+                for index, found in zip(indices.tolist(), net.search_batch(search, batch), strict=True):
+                    entries = [{"text": as_text(one.labels, names), **one._asdict()} for one in found[:nbest]]
+                    lines[index] = json.dumps(
+                        {"tag": reader.dataset.tag(index), "hypotheses": entries}, ensure_ascii=False
+                    )
+                    if has_references:
+                        best, wanted = found[0].labels if found else [], reader.dataset.read(index, [key])[key].tolist()
+                        best, wanted = _without_end(best, wanted, plan.end_label(search.port))
+                        counts["label"] += edit_counts(best, wanted)
+                        counts["word"] += edit_counts(as_text(best, names).split(), as_text(wanted, names).split())
+                advance(batch.size, "")
+        file.writelines(f"{lines[index]}\n" for index in sorted(lines))
+        file.close()
+        commit(scratch, path)
+    return counts if has_references else {}
+
+
+def _without_end(found: list[int], wanted: list[int], end: int | None) -> tuple[list[int], list[int]]:
+    """References end in the label that stops the loop. It is no word."""
+    first, second = (labels[:-1] if labels[-1:] == [end] else labels for labels in (found, wanted))
+    return first, second
