@@ -101,7 +101,8 @@ def test_first_values():
         "b": rec("gru", **inits),
         "c": rec("standardlstm", forward_weights_init=2.0),
         "d": rec("layernormvariantslstm", **inits, unit_opts={"cell_norm": False}),
-        "output": {"class": "copy", "from": list("abcd")},
+        "e": rec(recurrent_weights_init=3.0),
+        "output": {"class": "copy", "from": list("abcde")},
     }
     plan = tflayers.infer(network, EXTERN)
     assert {
@@ -117,6 +118,9 @@ def test_first_values():
         "b/gru_cell/gates/bias": 1,
         "b/gru_cell/candidate/kernel": 3,
         "b/gru_cell/candidate/bias": 0,
+        "e/W": 3,
+        "e/W_re": 3,
+        "e/b": 0,
         "d/W_ff": 2,
         "d/W_re": 3,
         "d/gamma_input_below": 1,

@@ -29,7 +29,7 @@ class Spec:
 
     @property
     def input_init(self) -> Initializer | str:
-        return self.forward_init or "glorot_uniform"
+        return self.forward_init or self.recurrent_init or "glorot_uniform"
 
     @property
     def state_init(self) -> Initializer | str:

@@ -61,7 +61,9 @@ class _RecurrentOptions(Builtin):
     input_projection: bool = option(
         "If False, the source holds the four gates, and there is no `W` or `b`. For nativelstm2.", default=True
     )
-    forward_weights_init: Initializer | None = option("For the input's weights. By default Glorot.", default=None)
+    forward_weights_init: Initializer | None = option(
+        "For the input's weights. By default `recurrent_weights_init`, or else Glorot.", default=None
+    )
     recurrent_weights_init: Initializer | None = option(
         "For the state's weights, and for a `kernel`, which holds both. By default `forward_weights_init`.",
         default=None,
