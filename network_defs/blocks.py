@@ -15,10 +15,76 @@ def residual_conv(network: Network, name: str, source: str, *, size: int, width:
         "padding": "same",
         "n_out": width,
         "activation": "relu",
-        "dropout": dropout,
-        "dropout_noise_shape": {"*": None},
+        **_dropout(dropout),
     }
     network[name] = {"class": "combine", "kind": "add", "from": [source, f"{name}_conv"]}
+    return name
+
+
+def blstm(network: Network, name: str, source: str, *, width: int, dropout: float = 0.0) -> str:
+    """Adds an LSTM for each direction, and returns the name of both outputs joined."""
+    for suffix, direction in (("fw", 1), ("bw", -1)):
+        network[f"{name}_{suffix}"] = {
+            "class": "rec",
+            "unit": "nativelstm2",
+            "from": source,
+            "n_out": width,
+            "direction": direction,
+            **_dropout(dropout),
+        }
+    network[name] = {"class": "copy", "from": [f"{name}_fw", f"{name}_bw"]}
+    return name
+
+
+def _residual(network: Network, name: str, source: str, *steps: dict[str, Any], scale: float = 1.0) -> str:
+    """Adds `source + scale * steps(layer_norm(source))`."""
+    last = source
+    for index, step in enumerate(({"class": "layer_norm"}, *steps)):
+        network[f"{name}_{index}"], last = {**step, "from": last}, f"{name}_{index}"
+    network[name] = {"class": "eval", "from": [source, last], "eval": f"source(0) + {scale} * source(1)"}
+    return name
+
+
+def _dropout(rate: float) -> dict[str, Any]:
+    return {"dropout": rate, "dropout_noise_shape": {"*": None}}
+
+
+def _feed_forward(width: int, dropout: float) -> list[dict[str, Any]]:
+    return [
+        {"class": "linear", "n_out": 4 * width, "activation": "swish"},
+        {"class": "linear", "n_out": width, **_dropout(dropout)},
+    ]
+
+
+def _attention(width: int, heads: int, **options: Any) -> list[dict[str, Any]]:
+    attention = {"class": "self_attention", "n_out": width, "total_key_dim": width, "num_heads": heads, **options}
+    return [attention, {"class": "linear", "n_out": width}]
+
+
+def causal_transformer_block(
+    network: Network, name: str, source: str, *, width: int, heads: int, dropout: float
+) -> str:
+    last = _residual(network, f"{name}_attention", source, *_attention(width, heads, attention_left_only=True))
+    return _residual(network, name, last, *_feed_forward(width, dropout))
+
+
+def conformer_block(
+    network: Network, name: str, source: str, *, width: int, heads: int, size: int, dropout: float
+) -> str:
+    network[f"{name}_positions"] = {"class": "relative_positional_encoding", "from": source, "n_out": width // heads}
+    convolution: list[dict[str, Any]] = [
+        {"class": "linear", "n_out": 2 * width},
+        {"class": "gating", "activation": "identity"},
+        {"class": "conv", "filter_size": (size,), "padding": "same", "groups": width, "n_out": width},
+        {"class": "layer_norm"},
+        {"class": "activation", "activation": "swish"},
+        {"class": "linear", "n_out": width, **_dropout(dropout)},
+    ]
+    last = _residual(network, f"{name}_first", source, *_feed_forward(width, dropout), scale=0.5)
+    last = _residual(network, f"{name}_attention", last, *_attention(width, heads, key_shift=f"{name}_positions"))
+    last = _residual(network, f"{name}_conv", last, *convolution)
+    last = _residual(network, f"{name}_last", last, *_feed_forward(width, dropout), scale=0.5)
+    network[name] = {"class": "layer_norm", "from": last}
     return name
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tflayers
-from network_defs import lexicon, pronunciation
+from network_defs import lexicon, pronunciation, pronunciation_attention
 from tflayers.cli.main import main as tflayers_command
 from tflayers.cli.main import run_command, train_main
 from tflayers.metrics import edit_distance, error_rate, greedy_ctc
@@ -17,25 +17,23 @@ _MADE_UP_WORDS = ("tensorflow", "convolutional", "brillig", "frabjous", "quixoti
 _WORDS_A_BATCH = 1000
 
 
-def run(words: Sequence[str], overrides: Sequence[str]) -> None:
+def run(words: Sequence[str], overrides: Sequence[str], *, attention: bool) -> None:
     for word in words:
         lexicon.spelling(word)  # a typo should not wait for the training
     everything = lexicon.load_lexicon()
-    phones, parts, folder = lexicon.phones_of(everything), lexicon.split(everything), Path(pronunciation.folder)
-    for name in ("train", "dev"):
-        if not (path := folder / f"{name}.hdf").exists():
-            print(f"Writing {path} from the CMU Pronouncing Dictionary.")
-            lexicon.write_hdf(parts[name], phones, path)
-
-    config, graph = pronunciation.__file__, folder / "model.pb"
-    if status := train_main([config, *overrides]) or tflayers_command(["export", config, "-o", str(graph), *overrides]):
+    phones, parts = lexicon.phones_of(everything), lexicon.split(everything)
+    recipe = pronunciation_attention if attention else pronunciation
+    config, graph = str(recipe.__file__), Path(recipe.folder, "model.pb")
+    export = ["export", config, "-o", str(graph), *(["--search"] if attention else [])]
+    if status := train_main([config, *overrides]) or tflayers_command([*export, *overrides]):
         sys.exit(status)
 
     model = tflayers.load_frozen(graph)
 
     def pronounce(batch: Sequence[str]) -> list[list[str]]:
         results = model.run([{"data": lexicon.spelling(word)} for word in batch])
-        return [[phones[label] for label in greedy_ctc(result["output"])] for result in results]
+        found = [result["output"] if attention else greedy_ctc(result["output"]) for result in results]
+        return [[phones[label] for label in labels] for labels in found]
 
     print(f"\nWith {graph}:")
     for word, guess in zip(words, pronounce(words), strict=True):
@@ -56,12 +54,13 @@ def _closest(guess: list[str], pronunciations: list[list[str]]) -> list[str]:
 
 
 def main(argv: Sequence[str]) -> int:
-    epilog = "Settings of network_defs/pronunciation.py may follow the words, as in `++num_epochs 2`."
+    epilog = "Settings of the config may follow the words, as in `++num_epochs 2`."
     parser = argparse.ArgumentParser("python -m network_defs.demo", description=__doc__, epilog=epilog)
     parser.add_argument("words", nargs="*", metavar="WORD", default=_MADE_UP_WORDS, help="words to pronounce")
+    parser.add_argument("--attention", action="store_true", help="an encoder-decoder with beam search: slower, better")
     first_setting = next((at for at, argument in enumerate(argv) if argument.startswith("++")), len(argv))
-    words = parser.parse_args(argv[:first_setting]).words
-    return run_command(lambda: run(words, argv[first_setting:]))
+    args = parser.parse_args(argv[:first_setting])
+    return run_command(lambda: run(args.words, argv[first_setting:], attention=args.attention))
 
 
 if __name__ == "__main__":

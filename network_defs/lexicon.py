@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import zlib
 from pathlib import Path
@@ -12,10 +13,12 @@ from tflayers import Error
 from tflayers.datasets import SimpleHDFWriter
 
 LETTERS = "'abcdefghijklmnopqrstuvwxyz"
+END = "</s>"
 
 Lexicon = dict[str, list[list[str]]]
 
 
+@functools.cache
 def load_lexicon() -> Lexicon:
     """Every word that is spelt with `LETTERS`, and its pronunciations without stress marks."""
     try:
@@ -50,15 +53,28 @@ def spelling(word: str) -> list[int]:
     return [LETTERS.index(letter) for letter in word.lower()]
 
 
-def write_hdf(lexicon: Lexicon, phones: list[str], path: Path) -> None:
+def dataset(folder: str, part: str, *, with_end: bool = False, **options: object) -> dict[str, object]:
+    """A config's dataset. Its file is written when it is first read. `with_end` adds an end label, as the last class."""
+
+    def file() -> Path:
+        if not (path := Path(folder, f"{part}.hdf")).exists():
+            everything = load_lexicon()
+            _write_hdf(split(everything)[part], phones_of(everything), [END] * with_end, path)
+        return path
+
+    return {"class": "HDFDataset", "files": file, **options}
+
+
+def _write_hdf(lexicon: Lexicon, phones: list[str], end: list[str], path: Path) -> None:
     """Each word's first pronunciation. Abbreviations that need more than two frames a letter are left out."""
+    phones = phones + end
     number = {phone: index for index, phone in enumerate(phones)}
     words = [word for word, (first, *_) in lexicon.items() if _frames_needed(first) <= 2 * len(word)]
     lengths = [len(word) for word in words]
     letters = np.zeros((len(words), max(lengths)), np.int32)
     for row, word in enumerate(words):
         letters[row, : len(word)] = spelling(word)
-    targets = [np.array([number[phone] for phone in lexicon[word][0]], np.int32) for word in words]
+    targets = [np.array([number[phone] for phone in lexicon[word][0] + end], np.int32) for word in words]
     extra_type = {"classes": (len(phones), 1, "int32")}
     with SimpleHDFWriter(path, len(LETTERS), list(LETTERS), 1, extra_type, {"classes": phones}) as writer:
         writer.insert_batch(letters, lengths, words, extra={"classes": targets})

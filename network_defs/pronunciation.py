@@ -1,5 +1,6 @@
-"""Letters to phones, with convolutions and CTC. `python -m network_defs.demo` writes the data and trains this."""
+"""Letters to phones, with convolutions and CTC. `python -m network_defs.demo` trains this, and tries it."""
 
+from network_defs import lexicon
 from network_defs.blocks import Network, residual_conv, rise_and_fall
 
 behavior_version = 24
@@ -8,8 +9,8 @@ model = f"{folder}/net"
 
 # Both keys are sequences of class indices, each with a length of its own.
 extern_data = {"data": {"dim": 27, "sparse": True}, "classes": {"dim": 39, "sparse": True}}
-train = {"class": "HDFDataset", "files": [f"{folder}/train.hdf"], "partition_epoch": 3}
-dev = {"class": "HDFDataset", "files": [f"{folder}/dev.hdf"]}
+train = lexicon.dataset(folder, "train", partition_epoch=3)
+dev = lexicon.dataset(folder, "dev")
 
 width = 128
 network: Network = {"letters": {"class": "linear", "from": "data", "n_out": width}}

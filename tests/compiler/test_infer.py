@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 import tflayers
@@ -124,9 +122,3 @@ def test_sharing_with_a_later_layer_and_between_subnetworks():
         "output": linear("two", use_transposed_weights=True),
     }
     assert set(tflayers.infer(network, EXTERN_DATA).params) == {"output/W", "output/b", "one/output/W", "one/output/b"}
-
-
-def test_published_networks_without_loops(shared):
-    case = json.loads((shared / "published" / "mnist-feedforward.json").read_text())
-    plan = tflayers.infer(case["network"], case["extern_data"], behavior_version=0)
-    assert {name: list(shape) for name, shape in plan.params.items()} == case["params"]

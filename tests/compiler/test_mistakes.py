@@ -22,7 +22,7 @@ MISTAKES = [
     ({"output": {"class": "qqq"}}, "Choose from 'activation', 'batch_norm'"),
     ({"output": {"clas": "linear"}}, "'class' is missing. Is 'clas' meant"),
     ({"output": "linear"}, "a layer is a dict"),
-    ({"output": {"class": "fast_bw"}}, "the class 'fast_bw' is not supported"),
+    ({"output": {"class": "kenlm"}}, "the class 'kenlm' is not supported"),
     ({"outptu": linear("data")}, "no layer 'output', and no loss. Is 'outptu' meant"),
     ({"output": conv("data", stride=2)}, "layer 'output' (conv): unknown option 'stride'. Did you mean 'strides'?"),
     ({"output": conv("data", padding="full")}, "option 'padding' must be one of 'valid', 'same', 'same_static' or"),

@@ -57,10 +57,7 @@ def _looped(unit, **options):
     return {"output": {"class": "rec", "from": "data", "unit": unit, **options}}
 
 
-_STACKED_TABLE = pytest.mark.xfail(reason="hoisting gives the table of key_shift a batch and a time axis", strict=True)
-
-
-@pytest.mark.parametrize("hoisted", [False, pytest.param(True, marks=_STACKED_TABLE)])
+@pytest.mark.parametrize("hoisted", [False, True])
 def test_a_loop_gives_what_the_whole_sequence_does(hoisted):
     def layers(source):
         return {

@@ -127,11 +127,7 @@ def _assemble(passes: Passes, inputs: Mapping[str, Data], needed: list[str], not
         classes=MappingProxyType(classes),
         inputs=MappingProxyType({key: port.node for key, port in keys.items()}),
         targets=MappingProxyType(
-            {
-                path: key_at[parsed.target.path]
-                for path, parsed in passes.parsed.items()
-                if parsed.target and parsed.target.path in key_at
-            }
+            {path: key_at.get(parsed.target.path) for path, parsed in passes.parsed.items() if parsed.target}
         ),
         loops=MappingProxyType(templates.loops),
         objectives=tuple(objective for objective in objectives if objective is not None),

@@ -117,7 +117,7 @@ class Plan:
     ports: Mapping[str, Port]
     classes: Mapping[str, str]
     inputs: Mapping[str, int]  # extern_data key -> node
-    targets: Mapping[str, str]  # layer -> the extern_data key that it is trained on
+    targets: Mapping[str, str | None]  # layer -> the extern_data key of its target, or None if that is a layer
     loops: Mapping[str, Loop]
     objectives: tuple[Objective, ...]
     parameters: Mapping[str, Parameter]

@@ -40,6 +40,8 @@ def file_paths(files: object) -> list[str]:
         elif callable(entry):
             try:
                 result = entry()
+            except Error:
+                raise
             except Exception as error:
                 raise Error(f"the function given as 'files' raised {type(error).__name__}: {error}") from error
             paths += file_paths(result)

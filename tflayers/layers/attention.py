@@ -96,7 +96,7 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         dims = (batch_dim, time, feature_of(ctx.out)[0])
         return ctx.value(ctx.geo.reshaped(tf.transpose(y, [0, 2, 1, 3]), dims, False), dims)
 
-    def initial_state(self, ctx: BuildContext, x: Data) -> State:
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
         parts = {"keys": self._key_size, "values": self._value_size(ctx.out)}
         return {name: tf.zeros([ctx.geo.batch_size, self.num_heads, 0, size]) for name, size in parts.items()}
 

@@ -76,7 +76,7 @@ class EditDistanceTableLayer(_AgainstTarget, name="edit_distance_table"):
         rows = tf.scan(lambda row, label: _next_row(row, label, target), steps, _first_row(target))
         return tf.transpose(rows[: tf.shape(source)[1]], [1, 0, 2])
 
-    def initial_state(self, ctx: BuildContext, x: Data) -> State:
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
         return {"row": _first_row(_labels(ctx, ctx.input(self.target))[0])}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[tf.Tensor, State]:

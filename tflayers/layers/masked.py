@@ -42,7 +42,7 @@ class _Holding(Builtin):
         ctx.keeps_state(hoistable=False)
         return with_batch(x)
 
-    def initial_state(self, ctx: BuildContext, x: Data) -> State:
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
         first = scalar(self.initial_output or 0, tf.as_dtype(x.dtype))
         return {"held": ctx.filled_out(first, ctx.order_for([], ctx.out))}
 

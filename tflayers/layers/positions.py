@@ -77,7 +77,7 @@ class PositionalEncodingLayer(Builtin, name="positional_encoding"):
         time = find_axis(x.data, "T")
         return self._encoded(ctx, x, tf.range(ctx.geo.width(time)), [time])
 
-    def initial_state(self, ctx: BuildContext, x: Data) -> State:
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
         return {"position": tf.zeros([ctx.geo.batch_size], tf.int32)}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:

@@ -49,11 +49,16 @@ class StateRef(LayerRef):
 Start: TypeAlias = float | Literal["zeros", "ones"] | StateRef
 
 
-class _RecurrentOptions(Builtin):
+class Recurrent(Builtin):
+    """What `rec` and `rnn_cell` share."""
+
+    layout = "own"
+    units: ClassVar[Mapping[str, type[Unit]]] = UNITS
+
     unit: UnitName = option("The kind of cell, in any case. Its parameters are under `rec/`.")
     unit_opts: Mapping[str, Any] | None = option("The unit's own options.", default=None)
     direction: Literal[1, -1] | None = option("With -1, each sequence is read from its own end.", default=1)
-    initial_state: Start | Mapping[Literal["c", "h"], Start] | tuple[Start, ...] | None = option(  # type: ignore[assignment]
+    initial_state: Start | Mapping[Literal["c", "h"], Start] | tuple[Start, ...] | None = option(
         'A number or a layer for each part of the state: `{"c": …, "h": …}`, or a list in that order. '
         "One number serves all parts. By default zeros.",
         default=None,
@@ -70,18 +75,6 @@ class _RecurrentOptions(Builtin):
     )
     bias_init: Initializer | None = option("By default 0, but 1 for the gates of a GRU.", default=None)
     axis: Axes | None = option("The axis to run along. By default time, or inside a loop its steps.", default=None)
-
-
-class Recurrent(_RecurrentOptions):
-    """What `rec` and `rnn_cell` share."""
-
-    layout = "own"
-    units: ClassVar[Mapping[str, type[Unit]]] = UNITS
-
-    @property  # type: ignore[misc]
-    def initial_state(self) -> Any:
-        """The option has the name of the method of `Layer`, which this keeps callable. `_starts` reads the option."""
-        return self.first_state
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         unit, time = self._unit(), self._time(x, ctx.in_loop)
@@ -173,7 +166,7 @@ class Recurrent(_RecurrentOptions):
         return x.dim
 
     def _starts(self, unit: Unit) -> dict[str, Start]:
-        given, parts = vars(self)["initial_state"], unit.parts
+        given, parts = self.initial_state, unit.parts
         if isinstance(given, LayerRef):
             given = (given,)
         if isinstance(given, tuple) and len(given) == len(parts):

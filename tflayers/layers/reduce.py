@@ -135,7 +135,7 @@ class CumsumLayer(Builtin, name="cumsum"):
         self.reads_along(x)
         return x
 
-    def initial_state(self, ctx: BuildContext, x: Data) -> State:
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
         return {"sum": ctx.filled_out(tf.zeros([], x.dtype), ctx.order_for([], ctx.out))}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:

@@ -63,7 +63,7 @@ class WindowLayer(Builtin, name="window"):
         ctx.keeps_state()
         return x.with_dims([batch_dim, new, *without(x.dims, batch_dim)])
 
-    def initial_state(self, ctx: BuildContext, x: Data) -> State:
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
         return {"window": ctx.filled_out(tf.zeros([], x.dtype), ctx.out.dims)}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:

@@ -65,7 +65,7 @@ class Stepper:
                 elif node.keeps_state and node.layer is not None:
                     inputs = {ref: self.space.value(port) for ref, port in node.refs.items() if port in fixed}
                     ctx = self.space.context(node, inputs=inputs)
-                    layers[str(index)] = node.layer.initial_state(ctx, *map(self.plan.template, node.sources))
+                    layers[str(index)] = node.layer.first_state(ctx, *map(self.plan.template, node.sources))
                     if node.mask is not None and any(
                         0 in tensor.shape[1:].as_list() for tensor in layers[str(index)].values()
                     ):

@@ -97,10 +97,12 @@ class Unrolled:
         def timed(port: Port) -> Value:
             return self.stacked(port, stacked_template(self._plan.template(port), self._loop.time))
 
-        inputs = {
-            ref: self._outer.value(port) if self._plan.nodes[port.node].loop is None else timed(port)
-            for ref, port in node.refs.items()
-        }
+        def referred(port: Port) -> Value:
+            if self._plan.nodes[port.node].loop is None:
+                return self._outer.value(port)
+            return timed(port) if batch_dim in self._plan.template(port).dims else self.rows.value(port)
+
+        inputs = {ref: referred(port) for ref, port in node.refs.items()}
         whole = replace(node, out=stacked_template(node.out, self._loop.time), parts={})
         return self._outer.apply(whole, list(map(timed, node.sources)), inputs)[0][None]
 

@@ -40,9 +40,8 @@ def search_to_file(
     plan = config.search_plan
     reader = Reader(config, dataset, [search.port], search=True)
     reader.refuse_overwriting(path)
-    key = plan.targets.get(search.layer) or plan.targets.get(
-        plan.nodes[search.port.node].beam or "", config.settings.target
-    )
+    loop = plan.nodes[search.port.node].beam or ""
+    key = plan.targets.get(search.layer, plan.targets.get(loop, config.settings.target)) or ""
     names, has_references = reader.dataset.labels.get(key), key in reader.dataset.keys
     counts = {"label": EditCounts(), "word": EditCounts()}
     lines: dict[int, str] = {}

@@ -85,7 +85,7 @@ class Layer(Options):
         """The sub-output of its sources that the layer reads, if not their main one."""
         return None
 
-    def initial_state(self, ctx: BuildContext, /, *sources: Any, **_: Any) -> State:
+    def first_state(self, ctx: BuildContext, /, *sources: Any, **_: Any) -> State:
         """For a layer that called `ctx.keeps_state()`: its first state, given the sources' templates."""
         return {}
 
