@@ -54,7 +54,7 @@ def spelling(word: str) -> list[int]:
 
 
 def dataset(folder: str, part: str, *, with_end: bool = False, **options: object) -> dict[str, object]:
-    """A config's dataset. Its file is written when it is first read. `with_end` adds an end label, as the last class."""
+    """A config's dataset. Its file is written when first read. `with_end` adds an end label as the last class."""
 
     def file() -> Path:
         if not (path := Path(folder, f"{part}.hdf")).exists():

@@ -5,7 +5,8 @@ import tflayers
 
 PACKAGE = Path(tflayers.__file__).parent
 # A part may import those after it.
-ORDER = "__main__ cli export training runtime config compiler layers datasets tensor metrics options users_code files errors lazy".split()
+ORDER = "__main__ cli export training runtime config compiler layers datasets tensor".split()
+ORDER += "metrics options users_code files errors lazy".split()
 
 
 def imports(path):
@@ -35,7 +36,7 @@ def test_imports_run_one_way():
 
 def test_tensorflow_comes_through_the_lazy_module_and_only_where_it_may():
     direct = {part for part, path in parts() for name in imports(path) if name.split(".")[0] in ("tensorflow", "keras")}
-    lazy = {part for part, path in parts() for name in imports(path) if name.startswith("tflayers.lazy")}
+    lazy = {part for part, path in parts() for name in imports(path) if name == "tflayers.lazy.tf"}
     assert (direct, lazy) == ({"lazy"}, {"layers", "runtime", "training", "export"})
 
 

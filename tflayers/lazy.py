@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -40,16 +40,19 @@ def _has_avx2_only() -> bool:
     return "avx2" in flags and "avx512f" not in flags
 
 
-def import_tensorflow() -> ModuleType:
-    """The real module. Set TF_CPP_MIN_LOG_LEVEL=0 to see its log."""
-    if "tensorflow" in sys.modules:
-        return importlib.import_module("tensorflow")
+def set_tensorflow_defaults() -> None:
+    """What TensorFlow reads as it loads. Set TF_CPP_MIN_LOG_LEVEL=0 to see its log."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if _has_avx2_only():
         # There oneDNN gains nothing, and runs a conv on a batch of one in reference code, hundreds of times slower.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
+
+
+def import_tensorflow() -> ModuleType:
+    if "tensorflow" in sys.modules:
         return importlib.import_module("tensorflow")
-    with _stderr_muted():
+    set_tensorflow_defaults()
+    with nullcontext() if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0" else _stderr_muted():
         return importlib.import_module("tensorflow")
 
 

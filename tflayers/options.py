@@ -81,7 +81,7 @@ class Options:
 
     def __init__(self, /, **values: Any) -> None:
         cls: Any = type(self)
-        refuse_unknown(values, cls.fields, cls.unsupported)
+        values = known_options(values, cls.fields, cls.unsupported)
         for name, field in cls.fields.items():
             if name in values:
                 value = convert_option(name, values[name], field_types(cls)[name])
@@ -104,17 +104,21 @@ class Options:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
-def refuse_unknown(given: Mapping[Any, Any], known: Mapping[str, Any], unsupported: tuple[str, ...] = ()) -> None:
-    for name in given:
-        if name in unsupported:
-            raise Error(f"the option {name!r} is not supported. Remove it.")
-        if name not in known:
+def known_options(
+    given: Mapping[Any, Any], known: Mapping[str, Any], unsupported: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """`given` without the unsupported options that are off. Refuses the others, and those that are unknown."""
+    for name, value in given.items():
+        if name in unsupported and name not in known:
+            if not (value is None or value is False or (isinstance(value, dict | list | tuple) and not value)):
+                raise Error(f"the option {name!r} is not supported. Remove it.")
+        elif name not in known:
             raise Error(f"unknown option {show(name)}. {suggest(name, known)}")
+    return {name: value for name, value in given.items() if name in known}
 
 
 def from_mapping(cls: type[_T], values: Mapping[Any, Any]) -> _T:
-    refuse_unknown(values, cls.fields, cls.unsupported)
-    return cls(**values)
+    return cls(**known_options(values, cls.fields, cls.unsupported))
 
 
 _T = typing.TypeVar("_T", bound=Options)
@@ -175,6 +179,7 @@ def _convert(value: Any, kind: Any) -> Any:
             if type(value) is type(choice) and str(value).lower() == str(choice).lower():
                 return choice
     elif origin in (tuple, list):
+        value = value.tolist() if getattr(value, "ndim", 0) else value  # a NumPy array
         if isinstance(value, list | tuple):
             kinds = [args[0]] * len(value) if origin is list or args[-1] is ... else args
             if len(kinds) == len(value):
@@ -191,6 +196,8 @@ def _convert_plain(value: Any, kind: Any) -> Any:
     if kind in (int, float):
         if isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool):
             return kind(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) >= 1000:  # as in 3e3
+            return int(value)
     elif isinstance(value, kind):
         return value
     elif kind is bool:
@@ -223,7 +230,10 @@ def describe(kind: Any) -> str:
     if origin is Literal:
         return f"one of {listing(args)}" if len(args) > 1 else repr(args[0])
     if origin in (tuple, list):
-        return f"a {'list' if origin is list or args[-1] is ... else 'pair'} of ({describe(args[0])})"
+        kind = (
+            "list" if origin is list or args[-1] is ... else "pair" if len(args) == 2 else f"list of length {len(args)}"
+        )
+        return f"a {kind} of ({describe(args[0])})"
     if origin in (dict, Mapping) or (origin is None and issubclass(kind, Options)):
         return "a dict"
     if origin is not None:

@@ -14,6 +14,8 @@ from tflayers.config.settings import IGNORED, UNSUPPORTED, WARNED, Settings
 from tflayers.layers.core.activations import FUNCTIONS
 from tflayers.layers.core.initializers import NAMED, Initializer
 from tflayers.layers.core.layer import LAYERS, is_builtin
+from tflayers.layers.loop import LoopLayer
+from tflayers.layers.recurrent import UNITS
 from tflayers.layers.losses import LOSSES
 from tflayers.options import Options, describe, field_types
 from tflayers.tensor.data import UNSET
@@ -62,6 +64,11 @@ def layers_page() -> str:
         "## Layers",
         *aliases,
         *_sections(layers),
+        "## Loops",
+        *_sections({"rec with a network": LoopLayer}),
+        "## Cells",
+        "These are the `unit` of `rec` and `rnn_cell`. Their options go into `unit_opts`.",
+        *_sections(UNITS),
         "## Losses",
         "Each loss is summed over real frames and sequences. These options go into `loss_opts`.",
         *_sections(LOSSES),
@@ -72,7 +79,7 @@ def layers_page() -> str:
 def settings_page() -> str:
     parts = [
         f"{_NOTICE}\n\n# Settings reference",
-        "A config is a Python module, and these of its globals are settings. [Training](training.md) explains their use.",
+        "A config is a Python module, and these of its globals are settings. See [Training](training.md).",
         _table(Settings, "Setting"),
         "## extern_data",
         "Each key has a dict of these options. By default a key is [batch, time, dim], or [batch, time] if sparse.",

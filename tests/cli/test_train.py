@@ -174,3 +174,22 @@ def test_progress_shows_elapsed_and_remaining_time(monkeypatch, terminal):
         advance(1, "score 2")
     assert re.search(r"epoch \[1\].*25%.*elapsed.*remaining.*score 2", stream.getvalue())
     assert ("\x1b" in stream.getvalue()) == terminal
+
+
+def test_infeasible_targets_do_not_lower_the_score(experiment, capsys):
+    fitting, too_long = ({"data": np.ones((3, 3), np.float32), "classes": labels} for labels in ([0, 1], [2] * 18))
+    write_hdf("dev.hdf", [fitting])
+    write_hdf("both.hdf", [fitting, too_long])
+    Path("config.py").write_text(CONFIG.replace("'ce'", "'ctc'") + "eval = dev | {'files': ['both.hdf']}")
+    assert train_main(["config.py", "++num_epochs", "1"]) == 0
+    assert scores()["1"]["eval_score"] == pytest.approx(scores()["1"]["dev_score"])
+    assert scores()["1"]["eval_error"] > 0.7
+
+
+def test_non_finite_scores_are_never_silent(experiment, capsys):
+    write_hdf("dev.hdf", changed("data", np.full((4, 3), np.nan)))
+    assert train_main(["config.py", "++num_epochs", "1"]) == 0
+    printed = capsys.readouterr()
+    assert "dev.hdf, sequence 'utt-2' (its input holds NaN or inf)" in printed.err
+    assert "The last epoch is 1" in printed.out
+    assert train_main(["config.py", "++train", "dev", "++stop_on_nonfinite_train_score", "False"]) == 2

@@ -122,3 +122,26 @@ def test_sharing_with_a_later_layer_and_between_subnetworks():
         "output": linear("two", use_transposed_weights=True),
     }
     assert set(tflayers.infer(network, EXTERN_DATA).params) == {"output/W", "output/b", "one/output/W", "one/output/b"}
+
+
+def test_options_in_their_other_spellings():
+    off = {"dropout": None, "updater_opts": {}, "debug_print_layer_output": False}
+    network = {
+        "hidden": conv("data", filter_size=[Dim(3)], dropout=0.1, dropout_axis="T"),
+        "output": {"class": "softmax", "from": "hidden", "loss": "ce", "target": ["classes"], **off},
+    }
+    assert tflayers.infer(network, EXTERN_DATA).params == tflayers.infer(classifier(), EXTERN_DATA).params
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (linear("data", loss_scale=2), "no effect without 'loss'"),
+        (linear("data", reuse_params="first", L2=0.1), "no effect on shared parameters"),
+        ({"class": "copy", "target": "bpe"}, "no key 'bpe'.*no use for a target"),
+        (linear("data", 9, loss="ce", loss_scale=0), "so the loss is left out"),
+    ],
+)
+def test_an_option_without_effect_is_a_warning(layer, message):
+    with pytest.warns(NetworkWarning, match=f"layer 'output'.*{message}"):
+        tflayers.infer({"first": linear("data"), "output": layer}, EXTERN_DATA)

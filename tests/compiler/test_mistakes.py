@@ -111,7 +111,7 @@ def test_bad_extern_data(extern_data, message):
 
 
 def test_a_newer_behavior_version_is_refused():
-    with pytest.raises(Error, match="behavior_version 25 is not supported. The highest is 24"):
+    with pytest.raises(Error, match=r"behavior_version 25 is not supported. The highest is 24"):
         tflayers.infer(classifier(), EXTERN_DATA, behavior_version=25)
 
 
@@ -123,8 +123,36 @@ def test_endless_nesting_is_refused():
 
 
 ATOMS = st.sampled_from(
-    [None, True, 0, 1, 2, -1, 3, 0.5, float("nan"), 10**20, "", "T", "F", "B", "static", "x", "data", "output", "same"]
-    + ["relu", "ce", "ctc", "int32", batch_dim, Dim(3), Dim(None), Dim(0), len]
+    [
+        None,
+        True,
+        0,
+        1,
+        2,
+        -1,
+        3,
+        0.5,
+        float("nan"),
+        10**20,
+        "",
+        "T",
+        "F",
+        "B",
+        "static",
+        "x",
+        "data",
+        "output",
+        "same",
+        "relu",
+        "ce",
+        "ctc",
+        "int32",
+        batch_dim,
+        Dim(3),
+        Dim(None),
+        Dim(0),
+        len,
+    ]
 )
 VALUES = ATOMS | st.lists(ATOMS, max_size=3) | st.lists(st.tuples(ATOMS, ATOMS), max_size=2)
 VALUES |= st.dictionaries(

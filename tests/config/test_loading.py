@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -57,6 +60,9 @@ def test_only_near_misses_and_skipped_settings_warn(load):
         ("netwrok = 1\ndel network", "'network' is missing.*Did you mean 'network'"),
         ("train['clas'] = 1", "dataset 'train': .*Did you mean 'class'"),
         ("batching = 'randm'", "setting 'batching'.*'random'"),
+        ("eval_datasets = {'train': dev}", "the name 'train' is taken"),
+        ("network['#config'] = {'learning_rate': 5}", "'#config' is not supported"),
+        ("config.int('x', 1)", "`config` object is not provided"),
         ("x = (", "line 12: this is not valid Python"),
         ("x = 1 / 0", r"ZeroDivisionError: division by zero \(my.config, line 12\)"),
         ("network['hidden']['stride'] = 2", "layer 'hidden'"),
@@ -84,3 +90,21 @@ class Mine(Layer, name="test_from_config"):
     load("network['hidden'] = {'class': 'test_from_config', 'side': 'left'}", own + CONFIG)
     with pytest.raises(Error, match="must be one of 'left', 'right'"):
         load("network['hidden'] = {'class': 'test_from_config', 'side': 'up'}", own + CONFIG)
+
+
+def test_older_and_looser_spellings(load):
+    more = "import numpy\noptimizer, adam, batch_size = None, True, 3e3\nlearning_rates = numpy.linspace(1, 2, 3)\n"
+    config = load(more + "max_seq_length, chunking, min_learning_rate = float('inf'), '0:0', 1e-6", device="None")
+    assert (type(config.optimizer).__name__, config.settings.batch_size, config.settings.rate_of(2)) == (
+        "Adam",
+        3000,
+        1.5,
+    )
+
+
+def test_a_config_that_imports_tensorflow_stays_quiet(tmp_path):
+    (tmp_path / "config.py").write_text("import tensorflow as tf\n" + CONFIG)
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("TF_")}
+    command = [sys.executable, "-m", "tflayers", "check", tmp_path / "config.py"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -76,7 +76,7 @@ def test_checks_and_branches_travel_with_the_graph(tmp_path):
     }
     _, model = exported(tmp_path, network)
     assert model.run(sequences([5]))[0]["output"].tolist() == sequences([5])[0]["data"][3].tolist()
-    with pytest.raises(Error, match="^sequence 1: layer 'output/true_layer' .* outside the axis"):
+    with pytest.raises(Error, match=r"^sequence 1: layer 'output/true_layer' .* outside the axis"):
         model.run(sequences([5, 2]))
 
 
@@ -117,7 +117,7 @@ def test_files_that_cannot_be_loaded(tmp_path, monkeypatch):
         tflayers.load_frozen(tmp_path / "model.pb")
     for content in (b"", b"text", (SAMPLES / "v1" / "model.pb").read_bytes()[:3000]):
         (tmp_path / "model.pb").write_bytes(content)
-        with pytest.raises(Error, match="model.pb is damaged"):
+        with pytest.raises(Error, match=r"model.pb is damaged"):
             tflayers.load_frozen(tmp_path / "model.pb")
     monkeypatch.setattr(freezing, "FORMAT_VERSION", 2)
     (tmp_path / "model.pb").write_bytes(

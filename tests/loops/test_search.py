@@ -146,7 +146,8 @@ def test_train_search_and_export(tmp_path, monkeypatch, capsys):
             writer.insert_batch(np.eye(3)[[[0, 0], [1, 1]]] * 3, [2, 1], ["long", "short"], {"classes": references})
     Path("config.py").write_text(
         f"network, extern_data, behavior_version = {decoder()}, {EXTERN_DATA}, 24\n"
-        "train, dev = ({'class': 'HDFDataset', 'files': [name] * n} for name, n in (('train.hdf', 40), ('dev.hdf', 1)))\n"
+        "train = {'class': 'HDFDataset', 'files': ['train.hdf'] * 40}\n"
+        "dev = train | {'files': ['dev.hdf']}\n"
         "model, num_epochs, max_seqs, optimizer, learning_rate = 'net', 1, 2, 'adam', 0.05"
     )
     assert train_main(["config.py"]) == 0
@@ -160,3 +161,13 @@ def test_train_search_and_export(tmp_path, monkeypatch, capsys):
     assert main(["export", "config.py", "-o", "search.pb", "--search"]) == 0
     results = tflayers.load_frozen("search.pb").run([{"data": [[0, 3, 0]]}, {"data": [[3, 0, 0]] * 2}])
     assert [result["output"].tolist() for result in results] == [[3], [1, 2]]
+
+
+def test_gumbel_noise_samples_the_labels():
+    network = decoder(choice={"from": "fixed", "beam_size": 1, "random_sample_scale": 1.0}, max_seq_len=400)
+    network["decoder"]["unit"] |= {
+        "flat": {"class": "constant", "value": [0.0, 0.2, 0.8, 0.0]},
+        "fixed": {"class": "eval", "from": ["prob", "flat"], "eval": "0 * source(0) + source(1)"},
+    }
+    ((found,),) = tflayers.compile(network, EXTERN_DATA).search(sequences()[:1])
+    assert np.mean(np.array(found.labels) == 2) == pytest.approx(0.8, abs=0.07)

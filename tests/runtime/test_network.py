@@ -130,7 +130,7 @@ def test_keys_that_share_a_dim_must_agree():
     extern_data = {key: {"dims": [batch_dim, time]} for key in ("data", "b")}
     net = tflayers.compile({"output": {"class": "combine", "kind": "add", "from": ["data", "data:b"]}}, extern_data)
     assert net.run([{"data": [1, 2], "b": [3, 4]}])[0]["output"].tolist() == [4, 6]
-    with pytest.raises(Error, match="sequence 1: extern_data 'b': it has 1 frames, but .* shares with 'data' has 2"):
+    with pytest.raises(Error, match=r"sequence 1: extern_data 'b': it has 1 frames, but .* shares with 'data' has 2"):
         net.run([{"data": [1], "b": [3]}, {"data": [1, 2], "b": [3]}])
 
 

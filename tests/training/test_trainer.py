@@ -55,9 +55,9 @@ def test_a_refused_step_changes_nothing():
     trainer, before = tflayers.Trainer(net), net.get_params()
     with_nan, too_short = sequences(), sequences()
     with_nan[1]["data"][0, 0], too_short[1]["classes"] = np.nan, [0]
-    with pytest.raises(Error, match="non-finite.*sequence 0; sequence 1; sequence 2"):
+    with pytest.raises(Error, match=r"non-finite.*sequence 1 \(its input holds NaN or inf\); sequence 0; sequence 2"):
         trainer.step(with_nan)
-    with pytest.raises(Error, match="sequence 1: .* has 1"):
+    with pytest.raises(Error, match=r"sequence 1: .* has 1"):
         trainer.step(too_short)
     assert all(np.array_equal(value, before[name]) for name, value in net.get_params().items())
     assert np.isfinite(trainer.step(sequences()))
@@ -87,3 +87,11 @@ def test_frozen_layers_stay_and_dropout_differs_by_step():
 def test_bad_optimizers(optimizer, message):
     with pytest.raises(Error, match=message):
         tflayers.Trainer(tflayers.compile(classifier(), EXTERN_DATA), optimizer)
+
+
+def test_gradients_whose_squares_overflow_are_clipped():
+    net = tflayers.compile(
+        {"output": {"class": "linear", "n_out": 1, "loss": "as_is", "forward_weights_init": 0}}, {"data": {"dim": 1}}
+    )
+    tflayers.Trainer(net, "sgd", 1.0, gradient_clip_global_norm=1).step([{"data": [[1e20]]}])
+    assert net.get_params()["output/W"].item() == pytest.approx(-1)

@@ -72,6 +72,8 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         config = load_config(args.config, overrides)
         for message in config.warnings:
             Display().warn(message)
+        if "output" in args:
+            config.refuse_overwriting(args.output)
         args.command(config, args)
 
     return run_command(command)

@@ -39,7 +39,9 @@ def plan_table(plan: Plan) -> str:
     lines.append(
         f"\n{layers:,} layers, {total:,} parameters" + (f" ({trainable:,} trainable)" if trainable < total else "")
     )
-    lines += [f"loss of {objective.path!r}: {objective.loss.class_name}" for objective in plan.objectives]
+    for objective in plan.objectives:
+        needs = "".join(f", which needs {own} = {other} in each sequence" for own, other in objective.agreements)
+        lines.append(f"loss of {objective.path!r}: {objective.loss.class_name}{needs}")
     return "\n".join(lines)
 
 

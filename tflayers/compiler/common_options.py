@@ -10,6 +10,7 @@ from tflayers.layers.norm import BatchNormLayer
 from tflayers.layers.out_type import OutType
 from tflayers.options import NonNegative, Options, PositiveInt, Rate, option
 from tflayers.tensor import Dim
+from tflayers.tensor.axes import Axes
 
 
 class ReuseOne(Options):
@@ -29,12 +30,13 @@ class Reuse(Options):
 class InputOptions(Options):
     """For layers that join their sources into one."""
 
-    dropout: Rate = option("The share of the source's values set to zero in training.", default=0.0)
+    dropout: Rate | None = option("The share of the source's values set to zero in training.", default=0.0)
     dropout_noise_shape: NoiseShape | None = option(
         'By default one mask over the features serves the whole batch. `{"*": None}` draws for every value; '
         "an axis with None varies, and one with 1 does not.",
         default=None,
     )
+    dropout_axis: Axes | None = option("The axes along which the noise varies, instead of a noise shape.", default=None)
     dropout_on_forward: bool = option("Drops outside training too.", default=False)
     in_dim: Dim | None = option("The source's axis to treat as the features.", default=None)
 
@@ -70,7 +72,7 @@ class CommonOptions(Options):
     loss: str | None = option("One of the [losses](#losses).", default=None)
     loss_opts: Mapping[str, Any] | None = option("The loss's options.", default=None)
     loss_scale: float = option("Multiplies the loss.", default=1.0)
-    target: str | None = option('A data key, or `"layer:<name>"`. By default "classes".', default=None)
+    target: str | tuple[str] | None = option('A data key, or `"layer:<name>"`. By default "classes".', default=None)
     only_on_eval: bool = option("Reports the loss, but does not train on it.", default=False)
     loss_only_on_non_search: bool = option("Leaves the loss out of the search plan.", default=False)
     only_on_search: bool = option("Makes the layer an output of the search plan alone.", default=False)

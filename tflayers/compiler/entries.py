@@ -12,6 +12,7 @@ from tflayers.layers.core.layer import LAYERS
 
 MAX_LAYERS = 200_000
 MAX_NESTING = 32
+_REMARKS = ("#info", "#copy_param_mode")  # no layers; the second matters in pretraining alone
 
 
 class Ref(NamedTuple):
@@ -99,7 +100,9 @@ class Table:
                 raise Error(
                     f"{where}{show(name)} cannot name a layer. Use text without '/', 'data:', 'base:' or 'prev:'."
                 )
-            if not name.startswith("#"):  # "#info" and the like are no layers
+            if name.startswith("#") and name not in _REMARKS:
+                raise Error(f"the network's entry {name!r} is not supported. Remove it.")
+            if name not in _REMARKS:
                 path = f"{owner.path}/{name}" if owner else name
                 own_scope = spec.get("name_scope") if isinstance(spec, Mapping) else None
                 own_scope = own_scope if isinstance(own_scope, str) else name

@@ -13,11 +13,12 @@ from tflayers.errors import Error, closest, listing, located, show, suggest
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
 from tflayers.layers.external import UNRUNNABLE_LOSSES, UnrunnableLoss
 from tflayers.layers.joining import CopyLayer
+from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
 from tflayers.layers.nesting import Branch
 from tflayers.layers.search import ChoiceLayer
-from tflayers.options import convert_option, from_mapping, refuse_unknown
+from tflayers.options import convert_option, from_mapping, known_options
 from tflayers.tensor.axes import Axes
 
 # Classes of the dialect that we know of, so that they get a refusal and not a guess at a misspelling.
@@ -39,6 +40,7 @@ class ParsedEntry:
     size_target: Ref | None
     owners: Mapping[str | None, Entry | None]  # parameter name, or None for all -> the layer that it is shared with
 
+    warnings: tuple[str, ...] = ()
     unrunnable: str | None = None  # what it needs that cannot run
     frames: Ref | None = None  # for a loop: its source
     limits: Mapping[LayerRef, Ref] = field(default_factory=dict)  # for a loop: the layers in `max_seq_len`
@@ -73,9 +75,9 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
     ):
         raise Error(f"this class has no option {misplaced[0]!r}. Put a copy layer with it before this one.")
     known = {"from": None, **cls.fields, **CommonOptions.fields, **InputOptions.fields}
-    refuse_unknown(
-        spec, known, tuple(name for name in (*cls.unsupported, *CommonOptions.unsupported) if name not in known)
-    )
+    if plain := [name for name in spec if name not in known and name in vars(cls).get("__annotations__", ())]:
+        raise Error(f"{cls.__name__}.{plain[0]} is no option. Declare it as `{plain[0]}: ... = option(...)`.")
+    spec = known_options(spec, known, (*cls.unsupported, *CommonOptions.unsupported))
     layer = cls(**{name: spec.pop(name) for name in cls.fields if name in spec})
     input_options = InputOptions(**{name: spec.pop(name) for name in InputOptions.fields if name in spec})
     common = CommonOptions(**spec)
@@ -97,8 +99,17 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
     loss = _loss(entry, common)
     around = entry.scope.loop and entry.scope.loop.get("target")
     needs_target = (loss is not None and loss.needs_target) or (isinstance(layer, ChoiceLayer) and not search)
-    key = common.target or ((around if isinstance(around, str) else default_target) if needs_target else None)
-    target = resolve_target("target", key) if key else None
+    key = (common.target[0] if isinstance(common.target, tuple) else common.target) or (
+        (around if isinstance(around, str) else default_target) if needs_target else None
+    )
+    notes = _idle_options(common)
+    try:
+        target = resolve_target("target", key) if key else None
+    except Error as error:
+        if loss is not None or isinstance(layer, Weighted | ChoiceLayer | LoopLayer):
+            raise
+        target = None
+        notes.append(f"{error} (This layer has no use for a target.)")
     if entry.inner is not None:  # its sources and their dropout belong to the entries inside
         if "output" not in entry.inner.entries:
             raise Error(
@@ -137,9 +148,19 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
         target,
         resolve_target("size_target", common.size_target) if common.size_target else None,
         {name: owner or None for name, owner in owners.items()},
+        warnings=tuple(notes),
         unrunnable=repr(extra[0]) + ", a search during training," if extra else None,
         **_loop_refs(table, entry, layer),
     )
+
+
+def _idle_options(common: CommonOptions) -> list[str]:
+    notes = []
+    if common.loss is None and (common.loss_opts or common.loss_scale != 1):
+        notes.append("'loss_opts' and 'loss_scale' have no effect without 'loss'")
+    if isinstance(common.reuse_params, str) and (common.L2 or not common.trainable):
+        notes.append(f"'L2' and 'trainable' have no effect on shared parameters. Give them to {common.reuse_params!r}.")
+    return notes
 
 
 def _loop_refs(table: Table, entry: Entry, layer: Layer) -> dict[str, Any]:

@@ -63,7 +63,12 @@ class TemplatePass:
 
     def add(self, parsed: ParsedEntry) -> Inferred:
         """Everything that the entry needs must have been added."""
-        result, common, options, layer = Inferred(), parsed.common, parsed.input, parsed.layer
+        result, common, options, layer = (
+            Inferred(warnings=list(parsed.warnings)),
+            parsed.common,
+            parsed.input,
+            parsed.layer,
+        )
         self.added[parsed.entry.path] = parsed
 
         def step(layer: Layer, *sources: Port, refs: Mapping[LayerRef, Port] | None = None) -> Port:
@@ -78,9 +83,14 @@ class TemplatePass:
             ):
                 source = step(ReinterpretDataLayer(set_axes={"F": options.in_dim}), source)
             if options.dropout:
-                noise = Dropout(
-                    rate=options.dropout, noise_shape=options.dropout_noise_shape, on_forward=options.dropout_on_forward
+                if options.dropout_axis is not None and options.dropout_noise_shape is not None:
+                    raise Error("give 'dropout_axis' or 'dropout_noise_shape', not both")
+                shape = (
+                    options.dropout_noise_shape
+                    if options.dropout_axis is None
+                    else {"*": 1, options.dropout_axis: None}
                 )
+                noise = Dropout(rate=options.dropout, noise_shape=shape, on_forward=options.dropout_on_forward)
                 source = step(noise, source)
             if parsed.mask is not None and parsed.entry.scope.loop is None and parsed.entry.shown_as is not None:
                 source = step(

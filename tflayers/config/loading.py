@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import os
+import re
 import sys
 import types
 from collections.abc import Mapping, Sequence
@@ -15,14 +17,22 @@ from tflayers.compiler.plan import Plan
 from tflayers.config.optimizer_options import Adam, Sgd, parse_optimizer
 from tflayers.config.settings import IGNORED, UNSUPPORTED, WARNED, Settings
 from tflayers.datasets.factory import check_dataset_options
+from tflayers.datasets.options import file_paths
 from tflayers.datasets.ordering import Ordering
 from tflayers.errors import Error, closest, listing, located, show
+from tflayers.lazy import import_tensorflow, set_tensorflow_defaults
 from tflayers.options import convert_option, field_types
 from tflayers.users_code import describe_failure
 
 _MAX_BYTES = 64 * 2**20
 _NEAR_MISS = 0.85
 _MODULE = "__tflayers_config__"
+_HINTS = {
+    "config": ". RETURNN's `config` object is not provided: assign a default, and replace it with `++key value`.",
+    **dict.fromkeys(
+        ("returnn", "TFUtil", "Pretrain"), ". RETURNN's modules are not provided. Dim and Data are in tflayers."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,22 @@ class Config:
     def model(self) -> str:
         if not self.settings.model:
             raise Error(f"{self.path}: the setting 'model' is missing. Add one, such as model = \"runs/net\".")
+        if not os.path.basename(self.settings.model):
+            raise Error(f"{self.path}: the setting 'model' must end in a name for the files, as in \"runs/net\".")
         return os.fspath(self.settings.model)
+
+    def refuse_overwriting(self, path: str) -> None:
+        """A command's output must not take the place of the config, its data or its checkpoints."""
+        target, owners = os.path.realpath(path), {self.path: "the config"}
+        for name, options in self.datasets.items():
+            with contextlib.suppress(Error):  # a dataset that cannot be listed is reported where it is read
+                files = file_paths(options["files"]) if isinstance(options, Mapping) else getattr(options, "files", ())
+                owners |= dict.fromkeys(files, f"a file of the dataset {name!r}")
+        if re.fullmatch(rf"{re.escape(os.path.realpath(self.model))}\.(\d+\.(index|data-.*)|scores\.json)", target):
+            owners[path] = "a file of the model"
+        for file, owner in owners.items():
+            if os.path.realpath(file) == target:
+                raise Error(f"{path} is {owner}. Write to another name.")
 
 
 def load_config(path: str, overrides: Mapping[str, str] | None = None) -> Config:
@@ -63,13 +88,11 @@ def load_config(path: str, overrides: Mapping[str, str] | None = None) -> Config
         plan, search_plan = make_plans(
             settings.network, settings.extern_data, settings.behavior_version, settings.target
         )
-        datasets = {
-            "train": settings.train,
-            "dev": settings.dev,
-            "eval": settings.eval,
-            **(settings.eval_datasets or {}),
-        }
-        datasets = {name: options for name, options in datasets.items() if options is not None}
+        datasets = {name: options for name in ("train", "dev", "eval") if (options := vars(settings)[name]) is not None}
+        for name, options in (settings.eval_datasets or {}).items():
+            if name == "train" or name in datasets:
+                raise Error(f"setting 'eval_datasets': the name {name!r} is taken. Use another, such as 'devtrain'.")
+            datasets[name] = options
         for name, options in datasets.items():
             with located(f"dataset {name!r}"):
                 check_dataset_options(options)
@@ -104,16 +127,30 @@ def _run(path: str) -> tuple[dict[str, Any], set[str]]:
     # As for a script, files beside it can be imported. They come last, so that none shadows a library.
     if (folder := os.path.dirname(module.__file__)) not in sys.path:
         sys.path.append(folder)
+    set_tensorflow_defaults()
     try:
+        if any(_imports_tensorflow(statement) for statement in tree.body):
+            import_tensorflow()  # quietly, before the config does
         exec(code, vars(module))
     except Exception as error:
-        raise Error(f"running it failed with {describe_failure(error)}") from error
+        missing = getattr(error, "name", None) if isinstance(error, NameError | ImportError) else None
+        raise Error(f"running it failed with {describe_failure(error)}{_HINTS.get(str(missing), '')}") from error
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     return vars(module), used
 
 
+def _imports_tensorflow(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.ImportFrom):
+        return (statement.module or "").partition(".")[0] == "tensorflow"
+    return isinstance(statement, ast.Import) and any(
+        one.name.partition(".")[0] == "tensorflow" for one in statement.names
+    )
+
+
 def _override(key: str, text: str, names: dict[str, Any]) -> Any:
     """Text stays text where the setting is text. Anything else is Python, and may use the config's names."""
+    if text == "None" and key in Settings.fields:
+        return None
     is_text = key in ("model", "target", "batching", "device", "task", "search_output_layer")
     if (isinstance(names.get(key), str | os.PathLike) and not text.startswith("{")) or is_text:
         return text
@@ -122,7 +159,10 @@ def _override(key: str, text: str, names: dict[str, Any]) -> Any:
     except Exception as error:
         if text.isidentifier() or key not in Settings.fields:
             return {"true": True, "false": False}.get(text.lower(), text)
-        raise Error(f"{show(text)} is no Python value: {describe_failure(error)}") from None
+        like = " A dataset is a dict, as in \"{'class': 'HDFDataset', 'files': ['a.hdf']}\"." * (
+            key in ("train", "dev", "eval")
+        )
+        raise Error(f"{show(text)} is no Python value: {describe_failure(error)}.{like}") from None
 
 
 def _active(table: Mapping[str, tuple[object, ...]], names: Mapping[str, Any]) -> list[str]:
@@ -134,12 +174,10 @@ def _active(table: Mapping[str, tuple[object, ...]], names: Mapping[str, Any]) -
 
 def _settings(names: Mapping[str, Any], notes: Sequence[str]) -> Settings:
     if refused := _active(UNSUPPORTED, names):
-        hint = (
-            ' Choose the optimizer with optimizer = {"class": ...}.'
-            if {"adam", "nadam", "momentum"} & {*refused}
-            else ""
-        )
-        raise Error(f"these settings are not supported: {listing(refused)}. Remove them.{hint}")
+        raise Error(f"these settings are not supported: {listing(refused)}. Remove them.")
+    if names.get("optimizer") is None and (names.get("adam") or names.get("momentum")):  # the older way to choose one
+        optimizer = {"class": "adam"} if names.get("adam") else {"class": "sgd", "momentum": names["momentum"]}
+        names = {**names, "optimizer": optimizer}
     if "extern_data" not in names and "num_outputs" in names:
         raise Error(
             "the settings 'num_inputs' and 'num_outputs' are not supported. Describe the data in 'extern_data'."

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any, Literal, TypeAlias
 
 from tflayers.config.optimizer_options import Positive
 from tflayers.errors import Error
-from tflayers.options import Count, NonNegative, Options, PositiveInt, Seed, option
+from tflayers.options import Count, NonNegative, Options, PositiveInt, Rate, Seed, option
 
 Unlimited: TypeAlias = Literal[0, -1] | None
 
@@ -33,6 +34,8 @@ class Settings(Options):
     model: str | PathLike[str] | None = option("The checkpoints' prefix.", default=None)
     num_epochs: Count | None = option("The last epoch.", default=None)
     optimizer: Any = option('`{"class": "adam"}`, "adamw" or "sgd", with [options](#optimizers).', default="sgd")
+    adam: bool = option("Without `optimizer`, chooses Adam.", default=False)
+    momentum: Rate = option("Without `optimizer` or `adam`, the momentum of SGD.", default=0.0)
     optimizer_epsilon: Positive | None = option("Adam's `epsilon`, unless `optimizer` has one.", default=None)
     learning_rate: NonNegative | None = option("The rate, for a loss summed over the batch.", default=None)
     learning_rates: tuple[NonNegative, ...] | Mapping[PositiveInt, NonNegative] | None = option(
@@ -66,15 +69,15 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **_each(
         "pretrain pretrain_construction_algo get_network get_model train_step forward_step preload_from_files "
         "import_model_train_epoch1 load load_epoch epoch dynamic_learning_rate context_window use_horovod "
-        "distributed_tf adam nadam adadelta adagrad rmsprop momentum decouple_constraints gradient_noise "
+        "distributed_tf nadam adadelta adagrad rmsprop decouple_constraints gradient_noise "
         "gradient_clip_norm gradient_clip_avg_norm gradient_nan_inf_filter grad_norm_to_clip_to_zero "
-        "maximize_grad_norm variance_reduction_steps min_seq_length min_learning_rate mixed_precision "
+        "maximize_grad_norm variance_reduction_steps min_seq_length mixed_precision "
         "max_pad_size batch_size_dev seq_drop reset_updater_vars_mod_step param_variational_noise",
         False,
         "",
         {},
     ),
-    **_each("max_seq_length chunking truncation", 0, -1, "0", "", {}),
+    **_each("max_seq_length chunking truncation", 0, -1, math.inf, "0", "0:0", "", {}),
     **_each("window accum_grad_multiple_step", 0, 1),
     **_each("start_epoch start_batch", "auto"),
     "learning_rate_control": ("constant",),
@@ -96,5 +99,5 @@ IGNORED = frozenset(
     "debug_grad_summaries use_learning_rate_control_always learning_rate_control_error_measure "
     "learning_rate_control_relative_error_relative_lr learning_rate_control_min_num_epochs_per_new_lr "
     "newbob_multi_update_interval newbob_multi_num_epochs newbob_learning_rate_decay "
-    "newbob_relative_error_threshold newbob_relative_error_div_by_old".split()
+    "min_learning_rate newbob_relative_error_threshold newbob_relative_error_div_by_old".split()
 )

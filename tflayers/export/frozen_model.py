@@ -12,6 +12,7 @@ from typing import Any
 
 from tflayers.errors import Error, show, suggest
 from tflayers.lazy import tf
+from tflayers.options import convert_option
 from tflayers.runtime.feeding import Array, Batch, Seq, Signature, check_sequences, make_batch, unpadded
 from tflayers.runtime.program import cause_of
 
@@ -40,7 +41,7 @@ class Endpoint:
 
 def load_frozen(path: str | os.PathLike[str]) -> FrozenModel:
     """Loads a graph that `tflayers export` wrote."""
-    path = os.fspath(path)
+    path = os.fspath(convert_option("path", path, str | os.PathLike[str], "argument"))
     try:
         if os.path.getsize(path) > MAX_BYTES:
             raise Error(f"{path} is larger than a frozen graph can be")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from tflayers.lazy import tf
 from tflayers.options import PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
-from tflayers.tensor.data import DType, spell
+from tflayers.tensor.data import UNSET, DType, spell
 
 
 def _dims_of(ctx: InferContext, shape: Sequence[int | Dim]) -> list[Dim]:
@@ -34,6 +34,7 @@ class ConstantLayer(Builtin, name="constant"):
     shape: tuple[PositiveInt | Dim, ...] | None = option("The axes to fill. By default those of `value`.", default=None)
     dtype: DType | None = option("By default float32, int32 or bool, as `value` is.", default=None)
     with_batch_dim: bool = option("Adds the batch axis.", default=False)
+    feature_dim: Dim | None = option("Which of `shape` holds the features.", default=None)
     sparse_dim: Dim | None = option("Makes the values indices of these classes.", default=None)
 
     def infer(self, ctx: InferContext) -> Data:
@@ -45,7 +46,9 @@ class ConstantLayer(Builtin, name="constant"):
             raise Error(f"option 'value' has the shape {own_shape}, which does not end 'shape' {spell(dims)}")
         if self.with_batch_dim and batch_dim not in dims:
             dims.insert(0, batch_dim)
-        out = Data(ctx.path, dims, self.dtype or dtype, sparse_dim=self.sparse_dim)
+        out = Data(
+            ctx.path, dims, self.dtype or dtype, sparse_dim=self.sparse_dim, feature_dim=self.feature_dim or UNSET
+        )
         need_fits_dtype(self.value, out, "value")
         return with_batch_if_dynamic(out)
 
@@ -57,13 +60,14 @@ class VariableLayer(Builtin, name="variable"):
     """A parameter as a layer. It is stored as `<layer>/<layer's own name>`."""
 
     takes = "none"
-    unsupported = ("init_by_layer", "saveable", "non_critical_for_restore")
+    unsupported = ("init_by_layer", "non_critical_for_restore")
 
     shape: tuple[PositiveInt | Dim, ...] = option("The parameter's shape.")
     dtype: DType = option("Only a float32 variable is trained.", default="float32")
     init: Initializer | None = option("Its first values. By default zeros.", default=None)
     add_batch_axis: bool = option("Repeats it for each sequence.", default=False)
     add_time_axis: bool = option("Adds a time axis of size 1.", default=False)
+    saveable: Literal[True] = option("Checkpoints hold every parameter.", default=True)
     param_name: str | None = option("Its name within the layer.", default=None)
 
     def _name(self, path: str) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
@@ -15,14 +16,28 @@ from tflayers.layers.kernels.convolution import convolve, takes_same_padding
 from tflayers.layers.kernels.sliding import PaddingName, Window, slide
 from tflayers.layers.linear import Weighted
 from tflayers.lazy import tf
-from tflayers.options import Count, Limit, PositiveInt, option
+from tflayers.options import Count, Limit, Mismatch, Parsed, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
 from tflayers.tensor.data import spell
 from tflayers.tensor.dim import owned_dim
 
+
+class Extent(int, Parsed):
+    """A window's size, which a static Dim may give."""
+
+    expected = "a whole number from 1"
+
+    @classmethod
+    def parse(cls, value: Any) -> Any:
+        size = value.dimension if isinstance(value, Dim) else value
+        if not isinstance(size, numbers.Integral) or isinstance(size, bool) or not 1 <= int(size) <= 2**30:
+            raise Mismatch
+        return int(size)
+
+
 Sizes: TypeAlias = Annotated[
-    tuple[PositiveInt, ...], Limit("a list of 1 to 3 whole numbers from 1", lambda sizes: 1 <= len(sizes) <= 3)
+    tuple[Extent, ...], Limit("a list of 1 to 3 whole numbers from 1", lambda sizes: 1 <= len(sizes) <= 3)
 ]
 PerAxis: TypeAlias = PositiveInt | tuple[PositiveInt, ...]
 Padding: TypeAlias = PaddingName | Count | tuple[Count, ...]

@@ -32,8 +32,8 @@ class ChoiceLayer(Builtin, name="choice"):
     cheating: bool | Literal["exclusive"] | None = option(
         "Accepted outside search, which never sees the target.", default=False
     )
-    base_beam_score_scale: float = option("Must be 1 in search.", default=1.0)
-    random_sample_scale: float = option("Must be 0 in search.", default=0.0)
+    base_beam_score_scale: float = option("Multiplies a hypothesis's score so far.", default=1.0)
+    random_sample_scale: float = option("Adds that much Gumbel noise: 1 samples the labels.", default=0.0)
     keep_beams: Literal[False] = option("Hypotheses are always pruned.", default=False)
     explicit_search_sources: None = option("Must be None.", default=None)
     custom_score_combine: None = option("Must be None. Combine scores in an `eval` layer.", default=None)
@@ -59,12 +59,16 @@ class ChoiceLayer(Builtin, name="choice"):
     def prunes(self) -> bool:
         return self.input_type != "regression"
 
-    def log_probs(self, scores: tf.Tensor) -> tf.Tensor:
-        """Also refuses what a plan may hold, but search cannot do."""
-        if self.cheating or self.base_beam_score_scale != 1 or self.random_sample_scale != 0:
-            raise Error("'cheating', 'base_beam_score_scale' and 'random_sample_scale' are not supported in search")
-        converted = safe_log(scores) if self.input_type == "prob" else scores
-        return self.prob_scale * (tf.nn.log_softmax(scores) if self.input_type == "logits" else converted)
+    def extended(self, ctx: BuildContext, so_far: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
+        """The score of each hypothesis with each label added."""
+        if self.cheating:
+            raise Error("the option 'cheating' is not supported in search, which never sees the target. Remove it.")
+        to_log = {"prob": safe_log, "logits": tf.nn.log_softmax}.get(self.input_type, tf.identity)
+        totals = self.base_beam_score_scale * so_far[:, None] + self.prob_scale * to_log(scores)
+        if self.random_sample_scale:
+            uniform = tf.random.stateless_uniform(tf.shape(scores), ctx.seed("sample"), minval=1e-20)
+            totals -= self.random_sample_scale * tf.math.log(-tf.math.log(uniform))
+        return totals
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x

@@ -66,6 +66,8 @@ class Network:
 
     def set_params(self, arrays: Mapping[str, Any]) -> None:
         """Sets the parameters named. If one does not fit, none is changed."""
+        if not isinstance(arrays, Mapping):
+            raise Error(f"set_params takes a dict from name to array, not {show(arrays)}")
         checked = {}
         for name, value in arrays.items():
             if name not in self.variables:
@@ -82,7 +84,7 @@ class Network:
         self, seqs: Iterable[Seq], outputs: Sequence[str] = ("output",), search: bool = False
     ) -> list[dict[str, Array]]:
         """For each sequence, the layers named: unpadded, with time first and features last."""
-        names = [outputs] if isinstance(outputs, str) else list(outputs)
+        names = convert_option("outputs", [outputs] if isinstance(outputs, str) else outputs, list[str], "argument")
         inputs = self.forward_program(names, search=search).inputs
         return self.run_batch(make_batch(inputs, check_sequences(seqs)), names, search=search)
 

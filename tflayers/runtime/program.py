@@ -129,4 +129,12 @@ def cause_of(error: tf.errors.OpError) -> str:
 
 
 def named(batch: Batch) -> str:
-    return "; ".join(map(batch.name_of, range(batch.size)))
+    """The batch's sequences, each file named once. Those whose input is not finite stand out."""
+    suspect = np.zeros(batch.size, bool)
+    for array in batch.arrays:
+        suspect |= ~np.isfinite(array).all(axis=tuple(range(1, array.ndim)))
+    by_file: dict[str, list[str]] = {}
+    for row in np.argsort(~suspect, kind="stable").tolist():
+        file, _, name = batch.name_of(row).partition("sequence ")
+        by_file.setdefault(file, []).append(f"sequence {name}" + " (its input holds NaN or inf)" * bool(suspect[row]))
+    return "; ".join(file + "; ".join(names) for file, names in by_file.items())

@@ -185,7 +185,8 @@ class FreeRunning:
             scores = space.value(node.sources[0]).starting_with(batch_dim).tensor
             classes = scores.shape[1]
             unchanged = tf.one_hot(0, classes, 0.0, -math.inf)
-            totals = beam.total[:, None] + tf.where(live[:, None], self._choice.log_probs(scores), unchanged)
+            extended = self._choice.extended(space.context(node), beam.total, scores)
+            totals = tf.where(live[:, None], extended, beam.total[:, None] + unchanged)
             ranks = self._rank(totals, (beam.steps + tf.cast(live, tf.int32))[:, None])
             best = tf.math.top_k(tf.reshape(ranks, [-1, self.size * classes]), self.size).indices
             best = tf.reshape(best + self._first_rows[:, None] * classes, [-1])

@@ -35,7 +35,10 @@ class StoredArrays:
         ]
         if differences:
             more = f"; and {len(differences) - 20} more" if len(differences) > 20 else ""
-            raise Error(f"the checkpoint {self.prefix} does not fit the network: {'; '.join(differences[:20])}{more}")
+            raise Error(
+                f"the checkpoint {self.prefix} does not fit the network: {'; '.join(differences[:20])}{more}. "
+                "To train a changed network anew, give it another 'model', or remove the old checkpoints."
+            )
         return {name: self.read(name) for name in shapes}
 
     @contextmanager

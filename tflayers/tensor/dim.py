@@ -35,7 +35,11 @@ class Dim:
     _least: int  # the value when every leaf is 0
     _plain: Dim | None
 
-    def __init__(self, dimension: int | None = None, *, name: str | None = None) -> None:
+    def __init__(
+        self, dimension: int | None = None, *, name: str | None = None, description: str | None = None
+    ) -> None:
+        """`description` is RETURNN's older word for `name`."""
+        name = description if name is None else name
         if dimension is not None and not (_is_int(dimension) and dimension >= 0):
             raise Error(f"a Dim's size is a whole number from 0, or None for a dynamic one; got {show(dimension)}")
         size = None if dimension is None else int(dimension)
@@ -81,6 +85,8 @@ class Dim:
     def ceildiv_right(self, other: Dim | int) -> Dim:
         """The quotient, rounded up."""
         return _quotient(self, other, "ceil/")
+
+    ceildiv_left = ceildiv_right  # the side matters only where a Dim divisor cancels, and there both are tried
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Dim) and self._key == other._key

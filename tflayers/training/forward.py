@@ -22,7 +22,6 @@ def forward_to_hdf(config: Config, checkpoint: str, dataset: str, layer: str, pa
     if output.dtype == "complex64":
         raise Error(f"the layer {layer!r} is complex, which HDF files cannot hold. Forward its 'abs' instead.")
     reader = Reader(config, dataset, [port])
-    reader.refuse_overwriting(path)
     # The layout has axes with stored lengths, and then at most one feature axis.
     has_features = bool(output.shape) and output.shape[-1] is not None and not template.sparse
     sized_axes = len(output.shape) - has_features

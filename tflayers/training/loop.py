@@ -75,24 +75,24 @@ def train(config: Config, display: Display) -> None:
         remaining = elapsed / (epoch - last) * (settings.num_epochs - epoch)
         display.say(f"{title}: {spell_scores(scores)} ({clock(elapsed)} elapsed, {clock(remaining)} remaining)")
     best = history.choose(None)
-    display.say(
-        f"Done. The {'best' if 'dev' in config.datasets else 'last'} epoch is {best}: {history.checkpoint(best)}"
-    )
+    kind = "last" if history.scores.get(best, {}).get("dev_score") is None else "best"
+    display.say(f"Done. The {kind} epoch is {best}: {history.checkpoint(best)}")
 
 
 def _train_epoch(
     trainer: Trainer, reader: Reader, epoch: int, title: str, display: Display, *, skip: bool
 ) -> dict[str, float]:
-    groups, tally = reader.epoch(epoch), Tally(trainer.objectives)
+    groups, tally, skipped = reader.epoch(epoch), Tally(trainer.objectives), 0
     with display.progress(title, sum(map(len, groups))) as advance, reader.batches(groups) as batches:
         for batch in batches:
             try:
                 tally.add(trainer.step_on(batch)[1], batch)
             except NonFiniteLoss as error:
-                if not skip:
+                skipped += 1
+                if not skip or skipped == len(groups):
                     raise
                 display.warn(f"a batch is skipped: {error}")
             advance(batch.size, f"score {tally.score:.4f}")
     for report in tally.reports():
         display.warn(report)
-    return tally.results("train")
+    return tally.results("train") | ({"train_skipped_batches": skipped} if skipped else {})

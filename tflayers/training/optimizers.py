@@ -19,8 +19,13 @@ def clipped(
     gradients: Mapping[str, tf.Tensor], by_value: float, by_norm: float
 ) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
     """The gradients within their limits, and whether all of them were finite."""
-    norm = tf.linalg.global_norm(list(gradients.values()))
-    scale = tf.minimum(by_norm / tf.maximum(norm, 1e-30), 1.0)
+    tensors = list(gradients.values())
+    rough = tf.cast(tf.linalg.global_norm(tensors), tf.float64)
+    # The squares of gradients that need clipping can overflow float32.
+    norm = tf.cond(
+        tf.math.is_inf(rough), lambda: tf.linalg.global_norm([tf.cast(x, tf.float64) for x in tensors]), lambda: rough
+    )
+    scale = tf.cast(tf.minimum(by_norm / tf.maximum(norm, 1e-30), 1.0), tf.float32)
     result = {name: gradient * scale if by_norm else gradient for name, gradient in gradients.items()}
     if by_value:
         result = {name: tf.clip_by_value(gradient, -by_value, by_value) for name, gradient in result.items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -36,10 +35,6 @@ class Reader:
             if not len(self.dataset):
                 raise Error("it has no sequences")
             self.dataset.check_fits({key: KeyInfo(x.shape, x.dtype, x.dim, x.sparse) for key, x in templates.items()})
-
-    def refuse_overwriting(self, path: str) -> None:
-        if os.path.realpath(path) in map(os.path.realpath, getattr(self.dataset, "files", [])):
-            raise Error(f"{path} is a file of the dataset {self.name!r}. Write to another name.")
 
     def epoch(self, epoch: int) -> list[Ints]:
         """The batches of a training epoch. They depend on the seed and the epoch alone."""

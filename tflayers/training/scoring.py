@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from tflayers.config.loading import Config
 from tflayers.runtime.feeding import Batch
 from tflayers.runtime.network import Network, infeasible_report
 from tflayers.runtime.objective import objectives_of, ports_of, scores_of
+from tflayers.runtime.program import named
 from tflayers.training.display import Display
 from tflayers.training.reading import Reader
 from tflayers.training.trainer import BatchScore, as_tuples
@@ -20,8 +22,14 @@ class _Sums:
     total: float = 0.0
     count: float = 0.0
     errors: float | None = None
+    error_count: float = 0.0
     infeasible: int = 0
     first_infeasible: str = ""
+    first_non_finite: str = ""
+
+    @property
+    def error(self) -> float:
+        return (self.errors or 0) / max(self.error_count, 1)
 
 
 class Tally:
@@ -36,6 +44,9 @@ class Tally:
             sums.count += float(score.count)
             if score.errors is not None:
                 sums.errors = (sums.errors or 0.0) + float(score.errors)
+                sums.error_count += float(score.count if score.error_count is None else score.error_count)
+            if not math.isfinite(score.total):
+                sums.first_non_finite = sums.first_non_finite or named(batch)
             if score.infeasible is not None and score.infeasible.any():
                 sums.infeasible += int(score.infeasible.sum())
                 sums.first_infeasible = sums.first_infeasible or batch.name_of(int(score.infeasible.argmax()))
@@ -56,12 +67,10 @@ class Tally:
         with_errors = [(objective.path, sums) for objective, sums in self._sums if sums.errors is not None]
         if with_errors:
             main = dict(with_errors).get("output", with_errors[0][1])
-            results[f"{dataset}_error"] = (main.errors or 0) / max(main.count, 1)
+            results[f"{dataset}_error"] = main.error
         if len(self._sums) > 1:
             results |= {f"{dataset}_score_{one.path}": sums.total / max(sums.count, 1) for one, sums in self._sums}
-            results |= {
-                f"{dataset}_error_{path}": (sums.errors or 0) / max(sums.count, 1) for path, sums in with_errors
-            }
+            results |= {f"{dataset}_error_{path}": sums.error for path, sums in with_errors}
         if infeasible := sum(sums.infeasible for _, sums in self._sums):
             results[f"{dataset}_infeasible"] = infeasible
         return results
@@ -71,6 +80,10 @@ class Tally:
             infeasible_report(one, sums.infeasible, sums.first_infeasible)
             for one, sums in self._sums
             if sums.infeasible
+        ] + [
+            f"{one.place}: the loss is non-finite, first on the batch of {sums.first_non_finite}"
+            for one, sums in self._sums
+            if sums.first_non_finite
         ]
 
 

@@ -39,7 +39,6 @@ def search_to_file(
     """Returns the errors in labels and in words, or nothing if the dataset has no references."""
     plan = config.search_plan
     reader = Reader(config, dataset, [search.port], search=True)
-    reader.refuse_overwriting(path)
     loop = plan.nodes[search.port.node].beam or ""
     key = plan.targets.get(search.layer, plan.targets.get(loop, config.settings.target)) or ""
     names, has_references = reader.dataset.labels.get(key), key in reader.dataset.keys

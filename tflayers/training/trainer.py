@@ -34,6 +34,7 @@ class BatchScore:
     count: float
     errors: float | None
     infeasible: Array | None
+    error_count: float | None
 
 
 class Trainer:
@@ -48,6 +49,8 @@ class Trainer:
         gradient_clip: float = 0.0,
         gradient_clip_global_norm: float = 0.0,
     ) -> None:
+        if not isinstance(net, Network):
+            raise Error(f"a Trainer takes what tflayers.compile returns, not a {type(net).__name__}")
         self.net = net
         self.learning_rate: float = convert_option("learning_rate", learning_rate, NonNegative)
         self.optimizer = optimizer if isinstance(optimizer, Sgd | Adam) else parse_optimizer(optimizer)
@@ -125,4 +128,4 @@ class Trainer:
 
 
 def as_tuples(scores: Iterable[Score]) -> list[tuple[tf.Tensor | None, ...]]:
-    return [(score.total, score.count, score.errors, score.infeasible) for score in scores]
+    return [(score.total, score.count, score.errors, score.infeasible, score.error_count) for score in scores]

@@ -26,6 +26,7 @@ class Score:
     count: tf.Tensor  # the frames or labels that a reported score is divided by
     errors: tf.Tensor | None = None
     infeasible: tf.Tensor | None = None  # for each sequence, whether its target cannot fit
+    error_count: tf.Tensor | None = None  # what `errors` is divided by, if not `count`
 
 
 @dataclass(frozen=True)

@@ -80,9 +80,9 @@ class Ctc(Loss, name="ctc"):
         if not opts.logits_normalize:  # every path has each frame's normaliser once
             counted = tf.sequence_mask(tf.where(feasible, frames, 0), tf.shape(logits)[1])
             losses -= tf.reduce_sum(tf.where(counted, tf.reduce_logsumexp(logits, -1), 0.0), 1)
-        count = tf.reduce_sum(tf.cast(keep, tf.float32))
+        count = tf.reduce_sum(tf.cast(keep & feasible[:, None], tf.float32))  # the others would dilute the score
         if ctx.training:  # decoding would slow every step
             return Score(tf.reduce_sum(losses), count, infeasible=~feasible)
         found = ctc_decode(logits, frames, merge_repeated=opts.ctc_merge_repeated, beam_width=self.beam_width)
         errors = tf.reduce_sum(tf.edit_distance(found, as_sparse(labels, keep), normalize=False))
-        return Score(tf.reduce_sum(losses), count, errors, ~feasible)
+        return Score(tf.reduce_sum(losses), count, errors, ~feasible, tf.reduce_sum(tf.cast(keep, tf.float32)))
