@@ -8,6 +8,7 @@ import tflayers
 from tests.layers.cases.recurrent import gru, native, unrolled
 from tflayers.export.freezing import freeze
 from tflayers.layers.core.geometry import Geometry
+from tflayers.layers.kernels import lstm_chunks
 from tflayers.layers.kernels.lstm import lstm, lstm_step
 from tflayers.layers.kernels.scanning import Steps, scan
 from tflayers.lazy import tf
@@ -229,3 +230,28 @@ def test_a_loop_cannot_run_a_cell_backwards():
     unit = {"output": {**rec(direction=-1), "from": "data:source"}}
     with pytest.raises(tflayers.Error, match="steps only run forward"):
         tflayers.infer({"output": {"class": "rec", "from": "data", "unit": unit}}, EXTERN)
+
+
+@pytest.mark.parametrize("unit", ["nativelstm2", "standardlstm"])
+def test_chunks_under_xla_give_the_same_gradients(monkeypatch, unit):
+    network = {
+        "start": {"class": "variable", "shape": (3,), "init": 0.3, "add_batch_axis": True},
+        "output": {
+            "class": "rec",
+            "unit": unit,
+            "n_out": 3,
+            "direction": -1,
+            "initial_state": {"c": "start", "h": "start"},
+            "loss": "as_is",
+        },
+        "last": {"class": "get_last_hidden_state", "from": "output", "loss": "as_is"},
+    }
+    seqs = [{"data": np.random.default_rng(n).normal(size=(n, 2))} for n in (5, 0, 70, 16, 33)]
+    loss, gradients = tflayers.compile(network, {"data": {"dim": 2}}).gradients(seqs)
+    monkeypatch.setattr(lstm_chunks, "MIN_UNITS", 1)
+    # The other path must not run.
+    monkeypatch.setattr("tflayers.layers.kernels.lstm._slopes", lambda gates, c, *_: [c * np.nan, c, gates])
+    chunked_loss, chunked = tflayers.compile(network, {"data": {"dim": 2}}).gradients(seqs)
+    assert chunked_loss == pytest.approx(loss, rel=1e-5)
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(chunked[name], gradient, rtol=1e-4, atol=1e-4)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tflayers.layers.kernels import lstm_chunks
+from tflayers.layers.kernels.lstm_chunks import Chunks
 from tflayers.layers.kernels.scanning import Steps, joined, scan
 from tflayers.lazy import tf
 
@@ -35,14 +37,26 @@ def lstm(
     def with_gradient(
         inputs: tf.Tensor, weights: tf.Tensor, first_c: tf.Tensor, first_h: tf.Tensor
     ) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
-        c, h, gates = _forward(steps, inputs, weights, [first_c, first_h], order, keep_gates=True)
+        def either(chunked: Callable[[], list[tf.Tensor]], stepwise: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
+            wide = weights.shape[0] >= lstm_chunks.MIN_UNITS
+            return list(tf.cond(lstm_chunks.worthwhile(steps), chunked, stepwise) if wide else stepwise())
+
+        def forward() -> list[tf.Tensor]:
+            c, h, gates = _forward(steps, inputs, weights, [first_c, first_h], order, keep_gates=True)
+            return [c, h, gates, steps.previous(first_c, c)]
+
+        c, h, *kept = either(lambda: Chunks(steps).forward(inputs, weights, [first_c, first_h], order), forward)
 
         def gradients(*given: tf.Tensor) -> list[tf.Tensor]:
-            d_c, d_h = map(tf.convert_to_tensor, given)
-            # Without this, the slopes of all layers would be computed during the forward pass, and held until now.
-            with tf.control_dependencies([d_c, d_h]):
-                slopes = _slopes(gates, c, steps.previous(first_c, c), order)
-            d_gates, *d_initial = _backward(steps, [d_c, d_h, *slopes], weights, order)
+            d_rows = list(map(tf.convert_to_tensor, given))
+
+            def backward() -> list[tf.Tensor]:
+                # Without this, the slopes of all layers would be computed during the forward pass, and held until now.
+                with tf.control_dependencies(d_rows):
+                    slopes = _slopes(kept[0], c, kept[1], order)
+                return _backward(steps, [*d_rows, *slopes], weights, order)
+
+            d_gates, *d_initial = either(lambda: Chunks(steps).backward(d_rows, kept, weights, order), backward)
             return [d_gates, tf.matmul(steps.previous(first_h, h), d_gates, transpose_a=True), *d_initial]
 
         return [c, h], gradients
