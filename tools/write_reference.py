@@ -15,8 +15,8 @@ from tflayers.layers.core.activations import FUNCTIONS
 from tflayers.layers.core.initializers import NAMED, Initializer
 from tflayers.layers.core.layer import LAYERS, is_builtin
 from tflayers.layers.loop import LoopLayer
-from tflayers.layers.recurrent import UNITS
 from tflayers.layers.losses import LOSSES
+from tflayers.layers.recurrent import UNITS
 from tflayers.options import Options, describe, field_types
 from tflayers.tensor.data import UNSET
 

@@ -6,9 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from network_defs import demo, digits, lexicon
+import tflayers
+from network_defs import demo, digits, lexicon, phone_lm, pronunciation_attention, spelling_blstm, spelling_conformer
 from tflayers.cli.main import main, train_main
 from tflayers.datasets.wav_folder import wav_to_hdf
 
@@ -70,3 +72,18 @@ def test_the_digit_recipe_learns(shared, tmp_path, monkeypatch, capsys):
     capsys.readouterr()
     assert main(["eval", digits.__file__, "--dataset", "eval", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["eval_error"] <= 0.02
+
+
+@pytest.mark.parametrize(
+    "config", [pronunciation_attention, phone_lm, spelling_blstm, spelling_conformer], ids=lambda one: one.__name__
+)
+def test_a_recipe_learns_one_batch(config):
+    net, rng = tflayers.compile(config.network, config.extern_data), np.random.default_rng(0)
+    sparse = config.extern_data.get("data", {}).get("sparse")
+    seqs = [
+        {"data": rng.integers(27, size=n) if sparse else rng.normal(size=(n, 40)), "classes": [n % 7, 3]}
+        for n in (9, 12)
+    ]
+    trainer = tflayers.Trainer(net, learning_rate=0.003)
+    losses = [trainer.step(seqs) for _ in range(15)]
+    assert losses[-1] < losses[0] / 2

@@ -171,9 +171,9 @@ class Recurrent(Builtin):
             given = (given,)
         if isinstance(given, tuple) and len(given) == len(parts):
             return dict(zip(parts, given, strict=True))
-        if isinstance(given, dict) and given.keys() == set(parts):
+        if isinstance(given, Mapping) and given.keys() == set(parts):
             return {part: given[part] for part in parts}
-        if isinstance(given, tuple | dict):
+        if isinstance(given, tuple | Mapping):
             example = ", ".join(f'"{part}": ...' for part in parts)
             raise Error(f"option 'initial_state' must give each part of the state of {self.unit!r}: {{{example}}}")
         return dict.fromkeys(parts, given or 0.0)
