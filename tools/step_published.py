@@ -22,8 +22,6 @@ from tflayers.tensor.dim import evaluate
 _SIZE_OPTIONS = ("n_out", "total_key_dim", "groups", "dim", "dims", "shape")
 _LARGEST_VOCABULARY = 2000
 _LABELS = 5
-# This one reads its target while it searches, which fails in RETURNN too.
-_NO_SEARCH = ("transducer-rna",)
 
 
 def shrunk(value: Any, key: str = "") -> Any:
@@ -54,7 +52,7 @@ def random_sequence(plan: Plan, frames: int, rng: np.random.Generator) -> dict[s
     }
 
 
-def try_network(name: str, case: dict[str, Any]) -> str:
+def try_network(case: dict[str, Any]) -> str:
     net = tflayers.compile(
         shrunk(case["network"]), shrunk(case["extern_data"]), behavior_version=case["behavior_version"]
     )
@@ -62,7 +60,7 @@ def try_network(name: str, case: dict[str, Any]) -> str:
         return "not run: its loss needs an external program"
     seqs = [random_sequence(net.plan, frames, np.random.default_rng(frames)) for frames in (72, 48)]
     report = f"loss {tflayers.Trainer(net).step(seqs):.1f}"
-    if net.search_plan.loops and any(loop.free for loop in net.search_plan.loops.values()) and name not in _NO_SEARCH:
+    if any(loop.free for loop in net.search_plan.loops.values()):
         report += f", searched to the lengths {[len(result['output']) for result in net.run(seqs, search=True)]}"
     return report
 
@@ -76,9 +74,7 @@ def main() -> int:
     for path in sorted(args.folder.glob("*.json")):
         if any(pattern in path.stem for pattern in args.patterns or [""]):
             try:
-                print(
-                    f"{path.stem}: {try_network(path.stem, json.loads(path.read_text(encoding='utf-8')))}", flush=True
-                )
+                print(f"{path.stem}: {try_network(json.loads(path.read_text(encoding='utf-8')))}", flush=True)
             except tflayers.Error as error:
                 failed += 1
                 print(f"{path.stem}: FAILED: {error}", flush=True)

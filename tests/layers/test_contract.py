@@ -10,7 +10,11 @@ from tflayers.layers.core.layer import LAYERS, is_builtin
 
 
 def test_every_layer_has_a_case():
-    assert {case.layer["class"] for case in CASES} == {name for name, cls in LAYERS.items() if is_builtin(cls)}
+    nested = {"choice"}  # it has a meaning inside a loop only, and the case of `decide` holds one
+    unrunnable = {"fast_bw"}
+    assert {case.layer["class"] for case in CASES} | nested | unrunnable == {
+        name for name, cls in LAYERS.items() if is_builtin(cls)
+    }
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -30,7 +30,11 @@ def fits_a_loop(case):
     """A loop refuses axes whose lengths depend on values. And there, a data key means its current frame."""
     plan = tflayers.infer(case.network, case.extern_data, behavior_version=case.behavior_version)
     makes_lengths = any(node.new_dims for node in plan.nodes if node.layer is not None)
-    return not makes_lengths and not plan.loops and not re.search("'data:|'target'", repr((case.layer, case.others)))
+    return (
+        not makes_lengths
+        and not plan.loops
+        and not re.search("'data:|'target'|'mask'", repr((case.layer, case.others)))
+    )
 
 
 ONE_FOR_EACH_CLASS = list({case.layer["class"]: case for case in reversed(CASES) if fits_a_loop(case)}.values())
@@ -47,8 +51,8 @@ def test_a_layer_means_the_same_inside_a_loop(case, hoisted):
         want = np.asarray(case.reference(seq, params))
         assert len(result["output"]) == len(seq["steps"])
         for got in result["output"]:
-            assert sorted(got.shape) == sorted(want.shape)
-            np.testing.assert_allclose(np.sort(got, None), np.sort(want, None), rtol=1e-4, atol=2e-5)
+            assert got.shape == want.shape
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5)
 
 
 def cell(unit, kind="rec", **options):

@@ -83,6 +83,8 @@ def test_masked_computation_outside_a_loop_and_unmask():
     }
     rows = [[1, 3, 2, 5], [], [1], [7, 7]]
     assert run(network, rows, output="kept") == [[3, 8], [], [], [7, 14]]
+    again = network["kept"] | {"masked_from": "kept"}
+    assert run(network | {"again": again}, rows, output="again") == [[3, 11], [], [], [7, 21]]
     assert run(network, rows) == [[-1, 3, 3, 8], [], [-1], [7, 14]]
 
 

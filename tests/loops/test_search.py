@@ -8,11 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tflayers
+from tests.experiment import CONFIG
 from tests.loops.decoders import EXTERN_DATA, decoder, sequences
 from tflayers import Error
 from tflayers.cli.main import main, train_main
+from tflayers.config.loading import load_config
 from tflayers.datasets import SimpleHDFWriter
+from tflayers.lazy import tf
 from tflayers.metrics import ctc_beam_search, edit_counts, edit_distance
+from tflayers.training.checkpoints import load_network
 from tflayers.training.searching import as_text
 
 
@@ -89,7 +93,10 @@ def test_the_encoder_is_not_copied_for_each_hypothesis_at_every_step():
         (decoder(max_seq_len="len('x')"), "option 'max_seq_len'"),
         (decoder(max_seq_len="max_len_from('base:encoderr')"), "Did you mean 'encoder'"),
         (decoder(choice={"from": "state"}), "has 5 classes, but the target has 4"),
-        (decoder(choice={"cheating": True}), "not supported in search"),
+        (
+            decoder(choice={"custom_score_combine": lambda scores_base, **_: scores_base}),
+            "'custom_score_combine' failed",
+        ),
         ({"output": {"class": "choice", "beam_size": 2}}, "belongs in the unit"),
         ({"output": {"class": "copy"}}, "gives no hypotheses"),
     ],
@@ -171,3 +178,44 @@ def test_gumbel_noise_samples_the_labels():
     }
     ((found,),) = tflayers.compile(network, EXTERN_DATA).search(sequences()[:1])
     assert np.mean(np.array(found.labels) == 2) == pytest.approx(0.8, abs=0.07)
+
+
+@pytest.mark.parametrize("cheating", [True, "exclusive"])
+def test_cheating_keeps_the_target_in_the_beam(cheating):
+    net = tflayers.compile(
+        decoder(choice={"cheating": cheating, "beam_size": 2, "length_normalization": False}), EXTERN_DATA
+    )
+    seqs = [seq | {"classes": [*seq["classes"], 0]} for seq in sequences()]
+    for seq, found in zip(seqs, net.search(seqs), strict=True):
+        scores = [one.score for one in found if [*one.labels, 0] == seq["classes"]]
+        assert scores[0] == pytest.approx(forced_scores(net, seq, [seq["classes"]])[0], abs=1e-4)
+        assert len(scores) == 1 or cheating is True
+
+
+def test_kept_beams_each_go_on_from_their_own_first_label():
+    net = tflayers.compile(decoder(choice={"keep_beams": True, "beam_size": 4}, include_eos=True), EXTERN_DATA)
+    assert [sorted(one.labels[0] for one in found) for found in net.search(sequences())] == [[0, 1, 2, 3]] * 5
+
+
+def test_a_custom_score_reads_other_layers():
+    def no_repeats(layer, scores_in, scores_base, **_):
+        last = tf.reshape(layer.explicit_search_sources[0].output.placeholder, [-1, 3])
+        return scores_base + scores_in - 1000 * tf.one_hot(last, 4)
+
+    net = tflayers.compile(
+        decoder(choice={"custom_score_combine": no_repeats, "explicit_search_sources": ["prev:output"]}), EXTERN_DATA
+    )
+    net.set_params({"decoder/rec/prob/b": [-50, 50, 0, 0]})
+    for result in net.run(sequences(), search=True):
+        assert len(result["output"]) == 6
+        assert all(a != b for a, b in itertools.pairwise(result["output"]))
+
+
+def test_ctc_search_in_the_graph_and_its_export(experiment):
+    Path("config.py").write_text(CONFIG.replace("'ce'", "'ctc'"))
+    assert train_main(["config.py", "++num_epochs", "1"]) == 0
+    assert main(["export", "config.py", "-o", "labels.pb", "--search"]) == 0
+    net, seqs = load_network(load_config("config.py"), "out/net.001"), [{"data": np.eye(3)[:n] * 3} for n in (3, 0, 2)]
+    exported = [result["output"].tolist() for result in tflayers.load_frozen("labels.pb").run(seqs)]
+    assert exported == [found[0].labels for found in net.search(seqs)]
+    assert any(exported)

@@ -213,3 +213,15 @@ def test_a_users_layer_is_checked_against_its_template(how, message):
 def test_built_in_names_stay_ours():
     with pytest.raises(Error, match="taken by a built-in layer"):
         type("Mine", (Layer,), {}, name="linear")
+
+
+def test_control_dependencies_run_with_the_layer():
+    def positive(layer):
+        return [tf.debugging.assert_non_negative(layer.output.placeholder)]
+
+    net = tflayers.compile(
+        {"output": {"class": "copy", "control_dependencies_on_output": positive}}, {"data": {"dim": 1}}
+    )
+    assert net.run([{"data": [[2]]}])[0]["output"].tolist() == [[2]]
+    with pytest.raises(Error, match="layer 'output'"):
+        net.run([{"data": [[-2]]}])

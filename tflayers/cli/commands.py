@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
+from dataclasses import replace
 
 import numpy as np
 
 from tflayers.cli.table import plan_table
 from tflayers.config.loading import Config
-from tflayers.errors import Error, listing
+from tflayers.errors import Error
 from tflayers.export.verified import export_frozen
 from tflayers.options import PositiveInt, convert_option
-from tflayers.runtime.hypotheses import Search
+from tflayers.runtime.hypotheses import Search, with_decoded_ctc
 from tflayers.training import loop
 from tflayers.training.checkpoints import load_network
 from tflayers.training.display import Display
@@ -72,9 +73,10 @@ def export(config: Config, args: Namespace) -> None:
         (config.search_plan, config.settings.search_output_layer) if args.search else (config.plan, "output")
     )
     history, layers = History(config.model), list(dict.fromkeys(args.layer or [default]))
+    if args.search:
+        plan = with_decoded_ctc(plan, layers)
+        config = replace(config, search_plan=plan)
     ports = [plan.port(name) for name in layers]
-    if args.search and not any(plan.nodes[index].loop for index in plan.needed(ports)):
-        raise Error(f"--search is for a network with a choice, but {listing(layers)} needs no loop. Leave it out.")
     epoch, samples = history.choose(args.epoch), None
     if "dev" in config.datasets:
         try:

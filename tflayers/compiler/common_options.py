@@ -45,7 +45,6 @@ class CommonOptions(Options):
     """For every layer."""
 
     unsupported = (
-        "control_dependencies_on_output",
         "copy_output_loss_from_source_idx",
         "custom_param_importer",
         "darc1",
@@ -84,6 +83,9 @@ class CommonOptions(Options):
     )
     reuse_params: str | Reuse | None = option(
         'A layer whose parameters to share, or `{"map": {"W": {"reuse_layer": "a"}, "b": None}}`.', default=None
+    )
+    control_dependencies_on_output: Callable[..., Any] | None = option(
+        "Takes `layer`, whose `output.placeholder` is the result, and returns ops to run with it.", default=None
     )
     name_scope: str | None = option("Stands for the layer's name in its parameters' names.", default=None)
     param_device: Literal["CPU", "GPU"] | None = option("Where the parameters live.", default=None)

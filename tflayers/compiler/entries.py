@@ -51,6 +51,11 @@ class Entry:
         return self.class_name == "rec" and isinstance(self.get("unit"), Mapping)
 
     @property
+    def is_premasked(self) -> bool:
+        """Whether it is a masked_computation whose source has only the frames to keep."""
+        return self.class_name == "masked_computation" and bool(self.get("masked_from")) and self.scope.loop is None
+
+    @property
     def loop_path(self) -> str | None:
         """The loop that holds it."""
         return self.scope.loop.path if self.scope.loop else None
@@ -147,7 +152,7 @@ class Table:
 
     def _add_sources(self, entry: Entry, inner: Scope) -> None:
         """A subnetwork's sources are copy layers of the enclosing scope."""
-        given = entry.spec.get("from", "data")
+        given = entry.get("masked_from") if entry.is_premasked else entry.spec.get("from", "data")
         sources = list(given) if isinstance(given, list | tuple) else [given]
         options = {name: entry.spec[name] for name in InputOptions.fields if name in entry.spec}
         groups = {"data": sources} if sources else {}

@@ -14,6 +14,7 @@ from tflayers.compiler.passes import Passes
 from tflayers.compiler.plan import Plan, template_of
 from tflayers.compiler.templates import TemplatePass
 from tflayers.errors import Error, NetworkWarning, closest
+from tflayers.layers.search import CtcLabels
 from tflayers.options import Count, convert_option
 from tflayers.tensor import Data, Dim
 
@@ -111,7 +112,7 @@ def _assemble(passes: Passes, inputs: Mapping[str, Data], needed: list[str], not
         if (entry := entries[ref.path]).shown_as is None and entry.branch is None:
             name = ref.path if ref.part is None else f"{ref.path}/{ref.part}"
             ports[name], classes[name] = port, entry.class_name
-            if ref.path in kept:
+            if ref.path in kept and not isinstance(nodes[port.node].layer, CtcLabels):
                 layers[name] = template_of(nodes, port)
     gaps: dict[Dim, int] = {}
     for result in passes.inferred.values():

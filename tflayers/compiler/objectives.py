@@ -13,9 +13,10 @@ from tflayers.layers.joining import CopyLayer
 from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer, Stacked
 from tflayers.layers.losses.base import Loss
+from tflayers.layers.losses.ctc import Ctc, CtcOpts
 from tflayers.layers.nesting import SubnetworkLayer
 from tflayers.layers.sampled_loss import SamplingLoss
-from tflayers.layers.search import Best, DecideLayer
+from tflayers.layers.search import Best, CtcLabels, DecideLayer
 
 
 def add_objective(templates: TemplatePass, parsed: ParsedEntry, result: Inferred) -> None:
@@ -67,6 +68,11 @@ def _objective(
             scorer = loss.scorer(own_layer, list(map(templates.data, linear.sources)))
             sources, wanted = list(map(outside, linear.sources)), Wanted(dim=linear.out.feature_dim)
             logits = templates.step(parsed, result, scorer, sources, {scorer.target: target}, wanted)[0]
+    if isinstance(loss, Ctc) and loop is None and (loss.ctc_opts or CtcOpts()).ctc_merge_repeated:
+        decoder = CtcLabels(in_log_space=has_logits or loss.output_in_log_space)
+        templates.ports[Ref(parsed.entry.path, "labels")] = templates.step(
+            parsed, result, decoder, [logits or output], {}, Wanted()
+        )[0]
     result.warnings += ctx.declared.warnings
     return Objective(
         parsed.entry.path,

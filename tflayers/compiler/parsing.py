@@ -17,7 +17,7 @@ from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
 from tflayers.layers.nesting import Branch
-from tflayers.layers.search import ChoiceLayer
+from tflayers.layers.search import TARGET, ChoiceLayer
 from tflayers.options import convert_option, from_mapping, known_options
 from tflayers.tensor.axes import Axes
 
@@ -134,6 +134,10 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
         )
         if isinstance(ref, LayerRef)
     }
+    if isinstance(layer, ChoiceLayer) and layer.cheating:
+        if target is None:
+            raise Error("with 'cheating', the option 'target' is needed")
+        refs[TARGET] = stepped(target, entry.scope)
     owners = {
         name: other and _owner(table, resolve("reuse_params", other)) for name, other in _owner_names(common).items()
     }
@@ -175,7 +179,7 @@ def _loop_refs(table: Table, entry: Entry, layer: Layer) -> dict[str, Any]:
     masked = next(
         (outer for outer in entry.family if outer is not entry and outer.class_name == "masked_computation"), None
     )
-    is_source = masked is not None and entry.shown_as is masked
+    is_source = masked is not None and entry.shown_as is masked and not masked.is_premasked
     # Outside a loop the mask selects the source's frames. Inside, it holds the unit's state.
     if masked is not None and isinstance(masked.get("mask"), str) and is_source == (masked.scope.loop is None):
         with located("option 'mask'"):

@@ -19,7 +19,7 @@ from tflayers.layers.core.infer_context import Declared, InferContext, ParamSpec
 from tflayers.layers.core.layer import Layer, LayerRef, is_builtin
 from tflayers.layers.core.value import without
 from tflayers.layers.external import Unrunnable
-from tflayers.layers.joining import JoinFeatures
+from tflayers.layers.joining import JoinFeatures, WithDependencies
 from tflayers.layers.loop import Stacked, StepIndex, StepOf, stacked_template, step_template
 from tflayers.layers.masked import KeptFrames
 from tflayers.layers.norm import BatchNormLayer
@@ -109,6 +109,8 @@ class TemplatePass:
             renames[declared.out_dim_for or feature_of(out)[0]] = common.out_dim
         for follower in parsed.layer.followers():
             port = step(follower, port)
+        if common.control_dependencies_on_output is not None:
+            port = step(WithDependencies(function=common.control_dependencies_on_output), port)
         if parsed.unrunnable:
             port = step(Unrunnable(what=parsed.unrunnable), port)
         if renames:

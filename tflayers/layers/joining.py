@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
@@ -14,6 +15,7 @@ from tflayers.layers.core.geometry import take
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value, sizes, swapped, without
+from tflayers.layers.formula_scope import View, data_view
 from tflayers.lazy import tf
 from tflayers.options import Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -21,6 +23,7 @@ from tflayers.tensor.axes import Axes
 from tflayers.tensor.data import spell
 from tflayers.tensor.dim import owned_dim
 from tflayers.tensor.matching import broadcast, match_dims
+from tflayers.users_code import run_users_code
 
 
 class CopyLayer(Builtin, name="copy"):
@@ -36,6 +39,23 @@ class CopyLayer(Builtin, name="copy"):
 
 class DropoutLayer(CopyLayer, name="dropout"):
     """A `copy`, named for its use with the common option `dropout`."""
+
+
+class WithDependencies(Builtin):
+    """What the common option `control_dependencies_on_output` puts after a layer."""
+
+    layout = "logical"
+
+    function: Callable[..., Any] = option("Gives the ops.")
+
+    def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
+        layer = View("the layer", name=ctx.path.rpartition("/")[2], output=data_view(ctx, x.tensor, x.data))
+
+        def run() -> tf.Tensor:
+            with tf.control_dependencies(self.function(layer=layer)):
+                return tf.identity(x.tensor)
+
+        return run_users_code("option 'control_dependencies_on_output'", run)
 
 
 def _rest(x: Data, dim: Dim) -> Data:

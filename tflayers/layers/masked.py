@@ -58,9 +58,10 @@ class MaskedComputationLayer(_Holding, name="masked_computation"):
     Inside a loop, the unit's state and the output stay as they are on the other steps.
     """
 
-    unsupported = ("masked_from", "in_spatial_dim", "out_spatial_dim")
+    unsupported = ("in_spatial_dim", "out_spatial_dim")
 
     unit: Mapping[str, Any] = option("The layer's dict. It sees the source as `data`, and owns the parameters.")
+    masked_from: str | None = option("Outside a loop: the source with its frames already selected.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return self._infer_step(ctx, x) if ctx.in_loop else x

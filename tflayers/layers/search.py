@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import math
+from collections.abc import Callable
+from typing import Any, Literal
 
 from tflayers.errors import Error
 from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32
+from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value
+from tflayers.layers.formula_scope import View, data_view
+from tflayers.layers.kernels.ctc import ctc_decode
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, option
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.data import dynamic_dims
+from tflayers.users_code import run_users_code
+
+DEFAULT_CTC_BEAM = 8
+TARGET = LayerRef("target")  # the current label, for a choice that cheats
 
 
 class ChoiceLayer(Builtin, name="choice"):
@@ -30,13 +39,15 @@ class ChoiceLayer(Builtin, name="choice"):
     prob_scale: float = option("Multiplies each step's log-probabilities.", default=1.0)
     search: bool | None = option("If False, it gives the target's label in search too.", default=None)
     cheating: bool | Literal["exclusive"] | None = option(
-        "Accepted outside search, which never sees the target.", default=False
+        'Keeps the target\'s labels as the last hypothesis. With "exclusive", no other repeats it.', default=False
     )
     base_beam_score_scale: float = option("Multiplies a hypothesis's score so far.", default=1.0)
     random_sample_scale: float = option("Adds that much Gumbel noise: 1 samples the labels.", default=0.0)
-    keep_beams: Literal[False] = option("Hypotheses are always pruned.", default=False)
-    explicit_search_sources: None = option("Must be None.", default=None)
-    custom_score_combine: None = option("Must be None. Combine scores in an `eval` layer.", default=None)
+    keep_beams: bool = option("After the first step, each hypothesis goes on with its own best label.", default=False)
+    custom_score_combine: Callable[..., Any] | None = option(
+        "A [function](loops.md#search) that gives each extended hypothesis its score.", default=None
+    )
+    explicit_search_sources: tuple[LayerRef, ...] | None = option("Layers for that function to read.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         if not ctx.in_loop:
@@ -59,16 +70,56 @@ class ChoiceLayer(Builtin, name="choice"):
     def prunes(self) -> bool:
         return self.input_type != "regression"
 
-    def extended(self, ctx: BuildContext, so_far: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
-        """The score of each hypothesis with each label added."""
-        if self.cheating:
-            raise Error("the option 'cheating' is not supported in search, which never sees the target. Remove it.")
+    def extended(self, ctx: BuildContext, so_far: tf.Tensor, scores: tf.Tensor, over: tf.Tensor) -> tf.Tensor:
+        """The score of each hypothesis with each label added: [rows, classes]."""
         to_log = {"prob": safe_log, "logits": tf.nn.log_softmax}.get(self.input_type, tf.identity)
+        if self.custom_score_combine is not None:
+            return self._custom(ctx, self.custom_score_combine, so_far, to_log(scores), over)
         totals = self.base_beam_score_scale * so_far[:, None] + self.prob_scale * to_log(scores)
         if self.random_sample_scale:
             uniform = tf.random.stateless_uniform(tf.shape(scores), ctx.seed("sample"), minval=1e-20)
             totals -= self.random_sample_scale * tf.math.log(-tf.math.log(uniform))
         return totals
+
+    def _custom(
+        self, ctx: BuildContext, combine: Callable[..., Any], so_far: tf.Tensor, log_probs: tf.Tensor, over: tf.Tensor
+    ) -> tf.Tensor:
+        values = [ctx.input(ref).arranged(ctx.input(ref).data.dims) for ref in self.explicit_search_sources or ()]
+        sources = [View("a search source", name=x.data.name, output=data_view(ctx, x.tensor, x.data)) for x in values]
+        shape = [-1, self.beam_size, log_probs.shape[1]]
+        arguments = {
+            "layer": View(
+                "the layer", name=ctx.path.rpartition("/")[2], output=ctx.out, explicit_search_sources=sources
+            ),
+            "scores_in": tf.reshape(log_probs, shape),
+            "scores_base": tf.reshape(so_far, [-1, self.beam_size, 1]),
+            "end_flags": tf.reshape(over, [-1, self.beam_size]),
+            "t": ctx.trace.step,
+            "batch_dim": ctx.geo.batch_size // self.beam_size,
+            "scores_beam_in": self.beam_size,
+            "base_beam_in": self.beam_size,
+        }
+        return run_users_code(
+            "option 'custom_score_combine'",
+            lambda: tf.reshape(tf.ensure_shape(combine(**arguments), [None, *shape[1:]]), [-1, shape[2]]),
+        )
+
+    def chosen(self, ctx: BuildContext, ranks: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
+        """From `ranks` [rows, classes], each sequence's new beam: [sequences, beam] of hypothesis * classes + label."""
+        size, classes = self.beam_size, ranks.shape[1]
+        flat = tf.reshape(ranks, [-1, size * classes])
+        if self.cheating:
+            # The target's hypothesis is the first at the start, and from then on the last.
+            row = tf.where(ctx.trace.step > 0, size - 1, 0)
+            label = tf.where(live, ctx.class_indices(ctx.input(TARGET)), 0)
+            true = row * classes + tf.reshape(label, [-1, size])[:, row]
+            if self.cheating == "exclusive":
+                flat += tf.one_hot(true, size * classes, -math.inf, 0.0)
+        best = tf.math.top_k(flat, size).indices
+        if self.keep_beams:
+            own = tf.reshape(tf.argmax(ranks, 1, output_type=tf.int32), [-1, size]) + tf.range(size) * classes
+            best = tf.where(ctx.trace.step > 0, own, best)
+        return tf.concat([best[:, :-1], true[:, None]], 1) if self.cheating else best
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x
@@ -90,3 +141,22 @@ class Best(DecideLayer):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return x.replacing({dim: ctx.new_dim(None, f"best{i or ''}") for i, dim in enumerate(dynamic_dims(x))})
+
+
+class CtcLabels(Builtin):
+    """The sub-layer `labels` of a layer with the loss "ctc": the best labels of a prefix beam search."""
+
+    layout = "logical"
+
+    in_log_space: bool = option("Whether the source holds logits, and not probabilities.")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        return Data(x.name, [batch_dim, ctx.new_dim(None, "labels")], sparse_dim=feature_of(x)[0] - 1)
+
+    def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
+        x = x.starting_with(batch_dim).ending_in(feature_of(x.data)[0])
+        logits = nonempty(x.tensor if self.in_log_space else safe_log(x.tensor), 1)
+        found = ctc_decode(logits, ctx.lengths(x.dims[1]), merge_repeated=True, beam_width=DEFAULT_CTC_BEAM)
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(found.values), found.indices[:, 0], ctx.geo.batch_size)
+        ctx.set_lengths(ctx.out.dims[1], counts)
+        return tf.ensure_shape(tf.sparse.to_dense(found), [None, None])[:, : ctx.geo.width(ctx.out.dims[1])]

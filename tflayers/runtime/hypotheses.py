@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tflayers.compiler.plan import Plan
-from tflayers.errors import Error
+from tflayers.errors import Error, listing
 from tflayers.layers.joining import CopyLayer
 from tflayers.layers.losses.ctc import Ctc, CtcOpts
-from tflayers.layers.search import Best
+from tflayers.layers.search import DEFAULT_CTC_BEAM, Best, CtcLabels
 from tflayers.metrics import ctc_beam_search
 from tflayers.options import PositiveInt, convert_option
 from tflayers.runtime.feeding import Array
 from tflayers.runtime.lowering import Lowering
-
-DEFAULT_CTC_BEAM = 8
 
 
 class Hypothesis(NamedTuple):
@@ -77,3 +77,12 @@ class Search:
             scores = np.log(np.maximum(scores, 1e-20))
         log_probs = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
         return [Hypothesis(*found) for found in ctc_beam_search(log_probs, self._beam_size or DEFAULT_CTC_BEAM)]
+
+
+def with_decoded_ctc(plan: Plan, layers: Sequence[str]) -> Plan:
+    """`plan`, in which each of `layers` that has the loss "ctc" stands for its labels."""
+    decoded = {name: plan.ports[f"{name}/labels"] for name in layers if f"{name}/labels" in plan.ports}
+    decoded = {name: port for name, port in decoded.items() if isinstance(plan.nodes[port.node].layer, CtcLabels)}
+    if not decoded and not any(plan.nodes[index].loop for index in plan.needed(map(plan.port, layers))):
+        raise Error(f"there is nothing to search in {listing(layers)}: no loop, and no loss 'ctc'")
+    return replace(plan, ports={**plan.ports, **decoded})

@@ -185,10 +185,12 @@ class FreeRunning:
             scores = space.value(node.sources[0]).starting_with(batch_dim).tensor
             classes = scores.shape[1]
             unchanged = tf.one_hot(0, classes, 0.0, -math.inf)
-            extended = self._choice.extended(space.context(node), beam.total, scores)
+            ctx = space.context(
+                node, inputs={ref: space.geo.padded(space.value(port)) for ref, port in node.refs.items()}
+            )
+            extended = self._choice.extended(ctx, beam.total, scores, ~live)
             totals = tf.where(live[:, None], extended, beam.total[:, None] + unchanged)
-            ranks = self._rank(totals, (beam.steps + tf.cast(live, tf.int32))[:, None])
-            best = tf.math.top_k(tf.reshape(ranks, [-1, self.size * classes]), self.size).indices
+            best = self._choice.chosen(ctx, self._rank(totals, (beam.steps + tf.cast(live, tf.int32))[:, None]), live)
             best = tf.reshape(best + self._first_rows[:, None] * classes, [-1])
             parent = best // classes
             total = tf.gather(tf.reshape(totals, [-1]), best)
