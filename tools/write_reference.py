@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from tflayers.compiler.common_options import CommonOptions, InputOptions
 from tflayers.compiler.extern_data import Source
@@ -25,7 +26,7 @@ def _names(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def _table(cls: type[Options], first_column: str = "Option") -> str:
+def _table(cls: Any, first_column: str = "Option") -> str:
     rows = [f"| {first_column} | Takes | Default | Meaning |", "|---|---|---|---|"]
     for name, field in cls.fields.items():
         default = "required" if field.required else "" if field.default in (None, UNSET) else f"`{field.default!r}`"
