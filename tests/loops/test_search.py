@@ -165,9 +165,16 @@ def test_train_search_and_export(tmp_path, monkeypatch, capsys):
         ("long", "unit", 2),
         ("short", "one", 2),
     ]
+    assert main(["eval", "config.py", "--search"]) == 2
+    assert "Give the decide layer 'loss': 'edit_distance'" in capsys.readouterr().err
+    with Path("config.py").open("a") as config:
+        config.write("\nnetwork['output'] |= {'loss': 'edit_distance', 'target': 'classes'}")
+        config.write("\nnetwork['decoder']['include_eos'] = True")
+    assert main(["eval", "config.py", "--search", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["dev_error"] == pytest.approx(1 / 6)
     assert main(["export", "config.py", "-o", "search.pb", "--search"]) == 0
     results = tflayers.load_frozen("search.pb").run([{"data": [[0, 3, 0]]}, {"data": [[3, 0, 0]] * 2}])
-    assert [result["output"].tolist() for result in results] == [[3], [1, 2]]
+    assert [result["output"].tolist() for result in results] == [[3, 0], [1, 2, 0]]
 
 
 def test_gumbel_noise_samples_the_labels():

@@ -87,3 +87,10 @@ def test_a_recipe_learns_one_batch(config):
     trainer = tflayers.Trainer(net, learning_rate=0.003)
     losses = [trainer.step(seqs) for _ in range(15)]
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("config", [spelling_blstm, spelling_conformer], ids=lambda one: one.__name__)
+def test_an_encoder_gives_ten_frames_the_same_beside_thirty(config):
+    net, rng = tflayers.compile(config.network, config.extern_data), np.random.default_rng(0)
+    short, long = ({"data": rng.normal(size=(frames, 40))} for frames in (10, 30))
+    np.testing.assert_allclose(net.run([long, short])[1]["output"], net.run([short])[0]["output"], atol=1e-5)

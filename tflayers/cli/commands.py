@@ -39,7 +39,7 @@ def check(config: Config, args: Namespace) -> None:
 def evaluate(config: Config, args: Namespace) -> None:
     """Print the scores and errors of a dataset."""
     history = History(config.model)
-    epoch, reader = history.choose(args.epoch), scoring_reader(config, args.dataset)
+    epoch, reader = history.choose(args.epoch), scoring_reader(config, args.dataset, search=args.search)
     display = Display(sys.stderr if args.json else sys.stdout)
     scores = score_dataset(load_network(config, history.checkpoint(epoch)), reader, display)
     print(json.dumps({"epoch": epoch, **as_json(scores)}) if args.json else f"epoch {epoch}: {spell_scores(scores)}")

@@ -55,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for sub in (forward, export, search):
         sub.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    evaluate.add_argument("--search", action="store_true", help="score the results of search, as by edit_distance")
     forward.add_argument("--layer", default="output", metavar="NAME", help="default: output")
     export.add_argument("--layer", action="append", metavar="NAME", help="may be repeated (default: output)")
     search.add_argument("--layer", metavar="NAME", help="default: the setting search_output_layer")

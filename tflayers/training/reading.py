@@ -23,7 +23,7 @@ class Reader:
     def __init__(self, config: Config, name: str, ports: Sequence[Port], *, search: bool = False) -> None:
         if name not in config.datasets:
             raise Error(f"{config.path} has no dataset {show(name)}. {suggest(name, config.datasets)}")
-        self.name, self._settings = name, config.settings
+        self.name, self.search, self._settings = name, search, config.settings
         plan = config.search_plan if search else config.plan
         self.inputs, templates = input_signatures(plan, ports), plan.needed_inputs(ports)
         self._fixed_shapes = {

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tflayers.compiler.plan import Objective
 from tflayers.config.loading import Config
+from tflayers.errors import Error
 from tflayers.runtime.feeding import Batch
 from tflayers.runtime.network import Network, infeasible_report
 from tflayers.runtime.objective import objectives_of, ports_of, scores_of
@@ -87,14 +88,21 @@ class Tally:
         ]
 
 
-def scoring_reader(config: Config, name: str) -> Reader:
-    return Reader(config, name, ports_of(objectives_of(config.plan, for_training=False)))
+def scoring_reader(config: Config, name: str, *, search: bool = False) -> Reader:
+    plan = config.search_plan if search else config.plan
+    if search and not plan.objectives:
+        raise Error("search has no loss. Give the decide layer 'loss': 'edit_distance' and a 'target'.")
+    return Reader(config, name, ports_of(objectives_of(plan, for_training=False)), search=search)
 
 
 def score_dataset(net: Network, reader: Reader, display: Display) -> dict[str, float]:
-    objectives = objectives_of(net.plan, for_training=False)
+    plan = net.search_plan if reader.search else net.plan
+    objectives = objectives_of(plan, for_training=False)
     program = net.program(
-        "scores", net.plan, ports_of(objectives), lambda lowering: as_tuples(scores_of(lowering, objectives))
+        ("scores", reader.search),
+        plan,
+        ports_of(objectives),
+        lambda lowering: as_tuples(scores_of(lowering, objectives)),
     )
     tally = Tally(objectives)
     with display.progress(reader.name, len(reader.dataset)) as advance, reader.batches(reader.whole()) as batches:
