@@ -172,7 +172,7 @@ class Recurrent(Builtin):
         if isinstance(given, tuple) and len(given) == len(parts):
             return dict(zip(parts, given, strict=True))
         if isinstance(given, Mapping) and given.keys() == set(parts):
-            return {part: given[part] for part in parts}
+            return dict(sorted(given.items(), key=lambda item: parts.index(item[0])))
         if isinstance(given, tuple | Mapping):
             example = ", ".join(f'"{part}": ...' for part in parts)
             raise Error(f"option 'initial_state' must give each part of the state of {self.unit!r}: {{{example}}}")

@@ -107,10 +107,10 @@ class ChoiceLayer(Builtin, name="choice"):
     def chosen(self, ctx: BuildContext, ranks: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
         """From `ranks` [rows, classes], each sequence's new beam: [sequences, beam] of hypothesis * classes + label."""
         size, classes = self.beam_size, ranks.shape[1]
-        flat = tf.reshape(ranks, [-1, size * classes])
+        flat, started = tf.reshape(ranks, [-1, size * classes]), tf.greater(ctx.trace.step, 0)
         if self.cheating:
             # The target's hypothesis is the first at the start, and from then on the last.
-            row = tf.where(ctx.trace.step > 0, size - 1, 0)
+            row = tf.where(started, size - 1, 0)
             label = tf.where(live, ctx.class_indices(ctx.input(TARGET)), 0)
             true = row * classes + tf.reshape(label, [-1, size])[:, row]
             if self.cheating == "exclusive":
@@ -118,7 +118,7 @@ class ChoiceLayer(Builtin, name="choice"):
         best = tf.math.top_k(flat, size).indices
         if self.keep_beams:
             own = tf.reshape(tf.argmax(ranks, 1, output_type=tf.int32), [-1, size]) + tf.range(size) * classes
-            best = tf.where(ctx.trace.step > 0, own, best)
+            best = tf.where(started, own, best)
         return tf.concat([best[:, :-1], true[:, None]], 1) if self.cheating else best
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
