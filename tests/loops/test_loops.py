@@ -17,6 +17,14 @@ def add(*sources, **options):
     return {"class": "combine", "kind": "add", "from": list(sources), **options}
 
 
+def on_odd_frames(network):
+    unit = {"class": "subnetwork", "from": "data", "subnetwork": network}
+    return {
+        "odd": {"class": "eval", "from": "data", "eval": "source(0) % 2 > 0", "out_type": {"dtype": "bool"}},
+        "output": {"class": "masked_computation", "from": "data", "mask": "odd", "unit": unit},
+    }
+
+
 def run(network, rows, extern_data=NUMBERS, output="output"):
     results = tflayers.compile(network, extern_data).run([{"data": row} for row in rows], [output])
     return [result[output].tolist() for result in results]
@@ -46,6 +54,21 @@ def run(network, rows, extern_data=NUMBERS, output="output"):
                 "output": {"class": "masked_computation", "from": "data", "mask": "odd", "unit": {"class": "cumsum"}},
             },
             [[1, 1, 4], [], [0]],
+        ),
+        (on_odd_frames({"output": add("data", "prev:output")}), [[1, 1, 4], [], [0]]),
+        (on_odd_frames({"x": add("data"), "output": add("prev:x")}), [[0, 0, 1], [], [0]]),
+        (
+            {
+                "output": {
+                    "class": "cond",
+                    "from": [],
+                    "condition": "always",
+                    "true_layer": add("data:source", "prev:output"),
+                    "false_layer": add("data:source"),
+                },
+                "always": {"class": "constant", "value": True},
+            },
+            [[1, 3, 6], [], [4]],
         ),
     ],
 )
@@ -171,3 +194,20 @@ def test_what_cannot_run_is_refused_only_when_it_must(layer, message):
     assert len(net.run(sequences())) == 5
     with pytest.raises(Error, match=f"layer 'aux'.*{message}"):
         net.gradients(sequences())
+
+
+@pytest.mark.parametrize(
+    ("reader", "width"),
+    [({"class": "get_last_hidden_state", "from": "state"}, 10), ({"class": "copy", "from": "state/c"}, 5)],
+)
+def test_the_state_of_a_cell_that_reads_only_previous_steps(reader, width):
+    network = decoder()
+    unit = network["decoder"]["unit"]
+    unit["x"] = reader
+    unit["prob"]["from"].append("x")
+    assert tflayers.infer(network, EXTERN_DATA).params["decoder/rec/prob/W"] == (10 + width, 4)
+
+
+def test_a_limit_that_cannot_apply_is_a_warning():
+    with pytest.warns(UserWarning, match="'max_seq_len' has no effect"):
+        tflayers.infer({"output": loop({"output": add("data", "prev:output")}, max_seq_len=2)}, NUMBERS)

@@ -212,7 +212,7 @@ def test_a_custom_score_reads_other_layers():
     net = tflayers.compile(
         decoder(choice={"custom_score_combine": no_repeats, "explicit_search_sources": ["prev:output"]}), EXTERN_DATA
     )
-    net.set_params({"decoder/rec/prob/b": [-50, 50, 0, 0]})
+    net.set_params({"decoder/rec/prob/b": [-30, 8, 0, 0]})
     for result in net.run(sequences(), search=True):
         assert len(result["output"]) == 6
         assert all(a != b for a, b in itertools.pairwise(result["output"]))
@@ -226,3 +226,18 @@ def test_ctc_search_in_the_graph_and_its_export(experiment):
     exported = [result["output"].tolist() for result in tflayers.load_frozen("labels.pb").run(seqs)]
     assert exported == [found[0].labels for found in net.search(seqs)]
     assert any(exported)
+
+
+def test_steps_beyond_the_target_do_not_depend_on_a_longer_one():
+    net = tflayers.compile(decoder(choice={"cheating": True, "beam_size": 1}), EXTERN_DATA)
+    seqs = [{"data": np.ones((2, 3)), "classes": labels} for labels in ([3], [1, 2, 3])]
+    assert [found[0].labels for found in net.search(seqs)] == [[3], [1, 2, 3]]
+    assert net.search(seqs[:1])[0][0].labels == [3]
+
+
+def test_a_loop_over_hypotheses_is_refused():
+    again = {"class": "rec", "from": "decoder", "unit": {"output": {"class": "linear", "from": "data", "n_out": 2}}}
+    with pytest.raises(tflayers.Error, match=r"layer 'again'.*hypotheses of 'decoder'. Put a decide layer"):
+        tflayers.infer(
+            decoder() | {"again": again, "output": {"class": "decide", "from": "again"}}, EXTERN_DATA, search=True
+        )

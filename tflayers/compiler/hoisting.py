@@ -46,7 +46,9 @@ def schedule(plan: Plan, loop: Loop, members: Sequence[int], results: Iterable[P
         and (not node.hoistable or node.mask is not None or index in parts_read)
     ]
     bound += [
-        index for index in members if plan.nodes[index].feedback and index in reachable(needs[index], needs.__getitem__)
+        index
+        for index in members
+        if (node := plan.nodes[index]).feedback and (node.mask or index in reachable(needs[index], needs.__getitem__))
     ]
     upstream, downstream = reachable(bound, needs.__getitem__), reachable(bound, users.__getitem__)
     # Outside a cycle, a `prev:` comes after its layer.

@@ -37,10 +37,20 @@ def add_loop(templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEn
             _close_cycle(templates, ref)
     with located(loop.entry.place):
         _finish(templates, loop, unit)
+    if _limit_is_idle(loop):
+        message = "its loop has the frames of its source, so the option 'max_seq_len' has no effect. Remove that."
+        results[unit[-1].entry.path].warnings.append(message)
     for parsed in unit:
         with located(parsed.entry.place):
             add_objective(templates, parsed, results[parsed.entry.path])
     return results
+
+
+def _limit_is_idle(loop: ParsedEntry) -> bool:
+    assert isinstance(loop.layer, LoopLayer) and loop.entry.inner is not None
+    if loop.frames is None or loop.layer.max_seq_len is None:
+        return False
+    return "end" not in loop.entry.inner.entries
 
 
 def _timing(templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEntry]) -> Loop:
@@ -56,6 +66,7 @@ def _timing(templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEnt
     if frames is None and not has_end and layer.max_seq_len is None:
         raise Error("nothing ends the loop. Give it 'from' or 'target', or a layer 'end', or 'max_seq_len'.")
     with located("option 'from'"):
+        templates.need_no_hypotheses(frames)
         frames_time = frames and find_axis(templates.data(frames), "T")
     time = frames_time if frames_time is not None and not (choices and has_end) else owned_dim(None, path, "steps")
     return Loop(layer, loop.entry.place, time, frames, frames_time, free=frames is None or bool(choices))
@@ -120,7 +131,9 @@ def _guess(templates: TemplatePass, parsed: ParsedEntry) -> Data | None:
         return Data(path, [batch_dim], sparse_dim=feature) if sparse else Data(path, [batch_dim, feature])
     if declared.shape is not None and None not in declared.shape:
         return declared.applied_to(Data(path, [batch_dim]), lambda size, role: owned_dim(size, path, role))
-    return next((templates.data(templates.port(ref)) for ref in parsed.sources if templates.has(ref)), None)
+    # A guessed layer has no sub-layers yet.
+    known = (ref for ref in parsed.sources if (ref in templates.ports if ref.part else templates.has(ref)))
+    return next((templates.data(templates.port(ref)) for ref in known), None)
 
 
 def _place(unit: Sequence[ParsedEntry], ref: Ref) -> str:
@@ -177,6 +190,7 @@ def _add_previous(templates: TemplatePass, ref: Ref, template: Data) -> None:
 def _close_cycle(templates: TemplatePass, ref: Ref) -> None:
     """Ties a `prev:` to its layer, and to that layer's first value."""
     parsed, index = templates.added[ref.path], templates.ports[ref].node
+    mask = parsed.mask and templates.port(parsed.mask)
     if parsed.entry.get("initial_output") is None and parsed.entry.inner is not None:
         parsed = templates.added[parsed.entry.inner.entries["output"].path]
     given, node = parsed.entry.get("initial_output") if ref.part is None else None, templates.nodes[index]
@@ -193,4 +207,4 @@ def _close_cycle(templates: TemplatePass, ref: Ref) -> None:
         value = float(given == "ones") if isinstance(given, str) else given or 0
         need_fits_dtype(value, node.out, "initial_output")
         node = replace(node, layer=Previous(initial=value))
-    templates.nodes[index] = replace(node, feedback=templates.port(Ref(ref.path, ref.part)))
+    templates.nodes[index] = replace(node, mask=mask, feedback=templates.port(Ref(ref.path, ref.part)))

@@ -160,6 +160,7 @@ class TemplatePass:
             whole = self.port(Ref(ref.path, ref.part))
             if ref.view == "stacked":
                 return self.stacked(whole, ref.loop)
+            self.need_no_hypotheses(whole)
             if (x := self.data(whole)).time_dim is None:
                 return whole
             node = Node(
@@ -167,6 +168,10 @@ class TemplatePass:
             )
         self.nodes.append(node)
         return self.ports.setdefault(ref, Port(len(self.nodes) - 1))
+
+    def need_no_hypotheses(self, port: Port | None) -> None:
+        if port is not None and (beam := self.nodes[port.node].beam) is not None:
+            raise Error(f"a loop cannot run over the hypotheses of {beam!r}. Put a decide layer after them.")
 
     def stacked(self, port: Port, path: str) -> Port:
         ref, loop, inner = Ref(str(port.node), port.part, "stacked", path), self.loops[path], self.nodes[port.node]

@@ -155,13 +155,14 @@ class FreeRunning:
         return tf.minimum(limit, given) if loop.frames_time else tf.broadcast_to(given, [geo.batch_size])
 
     def _frames(self, index: int) -> tf.Tensor:
-        """The source of a `StepOf`, as [time, rows, ...]."""
+        """The source of a `StepOf`, as [time, rows, ...]. A last frame of zeros serves every step beyond the end."""
         node, outer = self._plan.nodes[index], self._outer
         with building(index, node):
             time = self._loop.frames_time or find_axis(self._plan.template(node.sources[0]), "T")
             x = outer.geo.masked(outer.geo.padded(frames_of(outer, node, time)))
             order = from_rows(outer, x.tensor, node.out).dims
-            return tf.gather(nonempty(x.arranged([time, *order]).tensor, 0), self._owner, axis=1)
+            frames = nonempty(x.arranged([time, *order]).tensor, 0)
+            return tf.gather(tf.concat([frames, tf.zeros_like(frames[:1])], 0), self._owner, axis=1)
 
     def _after_choice(self, members: Sequence[int]) -> list[int]:
         """The nodes that need this step's choice."""

@@ -89,9 +89,7 @@ class Stepper:
                 )
             elif node.keeps_state:
                 old, new = layers[str(index)], space.build(index, layers[str(index)])
-                layers[str(index)] = (
-                    new if node.mask is None else chosen(space.geo.batched(space.value(node.mask)).tensor, new, old)
-                )
+                layers[str(index)] = _under_mask(space, node, new, old)
             elif Port(index) not in space.values:
                 space.build(index)
             if space.trace.updates:
@@ -102,7 +100,8 @@ class Stepper:
     def finish(self, space: Space, layers: dict[str, State], faults: tf.Tensor, live: tf.Tensor) -> dict[str, Any]:
         for index in self.members:
             if (node := self.plan.nodes[index]).feedback is not None:
-                layers[str(index)] = {"output": in_rows(space, space.value(node.feedback), node.out)}
+                new = {"output": in_rows(space, space.value(node.feedback), node.out)}
+                layers[str(index)] = _under_mask(space, node, new, layers[str(index)])
         self._messages = [check.parts for check in space.trace.checks]
         for number, check in enumerate(space.trace.checks, 1):
             columns = [tf.fill(tf.shape(live), number), *check.values, *[faults[:, 0]] * _FAULT_WIDTH][:_FAULT_WIDTH]
@@ -114,6 +113,10 @@ class Stepper:
         number, *values = tf.unstack(state["faults"], _FAULT_WIDTH, axis=1)
         for index, parts in enumerate(self._messages, 1):
             self.space.trace.checks.append(Check(tf.not_equal(number, index), parts, tuple(values[: len(parts) - 1])))
+
+
+def _under_mask(space: Space, node: Node, new: State, old: State) -> State:
+    return new if node.mask is None else chosen(space.geo.batched(space.value(node.mask)).tensor, new, old)
 
 
 def chosen(condition: tf.Tensor, new: State, old: State) -> State:
