@@ -86,7 +86,7 @@ def slope(function, step=1e-4):
 
 
 def test_every_loss_is_tested():
-    assert {row[0] for row in FRAME_WISE} | {"ctc"} == set(LOSSES)
+    assert {row[0] for row in FRAME_WISE} | {"ctc", "edit_distance", "sampling_loss"} == set(LOSSES)
 
 
 @pytest.mark.parametrize(("loss", "activation", "opts", "target", "reference"), FRAME_WISE)
@@ -220,7 +220,7 @@ def test_ctc_errors_are_edit_distances(opts, errors):
         utterance([9, 0, 0], []),
     ]
     score = scored(ctc_net(**opts), seqs)
-    assert (score.count, score.errors) == (4, errors)
+    assert (score.count, score.error_count, score.errors) == (3, 4, errors)  # one label cannot fit
     assert scored(ctc_net(**opts), [utterance([], [])]).errors == 0
 
 

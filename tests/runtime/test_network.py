@@ -201,7 +201,7 @@ def test_users_layers_get_zeros_in_the_padding():
     ("how", "message"),
     [
         ("features", r"the result is \[\?, \?, 1\] float32, but the template is"),
-        ("time", "failed on the batch of sequence 0"),
+        ("time", "the size 5 on axis 1, where the template .* has 7"),
         ("raises", r"ZeroDivisionError.*test_network.py, line"),
     ],
 )
