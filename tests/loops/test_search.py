@@ -241,3 +241,13 @@ def test_a_loop_over_hypotheses_is_refused():
         tflayers.infer(
             decoder() | {"again": again, "output": {"class": "decide", "from": "again"}}, EXTERN_DATA, search=True
         )
+
+
+def test_a_mistake_in_a_layer_for_search_alone_does_not_stop_training():
+    scored = {"class": "decide", "from": "decoder", "loss": "edit_distance", "target": "bpe", "only_on_search": True}
+    with pytest.warns(tflayers.NetworkWarning, match="layer 'scored'.*no key 'bpe'.*Search must do without") as caught:
+        net = tflayers.compile(decoder() | {"scored": scored}, EXTERN_DATA)
+    assert len(caught) == 1
+    assert tflayers.Trainer(net).step(sequences()) > 0
+    with pytest.raises(tflayers.Error, match="no layer 'scored'"):
+        net.search(sequences(), "scored")

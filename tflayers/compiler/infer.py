@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -42,7 +43,15 @@ def make_plans(
     plan = make_plan(network, extern_data, behavior_version, default_target=default_target)
     if not plan.differs_in_search:
         return plan, plan
-    return plan, make_plan(network, extern_data, behavior_version, search=True, default_target=default_target)
+    for_search = functools.partial(
+        make_plan, network, extern_data, behavior_version, search=True, default_target=default_target
+    )
+    try:
+        return plan, for_search()
+    except Error as error:  # a mistake in a layer with `only_on_search` must not stop training
+        search_plan = for_search(with_search_only=False)
+        others = (text for text in plan.warnings if not text.startswith(str(error)))
+        return replace(plan, warnings=(*others, f"{error} (Search must do without this layer.)")), search_plan
 
 
 def make_plan(
@@ -51,6 +60,7 @@ def make_plan(
     behavior_version: int,
     *,
     search: bool = False,
+    with_search_only: bool = True,
     default_target: str = "classes",
 ) -> Plan:
     if convert_option("behavior_version", behavior_version, Count, "the") > MAX_BEHAVIOR_VERSION:
@@ -58,6 +68,8 @@ def make_plan(
     inputs = read_extern_data(extern_data)
     table = Table(network, inputs)
     roots = [path for path, entry in table.entries.items() if _is_root(entry, search)]
+    if not with_search_only:
+        roots = [path for path in roots if not _is_search_only(table.entries[path])]
     if not roots and not any(_is_root(entry, not search) for entry in table.entries.values()):
         near = closest("output", table.top.entries)
         raise Error(
@@ -72,8 +84,12 @@ def make_plan(
     return _assemble(passes, inputs, needed, notes, search)
 
 
+def _is_search_only(entry: Entry) -> bool:
+    return any(outer.get("only_on_search") for outer in entry.family)
+
+
 def _is_root(entry: Entry, search: bool) -> bool:
-    if entry.branch is not None or (not search and any(outer.get("only_on_search") for outer in entry.family)):
+    if entry.branch is not None or (not search and _is_search_only(entry)):
         return False
     return bool(
         entry.path == "output"
