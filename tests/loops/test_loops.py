@@ -211,3 +211,24 @@ def test_the_state_of_a_cell_that_reads_only_previous_steps(reader, width):
 def test_a_limit_that_cannot_apply_is_a_warning():
     with pytest.warns(UserWarning, match="'max_seq_len' has no effect"):
         tflayers.infer({"output": loop({"output": add("data", "prev:output")}, max_seq_len=2)}, NUMBERS)
+
+
+@pytest.mark.parametrize("hoisted", [True, False])
+def test_a_masked_embedding_never_sees_the_blank(hoisted):
+    unit = {
+        "emits": {"class": "compare", "from": "data", "kind": "not_equal", "value": 2},
+        "label": {"class": "reinterpret_data", "from": "data", "set_sparse_dim": 2},
+        "output": {
+            "class": "masked_computation",
+            "from": "label",
+            "mask": "emits",
+            "unit": {"class": "linear", "n_out": 1, "with_bias": False},
+        },
+    }
+    net = tflayers.compile(
+        {"output": loop(unit, optimize_move_layers_out=hoisted)}, {"data": {"dim": 3, "sparse": True}}
+    )
+    (name,) = net.get_params()
+    net.set_params({name: [[10], [20]]})
+    results = net.run([{"data": [2, 1, 2, 0]}, {"data": [0]}])
+    assert [result["output"][:, 0].tolist() for result in results] == [[0, 20, 20, 10], [10]]

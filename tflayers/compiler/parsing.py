@@ -181,7 +181,7 @@ def _loop_refs(table: Table, entry: Entry, layer: Layer) -> dict[str, Any]:
     )
     is_source = masked is not None and entry.shown_as is masked and not masked.is_premasked
     # Outside a loop the mask selects the source's frames. Inside, it holds the unit's state.
-    if masked is not None and isinstance(masked.get("mask"), str) and is_source == (masked.scope.loop is None):
+    if masked is not None and isinstance(masked.get("mask"), str) and (is_source or masked.scope.loop is not None):
         with located("option 'mask'"):
             found["mask"] = table.resolve(masked.scope, masked.get("mask"))
     initial = entry.get("initial_output")

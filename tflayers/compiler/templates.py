@@ -21,7 +21,7 @@ from tflayers.layers.core.value import without
 from tflayers.layers.external import Unrunnable
 from tflayers.layers.joining import JoinFeatures, WithDependencies
 from tflayers.layers.loop import Stacked, StepIndex, StepOf, stacked_template, step_template
-from tflayers.layers.masked import KeptFrames
+from tflayers.layers.masked import KeptFrames, KeptLabels
 from tflayers.layers.norm import BatchNormLayer
 from tflayers.layers.out_type import OutType
 from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
@@ -92,10 +92,12 @@ class TemplatePass:
                 )
                 noise = Dropout(rate=options.dropout, noise_shape=shape, on_forward=options.dropout_on_forward)
                 source = step(noise, source)
-            if parsed.mask is not None and parsed.entry.scope.loop is None and parsed.entry.shown_as is not None:
-                source = step(
-                    KeptFrames(mask=LayerRef("mask")), source, refs={LayerRef("mask"): self.port(parsed.mask)}
-                )
+            if parsed.mask is not None and parsed.entry.shown_as is not None and self.has(parsed.mask):
+                mask = LayerRef("mask")
+                if parsed.entry.scope.loop is None:
+                    source = step(KeptFrames(mask=mask), source, refs={mask: self.port(parsed.mask)})
+                elif self.data(source).sparse:
+                    source = step(KeptLabels(mask=mask), source, refs={mask: self.port(parsed.mask)})
             sources = [source]
         if isinstance(layer, DecideLayer) and self.nodes[sources[0].node].beam is not None:
             layer = Best(length_normalization=layer.length_normalization)

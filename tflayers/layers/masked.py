@@ -91,6 +91,22 @@ class KeptFrames(Builtin):
         return gather_along(ctx.geo, x, find_axis(x.data, "T"), index)
 
 
+class KeptLabels(Builtin):
+    """The same inside a loop, where the unit runs at every step: 0 replaces a skipped label, such as a blank."""
+
+    mask: LayerRef = option("Which steps to keep.")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        _check_mask(ctx.input(self.mask), [])
+        return with_batch(x)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        order = ctx.order_for([], ctx.out)
+        labels = ctx.filled_out(ctx.geo.padded(x).spread_over(order), order)
+        keep = ctx.geo.padded(ctx.input(self.mask)).spread_over(order)
+        return ctx.value(tf.where(keep, labels, tf.zeros_like(labels)), order)
+
+
 class UnmaskLayer(_Holding, name="unmask"):
     """Undoes `masked_computation`: each frame gets the result of the last frame at which the mask was true."""
 
