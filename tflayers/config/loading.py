@@ -14,7 +14,7 @@ from typing import Any
 
 from tflayers.compiler.infer import make_plans
 from tflayers.compiler.plan import Plan
-from tflayers.config.optimizer_options import Adam, Sgd, parse_optimizer
+from tflayers.config.optimizer_options import Adam, Sgd
 from tflayers.config.settings import IGNORED, UNSUPPORTED, WARNED, Settings
 from tflayers.datasets.factory import check_dataset_options
 from tflayers.datasets.options import file_paths
@@ -98,7 +98,7 @@ def load_config(path: str, overrides: Mapping[str, str] | None = None) -> Config
                 check_dataset_options(options)
         with located("setting 'batching'"):
             Ordering.parse(settings.batching)
-        optimizer = parse_optimizer(settings.optimizer, settings.optimizer_epsilon)
+        optimizer = settings.chosen_optimizer()
     notes = [f"{path}: {note}" for note in (*notes, *plan.warnings)]
     return Config(path, settings, plan, search_plan, optimizer, datasets, tuple(notes))
 
@@ -169,15 +169,12 @@ def _active(table: Mapping[str, tuple[object, ...]], names: Mapping[str, Any]) -
     def is_off(value: object, off: tuple[object, ...]) -> bool:
         return value is None or (isinstance(value, int | float | str | dict | list) and value in off)
 
-    return [name for name, off in table.items() if not is_off(names.get(name), off)]
+    return [name for name, off in table.items() if name not in Settings.fields and not is_off(names.get(name), off)]
 
 
 def _settings(names: Mapping[str, Any], notes: Sequence[str]) -> Settings:
     if refused := _active(UNSUPPORTED, names):
         raise Error(f"these settings are not supported: {listing(refused)}. Remove them.")
-    if names.get("optimizer") is None and (names.get("adam") or names.get("momentum")):  # the older way to choose one
-        optimizer = {"class": "adam"} if names.get("adam") else {"class": "sgd", "momentum": names["momentum"]}
-        names = {**names, "optimizer": optimizer}
     if "extern_data" not in names and "num_outputs" in names:
         raise Error(
             "the settings 'num_inputs' and 'num_outputs' are not supported. Describe the data in 'extern_data'."

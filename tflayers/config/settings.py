@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from os import PathLike
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
-from tflayers.config.optimizer_options import Positive
-from tflayers.errors import Error
-from tflayers.options import Count, NonNegative, Options, PositiveInt, Rate, Seed, option
-
-Unlimited: TypeAlias = Literal[0, -1] | None
+from tflayers.config.data_settings import DataSettings
+from tflayers.config.schedule_settings import ScheduleSettings
+from tflayers.config.training_settings import TrainingSettings
+from tflayers.options import Count, option
 
 
-class Settings(Options):
+class Settings(DataSettings, TrainingSettings, ScheduleSettings):
     """A config's settings."""
 
     network: Any = option("The layers: a dict from name to options.")
@@ -22,42 +19,7 @@ class Settings(Options):
     behavior_version: Count = option("Chooses RETURNN's defaults of that version, up to 24.", default=0)
     target: str = option("The target of a loss that names none.", default="classes")
     search_output_layer: str = option("The layer that `tflayers search` and `export --search` take.", default="output")
-    train: Any = option("The training [dataset](data.md).", default=None)
-    dev: Any = option("The dataset that is scored after each epoch, and that picks the best one.", default=None)
-    eval: Any = option("A further dataset to score after each epoch.", default=None)
-    eval_datasets: Mapping[str, Any] | None = option("More of those, by name.", default=None)
-    batch_size: PositiveInt | Mapping[str, PositiveInt] | Unlimited = option(
-        "The most padded frames in a batch, for every key or by key.", default=5000
-    )
-    max_seqs: PositiveInt | Unlimited = option("The most sequences in a batch.", default=None)
-    batching: str = option("The training set's `seq_ordering`, if it has none.", default="random")
-    model: str | PathLike[str] | None = option("The checkpoints' prefix.", default=None)
-    num_epochs: Count | None = option("The last epoch.", default=None)
-    optimizer: Any = option('`{"class": "adam"}`, "adamw" or "sgd", with [options](#optimizers).', default="sgd")
-    adam: bool = option("Without `optimizer`, chooses Adam.", default=False)
-    momentum: Rate = option("Without `optimizer` or `adam`, the momentum of SGD.", default=0.0)
-    optimizer_epsilon: Positive | None = option("Adam's `epsilon`, unless `optimizer` has one.", default=None)
-    learning_rate: NonNegative | None = option("The rate, for a loss summed over the batch.", default=None)
-    learning_rates: tuple[NonNegative, ...] | Mapping[PositiveInt, NonNegative] | None = option(
-        "A rate for each epoch from 1, or a dict by epoch. The last one given goes on holding.", default=None
-    )
-    gradient_clip: NonNegative = option("Limits each gradient value to this. 0 is off.", default=0.0)
-    gradient_clip_global_norm: NonNegative = option("Limits the norm of all gradients together.", default=0.0)
-    stop_on_nonfinite_train_score: bool = option("If False, such a batch is reported and skipped.", default=True)
-    random_seed: Seed = option("Decides the first parameters, the data's order and dropout.", default=1)
-    device: Literal["cpu", "gpu"] | None = option(
-        '"cpu" hides all GPUs. By default one is used if found.', default=None
-    )
     task: str = option('`tf-train` needs "train". The other tasks are `tflayers` commands.', default="train")
-
-    def rate_of(self, epoch: int) -> float:
-        given = self.learning_rates or {}
-        by_epoch = dict(enumerate(given, 1)) if isinstance(given, tuple) else given
-        last = max((start for start in by_epoch if start <= epoch), default=None)
-        rate = self.learning_rate if last is None else by_epoch[last]
-        if rate is None:
-            raise Error("the setting 'learning_rate' is missing. Add one, such as learning_rate = 0.001.")
-        return rate
 
 
 def _each(names: str, *values: object) -> dict[str, tuple[object, ...]]:
