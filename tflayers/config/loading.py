@@ -44,6 +44,18 @@ class Config:
     optimizer: Sgd | Adam
     datasets: Mapping[str, Any]  # name -> options, "train" included
     warnings: tuple[str, ...]
+    copy_param_mode: str = "ifpossible"  # how this network takes over the parameters of the epoch before
+
+    def stage(self, epoch: int) -> Config:
+        """The config with the network of that epoch. It is the same object for as long as nothing changes."""
+        return self
+
+    def is_pretraining(self, epoch: int) -> bool:
+        return False
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        """Within this, the config's functions can run."""
+        return contextlib.nullcontext()
 
     @property
     def model(self) -> str:
@@ -70,6 +82,16 @@ class Config:
 def load_config(path: str, overrides: Mapping[str, str] | None = None) -> Config:
     with located(path):
         names, used = _run(path)
+    return _checked(path, names, used, overrides)
+
+
+def config_from_settings(settings: Mapping[str, Any]) -> Config:
+    """The config whose globals would be `settings`."""
+    return _checked("settings", dict(settings), set(), None)
+
+
+def _checked(path: str, names: dict[str, Any], used: set[str], overrides: Mapping[str, str] | None) -> Config:
+    with located(path):
         known = [*Settings.fields, *UNSUPPORTED, *WARNED, *IGNORED]
         notes = [
             f"{name!r} is no setting. Did you mean {near!r}?"
