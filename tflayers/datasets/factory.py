@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tflayers.datasets.base import Dataset
-from tflayers.datasets.options import file_entries, whole_number
+from tflayers.datasets.options import file_entries, file_paths, whole_number
 from tflayers.datasets.ordering import Ordering
 from tflayers.errors import Error, listing, located, show, suggest
 
@@ -81,6 +81,11 @@ def dataset_from_options(options: Mapping[str, Any] | Dataset, *, default_orderi
         seq_ordering=options.get("seq_ordering") or default_ordering,
         partition_epoch=options.get("partition_epoch") or 1,
     )
+
+
+def dataset_files(options: Mapping[str, Any] | Dataset) -> list[str]:
+    """The files that a dataset's options name."""
+    return file_paths(options["files"]) if isinstance(options, Mapping) else list(getattr(options, "files", ()))
 
 
 def _class_name(options: Mapping[str, Any]) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 from tflayers.datasets import hdf_layout as layout
 from tflayers.datasets.base import Array, KeyInfo
 from tflayers.errors import Error
+from tflayers.files import commit
 
 BUFFER_BYTES = 8 * 2**20
 _BYTES_PER_BUFFERED_ARRAY = 200  # the Python objects, which outweigh a tiny sequence
@@ -73,9 +74,7 @@ class HDFOutput:
         with self._writing():
             self._complete(self._handle, keys)
             self._handle = None
-            with open(self._temporary, "r+b") as file:
-                os.fsync(file.fileno())  # else a power cut could leave the new name on an empty file
-            os.replace(self._temporary, path)
+            commit(str(self._temporary), str(path))
 
     def discard(self) -> None:
         handle, self._handle = self._handle, None

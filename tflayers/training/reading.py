@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import accumulate
 
 from tflayers.compiler.plan import Port
 from tflayers.config.loading import Config
@@ -39,6 +40,21 @@ class Reader:
     def epoch(self, epoch: int) -> list[Ints]:
         """The batches of a training epoch. They depend on the seed and the epoch alone."""
         return self.split(self.dataset.epoch_order(epoch, self._settings.random_seed))
+
+    def describe(self) -> str:
+        return f"{len(self.dataset):,} sequences"
+
+    def empty_batch(self) -> Batch:
+        return make_batch(self.inputs, [])
+
+    def training_batches(
+        self, epoch: int, *, skip: int = 0, worker: int = 0, workers: int = 1
+    ) -> AbstractContextManager[Iterator[tuple[Batch, float]]]:
+        """This worker's batches after its first `skip`, each with the share of the epoch that is done after it."""
+        groups = self.epoch(epoch)
+        done = list(accumulate(map(len, groups)))
+        own = list(zip(groups, done, strict=True))[worker::workers][skip:]
+        return prefetched((self.batch(group), count / done[-1]) for group, count in own)
 
     def whole(self) -> list[Ints]:
         return self.split(self.dataset.full_order())

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from tflayers.compiler.plan import Objective
 from tflayers.config.loading import Config
@@ -32,6 +33,16 @@ class _Sums:
     def error(self) -> float:
         return (self.errors or 0) / max(self.error_count, 1)
 
+    def add(self, other: _Sums) -> None:
+        self.total += other.total
+        self.count += other.count
+        if other.errors is not None:
+            self.errors = (self.errors or 0.0) + other.errors
+        self.error_count += other.error_count
+        self.infeasible += other.infeasible
+        self.first_infeasible = self.first_infeasible or other.first_infeasible
+        self.first_non_finite = self.first_non_finite or other.first_non_finite
+
 
 class Tally:
     """A score is a loss summed over all frames or labels, divided by their number. So is an error."""
@@ -51,6 +62,15 @@ class Tally:
             if score.infeasible is not None and score.infeasible.any():
                 sums.infeasible += int(score.infeasible.sum())
                 sums.first_infeasible = sums.first_infeasible or batch.name_of(int(score.infeasible.argmax()))
+
+    def state(self) -> list[dict[str, Any]]:
+        """The sums so far, as plain data."""
+        return [asdict(sums) for _, sums in self._sums]
+
+    def add_state(self, state: Sequence[Mapping[str, Any]]) -> None:
+        """Adds the `state` of another tally of the same objectives."""
+        for (_, sums), other in zip(self._sums, state, strict=True):
+            sums.add(_Sums(**other))
 
     @property
     def score(self) -> float:
