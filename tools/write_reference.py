@@ -10,6 +10,7 @@ from typing import Any
 from tflayers.compiler.common_options import CommonOptions, InputOptions
 from tflayers.compiler.extern_data import Source
 from tflayers.config.optimizer_options import OPTIMIZERS
+from tflayers.config.schedule_settings import Cleanup, Preload
 from tflayers.config.settings import IGNORED, UNSUPPORTED, WARNED, Settings
 from tflayers.layers.core.activations import FUNCTIONS
 from tflayers.layers.core.initializers import NAMED, Initializer
@@ -86,6 +87,12 @@ def settings_page() -> str:
         _table(Source),
         "## Optimizers",
         *_sections(OPTIMIZERS),
+        "## preload_from_files",
+        "Each entry has these options. See [Preloading](experiments.md#preloading).",
+        _table(Preload),
+        "## cleanup_old_models",
+        "The last checkpoint and the best always stay. See [Clean-up](experiments.md#clean-up).",
+        _table(Cleanup),
         "## Other settings of RETURNN",
         f"Refused unless they are off, because they would change the result: {_names(sorted(UNSUPPORTED))}.",
         f"Skipped with a warning: {_names(sorted(WARNED))}.",

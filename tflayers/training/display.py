@@ -1,71 +1,147 @@
-"""Progress and messages: a bar on a terminal, plain lines anywhere else."""
+"""Progress and messages: a bar on a terminal, plain lines anywhere else, and a copy in the files of `log`."""
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TextIO, TypeAlias
+
+from tflayers.errors import Error
 
 Advance: TypeAlias = Callable[[int, str], None]
 """Takes the sequences just done, and a note to show."""
+Report: TypeAlias = Callable[[float | None, str], None]
+"""Takes the fraction done so far, or None if that is unknown, and a note to show."""
 
 _SECONDS_BETWEEN_LINES = 30.0
+_SECONDS_TO_FIRST_LINE = 10.0
+_logs: list[TextIO] = []
 
 
 def clock(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
+    return str(datetime.timedelta(seconds=round(min(seconds, 1e9))))
+
+
+@contextmanager
+def logging_to(paths: Iterable[str]) -> Iterator[None]:
+    """Within it, every display also appends its lines to these files."""
+    before = len(_logs)
+    try:
+        for path in paths:
+            try:
+                os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+                _logs.append(open(path, "a", encoding="utf-8", errors="backslashreplace"))  # noqa: SIM115
+            except OSError as error:
+                raise Error(f"setting 'log': {path} cannot be written: {error.strerror}") from None
+        yield
+    except Error as error:
+        _log(f"error: {error}")
+        raise
+    finally:
+        while len(_logs) > before:
+            with contextlib.suppress(OSError):
+                _logs.pop().close()
+
+
+def _log(line: str) -> None:
+    for file in _logs:
+        with contextlib.suppress(OSError):  # a full disk is reported by the next checkpoint
+            print(line, file=file, flush=True)
+
+
+class _Times:
+    """The pace is measured from the first report, which may follow tracing or begin in the middle of an epoch."""
+
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+        self._first: tuple[float, float] | None = None
+
+    def spell(self, fraction: float | None) -> str:
+        now = time.monotonic()
+        if fraction is None:
+            return f"{clock(now - self._start)} elapsed"
+        since, base = self._first = self._first or (now, fraction)
+        if fraction >= 1:
+            left = clock(0)
+        else:
+            left = clock((now - since) * (1 - fraction) / (fraction - base)) if fraction > base else "-:--:--"
+        return f"{clock(now - self._start)} elapsed, {left} remaining"
 
 
 class Display:
     def __init__(self, stream: TextIO | None = None) -> None:
-        self._stream = stream or sys.stdout
+        self._stream = stream
+
+    @property
+    def _out(self) -> TextIO:
+        return self._stream or sys.stdout  # looked up late, because a bar redirects it to print above itself
 
     def say(self, line: str) -> None:
-        print(line, file=self._stream, flush=True)
+        _log(line)
+        print(line, file=self._out, flush=True)
 
     def warn(self, line: str) -> None:
+        _log(f"warning: {line}")
         print(f"warning: {line}", file=sys.stderr, flush=True)
 
-    def progress(self, title: str, total: int) -> AbstractContextManager[Advance]:
-        is_terminal = self._stream.isatty() and os.environ.get("TERM") != "dumb"
-        return (self._bar if is_terminal else self._lines)(title, total)
-
     @contextmanager
-    def _bar(self, title: str, total: int) -> Iterator[Advance]:
-        from rich import progress  # here, because only a terminal needs it
-        from rich.console import Console
-
-        columns: list[str | progress.ProgressColumn] = [
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.TaskProgressColumn(),
-            progress.TimeElapsedColumn(),
-            "elapsed",
-            progress.TimeRemainingColumn(),
-            "remaining",
-            progress.TextColumn("{task.fields[note]}", markup=False),
-        ]
-        with progress.Progress(
-            *columns, console=Console(file=self._stream), transient=True, refresh_per_second=4
-        ) as bar:
-            task = bar.add_task(title, total=total, note="")
-            yield lambda count, note: bar.update(task, advance=count, note=note)
-
-    @contextmanager
-    def _lines(self, title: str, total: int) -> Iterator[Advance]:
-        start = shown = time.monotonic()
+    def progress(self, title: str, total: int) -> Iterator[Advance]:
         done = 0
 
         def advance(count: int, note: str) -> None:
-            nonlocal done, shown
-            done, now = done + count, time.monotonic()
-            if now - shown >= _SECONDS_BETWEEN_LINES:
-                shown, left = now, (now - start) * (total - done) / max(done, 1)
-                times = f"{clock(now - start)} elapsed, {clock(left)} remaining"
-                self.say(f"{title}: {done / total:.0%}, {times}, {note}".rstrip(", "))
+            nonlocal done
+            done += count
+            report(done / max(total, 1), note)
 
-        yield advance
+        with self.fractions(title) as report:
+            yield advance
+
+    @contextmanager
+    def fractions(self, title: str) -> Iterator[Report]:
+        is_terminal = self._out.isatty() and os.environ.get("TERM") != "dumb"
+        times, due = _Times(), time.monotonic() + min(_SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES)
+
+        def report(fraction: float | None, note: str) -> None:
+            nonlocal due
+            if fraction is not None:
+                fraction = min(fraction, 1.0) if fraction > 0 else 0.0
+            text = f"{times.spell(fraction)}, {note}".rstrip(", ")
+            if draw:
+                draw(fraction, text)
+            if (now := time.monotonic()) >= due:
+                due = now + _SECONDS_BETWEEN_LINES
+                (_log if draw else self.say)(f"{title}: {'' if fraction is None else f'{fraction:.0%}, '}{text}")
+
+        with self._bar(title) if is_terminal else contextlib.nullcontext() as draw:
+            yield report
+
+    @contextmanager
+    def _bar(self, title: str) -> Iterator[Report]:
+        from rich import progress  # here, because only a terminal needs it
+        from rich.console import Console
+        from rich.table import Column
+
+        columns = [
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=12),
+            progress.TaskProgressColumn(),
+            # On a narrow terminal the note is cut, and the times before it stay.
+            progress.TextColumn("{task.fields[text]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+        ]
+        console = Console(file=self._out)
+        with progress.Progress(
+            *columns,
+            console=console,
+            transient=True,
+            expand=True,
+            refresh_per_second=4,
+            redirect_stdout=sys.stdout.isatty(),
+            redirect_stderr=sys.stderr.isatty(),
+        ) as bar:
+            task = bar.add_task(title, total=None, text="starting")  # without a total the bar pulses
+            yield lambda done, text: bar.update(task, total=None if done is None else 1.0, completed=done, text=text)

@@ -4,40 +4,82 @@ from __future__ import annotations
 
 import json
 import math
+import numbers
 import os
 import re
 from collections.abc import Mapping
+from typing import Self
 
+from tflayers.config.loading import Config
 from tflayers.errors import Error, listing
 from tflayers.files import commit, scratch_prefix
+from tflayers.training.measures import Scores, find_measure, in_returnn_spelling, with_exp
+from tflayers.training.rate_file import Entry, read_rate_file, write_rate_file
 
 FORMAT_VERSION = 1
+_EPOCH = r"(?:pretrain\.)?(\d{3}|[1-9]\d{3,8})"
+
+
+def checkpoint_prefix(name: str | os.PathLike[str]) -> str:
+    """Users also name a checkpoint by one of its files."""
+    name = os.fspath(name)
+    return name if os.path.isfile(f"{name}.index") else re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", name)
 
 
 class History:
-    """The scores live in `<model>.scores.json`."""
+    """The scores live in `<model>.scores.json`. None stands for one that is not finite."""
 
-    def __init__(self, model: str) -> None:
-        self.model = model
+    def __init__(self, model: str, config: Config | None = None) -> None:
+        self.model, self._config = model, config
         self.path = f"{model}.scores.json"
-        folder, name = os.path.split(model)
-        try:
-            files = os.listdir(folder or ".")
-        except FileNotFoundError:
-            files = []
-        except OSError as error:
-            raise Error(f"the folder of the model {model} cannot be read: {error.strerror}") from None
-        matches = (re.fullmatch(rf"{re.escape(name)}\.(\d{{3}}|[1-9]\d{{3,}})\.index", file) for file in files)
-        self.epochs = sorted(int(match[1]) for match in matches if match)
+        self._prefixes = _found_checkpoints(model)
+        self._rate_file = os.fspath(config.settings.learning_rate_file or "") if config else ""
+        if config and config.settings.load:
+            prefix = checkpoint_prefix(config.settings.load)
+            match = re.search(rf"\.{_EPOCH}$", prefix)
+            if match and int(match[1]) > max(self._prefixes, default=0):
+                self._prefixes[int(match[1])] = prefix
+        self.epochs = sorted(self._prefixes)
+        entries = read_rate_file(self._rate_file) if self._rate_file else {}
+        self.planned_rates = {
+            epoch: entry.rate for epoch, entry in entries.items() if entry.rate is not None and not entry.scores
+        }
+        self.all_scores = _joined(self._read(), entries)
         # Scores beyond the last checkpoint are of a run that did not get to save.
-        self.scores = {epoch: scores for epoch, scores in self._read().items() if epoch <= self.last_epoch}
+        self.scores = {epoch: scores for epoch, scores in self.all_scores.items() if epoch <= self.last_epoch}
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Also knows the settings `learning_rate_file`, `load` and `calculate_exp_loss`, and pretraining."""
+        return cls(config.model, config)
 
     @property
     def last_epoch(self) -> int:
         return max(self.epochs, default=0)
 
     def checkpoint(self, epoch: int) -> str:
-        return f"{self.model}.{epoch:03}"
+        """Where the epoch is, or will be."""
+        if epoch in self._prefixes:
+            return self._prefixes[epoch]
+        return f"{self.model}{'.pretrain' * self._is_pretraining(epoch)}.{epoch:03}"
+
+    def _is_pretraining(self, epoch: int) -> bool:
+        return self._config is not None and self._config.is_pretraining(epoch)
+
+    def ranked(self, key: str) -> list[int]:
+        """The epochs on disk that have this score, the best first. Of equals, the later is better."""
+        found = {epoch: self.scores.get(epoch, {}).get(key) for epoch in self.epochs}
+        finite = {epoch: score for epoch, score in found.items() if score is not None}
+        return sorted(finite, key=lambda epoch: (finite[epoch], -epoch))
+
+    def best_epochs(self) -> list[int]:
+        """The scored epochs on disk by dev score. Those of pretraining count only while there are no others."""
+        final = [epoch for epoch in self.epochs if not self._is_pretraining(epoch)] or self.epochs
+        scored = [one for epoch in final if find_measure(one := self.scores.get(epoch, {}), ["dev_score"])]
+        # With several losses RETURNN records no sum, so epochs are compared by a score that they all have.
+        common = dict.fromkeys(set.intersection(*map(set, scored)) if scored else ())
+        key = "dev_score" if "dev_score" in common else find_measure(common, ["dev_score"]) or "dev_score"
+        return [epoch for epoch in self.ranked(key) if epoch in final]
 
     def choose(self, epoch: int | None) -> int:
         """`epoch` if it exists. For None, the best by dev score, or the last if none was scored."""
@@ -47,16 +89,28 @@ class History:
             raise Error(
                 f"there is no checkpoint of epoch {epoch} at {self.model}. The epochs are {listing(self.epochs)}."
             )
-        scored = {one: self.scores.get(one, {}).get("dev_score") for one in reversed(self.epochs)}
-        finite = {one: score for one, score in scored.items() if score is not None}
-        return epoch or min(finite, key=finite.__getitem__, default=self.last_epoch)
+        return epoch or next(iter(self.best_epochs()), self.last_epoch)
 
     def record(self, epoch: int, scores: Mapping[str, float]) -> None:
+        if self._config:
+            scores = with_exp(self._config.stage(epoch), scores)
         self.scores[epoch] = self.scores.get(epoch, {}) | as_json(scores)
         with scratch_prefix(self.path) as scratch:
             with open(scratch, "w", encoding="utf-8") as file:
                 json.dump({"format_version": FORMAT_VERSION, "epochs": self.scores}, file, indent=1)
             commit(scratch, self.path)
+
+    def save_rate_file(self) -> None:
+        """Adds the recorded epochs to RETURNN's file, if the config names one. All else in it stays."""
+        if not self._rate_file:
+            return
+        entries = read_rate_file(self._rate_file)
+        for epoch, scores in self.scores.items():
+            values = {key: math.nan if one is None else one for key, one in in_returnn_spelling(scores).items()}
+            if (entry := entries.get(epoch)) and _is_same_run(scores, entry):
+                values |= entry.values
+            entries[epoch] = Entry(scores.get("learning_rate"), values)
+        write_rate_file(os.path.realpath(self._rate_file), entries)
 
     def _read(self) -> dict[int, dict[str, float | None]]:
         try:
@@ -67,7 +121,7 @@ class History:
                     f"{self.path} has format version {stored['format_version']}, from a newer tflayers. Upgrade."
                 )
             return {
-                int(epoch): {name: value and value + 0 for name, value in scores.items()}
+                int(epoch): {name: None if value is None else value + 0 for name, value in scores.items()}
                 for epoch, scores in stored["epochs"].items()
             }
         except FileNotFoundError:
@@ -78,6 +132,38 @@ class History:
             ) from None
 
 
+def _found_checkpoints(model: str) -> dict[int, str]:
+    folder, name = os.path.split(model)
+    try:
+        files = os.listdir(folder or ".")
+    except FileNotFoundError:
+        files = []
+    except OSError as error:
+        raise Error(f"the folder of the model {model} cannot be read: {error.strerror}") from None
+    # Backwards, so that an epoch that is there under both names gets its plain one.
+    matches = (re.fullmatch(rf"({re.escape(name)}\.{_EPOCH})\.index", file) for file in sorted(files, reverse=True))
+    return {int(match[2]): model.removesuffix(name) + match[1] for match in matches if match}
+
+
+def _is_same_run(scores: Scores, entry: Entry) -> bool:
+    """False for an entry that is left from an earlier try of that epoch."""
+    theirs = as_json(entry.scores)
+    return all(scores[key] == theirs[key] for key in scores.keys() & theirs.keys() if key.startswith("train_score"))
+
+
+def _joined(
+    own: Mapping[int, dict[str, float | None]], entries: Mapping[int, Entry]
+) -> dict[int, dict[str, float | None]]:
+    """Where both tell of the same run, RETURNN's file wins, because users edit it."""
+    joined = dict(own)
+    for epoch, entry in entries.items():
+        if entry.scores and _is_same_run(own.get(epoch, {}), entry):
+            rate = {} if entry.rate is None else {"learning_rate": entry.rate}
+            joined[epoch] = own.get(epoch, {}) | as_json(rate | entry.scores)
+    return dict(sorted(joined.items()))
+
+
 def as_json(scores: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
-    return {name: value if math.isfinite(value) else None for name, value in scores.items()}
+    """JSON has neither NaN nor NumPy's numbers."""
+    plain = {name: int(one) if isinstance(one, numbers.Integral) else float(one) for name, one in scores.items()}
+    return {name: value if math.isfinite(value) else None for name, value in plain.items()}

@@ -1,0 +1,109 @@
+"""Parameters that come from elsewhere: other checkpoints, and the stage before."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+from tflayers.config.loading import Config
+from tflayers.config.schedule_settings import Preload
+from tflayers.errors import Error, closest, listing, located, show
+from tflayers.runtime.feeding import Array
+from tflayers.runtime.stored import StoredArrays
+from tflayers.training.history import checkpoint_prefix
+
+
+def checkpoints_read_by(config: Config) -> list[str]:
+    settings = config.settings
+    names = [entry.filename for entry in (settings.preload_from_files or {}).values() if entry]
+    names += [settings.import_model_train_epoch1 or "", settings.load or ""]
+    names += [one.stored_as[0] for one in config.plan.parameters.values() if one.stored_as]
+    return [checkpoint_prefix(name) for name in names if name]
+
+
+def _entries(config: Config, *, first_epoch: bool, training: bool) -> dict[str, Preload]:
+    """By the place that messages name. An earlier one wins over a later one."""
+    settings = config.settings
+    applies = {"always": True, True: training and first_epoch, False: not training}
+    entries = {
+        f"setting 'preload_from_files', entry {show(key)}": entry
+        for key, entry in sorted((settings.preload_from_files or {}).items())
+        if entry and applies[entry.init_for_train]
+    }
+    if training and first_epoch:
+        for name in ("import_model_train_epoch1", "load"):
+            if filename := vars(settings)[name]:
+                entries[f"setting {name!r}"] = Preload(filename=filename)
+    return entries
+
+
+def check_preloading(config: Config, *, first_epoch: bool, training: bool = True) -> None:
+    """What can be told without TensorFlow."""
+    for place, entry in _entries(config, first_epoch=first_epoch, training=training).items():
+        with located(f"{config.path}: {place}"):
+            if not os.path.isfile(index := f"{checkpoint_prefix(entry.filename)}.index"):
+                raise Error(f"there is no checkpoint {os.fspath(entry.filename)}: the file {index} is missing")
+            _stored_names(entry, _shapes(config))
+
+
+def preloaded(config: Config, *, first_epoch: bool, training: bool = True) -> dict[str, Array]:
+    """The parameters that replace the first values, or those of the model's own checkpoint."""
+    shapes = _shapes(config)
+    arrays: dict[str, Array] = {}
+    for place, entry in _entries(config, first_epoch=first_epoch, training=training).items():
+        with located(f"{config.path}: {place}"):
+            names = {name: there for name, there in _stored_names(entry, shapes).items() if name not in arrays}
+            arrays |= _read(entry, names, shapes)
+    return arrays
+
+
+def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    return {**config.search_plan.params, **config.plan.params}
+
+
+def _stored_names(entry: Preload, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    """From the name of each parameter that the entry loads to its name in the checkpoint."""
+    prefix, mapping = re.compile(rf"(^|(?<=/)){re.escape(entry.prefix)}"), entry.var_name_mapping or {}
+    short = {name: prefix.sub("", name, count=1) for name in shapes if prefix.search(name)}
+    if not short and not entry.ignore_missing:
+        raise Error(f"no parameter has the prefix {entry.prefix!r}. They are {listing(shapes)}.")
+    skipped = tuple(entry.ignore_params_prefixes)
+    return {
+        name: mapping.get(name, mapping.get(there, there))
+        for name, there in short.items()
+        if not any(one in entry.ignore_params or one.startswith(skipped) for one in (name, there))
+    }
+
+
+def _read(entry: Preload, names: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    stored = StoredArrays(checkpoint_prefix(entry.filename))
+    found = {name: there for name, there in names.items() if there in stored.shapes}
+    differences = [
+        f"{there!r} is {stored.shapes[there]} there, and {name!r} is {shapes[name]} in the network"
+        for name, there in found.items()
+        if stored.shapes[there] != shapes[name]
+    ]
+    if not entry.ignore_missing and (missing := [there for name, there in names.items() if name not in found]):
+        near = closest(missing[0], stored.shapes)
+        differences.append(f"it lacks {listing(missing)}" + (f" (it has {near!r})" if near else ""))
+    if differences:
+        raise Error(
+            f"the checkpoint {stored.prefix} does not fit the network: {'; '.join(differences[:20])}. To load a part, "
+            "use 'preload_from_files' with 'prefix', 'ignore_missing', 'ignore_params' or 'var_name_mapping'."
+        )
+    return {name: stored.read(there) for name, there in found.items()}
+
+
+def carried_over(old: Mapping[str, Array], new: Mapping[str, Array], mode: str) -> dict[str, Array]:
+    """The next stage's parameters: `new`, its first values, with what `mode` takes from `old`."""
+    result = dict(new)
+    for name in () if mode == "reset" else new.keys() & old.keys():
+        before, after = old[name], new[name]
+        if before.shape == after.shape:
+            result[name] = before
+        elif mode == "subset" and before.ndim == after.ndim:
+            shared = tuple(slice(min(sizes)) for sizes in zip(before.shape, after.shape, strict=True))
+            result[name] = after.copy()
+            result[name][shared] = before[shared]
+    return result
