@@ -35,6 +35,23 @@ def moments(geo: Geometry, x: Value, dims: Sequence[Dim]) -> tuple[tf.Tensor, tf
     return mean, tf.reduce_sum(squares, axes, keepdims=True) * share
 
 
+def batch_moments(ctx: BuildContext, x: Value, dims: Sequence[Dim]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """`moments` over the batches of all replicas, and whether those have any real position.
+
+    `dims` hold the batch and every dynamic dim.
+    """
+    if ctx.trace.replica is None:
+        return *moments(ctx.geo, x, dims), tf.reduce_any(ctx.geo.real(x))
+    axes, summed = [x.axis(dim) for dim in dims], ctx.trace.summed_over_replicas
+    kept = [1 if dim in dims else dim.dimension for dim in x.dims]
+    x, real = ctx.geo.masked(x), tf.cast(ctx.geo.real(x), x.tensor.dtype)
+    sums = [tf.reduce_sum(one, axes) for one in (x.tensor, tf.broadcast_to(real, tf.shape(x.tensor)))]
+    total, count = tf.unstack(summed(tf.reshape(tf.stack(sums), [2, *kept])))
+    share = 1 / tf.maximum(tf.stop_gradient(count), 1)
+    squares = tf.math.squared_difference(x.tensor, tf.stop_gradient(total * share)) * real
+    return total * share, summed(tf.reshape(tf.reduce_sum(squares, axes), kept)) * share, tf.reduce_any(count > 0)
+
+
 class NormLayer(Builtin, name="norm"):
     """Normalises each sequence to mean 0 and variance 1 over some axes. Parameters: `scale`, `bias`."""
 
@@ -164,13 +181,14 @@ class BatchNormLayer(Builtin, name="batch_norm"):
         x = (ctx.geo.padded(x) if own_weight and not ctx.training else x).ending_in(feature)
         mean, variance = (tf.reshape(ctx.param(prefix + name), [size]) for name in ("mean", "variance"))
         if own_weight or ctx.training:
-            # Outside training, "the batch" is each sequence by itself.
-            own = moments(ctx.geo, x, without(x.dims, feature, None if ctx.training else batch_dim))
             if ctx.training:
-                step = momentum * tf.cast(tf.reduce_any(ctx.geo.real(x)), tf.float32)
+                *own, any_real = batch_moments(ctx, x, without(x.dims, feature))
+                step = momentum * tf.cast(any_real, tf.float32)
                 for name, new in zip(("mean", "variance"), own, strict=True):
                     old = ctx.param(prefix + name)
                     ctx.update_param(prefix + name, old + step * (tf.reshape(new, old.shape) - old))
+            else:  # "the batch" is each sequence by itself
+                own = list(moments(ctx.geo, x, without(x.dims, feature, batch_dim)))
             mean, variance = (
                 own_weight * own[0] + (1 - own_weight) * mean,
                 own_weight * own[1] + (1 - own_weight) * variance,

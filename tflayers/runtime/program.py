@@ -10,7 +10,7 @@ import numpy as np
 
 from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error
-from tflayers.layers.core.build_context import Trace
+from tflayers.layers.core.build_context import Replica, Trace
 from tflayers.layers.core.geometry import Geometry, Packing
 from tflayers.lazy import tf
 from tflayers.runtime.feeding import Batch, Signature
@@ -38,6 +38,8 @@ def lower(
     differentiating: bool = False,
     zero_padded: bool = True,
     packing: Packing = "auto",
+    epoch: tf.Tensor | None = None,
+    replica: Replica | None = None,
 ) -> Lowering:
     """Builds `ports` into the current graph. `feeds` are in the order of `input_signatures`."""
     remaining = iter(feeds)
@@ -45,6 +47,7 @@ def lower(
     input_names = {plan.nodes[index].out.name for index in plan.inputs.values()}
     geo = Geometry(batch_size, plan.gaps, packing)
     trace = Trace(geo, plan.behavior_version, params, plan.dim_origins, input_names, training, differentiating, seed)
+    trace.epoch, trace.replica = trace.epoch if epoch is None else epoch, replica
     lowering = Lowering(plan, trace, by_key, zero_padded=zero_padded)
     lowering.build(ports)
     return lowering
@@ -70,7 +73,8 @@ class Program:
         self._messages: list[tuple[str, ...]] = []
         used = [name for index in plan.needed(ports) for name in plan.nodes[index].params.values()]
 
-        def traced(size: tf.Tensor, seed: tf.Tensor, *tensors: tf.Tensor) -> Any:
+        def traced(counts: tf.Tensor, seed: tf.Tensor, *tensors: tf.Tensor) -> Any:
+            size, epoch = tf.unstack(counts)
             params = {
                 name: tf.convert_to_tensor(variables[name]) for name in (plan.params if differentiating else used)
             }
@@ -85,21 +89,22 @@ class Program:
                 training=training,
                 differentiating=differentiating,
                 packing=packing,
+                epoch=epoch,
             )
             result = finish(lowering, *tensors[: len(arguments)])
             self._messages = [check.parts for check in lowering.trace.checks]
             return result, [(check.holds, check.values) for check in lowering.trace.checks]
 
         specs = [
-            tf.TensorSpec([], tf.int32),
+            tf.TensorSpec([2], tf.int32),
             tf.TensorSpec([2], tf.int64),
             *(tf.TensorSpec([], kind) for kind in arguments),
         ]
         self._specs = specs + [spec for signature in self.inputs for spec in tensor_specs(signature)]
         self.function = tf.function(traced, autograph=False).get_concrete_function(*self._specs)
 
-    def __call__(self, batch: Batch, seed: tuple[int, int], *arguments: float) -> Any:
-        values = [batch.size, seed, *arguments, *batch.arrays]
+    def __call__(self, batch: Batch, seed: tuple[int, int], *arguments: float, epoch: int = 1) -> Any:
+        values = [(batch.size, epoch), seed, *arguments, *batch.arrays]
         try:
             result, checks = self.function(
                 *(tf.constant(value, spec.dtype) for value, spec in zip(values, self._specs, strict=True))

@@ -57,7 +57,7 @@ def train(config: Config, display: Display) -> None:
     start = time.monotonic()
     for epoch in range(last + 1, settings.num_epochs + 1):
         title = f"epoch {epoch}/{settings.num_epochs}"
-        trainer.learning_rate = settings.rate_of(epoch)
+        trainer.epoch, trainer.learning_rate = epoch, settings.rate_of(epoch)
         try:
             scores = _train_epoch(
                 trainer, reader, epoch, title, display, skip=not settings.stop_on_nonfinite_train_score

@@ -55,6 +55,7 @@ class Trainer:
         self.learning_rate: float = convert_option("learning_rate", learning_rate, NonNegative)
         self.optimizer = optimizer if isinstance(optimizer, Sgd | Adam) else parse_optimizer(optimizer)
         self.objectives = objectives_of(net.plan, for_training=True)
+        self.epoch = 1  # which the graph can read
         self.steps_done = 0  # which decides the noise
         self.updates_done = 0  # since the optimizer's state began
         self._clip_value: float = convert_option("gradient_clip", gradient_clip, NonNegative)
@@ -96,7 +97,9 @@ class Trainer:
 
     def step_on(self, batch: Batch) -> tuple[float, list[BatchScore]]:
         rate = convert_option("learning_rate", self.learning_rate, NonNegative)
-        loss, applied, scores = self.program(batch, (self.net.seed, self.steps_done), rate, self.updates_done)
+        loss, applied, scores = self.program(
+            batch, (self.net.seed, self.steps_done), rate, self.updates_done, epoch=self.epoch
+        )
         if not applied:
             what = "a gradient is non-finite" if np.isfinite(loss) else f"the loss is non-finite ({loss})"
             raise NonFiniteLoss(

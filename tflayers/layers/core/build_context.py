@@ -39,6 +39,23 @@ class Sharing:
     originals: dict[object, tf.Tensor] = field(default_factory=dict)  # a copy for each row -> the sequences' own
 
 
+@dataclass(frozen=True)
+class Replica:
+    """One of several copies of a training step, each with its own part of the joined batch."""
+
+    has_data: tf.Tensor  # if not, it runs on a filler that must count for nothing
+
+    def summed(self, tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.graph is not self.has_data.graph:  # replicas that take different ways would wait forever
+            raise Error(
+                "on several devices or workers, statistics of the batch cannot be taken in a branch or a loop's cycle. "
+                "Move the layer out of it, or use layer_norm."
+            )
+        own = tf.where(self.has_data, tensor, tf.zeros_like(tensor))
+        total = tf.distribute.get_replica_context().all_reduce("sum", own)
+        return tf.where(self.has_data, total, tf.stop_gradient(total))
+
+
 @dataclass
 class Trace:
     """The state that all layers of one traced graph share."""
@@ -55,6 +72,15 @@ class Trace:
     updates: dict[str, tf.Tensor] = field(default_factory=dict)
     step: tf.Tensor | None = None  # inside a loop's cycle
     sharing: Sharing | None = None
+    epoch: tf.Tensor = field(default_factory=lambda: tf.constant(1))  # int32, from 1; outside training it is 1
+    replica: Replica | None = None
+
+    def summed_over_replicas(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Turns a sum over this graph's sequences into the sum over the joined batch. It is differentiable.
+
+        `tensor` is a float, and has the same static shape on every replica.
+        """
+        return tensor if self.replica is None else self.replica.summed(tensor)
 
 
 @dataclass(frozen=True)
