@@ -15,7 +15,7 @@ Number: TypeAlias = Annotated[float, Limit("a number", lambda x: not math.isnan(
 Factor: TypeAlias = Annotated[float, Limit("a number above 0", lambda x: 0 < x < math.inf)]
 Names: TypeAlias = tuple[str, ...] | set[str] | frozenset[str]
 Control: TypeAlias = Literal[
-    "constant", "newbob", "newbob_rel", "newbob_relative", "newbob_abs", "newbob_absolute", "newbob_multi_epoch"
+    "constant", "newbob", "newbob_rel", "newbob_relative", "newbob_abs", "newbob_multi_epoch"
 ]
 
 

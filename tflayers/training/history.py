@@ -13,7 +13,7 @@ from typing import Self
 from tflayers.config.loading import Config
 from tflayers.errors import Error, listing
 from tflayers.files import commit, scratch_prefix
-from tflayers.training.measures import Scores, find_measure, in_returnn_spelling, with_exp
+from tflayers.training.measures import Scores, find_key, in_returnn_spelling, with_exp
 from tflayers.training.rate_file import Entry, read_rate_file, write_rate_file
 
 FORMAT_VERSION = 1
@@ -75,10 +75,10 @@ class History:
     def best_epochs(self) -> list[int]:
         """The scored epochs on disk by dev score. Those of pretraining count only while there are no others."""
         final = [epoch for epoch in self.epochs if not self._is_pretraining(epoch)] or self.epochs
-        scored = [one for epoch in final if find_measure(one := self.scores.get(epoch, {}), ["dev_score"])]
+        scored = [one for epoch in final if find_key(one := self.scores.get(epoch, {}), "dev_score")]
         # With several losses RETURNN records no sum, so epochs are compared by a score that they all have.
-        common = dict.fromkeys(set.intersection(*map(set, scored)) if scored else ())
-        key = "dev_score" if "dev_score" in common else find_measure(common, ["dev_score"]) or "dev_score"
+        common = set.intersection(*map(set, scored)) if scored else set()
+        key = find_key(common, "dev_score") or "dev_score"
         return [epoch for epoch in self.ranked(key) if epoch in final]
 
     def choose(self, epoch: int | None) -> int:

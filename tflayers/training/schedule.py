@@ -1,20 +1,135 @@
-"""The learning rate of each epoch and step."""
+"""The learning rate of each epoch: given by the config, or chosen by a control from the scores so far."""
 
 from __future__ import annotations
 
+import math
+from statistics import fmean
+
+from tflayers.compiler.infer import warn_all
 from tflayers.config.loading import Config
+from tflayers.errors import Error, located, show, suggest
+from tflayers.training.dynamic_rate import DynamicRate
 from tflayers.training.history import History
+from tflayers.training.measures import find_key, measure_of
+
+
+def check_schedule(config: Config) -> None:
+    """The mistakes that need neither the model's files nor TensorFlow."""
+    settings = config.settings
+    with located(config.path):
+        if settings.dynamic_learning_rate:
+            DynamicRate(settings.dynamic_learning_rate)
+        if settings.learning_rate_control != "constant" and "train" in config.datasets:
+            with located("setting 'learning_rate_control_error_measure'"):
+                _check_measures(config)
+
+
+def _measures(config: Config) -> tuple[str, ...]:
+    given = config.settings.learning_rate_control_error_measure or ()
+    return (given,) if isinstance(given, str) else given
+
+
+def _check_measures(config: Config) -> None:
+    if not (names := _measures(config)):
+        return
+    plans = [config.plan, config.stage(config.settings.num_epochs or 1).plan]
+    layers = {objective.path for plan in plans for objective in plan.objectives}
+    # One loss answers to RETURNN's usual name, whatever its layer is called.
+    endings = ["", *(f"_{layer}" for layer in layers | ({"output"} if len(layers) == 1 else set()))]
+    known = [f"{name}_{kind}{end}" for name in config.datasets for kind in ("score", "error") for end in endings]
+    if not any(find_key(known, name.removesuffix(":exp")) for name in names):
+        raise Error(f"no epoch will have the score {show(names[0])}. {suggest(names[0], known)}")
 
 
 class Schedule:
     def __init__(self, config: Config, history: History) -> None:
-        self._config, self._history = config, history
+        check_schedule(config)
+        self._config, self._settings, self._history = config, config.settings, history
+        self._dynamic = DynamicRate(function) if (function := config.settings.dynamic_learning_rate) else None
+        self._running: tuple[int, float] | None = None
+        last = history.last_epoch
+        with located(config.path):
+            rate = self.epoch_rate(last + 1)
+        if last and self._fixed_rate(last + 1) is None and history.scores.get(last, {}).get("learning_rate") is None:
+            where = self._settings.learning_rate_file or history.path
+            warn_all([f"{where} has no rate for epoch {last}, so the control goes on from {rate:g}"])
 
     def epoch_rate(self, epoch: int) -> float:
-        return self._config.settings.rate_of(epoch)
+        """Follows from the settings and from what earlier epochs recorded."""
+        if (fixed := self._fixed_rate(epoch)) is not None:
+            return fixed
+        rates: dict[int, float] = {}
+        for one in range(1, epoch + 1):
+            rate = self._history.scores.get(one, {}).get("learning_rate") if one < epoch else None
+            rate = self._fixed_rate(one) if rate is None else rate
+            rates[one] = self._controlled(one, rates) if rate is None else rate
+        return rates[epoch]
 
     def step_rate(self, epoch: int, step: int, epoch_continuous: float) -> float:
-        return self.epoch_rate(epoch)
+        """`step` counts from 0, over all epochs."""
+        if self._running is None or self._running[0] != epoch:
+            self._running = epoch, self.epoch_rate(epoch)
+        if self._dynamic is None:
+            return self._running[1]
+        with located(self._config.path):
+            return self._dynamic(step, self._running[1], epoch, epoch_continuous)
 
     def save(self) -> None:
         self._history.save_rate_file()
+
+    def _fixed_rate(self, epoch: int) -> float | None:
+        """None where the control decides."""
+        config, settings, given = self._config, self._settings, self._settings.given_rates()
+        if "learning_rate" in (stage := config.stage(epoch)).changes:
+            return stage.settings.learning_rate
+        if not settings.use_learning_rate_control_always:
+            if config.is_pretraining(epoch):
+                return self._base_rate(epoch) if settings.pretrain_learning_rate is None else settings.pretrain_learning_rate
+            if epoch > 1 and config.is_pretraining(epoch - 1):
+                return self._base_rate(epoch)
+        if epoch in given or epoch == 1 or settings.learning_rate_control == "constant":
+            unset = settings.learning_rate is None and epoch < min(given, default=math.inf)
+            return 1.0 if unset and self._dynamic else settings.rate_of(epoch)
+        return self._history.planned_rates.get(epoch)
+
+    def _base_rate(self, epoch: int) -> float:
+        rate = self._settings.learning_rate
+        return self._settings.rate_of(epoch) if rate is None else rate
+
+    def _controlled(self, epoch: int, rates: dict[int, float]) -> float:
+        settings, rate = self._settings, rates[epoch - 1]
+        held = range(epoch - settings.learning_rate_control_min_num_epochs_per_new_lr, epoch)
+        if any(rates.get(one) != rate for one in held):
+            return rate
+        return max(rate * self._factor(epoch, rates), settings.min_learning_rate)
+
+    def _factor(self, epoch: int, rates: dict[int, float]) -> float:
+        settings, window = self._settings, 1
+        absolute = settings.learning_rate_control == "newbob_abs"
+        too_little = enough = settings.newbob_error_threshold if absolute else settings.newbob_relative_error_threshold
+        if settings.learning_rate_control == "newbob_multi_epoch":
+            window, enough = settings.newbob_multi_num_epochs, settings.newbob_relative_error_grow_threshold
+            if (epoch - 1) % (settings.newbob_multi_update_interval or window):
+                return 1.0
+        changes = [self._change(one, rates[one], absolute) for one in range(max(epoch - window, 2), epoch)]
+        known = [change for change in changes if change is not None]
+        if not changes or len(known) < len(changes):
+            return 1.0
+        if (change := fmean(known)) > too_little:
+            return settings.learning_rate_decay or settings.newbob_learning_rate_decay or 0.5
+        if change < enough or settings.learning_rate_control != "newbob_multi_epoch":
+            return settings.learning_rate_growth or settings.newbob_learning_rate_growth or 1.0
+        return 1.0
+
+    def _change(self, epoch: int, rate: float, absolute: bool) -> float | None:
+        """From the epoch before. None if either has no finite score."""
+        settings, names = self._settings, _measures(self._config)
+        old, new = (measure_of(self._history.scores.get(one, {}), names) for one in (epoch - 1, epoch))
+        if old is None or new is None or not math.isfinite(new - old):
+            return None
+        if absolute:
+            return new - old
+        change = (new - old) / max(abs(old if settings.newbob_relative_error_div_by_old else new), 1e-30)
+        if settings.learning_rate_control_relative_error_relative_lr and rate > 0:
+            change /= rate / (settings.learning_rate or 1.0)
+        return change
