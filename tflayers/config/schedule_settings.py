@@ -14,9 +14,7 @@ FileName: TypeAlias = str | PathLike[str]
 Number: TypeAlias = Annotated[float, Limit("a number", lambda x: not math.isnan(x))]
 Factor: TypeAlias = Annotated[float, Limit("a number above 0", lambda x: 0 < x < math.inf)]
 Names: TypeAlias = tuple[str, ...] | set[str] | frozenset[str]
-Control: TypeAlias = Literal[
-    "constant", "newbob", "newbob_rel", "newbob_relative", "newbob_abs", "newbob_multi_epoch"
-]
+Control: TypeAlias = Literal["constant", "newbob", "newbob_rel", "newbob_relative", "newbob_abs", "newbob_multi_epoch"]
 
 
 class Preload(Options):
@@ -74,7 +72,7 @@ class ScheduleSettings(Options):
     pretrain_learning_rate: NonNegative | None = option(
         "Otherwise, the rate of pretraining. By default `learning_rate`.", default=None
     )
-    min_learning_rate: NonNegative = option("The control never goes below this.", default=0.0)
+    min_learning_rate: NonNegative = option("A decay never goes below this.", default=0.0)
     newbob_learning_rate_decay: Factor | None = option(
         "The factor when the score gained too little. By default 0.5.", default=None
     )
@@ -82,8 +80,8 @@ class ScheduleSettings(Options):
     learning_rate_decay: Factor | None = option("Another name for `newbob_learning_rate_decay`.", default=None)
     learning_rate_growth: Factor | None = option("Another name for `newbob_learning_rate_growth`.", default=None)
     newbob_relative_error_threshold: Number = option("A relative change above this is too little gain.", default=-0.01)
-    newbob_relative_error_grow_threshold: Number = option(
-        'With "newbob_multi_epoch", the rate only grows at a change below this.', default=-0.01
+    newbob_relative_error_grow_threshold: Number | None = option(
+        'With "newbob_multi_epoch", the rate only grows at a change below this too.', default=None
     )
     newbob_relative_error_div_by_old: bool = option("A change is relative to the old score.", default=False)
     newbob_error_threshold: Number = option('The threshold of "newbob_abs".', default=-0.01)

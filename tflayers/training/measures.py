@@ -30,7 +30,9 @@ def find_key(keys: Iterable[str], name: str) -> str | None:
     """`name`, or else its part for the layer `output`, for a layer within that, or for the first other one."""
     ordered = sorted(key for key in keys if not key.endswith(_EXP))
     candidates = [key for key in ordered if key in (name, f"{name}_output")]
-    candidates += [key for start in (f"{name}_output/", f"{name}/", f"{name}_") for key in ordered if key.startswith(start)]
+    candidates += [
+        key for start in (f"{name}_output/", f"{name}/", f"{name}_") for key in ordered if key.startswith(start)
+    ]
     return next(iter(candidates), None)
 
 

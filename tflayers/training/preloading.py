@@ -1,4 +1,4 @@
-"""Parameters that come from elsewhere: other checkpoints, and the stage before."""
+"""Parameters that come from other checkpoints."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from tflayers.config.schedule_settings import Preload
 from tflayers.errors import Error, closest, listing, located, show
 from tflayers.runtime.feeding import Array
 from tflayers.runtime.stored import StoredArrays
+from tflayers.training.carrying import carried_over
 from tflayers.training.history import checkpoint_prefix
+
+__all__ = ["carried_over", "check_preloading", "checkpoints_read_by", "preloaded"]
 
 
 def checkpoints_read_by(config: Config) -> list[str]:
@@ -93,17 +96,3 @@ def _read(entry: Preload, names: Mapping[str, str], shapes: Mapping[str, tuple[i
             "use 'preload_from_files' with 'prefix', 'ignore_missing', 'ignore_params' or 'var_name_mapping'."
         )
     return {name: stored.read(there) for name, there in found.items()}
-
-
-def carried_over(old: Mapping[str, Array], new: Mapping[str, Array], mode: str) -> dict[str, Array]:
-    """The next stage's parameters: `new`, its first values, with what `mode` takes from `old`."""
-    result = dict(new)
-    for name in () if mode == "reset" else new.keys() & old.keys():
-        before, after = old[name], new[name]
-        if before.shape == after.shape:
-            result[name] = before
-        elif mode == "subset" and before.ndim == after.ndim:
-            shared = tuple(slice(min(sizes)) for sizes in zip(before.shape, after.shape, strict=True))
-            result[name] = after.copy()
-            result[name][shared] = before[shared]
-    return result

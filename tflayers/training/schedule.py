@@ -80,11 +80,15 @@ class Schedule:
     def _fixed_rate(self, epoch: int) -> float | None:
         """None where the control decides."""
         config, settings, given = self._config, self._settings, self._settings.given_rates()
-        if "learning_rate" in (stage := config.stage(epoch)).changes:
+        if "learning_rate" in getattr(stage := config.stage(epoch), "changes", ()):
             return stage.settings.learning_rate
         if not settings.use_learning_rate_control_always:
             if config.is_pretraining(epoch):
-                return self._base_rate(epoch) if settings.pretrain_learning_rate is None else settings.pretrain_learning_rate
+                return (
+                    self._base_rate(epoch)
+                    if settings.pretrain_learning_rate is None
+                    else settings.pretrain_learning_rate
+                )
             if epoch > 1 and config.is_pretraining(epoch - 1):
                 return self._base_rate(epoch)
         if epoch in given or epoch == 1 or settings.learning_rate_control == "constant":
@@ -101,14 +105,17 @@ class Schedule:
         held = range(epoch - settings.learning_rate_control_min_num_epochs_per_new_lr, epoch)
         if any(rates.get(one) != rate for one in held):
             return rate
-        return max(rate * self._factor(epoch, rates), settings.min_learning_rate)
+        factor = self._factor(epoch, rates)
+        return max(rate * factor, settings.min_learning_rate if factor < 1 else 0.0)
 
     def _factor(self, epoch: int, rates: dict[int, float]) -> float:
         settings, window = self._settings, 1
         absolute = settings.learning_rate_control == "newbob_abs"
         too_little = enough = settings.newbob_error_threshold if absolute else settings.newbob_relative_error_threshold
         if settings.learning_rate_control == "newbob_multi_epoch":
-            window, enough = settings.newbob_multi_num_epochs, settings.newbob_relative_error_grow_threshold
+            window = settings.newbob_multi_num_epochs
+            if settings.newbob_relative_error_grow_threshold is not None:
+                enough = settings.newbob_relative_error_grow_threshold
             if (epoch - 1) % (settings.newbob_multi_update_interval or window):
                 return 1.0
         changes = [self._change(one, rates[one], absolute) for one in range(max(epoch - window, 2), epoch)]
