@@ -27,13 +27,17 @@ class Adam(Options):
     epsilon: Positive = option("Added to the root of that, as in TensorFlow.", default=1e-8)
 
 
+class Nadam(Adam):
+    """Adam with Nesterov's momentum and a constant `beta1`, as in TensorFlow 1. Keras's Nadam is another."""
+
+
 class AdamW(Adam):
     """Adam with decoupled weight decay."""
 
     weight_decay: NonNegative = option("Each step shrinks every parameter by this times the rate.", default=0.01)
 
 
-OPTIMIZERS: dict[str, type[Sgd | Adam]] = {"adam": Adam, "adamw": AdamW, "sgd": Sgd}
+OPTIMIZERS: dict[str, type[Sgd | Adam]] = {"adam": Adam, "adamw": AdamW, "nadam": Nadam, "sgd": Sgd}
 _OTHER_CLASS_NAMES = {"gradientdescent": "sgd", "momentum": "sgd"}
 _OTHER_OPTION_NAMES = {"beta_1": "beta1", "beta_2": "beta2", "eps": "epsilon", "use_nesterov": "nesterov"}
 
@@ -53,6 +57,6 @@ def parse_optimizer(given: object, epsilon: float | None = None) -> Sgd | Adam:
                 values["beta1"], values["beta2"] = convert_option("betas", values.pop("betas"), tuple[Rate, Rate])
             if epsilon is not None:
                 values.setdefault("epsilon", epsilon)
-            if cls is Adam and "weight_decay" in values:
-                raise Error("the class 'adam' has no option 'weight_decay'. Use 'adamw'.")
+            if cls is not AdamW and "weight_decay" in values:
+                raise Error(f"the class {name!r} has no option 'weight_decay'. Use 'adamw'.")
         return from_mapping(cls, values)

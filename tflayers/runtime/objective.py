@@ -30,16 +30,32 @@ def loss_and_gradients(
     lowering: Lowering, objectives: Sequence[Objective], scores: Sequence[Score]
 ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
     """The scaled losses plus the L2 terms, and the gradient for each trainable parameter."""
-    parameters, tensors = lowering.plan.parameters, lowering.trace.params
-    terms = [
-        objective.scale
-        * (score.total / tf.maximum(score.count, 1) if objective.loss.use_normalized_loss else score.total)
+    return with_gradients(lowering, total([*scaled_losses(lowering, objectives, scores), *l2_terms(lowering)]))
+
+
+def scaled_losses(lowering: Lowering, objectives: Sequence[Objective], scores: Sequence[Score]) -> list[tf.Tensor]:
+    def divided(score: Score) -> tf.Tensor:
+        return score.total / tf.maximum(lowering.trace.summed_over_replicas(score.count), 1)
+
+    return [
+        objective.scale * (divided(score) if objective.loss.use_normalized_loss else score.total)
         for objective, score in zip(objectives, scores, strict=True)
         if objective.scale  # so that a loss that is only watched cannot bring in a NaN
     ]
-    terms += [2 * parameter.l2 * tf.nn.l2_loss(tensors[name]) for name, parameter in parameters.items() if parameter.l2]
-    loss = tf.add_n(terms) if terms else tf.constant(0.0)
-    names = [name for name, parameter in parameters.items() if parameter.trainable]
+
+
+def l2_terms(lowering: Lowering) -> list[tf.Tensor]:
+    parameters, tensors = lowering.plan.parameters, lowering.trace.params
+    return [2 * parameter.l2 * tf.nn.l2_loss(tensors[name]) for name, parameter in parameters.items() if parameter.l2]
+
+
+def total(terms: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n(terms) if terms else tf.constant(0.0)
+
+
+def with_gradients(lowering: Lowering, loss: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+    tensors = lowering.trace.params
+    names = [name for name, parameter in lowering.plan.parameters.items() if parameter.trainable]
     gradients = tf.gradients(loss, [tensors[name] for name in names]) if names else []
     return loss, {
         name: tf.zeros_like(tensors[name]) if gradient is None else tf.convert_to_tensor(gradient)

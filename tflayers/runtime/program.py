@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -54,7 +55,10 @@ def lower(
 
 
 class Program:
-    """`finish` takes the built ports and any further scalar arguments, and returns a nest of tensors."""
+    """`finish` takes the built ports and any further scalar arguments, and returns a nest of tensors.
+
+    With a `strategy`, each of its devices has a copy of the graph, and `on_replicas` runs them all.
+    """
 
     def __init__(
         self,
@@ -67,13 +71,14 @@ class Program:
         training: bool = False,
         differentiating: bool = False,
         packing: Packing = "auto",
+        strategy: tf.distribute.Strategy | None = None,
     ) -> None:
         self.inputs = input_signatures(plan, ports)
         self._plan = plan
         self._messages: list[tuple[str, ...]] = []
         used = [name for index in plan.needed(ports) for name in plan.nodes[index].params.values()]
 
-        def traced(counts: tf.Tensor, seed: tf.Tensor, *tensors: tf.Tensor) -> Any:
+        def traced(counts: tf.Tensor, seed: tf.Tensor, *tensors: tf.Tensor, replica: Replica | None = None) -> Any:
             size, epoch = tf.unstack(counts)
             params = {
                 name: tf.convert_to_tensor(variables[name]) for name in (plan.params if differentiating else used)
@@ -90,6 +95,7 @@ class Program:
                 differentiating=differentiating,
                 packing=packing,
                 epoch=epoch,
+                replica=replica,
             )
             result = finish(lowering, *tensors[: len(arguments)])
             self._messages = [check.parts for check in lowering.trace.checks]
@@ -101,30 +107,82 @@ class Program:
             *(tf.TensorSpec([], kind) for kind in arguments),
         ]
         self._specs = specs + [spec for signature in self.inputs for spec in tensor_specs(signature)]
-        self.function = tf.function(traced, autograph=False).get_concrete_function(*self._specs)
+        if strategy is None:
+            self.function = tf.function(traced, autograph=False).get_concrete_function(*self._specs)
+        else:
+            self.function = _replicated(strategy, traced, self._specs)
 
     def __call__(self, batch: Batch, seed: tuple[int, int], *arguments: float, epoch: int = 1) -> Any:
-        values = [(batch.size, epoch), seed, *arguments, *batch.arrays]
         try:
-            result, checks = self.function(
-                *(tf.constant(value, spec.dtype) for value, spec in zip(values, self._specs, strict=True))
-            )
+            result, checks = self.function(*self._tensors(batch, seed, arguments, epoch))
         except tf.errors.OpError as error:
-            raise self._explained(error, batch) from error
+            raise self._explained(error, [batch]) from error
+        return self._checked(result, checks, batch)
+
+    def on_replicas(
+        self, batches: Sequence[Batch], filler: Batch, seeds: Sequence[tuple[int, int]], *arguments: float, epoch: int
+    ) -> list[Any]:
+        """Each local device has a seed, and gives a result. Those beyond `batches` run on `filler`."""
+        fed = [*batches, *[filler] * (len(seeds) - len(batches))]
+        tensors = [
+            (tf.constant(index < len(batches)), *self._tensors(batch, seed, arguments, epoch))
+            for index, (batch, seed) in enumerate(zip(fed, seeds, strict=True))
+        ]
+        try:
+            results = self.function(tensors)
+        except tf.errors.OpError as error:
+            if is_from_a_peer(error):
+                raise
+            raise self._explained(error, batches or [filler]) from error
+        return [
+            self._checked(result, checks, batches[index] if index < len(batches) else None)
+            for index, (result, checks) in enumerate(results)
+        ]
+
+    def _tensors(self, batch: Batch, seed: tuple[int, int], arguments: Sequence[float], epoch: int) -> list[tf.Tensor]:
+        values = [(batch.size, epoch), seed, *arguments, *batch.arrays]
+        return [tf.constant(value, spec.dtype) for value, spec in zip(values, self._specs, strict=True)]
+
+    def _checked(self, result: Any, checks: Sequence[Any], batch: Batch | None) -> Any:
         for parts, (holds, numbers) in zip(self._messages, checks, strict=True):
-            if (failed := np.flatnonzero(~holds.numpy())).size:
+            if batch is not None and (failed := np.flatnonzero(~holds.numpy())).size:
                 text = parts[0] + "".join(
                     f"{n.numpy()[failed[0]]}{part}" for n, part in zip(numbers, parts[1:], strict=True)
                 )
                 raise Error(f"{batch.name_of(int(failed[0]))}: {text}")
         return tf.nest.map_structure(lambda tensor: None if tensor is None else tensor.numpy(), result)
 
-    def _explained(self, error: tf.errors.OpError, batch: Batch) -> Error:
+    def _explained(self, error: tf.errors.OpError, batches: Sequence[Batch]) -> Error:
+        names = "; ".join(map(named, batches))
         if isinstance(error, tf.errors.ResourceExhaustedError):
-            return Error(f"there is not enough memory for the batch of {named(batch)}. Lower batch_size.")
+            return Error(f"there is not enough memory for the batch of {names}. Lower batch_size.")
         scopes = re.findall(r"\{\{node [^}]*?\bn(\d+)_", error.message)
         place = self._plan.nodes[int(scopes[-1])].place if scopes else "the network"
-        return Error(f"{place} failed on the batch of {named(batch)}: {cause_of(error)}")
+        return Error(f"{place} failed on the batch of {names}: {cause_of(error)}")
+
+
+def _replicated(strategy: tf.distribute.Strategy, traced: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
+    """A function of a list with, for each local device, whether it has data and the arguments of `traced`."""
+    context = contextvars.copy_context()  # each replica is traced in a thread of its own
+
+    def on_one(has_data: tf.Tensor, *tensors: tf.Tensor) -> Any:
+        return context.copy().run(traced, *map(tf.identity, tensors), replica=Replica(tf.identity(has_data)))
+
+    def on_all(parts: list[tuple[tf.Tensor, ...]]) -> Any:
+        own = strategy.experimental_distribute_values_from_function(
+            lambda place: parts[place.replica_id_in_sync_group % len(parts)]
+        )
+        return strategy.experimental_local_results(strategy.run(on_one, own))
+
+    parts = [(tf.TensorSpec([], tf.bool), *specs) for _ in strategy.extended.worker_devices]
+    return tf.function(on_all, autograph=False).get_concrete_function(parts)
+
+
+def is_from_a_peer(error: tf.errors.OpError) -> bool:
+    """Whether the cause is another worker, or the way to it."""
+    errors = tf.errors
+    kinds = errors.UnavailableError, errors.AbortedError, errors.CancelledError, errors.DeadlineExceededError
+    return isinstance(error, kinds) or "Collective ops is aborted" in error.message
 
 
 def cause_of(error: tf.errors.OpError) -> str:

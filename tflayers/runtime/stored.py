@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,6 +11,10 @@ import numpy as np
 from tflayers.errors import Error
 from tflayers.lazy import tf
 from tflayers.runtime.feeding import Array
+
+
+class DamagedCheckpoint(Error):
+    """Its files are there, but cannot be read."""
 
 
 class StoredArrays:
@@ -27,13 +31,15 @@ class StoredArrays:
         with self._reading():
             return np.asarray(self._reader.get_tensor(name))
 
-    def read_matching(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    def read_matching(self, shapes: Mapping[str, tuple[int, ...]], unused: Iterable[str] = ()) -> dict[str, Array]:
+        """`unused` are stored names that the message lists too, since one may be what a missing one was called."""
         differences = [
             f"{name!r} is {self.shapes.get(name, 'missing')} there, and {shape} in the network"
             for name, shape in shapes.items()
             if self.shapes.get(name) != shape
         ]
         if differences:
+            differences += [f"{name!r} is {self.shapes[name]} there, and not in the network" for name in unused]
             more = f"; and {len(differences) - 20} more" if len(differences) > 20 else ""
             raise Error(
                 f"the checkpoint {self.prefix} does not fit the network: {'; '.join(differences[:20])}{more}. "
@@ -47,6 +53,6 @@ class StoredArrays:
             yield
         except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
             cause = " ".join(str(error).split())
-            raise Error(
+            raise DamagedCheckpoint(
                 f"the checkpoint {self.prefix} is damaged ({cause}). Move its files away to go on without it."
             ) from error

@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
+import io
+import os
 import time
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import partial
+
+import numpy as np
 
 from tflayers.config.loading import Config
 from tflayers.errors import Error, located
-from tflayers.files import scratch_prefix
+from tflayers.runtime.network import Network
 from tflayers.runtime.objective import objectives_of, ports_of
-from tflayers.training.checkpoints import load_network, restore_optimizer, save_checkpoint
+from tflayers.training.checkpoints import Snapshot, network_of, shapes_of, share_progress
+from tflayers.training.chief import Chief, in_charge
+from tflayers.training.cluster import Cluster, find_cluster
 from tflayers.training.display import Display, clock
-from tflayers.training.history import History
+from tflayers.training.epoch import Epoch
+from tflayers.training.figures import spell_figures
+from tflayers.training.measures import with_exp
 from tflayers.training.reading import Reader
-from tflayers.training.scoring import Tally, score_dataset, scoring_reader, spell_scores
+from tflayers.training.replicas import ALONE, replicas_of
+from tflayers.training.resuming import Position, into_stage
+from tflayers.training.scoring import score_dataset, scoring_reader, spell_scores
+from tflayers.training.stopping import StopRequest, handling
 from tflayers.training.trainer import NonFiniteLoss, Trainer
 
 
 def train(config: Config, display: Display) -> None:
-    """Trains up to `num_epochs`, from the last checkpoint if there is one."""
-    settings, history = config.settings, History(config.model)
+    """Trains up to `num_epochs`, from where the last run stopped."""
+    settings = config.settings
     with located(config.path):
         if settings.task != "train":
             raise Error(
@@ -26,73 +41,165 @@ def train(config: Config, display: Display) -> None:
             )
         if settings.num_epochs is None:
             raise Error("the setting 'num_epochs' is missing. Add one, such as num_epochs = 10.")
-        rate = settings.rate_of(history.last_epoch + 1)
-        ports = ports_of(objectives_of(config.plan, for_training=True))
-    reader = Reader(config, "train", ports)
-    scored = [scoring_reader(config, name) for name in config.datasets if name != "train"]
-    last = history.last_epoch
-    # A run that ended between a checkpoint and its scores left them out.
-    unscored = [one for one in scored if last and f"{one.name}_score" not in history.scores.get(last, {})]
-    if last >= settings.num_epochs and not unscored:
-        display.say(f"Nothing to do: {history.checkpoint(last)} exists, and num_epochs is {settings.num_epochs}.")
-        return
-    with scratch_prefix(history.path) as probe:  # an unwritable folder should not cost an epoch
-        open(probe, "wb").close()
+    cluster = find_cluster(os.environ)
+    with config.active(), nullcontext() if cluster.worker else in_charge(config, display) as chief:
+        _Run(config, settings.num_epochs, chief, display if chief else _Silent(io.StringIO())).run(cluster)
 
-    net = load_network(config, history.checkpoint(last) if last else None)
-    clipping = {
-        "gradient_clip": settings.gradient_clip,
-        "gradient_clip_global_norm": settings.gradient_clip_global_norm,
-    }
-    trainer = Trainer(net, config.optimizer, rate, **clipping)
-    display.say(f"Training {config.plan.num_params:,} parameters on {len(reader.dataset):,} sequences.")
-    if last:
-        display.say(f"Resuming after epoch {last}, from {history.checkpoint(last)}.")
-        if not restore_optimizer(history.checkpoint(last), trainer):
-            display.warn(f"{history.checkpoint(last)} has no state for this optimizer, so that starts anew")
-        for one in unscored:
-            history.record(last, scores := score_dataset(net, one, display))
-            display.say(f"epoch {last}: {spell_scores(scores)}")
 
-    start = time.monotonic()
-    for epoch in range(last + 1, settings.num_epochs + 1):
-        title = f"epoch {epoch}/{settings.num_epochs}"
-        trainer.epoch, trainer.learning_rate = epoch, settings.rate_of(epoch)
+class _Silent(Display):
+    """The chief speaks for all workers."""
+
+    def say(self, line: str) -> None:
+        pass
+
+    def warn(self, line: str) -> None:
+        pass
+
+
+class _Run:
+    """Every worker goes the same way through it. `chief` is None on all but worker 0."""
+
+    def __init__(self, config: Config, num_epochs: int, chief: Chief | None, display: Display) -> None:
+        self._config, self._num_epochs, self._chief, self._display = config, num_epochs, chief, display
+        self._replicas, self._stop = ALONE, StopRequest()
+        self._readers: dict[str, tuple[Config, Reader]] = {}
+        self._snapshot: Snapshot | None = None  # on the chief, what the next trainer starts from
+        self._resumed_from: str | None = None
+
+    def run(self, cluster: Cluster) -> None:
+        chief = self._chief
+        has_work = chief is None or self._prepare(chief)
+        if has_work or cluster.size > 1:
+            with replicas_of(self._config.settings, cluster) as self._replicas:
+                position = Position(**self._replicas.by_chief(self._resume))
+                with handling(self._stop):
+                    self._train_from(position)
+        elif chief:
+            chief.tidy()
+        if chief and has_work:
+            best = chief.history.choose(None)
+            kind = "best" if chief.history.best_epochs() else "last"
+            self._display.say(f"Done. The {kind} epoch is {best}: {chief.history.checkpoint(best)}")
+        elif chief:
+            last = chief.history.checkpoint(chief.history.last_epoch)
+            self._display.say(f"Nothing to do: {last} exists, and num_epochs is {self._num_epochs}.")
+
+    def _prepare(self, chief: Chief) -> bool:
+        """All that needs no TensorFlow. Returns whether there is anything to do."""
+        last = chief.history.last_epoch
+        unscored = self._unscored(chief)
+        if last < self._num_epochs:
+            chief.check_start()
+            for name in dict.fromkeys(("train", *self._config.stage(last + 1).datasets)):
+                self._reader(self._config.stage(last + 1), name)
+        return last < self._num_epochs or bool(unscored)
+
+    def _unscored(self, chief: Chief) -> list[str]:
+        """A run that ended between a checkpoint and its scores left them out."""
+        last = chief.history.last_epoch
+        known = chief.history.scores.get(last, {})
+        names = [name for name in self._config.stage(last).datasets if name != "train"] if last else []
+        return [name for name in names if not any(key.startswith(f"{name}_score") for key in known)]
+
+    def _reader(self, stage: Config, name: str) -> Reader:
+        known, reader = self._readers.get(name, (None, None))
+        if reader is None or known is not stage:
+            with located(stage.path):
+                ports = ports_of(objectives_of(stage.plan, for_training=name == "train"))
+            with stage.active():
+                reader = Reader(stage, name, ports) if name == "train" else scoring_reader(stage, name)
+            self._readers[name] = stage, reader
+        return reader
+
+    def _resume(self) -> dict[str, object]:
+        chief = self._chief
+        assert chief
+        last, position = chief.history.last_epoch, Position(self._num_epochs + 1)
+        if last < self._num_epochs:
+            stage, count = self._config.stage(last + 1), self._replicas.workers * self._replicas.devices
+            data = self._reader(stage, "train").describe() + f", with {count} replicas" * (count > 1)
+            self._display.say(f"Training {stage.plan.num_params:,} parameters on {data}.")
+            self._snapshot, position, self._resumed_from = chief.start()
+        if names := self._unscored(chief):
+            snapshot, stage = chief.read(last, chief.history.checkpoint(last))[0], self._config.stage(last)
+            with stage.active():
+                scores = self._score(chief, last, network_of(stage, snapshot.params), names, snapshot.steps_done, {})
+            self._display.say(f"epoch {last}: {spell_scores(scores)}")
+        chief.tidy()
+        return asdict(position)
+
+    def _train_from(self, position: Position) -> None:
+        trainer: Trainer | None = None
+        self._start, self._start_epoch = time.monotonic(), position.epoch - 1 + (position.fraction or 0.0)
+        for epoch in range(position.epoch, self._num_epochs + 1):
+            stage = self._config.stage(epoch)
+            with stage.active():
+                if trainer is not None and stage is not (before := self._config.stage(epoch - 1)):
+                    self._replicas.by_chief(partial(self._change_stage, before, stage, trainer))
+                    trainer = None
+                trainer = trainer or self._trainer(stage)
+                self._train_epoch(stage, trainer, position if position.epoch == epoch else Position(epoch))
+
+    def _change_stage(self, before: Config, stage: Config, trainer: Trainer) -> None:
+        self._snapshot = into_stage(before, stage, Snapshot.of(trainer))
+        if stage.plan.params != before.plan.params:
+            self._display.say(f"The network now has {stage.plan.num_params:,} parameters.")
+
+    def _trainer(self, stage: Config) -> Trainer:
+        settings, snapshot = stage.settings, self._snapshot
+        params = snapshot.params if snapshot else {name: np.zeros(shape) for name, shape in shapes_of(stage).items()}
+        with self._replicas.scope():  # which gives all workers the chief's values
+            net = network_of(stage, params)
+        trainer = Trainer(
+            net,
+            stage.optimizer,
+            gradient_clip=settings.gradient_clip,
+            gradient_clip_norm=settings.gradient_clip_norm,
+            gradient_clip_global_norm=settings.gradient_clip_global_norm,
+            gradient_noise=settings.gradient_noise,
+            accum_grad_multiple_step=settings.accum_grad_multiple_step,
+            replicas=self._replicas,
+        )
+        if snapshot and not snapshot.restore_progress(trainer) and self._resumed_from:
+            self._display.warn(f"{self._resumed_from} has no state for this optimizer, so that starts anew")
+        self._snapshot = self._resumed_from = None
+        share_progress(trainer)
+        return trainer
+
+    def _train_epoch(self, stage: Config, trainer: Trainer, position: Position) -> None:
+        epoch, chief, reader = position.epoch, self._chief, self._reader(stage, "train")
+        steps, title = (
+            Epoch(stage, trainer, reader, position, chief, self._display),
+            f"epoch {epoch}/{self._num_epochs}",
+        )
         try:
-            scores = _train_epoch(
-                trainer, reader, epoch, title, display, skip=not settings.stop_on_nonfinite_train_score
-            )
+            train_scores = steps.run(title, self._stop)
         except NonFiniteLoss as error:
-            kept = f"The last checkpoint, {history.checkpoint(epoch - 1)}, is whole." if epoch > 1 else ""
-            raise Error(f"epoch {epoch}: {error} {kept}".rstrip()) from error
-        history.record(epoch, {"learning_rate": trainer.learning_rate, **scores})
-        save_checkpoint(history.checkpoint(epoch), trainer)
-        history.epochs.append(epoch)
-        for one in scored:
-            scores |= score_dataset(net, one, display)
-        history.record(epoch, scores)
-        elapsed = time.monotonic() - start
-        remaining = elapsed / (epoch - last) * (settings.num_epochs - epoch)
-        display.say(f"{title}: {spell_scores(scores)} ({clock(elapsed)} elapsed, {clock(remaining)} remaining)")
-    best = history.choose(None)
-    kind = "last" if history.scores.get(best, {}).get("dev_score") is None else "best"
-    display.say(f"Done. The {kind} epoch is {best}: {history.checkpoint(best)}")
+            raise Error(f"epoch {epoch}: {error}{chief.what_is_kept() if chief else ''}") from error
 
+        def finish() -> None:
+            assert chief
+            chief.save_epoch(epoch, trainer, train_scores)
+            names, figures = [name for name in stage.datasets if name != "train"], steps.figures.values()
+            scores = train_scores | self._score(chief, epoch, trainer.net, names, trainer.steps_done, figures)
+            elapsed = time.monotonic() - self._start
+            remaining = elapsed / max(epoch - self._start_epoch, 1e-3) * (self._num_epochs - epoch)
+            times = f"{clock(elapsed)} elapsed, {clock(remaining)} remaining"
+            self._display.say(f"{title}: {spell_scores(with_exp(stage, scores))} ({times})")
+            rate = f"learning rate {chief.history.scores[epoch]['learning_rate']:.3g}"
+            self._display.say(f"  {rate}, {spell_figures(figures)}".rstrip(", "))
+            chief.tidy()
 
-def _train_epoch(
-    trainer: Trainer, reader: Reader, epoch: int, title: str, display: Display, *, skip: bool
-) -> dict[str, float]:
-    groups, tally, skipped = reader.epoch(epoch), Tally(trainer.objectives), 0
-    with display.progress(title, sum(map(len, groups))) as advance, reader.batches(groups) as batches:
-        for batch in batches:
-            try:
-                tally.add(trainer.step_on(batch)[1], batch)
-            except NonFiniteLoss as error:
-                skipped += 1
-                if not skip or skipped == len(groups):
-                    raise
-                display.warn(f"a batch is skipped: {error}")
-            advance(batch.size, f"score {tally.score:.4f}")
-    for report in tally.reports():
-        display.warn(report)
-    return tally.results("train") | ({"train_skipped_batches": skipped} if skipped else {})
+        self._replicas.by_chief(finish)
+
+    def _score(
+        self, chief: Chief, epoch: int, net: Network, names: Sequence[str], step: int, figures: Mapping[str, float]
+    ) -> dict[str, float]:
+        stage, scores = self._config.stage(epoch), {}
+        for name in names:
+            with self._stop.at_once():
+                scores |= score_dataset(net, self._reader(stage, name), self._display)
+        earlier = {key: value for key, value in chief.history.scores.get(epoch, {}).items() if value is not None}
+        chief.log.epoch(epoch, step, {**earlier, **with_exp(stage, scores), **figures})
+        chief.history.record(epoch, scores)
+        return scores

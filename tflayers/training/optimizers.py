@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping, Sequence
 
-from tflayers.config.optimizer_options import Adam, AdamW, Sgd
+from tflayers.config.optimizer_options import Adam, AdamW, Nadam, Sgd
 from tflayers.lazy import tf
 
 
@@ -15,21 +16,30 @@ def slot_names(optimizer: Sgd | Adam) -> tuple[str, ...]:
     return ("momentum",) if optimizer.momentum else ()
 
 
-def clipped(
-    gradients: Mapping[str, tf.Tensor], by_value: float, by_norm: float
-) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-    """The gradients within their limits, and whether all of them were finite."""
+def global_norm(gradients: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """In float64, so it is finite if all gradients are."""
     tensors = list(gradients.values())
     rough = tf.cast(tf.linalg.global_norm(tensors), tf.float64)
     # The squares of gradients that need clipping can overflow float32.
-    norm = tf.cond(
+    return tf.cond(
         tf.math.is_inf(rough), lambda: tf.linalg.global_norm([tf.cast(x, tf.float64) for x in tensors]), lambda: rough
     )
-    scale = tf.cast(tf.minimum(by_norm / tf.maximum(norm, 1e-30), 1.0), tf.float32)
-    result = {name: gradient * scale if by_norm else gradient for name, gradient in gradients.items()}
-    if by_value:
-        result = {name: tf.clip_by_value(gradient, -by_value, by_value) for name, gradient in result.items()}
-    return result, tf.math.is_finite(norm)
+
+
+def with_noise(
+    gradients: Mapping[str, tf.Tensor], deviation: float, seed: int, step: tf.Tensor
+) -> dict[str, tf.Tensor]:
+    def noise(name: str, gradient: tf.Tensor) -> tf.Tensor:
+        own_seed = tf.stack([seed + (zlib.crc32(name.encode()) << 24), step])
+        return tf.random.stateless_truncated_normal(tf.shape(gradient), own_seed, stddev=deviation)
+
+    return {name: gradient + noise(name, gradient) for name, gradient in gradients.items()}
+
+
+def scaled_down(gradients: Mapping[str, tf.Tensor], norm: tf.Tensor, limit: float) -> dict[str, tf.Tensor]:
+    """`gradients`, whose norm is `norm`, with a norm of at most `limit`."""
+    scale = tf.cast(tf.minimum(limit / tf.maximum(norm, 1e-30), 1.0), tf.float32)
+    return {name: gradient * scale for name, gradient in gradients.items()}
 
 
 def apply_updates(
@@ -63,11 +73,18 @@ def apply_updates(
         "beta1_power": beta1**count,
         "beta2_power": beta2**count,
         "epsilon": epsilon,
+        "use_nesterov": isinstance(optimizer, Nadam),
     }
     for name, gradient in gradients.items():
         variable, (mean, square) = variables[name], slots[name]
         if isinstance(optimizer, AdamW) and optimizer.weight_decay:
-            variable.assign_sub(variable * (rate * optimizer.weight_decay), read_value=False)
+            tf.raw_ops.AssignSubVariableOp(resource=variable.handle, value=variable * (rate * optimizer.weight_decay))
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle, m=mean.handle, v=square.handle, lr=rate, grad=gradient, **constants
         )
+
+
+def assign(variables: Mapping[str, tf.Variable], values: Mapping[str, tf.Tensor]) -> None:
+    """Of a mirrored variable, this sets the copy of the replica that is being traced."""
+    for name, value in values.items():
+        tf.raw_ops.AssignVariableOp(resource=variables[name].handle, value=value)

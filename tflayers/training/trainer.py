@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,17 @@ from tflayers.config.optimizer_options import Adam, Sgd, parse_optimizer
 from tflayers.errors import Error
 from tflayers.layers.losses import Score
 from tflayers.lazy import tf
-from tflayers.options import NonNegative, convert_option
+from tflayers.options import Count, NonNegative, convert_option
 from tflayers.runtime.feeding import Array, Batch, Seq, check_sequences, make_batch
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import Network, infeasible_reports
-from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
+from tflayers.runtime.objective import objectives_of, ports_of, scores_of
 from tflayers.runtime.program import Program, named
-from tflayers.training.optimizers import apply_updates, clipped, slot_names
+from tflayers.training.optimizers import apply_updates, assign, global_norm, scaled_down, slot_names, with_noise
+from tflayers.training.outcome import outcome_of
+from tflayers.training.replicas import ALONE, Replicas
+
+_SEEDS_APART = 2**40 + 15  # so that each replica has its own dropout
 
 
 class NonFiniteLoss(Error):
@@ -38,7 +42,10 @@ class BatchScore:
 
 
 class Trainer:
-    """Updates a network's parameters. `learning_rate` may be changed between steps."""
+    """Updates a network's parameters. `learning_rate` and `epoch` may be changed between steps.
+
+    The keyword options are the settings of those names.
+    """
 
     def __init__(
         self,
@@ -47,44 +54,54 @@ class Trainer:
         learning_rate: float = 1e-3,
         *,
         gradient_clip: float = 0.0,
+        gradient_clip_norm: float = 0.0,
         gradient_clip_global_norm: float = 0.0,
+        gradient_noise: float = 0.0,
+        accum_grad_multiple_step: int = 1,
+        replicas: Replicas = ALONE,
     ) -> None:
         if not isinstance(net, Network):
             raise Error(f"a Trainer takes what tflayers.compile returns, not a {type(net).__name__}")
-        self.net = net
+        self.net, self.replicas = net, replicas
         self.learning_rate: float = convert_option("learning_rate", learning_rate, NonNegative)
         self.optimizer = optimizer if isinstance(optimizer, Sgd | Adam) else parse_optimizer(optimizer)
         self.objectives = objectives_of(net.plan, for_training=True)
         self.epoch = 1  # which the graph can read
         self.steps_done = 0  # which decides the noise
         self.updates_done = 0  # since the optimizer's state began
+        self.steps_accumulated = 0  # since the last update
+        self.gradient_norm: float | None = None  # before noise and clipping; None if the last step only accumulated
         self._clip_value: float = convert_option("gradient_clip", gradient_clip, NonNegative)
+        self._clip_each: float = convert_option("gradient_clip_norm", gradient_clip_norm, NonNegative)
         self._clip_norm: float = convert_option("gradient_clip_global_norm", gradient_clip_global_norm, NonNegative)
-        self.slots = {
-            name: [
-                tf.Variable(np.zeros(parameter.spec.shape, np.float32), trainable=False)
-                for _ in slot_names(self.optimizer)
-            ]
-            for name, parameter in net.plan.parameters.items()
-            if parameter.trainable
-        }
-        if not self.slots:
+        self._noise: float = convert_option("gradient_noise", gradient_noise, NonNegative)
+        self._steps_per_update = max(convert_option("accum_grad_multiple_step", accum_grad_multiple_step, Count), 1)
+        trainable = [name for name, parameter in net.plan.parameters.items() if parameter.trainable]
+        if not trainable:
             raise Error(
                 "the network has no trainable parameter. Remove a 'trainable': False, or add a layer that has one."
             )
+
+        def zeros(name: str) -> tf.Variable:
+            with replicas.scope():
+                return tf.Variable(np.zeros(net.plan.params[name], np.float32), trainable=False)
+
+        self.slots = {name: [zeros(name) for _ in slot_names(self.optimizer)] for name in trainable}
+        self.accumulated = {name: zeros(name) for name in trainable if self._steps_per_update > 1}
         self.program = Program(
             net.plan,
             net.variables,
             ports_of(self.objectives),
             self._finish,
-            arguments=[tf.float32, tf.int64],
+            arguments=[tf.float32, tf.int64, *[tf.bool] * bool(self.accumulated)],
             training=True,
             differentiating=True,
             packing=net.packing,
+            strategy=replicas.strategy,
         )
 
     def step(self, seqs: Iterable[Seq]) -> float:
-        """One update on these sequences. Returns the loss before it, as `Network.gradients` defines it.
+        """One step on these sequences. Returns the loss before it, as `Network.gradients` defines it.
 
         If the loss or a gradient is not finite, this raises an `Error` and changes nothing.
         """
@@ -96,38 +113,78 @@ class Trainer:
         return loss
 
     def step_on(self, batch: Batch) -> tuple[float, list[BatchScore]]:
+        loss, (scores,) = self.step_on_devices([batch], batch)
+        return loss, scores
+
+    def step_on_devices(self, batches: Sequence[Batch], filler: Batch) -> tuple[float, list[list[BatchScore]]]:
+        """One step on the batches of all workers, joined. Returns its loss, and the scores of each of `batches`.
+
+        A device of this worker that gets none runs on `filler`, which counts for nothing.
+        """
         rate = convert_option("learning_rate", self.learning_rate, NonNegative)
-        loss, applied, scores = self.program(
-            batch, (self.net.seed, self.steps_done), rate, self.updates_done, epoch=self.epoch
-        )
+        is_update = self.steps_accumulated + 1 >= self._steps_per_update
+        arguments = (rate, self.updates_done, *[is_update] * bool(self.accumulated))
+        if self.replicas.strategy is None:
+            results = [self.program(batches[0], (self.net.seed, self.steps_done), *arguments, epoch=self.epoch)]
+        else:
+            seeds = [(self.net.seed + index * _SEEDS_APART, self.steps_done) for index in self.replicas.own]
+            results = self.program.on_replicas(batches, filler, seeds, *arguments, epoch=self.epoch)
+        loss, norm, applied, _ = results[0]
         if not applied:
             what = "a gradient is non-finite" if np.isfinite(loss) else f"the loss is non-finite ({loss})"
+            names = "; ".join(filter(None, self.replicas.gathered("; ".join(map(named, batches)))))
             raise NonFiniteLoss(
-                f"{what} at step {self.steps_done}, on the batch of: {named(batch)}. "
+                f"{what} at step {self.steps_done}, on the batch of: {names}. "
                 "Look for NaN or inf in these sequences, lower learning_rate, or set gradient_clip_global_norm."
             )
         self.steps_done += 1
-        self.updates_done += 1
-        return float(loss), [BatchScore(*score) for score in scores]
+        self.updates_done += is_update
+        self.steps_accumulated = 0 if is_update else self.steps_accumulated + 1
+        self.gradient_norm = float(norm) if is_update else None
+        return float(loss), [[BatchScore(*score) for score in result[-1]] for result in results[: len(batches)]]
 
-    def _finish(self, lowering: Lowering, rate: tf.Tensor, updates_done: tf.Tensor) -> object:
+    def _finish(
+        self, lowering: Lowering, rate: tf.Tensor, updates_done: tf.Tensor, is_update: tf.Tensor | None = None
+    ) -> object:
         scores = scores_of(lowering, self.objectives)
-        loss, gradients = loss_and_gradients(lowering, self.objectives, scores)
-        gradients, finite = clipped(gradients, self._clip_value, self._clip_norm)
-        statistics = lowering.trace.updates
-        conditions = [tf.reduce_all(check.holds) for check in lowering.trace.checks]
-        conditions += [tf.reduce_all(tf.math.is_finite(value)) for value in statistics.values()]
+        loss, gradients, statistics, checks_hold = outcome_of(lowering, self.objectives, scores)
+        gradients |= {name: gradients[name] + so_far for name, so_far in self.accumulated.items()}
+        norm = global_norm(gradients)
+        finite = [
+            tf.reduce_all(tf.math.is_finite(x)) for x in (loss, norm, *statistics.values()) if x.dtype.is_floating
+        ]
 
-        def update() -> tf.Tensor:
-            apply_updates(self.optimizer, self.net.variables, self.slots, gradients, rate, updates_done)
-            for name, value in statistics.items():
-                self.net.variables[name].assign(value, read_value=False)
+        def update() -> None:
+            final = self._noisy_and_clipped(gradients, norm, lowering.trace.seed[1])
+            apply_updates(self.optimizer, self.net.variables, self.slots, final, rate, updates_done)
+            assign(self.accumulated, {name: tf.zeros_like(gradients[name]) for name in self.accumulated})
+
+        def apply() -> tf.Tensor:
+            if is_update is None:
+                update()
+            else:
+                tf.cond(is_update, update, lambda: assign(self.accumulated, gradients))
+            assign(self.net.variables, statistics)
             return tf.constant(True)
 
-        applied = tf.cond(
-            tf.reduce_all([finite, tf.math.is_finite(loss), *conditions]), update, lambda: tf.constant(False)
-        )
-        return loss, applied, as_tuples(scores)
+        applied = tf.cond(tf.reduce_all([checks_hold, *finite]), apply, lambda: tf.constant(False))
+        return loss, norm, applied, as_tuples(scores)
+
+    def _noisy_and_clipped(
+        self, gradients: dict[str, tf.Tensor], norm: tf.Tensor, step: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        if self._noise:
+            gradients = with_noise(gradients, self._noise, self.net.seed, step)
+        if self._clip_norm:
+            gradients = scaled_down(gradients, global_norm(gradients) if self._noise else norm, self._clip_norm)
+        if self._clip_each:
+            alone = [{name: gradient} for name, gradient in gradients.items()]
+            gradients = {name: scaled_down(x, global_norm(x), self._clip_each)[name] for x in alone for name in x}
+        if self._clip_value:
+            gradients = {
+                name: tf.clip_by_value(x, -self._clip_value, self._clip_value) for name, x in gradients.items()
+            }
+        return gradients
 
 
 def as_tuples(scores: Iterable[Score]) -> list[tuple[tf.Tensor | None, ...]]:

@@ -46,12 +46,12 @@ class Replica:
     has_data: tf.Tensor  # if not, it runs on a filler that must count for nothing
 
     def summed(self, tensor: tf.Tensor) -> tf.Tensor:
-        if tensor.graph is not self.has_data.graph:  # replicas that take different ways would wait forever
+        own = tf.where(self.has_data, tensor, tf.zeros_like(tensor))
+        if own.graph is not self.has_data.graph:  # replicas that take different ways would wait forever
             raise Error(
                 "on several devices or workers, statistics of the batch cannot be taken in a branch or a loop's cycle. "
                 "Move the layer out of it, or use layer_norm."
             )
-        own = tf.where(self.has_data, tensor, tf.zeros_like(tensor))
         total = tf.distribute.get_replica_context().all_reduce("sum", own)
         return tf.where(self.has_data, total, tf.stop_gradient(total))
 

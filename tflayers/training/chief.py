@@ -1,0 +1,122 @@
+"""The files of a run: checkpoints, scores, rates and logs. Of several workers, only worker 0 touches them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+from tflayers.config.loading import Config
+from tflayers.errors import Error
+from tflayers.files import scratch_prefix
+from tflayers.training.checkpoints import Snapshot, open_checkpoint, remove_checkpoint, save_checkpoint
+from tflayers.training.cleanup import remove_old_checkpoints
+from tflayers.training.display import Display
+from tflayers.training.history import History
+from tflayers.training.locking import locked
+from tflayers.training.logs import RunLog
+from tflayers.training.preloading import check_preloading, checkpoints_read_by
+from tflayers.training.resuming import Partials, Position, check_start_epoch, first_snapshot, into_stage, read_snapshot
+from tflayers.training.schedule import Schedule
+from tflayers.training.trainer import Trainer
+
+_PROVISIONAL = "tflayers/provisional"  # marks a checkpoint that `save_interval` keeps only while it is the newest
+
+
+@contextmanager
+def in_charge(config: Config, display: Display) -> Iterator[Chief]:
+    """Locks the model's files. This needs no TensorFlow."""
+    with ExitStack() as stack:
+        stack.enter_context(locked(config.model, "model"))
+        if rate_file := config.settings.learning_rate_file:
+            stack.enter_context(locked(os.fspath(rate_file), "learning_rate_file"))
+        yield Chief(config, stack.enter_context(RunLog(config)), display)
+
+
+class Chief:
+    def __init__(self, config: Config, log: RunLog, display: Display) -> None:
+        self._config, self.log, self._display = config, log, display
+        self.history, self._partials = History.of(config), Partials(config.model)
+        self._schedule = Schedule(config, self.history)
+
+    def check_start(self) -> None:
+        """The mistakes that should cost neither an epoch nor the wait for TensorFlow."""
+        epoch = self.history.last_epoch + 1
+        check_start_epoch(self._config, self.history, self._display)
+        self._schedule.epoch_rate(epoch)
+        check_preloading(self._config.stage(epoch), first_epoch=not self._resumable())
+        with scratch_prefix(self.history.path) as probe:
+            open(probe, "wb").close()
+
+    def _resumable(self) -> list[str]:
+        """The oldest first."""
+        whole = [self.history.checkpoint(epoch) for epoch in sorted(self.history.epochs)]
+        return whole + self._partials.of_epoch(self.history.last_epoch + 1)
+
+    def read(self, epoch: int, prefix: str) -> tuple[Snapshot, Position | None]:
+        known = self._resumable()
+        earlier = known[: known.index(prefix)]
+        return read_snapshot(self._config.stage(epoch), prefix, earlier[-1] if earlier else None, self._display)
+
+    def start(self) -> tuple[Snapshot, Position, str | None]:
+        """What the next epoch goes on from, and the checkpoint that should hold the optimizer's state for it."""
+        last, known = self.history.last_epoch, self._resumable()
+        stage, partials = self._config.stage(last + 1), self._partials.of_epoch(last + 1)
+        if not known:
+            self._partials.remove()
+            return first_snapshot(stage), Position(1), None
+        snapshot, position = self.read(last + bool(partials), known[-1])
+        self._partials.remove(keep=partials)
+        if partials and position:
+            self._display.say(f"Resuming epoch {last + 1} after {position.batches:,} batches, from {known[-1]}.")
+            return snapshot, position, known[-1]
+        self._display.say(f"Resuming after epoch {last}, from {known[-1]}.")
+        if (before := self._config.stage(last)) is stage:
+            return snapshot, Position(last + 1), known[-1]
+        return into_stage(before, stage, snapshot), Position(last + 1), None
+
+    def step_rate(self, position: Position, step: int) -> float:
+        return self._schedule.step_rate(position.epoch, step, position.epoch - 1 + (position.fraction or 0.0))
+
+    def save_partial(self, trainer: Trainer, position: Position) -> None:
+        with self._telling_what_is_kept():
+            self._partials.save(trainer, position)
+
+    def save_epoch(self, epoch: int, trainer: Trainer, scores: Mapping[str, float]) -> None:
+        """The scores go first. Without their checkpoint they count for nothing."""
+        settings = self._config.settings
+        is_provisional = epoch % settings.save_interval and epoch != settings.num_epochs
+        with self._telling_what_is_kept():
+            self.history.record(epoch, {"learning_rate": self._schedule.epoch_rate(epoch), **scores})
+            save_checkpoint(
+                self.history.checkpoint(epoch), trainer, {_PROVISIONAL: np.array(1)} if is_provisional else {}
+            )
+        self.history.epochs.append(epoch)
+        self._partials.remove()
+
+    def tidy(self) -> None:
+        """What follows an epoch's scores. A run repeats it as it starts, in case the last one was killed here."""
+        if not self.history.epochs or not os.path.exists(self.history.path):
+            return
+        self._partials.remove(keep=self._partials.of_epoch(self.history.last_epoch + 1))
+        self._schedule.save()
+        before = self.history.last_epoch - 1
+        if before in self.history.epochs and before % self._config.settings.save_interval:
+            prefix = self.history.checkpoint(before)
+            if prefix not in checkpoints_read_by(self._config) and _PROVISIONAL in open_checkpoint(prefix).shapes:
+                remove_checkpoint(prefix)
+                self.history.epochs.remove(before)
+        if removed := remove_old_checkpoints(self._config, self.history):
+            self._display.say(f"Removed the checkpoints of these epochs: {', '.join(map(str, removed))}.")
+
+    def what_is_kept(self) -> str:
+        return "".join(f" The last checkpoint, {prefix}, is whole." for prefix in self._resumable()[-1:])
+
+    @contextmanager
+    def _telling_what_is_kept(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise Error(f"{error}.{self.what_is_kept()} Mend that, and the same command continues.") from error

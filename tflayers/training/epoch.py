@@ -1,0 +1,163 @@
+"""The steps of one epoch. All workers take them together, from wherever the last run stopped."""
+
+from __future__ import annotations
+
+import json
+import signal
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from tflayers.config.loading import Config
+from tflayers.errors import Error
+from tflayers.runtime.feeding import Batch
+from tflayers.training.chief import Chief
+from tflayers.training.display import Display
+from tflayers.training.figures import Figures, count_frames, spell_figures
+from tflayers.training.reading import Reader
+from tflayers.training.resuming import Position
+from tflayers.training.scoring import Tally
+from tflayers.training.stopping import StopRequest, stop_by
+from tflayers.training.trainer import NonFiniteLoss, Trainer
+
+_BATCHING = "batch_size max_seqs batching chunking min_chunk_size max_seq_length min_seq_length random_seed".split()
+
+
+class _Offer(NamedTuple):
+    """What a worker tells the others before each step. Of the last two, the chief's count."""
+
+    batches: int
+    fraction: float | None
+    frames: int
+    padded_frames: int
+    seconds_waiting: float
+    signal: int
+    rate: float
+    save_is_due: bool
+
+
+class Epoch:
+    def __init__(
+        self,
+        stage: Config,
+        trainer: Trainer,
+        reader: Reader,
+        position: Position,
+        chief: Chief | None,
+        display: Display,
+    ) -> None:
+        self._settings, self._trainer, self._replicas = stage.settings, trainer, trainer.replicas
+        self._reader, self._chief, self._display = reader, chief, display
+        self.figures, self._tally = Figures(), Tally(trainer.objectives)
+        self._filler: Batch | None = None
+        self._failure: NonFiniteLoss | None = None
+        self._saved_at, self._saved_batches = time.monotonic(), position.batches
+        settings = {name: vars(stage.settings).get(name) for name in _BATCHING}
+        batching = json.dumps([settings, reader.describe(), [one.path for one in trainer.objectives]], default=_kind)
+        if position.batches and position.batching != batching:
+            display.warn(f"the batches or losses have changed, so epoch {position.epoch} reads its data from the start")
+            position, self._saved_batches = Position(position.epoch), 0
+        self._position, position.batching, trainer.epoch = position, batching, position.epoch
+        for state in position.tallies[self._replicas.worker :: self._replicas.workers]:
+            self._tally.add_state(state)
+
+    def run(self, title: str, stop: StopRequest) -> dict[str, float]:
+        """Returns the training scores."""
+        position, workers = self._position, self._replicas.workers
+        # The chief takes the next batch, so it has one whenever any worker has.
+        skip, share = divmod(position.batches + self._replicas.worker, workers)
+        reading = self._reader.training_batches(position.epoch, skip=skip, worker=share, workers=workers)
+        with self._display.fractions(title) as report, reading as stream:
+            while self._step(stream, stop):
+                report(position.fraction, f"score {self._tally.score:.4f}, {spell_figures(self.figures.values())}")
+        if not position.batches:
+            raise Error(f"epoch {position.epoch} has no batch. Does max_seq_length leave out every sequence?")
+        tally = Tally(self._trainer.objectives)
+        for state in self._replicas.gathered(self._tally.state()):
+            tally.add_state(state)
+        for line in tally.reports():
+            self._display.warn(line)
+        return tally.results("train") | ({"train_skipped_batches": position.skipped} if position.skipped else {})
+
+    def _step(self, stream: Iterator[tuple[Batch, float | None]], stop: StopRequest) -> bool:
+        """Returns whether there was one to take."""
+        trainer, position, start = self._trainer, self._position, time.monotonic()
+        taken = list(islice(stream, self._replicas.devices))
+        batches, now, interval = [batch for batch, _ in taken], time.monotonic(), self._settings.save_interval_seconds
+        own = _Offer(
+            len(batches),
+            taken[-1][1] if taken else None,
+            *count_frames(trainer.program.inputs, batches),
+            seconds_waiting=now - start,
+            signal=stop.signal,
+            rate=self._chief.step_rate(position, trainer.steps_done) if self._chief and batches else 0.0,
+            save_is_due=0 < interval <= now - self._saved_at,
+        )
+        offers = [_Offer(*offer) for offer in self._replicas.gathered(own)]
+        if not (count := sum(offer.batches for offer in offers)):
+            if self._failure and position.skipped == position.batches:
+                raise self._failure
+            return False
+        number = max(offer.signal for offer in offers)
+        if number or offers[0].save_is_due:
+            self._save()
+        if number:
+            self._display.say(
+                f"Stopped by {signal.Signals(number).name} in epoch {position.epoch}, after {position.batches:,} "
+                "batches. They are saved, and the same command continues from there."
+            )
+            stop_by(number)
+
+        trainer.learning_rate = offers[0].rate
+        score = self._learn(batches, count)
+        position.batches += count
+        position.fraction = max((offer.fraction for offer in offers if offer.fraction is not None), default=None)
+        norm = None if score is None else trainer.gradient_norm
+        figures = Figures(
+            sum(offer.frames for offer in offers),
+            sum(offer.padded_frames for offer in offers),
+            time.monotonic() - start,
+            max(offer.seconds_waiting for offer in offers),
+            norm or 0.0,
+            norm is not None,
+        )
+        self.figures.add(figures)
+        if self._chief and score is not None:
+            values = {"score": score, "learning_rate": trainer.learning_rate, **figures.values()}
+            self._chief.log.step(position.epoch, trainer.steps_done, values)
+        return True
+
+    def _learn(self, batches: Sequence[Batch], count: int) -> float | None:
+        """Returns the score of `batches`, or None if the step, which has `count` in all, is skipped."""
+        self._filler = batches[0] if batches else self._filler or self._first_batch()
+        try:
+            _, results = self._trainer.step_on_devices(batches, self._filler)
+        except NonFiniteLoss as error:
+            if self._settings.stop_on_nonfinite_train_score:
+                raise
+            self._failure = error
+            self._position.skipped += count
+            self._display.warn(f"a batch is skipped: {error}")
+            return None
+        tally = Tally(self._trainer.objectives)
+        for scores, batch in zip(results, batches, strict=True):
+            tally.add(scores, batch)
+            self._tally.add(scores, batch)
+        return tally.score
+
+    def _first_batch(self) -> Batch:
+        with self._reader.training_batches(self._position.epoch) as stream:
+            return next(stream)[0]
+
+    def _save(self) -> None:
+        position, chief = self._position, self._chief
+        if position.batches > self._saved_batches:
+            position.tallies = self._replicas.gathered(self._tally.state())
+            self._replicas.by_chief(lambda: chief and chief.save_partial(self._trainer, position))
+            self._saved_at, self._saved_batches = time.monotonic(), position.batches
+
+
+def _kind(value: object) -> object:
+    """For a setting that is no JSON. A function's repr would differ from run to run."""
+    return dict(value) if isinstance(value, Mapping) else type(value).__name__

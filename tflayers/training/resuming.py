@@ -1,0 +1,142 @@
+"""Where a run continues: checkpoints within an epoch, and the parameters that an epoch starts from."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tflayers.config.loading import Config
+from tflayers.errors import Error, listing, located
+from tflayers.runtime.stored import DamagedCheckpoint
+from tflayers.training.checkpoints import (
+    Snapshot,
+    network_of,
+    open_checkpoint,
+    read_params,
+    read_progress,
+    remove_checkpoint,
+    save_checkpoint,
+    shapes_of,
+    unused_params,
+)
+from tflayers.training.display import Display
+from tflayers.training.history import History, checkpoint_prefix
+from tflayers.training.preloading import carried_over, preloaded
+from tflayers.training.trainer import Trainer
+
+FORMAT_VERSION = 1
+_POSITION = "tflayers/position"
+_KEPT = 2  # so that there is one to go back to if the newest is damaged
+
+
+@dataclass
+class Position:
+    """How far an epoch has come. It is plain data, and the same on every worker."""
+
+    epoch: int
+    batches: int = 0  # of all workers
+    fraction: float | None = 0.0
+    skipped: int = 0  # of those batches, for a loss that was not finite
+    tallies: list[Any] = field(default_factory=list)  # each worker's scores so far
+    batching: str = ""  # what `batches` depends on
+
+
+class Partials:
+    """The checkpoints within an epoch, at `<model>.partial.<epoch>.<batches done>`. Listing needs no TensorFlow."""
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._folder, name = os.path.split(model)
+        self._pattern = re.compile(rf"\.?{re.escape(name)}\.partial\.([0-9]+)\.([0-9]+)\.(index$|data-|unfinished)")
+
+    def _files(self) -> dict[str, re.Match[str]]:
+        return {file: match for file in os.listdir(self._folder or ".") if (match := self._pattern.match(file))}
+
+    def _prefix(self, epoch: int, batches: int) -> str:
+        return f"{self._model}.partial.{epoch:03}.{batches:06}"
+
+    def of_epoch(self, epoch: int) -> list[str]:
+        """The oldest first."""
+        found = [int(one[2]) for one in self._files().values() if int(one[1]) == epoch and one[3] == "index"]
+        return [self._prefix(epoch, batches) for batches in sorted(found)]
+
+    def save(self, trainer: Trainer, position: Position) -> None:
+        prefix = self._prefix(position.epoch, position.batches)
+        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(position)})
+        save_checkpoint(prefix, trainer, {_POSITION: np.frombuffer(text.encode(), np.uint8)})
+        known = self.of_epoch(position.epoch)
+        self.remove(keep=known[: known.index(prefix) + 1][-_KEPT:])
+
+    def remove(self, keep: list[str] | None = None) -> None:
+        """Also what a run that was killed while saving or removing has left."""
+        for file, match in self._files().items():
+            if (prefix := self._prefix(int(match[1]), int(match[2]))) not in (keep or ()):
+                remove_checkpoint(prefix)
+                with contextlib.suppress(OSError):
+                    os.remove(os.path.join(self._folder, file))
+
+
+def check_start_epoch(config: Config, history: History, display: Display) -> None:
+    wanted, last, load = config.settings.start_epoch, history.last_epoch, config.settings.load
+    if isinstance(wanted, str) or wanted == last + 1:
+        return
+    with located(f"{config.path}: the setting 'start_epoch' is {wanted}"):
+        if wanted > last + 1:
+            raise Error(
+                f"that needs the checkpoint {history.checkpoint(wanted - 1)}. Remove the setting, or add 'load'."
+            )
+        if load and history.checkpoint(last) == checkpoint_prefix(load):
+            raise Error(f"'load' names epoch {last}. To start from it at epoch 1, use 'import_model_train_epoch1'.")
+    display.warn(
+        f"start_epoch is {wanted}, but the run continues after {history.checkpoint(last)}. "
+        "To train epochs again, move their checkpoints away or choose another 'model'."
+    )
+
+
+def read_snapshot(
+    stage: Config, prefix: str, earlier: str | None, display: Display
+) -> tuple[Snapshot, Position | None]:
+    """A checkpoint to go on from, with its position if it lies within an epoch. `earlier` is the one before it."""
+    given = preloaded(stage, first_epoch=False)
+    try:
+        stored = open_checkpoint(prefix)
+        # RETURNN saves only what training needs.
+        params = read_params(stored, stage, {*given, *(stage.search_plan.params.keys() - stage.plan.params.keys())})
+        progress = read_progress(stored)
+        position = _parsed(prefix, stored.read(_POSITION).tobytes()) if _POSITION in stored.shapes else None
+    except DamagedCheckpoint as error:
+        then = f"continues from {earlier}" if earlier else "starts anew"
+        raise Error(f"{error} The same command then {then}.") from error
+    if unused := unused_params(stored, stage):
+        display.warn(f"{prefix} has parameters that the network does not, so they are dropped: {listing(unused)}")
+    if len(params) < len(shapes_of(stage)):
+        params = network_of(stage, None).get_params() | given | params
+    # What training changes is never preloaded twice, or a resumed run would differ from an unbroken one.
+    changing = {name for name, one in stage.plan.parameters.items() if one.trainable or one.spec.statistic}
+    return Snapshot(params | {name: given[name] for name in given.keys() - changing}, progress), position
+
+
+def _parsed(prefix: str, text: bytes) -> Position:
+    stored = json.loads(text)
+    if (version := stored.pop("format_version")) > FORMAT_VERSION:
+        raise Error(f"the checkpoint {prefix} has a position of format version {version}, from a newer tflayers.")
+    return Position(**stored)
+
+
+def first_snapshot(stage: Config) -> Snapshot:
+    return Snapshot(network_of(stage, None).get_params() | preloaded(stage, first_epoch=True))
+
+
+def into_stage(before: Config, stage: Config, old: Snapshot) -> Snapshot:
+    """The optimizer's state stays only if all the parameters do."""
+    params = carried_over(old.params, network_of(stage, None).get_params(), stage.copy_param_mode)
+    given = preloaded(stage, first_epoch=False)
+    params |= {name: array for name, array in given.items() if params[name] is not old.params.get(name)}
+    unchanged = params.keys() == old.params.keys() and all(params[name] is old.params[name] for name in params)
+    return replace(old if unchanged else old.without_optimizer(), params=params)

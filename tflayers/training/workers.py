@@ -1,0 +1,111 @@
+"""`tf-train --workers N`: starts the workers on this host, and ends them together. No TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+from tflayers.errors import Error
+from tflayers.training.cluster import find_cluster
+from tflayers.training.stopping import handling
+
+_MAX_WORKERS = 256
+_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_FOR_LAST_WORDS = 2.0
+_WORKER = (
+    "import sys; from tflayers.training.workers import end_with_launcher; end_with_launcher(); "
+    "from tflayers.cli.main import train_main; sys.exit(train_main())"
+)
+
+
+def launch(count: int, argv: Sequence[str]) -> int:
+    """Runs `tf-train` with the arguments `argv` as `count` workers. Returns the exit status."""
+    if not 1 <= count <= _MAX_WORKERS:
+        raise Error(f"--workers must be from 1 to {_MAX_WORKERS}, not {count}")
+    if find_cluster(os.environ).size > 1:
+        raise Error("--workers starts workers itself, but TF_CONFIG or srun has made this process one. Leave it out.")
+    addresses = [f"127.0.0.1:{port}" for port in _free_ports(count)]
+    workers: list[subprocess.Popen[bytes]] = []
+    signals: list[int] = []
+
+    def pass_on(number: int, frame: object) -> None:
+        # As SIGTERM, which may come twice: a terminal sends Ctrl-C to the workers too.
+        signals.append(number)
+        for worker in workers:
+            worker.kill() if signals.count(signal.SIGINT) > 1 else worker.terminate()
+
+    try:
+        with handling(pass_on):
+            for index in range(count):
+                command = [sys.executable, "-P", "-c", _WORKER, *argv]
+                workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=_environment(addresses, index)))
+            if signals:
+                pass_on(signal.SIGTERM, None)
+            failed = _first_to_fail(workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.communicate()
+    if failed is None:
+        return 0
+    status = workers[failed].returncode
+    if signals and status != 2:
+        return 128 + signals[0]
+    if status in (2, 128 + signal.SIGINT, 128 + signal.SIGTERM):  # it has said why
+        return status
+    how = (
+        f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+    )
+    raise Error(f"worker {failed} {how}, so the job ends. Every checkpoint is whole: the same command continues.")
+
+
+def end_with_launcher() -> None:
+    """A worker's input is a pipe from the launcher, which closes even if that is killed."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="tflayers-launcher", daemon=True).start()
+
+
+def _first_to_fail(workers: Sequence[subprocess.Popen[bytes]]) -> int | None:
+    """Waits until all have ended, or shortly after one has failed. A death counts before the errors that it causes."""
+    deadline = None
+    while True:
+        statuses = [worker.poll() for worker in workers]
+        failed = [index for index, status in enumerate(statuses) if status]
+        if failed and deadline is None:
+            deadline = time.monotonic() + _SECONDS_FOR_LAST_WORDS
+            first = min(failed, key=lambda index: statuses[index] == 2)
+        if None not in statuses or (deadline is not None and time.monotonic() > deadline):
+            return first if failed else None
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        try:
+            servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        except OSError as error:
+            raise Error(f"--workers needs ports on the loopback interface: {error.strerror}") from None
+        return [server.getsockname()[1] for server in servers]
+
+
+def _environment(addresses: Sequence[str], index: int) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    tf_config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
+    return {
+        "TF_NUM_INTRAOP_THREADS": str(max(cores // len(addresses), 1)),
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "TF_CONFIG": json.dumps(tf_config),
+    }
