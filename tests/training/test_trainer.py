@@ -4,6 +4,9 @@ import pytest
 import tflayers
 from tests.networks import EXTERN_DATA, classifier, sequences
 from tflayers import Error
+from tflayers.config.optimizer_options import Adam, Nadam, Sgd
+from tflayers.config.training_settings import TrainingSettings
+from tflayers.lazy import tf
 
 
 def sgd(value, gradient, state, step, momentum=0.0, nesterov=False):
@@ -18,6 +21,11 @@ def adam(value, gradient, state, step, beta1=0.9, beta2=0.999, epsilon=1e-8, wei
     return value * (1 - 0.1 * weight_decay) - rate * state["m"] / (np.sqrt(state["v"]) + epsilon)
 
 
+def nadam(value, gradient, state, step, epsilon):
+    plain = value - adam(value, gradient, state, step, epsilon=epsilon)
+    return value - plain * (0.9 * state["m"] + 0.1 * gradient) / state["m"]
+
+
 @pytest.mark.parametrize(
     ("name", "options", "reference"),
     [
@@ -25,6 +33,7 @@ def adam(value, gradient, state, step, beta1=0.9, beta2=0.999, epsilon=1e-8, wei
         ("SGD", {"momentum": 0.5, "nesterov": True}, sgd),
         ("adam", {"beta1": 0.5, "epsilon": 0.01}, adam),
         ("AdamW", {"weight_decay": 0.3}, adam),
+        ("Nadam", {"epsilon": 0.01}, nadam),
     ],
 )
 def test_steps_follow_the_formula(name, options, reference):
@@ -78,7 +87,7 @@ def test_frozen_layers_stay_and_dropout_differs_by_step():
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
-        ({"class": "nadam"}, "'nadam' is not supported. Choose from 'adam', 'adamw', 'sgd'"),
+        ({"class": "rmsprop"}, "'rmsprop' is not supported. Choose from 'adam', 'adamw', 'nadam', 'sgd'"),
         ({"class": "adam", "weight_decay": 0.1}, "Use 'adamw'"),
         ({"class": "adam", "epsilom": 0.1}, "Did you mean 'epsilon'"),
         ({"momentum": 0.9}, "give a dict such as"),
@@ -95,3 +104,82 @@ def test_gradients_whose_squares_overflow_are_clipped():
     )
     tflayers.Trainer(net, "sgd", 1.0, gradient_clip_global_norm=1).step([{"data": [[1e20]]}])
     assert net.get_params()["output/W"].item() == pytest.approx(-1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "optimizer"),
+    [
+        ({}, Sgd()),
+        ({"momentum": 0.9}, Sgd(momentum=0.9)),
+        ({"nadam": True, "momentum": 0.9, "optimizer_epsilon": 0.1}, Nadam(epsilon=0.1)),
+        ({"adam": True, "nadam": True}, Adam()),
+        ({"adam": True, "optimizer": {"class": "NadamOptimizer", "beta2": 0.5}}, Nadam(beta2=0.5)),
+    ],
+)
+def test_flags_choose_the_optimizer(flags, optimizer):
+    assert TrainingSettings(**flags).chosen_optimizer() == optimizer
+
+
+def with_constant_gradient(size=1, **options):
+    """Each weight's gradient is the input, so SGD at rate 1 leaves minus the sum of its updates."""
+    layer = {"class": "linear", "n_out": 1, "loss": "as_is", "forward_weights_init": 0}
+    net = tflayers.compile({"output": layer}, {"data": {"dim": size}})
+    return tflayers.Trainer(net, "sgd", 1.0, **options), lambda: -net.get_params()["output/W"].ravel()
+
+
+def test_accumulating_over_2_of_100_steps_makes_50_updates():
+    trainer, moved = with_constant_gradient(accum_grad_multiple_step=2)
+    seen = []
+    for _ in range(100):
+        step = trainer.steps_done
+        trainer.step([{"data": [[1.0]]}])
+        seen.append((step, moved().item()))
+    assert seen == [(step, (step + 1) // 2 * 2) for step in range(100)]
+    assert trainer.updates_done == 50
+
+
+def test_the_accumulated_sum_is_clipped_and_a_refused_step_is_no_part_of_it():
+    trainer, moved = with_constant_gradient(accum_grad_multiple_step=2, gradient_clip=5)
+    trainer.step([{"data": [[3.0]]}])
+    assert trainer.gradient_norm is None
+    with pytest.raises(Error, match="non-finite"):
+        trainer.step([{"data": [[np.inf]]}])
+    trainer.step([{"data": [[4.0]]}])
+    assert moved().item() == 5
+    assert trainer.gradient_norm == pytest.approx(np.hypot(7, 2))  # with the bias's
+
+
+def test_each_parameter_is_clipped_by_its_own_norm():
+    trainer, moved = with_constant_gradient(2, gradient_clip_norm=2.5)
+    trainer.step([{"data": [[3.0, 4.0]]}])
+    np.testing.assert_allclose([*moved(), *trainer.net.get_params()["output/b"]], [1.5, 2, -1], rtol=1e-6)
+
+
+def test_noise_is_a_truncated_normal_that_follows_from_the_step():
+    trainer, moved = with_constant_gradient(5000, gradient_noise=0.1)
+    sums = [moved()]
+    for step in (0, 1, 0):
+        trainer.steps_done = step
+        trainer.step([{"data": np.zeros((1, 5000))}])
+        sums.append(moved())
+    first, second, again = np.diff(sums, axis=0)
+    assert (first.std(), np.abs(first).max()) == pytest.approx((0.088, 0.2), rel=0.03)
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.05
+    np.testing.assert_allclose(again, first, atol=1e-6)
+
+
+def test_the_graph_reads_the_epoch():
+    class TimesEpoch(tflayers.Layer, name="times_epoch"):
+        def infer(self, ctx, x):
+            return x
+
+        def build(self, ctx, x):
+            return x.tensor * tf.cast(ctx.trace.epoch, tf.float32)
+
+    network = {
+        "one": {"class": "linear", "n_out": 1, "forward_weights_init": 0, "bias_init": 1},
+        "output": {"class": "times_epoch", "from": "one", "loss": "as_is"},
+    }
+    trainer, seqs = tflayers.Trainer(tflayers.compile(network, EXTERN_DATA), learning_rate=0), sequences([1])
+    first, trainer.epoch = trainer.step(seqs), 7
+    assert (first, trainer.step(seqs)) == (1, 7)
