@@ -7,8 +7,6 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
-import numpy as np
-
 from tflayers.cli.table import plan_table
 from tflayers.config.loading import Config
 from tflayers.errors import Error
@@ -81,8 +79,7 @@ def export(config: Config, args: Namespace) -> None:
     if "dev" in config.datasets:
         try:
             reader = Reader(config, "dev", ports, search=args.search)
-            spread = np.linspace(0, len(reader.dataset) - 1, _COMPARED_SEQUENCES).astype(np.int64)
-            samples = reader.batch(np.unique(spread))
+            samples = reader.sample(_COMPARED_SEQUENCES)
         except Error as error:  # an export must not need the data
             Display().warn(f"comparing on random sequences, because of {error}")
     net = load_network(config, history.checkpoint(epoch))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tflayers.datasets.vocabulary import Vocabulary, VocabularyOptions, opened
 from tflayers.errors import Error, located, show
 from tflayers.layers.out_type import OutType
 from tflayers.options import from_mapping, option
@@ -16,8 +17,9 @@ from tflayers.tensor.dim import owned_dim
 class Source(OutType):
     """One entry of `extern_data`."""
 
-    unsupported = ("vocab",)
-
+    vocab: Vocabulary | VocabularyOptions | None = option(
+        "The [vocabulary](data.md#vocabularies) of the labels. It implies `sparse` and `dim`.", default=None
+    )
     same_dim_tags_as: Mapping[Axes, Dim] | None = option("A Dim to use for each axis named.", default=None)
     available_for_inference: bool = option("No effect: a layer reads the keys that it needs.", default=True)
 
@@ -37,6 +39,21 @@ def read_extern_data(extern_data: object) -> dict[str, Data]:
     return templates
 
 
+def vocabularies_of(extern_data: object) -> dict[str, Vocabulary]:
+    """Opens the `vocab` of each key that has one."""
+    vocabularies = {}
+    for key, entry in extern_data.items() if isinstance(extern_data, Mapping) else ():
+        if isinstance(entry, Mapping) and entry.get("vocab") is not None:
+            with located(f"extern_data {key!r}"):
+                source = from_mapping(Source, entry)
+                assert source.vocab is not None
+                vocabulary = vocabularies[key] = opened(source.vocab)
+                size = source.dim or (source.sparse_dim and source.sparse_dim.dimension)
+                if size and size < vocabulary.num_labels:
+                    raise Error(f"it has {size} classes, but {vocabulary.name} has {vocabulary.num_labels} labels")
+    return vocabularies
+
+
 def _template(key: str, entry: object) -> Data:
     if isinstance(entry, Data):
         return entry
@@ -45,6 +62,9 @@ def _template(key: str, entry: object) -> Data:
     if not isinstance(entry, Mapping):
         raise Error(f'an entry is a dict such as {{"dim": 40}}, not {show(entry)}')
     source = from_mapping(Source, entry)
+    if source.vocab is not None:
+        size = source.dim or (None if source.sparse_dim else opened(source.vocab).num_labels)
+        source = from_mapping(Source, {"sparse": True, **entry, "dim": size})
     if not source.sparse and (source.dims, source.dim_tags, source.shape, source.dim, source.sparse_dim) == (None,) * 5:
         raise Error("give 'dim', 'shape' or 'dims'")
     data = source.applied_to(

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
-from tflayers.options import Options, PositiveInt, option
+from tflayers.datasets.cutting import Chunking, ContextWindow
+from tflayers.options import Count, Options, PositiveInt, option
 
 Unlimited: TypeAlias = Literal[0, -1] | None
+LengthLimit: TypeAlias = float | Mapping[str, float] | Literal[False, ""] | None
 
 
 class DataSettings(Options):
@@ -18,5 +20,20 @@ class DataSettings(Options):
     batch_size: PositiveInt | Mapping[str, PositiveInt] | Unlimited = option(
         "The most padded frames in a batch, for every key or by key.", default=5000
     )
+    batch_size_dev: PositiveInt | Mapping[str, PositiveInt] | Unlimited = option(
+        "Takes the place of `batch_size` outside training.", default=None
+    )
     max_seqs: PositiveInt | Unlimited = option("The most sequences in a batch.", default=None)
     batching: str = option("The training set's `seq_ordering`, if it has none.", default="random")
+    max_seq_length: LengthLimit = option(
+        "Training leaves out longer sequences. For every key, by key, or if negative for `target`.", default=None
+    )
+    min_seq_length: LengthLimit = option("Training leaves out shorter sequences.", default=None)
+    chunking: Chunking | None = option("Training cuts sequences into [chunks](data.md#chunks).", default=None)
+    min_chunk_size: Count = option("A sequence's later chunks must be longer than this.", default=0)
+    context_window: ContextWindow = option(
+        "Adds this many frames, less one, around each sequence or chunk of `data`, or by key.", default=None
+    )
+    forward_callback: Any = option(
+        "Gets each sequence's outputs in `tflayers forward`: a [callback](data.md#your-own-output).", default=None
+    )

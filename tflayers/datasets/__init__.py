@@ -1,4 +1,4 @@
-"""Datasets, the HDF writer and audio features. Nothing here needs TensorFlow."""
+"""Datasets, vocabularies, the HDF writer and audio features. Nothing here needs TensorFlow."""
 
 from __future__ import annotations
 
@@ -8,17 +8,32 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tflayers.datasets.audio import log_mel, read_wav
     from tflayers.datasets.base import Dataset
+    from tflayers.datasets.callback import ForwardCallback
+    from tflayers.datasets.factory import open_dataset
     from tflayers.datasets.hdf import HDFDataset
     from tflayers.datasets.hdf_writer import SimpleHDFWriter
+    from tflayers.datasets.vocabulary import Vocabulary
 
-__all__ = ["Dataset", "HDFDataset", "SimpleHDFWriter", "log_mel", "read_wav"]
+__all__ = [
+    "Dataset",
+    "ForwardCallback",
+    "HDFDataset",
+    "SimpleHDFWriter",
+    "Vocabulary",
+    "log_mel",
+    "open_dataset",
+    "read_wav",
+]
 
 # Resolved on first access, so that checking a config does not pay for importing h5py.
 _MODULES = {
     "Dataset": "base",
+    "ForwardCallback": "callback",
     "HDFDataset": "hdf",
     "SimpleHDFWriter": "hdf_writer",
+    "Vocabulary": "vocabulary",
     "log_mel": "audio",
+    "open_dataset": "factory",
     "read_wav": "audio",
 }
 

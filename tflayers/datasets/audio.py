@@ -8,6 +8,7 @@ import os
 import struct
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -21,7 +22,7 @@ _OTHER_ENCODINGS = {2: "ADPCM", 6: "A-law", 7: "mu-law", 0x11: "IMA ADPCM", 0x31
 _OPEN_ENDED_SIZES = (0xFFFFFFFF, 0x7FFFFFFF, 0x7FFFF000)  # from programs that wrote to a pipe and could not go back
 _MAX_RATE = 1_000_000
 
-_ENERGY_FLOOR = 1e-3
+ENERGY_FLOOR = 1e-3
 _SAMPLES_PER_BLOCK = 2**20
 
 
@@ -109,21 +110,31 @@ def log_mel(
     With `peak_normalization` the audio is first scaled to peak 1, so that its volume does not matter.
     """
     rate, num_filters = whole_number("rate", rate), whole_number("num_filters", num_filters)
-    window, step = _in_samples("window_len", window_len, rate), _in_samples("step_len", step_len, rate)
-    signal = _mono(samples)
+    window, step = in_samples("window_len", window_len, rate), in_samples("step_len", step_len, rate)
+    signal = mono(samples)
     if not len(signal):
         return np.zeros((0, num_filters), np.float32)
     peak = float(np.abs(signal).max())
     scale = 1 / peak if peak_normalization and peak else 1.0
+    energies = mel_energies(windows_of(signal, window, step), rate, num_filters, scale)
+    return np.asarray(np.log(np.maximum(energies, ENERGY_FLOOR)), np.float32)
+
+
+def windows_of(signal: NDArray[Any], window: int, step: int) -> NDArray[Any]:
+    """A view of the windows that are centred on every multiple of `step`."""
+    return sliding_window_view(np.pad(signal, (window // 2, window // 2)), window)[::step]
+
+
+def mel_energies(frames: NDArray[Any], rate: int, num_filters: int, scale: float = 1.0) -> NDArray[np.float64]:
+    window = frames.shape[1]
     taper = np.hanning(window + 1)[:-1] * scale
-    frames = sliding_window_view(np.pad(signal, (window // 2, window // 2)), window)[::step]
     filters = _mel_filters(rate, window, num_filters)
-    features = np.empty((len(frames), num_filters), np.float32)
+    energies = np.empty((len(frames), num_filters))
     block = max(_SAMPLES_PER_BLOCK // window, 1)  # the spectra of a long recording would not fit in memory at once
     for start in range(0, len(frames), block):
         power = np.abs(np.fft.rfft(frames[start : start + block] * taper)) ** 2
-        features[start : start + block] = np.log(np.maximum(power @ filters, _ENERGY_FLOOR))
-    return features
+        energies[start : start + block] = power @ filters
+    return energies
 
 
 def normalized(features: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -134,7 +145,7 @@ def normalized(features: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.asarray(centred / np.maximum(centred.std(axis=0), 1e-2), np.float32)
 
 
-def _mono(samples: ArrayLike) -> NDArray[np.float32]:
+def mono(samples: ArrayLike) -> NDArray[np.float32]:
     try:
         signal = np.asarray(samples, np.float32)
     except (TypeError, ValueError):
@@ -146,7 +157,7 @@ def _mono(samples: ArrayLike) -> NDArray[np.float32]:
     return signal.ravel()
 
 
-def _in_samples(name: str, seconds: object, rate: int) -> int:
+def in_samples(name: str, seconds: object, rate: int) -> int:
     # The small term keeps a product such as 0.29 * 100 from rounding down.
     if not isinstance(seconds, Real) or not 1 <= (count := float(seconds) * rate + 1e-9) < 10 * rate:
         raise Error(f"{name} is in seconds, from one sample (1/{rate}) to less than 10, not {show(seconds)}.")

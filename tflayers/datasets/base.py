@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 from tflayers.datasets.options import whole_number
 from tflayers.datasets.ordering import Ints, Ordering, seeded
 from tflayers.errors import Error, show, suggest
+
+if TYPE_CHECKING:
+    from tflayers.datasets.vocabulary import Vocabulary
 
 Array: TypeAlias = NDArray[Any]
 
@@ -34,12 +37,28 @@ class KeyInfo:
         return f"{self.dtype} {'labels' if self.sparse else 'values'} of shape {self.shape}"
 
 
+class Record(NamedTuple):
+    """A sequence, or a chunk of one, that has been read."""
+
+    position: int
+    """That of the sequence in the dataset."""
+    tag: str
+    origin: str
+    arrays: dict[str, Array]
+    fraction: float | None = None
+    """The share of the pass that is done after it, where that is known."""
+
+
 class Dataset(ABC):
     """A fixed collection of sequences, each a dict from key to unpadded array. A subclass sets `keys`."""
 
     keys: Mapping[str, KeyInfo]
     labels: Mapping[str, list[str]] = MappingProxyType({})
     """The class names of the keys that have any."""
+    vocabularies: Mapping[str, Vocabulary] = MappingProxyType({})
+    """Those of the keys that come from text."""
+    exact_lengths: bool = True
+    """If False, `lengths` are estimates."""
     seq_ordering: str = "default"
     partition_epoch: int = 1
 
@@ -63,6 +82,22 @@ class Dataset(ABC):
     def lengths(self, key: str) -> Ints:
         """Each sequence's size on the first axis of `key`, found without reading the data."""
 
+    def read_in_epoch(self, index: int, keys: Iterable[str], epoch: int, seed: int) -> dict[str, Array]:
+        """As `read`. A dataset that augments draws its noise from these arguments alone, so that resuming is exact."""
+        return self.read(index, keys)
+
+    def sorting_lengths(self) -> Ints:
+        """The lengths that `seq_ordering` goes by."""
+        return np.asarray(self.lengths("data" if "data" in self.keys else next(iter(self.keys))), np.int64)
+
+    def known(self, keys: Iterable[str]) -> list[str]:
+        """`keys` as a list, or an `Error` if the dataset lacks one."""
+        keys = list(keys)
+        for key in keys:
+            if key not in self.keys:
+                raise Error(f"the dataset has no key {show(key)}. {suggest(key, self.keys)}")
+        return keys
+
     def __getitem__(self, index: int) -> dict[str, Array]:
         return self.read(index, self.keys)
 
@@ -77,8 +112,7 @@ class Dataset(ABC):
         """The indices of all sequences in the order of `seq_ordering`, whatever `partition_epoch` is."""
         if not len(self):
             return np.arange(0)
-        lengths = self.lengths("data" if "data" in self.keys else next(iter(self.keys)))
-        return Ordering.parse(self.seq_ordering).arrange(np.asarray(lengths, np.int64), seeded(seed, full_epoch))
+        return Ordering.parse(self.seq_ordering).arrange(self.sorting_lengths(), seeded(seed, full_epoch))
 
     def epoch_order(self, epoch: int, seed: int) -> Ints:
         """The indices that `epoch` (counted from 1) visits. They depend only on the arguments: resuming is exact."""

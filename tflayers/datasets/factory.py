@@ -1,110 +1,174 @@
-"""From a config's dataset dict to a `Dataset`."""
+"""From what a config gives as a dataset to an open one."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from tflayers.datasets.audio_files import AudioDataset, AudioFileOptions
 from tflayers.datasets.base import Dataset
-from tflayers.datasets.options import file_entries, file_paths, whole_number
-from tflayers.datasets.ordering import Ordering
+from tflayers.datasets.common_options import CommonOptions, IndexedOptions
+from tflayers.datasets.iterables import ListDataset, ListOptions, Stream, StreamOptions, is_source
+from tflayers.datasets.lm import LmDataset, LmOptions
+from tflayers.datasets.meta import ORDER_OPTIONS, MetaDataset, MetaOptions
+from tflayers.datasets.ogg_zip import OggZipDataset, OggZipOptions
+from tflayers.datasets.options import Problems, collected
+from tflayers.datasets.selection import selected
+from tflayers.datasets.translation import TranslationDataset, TranslationOptions
+from tflayers.datasets.vocabulary import Vocabulary
 from tflayers.errors import Error, listing, located, show, suggest
+from tflayers.options import option
 
-_CLASSES = ("HDFDataset",)
-_UNSUPPORTED_CLASSES = (
-    "CombinedDataset",
-    "ConcatSeqsDataset",
-    "DistributeFilesDataset",
-    "DummyDataset",
-    "ExternSprintDataset",
-    "LibriSpeechCorpus",
-    "LmDataset",
-    "MetaDataset",
-    "MultiProcDataset",
-    "NextGenHDFDataset",
-    "OggZipDataset",
-    "PostprocessingDataset",
-    "SprintCacheDataset",
-    "StaticDataset",
-    "Task12AXDataset",
-    "TimitDataset",
-    "TranslationDataset",
-)
+_MAX_DEPTH = 8
 
-_OPTIONS = ("class", "files", "seq_ordering", "partition_epoch")
-_WITHOUT_EFFECT = ("use_cache_manager", "estimated_num_seqs", "cache_byte_size", "name")
-# Each with the value at which it does nothing, and so is accepted.
-_UNSUPPORTED_OPTIONS = {
-    "chunking": None,
-    "chunking_variance": 0,
-    "context_window": None,
-    "fixed_random_seed": None,
-    "min_chunk_size": 0,
-    "random_seed_offset": None,
-    "repeat_epoch": 1,
-    "seq_list_filter_file": None,
-    "seq_order_seq_lens_file": None,
-    "shuffle_frames_of_nseqs": 0,
-    "unique_seq_tags": False,
-    "window": 1,
+
+class HDFOptions(IndexedOptions):
+    paths = (*IndexedOptions.paths, "files")
+
+    files: Any = option("Give the list of HDF files.")
+
+
+def _open_hdf(options: HDFOptions) -> Dataset:
+    from tflayers.datasets.hdf import HDFDataset  # here, because h5py is slow to import
+
+    return HDFDataset(options.files)
+
+
+_CLASSES: dict[str, type[CommonOptions]] = {
+    "HDFDataset": HDFOptions,
+    "OggZipDataset": OggZipOptions,
+    "AudioDataset": AudioFileOptions,
+    "LmDataset": LmOptions,
+    "TranslationDataset": TranslationOptions,
+    "MetaDataset": MetaOptions,
+    "IterableDataset": StreamOptions,
+}
+_OPENERS: dict[type[CommonOptions], Any] = {
+    HDFOptions: _open_hdf,
+    OggZipOptions: OggZipDataset,
+    AudioFileOptions: AudioDataset,
+    LmOptions: LmDataset,
+    TranslationOptions: TranslationDataset,
+}
+_UNSUPPORTED_CLASSES = {
+    **dict.fromkeys(
+        "CombinedDataset ConcatSeqsDataset DummyDataset NextGenHDFDataset PostprocessingDataset SprintCacheDataset "
+        "ExternSprintDataset Task12AXDataset TimitDataset".split(),
+        "Write the data to a file for 'HDFDataset', or give a function that yields the sequences.",
+    ),
+    "DistributeFilesDataset": "Give all the files to one 'HDFDataset', with 'partition_epoch'.",
+    "LibriSpeechCorpus": "'AudioDataset' reads the unpacked folders of LibriSpeech.",
+    "MultiProcDataset": "Give its 'dataset' in its place.",
+    "StaticDataset": "Give the list of dicts in its place.",
 }
 
 
-def check_dataset_options(options: Mapping[str, Any] | Dataset) -> None:
-    """Raise an `Error` for any mistake that shows without opening a file or calling a function of the config."""
+def check_dataset_options(options: Any) -> None:
+    """Raise an `Error` with a line for each mistake that shows without opening a file or calling a function."""
+    parsed_options(options)
+
+
+def parsed_options(options: Any, depth: int = 0) -> CommonOptions | None:
+    """None for a `Dataset`, which has its own."""
     if isinstance(options, Dataset):
-        return
+        return None
+    if is_source(options):
+        return (ListOptions if isinstance(options, list | tuple) else StreamOptions).parse({"source": options})
     if not isinstance(options, Mapping):
         raise Error(f"a dataset is a dict such as {{'class': 'HDFDataset', 'files': [...]}}, not {show(options)}.")
     name = _class_name(options)
-    with located(name):
-        for option, value in options.items():
-            _check_option_is_known(option, value)
-        if "files" not in options:
-            raise Error("the option 'files' is missing. Give the list of HDF files.")
-        file_entries(options["files"])
-        if options.get("seq_ordering") is not None:
-            Ordering.parse(options["seq_ordering"])
-        if options.get("partition_epoch") is not None:
-            whole_number("partition_epoch", options["partition_epoch"])
+    kind = _CLASSES[name]
+    if kind is StreamOptions and isinstance(options.get("source"), list | tuple):
+        kind = ListOptions
+    problems: list[str] = []
+    with collected(problems, name):
+        parsed = kind.parse({key: value for key, value in options.items() if key != "class"})
+    if kind is MetaOptions and isinstance(parts := options.get("datasets"), Mapping):
+        if depth >= _MAX_DEPTH:
+            raise Error(f"datasets are nested more than {_MAX_DEPTH} deep.")
+        for part_name, part in parts.items():
+            found: list[str] = []
+            with collected(found):
+                own = parsed_options(part, depth + 1)
+                if own and (own.context_window or (own.chunking and own.chunking.size)):
+                    raise Error("give 'chunking' and 'context_window' to the MetaDataset itself.")
+            problems += [f"its dataset {show(part_name)}: {line}" for line in found]
+    if problems:
+        raise Problems(problems)
+    return parsed
 
 
-def dataset_from_options(options: Mapping[str, Any] | Dataset, *, default_ordering: str) -> Dataset:
-    """Open the dataset that `options` describe. A `Dataset` is returned as it is, with its own ordering."""
-    if isinstance(options, Dataset):
+def open_dataset(options: Any) -> Dataset | Stream:
+    """Opens anything that a config may give as a dataset. Iterating over the result gives each sequence once."""
+    return dataset_from_options(options, default_ordering="default")
+
+
+def dataset_from_options(
+    options: Any, *, default_ordering: str, vocabularies: Mapping[str, Vocabulary] | None = None
+) -> Dataset | Stream:
+    """A `Dataset` is returned as it is, with its own ordering. `vocabularies` are for text that Python code gives."""
+    parsed = parsed_options(options)
+    if parsed is None:
+        assert isinstance(options, Dataset)
         return options
-    check_dataset_options(options)
-    from tflayers.datasets.hdf import HDFDataset  # here, because h5py is slow to import
+    if isinstance(parsed, StreamOptions):
+        return Stream(parsed, vocabularies or {})
+    assert isinstance(parsed, IndexedOptions)
+    ordering, parts = parsed.seq_ordering or default_ordering, parsed.partition_epoch
+    dataset: Dataset
+    if isinstance(parsed, MetaOptions):
+        opened = _open_parts(parsed, options, default_ordering)
+        dataset = MetaDataset(parsed, opened)
+        if control := opened.get(parsed.seq_order_control_dataset or ""):
+            ordering, parts = control.seq_ordering, control.partition_epoch
+    elif isinstance(parsed, ListOptions):
+        dataset = ListDataset(parsed.source, vocabularies or {})
+    else:
+        dataset = _OPENERS[type(parsed)](parsed)
+    dataset.seq_ordering, dataset.partition_epoch = ordering, parts
+    return selected(dataset, parsed)
 
-    return HDFDataset(
-        options["files"],
-        seq_ordering=options.get("seq_ordering") or default_ordering,
-        partition_epoch=options.get("partition_epoch") or 1,
-    )
+
+def resolved(options: Any) -> Any:
+    """What a function returns, if that is a dataset's dict or a `Dataset`. Anything else is left as it is."""
+    if callable(options) and isinstance(parsed := parsed_options(options), StreamOptions):
+        result = Stream(parsed, {}).start()
+        if isinstance(result, Dataset) or (isinstance(result, Mapping) and "class" in result):
+            return result
+    return options
 
 
-def dataset_files(options: Mapping[str, Any] | Dataset) -> list[str]:
+def _open_parts(parsed: MetaOptions, given: Mapping[str, Any], default_ordering: str) -> dict[str, Dataset]:
+    control, parts = parsed.seq_order_control_dataset, {}
+    for name in dict.fromkeys([*(name for name, _ in parsed.data_map.values()), *filter(None, [control])]):
+        with located(f"its dataset {name!r}"):
+            options = resolved(parsed.datasets[name])
+            if name == control and not isinstance(options, Dataset):
+                options = options if isinstance(options, Mapping) else {"class": "IterableDataset", "source": options}
+                options = {**options, **{key: given[key] for key in ORDER_OPTIONS if given.get(key) is not None}}
+            part = dataset_from_options(options, default_ordering=default_ordering)
+            if not isinstance(part, Dataset):
+                raise Error("an iterable cannot be looked up by tag. Give a list, or write it with `tflayers dump`.")
+            parts[name] = part
+    return parts
+
+
+def dataset_files(options: Any) -> list[str]:
     """The files that a dataset's options name."""
-    return file_paths(options["files"]) if isinstance(options, Mapping) else list(getattr(options, "files", ()))
+    parsed = parsed_options(options := resolved(options))
+    if parsed is None:
+        return [os.fspath(file) for file in getattr(options, "files", ())]
+    parts = parsed.datasets.values() if isinstance(parsed, MetaOptions) else ()
+    return parsed.named_files() + [file for part in parts for file in dataset_files(part)]
 
 
 def _class_name(options: Mapping[str, Any]) -> str:
     if "class" not in options:
         raise Error(f"the dataset has no 'class'. Choose from {listing(_CLASSES)}.")
     name = options["class"]
-    if name in _UNSUPPORTED_CLASSES:
-        raise Error(
-            f"the dataset class {name!r} is not supported. "
-            "Write the data to a file with tflayers.datasets.SimpleHDFWriter and use 'HDFDataset'."
-        )
-    if name not in _CLASSES:
+    if isinstance(name, str) and name in _UNSUPPORTED_CLASSES:
+        raise Error(f"the dataset class {name!r} is not supported. {_UNSUPPORTED_CLASSES[name]}")
+    if not isinstance(name, str) or name not in _CLASSES:
         raise Error(f"unknown dataset class {show(name)}. {suggest(name, _CLASSES)}")
-    return str(name)
-
-
-def _check_option_is_known(option: str, value: object) -> None:
-    if option in _UNSUPPORTED_OPTIONS:
-        if value is not None and not (isinstance(value, int) and value == _UNSUPPORTED_OPTIONS[option]):
-            raise Error(f"the option {option!r} is not supported. Remove it.")
-    elif option not in _OPTIONS + _WITHOUT_EFFECT:
-        raise Error(f"unknown option {show(option)}. {suggest(option, _OPTIONS + _WITHOUT_EFFECT)}")
+    return name

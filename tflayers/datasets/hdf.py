@@ -20,14 +20,14 @@ from tflayers.datasets.options import Files, file_paths
 from tflayers.datasets.ordering import Ints
 from tflayers.errors import Error, listing, show, suggest
 
-MEMORY_BUDGET = 256 * 2**20
+MEMORY_BUDGET = 16 * 2**20
 MAX_OPEN_FILES = 16
 
 
 class HDFDataset(Dataset):
     """The sequences of one or more HDF files, in the order of the files.
 
-    An array is loaded whole on first use while 256 MB last, because slicing a file costs far more than a small
+    An array is loaded whole on first use while 16 MB last, because slicing a file costs far more than a small
     sequence does. The other arrays are read one sequence at a time.
     """
 

@@ -30,6 +30,17 @@ def texts(name: str, values: object) -> list[str]:
     return result
 
 
+def by_key(name: str, values: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if values is None:
+        return {}
+    if not isinstance(values, Mapping):
+        raise Error(f"{name} must be a dict by key, not {show(values)}.")
+    for key in values:
+        if not isinstance(key, str) or key in ("", ".", "data") or "/" in key or not key.isprintable():
+            raise Error(f"{name} cannot have the key {show(key)}. Use a name without '/', other than 'data'.")
+    return values
+
+
 def join_inputs(inputs: object, seq_len: object, count: int, dim: int | None, ndim: int) -> dict[str, Joined]:
     """The key `data` without its padding and, if it has several dynamic axes, their lengths as the key `sizes`."""
     padded = _numbers("inputs", inputs)

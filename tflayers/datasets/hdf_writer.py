@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tflayers.datasets.base import Array, KeyInfo
-from tflayers.datasets.hdf_batch import conform, join_extra, join_inputs, texts
+from tflayers.datasets.hdf_batch import by_key, conform, join_extra, join_inputs, texts
 from tflayers.datasets.hdf_output import HDFOutput, Joined
 from tflayers.datasets.options import PathName, whole_number
 from tflayers.errors import Error, listing, located, show, suggest
@@ -46,10 +46,10 @@ class SimpleHDFWriter:
             self.dim = None if dim is None else whole_number("dim", dim)
             self.ndim = (1 if dim is None else 2) if ndim is None else whole_number("ndim", ndim, minimum=0)
             self._declared = {
-                key: _declared_info(key, entry) for key, entry in _by_key("extra_type", extra_type).items()
+                key: _declared_info(key, entry) for key, entry in by_key("extra_type", extra_type).items()
             }
             self._labels = {} if labels is None else {"data": _class_names("labels", labels, self.dim)}
-            for key, names in _by_key("extra_labels", extra_labels).items():
+            for key, names in by_key("extra_labels", extra_labels).items():
                 declared_dim = self._declared[key].dim if key in self._declared else None
                 self._labels[key] = _class_names(f"extra_labels[{key!r}]", names, declared_dim)
         frame = (self.dim,) if self.dim and self.ndim > 1 else ()
@@ -77,7 +77,7 @@ class SimpleHDFWriter:
             tags = texts("seq_tag", seq_tag)
             if not tags and isinstance(inputs, Sized) and not len(inputs):
                 return
-            batch = self._joined(inputs, seq_len, len(tags), _by_key("extra", extra))
+            batch = self._joined(inputs, seq_len, len(tags), by_key("extra", extra))
             keys = self._keys if self._output.num_seqs else self._keys_of_first(batch)
             if batch.keys() != keys.keys():
                 raise Error(f"it has the keys {listing(sorted(batch))}, but the file has {listing(sorted(keys))}.")
@@ -131,17 +131,6 @@ class SimpleHDFWriter:
         if dim is not None and dim > 1 and frames.dtype.kind == "f":
             return KeyInfo((None,), "int32", dim, sparse=True)  # classes call for labels, so `conform` will object
         return KeyInfo((None,), frames.dtype.name, dim, sparse=frames.dtype.kind in "iu")
-
-
-def _by_key(name: str, values: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if values is None:
-        return {}
-    if not isinstance(values, Mapping):
-        raise Error(f"{name} must be a dict by key, not {show(values)}.")
-    for key in values:
-        if not isinstance(key, str) or key in ("", ".", "data") or "/" in key or not key.isprintable():
-            raise Error(f"{name} cannot have the key {show(key)}. Use a name without '/', other than 'data'.")
-    return values
 
 
 def _declared_info(key: str, entry: Any) -> KeyInfo:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
-from typing import TypeAlias
+from types import MappingProxyType
+from typing import Any, ClassVar, Self, TypeAlias
 
-from tflayers.errors import Error, show
+from tflayers.errors import Error, show, suggest
+from tflayers.options import Mismatch, Options, Parsed, convert_option, field_types
+from tflayers.users_code import describe_failure
 
 PathName: TypeAlias = str | os.PathLike[str]
 Files: TypeAlias = PathName | Sequence[PathName | Callable[[], PathName]] | Callable[[], PathName | Sequence[PathName]]
@@ -20,21 +24,21 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
     return int(value)
 
 
-def file_entries(files: object) -> list[object]:
-    """The paths and functions that a `files` option lists. No function is called."""
+def file_entries(files: object, name: str = "files") -> list[object]:
+    """The paths and functions that the option `name` lists. No function is called."""
     entries = list(files) if isinstance(files, list | tuple) else [files]
     if not entries:
-        raise Error("'files' is empty. Name at least one file; if the list comes from a pattern, nothing matched it.")
+        raise Error(f"{name!r} is empty. Name at least one file; if the list comes from a pattern, nothing matched it.")
     for entry in entries:
         if not (isinstance(entry, str | os.PathLike) or callable(entry)):
-            raise Error(f"'files' must be a path, a list of paths or a function that returns them, not {show(entry)}.")
+            raise Error(f"{name!r} must be a path, a list of paths or a function that returns them, not {show(entry)}.")
     return entries
 
 
-def file_paths(files: object) -> list[str]:
-    """The paths that a `files` option stands for."""
+def file_paths(files: object, name: str = "files") -> list[str]:
+    """The paths that the option `name` stands for."""
     paths: list[str] = []
-    for entry in file_entries(files):
+    for entry in file_entries(files, name):
         if isinstance(entry, str | os.PathLike):
             paths.append(os.fsdecode(entry))
         elif callable(entry):
@@ -43,6 +47,88 @@ def file_paths(files: object) -> list[str]:
             except Error:
                 raise
             except Exception as error:
-                raise Error(f"the function given as 'files' raised {type(error).__name__}: {error}") from error
-            paths += file_paths(result)
+                raise Error(f"the function given as {name!r} raised {describe_failure(error)}") from error
+            paths += file_paths(result, name)
     return paths
+
+
+def one_path(file: object, name: str) -> str:
+    first, *others = file_paths(file, name)
+    if others:
+        raise Error(f"{name!r} must be one path, not a list of {len(others) + 1}.")
+    return first
+
+
+class Problems(Error):
+    """Several mistakes, one a line."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self.lines = list(lines)
+        super().__init__("\n".join(self.lines))
+
+
+@contextmanager
+def collected(problems: list[str], place: str = "") -> Iterator[None]:
+    """Adds an `Error` to `problems` instead of raising it. Each line of `Problems` gets `place` in front."""
+    try:
+        yield
+    except Problems as error:
+        problems += [f"{place}: {line}" if place else line for line in error.lines]
+    except Error as error:
+        problems.append(str(error))
+
+
+class Spec(Options, Parsed):
+    """A dict of options whose mistakes are all reported at once."""
+
+    expected = "a dict"
+    paths: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold a path, a list of paths or a function that returns them."""
+    without_effect: ClassVar[tuple[str, ...]] = ()
+    refused: ClassVar[Mapping[str, object]] = MappingProxyType({})
+    """Options that are not implemented, each with the value besides None at which it does nothing."""
+    advice: ClassVar[Mapping[str, str]] = MappingProxyType({})
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        if not isinstance(value, Mapping):
+            raise Mismatch
+        problems: list[str] = []
+        values: dict[str, Any] = {}
+        for name, given in value.items():
+            with collected(problems, f"option {show(name)}"):
+                values |= cls._checked(name, given)
+        for name, field in cls.fields.items():
+            if field.required and name not in value:
+                problems.append(f"the option {name!r} is missing. {field.doc}")
+        if problems := problems + list(cls.conflicts(value)):
+            raise Problems(problems)
+        return cls(**values)
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterable[str]:
+        """Mistakes that lie in no single option."""
+        return ()
+
+    @classmethod
+    def _checked(cls: Any, name: str, given: object) -> dict[str, Any]:
+        if name in cls.fields:
+            field = cls.fields[name]
+            if name in cls.paths and (given is not None or field.required):
+                file_entries(given, name)
+            try:
+                return {name: convert_option(name, given, field_types(cls)[name])}
+            except Error:
+                if given is not None or field.required:  # None stands for the default, unless it means something
+                    raise
+        elif name in cls.refused:
+            if given is not None and not (isinstance(given, int | str | dict) and given == cls.refused[name]):
+                raise Error(f"the option {name!r} is not supported. {cls.advice.get(name, 'Remove it.')}")
+        elif name not in cls.without_effect:
+            raise Error(f"unknown option {show(name)}. {suggest(name, ['class', *cls.fields, *cls.without_effect])}")
+        return {}
+
+    def named_files(self) -> list[str]:
+        """The paths that these options name. Functions are called."""
+        own = [path for name in self.paths if vars(self)[name] for path in file_paths(vars(self)[name], name)]
+        return own + [path for value in vars(self).values() if isinstance(value, Spec) for path in value.named_files()]

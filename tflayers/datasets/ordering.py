@@ -15,8 +15,10 @@ Ints: TypeAlias = NDArray[np.int64]
 
 _PLAIN = ("default", "reverse", "random", "sorted", "sorted_reverse")
 _BINNED = ("laplace", "sort_bin_shuffle")
-_UNSUPPORTED = ("default_every_n", "sort_bin_shuffle_x2")
-_FORMS = (*_PLAIN, *(f"{kind}:{bins}" for kind in _BINNED for bins in ("N", ".N")))
+_EVERY_N = "default_every_n"
+_KINDS = (*_PLAIN, *_BINNED, _EVERY_N)
+_UNSUPPORTED = ("sort_bin_shuffle_x2",)
+_FORMS = (*_PLAIN, *(f"{kind}:{bins}" for kind in _BINNED for bins in ("N", ".N")), f"{_EVERY_N}:N")
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,12 @@ class Ordering:
         kind, colon, argument = text.partition(":")
         if kind in _UNSUPPORTED or (kind in _PLAIN and colon):
             raise Error(f"seq_ordering {show(text)} is not supported. {choices}")
-        if kind not in _PLAIN + _BINNED:
-            match = closest(kind, _PLAIN + _BINNED)
+        if kind not in _KINDS:
+            match = closest(kind, _KINDS)
             hint = f"Did you mean {match + colon + argument!r}? " if match else ""
             raise Error(f"unknown seq_ordering {show(text)}. {hint}{choices}")
+        if kind == _EVERY_N and not re.fullmatch(r"[1-9][0-9]{0,17}", argument):
+            raise Error(f"seq_ordering {show(text)} is not supported. Write '{kind}:N', with N at least 1.")
         if not colon:
             return Ordering(kind)
         if not re.fullmatch(r"\.?[1-9][0-9]{0,17}", argument):
@@ -58,6 +62,8 @@ class Ordering:
                 return np.arange(count)
             case "reverse":
                 return np.arange(count)[::-1]
+            case "default_every_n":  # the first of each stretch, then the second of each, and so on
+                return np.argsort(np.arange(count) % max(count // self.num_bins, 1), kind="stable")
             case "sorted":
                 return np.argsort(lengths, kind="stable")
             case "sorted_reverse":

@@ -15,6 +15,7 @@ from typing import IO
 
 from tflayers.datasets.audio import log_mel, normalized, read_wav
 from tflayers.datasets.hdf_writer import SimpleHDFWriter
+from tflayers.datasets.manifests import walk
 from tflayers.datasets.options import PathName, whole_number
 from tflayers.errors import Error, located, show
 
@@ -160,16 +161,7 @@ def _recordings(source: Path, max_bytes: int) -> Iterator[list[_Recording]]:
 
 
 def _in_folder(source: Path) -> Iterator[_Recording]:
-    def refuse(error: OSError) -> None:
-        raise Error(f"{error.filename}: the folder cannot be read ({error.strerror}).")
-
-    visited = set()
-    for folder, subfolders, names in os.walk(source, onerror=refuse, followlinks=True):
-        subfolders.sort()
-        if (real := os.path.realpath(folder)) in visited:  # links may form a cycle
-            subfolders.clear()
-            continue
-        visited.add(real)
+    for folder, names in walk(str(source)):
         for path in (Path(folder, name) for name in names):
             if _is_recording(tag := path.relative_to(source).as_posix()):
                 yield _Recording(tag, str(path), partial(_open_file, path))

@@ -2,86 +2,216 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+import math
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from itertools import accumulate
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
+
+from tflayers.compiler.extern_data import vocabularies_of
 from tflayers.compiler.plan import Port
+from tflayers.config.data_settings import LengthLimit
 from tflayers.config.loading import Config
-from tflayers.datasets.base import KeyInfo
-from tflayers.datasets.batching import make_batches
-from tflayers.datasets.factory import dataset_from_options
-from tflayers.datasets.ordering import Ints
+from tflayers.datasets.base import Dataset, KeyInfo, Record
+from tflayers.datasets.common_options import CommonOptions
+from tflayers.datasets.cutting import Chunking, Cutter
+from tflayers.datasets.factory import dataset_from_options, parsed_options, resolved
+from tflayers.datasets.iterables import Stream
+from tflayers.datasets.passes import Counts, Group, Rules, planned, records_of, streamed
 from tflayers.datasets.prefetch import prefetched
+from tflayers.datasets.vocabulary import Vocabulary
 from tflayers.errors import Error, located, show, suggest
 from tflayers.runtime.feeding import Batch, Seq, make_batch
 from tflayers.runtime.program import input_signatures
+from tflayers.training.display import Display
+
+
+def open_named(
+    config: Config, name: str, vocabularies: Mapping[str, Vocabulary]
+) -> tuple[Dataset | Stream, CommonOptions]:
+    """One of the config's datasets, and its options."""
+    if name not in config.datasets:
+        raise Error(f"{config.path} has no dataset {show(name)}. {suggest(name, config.datasets)}")
+    with located(f"dataset {name!r}"):
+        options = resolved(config.datasets[name])
+        ordering = config.settings.batching if name == "train" else "sorted"
+        dataset = dataset_from_options(options, default_ordering=ordering, vocabularies=vocabularies)
+        if isinstance(dataset, Dataset) and not len(dataset):
+            raise Error("it has no sequences")
+        return dataset, parsed_options(options) or CommonOptions()
 
 
 class Reader:
     """One dataset, checked against the keys that a part of the network reads."""
 
-    def __init__(self, config: Config, name: str, ports: Sequence[Port], *, search: bool = False) -> None:
-        if name not in config.datasets:
-            raise Error(f"{config.path} has no dataset {show(name)}. {suggest(name, config.datasets)}")
+    def __init__(
+        self, config: Config, name: str, ports: Sequence[Port], *, search: bool = False, earlier: Reader | None = None
+    ) -> None:
         self.name, self.search, self._settings = name, search, config.settings
+        self._vocabularies = vocabularies_of(config.settings.extern_data)
+        self._given = config.datasets.get(name), config.settings.batching
+        reusable = earlier is not None and earlier._given[0] is self._given[0] and earlier._given[1] == self._given[1]
+        self._opened: tuple[Dataset | Stream, CommonOptions]
+        self._opened = (
+            earlier._opened if earlier is not None and reusable else open_named(config, name, self._vocabularies)
+        )
+        self.dataset, self._options = self._opened
         plan = config.search_plan if search else config.plan
         self.inputs, templates = input_signatures(plan, ports), plan.needed_inputs(ports)
         self._fixed_shapes = {
             key: [size or 0 for size in x.shape] for key, x in templates.items() if None not in x.shape
         }
+        self._timed = [key for key, x in templates.items() if x.shape[:1] == (None,)]
+        self._counts: dict[int, Counts] = {}
         with located(f"dataset {name!r}"):
-            ordering = config.settings.batching if name == "train" else "sorted"
-            self.dataset = dataset_from_options(config.datasets[name], default_ordering=ordering)
-            if not len(self.dataset):
-                raise Error("it has no sequences")
-            self.dataset.check_fits({key: KeyInfo(x.shape, x.dtype, x.dim, x.sparse) for key, x in templates.items()})
+            if isinstance(self.dataset, Dataset):
+                declared = {key: KeyInfo(x.shape, x.dtype, x.dim, x.sparse) for key, x in templates.items()}
+                self.dataset.check_fits(declared)
+            else:
+                self.sample(1)  # so that most mistakes show before TensorFlow loads
 
-    def epoch(self, epoch: int) -> list[Ints]:
-        """The batches of a training epoch. They depend on the seed and the epoch alone."""
-        return self.split(self.dataset.epoch_order(epoch, self._settings.random_seed))
+    def for_stage(self, config: Config, ports: Sequence[Port]) -> Reader:
+        """The reader for another network, which keeps this one's dataset unless the stage has its own."""
+        return Reader(config, self.name, ports, search=self.search, earlier=self)
 
     def describe(self) -> str:
-        return f"{len(self.dataset):,} sequences"
+        size = len(self.dataset) if isinstance(self.dataset, Dataset) else self.dataset.size
+        return "an unknown number of sequences" if size is None else f"{size:,} sequences"
+
+    def vocabulary_of(self, key: str) -> Vocabulary | None:
+        """The dataset's, or else that of `extern_data`."""
+        return self.dataset.vocabularies.get(key) or self._vocabularies.get(key)
+
+    def labels_of(self, key: str) -> list[str] | None:
+        vocabulary = self.vocabulary_of(key)
+        return vocabulary.labels if vocabulary else self.dataset.labels.get(key)
 
     def empty_batch(self) -> Batch:
         return make_batch(self.inputs, [])
 
+    def sample(self, count: int) -> Batch:
+        """A few sequences: spread over the dataset, or the first of an iterable."""
+        rules = self._rules(training=False, chunks=False)
+        if isinstance(self.dataset, Dataset):
+            spread = np.unique(np.linspace(0, len(self.dataset) - 1, count).astype(np.int64))
+            records = list(records_of(self.dataset, spread, rules.keys))
+        elif not (records := list(itertools.islice(self.dataset.records(rules.keys), count))):
+            raise Error("it has no sequences")
+        return self._padded([one._replace(arrays=rules.cutter.piece(one.arrays, 0)) for one in records])
+
     def training_batches(
         self, epoch: int, *, skip: int = 0, worker: int = 0, workers: int = 1
-    ) -> AbstractContextManager[Iterator[tuple[Batch, float]]]:
-        """This worker's batches after its first `skip`, each with the share of the epoch that is done after it."""
-        groups = self.epoch(epoch)
-        done = list(accumulate(map(len, groups)))
-        own = list(zip(groups, done, strict=True))[worker::workers][skip:]
-        return prefetched((self.batch(group), count / done[-1]) for group, count in own)
+    ) -> AbstractContextManager[Iterator[tuple[Batch, float | None]]]:
+        """This worker's batches after its first `skip`, each with the share of the epoch that is done after it.
 
-    def whole(self) -> list[Ints]:
-        return self.split(self.dataset.full_order())
+        They depend on the seed and the epoch alone. The share is None if the dataset cannot tell it.
+        """
+        own = itertools.islice(self._training_groups(epoch), worker + skip * workers, None, workers)
+        return prefetched((self._padded(records), records[-1].fraction) for records in (read() for read in own))
 
-    def split(self, order: Ints, *, keep_order: bool = False) -> list[Ints]:
-        size = None if self._settings.batch_size in (0, -1) else self._settings.batch_size
-        count = None if self._settings.max_seqs in (0, -1) else self._settings.max_seqs
-        keys = [signature.name for signature in self.inputs]
-        return make_batches(
-            self.dataset,
-            order,
-            keys=keys,
-            batch_size=size,
-            max_seqs=count,
-            seed=self._settings.random_seed,
-            keep_order=keep_order,
+    def notes(self, epoch: int) -> list[str]:
+        """What a user should know of an epoch whose batches have been read."""
+        counts = self._counts.get(epoch, Counts())
+        note = f"max_seq_length and min_seq_length left out {counts.left_out:,} of {counts.seen:,} sequences."
+        return [note] if counts.left_out else []
+
+    def whole_pass(
+        self, display: Display, *, in_file_order: bool = False, chunks: bool = False, also: Sequence[str] = ()
+    ) -> WholePass:
+        """Every sequence once, whatever `partition_epoch` is. The keys in `also` are read where they exist."""
+        return WholePass(self.name, display, self._whole(in_file_order, chunks, also))
+
+    def _whole(self, in_file_order: bool, chunks: bool, also: Sequence[str]) -> Iterator[tuple[Batch, list[Record]]]:
+        rules, dataset = self._rules(training=False, chunks=chunks), self.dataset
+        if isinstance(dataset, Dataset):
+            order = np.arange(len(dataset)) if in_file_order else dataset.full_order()
+            groups = planned(dataset, order, rules, Counts(), epoch=1, seed=0, keep_order=in_file_order)
+        else:
+            groups = streamed(dataset.records(rules.measured_keys, also), rules, Counts())
+        for records in (read() for read in groups):
+            if also and isinstance(dataset, Dataset):
+                for record in records:
+                    record.arrays.update(dataset.read(record.position, [key for key in also if key in dataset.keys]))
+            yield self._padded(records), records
+
+    def _training_groups(self, epoch: int) -> Iterator[Group]:
+        seed, counts = self._settings.random_seed, Counts()
+        self._counts = {epoch: counts}
+        with located(f"dataset {self.name!r}"):
+            rules = self._rules(training=True, chunks=True)
+            if isinstance(self.dataset, Dataset):
+                self.dataset.known(rules.shortest.keys() | rules.longest.keys())
+                order = self.dataset.epoch_order(epoch, seed)
+                yield from planned(self.dataset, order, rules, counts, epoch=epoch, seed=seed, keep_order=False)
+            else:
+                yield from streamed(self.dataset.records(rules.measured_keys, epoch=epoch, seed=seed), rules, counts)
+            if counts.left_out == counts.seen:
+                raise Error(" ".join([f"epoch {epoch} has no sequences.", *self.notes(epoch)]))
+
+    def _rules(self, *, training: bool, chunks: bool) -> Rules:
+        settings, own = self._settings, self._options
+        chunking = (own.chunking or (settings.chunking if training else None)) if chunks else None
+        cutter = Cutter(
+            self._timed,
+            chunking or Chunking(),
+            settings.min_chunk_size if own.min_chunk_size is None else own.min_chunk_size,
+            settings.context_window if own.context_window is None else own.context_window,
+        )
+        size = settings.batch_size if training or settings.batch_size_dev is None else settings.batch_size_dev
+        rules = Rules([one.name for one in self.inputs], _unless_off(size), _unless_off(settings.max_seqs), cutter)
+        if not training:
+            return rules
+        return replace(
+            rules, shortest=self._by_key(settings.min_seq_length), longest=self._by_key(settings.max_seq_length)
         )
 
-    def read(self, index: int) -> Seq:
-        seq = self.dataset.read(index, [signature.name for signature in self.inputs])
-        return seq | {key: seq[key].reshape(shape) for key, shape in self._fixed_shapes.items()}
+    def _by_key(self, limit: LengthLimit) -> dict[str, float]:
+        if not isinstance(limit, Mapping):
+            number = limit or 0
+            limit = {self._settings.target: -number} if number < -1 else dict.fromkeys(self._timed, number)
+        return {key: value for key, value in limit.items() if 0 < value < math.inf}
 
-    def batch(self, indices: Ints) -> Batch:
-        numbers = indices.tolist()
-        return make_batch(
-            self.inputs, [self.read(index) for index in numbers], lambda row: self.dataset.origin(numbers[row])
-        )
+    def _padded(self, records: list[Record]) -> Batch:
+        origins = [record.origin for record in records]  # the batch must not keep the unpadded arrays alive
+        return make_batch(self.inputs, [self._shaped(record.arrays) for record in records], origins.__getitem__)
 
-    def batches(self, groups: Iterable[Ints]) -> AbstractContextManager[Iterator[Batch]]:
-        return prefetched(map(self.batch, groups))
+    def _shaped(self, seq: Seq) -> Seq:
+        """A value without a time axis is stored as one frame, or flat."""
+        fitting = {key: shape for key, shape in self._fixed_shapes.items() if _is_stored_as(seq[key].shape, shape)}
+        return {**seq, **{key: seq[key].reshape(shape) for key, shape in fitting.items()}}
+
+
+def _is_stored_as(stored: tuple[int, ...], shape: list[int]) -> bool:
+    frame = list(stored[1:])
+    same_frames = math.prod(frame) == 1 or shape[max(len(shape) - len(frame), 0) :] == frame
+    return same_frames and math.prod(stored) == math.prod(shape)
+
+
+def _unless_off(limit: Any) -> Any:
+    return None if limit in (0, -1) else limit
+
+
+class WholePass:
+    """Iterates over each batch with its records, and shows the progress. `note` is shown beside that."""
+
+    def __init__(self, title: str, display: Display, batches: Iterable[tuple[Batch, list[Record]]]) -> None:
+        self._title, self._display, self._batches = title, display, batches
+        self.count = 0
+        self.note = ""
+
+    def __enter__(self) -> Iterator[tuple[Batch, list[Record]]]:
+        self._running = self._run()
+        return self._running
+
+    def __exit__(self, *exception: object) -> None:
+        self._running.close()
+
+    def _run(self) -> Generator[tuple[Batch, list[Record]], None, None]:
+        with self._display.fractions(self._title) as report, prefetched(self._batches) as batches:
+            for batch, records in batches:
+                yield batch, records
+                self.count += batch.size
+                report(records[-1].fraction, f"{self.count:,} sequences, {self.note}".rstrip(", "))

@@ -125,10 +125,10 @@ def score_dataset(net: Network, reader: Reader, display: Display) -> dict[str, f
         lambda lowering: as_tuples(scores_of(lowering, objectives)),
     )
     tally = Tally(objectives)
-    with display.progress(reader.name, len(reader.dataset)) as advance, reader.batches(reader.whole()) as batches:
-        for index, batch in enumerate(batches):
+    with (whole := reader.whole_pass(display, chunks=not reader.search)) as batches:
+        for index, (batch, _) in enumerate(batches):
             tally.add([BatchScore(*score) for score in program(batch, (net.seed, -1 - index))], batch)
-            advance(batch.size, f"score {tally.score:.4f}")
+            whole.note = f"score {tally.score:.4f}"
     for report in tally.reports():
         display.warn(report)
     return tally.results(reader.name)

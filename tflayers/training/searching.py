@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import json
-import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from tflayers.config.loading import Config
+from tflayers.datasets.vocabulary import word_joiner
 from tflayers.files import commit, scratch_prefix
 from tflayers.metrics import EditCounts, edit_counts
 from tflayers.runtime.hypotheses import Search
@@ -25,44 +26,39 @@ def as_text(labels: Sequence[int], names: Sequence[str] | None) -> str:
 
 @functools.lru_cache(maxsize=4)
 def _joiner(names: tuple[str, ...]) -> Callable[[list[str]], str]:
-    if any(name.startswith("▁") for name in names):
-        return lambda units: "".join(units).replace("▁", " ").strip()
     # A label such as "<eos>" does not make a set of letters a set of words.
-    if all(len(name) == 1 or name[:1] + name[-1:] in ("<>", "[]") for name in names):
-        return "".join
-    return lambda units: re.sub("@@( |$)", "", " ".join(units))
+    is_letters = all(len(name) == 1 or name[:1] + name[-1:] in ("<>", "[]") for name in names)
+    return "".join if is_letters and "\u2581" not in names else word_joiner(names)
 
 
 def search_to_file(
-    config: Config, checkpoint: str, dataset: str, search: Search, path: str, nbest: int, display: Display
+    config: Config, checkpoint: str | None, dataset: str, search: Search, path: str, nbest: int, display: Display
 ) -> dict[str, EditCounts]:
     """Returns the errors in labels and in words, or nothing if the dataset has no references."""
     plan = config.search_plan
     reader = Reader(config, dataset, [search.port], search=True)
     loop = plan.nodes[search.port.node].beam or ""
     key = plan.targets.get(search.layer, plan.targets.get(loop, config.settings.target)) or ""
-    names, has_references = reader.dataset.labels.get(key), key in reader.dataset.keys
-    counts = {"label": EditCounts(), "word": EditCounts()}
+    vocabulary = reader.vocabulary_of(key)
+    text = vocabulary.text if vocabulary else functools.partial(as_text, names=reader.labels_of(key))
+    counts: defaultdict[str, EditCounts] = defaultdict(EditCounts)
     lines: dict[int, str] = {}
     with scratch_prefix(path) as scratch, open(scratch, "w", encoding="utf-8") as file:
-        net, groups = load_network(config, checkpoint), reader.whole()
-        with display.progress(dataset, len(reader.dataset)) as advance, reader.batches(groups) as batches:
-            for indices, batch in zip(groups, batches, strict=True):
-                for index, found in zip(indices.tolist(), net.search_batch(search, batch), strict=True):
-                    entries = [{"text": as_text(one.labels, names), **one._asdict()} for one in found[:nbest]]
-                    lines[index] = json.dumps(
-                        {"tag": reader.dataset.tag(index), "hypotheses": entries}, ensure_ascii=False
-                    )
-                    if has_references:
-                        best, wanted = found[0].labels if found else [], reader.dataset.read(index, [key])[key].tolist()
+        net = load_network(config, checkpoint)
+        with reader.whole_pass(display, also=[key]) as batches:
+            for batch, records in batches:
+                for record, found in zip(records, net.search_batch(search, batch), strict=True):
+                    entries = [{"text": text(one.labels), **one._asdict()} for one in found[:nbest]]
+                    lines[record.position] = json.dumps({"tag": record.tag, "hypotheses": entries}, ensure_ascii=False)
+                    if key in record.arrays:
+                        best, wanted = found[0].labels if found else [], record.arrays[key].tolist()
                         best, wanted = _without_end(best, wanted, plan.end_label(search.port))
                         counts["label"] += edit_counts(best, wanted)
-                        counts["word"] += edit_counts(as_text(best, names).split(), as_text(wanted, names).split())
-                advance(batch.size, "")
+                        counts["word"] += edit_counts(text(best).split(), text(wanted).split())
         file.writelines(f"{lines[index]}\n" for index in sorted(lines))
         file.close()
         commit(scratch, path)
-    return counts if has_references else {}
+    return dict(counts)
 
 
 def _without_end(found: list[int], wanted: list[int], end: int | None) -> tuple[list[int], list[int]]:

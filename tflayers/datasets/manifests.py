@@ -1,0 +1,180 @@
+"""Lists of audio files with their transcripts: tables, JSON lines, and folders."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tflayers.datasets.literals import dicts_of_list, parse_literal
+from tflayers.datasets.text_files import filled_lines, read_lines, read_text
+from tflayers.errors import Error, listing, show
+
+AUDIO_ENDINGS = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".sph")
+_FOLDER_MANIFESTS = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_COLUMNS = {
+    "file": "file audio_filepath path audio file_name filename wav_filename wav audio_path audio_file".split(),
+    "text": "text transcript transcription sentence".split(),
+    "tag": "seq_name seq_tag tag id".split(),
+}
+_SEGMENT_COLUMNS = ("offset", "start", "end")
+_DELIMITERS = "\t|;,"
+_MOST_TITLE_LINES = 20
+
+
+class Entry(NamedTuple):
+    tag: str
+    file: str
+    text: str | None
+    place: str
+
+
+def entries(path: str, *, with_text: bool) -> Iterator[Entry]:
+    if not os.path.isdir(path):
+        return _of_manifest(path)
+    manifest = next(filter(os.path.isfile, (os.path.join(path, name) for name in _FOLDER_MANIFESTS)), None)
+    return _of_manifest(manifest) if manifest else _of_folder(path, with_text)
+
+
+def walk(folder: str) -> Iterator[tuple[str, list[str]]]:
+    """Each folder within `folder` once, with its files' names, in sorted order and without what macOS adds."""
+
+    def refuse(error: OSError) -> None:
+        raise Error(f"{error.filename}: the folder cannot be read ({error.strerror}).")
+
+    visited = set()
+    for current, subfolders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        subfolders[:] = sorted(set(subfolders) - {"__MACOSX"})
+        if (real := os.path.realpath(current)) in visited:  # links may form a cycle
+            subfolders.clear()
+            continue
+        visited.add(real)
+        yield current, sorted(name for name in names if not name.startswith("._"))
+
+
+def _of_folder(root: str, with_text: bool) -> Iterator[Entry]:
+    for folder, names in walk(root):
+        by_lower_name = {name.lower(): name for name in names}
+        listed: dict[str, tuple[str, str]] = {}
+        for path in (os.path.join(folder, name) for name in names if with_text and name.endswith(".trans.txt")):
+            for number, line in filled_lines(path):
+                stem, *words = line.split()
+                listed[stem] = " ".join(words), f"{path}, line {number}"
+        for name in filter(_is_audio, names):
+            file, stem = os.path.join(folder, name), os.path.splitext(name)[0]
+            tag = _tag_of(os.path.relpath(file, root))
+            beside = by_lower_name.get(f"{stem.lower()}.txt") or by_lower_name.get(f"{stem.lower()}.lab")
+            if not with_text:
+                yield Entry(tag, file, None, file)
+            elif stem in listed:
+                yield Entry(tag, file, *listed[stem])
+            elif beside:
+                place = os.path.join(folder, beside)
+                yield Entry(tag, file, " ".join(read_text(place).split()), place)
+            else:
+                raise Error(
+                    f"{file}: there is no transcript. Put it in {stem}.txt beside the audio, or give a manifest as "
+                    "'path', or set 'targets' to None."
+                )
+
+
+def _is_audio(name: str) -> bool:
+    return name.lower().endswith(AUDIO_ENDINGS)
+
+
+def _tag_of(relative: str) -> str:
+    return os.path.splitext(relative.replace("\\", "/").removeprefix("./"))[0]
+
+
+def _of_manifest(path: str) -> Iterator[Entry]:
+    _, first = next(filled_lines(path), (0, ""))
+    rows: Iterable[tuple[int, Any]]
+    if first.startswith("{"):
+        rows = ((number, parse_literal(line, path, number)) for number, line in filled_lines(path))
+    elif re.match(r"\[\s*(\{|\]|$)", first):
+        rows = dicts_of_list(read_text(path), path)
+    else:
+        rows = _table(path) if first else ()
+    for number, row in rows:
+        yield _entry(row, os.path.dirname(path), f"{path}, line {number}")
+
+
+def _column_name(cell: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(cell).strip().lower())
+
+
+def _entry(row: object, folder: str, place: str) -> Entry:
+    if not isinstance(row, Mapping):
+        raise Error(f'{place}: a line is a dict such as {{"file": "a.wav", "text": "one"}}, not {show(row)}.')
+    row = {_column_name(name): value for name, value in row.items()}
+    if segment := [name for name in _SEGMENT_COLUMNS if row.get(name) not in (None, "")]:
+        raise Error(f"{place}: {segment[0]!r} is not supported. Cut the audio into one file for each sequence.")
+    file, text, tag = (next((row[name] for name in names if name in row), None) for names in _COLUMNS.values())
+    if not isinstance(file, str) or not (file := file.strip()):
+        raise Error(f"{place}: no audio file is named. Put its path under one of {listing(_COLUMNS['file'][:3])}.")
+    if not isinstance(text, str | None):
+        raise Error(f"{place}: the transcript must be a string, not {show(text)}.")
+    spellings = (file, file.replace("\\", "/"))
+    found = next(filter(os.path.isfile, (*(os.path.join(folder, one) for one in spellings), *spellings)), None)
+    if found is None:
+        raise Error(
+            f"{place}: there is no file {show(file)}. Paths start at the manifest's folder, or else the working one."
+        )
+    tag = "" if tag is None else str(tag).strip()
+    return Entry(tag or _tag_of(file), found, text and " ".join(text.split()), place)
+
+
+def _table(path: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """The rows below a header that names the columns. Without a header, they are the file and the transcript."""
+    start, delimiter, header = _table_layout(path)
+    lines = itertools.islice(read_lines(path), start, None)
+    for number, cells in _rows(lines, delimiter, path):
+        while cells and not cells[-1].strip() and len(cells) > len(header):
+            cells.pop()
+        names = list(map(_column_name, cells))
+        if not any(names) or names == header or (cells[0].startswith("#") and not any(map(_is_audio, names))):
+            continue
+        if len(cells) > len(header) or any(header[len(cells) :]):
+            raise Error(
+                f"{path}, line {number}: there are {len(cells)} columns, but should be {len(header)}: "
+                f"{listing(header)}. Put quotes around a transcript that holds {delimiter!r}."
+            )
+        yield number, dict(zip(header, cells, strict=False))
+
+
+def _table_layout(path: str) -> tuple[int, str, list[str]]:
+    """The lines to skip, the delimiter and the columns' names."""
+    for number, line in itertools.islice(filled_lines(path), _MOST_TITLE_LINES):
+        # The first delimiter counts: a transcript may hold the others.
+        for delimiter in sorted(filter(line.__contains__, _DELIMITERS), key=line.index) or ["\t"]:
+            cells = [cell.strip().strip('"') for cell in line.split(delimiter)]
+            if _is_audio(cells[0]):
+                return number - 1, delimiter, ["file", "text"][: len(cells)]
+            if set(map(_column_name, cells)) & set(_COLUMNS["file"]) and not any(map(_is_audio, cells)):
+                _, raw = next(itertools.islice(read_lines(path), number - 1, None))
+                return number, delimiter, [_column_name(cell.strip().strip('"')) for cell in raw.split(delimiter)]
+        if any(ending in line.lower() for ending in AUDIO_ENDINGS) and not line.startswith("#"):
+            break
+    raise Error(
+        f"{path}: this is no manifest. Its first line must name the columns, as in 'file,text', or each line must "
+        "hold an audio file, a tab and the transcript."
+    )
+
+
+def _rows(lines: Iterator[tuple[int, str]], delimiter: str, path: str) -> Iterator[tuple[int, list[str]]]:
+    for number, line in lines:
+        # Tab-separated corpora leave quotes as they are, while spreadsheets quote there too.
+        plain = delimiter in "\t|"
+        following = () if plain else (f"{more}\n" for _, more in lines)
+        reader = csv.reader(
+            itertools.chain([f"{line}\n"], following), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
+        try:
+            yield number, next(reader)
+        except csv.Error as error:
+            if not plain:
+                raise Error(f"{path}, line {number}: a quote is out of place or never closed ({error}).") from None
+            yield number, line.split(delimiter)

@@ -1,0 +1,90 @@
+"""A dataset under the options that choose among its sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tflayers.datasets.base import Array, Dataset
+from tflayers.datasets.common_options import IndexedOptions
+from tflayers.datasets.label_files import read_tags
+from tflayers.datasets.options import file_paths
+from tflayers.datasets.ordering import Ints
+from tflayers.errors import Error, show
+
+
+def selected(dataset: Dataset, options: IndexedOptions) -> Dataset:
+    """`dataset` itself, if no option asks for more than its order."""
+    filters = (options.unique_seq_tags, options.fixed_random_subset, options.epoch_wise_filter)
+    reseeded = options.fixed_random_seed is not None or options.random_seed_offset
+    return Selection(dataset, options) if reseeded or any((*filters, *options.tag_files().values())) else dataset
+
+
+class Selection(Dataset):
+    def __init__(self, whole: Dataset, options: IndexedOptions) -> None:
+        super().__init__(seq_ordering=whole.seq_ordering, partition_epoch=whole.partition_epoch)
+        self.keys, self.labels, self.vocabularies = whole.keys, whole.labels, whole.vocabularies
+        self.exact_lengths = whole.exact_lengths
+        self._whole, self._options = whole, options
+        self._indices = _kept(whole, options)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def read(self, index: int, keys: Iterable[str]) -> dict[str, Array]:
+        return self.read_in_epoch(index, keys, 1, 0)
+
+    def read_in_epoch(self, index: int, keys: Iterable[str], epoch: int, seed: int) -> dict[str, Array]:
+        return self._whole.read_in_epoch(int(self._indices[index]), keys, *self._options.noise_seed(epoch, seed))
+
+    def tag(self, index: int) -> str:
+        return self._whole.tag(int(self._indices[index]))
+
+    def origin(self, index: int) -> str:
+        return self._whole.origin(int(self._indices[index]))
+
+    def lengths(self, key: str) -> Ints:
+        return self._whole.lengths(key)[self._indices]
+
+    def sorting_lengths(self) -> Ints:
+        return self._whole.sorting_lengths()[self._indices]
+
+    def full_order(self, full_epoch: int = 1, seed: int = 0) -> Ints:
+        return super().full_order(*self._options.noise_seed(full_epoch, seed))
+
+    def epoch_order(self, epoch: int, seed: int) -> Ints:
+        order = super().epoch_order(epoch, seed)
+        for (first, last), rule in (self._options.epoch_wise_filter or {}).items():
+            if rule.max_mean_len and (first or 1) <= epoch and (last in (None, -1) or epoch <= (last or 0)):
+                order = order[_shortest(self.sorting_lengths()[order], rule.max_mean_len)]
+        return order
+
+
+def _shortest(lengths: Ints, max_mean: float) -> Ints:
+    """The positions of the shortest sequences, up to the one that takes their mean above `max_mean`."""
+    rising = np.argsort(lengths, kind="stable")
+    means = np.cumsum(lengths[rising]) / np.arange(1, len(lengths) + 1)
+    return np.sort(rising[: np.count_nonzero(means <= max_mean) + 1])
+
+
+def _kept(dataset: Dataset, options: IndexedOptions) -> Ints:
+    indices: Iterable[int] = range(len(dataset))
+    for name, files in options.tag_files().items():
+        if files and len(dataset):
+            paths = file_paths(files, name)
+            wanted = dict.fromkeys(tag for path in paths for tag in read_tags(path))
+            if not (indices := [index for index in indices if dataset.tag(index) in wanted]):
+                raise Error(
+                    f"{paths[0]}: {name!r} leaves no sequence. It lists tags such as {show(next(iter(wanted)))}, "
+                    f"but the dataset's are like {show(dataset.tag(0))}."
+                )
+    if options.unique_seq_tags:
+        first: dict[str, int] = {}
+        indices = [index for index in indices if first.setdefault(dataset.tag(index), index) == index]
+    kept = np.fromiter(indices, np.int64)
+    if size := options.fixed_random_subset:
+        count = int(size) if size >= 1 else max(int(size * len(kept)), 1)
+        # The legacy generator draws the subset that RETURNN draws, so that dev scores stay comparable.
+        kept = kept[np.random.RandomState(options.fixed_random_subset_seed).permutation(len(kept))[:count]]
+    return kept
