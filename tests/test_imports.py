@@ -40,5 +40,10 @@ def test_tensorflow_comes_through_the_lazy_module_and_only_where_it_may():
     assert (direct, lazy) == ({"lazy"}, {"layers", "runtime", "training", "export"})
 
 
+def test_only_the_loader_imports_the_stand_ins():
+    users = {path for _, path in parts() for name in imports(path) if name.startswith("tflayers.config.compat")}
+    assert {path for path in users if path.parent.name != "compat"} == {PACKAGE / "config" / "running.py"}
+
+
 def test_every_public_name_resolves():
-    assert [getattr(tflayers, name) is not None for name in tflayers.__all__] == [True] * 10
+    assert tflayers.__all__ and [name for name in tflayers.__all__ if getattr(tflayers, name) is None] == []

@@ -21,11 +21,14 @@ _NOT_THE_USERS = (
 )
 
 
+def is_users_file(path: str) -> bool:
+    """Whether it belongs neither to tflayers, nor to Python or an installed package."""
+    return not path.startswith(_NOT_THE_USERS) and not {"site-packages", "dist-packages"} & {*path.split(os.sep)}
+
+
 def describe_failure(error: BaseException) -> str:
     """An exception in one line, with the last place in the user's own files that it passed."""
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_NOT_THE_USERS)
-    ]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     # TensorFlow appends a dump of the graph node.
     text = " ".join(str(error).partition(" for '{{node")[0].split())[:600]

@@ -1,42 +1,36 @@
-"""Runs a config file, applies `++key value`, and checks everything that needs no data and no TensorFlow."""
+"""Loads a config, and checks everything that needs no data and no TensorFlow."""
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import os
 import re
-import sys
-import types
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn, cast
 
 from tflayers.compiler.infer import make_plans
 from tflayers.compiler.plan import Plan
+from tflayers.config import checking
+from tflayers.config.data_settings import DataSettings
+from tflayers.config.layer_mistakes import has_unrunnable, layer_mistakes
+from tflayers.config.networks import EpochNetwork, Networks, extern_data_of
 from tflayers.config.optimizer_options import Adam, Sgd
-from tflayers.config.settings import IGNORED, UNSUPPORTED, WARNED, Settings
-from tflayers.datasets.factory import check_dataset_options
-from tflayers.datasets.options import file_paths
-from tflayers.datasets.ordering import Ordering
-from tflayers.errors import Error, closest, listing, located, show
-from tflayers.lazy import import_tensorflow, set_tensorflow_defaults
-from tflayers.options import convert_option, field_types
-from tflayers.users_code import describe_failure
+from tflayers.config.problems import Problems
+from tflayers.config.running import Script
+from tflayers.config.settings import Settings
+from tflayers.datasets.factory import dataset_files
+from tflayers.errors import Error, closest, located
 
-_MAX_BYTES = 64 * 2**20
-_NEAR_MISS = 0.85
-_MODULE = "__tflayers_config__"
-_HINTS = {
-    "config": ". RETURNN's `config` object is not provided: assign a default, and replace it with `++key value`.",
-    **dict.fromkeys(
-        ("returnn", "TFUtil", "Pretrain"), ". RETURNN's modules are not provided. Dim and Data are in tflayers."
-    ),
-}
+# How far loading looks ahead for mistakes in later networks.
+_CHECKED_EPOCHS = 2000
+_CHECKED_NETWORKS = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Config:
+    """Its network is the one after pretraining, or with `get_network` that of epoch 1."""
+
     path: str
     settings: Settings
     plan: Plan
@@ -44,18 +38,21 @@ class Config:
     optimizer: Sgd | Adam
     datasets: Mapping[str, Any]  # name -> options, "train" included
     warnings: tuple[str, ...]
-    copy_param_mode: str = "ifpossible"  # how this network takes over the parameters of the epoch before
+    names: Mapping[str, Any] = field(repr=False)  # all of its globals
+    changes: Mapping[str, Any]  # for a stage: its network's `#config`, which the other fields include
+    copy_param_mode: str  # how this network takes over the parameters of the epoch before
+    _stages: _Stages = field(repr=False)
 
     def stage(self, epoch: int) -> Config:
         """The config with the network of that epoch. It is the same object for as long as nothing changes."""
-        return self
+        return self._stages.of_epoch(epoch)
 
     def is_pretraining(self, epoch: int) -> bool:
-        return False
+        return self._stages.networks is not None and 1 <= epoch <= self._stages.networks.pretrain_epochs
 
     def active(self) -> contextlib.AbstractContextManager[None]:
-        """Within this, the config's functions can run."""
-        return contextlib.nullcontext()
+        """Within this, the config's functions find `config`, and the stand-ins for RETURNN's modules."""
+        return self._stages.script.active(self.changes)
 
     @property
     def model(self) -> str:
@@ -67,148 +64,189 @@ class Config:
 
     def refuse_overwriting(self, path: str) -> None:
         """A command's output must not take the place of the config, its data or its checkpoints."""
-        target, owners = os.path.realpath(path), {self.path: "the config"}
+        target, owners = os.path.realpath(path), dict.fromkeys(self._stages.script.paths, "the config")
         for name, options in self.datasets.items():
-            with contextlib.suppress(Error):  # a dataset that cannot be listed is reported where it is read
-                files = file_paths(options["files"]) if isinstance(options, Mapping) else getattr(options, "files", ())
-                owners |= dict.fromkeys(files, f"a file of the dataset {name!r}")
-        if re.fullmatch(rf"{re.escape(os.path.realpath(self.model))}\.(\d+\.(index|data-.*)|scores\.json)", target):
+            # A dataset that cannot be listed is reported where it is read.
+            with contextlib.suppress(Error), self.active():
+                owners |= dict.fromkeys(dataset_files(options), f"a file of the dataset {name!r}")
+        ending = r"\.((pretrain\.)?\d+\.(index|data-.*)|scores\.json)"
+        if self.settings.model and re.fullmatch(re.escape(os.path.realpath(self.settings.model)) + ending, target):
             owners[path] = "a file of the model"
+        if self.settings.learning_rate_file:
+            owners[os.fspath(self.settings.learning_rate_file)] = "the learning_rate_file"
         for file, owner in owners.items():
             if os.path.realpath(file) == target:
                 raise Error(f"{path} is {owner}. Write to another name.")
 
 
-def load_config(path: str, overrides: Mapping[str, str] | None = None) -> Config:
-    with located(path):
-        names, used = _run(path)
-    return _checked(path, names, used, overrides)
+def load_config(
+    path: str | os.PathLike[str] | Sequence[str], overrides: Mapping[str, Any] | None = None, *, data_only: bool = False
+) -> Config:
+    """Several files run one after the other. With `data_only`, only the datasets are read, and there is no plan."""
+    paths = [os.fspath(path)] if isinstance(path, str | os.PathLike) else [os.fspath(one) for one in path]
+    return _Stages(" + ".join(paths), Script(paths, overrides or {})).load(overrides or {}, data_only)
 
 
 def config_from_settings(settings: Mapping[str, Any]) -> Config:
     """The config whose globals would be `settings`."""
-    return _checked("settings", dict(settings), set(), None)
+    script = Script((), {})
+    script.names.update(settings)
+    return _Stages("settings", script).load({}, False)
 
 
-def _checked(path: str, names: dict[str, Any], used: set[str], overrides: Mapping[str, str] | None) -> Config:
-    with located(path):
-        known = [*Settings.fields, *UNSUPPORTED, *WARNED, *IGNORED]
-        notes = [
-            f"{name!r} is no setting. Did you mean {near!r}?"
-            for name, value in names.items()
-            if name not in known and name not in used and not isinstance(value, types.ModuleType | type)
-            if (near := closest(name, known, _NEAR_MISS))
+class _NoPlan:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a config that is loaded for its data alone has no plan, so no {name!r}")
+
+
+class _Stages:
+    """Makes a `Config` for each different network, once."""
+
+    def __init__(self, path: str, script: Script) -> None:
+        self.path, self.script = path, script
+        self.networks: Networks | None = None
+        self._names: dict[str, Any] = {}
+        self._made: list[tuple[EpochNetwork, Config]] = []
+        self._by_epoch: dict[int, Config] = {}
+
+    def load(self, overrides: Mapping[str, Any], data_only: bool) -> Config:
+        problems = Problems()
+        with located(self.path), self.script.active({}):
+            has_run = self.script.run(problems)
+            self._names = dict(self.script.names)
+            notes = self._notes(overrides)
+            if not has_run:
+                problems.add(*checking.refused(self._names))
+            elif data_only:
+                config = self._for_data(problems)
+            else:
+                config = self._main(problems, notes)
+                notes += self._unsupported(config, problems)
+            if problems.errors and not data_only:
+                problems.add(*self.script.unsupported_in_functions())
+            problems.raise_any()
+        self._config = replace(config, warnings=tuple(f"{self.path}: {note}" for note in dict.fromkeys(notes)))
+        self._made = [(network, self._config if made is config else made) for network, made in self._made]
+        return self._config
+
+    def of_epoch(self, epoch: int) -> Config:
+        if self.networks is None:
+            return self._config
+        epoch = max(1, min(epoch, self.networks.last_change or epoch))
+        if epoch not in self._by_epoch:
+            problems = Problems()
+            with located(f"{self.path}: epoch {epoch}"), self.script.active({}):
+                stage = self._stage(self.networks.of_epoch(epoch), problems)
+                problems.raise_any()
+            self._by_epoch[epoch] = stage
+        return self._by_epoch[epoch]
+
+    def _notes(self, overrides: Mapping[str, Any]) -> list[str]:
+        notes = checking.near_misses(self._names, {*self.script.own_variables(), *overrides})
+        for key in overrides:
+            if key not in checking.KNOWN and not self.script.can_see(key):
+                near = closest(key, checking.KNOWN)
+                hint = f" Did you mean {near!r}?" if near else f" The config can read it with config.value({key!r})."
+                notes.append(f"++{key} is no setting, so it has no effect.{hint}")
+        return notes + checking.skipped(self._names)
+
+    def _for_data(self, problems: Problems) -> Config:
+        only = {*DataSettings.fields, "model", "learning_rate_file", "random_seed", "extern_data"}
+        return self._made_of(checking.read_settings(self._names, problems, only), None, problems)
+
+    def _main(self, problems: Problems, notes: Sequence[str]) -> Config:
+        """The config as it is loaded. The later stages are checked too."""
+        settings = checking.read_settings(self._names, problems)
+        problems.add(*checking.refused(self._names))
+        for name, others in (("network", ("get_network", "get_model")), ("extern_data", ("num_outputs",))):
+            if all(self._names.get(one) is None for one in (name, *others)):
+                hints = (note for note in notes if repr(name) in note)
+                problems.add(" ".join([f"the setting {name!r} is missing.", *hints]))
+        network = EpochNetwork(settings.network, {}, "ifpossible")
+        with problems.collecting():
+            if settings.network is not None or settings.get_network is not None:
+                networks = Networks(settings)
+                network = replace(networks.of_epoch(networks.last_change or 1), changes={})
+                self.networks = networks
+        config = self._stage(network, problems)
+        self._check_ahead(settings.num_epochs, problems)
+        return config
+
+    def _check_ahead(self, num_epochs: int | None, problems: Problems) -> None:
+        if self.networks is None:
+            return
+        last = min(num_epochs or self.networks.last_change or 1, self.networks.last_change or _CHECKED_EPOCHS)
+        seen = set(problems.errors)
+        for epoch in range(1, min(last, _CHECKED_EPOCHS) + 1):
+            found = Problems()
+            with found.collecting():
+                self._stage(self.networks.of_epoch(epoch), found)
+            new = [text for text in found.errors if text not in seen]
+            problems.add(*(text if self.networks.last_change == 1 else f"epoch {epoch}: {text}" for text in new))
+            seen.update(new)
+            if len(self._made) > _CHECKED_NETWORKS or (found.errors and (len(seen) > 20 or epoch > _CHECKED_NETWORKS)):
+                break
+            if any(text.startswith("get_network(") for text in new):
+                break
+
+    def _unsupported(self, config: Config, problems: Problems) -> list[str]:
+        """What training needs and cannot have is a problem. The rest is returned, for warnings."""
+        settings, scan = config.settings, self.script.unsupported_in
+        functions = [
+            value for name, value in vars(settings).items() if "network" not in name and "pretrain" not in name
         ]
-        for key, text in (overrides or {}).items():
-            if key not in known:
-                near = closest(key, known)
-                notes.append(f"++{key} is no setting, so it has no effect.{f' Did you mean {near!r}?' if near else ''}")
-            with located(f"++{key}"):
-                names[key] = _override(key, text, names)
-        notes += [f"the setting {name!r} is not supported, and is skipped" for name in _active(WARNED, names)]
-        settings = _settings(names, notes)
-        plan, search_plan = make_plans(
-            settings.network, settings.extern_data, settings.behavior_version, settings.target
+        if isinstance(cast(object, config.plan), _NoPlan):
+            problems.add(*scan([settings.network, *functions]))
+            return []
+        plans = [stage.plan for _, stage in self._made] or [config.plan]
+        problems.add(
+            *scan([*functions, *(node.layer for one in plans for node in one.nodes if node.path in one.layers)])
         )
-        datasets = {name: options for name in ("train", "dev", "eval") if (options := vars(settings)[name]) is not None}
-        for name, options in (settings.eval_datasets or {}).items():
-            if name == "train" or name in datasets:
-                raise Error(f"setting 'eval_datasets': the name {name!r} is taken. Use another, such as 'devtrain'.")
-            datasets[name] = options
-        for name, options in datasets.items():
-            with located(f"dataset {name!r}"):
-                check_dataset_options(options)
-        with located("setting 'batching'"):
-            Ordering.parse(settings.batching)
-        optimizer = settings.chosen_optimizer()
-    notes = [f"{path}: {note}" for note in (*notes, *plan.warnings)]
-    return Config(path, settings, plan, search_plan, optimizer, datasets, tuple(notes))
+        unrunnable = []
+        if has_unrunnable(config.plan) or has_unrunnable(config.search_plan) or problems.errors:
+            unrunnable = layer_mistakes(settings.network, settings.extern_data, settings.target)
+        if problems.errors:
+            problems.add(*unrunnable, *scan([settings.network]))
+            return []
+        unrunnable = [text for text in unrunnable if not any(note.startswith(text) for note in config.plan.warnings)]
+        idle = (*self.script.unsupported_in_functions(), *scan([settings.network]))
+        return [*config.plan.warnings, *unrunnable, *(f"{text} (Training does not need it.)" for text in idle)]
 
+    def _stage(self, network: EpochNetwork, problems: Problems) -> Config:
+        if known := next((config for other, config in reversed(self._made) if other.is_like(network)), None):
+            return known
+        own = Problems()
+        names = self._names | dict(network.changes)
+        own.add(*checking.refused_changes(network.changes, self._names), *checking.refused(names))
+        names["network"] = network.layers
+        with own.collecting():
+            names["extern_data"] = extern_data_of(checking.read_settings(names, Problems()))
+        config = self._made_of(checking.read_settings(names, own), network, own)
+        if not own.errors:
+            self._made.append((network, config))
+        problems.take(own)
+        return config
 
-def _run(path: str) -> tuple[dict[str, Any], set[str]]:
-    """The config's globals, and the names that it reads itself: those are its own variables."""
-    try:
-        with open(path, "rb") as file:
-            source = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise Error(f"the config cannot be read: {error.strerror}") from None
-    if len(source) > _MAX_BYTES:
-        raise Error(f"a config is at most {_MAX_BYTES >> 20} MB. Is this the right file?")
-    try:
-        # Windows editors and shells save UTF-16, which Python itself does not read.
-        text = source.decode("utf-16") if source.startswith((b"\xff\xfe", b"\xfe\xff")) else source
-        tree = ast.parse(text, path)
-        code = compile(tree, path, "exec", dont_inherit=True)
-    except SyntaxError as error:
-        raise Error(f"line {error.lineno or 1}: this is not valid Python: {error.msg}") from None
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise Error(f"this is not valid Python: {error}") from None
-    # A real module, so that the annotations of its layer classes can be resolved.
-    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
-    module.__file__ = os.path.abspath(path)
-    # As for a script, files beside it can be imported. They come last, so that none shadows a library.
-    if (folder := os.path.dirname(module.__file__)) not in sys.path:
-        sys.path.append(folder)
-    set_tensorflow_defaults()
-    try:
-        if any(_imports_tensorflow(statement) for statement in tree.body):
-            import_tensorflow()  # quietly, before the config does
-        exec(code, vars(module))
-    except Exception as error:
-        missing = getattr(error, "name", None) if isinstance(error, NameError | ImportError) else None
-        raise Error(f"running it failed with {describe_failure(error)}{_HINTS.get(str(missing), '')}") from error
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    return vars(module), used
+    def _made_of(self, settings: Settings, network: EpochNetwork | None, problems: Problems) -> Config:
+        datasets, optimizer = checking.read_datasets(settings, problems), cast(Any, Sgd())
+        with problems.collecting():
+            optimizer = settings.chosen_optimizer()
+        plans = network and self._plans(settings, network, problems)
+        plan, search_plan = plans or (cast(Plan, _NoPlan()),) * 2
+        changes, mode = (network.changes, network.copy_param_mode) if network else ({}, "ifpossible")
+        names = self._names | dict(changes)
+        return Config(self.path, settings, plan, search_plan, optimizer, datasets, (), names, changes, mode, self)
 
-
-def _imports_tensorflow(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.ImportFrom):
-        return (statement.module or "").partition(".")[0] == "tensorflow"
-    return isinstance(statement, ast.Import) and any(
-        one.name.partition(".")[0] == "tensorflow" for one in statement.names
-    )
-
-
-def _override(key: str, text: str, names: dict[str, Any]) -> Any:
-    """Text stays text where the setting is text. Anything else is Python, and may use the config's names."""
-    if text == "None" and key in Settings.fields:
+    def _plans(self, settings: Settings, network: EpochNetwork, problems: Problems) -> tuple[Plan, Plan] | None:
+        for other, config in reversed(self._made):
+            if replace(network, changes=other.changes, copy_param_mode=other.copy_param_mode).is_like(other):
+                return config.plan, config.search_plan
+        first = None
+        try:
+            if settings.network is not None and settings.extern_data is not None:
+                return make_plans(settings.network, settings.extern_data, settings.behavior_version, settings.target)
+        except Error as error:
+            first = str(error)
+        if settings.network is not None:
+            problems.add(*layer_mistakes(settings.network, settings.extern_data, settings.target, first))
         return None
-    is_text = key in ("model", "target", "batching", "device", "task", "search_output_layer")
-    if (isinstance(names.get(key), str | os.PathLike) and not text.startswith("{")) or is_text:
-        return text
-    try:
-        return eval(text, dict(names))
-    except Exception as error:
-        if text.isidentifier() or key not in Settings.fields:
-            return {"true": True, "false": False}.get(text.lower(), text)
-        like = " A dataset is a dict, as in \"{'class': 'HDFDataset', 'files': ['a.hdf']}\"." * (
-            key in ("train", "dev", "eval")
-        )
-        raise Error(f"{show(text)} is no Python value: {describe_failure(error)}.{like}") from None
-
-
-def _active(table: Mapping[str, tuple[object, ...]], names: Mapping[str, Any]) -> list[str]:
-    def is_off(value: object, off: tuple[object, ...]) -> bool:
-        return value is None or (isinstance(value, int | float | str | dict | list) and value in off)
-
-    return [name for name, off in table.items() if name not in Settings.fields and not is_off(names.get(name), off)]
-
-
-def _settings(names: Mapping[str, Any], notes: Sequence[str]) -> Settings:
-    if refused := _active(UNSUPPORTED, names):
-        raise Error(f"these settings are not supported: {listing(refused)}. Remove them.")
-    if "extern_data" not in names and "num_outputs" in names:
-        raise Error(
-            "the settings 'num_inputs' and 'num_outputs' are not supported. Describe the data in 'extern_data'."
-        )
-    values = {}
-    for name, spec in Settings.fields.items():
-        if names.get(name) is not None:
-            values[name] = convert_option(name, names[name], field_types(Settings)[name], "setting")
-        elif spec.required:
-            raise Error(
-                " ".join([f"the setting {name!r} is missing.", *(note for note in notes if repr(name) in note)])
-            )
-        elif name == "batch_size" and name in names:
-            values[name] = None
-    return Settings(**values)

@@ -15,6 +15,7 @@ from tflayers.layers.core.expressions import parse_expression
 from tflayers.layers.core.fitting import fitted
 from tflayers.layers.core.operands import safe_operand
 from tflayers.layers.core.value import Value
+from tflayers.layers.formula_noise import seeded_noise
 from tflayers.layers.formula_scope import View, data_view, expression_globals, layer_view
 from tflayers.layers.formula_syntax import check_names, check_source_index, is_elementwise, is_tame, sources_read
 from tflayers.lazy import tf
@@ -92,7 +93,8 @@ class Formula(Parsed):
                 raise Error("it returned None. Return the resulting tensor.")
             return tf.convert_to_tensor(result.placeholder if isinstance(result, View) else result)
 
-        return run_users_code("it", run)
+        with seeded_noise(ctx):
+            return run_users_code("it", run)
 
 
 def _common(sources: list[Data], out: Data) -> Data | None:

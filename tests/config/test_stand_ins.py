@@ -1,0 +1,91 @@
+import builtins
+import importlib
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tflayers
+from tflayers import Error
+from tflayers.config.compat import helpers, modules
+from tflayers.lazy import tf
+
+IMPORTS = """
+import TFUtil, Util, returnn.tf.compat
+import returnn.tf.util.basic as basic
+from Pretrain import WrapEpochValue
+from returnn.config import get_global_config
+from returnn.tensor import Dim, batch_dim
+from returnn.tf.util.data import Data, DimensionTag
+from returnn.tf import compat
+assert get_global_config() is config and basic.where_bc is TFUtil.where_bc and compat is returnn.tf.compat
+assert Util.PY3 and Util.cf("a") == "a"
+time = DimensionTag(kind=DimensionTag.Types.Spatial, description="time")
+extern_data["data"]["same_dim_tags_as"] = {"t": time}
+network["hidden"] = {"class": "eval", "eval": "source(0)", "out_type": lambda **_: Data("x", shape=(None, 7), dim=7)}
+"""
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """Another `returnn`, on the path and imported."""
+    (tmp_path / "site" / "returnn").mkdir(parents=True)
+    (tmp_path / "site" / "returnn" / "__init__.py").write_text("")
+    (tmp_path / "site" / "returnn" / "extern.py").write_text("")
+    (tmp_path / "site" / "TFUtil.py").write_text("raise SystemError")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    yield importlib.import_module("returnn")
+    del sys.modules["returnn"]
+
+
+def test_imports_lead_to_ours_and_leave_no_trace(load, installed):
+    before = (builtins.__import__, list(sys.meta_path))
+    config = load(IMPORTS + "import importlib\nassert importlib.import_module('returnn.tf.compat') is compat")
+    assert (config.names["Dim"], config.plan.layers["hidden"].dim) == (tflayers.Dim, 7)
+    with pytest.raises(Error, match=r"line 12: the import 'returnn.extern' is not supported"):
+        load("import returnn.extern")
+    assert (builtins.__import__, sys.meta_path) == before
+    assert [name for name in sys.modules if name.partition(".")[0] in modules.ROOTS] == ["returnn"]
+    assert sys.modules["returnn"] is installed and "__tflayers_config__" not in sys.modules
+
+
+def test_files_beside_the_config_get_them_too_and_may_have_such_a_name(load, monkeypatch):
+    Path("Util.py").write_text("import tensorflow as tf\ndef later():\n import TFUtil\n return TFUtil.where_bc")
+    config = load("import Util")
+    monkeypatch.delitem(sys.modules, "Util")
+    with config.active():
+        assert config.names["Util"].later() is helpers.where_bc
+    assert config.names["Util"].tf.log(1.0) == 0
+    assert not hasattr(sys.modules["tensorflow"], "log")
+
+
+def test_an_import_that_may_fail_does(load):
+    config = load("try:\n from TFUtil import OpCodeCompiler\nexcept ImportError:\n max_seqs = 3")
+    assert (config.settings.max_seqs, config.warnings) == (3, ())
+
+
+def test_an_unsupported_import_stops_training_only_if_that_needs_it(load):
+    more = "def warp(x):\n from TFUtil import dense_image_warp\ndef transform(x):\n return warp(x)\n"
+    assert load(more).warnings == (
+        "my.config: line 13: the import 'TFUtil.dense_image_warp' is not supported. Remove it, or write your own. "
+        "(Training does not need it.)",
+    )
+    formula = "self.network.get_config().typed_value('transform')(source(0))"
+    with pytest.raises(Error, match=r"^my.config: line 13: the import 'TFUtil.dense_image_warp'"):
+        load(more + f"network['hidden'] = {{'class': 'eval', 'eval': {formula!r}}}")
+
+
+def test_the_helpers():
+    x = tf.constant([[1, 2], [3, 4]])
+    assert helpers.where_bc([True, False], x, 0).numpy().tolist() == [[1, 0], [3, 0]]
+    assert helpers.tile_transposed(x, 1, 2).numpy().tolist() == [[1, 1, 2, 2], [3, 3, 4, 4]]
+    assert tf.gather_nd(x, helpers.nd_indices([[1, 1], [0, 1]])).numpy().tolist() == [[2, 2], [3, 4]]
+    assert helpers.get_shape(x) == [2, 2]
+    assert set(np.unique(helpers.dropout(tf.ones(500), 0.25))) == {0, 4}
+
+
+def test_cleanup_env_var_path(monkeypatch):
+    monkeypatch.setenv("SOME_PATH", "/a/b:/ab:/c:/a")
+    helpers.cleanup_env_var_path("SOME_PATH", "/a")
+    assert helpers.os.environ["SOME_PATH"] == "/ab:/c"

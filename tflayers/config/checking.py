@@ -1,0 +1,89 @@
+"""From a config's globals to its settings and datasets, with every mistake collected."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tflayers.config.problems import Problems
+from tflayers.config.schedule_settings import ScheduleSettings
+from tflayers.config.settings import IGNORED, UNSUPPORTED, WARNED, NetworkSettings, Settings
+from tflayers.datasets.factory import check_dataset_options
+from tflayers.datasets.ordering import Ordering
+from tflayers.errors import closest
+from tflayers.options import convert_option, field_types
+
+KNOWN = (*Settings.fields, *UNSUPPORTED, *WARNED, *IGNORED)
+
+_NEAR_MISS = 0.85
+_FOR_THE_WHOLE_RUN = frozenset(
+    {*NetworkSettings.fields, *ScheduleSettings.fields, "device", "model", "num_epochs", "random_seed", "task"}
+    - {"learning_rate"}
+)
+
+
+def near_misses(names: Mapping[str, Any], own: Collection[str]) -> list[str]:
+    return [
+        f"{name!r} is no setting. Did you mean {near!r}?"
+        for name, value in names.items()
+        if name not in KNOWN and name not in own and not isinstance(value, types.ModuleType | type)
+        if (near := closest(name, KNOWN, _NEAR_MISS))
+    ]
+
+
+def skipped(names: Mapping[str, Any]) -> list[str]:
+    return [f"the setting {name!r} is not supported, and is skipped" for name in _active(WARNED, names)]
+
+
+def refused(names: Mapping[str, Any]) -> list[str]:
+    return [f"the setting {name!r} is not supported. Remove it." for name in _active(UNSUPPORTED, names)]
+
+
+def refused_changes(changes: Mapping[str, Any], names: Mapping[str, Any]) -> list[str]:
+    def differs(name: str) -> bool:
+        new, old = changes[name], names.get(name)
+        return new is not old and not (isinstance(new, int | float | str) and repr(new) == repr(old))
+
+    return [
+        f"'#config' cannot change the setting {name!r}, which holds for the whole run. Remove it there."
+        for name in changes
+        if name in _FOR_THE_WHOLE_RUN and differs(name)
+    ]
+
+
+def _active(table: Mapping[str, tuple[object, ...]], names: Mapping[str, Any]) -> list[str]:
+    def is_off(value: object, off: tuple[object, ...]) -> bool:
+        return value is None or (isinstance(value, int | float | str | dict | list) and value in off)
+
+    return [name for name, off in table.items() if name not in Settings.fields and not is_off(names.get(name), off)]
+
+
+def read_settings(names: Mapping[str, Any], problems: Problems, only: Collection[str] = Settings.fields) -> Settings:
+    """A setting with a mistake keeps its default, so that the rest can be checked."""
+    values: dict[str, Any] = {}
+    for name in Settings.fields:
+        with problems.collecting():
+            if name == "pretrain" and isinstance(names.get(name), dict | str) and not names[name]:
+                continue
+            if name in only and names.get(name) is not None:
+                convert_option(name, names[name], field_types(Settings)[name], "setting")
+                values[name] = names[name]
+            elif name == "batch_size" and name in names:
+                values[name] = None
+    return Settings(**values)
+
+
+def read_datasets(settings: Settings, problems: Problems) -> dict[str, Any]:
+    datasets = {name: options for name in ("train", "dev", "eval") if (options := vars(settings)[name]) is not None}
+    for name, options in (settings.eval_datasets or {}).items():
+        if name == "train" or name in datasets:
+            problems.add(f"setting 'eval_datasets': the name {name!r} is taken. Use another, such as 'devtrain'.")
+        else:
+            datasets[name] = options
+    for name, options in datasets.items():
+        with problems.collecting(f"dataset {name!r}"):
+            check_dataset_options(options)
+    with problems.collecting("setting 'batching'"):
+        Ordering.parse(settings.batching)
+    return datasets
