@@ -1,3 +1,4 @@
+import gzip
 import struct
 
 import numpy as np
@@ -43,3 +44,26 @@ def wav_bytes(data, *, bits=16, encoding=1, channels=1, rate=8000, extensible=Fa
     body = b"WAVEfmt " + struct.pack("<I", len(header)) + header + before_data
     body += b"data" + struct.pack("<I", len(data)) + data
     return b"RIFF" + struct.pack("<I", len(body)) + body
+
+
+def tone(count, *, rate=8000, pitch=0.3):
+    return wav_bytes((np.sin(np.arange(count) * pitch) * 9000).astype("<i2").tobytes(), rate=rate)
+
+
+def contents(dataset):
+    """Each sequence's tag and its arrays as lists."""
+    return [(dataset.tag(i), {key: array.tolist() for key, array in dataset[i].items()}) for i in range(len(dataset))]
+
+
+SAVED_FORMS = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf16be-unmarked": lambda text: text.encode("utf-16-be"),
+    "utf32": lambda text: text.encode("utf-32"),
+    "blank-lines": lambda text: ("\n" + text.replace("\n", "\n\n") + "\t\n").encode(),
+    "no-final-newline": lambda text: text.rstrip("\n").encode(),
+    "gzip-bom": lambda text: gzip.compress(text.encode("utf-8-sig")),
+}

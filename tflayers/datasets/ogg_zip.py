@@ -14,7 +14,7 @@ from tflayers.datasets.decoding import MAX_BYTES
 from tflayers.datasets.literals import dicts_of_list
 from tflayers.datasets.options import file_paths
 from tflayers.datasets.recordings import Recording, RecordingOptions, Recordings
-from tflayers.datasets.text_files import no_such_file, text_of
+from tflayers.datasets.text_files import no_such_file, text_of, unpacked
 from tflayers.errors import Error, located, show
 from tflayers.options import option
 
@@ -71,7 +71,7 @@ class _Archive:
         name = self._content_name(members, options.content_name)
         listing = f"{self.path}/{name}.txt"
         with located(self.path), self.member(f"{name}.txt") as file:
-            text = text_of(file, f"{name}.txt")
+            text = text_of(unpacked(file), f"{name}.txt")
         folder = f"{name}/" if options.zip_audio_files_have_name_as_prefix else ""
         for line, entry in dicts_of_list(text, listing):
             place = f"{listing}, line {line}"

@@ -31,13 +31,17 @@ def open_binary(path: str) -> Iterator[Any]:
     """The file's bytes, unpacked if it is gzipped. A failure to read them names the file."""
     try:
         with open(path, "rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            yield unpacked(file)
     except FileNotFoundError:
         raise Error(no_such_file(path)) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise Error(f"{path}: the gzip file is truncated or damaged ({error}). Copy or write it again.") from None
     except OSError as error:
         raise Error(f"{path}: the file cannot be read ({error.strerror or error}).") from None
+
+
+def unpacked(file: Any) -> Any:
+    return gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
 def no_such_file(path: str) -> str:

@@ -108,11 +108,11 @@ class Tally:
         ]
 
 
-def scoring_reader(config: Config, name: str, *, search: bool = False) -> Reader:
+def scoring_reader(config: Config, name: str, *, search: bool = False, earlier: Reader | None = None) -> Reader:
     plan = config.search_plan if search else config.plan
     if search and not plan.objectives:
         raise Error("search has no loss. Give the decide layer 'loss': 'edit_distance' and a 'target'.")
-    return Reader(config, name, ports_of(objectives_of(plan, for_training=False)), search=search)
+    return Reader(config, name, ports_of(objectives_of(plan, for_training=False)), search=search, earlier=earlier)
 
 
 def score_dataset(net: Network, reader: Reader, display: Display) -> dict[str, float]:
