@@ -1,0 +1,1 @@
+"""What `tflayers report` writes: one page with the learning curves and the network. No TensorFlow."""

@@ -1,0 +1,113 @@
+"""Places a plan's layers in rows and columns, and its long edges in lanes beside them."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tflayers.compiler.plan import Plan
+
+_COLUMNS = 4
+
+
+class Edge(NamedTuple):
+    source: str
+    reader: str
+    is_back: bool  # `prev:`, which reads the step before
+
+
+@dataclass(frozen=True)
+class Layout:
+    cells: Mapping[str, tuple[int, int]]  # layer -> row, column
+    edges: list[Edge]
+    lanes: Mapping[tuple[str, bool], int]  # a source's long edges of one kind share a lane left of its column
+
+    def lane_counts(self) -> list[int]:
+        counts = [0] * (1 + max((column for _, column in self.cells.values()), default=0))
+        for (source, _), lane in self.lanes.items():
+            counts[self.cells[source][1]] = max(counts[self.cells[source][1]], lane + 1)
+        return counts
+
+
+def lay_out(plan: Plan) -> Layout:
+    layers, edges = _graph(plan)
+    sources: dict[str, list[str]] = {layer: [] for layer in layers}
+    for edge in edges:
+        if not edge.is_back:
+            sources[edge.reader].append(edge.source)
+    cells = _cells(_ranks(sources), sources)
+    return Layout(cells, edges, _lanes(cells, edges))
+
+
+def _graph(plan: Plan) -> tuple[list[str], list[Edge]]:
+    """The layers in order. Nodes that belong to none, such as a subnetwork's `data`, pass their sources on."""
+    names = [node.out.name if node.layer is None else node.path for node in plan.nodes]
+    order = {name: index for index, name in enumerate(dict.fromkeys(name for name in names if name in plan.layers))}
+    origins: list[dict[tuple[str, bool], None]] = []
+    edges: dict[Edge, None] = {}
+    for name, node in zip(names, plan.nodes, strict=True):
+        ports = [port.node for port in node.ports if port.node < len(origins) and port != node.feedback]
+        read = {origin: None for index in ports for origin in origins[index]}
+        if node.feedback and names[node.feedback.node] in order:
+            read[names[node.feedback.node], True] = None
+        if name in order:
+            for source, is_back in read:
+                if is_back or source != name:
+                    edges[Edge(source, name, is_back or order[source] > order[name])] = None
+        origins.append({(name, False): None} if name in order else read)
+    return list(order), list(edges)
+
+
+def _ranks(sources: Mapping[str, list[str]]) -> list[list[str]]:
+    """Each layer lies just above its first reader, or else just below its last source."""
+    rank: dict[str, int] = {}
+    for layer, read in sources.items():
+        rank[layer] = 1 + max((rank[source] for source in read), default=-1)
+    latest: dict[str, int] = {}
+    for layer in reversed(list(sources)):
+        rank[layer] = latest.get(layer, rank[layer])
+        for source in sources[layer]:
+            latest[source] = min(latest.get(source, rank[layer]), rank[layer] - 1)
+    grouped = defaultdict(list)
+    for layer, number in rank.items():
+        grouped[number].append(layer)
+    return [grouped[number] for number in sorted(grouped)]
+
+
+def _cells(ranks: list[list[str]], sources: Mapping[str, list[str]]) -> dict[str, tuple[int, int]]:
+    cells: dict[str, tuple[int, int]] = {}
+    row = 0
+    for layers in ranks:
+        above = {layer: [cells[one][1] for one in sources[layer] if cells[one][0] == row - 1] for layer in layers}
+        # Layers that continue a line from the row above choose first, and stay below it.
+        layers = sorted(layers, key=lambda layer: min(above[layer], default=_COLUMNS))
+        for start in range(0, len(layers), _COLUMNS):
+            free, chunk = list(range(_COLUMNS)), layers[start : start + _COLUMNS]
+            for layer in chunk:
+                wanted = min(above[layer], default=0) if len(chunk) > 1 else 0
+                free.remove(column := min((abs(one - wanted), one) for one in free)[1])
+                cells[layer] = row, column
+            row += 1
+    return cells
+
+
+def _lanes(cells: Mapping[str, tuple[int, int]], edges: list[Edge]) -> dict[tuple[str, bool], int]:
+    spans: dict[tuple[str, bool], tuple[int, int]] = {}  # in gaps: gap n lies above row n
+    for source, reader, is_back in edges:
+        below, above = cells[source][0] + 1, cells[reader][0]
+        if below != above:
+            first, last = spans.get((source, is_back), (below, below))
+            spans[source, is_back] = min(first, above), max(last, above)
+    lanes: dict[tuple[str, bool], int] = {}
+    busy: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    free: dict[int, list[int]] = defaultdict(list)
+    for key, (first, last) in sorted(spans.items(), key=lambda item: item[1]):
+        column = cells[key[0]][1]
+        while busy[column] and busy[column][0][0] <= first:
+            heapq.heappush(free[column], heapq.heappop(busy[column])[1])
+        lanes[key] = heapq.heappop(free[column]) if free[column] else len(busy[column])
+        heapq.heappush(busy[column], (last + key[1], lanes[key]))
+    return lanes
