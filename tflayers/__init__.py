@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from tflayers.export.frozen_model import load_frozen
     from tflayers.layers import Layer
     from tflayers.runtime.network import compile
+    from tflayers.training.running import train
     from tflayers.training.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Data", "Dim", "Error", "Layer", "NetworkWarning", "Trainer", "batch_dim", "compile", "infer", "load_frozen"]
+__all__ = ["Data", "Dim", "Error", "Layer", "NetworkWarning", "Trainer", "batch_dim", "compile", "infer", "load_frozen", "train"]
 
 _ON_FIRST_ACCESS = {
     "Layer": "tflayers.layers",
@@ -24,6 +25,7 @@ _ON_FIRST_ACCESS = {
     "compile": "tflayers.runtime.network",
     "infer": "tflayers.compiler.infer",
     "load_frozen": "tflayers.export.frozen_model",
+    "train": "tflayers.training.running",
 }
 
 

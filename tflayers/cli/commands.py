@@ -3,88 +3,177 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 import sys
 from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tflayers.cli.table import plan_table
 from tflayers.config.loading import Config
 from tflayers.errors import Error
 from tflayers.export.verified import export_frozen
+from tflayers.metrics import EditCounts
 from tflayers.options import PositiveInt, convert_option
 from tflayers.runtime.hypotheses import Search, with_decoded_ctc
-from tflayers.training import loop
+from tflayers.training import averaging
+from tflayers.training.aligning import align_to_hdf
 from tflayers.training.checkpoints import load_network
+from tflayers.training.choosing import Chosen, choose
 from tflayers.training.display import Display
-from tflayers.training.forward import forward_to_hdf
-from tflayers.training.history import History, as_json
+from tflayers.training.dumping import dump_to_hdf
+from tflayers.training.forward import forward_to_callback, forward_to_hdf, main_output
+from tflayers.training.history import History, as_json, checkpoint_prefix
+from tflayers.training.logs import log_path
+from tflayers.training.measures import with_exp
+from tflayers.training.preloading import checkpoints_read_by
 from tflayers.training.reading import Reader
+from tflayers.training.schedule import check_schedule
 from tflayers.training.scoring import score_dataset, scoring_reader, spell_scores
 from tflayers.training.searching import search_to_file
 
 _COMPARED_SEQUENCES = 8
 
 
-def train(config: Config, args: Namespace) -> None:
-    loop.train(config, Display())
+def refuse_overwriting(config: Config, path: str, checkpoint: str | None = None) -> None:
+    """Beyond the config's own files, the checkpoints that are read and the records of a run stay."""
+    config.refuse_overwriting(path)
+    target = os.path.realpath(path)
+    for prefix in [*checkpoints_read_by(config), *([checkpoint_prefix(checkpoint)] if checkpoint else [])]:
+        if re.fullmatch(rf"{re.escape(os.path.realpath(prefix))}\.(index|data-.*)", target):
+            raise Error(f"{path} is a file of the checkpoint {prefix}. Write to another name.")
+    model = config.settings.model and re.escape(os.path.realpath(config.model))
+    if model and (target == os.path.realpath(log_path(config.model)) or re.match(rf"{model}\.partial\.\d", target)):
+        raise Error(f"{path} is a file of the model. Write to another name.")
+
+
+@contextmanager
+def trained(config: Config, args: Namespace) -> Iterator[Chosen]:
+    """The checkpoint that the arguments and settings ask for, within its epoch's config."""
+    chosen = choose(config, args.epoch, args.checkpoint, args.overridden)
+    with chosen.config.active():
+        yield chosen
 
 
 def check(config: Config, args: Namespace) -> None:
-    """Print every layer's dims and parameters, or the mistake."""
-    print(plan_table(config.plan))
+    """Print every layer's dims and parameters, or the mistakes."""
+    check_schedule(config)
+    stage = config if args.epoch is None else config.stage(convert_option("--epoch", args.epoch, PositiveInt))
+    print(plan_table(stage.plan))
 
 
 def evaluate(config: Config, args: Namespace) -> None:
     """Print the scores and errors of a dataset."""
-    history = History(config.model)
-    epoch, reader = history.choose(args.epoch), scoring_reader(config, args.dataset, search=args.search)
-    display = Display(sys.stderr if args.json else sys.stdout)
-    scores = score_dataset(load_network(config, history.checkpoint(epoch)), reader, display)
-    print(json.dumps({"epoch": epoch, **as_json(scores)}) if args.json else f"epoch {epoch}: {spell_scores(scores)}")
+    with trained(config, args) as chosen:
+        reader = scoring_reader(chosen.config, args.dataset, search=args.search)
+        display = Display(sys.stderr if args.json else None)
+        scores = score_dataset(load_network(chosen.config, chosen.checkpoint), reader, display)
+    scores = scores if args.search else with_exp(chosen.config, scores)
+    which = {"epoch": chosen.epoch} if chosen.epoch else {"checkpoint": chosen.checkpoint}
+    print(json.dumps({**which, **as_json(scores)}) if args.json else f"{chosen}: {spell_scores(scores)}")
 
 
 def forward(config: Config, args: Namespace) -> None:
-    """Write a layer's output for each sequence to an HDF file."""
-    history = History(config.model)
-    epoch = history.choose(args.epoch)
-    count = forward_to_hdf(config, history.checkpoint(epoch), args.dataset, args.layer, args.output, Display())
-    print(f"Wrote {args.layer!r} of epoch {epoch} for {count:,} sequences to {args.output}.")
+    """Write a layer's output for each sequence to an HDF file, or hand it to the config's forward_callback."""
+    if args.output is None and config.settings.forward_callback is None:
+        raise Error("give the file to write with -o, or the config a forward_callback.")
+    with trained(config, args) as chosen:
+        forward_dataset(chosen, args.dataset, args.layer or [], args.output)
+
+
+def forward_dataset(chosen: Chosen, dataset: str, layers: list[str], path: str | None) -> None:
+    """Without `path`, to the callback."""
+    config, display = chosen.config, Display()
+    layers = layers or [name for name in [config.settings.forward_output_layer] if name]
+    if path is None:
+        count = forward_to_callback(config, chosen.checkpoint, dataset, layers or None, display)
+        display.say(f"Gave forward_callback the outputs of {chosen} for {count:,} sequences.")
+        return
+    if len(layers) > 1:
+        raise Error("an HDF file takes one --layer. Several are for a forward_callback, without -o.")
+    layer = layers[0] if layers else main_output(config)
+    count = forward_to_hdf(config, chosen.checkpoint, dataset, layer, path, display)
+    display.say(f"Wrote {layer!r} of {chosen} for {count:,} sequences to {path}.")
 
 
 def search(config: Config, args: Namespace) -> None:
     """Write each sequence's best hypotheses, and print the error rates."""
-    how = Search(config.search_plan, args.layer or config.settings.search_output_layer, args.beam)
-    history, nbest = History(config.model), convert_option("--nbest", args.nbest, PositiveInt)
-    epoch = history.choose(args.epoch)
-    errors = search_to_file(config, history.checkpoint(epoch), args.dataset, how, args.output, nbest, Display())
-    print(f"Wrote the hypotheses of epoch {epoch} to {args.output}.")
+    nbest = convert_option("--nbest", args.nbest, PositiveInt)
+    with trained(config, args) as chosen:
+        stage = chosen.config
+        how = Search(stage.search_plan, args.layer or stage.settings.search_output_layer, args.beam)
+        errors = search_to_file(stage, chosen.checkpoint, args.dataset, how, args.output, nbest, Display())
+    print(f"Wrote the hypotheses of {chosen} to {args.output}.")
+    say_error_rates(errors)
+
+
+def say_error_rates(errors: Mapping[str, EditCounts]) -> None:
     for unit, counts in errors.items():
-        print(
+        Display().say(
             f"{unit} error rate {counts.rate:.2%}: {counts.substitutions:,} substitutions, {counts.deletions:,} "
             f"deletions and {counts.insertions:,} insertions in {counts.length:,} {unit}s"
         )
 
 
+def align(config: Config, args: Namespace) -> None:
+    """Write each sequence's best CTC path through its target to an HDF file."""
+    with trained(config, args) as chosen:
+        count = align_to_hdf(chosen.config, chosen.checkpoint, args.dataset, args.layer, args.output, Display())
+    print(f"Wrote the alignments of {chosen} for {count:,} sequences to {args.output}.")
+
+
+def dump(config: Config, args: Namespace) -> None:
+    """Write a whole dataset to an HDF file."""
+    count = dump_to_hdf(config, args.dataset, args.output, Display())
+    print(f"Wrote {count:,} sequences of {args.dataset!r} to {args.output}.")
+
+
+def average(config: Config, args: Namespace) -> None:
+    """Join the parameters of the best epochs into one checkpoint."""
+    prefix = re.sub(r"\.index$", "", args.prefix)
+    if not os.path.basename(prefix) or os.path.isdir(prefix):
+        raise Error(f"-o must end in a name for the files, as in {os.path.join(prefix, 'average')}")
+    refuse_overwriting(config, f"{prefix}.index")
+    history, best = History.of(config), convert_option("--best", args.best, PositiveInt | None)
+    epochs = averaging.epochs_to_average(config, history, best, [one for part in args.epochs or () for one in part])
+    averaging.average(config, history, epochs, prefix, Display())
+    fits = config.stage(epochs[-1]) is choose(config, checkpoint=prefix).config
+    print(
+        f"Wrote the average of the epochs {', '.join(map(str, epochs))} to {prefix}. "
+        f"The other commands use it with --checkpoint {prefix}{'' if fits else f' --epoch {epochs[-1]}'}"
+    )
+
+
+def report(config: Config, args: Namespace) -> None:
+    """Write one HTML page with the learning curves and a drawing of the network."""
+    from tflayers.training.report.page import write_report  # here, so that no other command waits for it
+
+    write_report(config, args.output)
+    print(f"Wrote the report to {args.output}.")
+
+
 def export(config: Config, args: Namespace) -> None:
     """Write a frozen graph, once it has been loaded again and compared with the trained network."""
-    plan, default = (
-        (config.search_plan, config.settings.search_output_layer) if args.search else (config.plan, "output")
-    )
-    history, layers = History(config.model), list(dict.fromkeys(args.layer or [default]))
-    if args.search:
-        plan = with_decoded_ctc(plan, layers)
-        config = replace(config, search_plan=plan)
-    ports = [plan.port(name) for name in layers]
-    epoch, samples = history.choose(args.epoch), None
-    if "dev" in config.datasets:
-        try:
-            reader = Reader(config, "dev", ports, search=args.search)
-            samples = reader.sample(_COMPARED_SEQUENCES)
-        except Error as error:  # an export must not need the data
-            Display().warn(f"comparing on random sequences, because of {error}")
-    net = load_network(config, history.checkpoint(epoch))
-    difference = export_frozen(net, layers, args.output, samples, search=args.search)
+    with trained(config, args) as chosen:
+        config, samples = chosen.config, None
+        plan, default = (
+            (config.search_plan, config.settings.search_output_layer) if args.search else (config.plan, "output")
+        )
+        layers = list(dict.fromkeys(args.layer or [default]))
+        if args.search:
+            plan = with_decoded_ctc(plan, layers)
+            config = replace(config, search_plan=plan)
+        ports = [plan.port(name) for name in layers]
+        if "dev" in config.datasets:
+            try:
+                samples = Reader(config, "dev", ports, search=args.search).sample(_COMPARED_SEQUENCES)
+            except Error as error:  # an export must not need the data
+                Display().warn(f"comparing on random sequences, because of {error}")
+        net = load_network(config, chosen.checkpoint)
+        difference = export_frozen(net, layers, args.output, samples, search=args.search)
     print(
-        f"Exported epoch {epoch} to {args.output}. Loaded again, it equals the trained network on "
+        f"Exported {chosen} to {args.output}. Loaded again, it equals the trained network on "
         f"{'dev' if samples else 'random'} sequences (largest difference {difference:.1e})."
     )

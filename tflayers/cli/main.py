@@ -5,14 +5,17 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 
 from tflayers import __version__
-from tflayers.cli import commands
+from tflayers.cli import commands, tasks
 from tflayers.config.loading import load_config
 from tflayers.errors import Error
+from tflayers.training.averaging import DEFAULT_COUNT
+from tflayers.training.cluster import find_cluster
 from tflayers.training.display import Display
 
 _OVERRIDES = "Any setting of the config can be replaced with `++key value`, as in `++num_epochs 3`."
@@ -22,9 +25,11 @@ def train_main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "tf-train", description="Train, or resume where the last run ended.", epilog=_OVERRIDES
     )
-    parser.add_argument("config", metavar="CONFIG")
+    _add_config(parser)
     parser.add_argument("--version", action="version", version=__version__)
-    parser.set_defaults(command=commands.train)
+    parser.add_argument("--workers", type=int, metavar="N", help="train in N processes on this host")
+    parser.add_argument("--task", help="train, eval, forward or search (default: the setting task)")
+    parser.set_defaults(command=tasks.run_task)
     return _run(parser, argv)
 
 
@@ -37,50 +42,76 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def add(name: str, command: Callable[..., None], *, trained: bool = True) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, epilog=_OVERRIDES)
-        sub.add_argument("config", metavar="CONFIG")
+        _add_config(sub)
         if trained:
             sub.add_argument("--epoch", type=int, metavar="N", help="default: the best by dev score")
+            sub.add_argument("--checkpoint", metavar="PREFIX", help="any other checkpoint, such as an average")
         sub.set_defaults(command=command)
         return sub
 
-    add("check", commands.check, trained=False)
-    evaluate, forward, export = (
-        add("eval", commands.evaluate),
-        add("forward", commands.forward),
-        add("export", commands.export),
-    )
-    search = add("search", commands.search)
-    for sub in (evaluate, forward, search):
-        sub.add_argument("--dataset", default="dev", metavar="NAME", help="a dataset of the config (default: dev)")
-    for sub in (forward, export, search):
-        sub.add_argument("-o", "--output", required=True, metavar="OUT", help="the file to write")
+    check = add("check", commands.check, trained=False)
+    evaluate, forward = add("eval", commands.evaluate), add("forward", commands.forward)
+    search, align, export = add("search", commands.search), add("align", commands.align), add("export", commands.export)
+    average, report = add("average", commands.average, trained=False), add("report", commands.report, trained=False)
+    dump = add("dump", commands.dump, trained=False)
+    for sub, default in ((evaluate, "dev"), (forward, "dev"), (search, "dev"), (align, "dev"), (dump, "train")):
+        sub.add_argument("--dataset", default=default, metavar="NAME", help=f"one of the config (default: {default})")
+    for sub in (forward, export, search, align, report, dump):
+        sub.add_argument("-o", "--output", required=sub is not forward, metavar="OUT", help="the file to write")
+    check.add_argument("--epoch", type=int, metavar="N", help="show that epoch's network")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--search", action="store_true", help="score the results of search, as by edit_distance")
-    forward.add_argument("--layer", default="output", metavar="NAME", help="default: output")
-    export.add_argument("--layer", action="append", metavar="NAME", help="may be repeated (default: output)")
+    forward.add_argument("--layer", action="append", metavar="NAME", help="default: output")
     search.add_argument("--layer", metavar="NAME", help="default: the setting search_output_layer")
     search.add_argument("--nbest", type=int, default=1, metavar="N", help="hypotheses to write for each sequence")
     search.add_argument("--beam", type=int, metavar="N", help="the beam of CTC search (default: 8)")
+    align.add_argument("--layer", metavar="NAME", help="default: the one with the loss ctc")
+    export.add_argument("--layer", action="append", metavar="NAME", help="may be repeated (default: output)")
     export.add_argument("--search", action="store_true", help="freeze the whole beam search")
     export.add_argument("--format", choices=["frozen"], default="frozen")
+    average.add_argument("-o", "--output", dest="prefix", required=True, metavar="PREFIX", help="the new checkpoint")
+    which = average.add_mutually_exclusive_group()
+    which.add_argument("--best", type=int, metavar="N", help=f"by dev score (default: up to {DEFAULT_COUNT})")
+    which.add_argument("--epochs", type=_epochs, nargs="+", metavar="N", help="as in 3 5 8, or 3,5,8, or 6-9")
     return _run(parser, argv)
 
 
+def _add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", nargs="+", metavar="CONFIG", help="several run one after the other")
+
+
+def _epochs(text: str) -> list[int]:
+    spans = [re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", part.strip()) for part in text.strip(",").split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
+    if not all(ranges):
+        raise argparse.ArgumentTypeError(f"{text!r} names no epochs. Write them as in 3 5 8, or 3,5,8, or 6-9.")
+    return [epoch for one in ranges for epoch in one]
+
+
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
-    def command() -> None:
+    def command() -> int | None:
         rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
         args = parser.parse_args(rest)
-        config = load_config(args.config, overrides)
-        for message in config.warnings:
-            Display().warn(message)
-        if "output" in args:
-            config.refuse_overwriting(args.output)
-        args.command(config, args)
+        overrides |= {"task": args.task} if getattr(args, "task", None) else {}
+        args.overridden = overrides.keys()
+        args.for_workers = [*(f"++{key}={text}" for key, text in overrides.items()), "--", *args.config]
+        config = load_config(args.config, overrides, data_only=args.command is commands.dump)
+        if getattr(args, "workers", None) in (None, 1):  # otherwise the first worker says them
+            is_silent = args.command is tasks.run_task and find_cluster(os.environ).worker
+            for message in () if is_silent else config.warnings:
+                Display().warn(message)
+        with config.active():
+            if getattr(args, "output", None) is not None and args.command is commands.dump:
+                config.refuse_overwriting(args.output)
+            elif getattr(args, "output", None) is not None:
+                commands.refuse_overwriting(config, args.output, getattr(args, "checkpoint", None))
+            status: int | None = args.command(config, args)
+        return status
 
     return run_command(command)
 
 
-def run_command(command: Callable[[], None]) -> int:
+def run_command(command: Callable[[], int | None]) -> int:
     """The exit status: 2 after an `Error`, which is printed without a traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # users' names may not fit the terminal's encoding
@@ -88,7 +119,7 @@ def run_command(command: Callable[[], None]) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: Display().warn(str(message))
-            command()
+            status = command()
             sys.stdout.flush()
     except Error as error:
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
@@ -99,7 +130,7 @@ def run_command(command: Callable[[], None]) -> int:
     except BrokenPipeError:  # as in `tflayers check CONFIG | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0
+    return status or 0
 
 
 def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:

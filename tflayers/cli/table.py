@@ -5,15 +5,11 @@ from __future__ import annotations
 import math
 
 from tflayers.compiler.plan import Plan
+from tflayers.training.report.layout import params_by_layer
 
 
 def plan_table(plan: Plan) -> str:
-    owned: dict[str, list[str]] = {}
-    for name, parameter in plan.parameters.items():
-        layer = parameter.layer
-        while layer not in plan.layers:  # a cond's branches are listed with the cond
-            layer = layer.rpartition("/")[0]
-        owned.setdefault(layer, []).append(name)
+    owned = params_by_layer(plan)
     rows = [("layer", "class", "dims", "parameters", "")]
     for layer, data in plan.layers.items():
         names = owned.get(layer, [])

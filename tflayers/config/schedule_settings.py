@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from os import PathLike
 from typing import Annotated, Any, Literal, TypeAlias
 
+from tflayers.config.task_settings import FileName, TaskSettings
 from tflayers.errors import Error
 from tflayers.options import Count, Limit, NonNegative, Options, PositiveInt, option
 
-FileName: TypeAlias = str | PathLike[str]
 Number: TypeAlias = Annotated[float, Limit("a number", lambda x: not math.isnan(x))]
 Factor: TypeAlias = Annotated[float, Limit("a number above 0", lambda x: 0 < x < math.inf)]
 Names: TypeAlias = tuple[str, ...] | set[str] | frozenset[str]
@@ -51,7 +50,7 @@ class Cleanup(Options):
     )
 
 
-class ScheduleSettings(Options):
+class ScheduleSettings(TaskSettings):
     learning_rate: NonNegative | None = option("The rate, for a loss summed over the batch.", default=None)
     learning_rates: tuple[NonNegative, ...] | Mapping[PositiveInt, NonNegative] | None = option(
         "A rate for each epoch from 1, or a dict by epoch. The control goes on from the last one given.", default=None
@@ -98,11 +97,6 @@ class ScheduleSettings(Options):
         "Takes parameters from [other checkpoints](#preload_from_files), by entries of any name.", default=None
     )
     import_model_train_epoch1: FileName | None = option("A checkpoint that epoch 1 starts from.", default=None)
-    load: FileName | None = option(
-        "The checkpoint that commands use. Training goes on from it unless `model` has a later one.", default=None
-    )
-    load_epoch: PositiveInt | None = option("The epoch that commands use.", default=None)
-    epoch: PositiveInt | None = option("Another name for `load_epoch`.", default=None)
     cleanup_old_models: bool | Cleanup = option(
         "Removes checkpoints after each epoch. A dict has [options](#cleanup_old_models).", default=False
     )

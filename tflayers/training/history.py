@@ -26,6 +26,11 @@ def checkpoint_prefix(name: str | os.PathLike[str]) -> str:
     return name if os.path.isfile(f"{name}.index") else re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", name)
 
 
+def epoch_in(prefix: str) -> int:
+    """0 for a name that ends in none."""
+    return int(match[1]) if (match := re.search(rf"\.{_EPOCH}$", prefix)) else 0
+
+
 class History:
     """The scores live in `<model>.scores.json`. None stands for one that is not finite."""
 
@@ -36,9 +41,8 @@ class History:
         self._rate_file = os.fspath(config.settings.learning_rate_file or "") if config else ""
         if config and config.settings.load:
             prefix = checkpoint_prefix(config.settings.load)
-            match = re.search(rf"\.{_EPOCH}$", prefix)
-            if match and int(match[1]) > max(self._prefixes, default=0):
-                self._prefixes[int(match[1])] = prefix
+            if (epoch := epoch_in(prefix)) > max(self._prefixes, default=0):
+                self._prefixes[epoch] = prefix
         self.epochs = sorted(self._prefixes)
         entries = read_rate_file(self._rate_file) if self._rate_file else {}
         self.planned_rates = {

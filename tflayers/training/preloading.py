@@ -14,7 +14,7 @@ from tflayers.runtime.stored import StoredArrays
 from tflayers.training.carrying import carried_over
 from tflayers.training.history import checkpoint_prefix
 
-__all__ = ["carried_over", "check_preloading", "checkpoints_read_by", "preloaded"]
+__all__ = ["carried_over", "check_preloading", "checkpoints_read_by", "preloaded", "preloads_for_use"]
 
 
 def checkpoints_read_by(config: Config) -> list[str]:
@@ -39,6 +39,10 @@ def _entries(config: Config, *, first_epoch: bool, training: bool) -> dict[str, 
             if filename := vars(settings)[name]:
                 entries[f"setting {name!r}"] = Preload(filename=filename)
     return entries
+
+
+def preloads_for_use(config: Config) -> bool:
+    return bool(_entries(config, first_epoch=False, training=False))
 
 
 def check_preloading(config: Config, *, first_epoch: bool, training: bool = True) -> None:

@@ -80,7 +80,7 @@ class Schedule:
     def _fixed_rate(self, epoch: int) -> float | None:
         """None where the control decides."""
         config, settings, given = self._config, self._settings, self._settings.given_rates()
-        if "learning_rate" in getattr(stage := config.stage(epoch), "changes", ()):
+        if "learning_rate" in (stage := config.stage(epoch)).changes:
             return stage.settings.learning_rate
         if not settings.use_learning_rate_control_always:
             if config.is_pretraining(epoch):

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 
 from tflayers.compiler.plan import Plan
-from tflayers.training.report.layout import Edge, Layout, lay_out
+from tflayers.training.report.layout import Edge, Layout, lay_out, params_by_layer
 from tflayers.training.report.markup import Markup, shortened, tag
 
 _HEIGHT, _GAP, _MARGIN, _PADDING = 54, 38, 12, 9
@@ -58,16 +58,6 @@ def draw_network(plan: Plan) -> Markup:
     height = _top(max((row for row, _ in layout.cells.values()), default=0) + 1)
     parts = [*paths, tag("path", d=heads, class_="heads"), *boxes]
     return tag("svg", parts, width=width, height=height, viewBox=f"0 0 {width} {height}", role="img", aria_label="network")
-
-
-def params_by_layer(plan: Plan) -> dict[str, list[str]]:
-    owned: dict[str, list[str]] = {}
-    for name, parameter in plan.parameters.items():
-        layer = parameter.layer
-        while layer and layer not in plan.layers:  # a cond's branches are listed with the cond
-            layer = layer.rpartition("/")[0]
-        owned.setdefault(layer, []).append(name)
-    return owned
 
 
 def _top(row: int) -> int:

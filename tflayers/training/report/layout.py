@@ -32,6 +32,16 @@ class Layout:
         return counts
 
 
+def params_by_layer(plan: Plan) -> dict[str, list[str]]:
+    owned: dict[str, list[str]] = {}
+    for name, parameter in plan.parameters.items():
+        layer = parameter.layer
+        while layer and layer not in plan.layers:  # a cond's branches are listed with the cond
+            layer = layer.rpartition("/")[0]
+        owned.setdefault(layer, []).append(name)
+    return owned
+
+
 def lay_out(plan: Plan) -> Layout:
     layers, edges = _graph(plan)
     sources: dict[str, list[str]] = {layer: [] for layer in layers}

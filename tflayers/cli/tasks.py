@@ -1,0 +1,147 @@
+"""What `tf-train` does for each value of the setting `task`."""
+
+from __future__ import annotations
+
+import json
+import os
+import pprint
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tflayers.cli.commands import forward_dataset, refuse_overwriting, say_error_rates
+from tflayers.config.loading import Config
+from tflayers.errors import Error, listing, located, show, suggest
+from tflayers.files import commit, scratch_prefix
+from tflayers.runtime.hypotheses import Search
+from tflayers.training import workers
+from tflayers.training.checkpoints import load_network
+from tflayers.training.choosing import Chosen, choose
+from tflayers.training.display import Display
+from tflayers.training.history import epoch_in
+from tflayers.training.measures import MEASURE, in_returnn_spelling, with_exp
+from tflayers.training.running import logged, run_training
+from tflayers.training.scoring import score_dataset, scoring_reader, spell_scores
+from tflayers.training.searching import search_to_file
+from tflayers.users_code import run_users_code
+
+_WHOLE_BEAM = 2**30
+
+
+def run_task(config: Config, args: Namespace) -> int | None:
+    """Returns the exit status of the workers, if there are any."""
+    task = config.settings.task
+    if task != "train" and task not in _TASKS:
+        choices = listing(["train", *_TASKS])
+        raise Error(f"{config.path}: the setting 'task' is {show(task)}, which is not supported. Choose from {choices}.")
+    if args.workers is not None and task != "train":
+        raise Error(f"--workers is for training, but the setting 'task' is {task!r}. Leave it out.")
+    if args.workers not in (None, 1):
+        return workers.launch(args.workers, args.for_workers)
+    with logged(config):
+        if task == "train":
+            run_training(config)
+        else:
+            chosen = choose(config, overridden=args.overridden)
+            with chosen.config.active():
+                _TASKS[task](chosen)
+    return None
+
+
+def _evaluate(chosen: Chosen) -> None:
+    config, display, results = chosen.config, Display(), {}
+    readers = [scoring_reader(config, name) for name in config.datasets if name != "train"]
+    if not readers:
+        raise Error(f"{config.path}: the task 'eval' needs one of the settings 'dev', 'eval' and 'eval_datasets'.")
+    path = _output(chosen, config.settings.eval_output_file)
+    net = load_network(config, chosen.checkpoint)
+    for reader in readers:
+        scores = with_exp(config, score_dataset(net, reader, display))
+        display.say(f"{chosen}: {spell_scores(scores)}")
+        results[reader.name] = _by_layer(config, scores)
+    if path:
+        _write(path, [pprint.pformat(results)])
+
+
+def _by_layer(config: Config, scores: Mapping[str, float]) -> dict[str, dict[str, float | None]]:
+    """As RETURNN writes them: {"score": {"cost:output": 1.2}, "error": {"error:output": 0.3}}."""
+    result: dict[str, dict[str, float | None]] = {"score": {}, "error": {}}
+    keys = in_returnn_spelling(scores)
+    for key, value in keys.items():
+        if (match := MEASURE.fullmatch(key)) and not any(other.startswith(f"{key}_") for other in keys):
+            kind, word = ("error", "error") if match["kind"] == "error" else ("score", "cost")
+            result[kind][f"{word}:{match['layer'] or config.plan.objectives[0].path}{match['exp'] or ''}"] = value
+    return result
+
+
+def _forward(chosen: Chosen) -> None:
+    chosen, dataset = _with_dataset(chosen, "forward_data")
+    settings, epoch = chosen.config.settings, chosen.epoch or epoch_in(chosen.checkpoint or "")
+    path = _output(chosen, settings.output_file or (None if settings.forward_callback else f"dump-fwd-epoch-{epoch}.hdf"))
+    if path and os.path.exists(path) and not settings.forward_override_hdf_output:
+        raise Error(f"{path} exists. Set another 'output_file', or 'forward_override_hdf_output' to True.")
+    forward_dataset(chosen, dataset, [], path)
+
+
+def _search(chosen: Chosen) -> None:
+    chosen, dataset = _with_dataset(chosen, "search_data")
+    config, settings, display = chosen.config, chosen.config.settings, Display()
+    how = Search(config.search_plan, settings.search_output_layer, None)
+    has_beam = settings.search_output_file_format == "py" and config.search_plan.nodes[how.port.node].beam is not None
+    if path := _output(chosen, settings.search_output_file):
+        with scratch_prefix(path) as probe:  # an unwritable folder should not cost the search
+            open(probe, "wb").close()
+    with tempfile.TemporaryDirectory() as folder:
+        found = os.path.join(folder, "hypotheses.jsonl")
+        errors = search_to_file(config, chosen.checkpoint, dataset, how, found, _WHOLE_BEAM if has_beam else 1, display)
+        with open(found, encoding="utf-8") as file:
+            lines = _hypothesis_lines(map(json.loads, file), settings.search_output_file_format, has_beam)
+            if path:
+                _write(path, lines)
+                display.say(f"Wrote the hypotheses of {chosen} to {path}.")
+            else:
+                for line in lines:
+                    display.say(line)
+    say_error_rates(errors)
+
+
+def _hypothesis_lines(results: Iterable[Any], form: str, has_beam: bool) -> Iterator[str]:
+    yield from ["{"] * (form == "py")
+    for result in results:
+        pairs = [(one["score"], one["text"]) for one in result["hypotheses"]]
+        best = pairs[0][1] if pairs else ""
+        yield f"{result['tag']!r}: {pairs if has_beam else best!r}," if form == "py" else " ".join(best.splitlines())
+    yield from ["}"] * (form == "py")
+
+
+def _with_dataset(chosen: Chosen, setting: str) -> tuple[Chosen, str]:
+    """The setting holds a dataset's name, its options, or "config:" and an expression in the config's names."""
+    config = chosen.config
+    if not (given := vars(config.settings)[setting]):
+        return chosen, "eval" if "eval" in config.datasets else "dev"
+    if isinstance(given, str):
+        if (text := given.removeprefix("config:")) in config.datasets:
+            return chosen, text
+        with located(f"{config.path}: setting {setting!r}"):
+            if text == given and not text.lstrip().startswith("{"):
+                raise Error(f"there is no dataset {show(text)}. {suggest(text, config.datasets)}")
+            given = run_users_code(show(text), lambda: eval(text, dict(config.names)))
+    return replace(chosen, config=replace(config, datasets={**config.datasets, setting: given})), setting
+
+
+def _output(chosen: Chosen, name: str | os.PathLike[str] | None) -> str | None:
+    if name:
+        refuse_overwriting(chosen.config, os.fspath(name), chosen.checkpoint)
+    return os.fspath(name) if name else None
+
+
+def _write(path: str, lines: Iterable[str]) -> None:
+    with scratch_prefix(path) as scratch:
+        with open(scratch, "w", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        commit(scratch, path)
+
+
+_TASKS: dict[str, Callable[[Chosen], None]] = {"eval": _evaluate, "forward": _forward, "search": _search}

@@ -1,0 +1,69 @@
+"""Which checkpoint a command uses, and with it which epoch's network."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tflayers.config.loading import Config
+from tflayers.errors import Error, listing
+from tflayers.training.history import History, checkpoint_prefix, epoch_in
+from tflayers.training.preloading import check_preloading, preloaded, preloads_for_use
+
+
+@dataclass(frozen=True)
+class Chosen:
+    config: Config  # the stage that the checkpoint fits
+    checkpoint: str | None  # None where `preload_from_files` gives every parameter
+    epoch: int | None  # None for a checkpoint that is not the model's own
+
+    def __str__(self) -> str:
+        return f"epoch {self.epoch}" if self.epoch else self.checkpoint or "the preloaded parameters"
+
+
+def choose(
+    config: Config, epoch: int | None = None, checkpoint: str | None = None, overridden: Collection[str] = ()
+) -> Chosen:
+    """`overridden` names the settings that the command line gives."""
+    chosen = _chosen(config, epoch, checkpoint, overridden)
+    check_preloading(chosen.config, first_epoch=False, training=False)
+    if chosen.checkpoint is None:
+        given = preloaded(chosen.config, first_epoch=False, training=False)
+        if missing := [name for name in chosen.config.plan.params if name not in given]:
+            raise Error(
+                f"the model has no checkpoint, and 'preload_from_files' does not give {listing(missing)}. "
+                "Run tf-train first, or give --checkpoint."
+            )
+    return chosen
+
+
+def _chosen(config: Config, epoch: int | None, checkpoint: str | None, overridden: Collection[str]) -> Chosen:
+    settings = config.settings
+    if checkpoint is not None:
+        return _named(config, checkpoint, epoch)
+    has_epochs = bool(settings.model and History(config.model).epochs)
+    # In a config for training, `load` is where the run began, and `epoch` may be a loop's variable.
+    meant = {name for name in ("load", "epoch") if settings.task != "train" or name in overridden}
+    if epoch is None:
+        epochs = (settings.load_epoch, settings.epoch if "epoch" in meant else None)
+        epoch = next((one for one in epochs if one and one > 0), None)
+    elif has_epochs and "load" not in overridden:
+        meant.discard("load")
+    if settings.load and ("load" in meant or not has_epochs):
+        return _named(config, os.fspath(settings.load), epoch)
+    if not has_epochs and epoch is None and preloads_for_use(config):
+        return Chosen(config, None, None)
+    history = History.of(config)
+    epoch = history.choose(epoch)
+    return Chosen(config.stage(epoch), history.checkpoint(epoch), epoch)
+
+
+def _named(config: Config, name: str, epoch: int | None) -> Chosen:
+    prefix = checkpoint_prefix(name)
+    if not os.path.isfile(f"{prefix}.index"):
+        if not (epoch and epoch in (other := History(prefix)).epochs):
+            raise Error(f"there is no checkpoint {prefix}: the file {prefix}.index is missing")
+        prefix = other.checkpoint(epoch)
+    last = History(config.model).last_epoch if config.settings.model else 0
+    return Chosen(config.stage(epoch or epoch_in(prefix) or last or config.settings.num_epochs or 1), prefix, None)

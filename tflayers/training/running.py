@@ -1,0 +1,77 @@
+"""A whole run, for `tf-train` and for `tflayers.train`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tflayers.compiler.infer import warn_all
+from tflayers.config.loading import Config, config_from_settings, load_config
+from tflayers.errors import Error, located, show
+from tflayers.runtime.network import Network
+from tflayers.training import loop
+from tflayers.training.checkpoints import load_network
+from tflayers.training.cluster import find_cluster
+from tflayers.training.display import Display, logging_to
+from tflayers.training.history import History
+
+__all__ = ["Run", "train"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """The result of `tflayers.train`."""
+
+    best_epoch: int  # by dev score, or else the last
+    checkpoint: str  # that epoch's prefix
+    scores: Mapping[int, Mapping[str, float | None]]  # by epoch; None where one was not finite
+    _config: Config = field(repr=False)
+
+    def load(self, epoch: int | None = None) -> Network:
+        """The network with the parameters of that epoch, or of the best."""
+        history = History.of(self._config)
+        stage = self._config.stage(epoch := history.choose(epoch))
+        with stage.active():
+            return load_network(stage, history.checkpoint(epoch))
+
+
+def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, /, **settings: Any) -> Run:
+    """Does what `tf-train` does, for a config's path or a dict of settings. Keywords replace settings."""
+    if isinstance(config, str | os.PathLike):
+        loaded = load_config(config, settings)
+    elif config is None or isinstance(config, Mapping):
+        loaded = config_from_settings({**(config or {}), **settings})
+    else:
+        raise Error(f"train takes a config's path or a dict of settings, not {show(config)}")
+    warn_all(loaded.warnings)
+    with logged(loaded):
+        run_training(loaded)
+    history = History.of(loaded)
+    best = history.choose(None)
+    return Run(best, history.checkpoint(best), history.scores, loaded)
+
+
+def run_training(config: Config) -> None:
+    if (epoch := config.settings.load_epoch or 0) > 0 and epoch != History.of(config).last_epoch:
+        raise Error(
+            f"{config.path}: the setting 'load_epoch' is {epoch}, but training continues after the last checkpoint. "
+            "Remove it. To branch off, give that checkpoint as 'load', with another 'model'."
+        )
+    loop.train(config, Display())
+
+
+def logged(config: Config) -> AbstractContextManager[None]:
+    """Within it, what is printed also goes to the files of the setting `log`. Of several workers, the first writes."""
+    given = config.settings.log or ()
+    names = [os.fspath(name) for name in (given if isinstance(given, tuple) else [given])]
+    paths = [name.replace("$date", time.strftime("%Y-%m-%d-%H-%M-%S")) for name in names if name not in ("", "stdout")]
+    with located(f"{config.path}: setting 'log'"):
+        for path in paths:
+            if path.startswith("|"):
+                raise Error(f"{show(path)} is a command, which is not supported. Name a file.")
+            config.refuse_overwriting(path)
+    return logging_to([] if not paths or find_cluster(os.environ).worker else paths)
