@@ -17,7 +17,19 @@ if TYPE_CHECKING:
     from tflayers.training.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Data", "Dim", "Error", "Layer", "NetworkWarning", "Trainer", "batch_dim", "compile", "infer", "load_frozen", "train"]
+__all__ = [
+    "Data",
+    "Dim",
+    "Error",
+    "Layer",
+    "NetworkWarning",
+    "Trainer",
+    "batch_dim",
+    "compile",
+    "infer",
+    "load_frozen",
+    "train",
+]
 
 _ON_FIRST_ACCESS = {
     "Layer": "tflayers.layers",

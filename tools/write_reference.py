@@ -10,6 +10,7 @@ from typing import Any
 from tflayers.compiler.common_options import CommonOptions, InputOptions
 from tflayers.compiler.extern_data import Source
 from tflayers.config.optimizer_options import OPTIMIZERS
+from tflayers.config.pretraining import Pretrain
 from tflayers.config.schedule_settings import Cleanup, Preload
 from tflayers.config.settings import IGNORED, UNSUPPORTED, WARNED, Settings
 from tflayers.layers.core.activations import FUNCTIONS
@@ -87,6 +88,9 @@ def settings_page() -> str:
         _table(Source),
         "## Optimizers",
         *_sections(OPTIMIZERS),
+        "## pretrain",
+        "As a dict, it has these options. See [Moving from RETURNN](from-returnn.md).",
+        _table(Pretrain),
         "## preload_from_files",
         "Each entry has these options. See [Preloading](experiments.md#preloading).",
         _table(Preload),

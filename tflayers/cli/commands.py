@@ -103,10 +103,15 @@ def search(config: Config, args: Namespace) -> None:
     nbest = convert_option("--nbest", args.nbest, PositiveInt)
     with trained(config, args) as chosen:
         stage = chosen.config
-        how = Search(stage.search_plan, args.layer or stage.settings.search_output_layer, args.beam)
+        how = Search(stage.search_plan, args.layer or searched_layer(stage), args.beam)
         errors = search_to_file(stage, chosen.checkpoint, args.dataset, how, args.output, nbest, Display())
     print(f"Wrote the hypotheses of {chosen} to {args.output}.")
     say_error_rates(errors)
+
+
+def searched_layer(config: Config) -> str:
+    name = config.settings.search_output_layer
+    return main_output(config) if name == "output" and name not in config.search_plan.ports else name
 
 
 def say_error_rates(errors: Mapping[str, EditCounts]) -> None:
@@ -158,10 +163,8 @@ def export(config: Config, args: Namespace) -> None:
     """Write a frozen graph, once it has been loaded again and compared with the trained network."""
     with trained(config, args) as chosen:
         config, samples = chosen.config, None
-        plan, default = (
-            (config.search_plan, config.settings.search_output_layer) if args.search else (config.plan, "output")
-        )
-        layers = list(dict.fromkeys(args.layer or [default]))
+        plan, default = (config.search_plan, searched_layer) if args.search else (config.plan, main_output)
+        layers = list(dict.fromkeys(args.layer or [default(config)]))
         if args.search:
             plan = with_decoded_ctc(plan, layers)
             config = replace(config, search_plan=plan)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tflayers.cli.commands import forward_dataset, refuse_overwriting, say_error_rates
+from tflayers.cli.commands import forward_dataset, refuse_overwriting, say_error_rates, searched_layer
 from tflayers.config.loading import Config
 from tflayers.errors import Error, listing, located, show, suggest
 from tflayers.files import commit, scratch_prefix
@@ -35,7 +35,9 @@ def run_task(config: Config, args: Namespace) -> int | None:
     task = config.settings.task
     if task != "train" and task not in _TASKS:
         choices = listing(["train", *_TASKS])
-        raise Error(f"{config.path}: the setting 'task' is {show(task)}, which is not supported. Choose from {choices}.")
+        raise Error(
+            f"{config.path}: the setting 'task' is {show(task)}, which is not supported. Choose from {choices}."
+        )
     if args.workers is not None and task != "train":
         raise Error(f"--workers is for training, but the setting 'task' is {task!r}. Leave it out.")
     if args.workers not in (None, 1):
@@ -79,7 +81,9 @@ def _by_layer(config: Config, scores: Mapping[str, float]) -> dict[str, dict[str
 def _forward(chosen: Chosen) -> None:
     chosen, dataset = _with_dataset(chosen, "forward_data")
     settings, epoch = chosen.config.settings, chosen.epoch or epoch_in(chosen.checkpoint or "")
-    path = _output(chosen, settings.output_file or (None if settings.forward_callback else f"dump-fwd-epoch-{epoch}.hdf"))
+    path = _output(
+        chosen, settings.output_file or (None if settings.forward_callback else f"dump-fwd-epoch-{epoch}.hdf")
+    )
     if path and os.path.exists(path) and not settings.forward_override_hdf_output:
         raise Error(f"{path} exists. Set another 'output_file', or 'forward_override_hdf_output' to True.")
     forward_dataset(chosen, dataset, [], path)
@@ -88,7 +92,7 @@ def _forward(chosen: Chosen) -> None:
 def _search(chosen: Chosen) -> None:
     chosen, dataset = _with_dataset(chosen, "search_data")
     config, settings, display = chosen.config, chosen.config.settings, Display()
-    how = Search(config.search_plan, settings.search_output_layer, None)
+    how = Search(config.search_plan, searched_layer(config), None)
     has_beam = settings.search_output_file_format == "py" and config.search_plan.nodes[how.port.node].beam is not None
     if path := _output(chosen, settings.search_output_file):
         with scratch_prefix(path) as probe:  # an unwritable folder should not cost the search

@@ -27,7 +27,12 @@ def draw_network(plan: Plan) -> Markup:
     for edge in layout.edges:
         wires[edge.source, edge.is_back].append(edge)
     paths = [
-        tag("path", tag("title", f"{'prev:' * is_back}{source}"), d=grid.wire(edges), class_="back" if is_back else "wire")
+        tag(
+            "path",
+            tag("title", f"{'prev:' * is_back}{source}"),
+            d=grid.wire(edges),
+            class_="back" if is_back else "wire",
+        )
         for (source, is_back), edges in wires.items()
     ]
     heads = "".join(grid.arrowhead(reader) for reader in dict.fromkeys(edge.reader for edge in layout.edges))
@@ -57,7 +62,9 @@ def draw_network(plan: Plan) -> Markup:
     width = grid.lefts[-1] + grid.width + _MARGIN
     height = _top(max((row for row, _ in layout.cells.values()), default=0) + 1)
     parts = [*paths, tag("path", d=heads, class_="heads"), *boxes]
-    return tag("svg", parts, width=width, height=height, viewBox=f"0 0 {width} {height}", role="img", aria_label="network")
+    return tag(
+        "svg", parts, width=width, height=height, viewBox=f"0 0 {width} {height}", role="img", aria_label="network"
+    )
 
 
 def _top(row: int) -> int:
