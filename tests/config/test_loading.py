@@ -30,11 +30,12 @@ def test_learning_rates(load):
     assert [by_epoch.rate_of(epoch) for epoch in range(1, 7)] == [0.03, 0.03, 0.5, 0.5, 0.1, 0.1]
 
 
-def test_only_near_misses_warn(load):
+def test_only_near_misses_and_skipped_settings_warn(load):
     harmless = (
         "my_width = 3\nchunking = '0'\nwindow = 1\ngradient_noise = 0.0\ncache_size = '0'\nuse_tensorflow = True\n"
     )
     assert load(harmless).warnings == ()
+    assert "is not supported, and is skipped" in load("debug_grad_summaries = True").warnings[0]
     assert load("num_epoch = 3", lerning_rate="1").warnings == (
         "my.config: 'num_epoch' is no setting. Did you mean 'num_epochs'?",
         "my.config: ++lerning_rate is no setting, so it has no effect. Did you mean 'learning_rate'?",
@@ -138,11 +139,13 @@ seen += [config.value("model", None), config.typed_value("optimizer"), config.va
         ("cleanup_old_models", "true", True),
         ("pretrain_repetitions", "2", 2),
         ("tf_log_dir", "False", False),
+        ("search_data", "config:dev", "config:dev"),
+        ("optimizer", "nadam", "nadam"),
         ("max_seqs", "num_epochs*2", 4),
     ],
 )
 def test_a_pair_that_the_config_lacks_is_read_as_its_setting_needs(load, key, text, value):
-    assert getattr(load(**{key: text}).settings, key) == value
+    assert getattr(load("nadam = False", **{key: text}).settings, key) == value
 
 
 def test_a_value_from_python_is_taken_as_it_is(load):
@@ -218,6 +221,7 @@ def loss(source, self):
     return self.network.get_layer("a")
 truncation, use_horovod, max_seqs, optimizer = 5, True, "many", {"class": "lbfgs"}
 dev = {"class": "ExternSprintDataset"}
+extern_data |= {"x": {"dims": 3}, "y": {"sparse": "yes"}}
 network["a"] = {"class": "kenlm", "loss": "sprint"}
 network["b"] = {"class": "linear", "n_out": 2, "darc1": 0.1, "spatial_smoothing": 1, "strides": 2, "loss": "odd"}
 network["c"] = {"class": "eval", "eval": loss, "out_type": OpCodeCompiler()}
@@ -230,7 +234,7 @@ network["output"]["from"] = ["a", "b", "c", "d"]
     head, *lines = str(caught.value).splitlines()
     expected = """TFUtil.OpCodeCompiler _ConcatInputLayer register_layer_class cluster_tools rnnt_loss get_layer
     truncation use_horovod max_seqs lbfgs ExternSprintDataset kenlm 'sprint' darc1 spatial_smoothing 'strides' 'odd'
-    'los' twod_lstm""".split()
+    'los' twod_lstm 'x' 'y'""".split()
     assert {word: sum(word in line for line in lines) for word in expected} == dict.fromkeys(expected, 1)
     assert head == f"my.config: {len(expected)} problems:"
     assert "  - layers 'e0', 'e1', 'e2' and 2 more: the class 'twod_lstm' is not supported." in str(caught.value)
@@ -241,6 +245,10 @@ def test_what_cannot_run_is_listed_though_the_rest_can_be_used(load):
         "network['bw'] = {'class': 'fast_bw', 'from': 'output'}\nnetwork['output'] |= {'loss': 'via_layer', 'n_out': 4}"
     )
     assert [text.split(": ")[1] for text in load(more).warnings] == ["layer 'output' (softmax)", "layer 'bw' (fast_bw)"]
+
+
+def test_a_setting_is_in_one_table():
+    assert len(KNOWN) == len(set(KNOWN))
 
 
 def test_every_key_of_the_census_is_known(shared):

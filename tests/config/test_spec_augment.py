@@ -6,7 +6,6 @@ import pytest
 import tflayers
 from tests.networks import sequences
 from tflayers.cli.main import main, train_main
-from tflayers.config.loading import load_config
 from tflayers.lazy import tf
 from tflayers.runtime.network import Network
 
@@ -56,8 +55,7 @@ def test_it_trains_resumes_exactly_and_freezes(experiment):
     assert train_main(["config.py", "++model", "whole/net"]) == 0
     assert [train_main(["config.py", "++num_epochs", last]) for last in "12"] == [0, 0]
     np.testing.assert_equal(weights("out/net.002"), weights("whole/net.002"))
-    with load_config("config.py").active():
-        assert main(["export", "config.py", "-o", "model.pb"]) == 0
+    assert main(["export", "config.py", "-o", "model.pb"]) == 0
 
 
 @pytest.mark.parametrize("line", ["import tensorflow as tf", "from returnn.tf.compat import v1 as tf"])

@@ -76,6 +76,33 @@ def test_an_unsupported_import_stops_training_only_if_that_needs_it(load):
         load(more + f"network['hidden'] = {{'class': 'eval', 'eval': {formula!r}}}")
 
 
+def test_every_name_on_offer_exists():
+    waiting = (
+        {"Tensor", "TensorDict", "single_step_dim"} if not importlib.util.find_spec("tflayers.frontend") else set()
+    )
+    lacking = [modules.lacking(module, set(names) - waiting) for module, names in modules._OFFERED.items()]
+    assert lacking and not any(lacking)
+
+
+def test_the_frontend_is_ours_with_its_submodules(load, monkeypatch):
+    # Any package of ours shows how the names are mapped.
+    monkeypatch.setattr(modules, "_FRONTEND", "returnn.layers")
+    more = """
+import importlib
+import returnn.layers as rf
+import returnn.layers.core.value
+from returnn import layers
+from returnn.layers.core.layer import Layer
+from returnn.layers import linear
+found = [rf, layers, returnn.layers.core.value, Layer, linear, importlib.import_module("returnn.layers.core.value")]
+"""
+    ours = tflayers.layers
+    assert load(more).names["found"] == [ours, ours, ours.core.value, ours.Layer, ours.linear, ours.core.value]
+    assert ours.core.value.__spec__.name == "tflayers.layers.core.value"
+    with pytest.raises(Error, match=r"the import 'returnn.layers.nothing' is not supported"):
+        load("from returnn.layers import nothing")
+
+
 def test_the_helpers():
     x = tf.constant([[1, 2], [3, 4]])
     assert helpers.where_bc([True, False], x, 0).numpy().tolist() == [[1, 0], [3, 0]]

@@ -8,7 +8,7 @@ from typing import Any
 
 from tflayers.config.problems import Problems
 from tflayers.config.schedule_settings import ScheduleSettings
-from tflayers.config.settings import IGNORED, UNSUPPORTED, WARNED, NetworkSettings, Settings
+from tflayers.config.settings import FIXES, IGNORED, UNSUPPORTED, WARNED, NetworkSettings, Settings
 from tflayers.datasets.factory import check_dataset_options
 from tflayers.datasets.ordering import Ordering
 from tflayers.errors import closest
@@ -32,12 +32,30 @@ def near_misses(names: Mapping[str, Any], own: Collection[str]) -> list[str]:
     ]
 
 
+def idle_override(key: str) -> str:
+    near = closest(key, KNOWN)
+    hint = f"Did you mean {near!r}?" if near else f"The config can read it with config.value({key!r})."
+    return f"++{key} is no setting, so it has no effect. {hint}"
+
+
+def missing(names: Mapping[str, Any], notes: Collection[str]) -> list[str]:
+    """`notes` may hold a near miss of the name."""
+    return [
+        " ".join([f"the setting {name!r} is missing.", *(note for note in notes if repr(name) in note)])
+        for name, *others in (("network", "get_network", "get_model"), ("extern_data", "num_outputs"))
+        if all(names.get(one) is None for one in (name, *others))
+    ]
+
+
 def skipped(names: Mapping[str, Any]) -> list[str]:
     return [f"the setting {name!r} is not supported, and is skipped" for name in _active(WARNED, names)]
 
 
 def refused(names: Mapping[str, Any]) -> list[str]:
-    return [f"the setting {name!r} is not supported. Remove it." for name in _active(UNSUPPORTED, names)]
+    return [
+        f"the setting {name!r} is not supported. {FIXES.get(name, 'Remove it.')}"
+        for name in _active(UNSUPPORTED, names)
+    ]
 
 
 def refused_changes(changes: Mapping[str, Any], names: Mapping[str, Any]) -> list[str]:

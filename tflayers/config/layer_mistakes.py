@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from tflayers.compiler.entries import Entry, Table
+from tflayers.compiler.extern_data import read_extern_data
 from tflayers.compiler.parsing import parse_entry
 from tflayers.compiler.plan import Plan
 from tflayers.errors import Error, listing
@@ -21,6 +22,14 @@ def has_unrunnable(plan: Plan) -> bool:
     return any(isinstance(node.layer, Unrunnable | FastBaumWelchLayer) for node in plan.nodes) or any(
         isinstance(objective.loss, UnrunnableLoss) for objective in plan.objectives
     )
+
+
+def data_mistakes(extern_data: object) -> Iterator[str]:
+    for key, entry in extern_data.items() if isinstance(extern_data, Mapping) else ():
+        try:
+            read_extern_data({key: entry})
+        except Error as error:
+            yield str(error)
 
 
 def layer_mistakes(network: object, extern_data: object, target: str, first: str | None = None) -> list[str]:

@@ -13,18 +13,21 @@ from tflayers.compiler.infer import make_plans
 from tflayers.compiler.plan import Plan
 from tflayers.config import checking
 from tflayers.config.data_settings import DataSettings
-from tflayers.config.layer_mistakes import has_unrunnable, layer_mistakes
+from tflayers.config.layer_mistakes import data_mistakes, has_unrunnable, layer_mistakes
 from tflayers.config.networks import EpochNetwork, Networks, extern_data_of
 from tflayers.config.optimizer_options import Adam, Sgd
 from tflayers.config.problems import Problems
 from tflayers.config.running import Script
-from tflayers.config.settings import Settings
+from tflayers.config.settings import NetworkSettings, Settings
 from tflayers.datasets.factory import dataset_files
-from tflayers.errors import Error, closest, located
+from tflayers.errors import Error, located
 
 # How far loading looks ahead for mistakes in later networks.
 _CHECKED_EPOCHS = 2000
 _CHECKED_NETWORKS = 32
+_CHECKED_FAILURES = 8
+
+_OTHER_SETTINGS = [name for name in Settings.fields if name not in NetworkSettings.fields]
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +98,8 @@ def config_from_settings(settings: Mapping[str, Any]) -> Config:
 
 
 class _NoPlan:
+    """Also stands in while a config with a wrong network is checked for further mistakes."""
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"a config that is loaded for its data alone has no plan, so no {name!r}")
 
@@ -116,14 +121,12 @@ class _Stages:
             self._names = dict(self.script.names)
             notes = self._notes(overrides)
             if not has_run:
-                problems.add(*checking.refused(self._names))
+                problems.add(*checking.refused(self._names), *self.script.unsupported_in_functions())
             elif data_only:
                 config = self._for_data(problems)
             else:
                 config = self._main(problems, notes)
                 notes += self._unsupported(config, problems)
-            if problems.errors and not data_only:
-                problems.add(*self.script.unsupported_in_functions())
             problems.raise_any()
         self._config = replace(config, warnings=tuple(f"{self.path}: {note}" for note in dict.fromkeys(notes)))
         self._made = [(network, self._config if made is config else made) for network, made in self._made]
@@ -143,12 +146,8 @@ class _Stages:
 
     def _notes(self, overrides: Mapping[str, Any]) -> list[str]:
         notes = checking.near_misses(self._names, {*self.script.own_variables(), *overrides})
-        for key in overrides:
-            if key not in checking.KNOWN and not self.script.can_see(key):
-                near = closest(key, checking.KNOWN)
-                hint = f" Did you mean {near!r}?" if near else f" The config can read it with config.value({key!r})."
-                notes.append(f"++{key} is no setting, so it has no effect.{hint}")
-        return notes + checking.skipped(self._names)
+        idle = [key for key in overrides if key not in checking.KNOWN and not self.script.can_see(key)]
+        return [*notes, *map(checking.idle_override, idle), *checking.skipped(self._names)]
 
     def _for_data(self, problems: Problems) -> Config:
         only = {*DataSettings.fields, "model", "learning_rate_file", "random_seed", "extern_data"}
@@ -157,11 +156,7 @@ class _Stages:
     def _main(self, problems: Problems, notes: Sequence[str]) -> Config:
         """The config as it is loaded. The later stages are checked too."""
         settings = checking.read_settings(self._names, problems)
-        problems.add(*checking.refused(self._names))
-        for name, others in (("network", ("get_network", "get_model")), ("extern_data", ("num_outputs",))):
-            if all(self._names.get(one) is None for one in (name, *others)):
-                hints = (note for note in notes if repr(name) in note)
-                problems.add(" ".join([f"the setting {name!r} is missing.", *hints]))
+        problems.add(*checking.refused(self._names), *checking.missing(self._names, notes))
         network = EpochNetwork(settings.network, {}, "ifpossible")
         with problems.collecting():
             if settings.network is not None or settings.get_network is not None:
@@ -175,42 +170,37 @@ class _Stages:
     def _check_ahead(self, num_epochs: int | None, problems: Problems) -> None:
         if self.networks is None:
             return
-        last = min(num_epochs or self.networks.last_change or 1, self.networks.last_change or _CHECKED_EPOCHS)
-        seen = set(problems.errors)
-        for epoch in range(1, min(last, _CHECKED_EPOCHS) + 1):
+        last_change = self.networks.last_change or _CHECKED_EPOCHS
+        seen, failures = set(problems.errors), 0
+        for epoch in range(1, min(num_epochs or self.networks.last_change or 1, last_change, _CHECKED_EPOCHS) + 1):
             found = Problems()
             with found.collecting():
                 self._stage(self.networks.of_epoch(epoch), found)
             new = [text for text in found.errors if text not in seen]
-            problems.add(*(text if self.networks.last_change == 1 else f"epoch {epoch}: {text}" for text in new))
+            problems.add(*(text if last_change == 1 else f"epoch {epoch}: {text}" for text in new))
             seen.update(new)
-            if len(self._made) > _CHECKED_NETWORKS or (found.errors and (len(seen) > 20 or epoch > _CHECKED_NETWORKS)):
-                break
-            if any(text.startswith("get_network(") for text in new):
-                break
+            failures += bool(found.errors or not self._made)
+            has_raised = any(text.startswith("get_network(") for text in new)
+            if has_raised or failures >= _CHECKED_FAILURES or len(self._made) > _CHECKED_NETWORKS:
+                return
 
     def _unsupported(self, config: Config, problems: Problems) -> list[str]:
         """What training needs and cannot have is a problem. The rest is returned, for warnings."""
         settings, scan = config.settings, self.script.unsupported_in
-        functions = [
-            value for name, value in vars(settings).items() if "network" not in name and "pretrain" not in name
-        ]
-        if isinstance(cast(object, config.plan), _NoPlan):
-            problems.add(*scan([settings.network, *functions]))
-            return []
-        plans = [stage.plan for _, stage in self._made] or [config.plan]
-        problems.add(
-            *scan([*functions, *(node.layer for one in plans for node in one.nodes if node.path in one.layers)])
-        )
-        unrunnable = []
-        if has_unrunnable(config.plan) or has_unrunnable(config.search_plan) or problems.errors:
-            unrunnable = layer_mistakes(settings.network, settings.extern_data, settings.target)
+        plans = [stage.plan for _, stage in self._made]
+        needed = [node.layer for plan in plans for node in plan.nodes if node.path in plan.layers]
+        problems.add(*scan([*needed, *(vars(settings)[name] for name in _OTHER_SETTINGS)]))
+        has_plan = isinstance(config.plan, Plan)
+        cannot_run = []
+        if has_plan and (problems.errors or has_unrunnable(config.plan) or has_unrunnable(config.search_plan)):
+            cannot_run = layer_mistakes(settings.network, settings.extern_data, settings.target)
+        in_functions = [*scan([settings.network]), *self.script.unsupported_in_functions()]
         if problems.errors:
-            problems.add(*unrunnable, *scan([settings.network]))
+            problems.add(*cannot_run, *in_functions)
             return []
-        unrunnable = [text for text in unrunnable if not any(note.startswith(text) for note in config.plan.warnings)]
-        idle = (*self.script.unsupported_in_functions(), *scan([settings.network]))
-        return [*config.plan.warnings, *unrunnable, *(f"{text} (Training does not need it.)" for text in idle)]
+        notes = config.plan.warnings
+        cannot_run = [text for text in cannot_run if not any(note.startswith(text) for note in notes)]
+        return [*notes, *cannot_run, *(f"{text} (Training does not need it.)" for text in in_functions)]
 
     def _stage(self, network: EpochNetwork, problems: Problems) -> Config:
         if known := next((config for other, config in reversed(self._made) if other.is_like(network)), None):
@@ -222,7 +212,7 @@ class _Stages:
         with own.collecting():
             names["extern_data"] = extern_data_of(checking.read_settings(names, Problems()))
         config = self._made_of(checking.read_settings(names, own), network, own)
-        if not own.errors:
+        if isinstance(config.plan, Plan) and not own.errors:
             self._made.append((network, config))
         problems.take(own)
         return config
@@ -247,6 +237,7 @@ class _Stages:
                 return make_plans(settings.network, settings.extern_data, settings.behavior_version, settings.target)
         except Error as error:
             first = str(error)
+        problems.add(*data_mistakes(settings.extern_data))
         if settings.network is not None:
             problems.add(*layer_mistakes(settings.network, settings.extern_data, settings.target, first))
         return None

@@ -27,6 +27,8 @@ def override_value(key: str, text: Any, names: Mapping[str, Any]) -> Any:
         return text
     if not is_setting and key not in names:
         return _literal(text)
+    if key == "optimizer" and isinstance(names.get(text), bool):  # the class, and not the flag of that name
+        return text
     if is_setting and field_types(Settings)[key] is not Any and _takes(key, text):
         if _takes(key, literal := _literal(text)):
             return literal

@@ -50,37 +50,39 @@ def _each(names: str, *values: object) -> dict[str, tuple[object, ...]]:
 # Settings that would change the result, each with the values besides None at which it does nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **_each(
-        "get_model train_step forward_step preload_from_files "
-        "import_model_train_epoch1 load load_epoch epoch dynamic_learning_rate context_window use_horovod "
-        "distributed_tf nadam adadelta adagrad rmsprop decouple_constraints gradient_noise "
-        "gradient_clip_norm gradient_clip_avg_norm gradient_nan_inf_filter grad_norm_to_clip_to_zero "
-        "maximize_grad_norm variance_reduction_steps min_seq_length mixed_precision "
-        "max_pad_size batch_size_dev seq_drop reset_updater_vars_mod_step param_variational_noise",
+        "get_model train_step forward_step use_horovod distributed_tf adadelta adagrad adamax rmsprop "
+        "decouple_constraints gradient_clip_avg_norm gradient_clip_global_norm_tag gradient_nan_inf_filter "
+        "grad_norm_to_clip_to_zero maximize_grad_norm variance_reduction_steps mixed_precision max_pad_size seq_drop "
+        "reset_updater_vars_mod_step param_variational_noise load_ignore_missing_vars reinit_network_each_epoch "
+        "eval_output_file_per_seq output_per_seq_format forward_use_search",
         False,
         "",
         {},
     ),
-    **_each("max_seq_length chunking truncation", 0, -1, math.inf, "0", "0:0", "", {}),
-    **_each("window accum_grad_multiple_step", 0, 1),
-    **_each("start_epoch start_batch", "auto"),
-    "learning_rate_control": ("constant",),
+    "truncation": (0, -1, math.inf),
+    "window": (0, 1),
     "use_tensorflow": (True,),
     "backend": ("tensorflow",),
 }
 
-# Settings that cannot change the result, but whose files or output a user would miss.
-WARNED: dict[str, tuple[object, ...]] = {
-    **_each("learning_rate_file log cleanup_old_models calculate_exp_loss", False, "", []),
-    "save_interval": (1,),
+# What to do instead, where that is more than to remove the setting.
+FIXES = {
+    "window": "Use the layers 'window' and 'merge_dims'.",
+    "truncation": "Use 'chunking'.",
+    "forward_use_search": "Use `tflayers search`.",
+    "load_ignore_missing_vars": "Use 'preload_from_files' with 'ignore_missing'.",
+    **dict.fromkeys(("use_horovod", "distributed_tf"), "Remove it: workers come from --workers, TF_CONFIG or Slurm."),
+    **dict.fromkeys(("adadelta", "adagrad", "adamax", "rmsprop"), "Use 'adam', 'nadam' or 'momentum'."),
 }
 
-# Settings that cannot change the result, or only together with one that is refused.
+# Settings that cannot change the result, but whose output a user would miss.
+WARNED: dict[str, tuple[object, ...]] = _each(
+    "debug_grad_summaries debug_objective_loss_summaries debug_print_layer_output store_metadata_mod_step", False
+)
+
+# Settings that cannot change the result.
 IGNORED = frozenset(
     "cache_size multiprocessing update_on_device log_verbosity log_batch_size tf_log_memory_usage tf_session_opts "
-    "tf_log_dir flat_net_construction "
-    "debug_print_layer_output_template debug_add_check_numerics_on_output debug_add_check_numerics_ops "
-    "debug_grad_summaries use_learning_rate_control_always learning_rate_control_error_measure "
-    "learning_rate_control_relative_error_relative_lr learning_rate_control_min_num_epochs_per_new_lr "
-    "newbob_multi_update_interval newbob_multi_num_epochs newbob_learning_rate_decay "
-    "min_learning_rate newbob_relative_error_threshold newbob_relative_error_div_by_old".split()
+    "flat_net_construction debug_print_layer_output_template debug_add_check_numerics_on_output "
+    "debug_add_check_numerics_ops forward_batch_size search_do_eval need_data".split()
 )

@@ -17,6 +17,7 @@ from tflayers.layers.formula import Formula
 from tflayers.options import Options
 from tflayers.users_code import is_users_file
 
+_MAX_ITEMS = 100  # a longer list is data
 _NOT_ON_A_NETWORK = frozenset(
     "extern_data get_extern_data get_layer get_rec_parent_layer get_rec_step_index get_root_network "
     "get_search_choices layers parent_layer parent_net search_flag".split()
@@ -40,7 +41,7 @@ def in_functions_of(values: Iterable[object], imports: Imports, names: Mapping[s
         if id(value := todo.pop()) in seen:
             continue
         seen[id(value)] = value
-        if isinstance(value, str) and "network." in value:
+        if isinstance(value, str) and "self.network." in value:
             with contextlib.suppress(Error):  # it is no formula, or its layer reports the mistake
                 tree = parse_expression(value)
                 found += [f"a formula: {text}" for _, text in _lacking(tree, imports)]
@@ -66,7 +67,9 @@ def _parts(value: object) -> Iterable[object]:
         return [value.func]
     if isinstance(value, MethodType):
         return [value.__func__]
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    if isinstance(value, list | tuple):
+        return value[:_MAX_ITEMS]
+    return value.values() if isinstance(value, dict) else ()
 
 
 def _unknown(key: str, names: Mapping[str, Any]) -> str:
