@@ -103,10 +103,9 @@ class Epoch:
         if number or offers[0].save_is_due:
             self._save()
         if number:
-            self._display.say(
-                f"Stopped by {signal.Signals(number).name} in epoch {position.epoch}, after {position.batches:,} "
-                "batches. They are saved, and the same command continues from there."
-            )
+            place = f"after {position.batches:,} batches of" if position.batches else "before"
+            name = signal.Signals(number).name
+            self._display.say(f"Stopped by {name} {place} epoch {position.epoch}. The same command continues there.")
             stop_by(number)
 
         trainer.learning_rate = offers[0].rate

@@ -115,13 +115,8 @@ def replicas_of(settings: TrainingSettings, cluster: Cluster) -> Iterator[Replic
             raise
         raise Error(
             f"worker {cluster.worker} has lost another worker, which died or cannot be reached. Every checkpoint is "
-            f"whole: start all workers again to continue. TensorFlow says: {_first_cause(error)}"
+            "whole: start all workers again to continue."
         ) from error
-
-
-def _first_cause(error: tf.errors.OpError) -> str:
-    lines = [line.strip() for line in error.message.splitlines() if "/job:" in line or "ollective" in line]
-    return (lines[0] if lines else cause_of(error))[:300]
 
 
 def _mirrored(count: int | str) -> Replicas:
@@ -155,6 +150,9 @@ def _joined(settings: TrainingSettings, cluster: Cluster) -> Replicas:
     gpus, own = tf.config.get_visible_devices("GPU"), cluster.addresses[cluster.worker]
     if not gpus and settings.num_devices not in (1, "all"):
         raise Error("setting 'num_devices': without a GPU each worker has one device. Start more workers instead.")
+    # gRPC would otherwise send the workers' traffic to a proxy that is meant for the internet.
+    hosts = dict.fromkeys(address.rpartition(":")[0] for address in cluster.addresses)
+    os.environ.setdefault("no_grpc_proxy", ",".join(filter(None, (*hosts, os.environ.get("no_proxy")))))
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": list(cluster.addresses)}), task_type="worker", task_id=cluster.worker
     )

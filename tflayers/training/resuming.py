@@ -135,7 +135,8 @@ def first_snapshot(stage: Config) -> Snapshot:
 
 def into_stage(before: Config, stage: Config, old: Snapshot) -> Snapshot:
     """The optimizer's state stays only if all the parameters do."""
-    params = carried_over(old.params, network_of(stage, None).get_params(), stage.copy_param_mode)
+    first_values = network_of(stage, None).get_params()
+    params = carried_over(old.params, first_values, stage.copy_param_mode, plans=(before.plan, stage.plan))
     given = preloaded(stage, first_epoch=False)
     params |= {name: array for name, array in given.items() if params[name] is not old.params.get(name)}
     unchanged = params.keys() == old.params.keys() and all(params[name] is old.params[name] for name in params)
