@@ -21,7 +21,7 @@ def scores(model="out/net"):
 
 
 def checkpoints(folder="out"):
-    return sorted(path.stem for path in Path(folder).glob("*.index"))
+    return sorted(path.stem for path in Path(folder).glob("[!.]*.index"))
 
 
 def logged(model="out/net"):

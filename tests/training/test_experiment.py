@@ -22,7 +22,7 @@ def test_it_gives_its_stored_results_and_continues_at_epoch_4(shared, tmp_path, 
 
     assert main(["eval", "digits.config", "--json"]) == 0
     got = json.loads(capsys.readouterr().out)
-    assert got == pytest.approx({"epoch": 3, "dev_score": want["dev_score"], "dev_error": want["dev_error"]}, abs=1e-5)
+    assert got == pytest.approx({"epoch": 3, **{key: want[key].item() for key in ("dev_score", "dev_error")}}, abs=1e-5)
     assert main(["forward", "digits.config", "-o", "out.hdf"]) == 0
     outputs = HDFDataset("out.hdf")
     by_tag = {outputs.tag(index): outputs[index]["data"] for index in range(len(outputs))}

@@ -144,7 +144,7 @@ def test_a_full_disk_loses_nothing(unbroken, stateful, capsys):
     resource = pytest.importorskip("resource")
     shutil.copytree(unbroken[1]["net.003.index 1"], "out")
     before, limits = checkpoints(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("out/net.002.data-00000-of-00001") - 1, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("out/net.003.data-00000-of-00001") - 1, limits[1]))
     try:
         status = train_main(["config.py"])
     finally:
@@ -172,7 +172,8 @@ def test_a_damaged_checkpoint_names_the_one_before(unbroken, stateful, capsys, s
     spoil(Path(f"out/net.partial.003.000009.{suffix}"))
     assert (train_main(["config.py"]), checkpoints()) == (2, before)
     assert re.fullmatch(
-        r"error: .*partial.003.000009 is damaged.* continues from out/net.partial.003.000008.\n", capsys.readouterr().err
+        r"error: .*partial.003.000009 is damaged.* continues from out/net.partial.003.000008.\n",
+        capsys.readouterr().err,
     )
 
 
@@ -211,3 +212,39 @@ def test_start_epoch_and_load(experiment, capsys):
     assert "needs the checkpoint out/net.004" in capsys.readouterr().err
     assert train_main(["config.py", "++start_batch", "5"]) == 2
     assert "'start_batch' must be" in capsys.readouterr().err
+
+
+STAGES = """
+import copy
+
+max_seqs = 4
+num_epochs = 3
+accum_grad_multiple_step = 3
+
+def construct(idx, net_dict):
+    if idx < 2:
+        net_dict = copy.deepcopy(net_dict)
+        net_dict["hidden"] |= {"n_out": 2, "dropout": 0.1 * idx}
+        net_dict["#config"] = {"chunking": "4:4"} if idx else {}
+        return net_dict
+
+pretrain = {"construction_algo": construct, "copy_param_mode": "subset"}
+"""
+
+
+def test_stages_resume_exactly_and_keep_the_optimizer_while_the_parameters_stay(experiment, monkeypatch):
+    Path("config.py").write_text(CONFIG + STAGES)
+    assert train_main(["config.py", "++model", "straight/net"]) == 0
+    assert checkpoints("straight") == ["net.003", "net.pretrain.001", "net.pretrain.002"]
+    first, second, last = (stored(f"straight/net.{name}") for name in ("pretrain.001", "pretrain.002", "003"))
+    assert [len(one["hidden/bias"]) for one in (first, second, last)] == [2, 2, 4]
+    updates = [one["tflayers/optimizer/updates"] for one in (first, second, last)]
+    assert (updates, last["global_step"]) == ([3, second["global_step"] // 3, 3], second["global_step"] + 10)
+
+    assert train_main(["config.py", "++num_epochs", "1"]) == 0
+    signalled(monkeypatch, signal.SIGTERM, 13)
+    with pytest.raises(SystemExit):
+        train_main(["config.py"])
+    assert train_main(["config.py", "++num_epochs", "2"]) == 0
+    assert train_main(["config.py"]) == 0
+    assert (stored("out/net.003"), scores()) == (last, scores("straight/net"))

@@ -21,7 +21,9 @@ from tflayers.training.scoring import Tally
 from tflayers.training.stopping import StopRequest, stop_by
 from tflayers.training.trainer import NonFiniteLoss, Trainer
 
-_BATCHING = "batch_size max_seqs batching chunking min_chunk_size max_seq_length min_seq_length random_seed".split()
+_BATCHING = (
+    "batch_size max_seqs batching chunking min_chunk_size context_window max_seq_length min_seq_length random_seed"
+).split()
 
 
 class _Offer(NamedTuple):
@@ -53,8 +55,7 @@ class Epoch:
         self._filler: Batch | None = None
         self._failure: NonFiniteLoss | None = None
         self._saved_at, self._saved_batches = time.monotonic(), position.batches
-        settings = {name: vars(stage.settings).get(name) for name in _BATCHING}
-        batching = json.dumps([settings, reader.describe(), [one.path for one in trainer.objectives]], default=_kind)
+        batching = _batching_of(stage, reader)
         if position.batches and position.batching != batching:
             display.warn(f"the batches or losses have changed, so epoch {position.epoch} reads its data from the start")
             position, self._saved_batches = Position(position.epoch), 0
@@ -76,6 +77,8 @@ class Epoch:
         tally = Tally(self._trainer.objectives)
         for state in self._replicas.gathered(self._tally.state()):
             tally.add_state(state)
+        for line in self._reader.notes(position.epoch):
+            self._display.say(line)
         for line in tally.reports():
             self._display.warn(line)
         return tally.results("train") | ({"train_skipped_batches": position.skipped} if position.skipped else {})
@@ -157,6 +160,10 @@ class Epoch:
             self._saved_at, self._saved_batches = time.monotonic(), position.batches
 
 
-def _kind(value: object) -> object:
-    """For a setting that is no JSON. A function's repr would differ from run to run."""
-    return dict(value) if isinstance(value, Mapping) else type(value).__name__
+def _batching_of(stage: Config, reader: Reader) -> str:
+    """What decides which batches an epoch has, and which scores. Not the data's paths: a job may get its own copy."""
+    train = stage.datasets["train"]
+    ordering = [str(train.get(name)) for name in ("seq_ordering", "partition_epoch") if isinstance(train, Mapping)]
+    settings = {name: getattr(stage.settings, name) for name in _BATCHING}
+    losses = [objective.path for objective in stage.plan.objectives]
+    return json.dumps([settings, ordering, reader.describe(), losses], sort_keys=True, default=vars)

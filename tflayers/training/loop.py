@@ -26,7 +26,7 @@ from tflayers.training.measures import with_exp
 from tflayers.training.reading import Reader
 from tflayers.training.replicas import ALONE, replicas_of
 from tflayers.training.resuming import Position, into_stage
-from tflayers.training.scoring import score_dataset, scoring_reader, spell_scores
+from tflayers.training.scoring import score_dataset, spell_scores
 from tflayers.training.stopping import StopRequest, handling
 from tflayers.training.trainer import NonFiniteLoss, Trainer
 
@@ -107,7 +107,7 @@ class _Run:
             with located(stage.path):
                 ports = ports_of(objectives_of(stage.plan, for_training=name == "train"))
             with stage.active():
-                reader = Reader(stage, name, ports) if name == "train" else scoring_reader(stage, name)
+                reader = reader.for_stage(stage, ports) if reader else Reader(stage, name, ports)
             self._readers[name] = stage, reader
         return reader
 
