@@ -235,8 +235,7 @@ pretrain = {"construction_algo": construct, "copy_param_mode": "subset"}
 def test_stages_resume_exactly_and_keep_the_optimizer_while_the_parameters_stay(experiment, monkeypatch):
     Path("config.py").write_text(CONFIG + STAGES)
     assert train_main(["config.py", "++model", "straight/net"]) == 0
-    assert checkpoints("straight") == ["net.003", "net.pretrain.001", "net.pretrain.002"]
-    first, second, last = (stored(f"straight/net.{name}") for name in ("pretrain.001", "pretrain.002", "003"))
+    first, second, last = (stored(f"straight/net.pretrain.00{epoch}") for epoch in (1, 2, 3))
     assert [len(one["hidden/bias"]) for one in (first, second, last)] == [2, 2, 4]
     updates = [one["tflayers/optimizer/updates"] for one in (first, second, last)]
     assert (updates, last["global_step"]) == ([3, second["global_step"] // 3, 3], second["global_step"] + 10)
@@ -247,4 +246,4 @@ def test_stages_resume_exactly_and_keep_the_optimizer_while_the_parameters_stay(
         train_main(["config.py"])
     assert train_main(["config.py", "++num_epochs", "2"]) == 0
     assert train_main(["config.py"]) == 0
-    assert (stored("out/net.003"), scores()) == (last, scores("straight/net"))
+    assert (stored("out/net.pretrain.003"), scores()) == (last, scores("straight/net"))

@@ -110,7 +110,7 @@ def save_arrays(prefix: str, arrays: Mapping[str, Any]) -> None:
                 tensors=list(tensors.values()),
             )
         except tf.errors.OpError as error:
-            cause = cause_of(error).rpartition("; ")[2]
+            cause = cause_of(error).rpartition("; ")[2].partition(" [Op:")[0]
             raise Error(f"the checkpoint {prefix} cannot be written: {cause}") from error
         with contextlib.suppress(FileNotFoundError):  # an old index must never describe the new data
             os.remove(prefix + _INDEX)

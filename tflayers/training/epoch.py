@@ -156,7 +156,7 @@ class Epoch:
         position, chief = self._position, self._chief
         if position.batches > self._saved_batches:
             position.tallies = self._replicas.gathered(self._tally.state())
-            self._replicas.by_chief(lambda: chief and chief.save_partial(self._trainer, position))
+            self._replicas.by_chief(lambda: chief.save_partial(self._trainer, position) if chief else None)
             self._saved_at, self._saved_batches = time.monotonic(), position.batches
 
 

@@ -195,7 +195,7 @@ class _Run:
     def _score(
         self, chief: Chief, epoch: int, net: Network, names: Sequence[str], step: int, figures: Mapping[str, float]
     ) -> dict[str, float]:
-        stage, scores = self._config.stage(epoch), {}
+        stage, scores = self._config.stage(epoch), dict[str, float]()
         for name in names:
             with self._stop.at_once():
                 scores |= score_dataset(net, self._reader(stage, name), self._display)

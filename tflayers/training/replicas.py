@@ -56,7 +56,8 @@ class Replicas:
     def by_chief(self, work: Callable[[], Any]) -> Any:
         """The chief does `work` while the others wait. All get its result, as plain JSON data, or all stop."""
         if self.worker:
-            kind, result = self.gathered(["", None])[0]
+            nothing: list[Any] = []
+            kind, result = self.gathered(nothing)[0]
             if kind == "error":
                 raise Error(f"worker {self.worker} stops, because worker 0 did: {result}")
             if kind == "signal":
