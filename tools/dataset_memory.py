@@ -82,13 +82,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sequences", type=int, default=200, help="the size of the smaller corpus")
     parser.add_argument("--seconds", type=int, default=10, help="the length of each sequence")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     args = parser.parse_args()
     print(f"{'dataset':<16} {'sequences':>9} {'features':>9} {'epoch':>7} {'dump':>7}")
     for count in (args.sequences, 10 * args.sequences):
         size = count * args.seconds * _FRAMES_PER_SECOND * _DIM * 4 / 2**20
         with tempfile.TemporaryDirectory() as folder:
             _in_new_process(write_corpus, Path(folder), count, args.seconds)  # a child inherits its parent's peak
-            for kind in KINDS:
+            for kind in args.kinds:
                 epoch, dump = _in_new_process(peak_megabytes, kind, Path(folder), count, args.seconds)
                 print(f"{kind:<16} {count:>9,} {size:>6.0f} MB {epoch:>4.0f} MB {dump:>4.0f} MB", flush=True)
 

@@ -67,7 +67,7 @@ def test_parts_that_do_not_fit(second, message):
 def test_filters(write):
     assert tags(open_dataset(listed("abcab", seq_list_filter_file=write("keep", "c\na\nz\n")))) == "aca"
     assert tags(open_dataset(listed("abcab", unique_seq_tags=True))) == "abc"
-    with pytest.raises(Error, match="keep: 'seq_list_filter_file' leaves no sequence. .* 'c', but .* 'd'"):
+    with pytest.raises(Error, match=r"keep: 'seq_list_filter_file' leaves no sequence. .* 'c', but .* 'd'"):
         open_dataset(listed("d", seq_list_filter_file="keep"))
 
 

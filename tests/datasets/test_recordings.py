@@ -127,7 +127,7 @@ def texts(options):
 
 def test_a_folder_with_transcripts_beside_the_audio(folder, save):
     save("corpus/sub/x.txt", "a b\nab\n")
-    with pytest.raises(Error, match="y.flac: there is no transcript. Put it in y.txt"):
+    with pytest.raises(Error, match=r"y.flac: there is no transcript. Put it in y.txt"):
         open_dataset(folder)
     save("corpus/1-2.trans.txt", "y b, a\n")
     assert texts(folder) == {"sub/x": (800, "a b ab"), "y": (400, "b, a")}
@@ -140,6 +140,7 @@ def test_a_folder_with_transcripts_beside_the_audio(folder, save):
         'sub\\x.wav|"a" b\n./y.flac|b, a\n',
         'Title\nsize,Transcript,File Name\n1,"""a""\nb",sub/x.wav\n,,\n2,"b, a",y.flac\n',
         'path;text;\nsub/x.wav;"""a"" b";\ny.flac;b, a;\n',
+        '# by hand\n'
         '{"audio_filepath": "corpus/sub/x.wav", "text": "\\"a\\" b"}\n{"file": "y.flac", "text": "b, a"}\n',
         '[{"file": "sub/x.wav", "text": "\\"a\\" b"},\n{"file": "y.flac", "text": "b, a"}]\n',
     ],
@@ -156,7 +157,7 @@ def test_manifests(folder, save, manifest):
 @pytest.mark.parametrize(
     ("manifest", "message"),
     [
-        ("file,text\n\ny.flac,b, a\n", "line 3: there are 3 columns, but should be 2"),
+        ("file,text\n\ny.flac,b, a\n", "line 3: the columns are 'file', 'text', but this line has 3"),
         ('file,text\ny.flac,"b\ny.flac,a\n', "line 2: a quote is out of place or never closed"),
         ("y.flac\ta\nz.wav\ta\n", "line 2: there is no file 'z.wav'"),
         ("y.flac\ta\ny.flac\tq\n", "line 2, sequence 'y': 'q' is not in"),
@@ -175,7 +176,7 @@ def test_bad_manifests(folder, write, manifest, message):
 def test_channels_are_averaged_and_rates_must_agree(folder, write):
     assert open_dataset({**folder, "targets": None})[0]["data"][0] == pytest.approx(0.25)
     write("corpus/z.wav", tone(9, rate=16000))
-    with pytest.raises(Error, match="z.wav: the sample rate is 16000 Hz, but .*y.flac has 8000"):
+    with pytest.raises(Error, match=r"z.wav: the sample rate is 16000 Hz, but .*y.flac has 8000"):
         open_dataset({**folder, "targets": None})
 
 

@@ -53,7 +53,7 @@ def test_several_files_and_a_vocabulary(write):
 
 def test_an_unknown_word_names_its_line(write):
     write("text", "a\n\nb zz\n"), write("symbols", WORDS)
-    with pytest.raises(Error, match="text, line 3: 'zz' is not in symbols. Add it, or set 'auto_replace"):
+    with pytest.raises(Error, match=r"text, line 3: 'zz' is not in symbols. Add it, or set 'auto_replace"):
         open_dataset(BY_WORD)
 
 

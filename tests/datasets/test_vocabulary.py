@@ -62,6 +62,12 @@ def test_sentencepiece(write, monkeypatch):
         create(**options)
 
 
+def test_accents_are_joined_unless_they_are_labels():
+    characters = {"class": "CharacterTargets"}
+    assert create(**characters, labels=["@", "u", "ü"]).get_seq("u\u0308") == [2]
+    assert create(**characters, labels=["@", "u", "\u0308"]).get_seq("u\u0308") == [1, 2]
+
+
 def test_bytes():
     utf8 = create(**{"class": "Utf8ByteTargets"})
     assert (utf8.get_seq("aü"), utf8.text([97, 195, 188])) == ([97, 195, 188], "aü")

@@ -60,7 +60,7 @@ def test_a_stream_is_searched_and_scored_with_progress(tmp_path, display, capsys
 def test_the_only_output_is_forwarded_whatever_its_name(tmp_path, display):
     assert forward_to_hdf(config_of(), None, "dev", None, str(tmp_path / "out.hdf"), display) == 3
     assert [seq["data"].argmax(1).tolist() for seq in HDFDataset(tmp_path / "out.hdf")] == [f for f, _ in SEQS.values()]
-    with pytest.raises(Error, match="no layer 'output'. Choose one of 'a', 'b' with --layer"):
+    with pytest.raises(Error, match=r"no layer 'output'. Choose one of 'a', 'b' with --layer"):
         forward_to_hdf(config_of({"a": CTC, "b": CTC}), None, "dev", None, str(tmp_path / "out.hdf"), display)
 
 
@@ -100,7 +100,7 @@ def test_alignments_are_written_and_infeasible_targets_reported(tmp_path, displa
     assert written.labels["data"] == ["un@@", "it", "<blank>"]
     assert written[0]["score"] == pytest.approx([-4 * math.log1p(2 * math.exp(-9))], rel=1e-4)
     assert "sequence 'short': left out, because its target is infeasible" in capsys.readouterr().err
-    with pytest.raises(Error, match="several layers have the loss 'ctc'. Choose from 'a', 'b'"):
+    with pytest.raises(Error, match=r"several layers have the loss 'ctc'. Choose from 'a', 'b'"):
         align_to_hdf(config_of({"a": CTC, "b": CTC}), None, "dev", None, "unwritten", display)
 
 

@@ -82,7 +82,7 @@ def test_what_training_leaves_out_is_told_and_still_scored(given_as):
     assert reader.notes(1) == ["max_seq_length and min_seq_length left out 1 of 3 sequences."]
     with reader.whole_pass(Display(io.StringIO())) as batches:
         assert [[record.tag for record in records] for _, records in batches] == [["seq-0"], ["seq-1"], ["seq-2"]]
-    with pytest.raises(Error, match="epoch 1 has no sequences. max_seq_length .* 1 of 1"):
+    with pytest.raises(Error, match=r"epoch 1 has no sequences. max_seq_length .* 1 of 1"):
         epoch_of(reader_of(given_as(counting(9)), max_seq_length=3))
 
 
@@ -140,7 +140,7 @@ def test_text_is_encoded_by_the_vocabulary_of_extern_data(given_as):
     seqs = given_as([{"data": [[1.0]], "classes": "b a"}])
     extern_data = {**EXTERN_DATA, "classes": {"vocab": {"labels": ["a", "b"]}}}
     assert epoch_of(reader_of(seqs, extern_data=extern_data), key="classes") == [[[1, 0]]]
-    with pytest.raises(Error, match="'classes' is text. Give labels, or add a 'vocab'"):
+    with pytest.raises(Error, match=r"'classes' is text. Give labels, or add a 'vocab'"):
         reader_of(seqs)
 
 
@@ -166,6 +166,29 @@ def test_a_failing_generator_is_shown_with_its_line():
 
     with pytest.raises(Error, match=r"source, after 2 sequences, failed with ZeroDivisionError.*test_reading.py, line"):
         epoch_of(reader_of(source))
+
+
+def test_an_iterator_never_loses_its_first_sequence():
+    shared = iter(counting(1, 2))
+    with pytest.raises(Error, match="returned the same generator again"):
+        epoch_of(reader_of(lambda: shared))
+
+    class Once:
+        rest = iter(counting(1, 2))
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    assert epoch_of(reader_of(Once())) == [[[1], [1, 2]]]
+
+
+@pytest.mark.parametrize("setting", ["chunking", "context_window", "max_seq_length"])
+def test_a_misspelt_key_shows_before_training(setting):
+    with pytest.raises(Error, match=r"'clases'.* Did you mean 'classes'"):
+        reader_of(counting(1), **{setting: {"data": 3, "clases": 3}}).check_training(1)
 
 
 def test_a_stage_keeps_the_open_dataset():

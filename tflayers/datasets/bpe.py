@@ -36,6 +36,8 @@ class Merges:
                 self._end_is_unit &= len(fields) == 2
             else:
                 raise Error(f"{path}, line {number}: a merge is two units with a space between, not {show(line)}.")
+        if not self._ranks:
+            raise Error(f"{path}: there are no merges in it. Give the file of codes that learn-bpe wrote.")
         self.split = functools.lru_cache(_CACHED_WORDS)(self._split)
 
     def _split(self, word: str) -> list[str]:

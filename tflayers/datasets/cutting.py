@@ -49,7 +49,7 @@ class Chunking(Parsed):
 class Cutter:
     """Cuts the first axis of `keys`. Without a chunk size, each sequence is one piece."""
 
-    def __init__(self, keys: Sequence[str], chunking: Chunking, min_size: int, context: ContextWindow) -> None:
+    def __init__(self, keys: Sequence[str], chunking: Chunking, min_size: int, context: Mapping[str, int]) -> None:
         self._for_all_keys = not isinstance(chunking.size, Mapping)
         self._sizes, self._steps = (_by_key(one, keys) for one in (chunking.size, chunking.step))
         self._steps = {key: self._steps[key] for key in self._sizes}
@@ -59,7 +59,7 @@ class Cutter:
                 f"'chunking' has nothing to cut: the keys that start with a time axis are {listing(keys) or 'none'}."
             )
         self._main = "data" if "data" in self._sizes else next(iter(self._sizes), None)
-        windows = _by_key(context if isinstance(context, Mapping) else {"data": int(context or 0)}, keys)
+        windows = _by_key(context, keys)
         self._context = {key: ((width - 1) // 2, width // 2) for key, width in windows.items() if width > 1}
         self.keys = list({**self._sizes, **self._context})
 

@@ -27,6 +27,7 @@ class HDFFile:
         self.offsets: dict[str, Ints] = {}
         """For each key, where each sequence starts, and then where the last one ends."""
         self._path = os.path.abspath(name)  # the working directory may change before the data is read
+        self._has_filters = False
         self._fingerprint = self._current_fingerprint()
         try:
             with self.open() as handle:
@@ -50,7 +51,8 @@ class HDFFile:
         if self._current_fingerprint() != self._fingerprint:
             raise Error(f"{self.name}: the file has changed since the dataset was opened. Start again.")
         try:
-            return h5py.File(self._path, "r")
+            # The chunk cache takes a megabyte for each open array, and helps only where chunks must be unpacked.
+            return h5py.File(self._path, "r", rdcc_nbytes=None if self._has_filters else 0)
         except layout.H5PY_ERRORS as error:
             if isinstance(error, PermissionError):
                 problem = "there is no permission to read the file."
@@ -105,6 +107,7 @@ class HDFFile:
             )
         for column, key in enumerate(keys):
             array = self._array(handle, layout.array_path(key))
+            self._has_filters |= bool(array.compression or array.fletcher32 or array.scaleoffset is not None)
             self.keys[key] = self._key_info(handle, key, array)
             self.offsets[key] = self._offsets(key, lengths[:, column], array.shape[0])
             if self._find(handle, layout.labels_path(key)) is not None:

@@ -49,7 +49,7 @@ class StreamOptions(CommonOptions):
         source = given.get("source", ())
         if given.get("seq_ordering") not in (None, "default"):
             yield "'seq_ordering' cannot reorder an iterable. Give a list, or shuffle by the argument 'epoch'."
-        if isinstance(source, Iterator):
+        if _is_one_shot(source):
             yield "a generator can be read only once. Give the function that makes it: train = f, not train = f()."
         elif not is_source(source):
             yield f"'source' must be an iterable of dicts, or a function that returns one, not {show(source)}."
@@ -57,6 +57,11 @@ class StreamOptions(CommonOptions):
             for name, parameter in _parameters(source).items():
                 if parameter.default is parameter.empty and name not in _OFFERED:
                     yield f"the function takes the argument {name!r}, but is given only 'epoch' and 'seed'."
+
+
+def _is_one_shot(source: object) -> bool:
+    """An iterator of the user's own class is not: its `__iter__` may rewind it."""
+    return isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__)
 
 
 def _is_function(source: object) -> bool:
@@ -79,11 +84,17 @@ class Stream:
     def __init__(self, options: StreamOptions, vocabularies: Mapping[str, Vocabulary]) -> None:
         self._options, self.vocabularies = options, vocabularies
         self.labels = {key: vocabulary.labels for key, vocabulary in vocabularies.items()}
+        self._last_result: object = None
         self.name = str(getattr(options.source, "__name__", type(options.source).__name__))
 
     @property
     def size(self) -> int | None:
         return None if _is_function(self._options.source) else _length(self._options.source)
+
+    @property
+    def may_be_sampled(self) -> bool:
+        """Whether reading the first sequences surely takes nothing from the next pass."""
+        return not isinstance(self._options.source, Iterator)
 
     def start(self, full_epoch: int = 1, seed: int = 0) -> Any:
         """What the source gives for one pass."""
@@ -92,7 +103,11 @@ class Stream:
             return source
         offered = dict(zip(_OFFERED, self._options.noise_seed(full_epoch, seed), strict=True))
         arguments = {name: offered[name] for name in _parameters(source) if name in offered}
-        return run_users_code(f"the dataset's function {self.name}", lambda: source(**arguments))
+        result = run_users_code(f"the dataset's function {self.name}", lambda: source(**arguments))
+        if result is self._last_result and _is_one_shot(result):
+            raise Error(f"the function {self.name} returned the same generator again. Make a new one for each call.")
+        self._last_result = result
+        return result
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
         return (record.arrays for record in self.records())

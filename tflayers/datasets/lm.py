@@ -103,7 +103,7 @@ class _Symbols:
             self._replacements = {symbol: self._split(text) for symbol, text in stored.items()}
 
     def encode(self, line: str) -> list[int]:
-        symbols = self._split(line)
+        symbols = self._split(self.vocabulary.composed(line))
         if self._replacements:
             symbols = [new for symbol in symbols for new in self._replacements.get(symbol, (symbol,))]
         if self._word_end and symbols and not self._words:

@@ -90,16 +90,20 @@ def _tag_of(relative: str) -> str:
 
 
 def _of_manifest(path: str) -> Iterator[Entry]:
-    _, first = next(filled_lines(path), (0, ""))
+    _, first = next(_uncommented(path), (0, ""))
     rows: Iterable[tuple[int, Any]]
     if first.startswith("{"):
-        rows = ((number, parse_literal(line, path, number)) for number, line in filled_lines(path))
+        rows = ((number, parse_literal(line, path, number)) for number, line in _uncommented(path))
     elif re.match(r"\[\s*(\{|\]|$)", first):
         rows = dicts_of_list(read_text(path), path)
     else:
         rows = _table(path) if first else ()
     for number, row in rows:
         yield _entry(row, os.path.dirname(path), f"{path}, line {number}")
+
+
+def _uncommented(path: str) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in filled_lines(path) if not line.startswith(("# ", "// ")))
 
 
 def _column_name(cell: object) -> str:
@@ -138,9 +142,10 @@ def _table(path: str) -> Iterator[tuple[int, dict[str, str]]]:
         if not any(names) or names == header or (cells[0].startswith("#") and not any(map(_is_audio, names))):
             continue
         if len(cells) > len(header) or any(header[len(cells) :]):
+            advice = f" Name all columns in the first line, and put quotes around a transcript with {delimiter!r}."
             raise Error(
-                f"{path}, line {number}: there are {len(cells)} columns, but should be {len(header)}: "
-                f"{listing(header)}. Put quotes around a transcript that holds {delimiter!r}."
+                f"{path}, line {number}: the columns are {listing(header)}, but this line has {len(cells)}."
+                + advice * (len(cells) > len(header))
             )
         yield number, dict(zip(header, cells, strict=False))
 

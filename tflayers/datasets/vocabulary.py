@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from tflayers.tensor.data import UNSET, Unset
 from tflayers.users_code import run_users_code
 
 _WORD_START = "\u2581"
+_SYLLABLE_PARTS = ("HANGUL CHOSEONG", "HANGUL JUNGSEONG", "HANGUL JONGSEONG")
 
 
 class VocabularyOptions(Spec):
@@ -115,7 +117,23 @@ class Vocabulary:
 
     def get_seq(self, text: str) -> list[int]:
         """The labels of `text`, followed by `seq_postfix`."""
-        return self.seq_prefix + self._encode(text) + self.seq_postfix
+        return self.seq_prefix + self._encode(self.composed(text)) + self.seq_postfix
+
+    def composed(self, text: str) -> str:
+        """With each accent joined to its letter, if that is how all labels have them. macOS stores the two apart."""
+        return unicodedata.normalize("NFC", text) if not text.isascii() and self._is_composed else text
+
+    @functools.cached_property
+    def _is_composed(self) -> bool:
+        if not issubclass(self.options, _Listed):
+            return False
+        letters = {letter for label in self.ids for letter in label}
+        return all(
+            unicodedata.is_normalized("NFC", letter)
+            and not unicodedata.category(letter).startswith("M")
+            and not unicodedata.name(letter, "").startswith(_SYLLABLE_PARTS)
+            for letter in letters
+        )
 
     def get_seq_labels(self, seq: Iterable[int]) -> str:
         """The labels' names, with spaces between them."""

@@ -65,12 +65,13 @@ class Reader:
             key: [size or 0 for size in x.shape] for key, x in templates.items() if None not in x.shape
         }
         self._timed = [key for key, x in templates.items() if x.shape[:1] == (None,)]
+        self._declared = list(plan.inputs)
         self._counts: dict[int, Counts] = {}
         with located(f"dataset {name!r}"):
             if isinstance(self.dataset, Dataset):
                 declared = {key: KeyInfo(x.shape, x.dtype, x.dim, x.sparse) for key, x in templates.items()}
                 self.dataset.check_fits(declared)
-            else:
+            elif self.dataset.may_be_sampled:
                 self.sample(1)  # so that most mistakes show before TensorFlow loads
 
     def for_stage(self, config: Config, ports: Sequence[Port]) -> Reader:
@@ -101,6 +102,11 @@ class Reader:
         elif not (records := list(itertools.islice(self.dataset.records(rules.keys), count))):
             raise Error("it has no sequences")
         return self._padded([one._replace(arrays=rules.cutter.piece(one.arrays, 0)) for one in records])
+
+    def check_training(self, epoch: int) -> None:
+        """Plans an epoch's first batch, so that mistakes in `chunking` and the like show before TensorFlow loads."""
+        if isinstance(self.dataset, Dataset) or self.dataset.may_be_sampled:
+            next(self._training_groups(epoch))
 
     def training_batches(
         self, epoch: int, *, skip: int = 0, worker: int = 0, workers: int = 1
@@ -154,12 +160,15 @@ class Reader:
     def _rules(self, *, training: bool, chunks: bool) -> Rules:
         settings, own = self._settings, self._options
         chunking = (own.chunking or (settings.chunking if training else None)) if chunks else None
-        cutter = Cutter(
-            self._timed,
-            chunking or Chunking(),
-            settings.min_chunk_size if own.min_chunk_size is None else own.min_chunk_size,
-            settings.context_window if own.context_window is None else own.context_window,
-        )
+        context = settings.context_window if own.context_window is None else own.context_window
+        context = context if isinstance(context, Mapping) else {"data": context} if context else {}
+        for option, by_key in (("chunking", chunking and chunking.size), ("context_window", context)):
+            for key in by_key.keys() - set(self._declared) if isinstance(by_key, Mapping) else ():
+                raise Error(
+                    f"{option!r} is for the key {show(key)}, which extern_data lacks. {suggest(key, self._declared)}"
+                )
+        least = settings.min_chunk_size if own.min_chunk_size is None else own.min_chunk_size
+        cutter = Cutter(self._timed, chunking or Chunking(), least, context)
         size = settings.batch_size if training or settings.batch_size_dev is None else settings.batch_size_dev
         rules = Rules([one.name for one in self.inputs], _unless_off(size), _unless_off(settings.max_seqs), cutter)
         if not training:
