@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tflayers.compiler.plan import Plan
-from tflayers.training.report.layout import params_by_layer
+from tflayers.training.report.layout import count_layers, params_by_layer
 
 
 def plan_table(plan: Plan) -> str:
@@ -31,7 +31,7 @@ def plan_table(plan: Plan) -> str:
     ]
     total = plan.num_params
     trainable = sum(math.prod(plan.params[name]) for name, parameter in plan.parameters.items() if parameter.trainable)
-    layers = sum(layer in plan.classes for layer in plan.layers)
+    layers = count_layers(plan)
     lines.append(
         f"\n{layers:,} layers, {total:,} parameters" + (f" ({trainable:,} trainable)" if trainable < total else "")
     )

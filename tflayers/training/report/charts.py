@@ -106,9 +106,9 @@ def _bounded(value: float) -> float:
 
 
 class Thinned:
-    """A curve of any length as at most a few hundred means, in constant memory."""
+    """A curve of any length as at most 200 means, in constant memory."""
 
-    _MOST = 400
+    _MOST = 200
 
     def __init__(self) -> None:
         self._sums: list[tuple[float, float, int]] = []

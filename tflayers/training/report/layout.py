@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import graphlib
 import heapq
 from collections import defaultdict
 from collections.abc import Mapping
@@ -32,6 +34,11 @@ class Layout:
         return counts
 
 
+def count_layers(plan: Plan) -> int:
+    """Neither inputs nor sub-outputs, such as a cell's state, count."""
+    return len({node.path for node in plan.nodes if node.layer} & plan.layers.keys() & plan.classes.keys())
+
+
 def params_by_layer(plan: Plan) -> dict[str, list[str]]:
     owned: dict[str, list[str]] = {}
     for name, parameter in plan.parameters.items():
@@ -42,14 +49,25 @@ def params_by_layer(plan: Plan) -> dict[str, list[str]]:
     return owned
 
 
-def lay_out(plan: Plan) -> Layout:
+def lay_out(plan: Plan, search_plan: Plan) -> Layout:
+    """Search adds the edge from a `choice`'s source, without which a decoder would fall apart."""
     layers, edges = _graph(plan)
+    sources, shown = _sources(layers, edges), set(layers)
+    more = [edge for edge in _graph(search_plan)[1] if edge.source in shown and edge.reader in shown]
+    with contextlib.suppress(graphlib.CycleError):
+        joined = _sources(layers, both := list(dict.fromkeys(edges + more)))
+        sources, edges = {layer: joined[layer] for layer in graphlib.TopologicalSorter(joined).static_order()}, both
+    position = {layer: index for index, layer in enumerate(layers)}
+    cells = _cells([sorted(rank, key=position.__getitem__) for rank in _ranks(sources)], sources)
+    return Layout(cells, edges, _lanes(cells, edges))
+
+
+def _sources(layers: list[str], edges: list[Edge]) -> dict[str, list[str]]:
     sources: dict[str, list[str]] = {layer: [] for layer in layers}
     for edge in edges:
         if not edge.is_back:
             sources[edge.reader].append(edge.source)
-    cells = _cells(_ranks(sources), sources)
-    return Layout(cells, edges, _lanes(cells, edges))
+    return sources
 
 
 def _graph(plan: Plan) -> tuple[list[str], list[Edge]]:
@@ -68,6 +86,10 @@ def _graph(plan: Plan) -> tuple[list[str], list[Edge]]:
                 if is_back or source != name:
                     edges[Edge(source, name, is_back or order[source] > order[name])] = None
         origins.append({(name, False): None} if name in order else read)
+    for one in plan.objectives:
+        for source, _ in origins[one.target.node] if one.target and one.path in order else ():
+            if order[source] < order[one.path]:
+                edges[Edge(source, one.path, False)] = None
     return list(order), list(edges)
 
 
@@ -98,7 +120,7 @@ def _cells(ranks: list[list[str]], sources: Mapping[str, list[str]]) -> dict[str
             free, chunk = list(range(_COLUMNS)), layers[start : start + _COLUMNS]
             for layer in chunk:
                 wanted = min(above[layer], default=0) if len(chunk) > 1 else 0
-                free.remove(column := min((abs(one - wanted), one) for one in free)[1])
+                free.remove(column := next((one for one in free if one >= wanted), free[-1]))
                 cells[layer] = row, column
             row += 1
     return cells
@@ -119,5 +141,5 @@ def _lanes(cells: Mapping[str, tuple[int, int]], edges: list[Edge]) -> dict[tupl
         while busy[column] and busy[column][0][0] <= first:
             heapq.heappush(free[column], heapq.heappop(busy[column])[1])
         lanes[key] = heapq.heappop(free[column]) if free[column] else len(busy[column])
-        heapq.heappush(busy[column], (last + key[1], lanes[key]))
+        heapq.heappush(busy[column], (last + key[1], lanes[key]))  # a back edge may turn within its gap
     return lanes

@@ -15,9 +15,11 @@ from tflayers.training.logs import log_path, read_log
 from tflayers.training.measures import MEASURE, Scores, find_key
 from tflayers.training.report.charts import Thinned, line_chart, spell
 from tflayers.training.report.drawing import KINDS, draw_network
+from tflayers.training.report.layout import count_layers
 from tflayers.training.report.markup import Markup, tag
 from tflayers.training.report.style import STYLE
 
+_SHARES = {"padding_share": "Padding, in %", "waiting_share": "Waiting for data, in %"}
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
@@ -38,17 +40,18 @@ def report_page(config: Config) -> str:
     # Where only RETURNN's file was copied, there are scores but no checkpoints.
     scores = {} if history is None else history.scores if history.epochs else history.all_scores
     best = next(iter(history.best_epochs()), None) if history else None
-    epochs, steps = _logged(config, scores)
+    steps = _step_curves(config)
     last = max(scores, default=0)
     staged = config.stage(max(last, 1)).plan is not config.stage(max(config.settings.num_epochs or last, 1)).plan
-    plan = config.stage(last or config.settings.num_epochs or 1).plan
+    stage = config.stage(last or config.settings.num_epochs or 1)
+    plan = stage.plan
     planned = config.settings.num_epochs
     facts = {"Epochs trained": f"{last:,}" + (f" of {planned:,}" if planned and planned >= last else "")}
     if best is not None:
         facts["Best epoch"] = str(best)
         keys = (find_key(scores[best], name) for name in ("dev_score", "dev_error"))
-        facts |= {f"Its {key}": spell(scores[best][key]) for key in keys if key}
-    facts |= {"Layers": f"{sum(name in plan.classes for name in plan.layers):,}", "Parameters": f"{plan.num_params:,}"}
+        facts |= {f"Its {key.replace('_', ' ', 1)}": spell(scores[best][key]) for key in keys if key}
+    facts |= {"Layers": f"{count_layers(plan):,}", "Parameters": f"{plan.num_params:,}"}
 
     title = os.path.basename(config.path)
     body = [
@@ -57,36 +60,34 @@ def report_page(config: Config) -> str:
         tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in facts.items())),
         tag("h2", "Learning curves"),
     ]
-    if epochs:
+    if scores:
         body += [tag("p", "The dashed line marks the best epoch on disk.", class_="quiet")] * (best is not None)
-        body.append(tag("div", _epoch_charts(epochs, best), class_="charts"))
+        body.append(tag("div", _epoch_charts(scores, best), class_="charts"))
     else:
         body.append(tag("p", "No epoch has finished yet. Run tf-train, and make this page again.", class_="quiet"))
     if steps:
-        charts = (line_chart(_words(name), "step", {_words(name): one.points()}) for name, one in steps.items())
-        body += [tag("h2", "Steps"), tag("div", charts, class_="charts")]
+        charts = (line_chart(name, "step", {name: one.points()}) for name, one in steps.items())
+        note = tag("p", "In a long run, each point is the mean of neighbouring steps.", class_="quiet")
+        body += [tag("h2", "Steps"), note, tag("div", charts, class_="charts")]
     if scores:
         body += [tag("h2", "Epochs"), tag("div", _table(scores, history, best), class_="card epochs")]
     legend = KINDS | ({"looped": "inside a loop", "back": "prev:, from the step before"} if plan.loops else {})
     body += [
         tag("h2", f"Network of epoch {last or planned}" if staged else "Network"),
         tag("p", (tag("span", tag("i", class_=kind), text) for kind, text in legend.items()), class_="legend"),
-        tag("div", draw_network(plan), class_="card network"),
+        tag("div", draw_network(plan, stage.search_plan), class_="card network"),
     ]
     return f"<!DOCTYPE html>\n{tag('html', tag('head', _HEAD, tag('title', title)), tag('body', body), lang='en')}\n"
 
 
-def _logged(config: Config, scores: Mapping[int, Scores]) -> tuple[dict[int, Scores], dict[str, Thinned]]:
-    """Each epoch's scores with what the log adds, such as its speed, and the curves over the steps."""
-    epochs, steps = dict(scores), defaultdict[str, Thinned](Thinned)
+def _step_curves(config: Config) -> dict[str, Thinned]:
+    """By title."""
+    curves: dict[str, Thinned] = defaultdict(Thinned)
     for record in read_log(log_path(config.model)) if config.settings.model else ():
-        values = {name: one for name, one in record.values.items() if one is not None and math.isfinite(one)}
-        if not record.ends_epoch:
-            for name, value in values.items():
-                steps[name].add(record.step, value)
-        elif record.epoch in scores:
-            epochs[record.epoch] = {**values, **epochs[record.epoch]}
-    return epochs, steps
+        for name, value in () if record.ends_epoch else record.values.items():
+            if value is not None and math.isfinite(value):
+                curves[name].add(record.step, value * 100 if name in _SHARES else value)
+    return {_SHARES.get(name, _words(name)): curve for name, curve in curves.items()}
 
 
 def _words(key: str) -> str:
@@ -112,6 +113,13 @@ def _epoch_charts(epochs: Mapping[int, Scores], best: int | None) -> Iterator[Ma
         yield line_chart(title, "epoch", series, marked=best)
 
 
+def _cell(key: str, scores: Scores) -> str:
+    value = scores.get(key)
+    if value is not None and key != "learning_rate" and 0.01 <= abs(value) < 1000:
+        return f"{value:.4f}"
+    return spell(value) if key in scores else ""
+
+
 def _table(scores: Mapping[int, Scores], history: History | None, best: int | None) -> Markup:
     keys = sorted({key for one in scores.values() for key in one if MEASURE.fullmatch(key)})
     keys = ["learning_rate", *sorted(keys, key=lambda key: not key.startswith("train_"))]
@@ -119,6 +127,6 @@ def _table(scores: Mapping[int, Scores], history: History | None, best: int | No
     rows = [tag("tr", (tag("th", name) for name in ("epoch", *keys, "checkpoint")))]
     for epoch, one in sorted(scores.items(), reverse=True):
         state = "best" if epoch == best else "kept" if epoch in on_disk else ""
-        cells = [str(epoch), *(spell(one[key]) if key in one else "" for key in keys), state]
+        cells = [str(epoch), *(_cell(key, one) for key in keys), state]
         rows.append(tag("tr", (tag("td", cell) for cell in cells), class_=state))
     return tag("table", rows)
