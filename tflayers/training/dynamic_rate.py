@@ -5,12 +5,12 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tflayers.errors import Error, listing, located, show
+from tflayers.layers.formula_scope import View, current_config
 from tflayers.lazy import tf
 from tflayers.users_code import describe_failure
 
@@ -51,7 +51,7 @@ class DynamicRate:
 
     def _call(self, *values: Any) -> Any:
         arguments = dict(zip(_DTYPES, values, strict=True))
-        arguments["network"] = SimpleNamespace(global_train_step=values[0])
+        arguments["network"] = View("network", global_train_step=values[0], get_config=current_config)
         return self._function(**{name: arguments[name] for name in self._taken})
 
     def _in_python(self, values: tuple[float, ...]) -> Any:

@@ -17,7 +17,6 @@ from tflayers.training.display import Display
 from tflayers.training.history import as_json
 
 FORMAT_VERSION = 1
-_SECONDS_BETWEEN_FLUSHES = 2.0
 _MAX_LINE = 2**24
 
 
@@ -73,68 +72,35 @@ def _length_before(path: str, file: BinaryIO, record: Record) -> int:
 class _Events:
     """An event file, written without TensorBoard."""
 
-    def __init__(self, folder: str, step: int) -> None:
+    def __init__(self, folder: str, first: Record) -> None:
         os.makedirs(folder, exist_ok=True)
         # Absolute, so that TensorFlow cannot take the name for a remote file system.
         name = os.path.join(os.path.abspath(folder), f"events.out.tfevents.{time.time():.6f}.{os.getpid()}")
         self.writer = tf.io.TFRecordWriter(name)
         self._write(file_version="brain.Event:2")
         # This makes TensorBoard forget what an earlier run wrote from that step on.
-        self._write(step=step, session_log={"status": "START"})
+        self._write(step=first.step, session_log={"status": "START"})
 
     def add(self, record: Record, values: Mapping[str, float]) -> None:
         group = "epoch" if record.ends_epoch else "step"
         scalars = [{"tag": f"{group}/{name}", "simple_value": float(value)} for name, value in values.items()]
         self._write(step=record.step, summary={"value": scalars})
+        self.writer.flush()
 
     def _write(self, **fields: Any) -> None:
         self.writer.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
 
 
-class RunLog:
-    """Nothing is written before the first record. A log that cannot be written costs a warning, not the run."""
+class _Lines:
+    """The JSON-lines log, cut back to before the first record."""
 
-    def __init__(self, config: Config) -> None:
-        folder = config.settings.tf_log_dir
-        self._path = log_path(config.model)
-        self._folder = None if folder is False else os.fspath(folder or f"{config.model}.tensorboard")
-        self._file: BinaryIO | None = None
-        self._events: _Events | None = None
-        self._flushed, self._failed = 0.0, False
-        next(read_log(self._path), None)  # refuses a newer format
+    def __init__(self, path: str, first: Record) -> None:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        with open(path, "a+b") as file:
+            file.truncate(_length_before(path, file, first))
+        self.writer = open(path, "ab")  # noqa: SIM115
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._file:
-            with contextlib.suppress(OSError):
-                self._file.close()
-        if self._events:
-            with contextlib.suppress(tf.errors.OpError):
-                self._events.writer.close()
-
-    def step(self, epoch: int, step: int, values: Mapping[str, float]) -> None:
-        self._add(epoch, step, values, ends_epoch=False)
-
-    def epoch(self, epoch: int, step: int, values: Mapping[str, float]) -> None:
-        self._add(epoch, step, values, ends_epoch=True)
-
-    def _add(self, epoch: int, step: int, values: Mapping[str, float], *, ends_epoch: bool) -> None:
-        if self._failed:
-            return
-        try:
-            self._write(Record(int(epoch), ends_epoch, int(step), as_json(values)), values)
-        except (OSError, tf.errors.OpError) as error:
-            self._failed = True
-            Display().warn(f"the logs cannot be written, so the run goes on without them: {error}")
-
-    def _write(self, record: Record, values: Mapping[str, float]) -> None:
-        if self._file is None:
-            os.makedirs(os.path.dirname(self._path) or ".", exist_ok=True)
-            self._file = open(self._path, "a+b")  # noqa: SIM115
-            self._file.truncate(_length_before(self._path, self._file, record))
-            self._events = _Events(self._folder, record.step) if self._folder else None
+    def add(self, record: Record, values: Mapping[str, float]) -> None:
         line = {
             "format_version": FORMAT_VERSION,
             "kind": "epoch" if record.ends_epoch else "step",
@@ -143,10 +109,40 @@ class RunLog:
             "time": round(time.time(), 3),
             "values": record.values,
         }
-        self._file.write(f"{json.dumps(line)}\n".encode())
-        self._file.flush()  # at once, so that no step before a checkpoint is missing after a kill
-        if self._events:
-            self._events.add(record, values)
-            if record.ends_epoch or time.monotonic() - self._flushed >= _SECONDS_BETWEEN_FLUSHES:
-                self._events.writer.flush()
-                self._flushed = time.monotonic()
+        self.writer.write(f"{json.dumps(line)}\n".encode())
+        self.writer.flush()  # at once, so that a kill loses no step from before the last checkpoint
+
+
+class RunLog:
+    """Nothing is written before the first record. A log that cannot be written costs a warning, not the run."""
+
+    def __init__(self, config: Config) -> None:
+        self._kinds: dict[str, type[_Lines | _Events]] = {log_path(config.model): _Lines}
+        if (folder := config.settings.tf_log_dir) is not False:
+            self._kinds[os.fspath(folder or f"{config.model}.tensorboard")] = _Events
+        self._open: dict[str, _Lines | _Events] = {}
+        next(read_log(log_path(config.model)), None)  # refuses a newer format
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for log in self._open.values():
+            with contextlib.suppress(OSError, tf.errors.OpError):
+                log.writer.close()
+
+    def step(self, epoch: int, step: int, values: Mapping[str, float]) -> None:
+        self._add(Record(int(epoch), False, int(step), as_json(values)), values)
+
+    def epoch(self, epoch: int, step: int, values: Mapping[str, float]) -> None:
+        self._add(Record(int(epoch), True, int(step), as_json(values)), values)
+
+    def _add(self, record: Record, values: Mapping[str, float]) -> None:
+        for path, kind in list(self._kinds.items()):
+            try:
+                if path not in self._open:
+                    self._open[path] = kind(path, record)
+                self._open[path].add(record, values)
+            except (OSError, tf.errors.OpError) as error:
+                del self._kinds[path]
+                Display().warn(f"{path} cannot be written, so the run goes on without it: {error}")

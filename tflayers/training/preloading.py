@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 
+from tflayers.compiler.infer import warn_all
 from tflayers.config.loading import Config
 from tflayers.config.schedule_settings import Preload
 from tflayers.errors import Error, closest, listing, located, show
@@ -99,4 +100,6 @@ def _read(entry: Preload, names: Mapping[str, str], shapes: Mapping[str, tuple[i
             f"the checkpoint {stored.prefix} does not fit the network: {'; '.join(differences[:20])}. To load a part, "
             "use 'preload_from_files' with 'prefix', 'ignore_missing', 'ignore_params' or 'var_name_mapping'."
         )
+    if not found and (names or not _stored_names(entry, shapes)):
+        warn_all([f"nothing is preloaded from {stored.prefix}: it has none of the parameters. Is 'prefix' right?"])
     return {name: stored.read(there) for name, there in found.items()}

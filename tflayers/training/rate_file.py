@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +57,8 @@ def _decoded(source: bytes) -> str:
 def parse_rates(text: str) -> dict[int, Entry]:
     try:
         # In a list, so that indentation, comments and an empty file need no care.
-        tree = ast.parse(f"[{text}\n]", mode="eval").body
+        with warnings.catch_warnings(action="ignore"):  # about odd escapes
+            tree = ast.parse(f"[{text}\n]", mode="eval").body
     except SyntaxError as error:
         line = min(error.lineno or 1, len(text.splitlines()))
         raise Error(f"line {line}: it is damaged or cut off ({error.msg}). Mend it, or move it away.") from None
