@@ -59,7 +59,7 @@ def test_a_run_from_python(run):
 
 
 def test_a_run_from_settings_starts_from_an_imported_model(run):
-    settings = {"network": classifier(batch_norm=True), "extern_data": EXTERN_DATA, "model": "tuned", "num_epochs": 1}
+    settings = {"network": classifier(), "extern_data": EXTERN_DATA, "model": "tuned", "num_epochs": 1}
     data = {"class": "HDFDataset", "files": ["dev.hdf"]}
     tuned = tflayers.train(settings, train=data, learning_rate=0, import_model_train_epoch1="out/net.001")
     np.testing.assert_array_equal(tuned.load().get_params()["output/W"], run.load(1).get_params()["output/W"])
@@ -178,7 +178,8 @@ def test_report_needs_no_tensorflow(run):
         ("average config.py -o mean ++model none", "Run tf-train first"),
         ("eval config.py --checkpoint mean", "there is no checkpoint mean"),
         (
-            "eval config.py ++model no ++preload_from_files {'a':{'filename':'out/net.001','ignore_params':['output/b']}}",
+            "eval config.py ++model no "
+            "++preload_from_files {'a':{'filename':'out/net.001','ignore_params':['output/b']}}",
             "does not give 'output/b'",
         ),
         ("export config.py --checkpoint out/net.001 ++model no -o out/net.001.index", "a file of the checkpoint"),

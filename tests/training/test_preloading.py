@@ -81,7 +81,7 @@ def test_loading_nothing_is_not_silent():
 
 
 def test_an_imported_model_must_be_whole():
-    with pytest.raises(Error, match="import_model_train_epoch1.*it lacks"):
+    with pytest.raises(Error, match=r"import_model_train_epoch1.*it lacks"):
         loaded({}, first_epoch=True, training=True, import_model_train_epoch1="one")
     assert loaded({}, training=True, import_model_train_epoch1="gone") == {}
 

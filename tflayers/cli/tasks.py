@@ -93,7 +93,8 @@ def _search(chosen: Chosen) -> None:
     chosen, dataset = _with_dataset(chosen, "search_data")
     config, settings, display = chosen.config, chosen.config.settings, Display()
     how = Search(config.search_plan, searched_layer(config), None)
-    has_beam = settings.search_output_file_format == "py" and config.search_plan.nodes[how.port.node].beam is not None
+    node = config.search_plan.nodes[config.search_plan.port(how.layer).node]
+    has_beam = settings.search_output_file_format == "py" and node.beam is not None
     if path := _output(chosen, settings.search_output_file):
         with scratch_prefix(path) as probe:  # an unwritable folder should not cost the search
             open(probe, "wb").close()

@@ -78,9 +78,9 @@ def line_chart(title: str, unit: str, series: Mapping[str, Points], *, marked: f
         return bottom - up.share(_bounded(y)) * (bottom - _TOP)
 
     parts = [tag("text", unit, x=(_LEFT + right) / 2, y=_HEIGHT - 4, text_anchor="middle")]
-    for y in up.ticks:
-        parts.append(tag("line", x1=_LEFT, x2=right, y1=at_y(y), y2=at_y(y), class_="grid"))
-        parts.append(tag("text", _tick(y), x=_LEFT - 7, y=at_y(y) + 4, text_anchor="end"))
+    for tick in up.ticks:
+        parts.append(tag("line", x1=_LEFT, x2=right, y1=at_y(tick), y2=at_y(tick), class_="grid"))
+        parts.append(tag("text", _tick(tick), x=_LEFT - 7, y=at_y(tick) + 4, text_anchor="end"))
     parts += [tag("text", _tick(x), x=at_x(x), y=bottom + 17, text_anchor="middle") for x in across.ticks]
     if marked is not None and across.low <= marked <= across.high:
         parts.append(tag("line", x1=at_x(marked), x2=at_x(marked), y1=_TOP, y2=bottom, class_="best"))
