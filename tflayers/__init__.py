@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tflayers.errors import Error, NetworkWarning
-from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor import Data, Dim, batch_dim, single_step_dim
 
 if TYPE_CHECKING:
     from tflayers.compiler.infer import infer
@@ -28,6 +28,7 @@ __all__ = [
     "compile",
     "infer",
     "load_frozen",
+    "single_step_dim",
     "train",
 ]
 

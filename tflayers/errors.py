@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 __all__ = ["Error", "NetworkWarning"]
 
-_MAX_LISTED = 60
+_MAX_LISTED = 100
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 100

@@ -140,8 +140,7 @@ def test_a_folder_with_transcripts_beside_the_audio(folder, save):
         'sub\\x.wav|"a" b\n./y.flac|b, a\n',
         'Title\nsize,Transcript,File Name\n1,"""a""\nb",sub/x.wav\n,,\n2,"b, a",y.flac\n',
         'path;text;\nsub/x.wav;"""a"" b";\ny.flac;b, a;\n',
-        '# by hand\n'
-        '{"audio_filepath": "corpus/sub/x.wav", "text": "\\"a\\" b"}\n{"file": "y.flac", "text": "b, a"}\n',
+        '# by hand\n{"audio_filepath": "corpus/sub/x.wav", "text": "\\"a\\" b"}\n{"file": "y.flac", "text": "b, a"}\n',
         '[{"file": "sub/x.wav", "text": "\\"a\\" b"},\n{"file": "y.flac", "text": "b, a"}]\n',
     ],
     ids=range(6),

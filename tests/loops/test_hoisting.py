@@ -27,12 +27,13 @@ def looped(case, hoisted):
 
 
 def fits_a_loop(case):
-    """A loop refuses axes whose lengths depend on values. And there, a data key means its current frame."""
+    """A loop refuses axes whose lengths depend on values, and to reduce the batch. A data key means its frame there."""
     plan = tflayers.infer(case.network, case.extern_data, behavior_version=case.behavior_version)
     makes_lengths = any(node.new_dims for node in plan.nodes if node.layer is not None)
     return (
         not makes_lengths
         and not plan.loops
+        and case.layer["class"] not in ("random", "reduce_batch")
         and not re.search("'data:|'target'|'mask'", repr((case.layer, case.others)))
     )
 

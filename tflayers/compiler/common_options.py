@@ -67,6 +67,9 @@ class CommonOptions(Options):
     )
     out_shape: Collection[Dim] | None = option("The output's Dims, in any order. Checked.", default=None)
     size_target: str | None = option("A data key whose time dim and lengths the output takes.", default=None)
+    lengths_from: tuple[str, ...] = option(
+        "Layers that give the lengths of dynamic Dims which other options name, but no source has.", default=()
+    )
     batch_norm: bool | BatchNormLayer = option("Batch norm after the activation: True, or its options.", default=False)
     loss: str | None = option("One of the [losses](#losses).", default=None)
     loss_opts: Mapping[str, Any] | None = option("The loss's options.", default=None)

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from tflayers.compiler.common_options import InputOptions
 from tflayers.errors import Error, show, suggest
-from tflayers.layers.core.layer import LAYERS
+from tflayers.layers.core.layer import LAYERS, Layer
+from tflayers.layers.while_loop import BODY, Carried
 
 MAX_LAYERS = 200_000
 MAX_NESTING = 32
@@ -45,6 +46,7 @@ class Entry:
     inner: Scope | None = None
     branches: dict[str, Entry] = field(default_factory=dict)
     shown_as: Entry | None = None  # for an entry that the user did not write: the one that it is part of
+    layer_class: type[Layer] | None = None  # for such an entry: a class that has no name
 
     @property
     def is_loop(self) -> bool:
@@ -79,7 +81,8 @@ class Entry:
     def place(self) -> str:
         if self.shown_as is not None:
             return self.shown_as.place
-        return f"layer {self.path!r} ({self.class_name})" if self.class_name in LAYERS else f"layer {self.path!r}"
+        place = f"layer {self.path!r} ({self.class_name})" if self.class_name in LAYERS else f"layer {self.path!r}"
+        return f"{origin}: {place}" if (origin := getattr(self.spec, "origin", None)) else place  # from the frontend
 
 
 def input_path(key: str) -> str:
@@ -148,7 +151,27 @@ class Table:
                     entry.branches[name] = self._add(
                         Entry(path, spec, entry.scope, entry, entry.param_scope, path), depth + 1
                     )
+        elif entry.class_name == "while_loop" and isinstance(entry.get(BODY), Mapping):
+            path, spec = f"{entry.path}/{BODY}", {"class": "subnetwork", "from": [], "subnetwork": entry.get(BODY)}
+            body = Entry(path, spec, entry.scope, entry, entry.param_scope, path, shown_as=entry)
+            entry.branches[BODY] = self._add(body, depth + 1)
+            self._add_carried(entry, body)
         return entry
+
+    def _add_carried(self, loop: Entry, body: Entry) -> None:
+        """What is ill-formed here is left out: parsing the loop reports it."""
+        assert body.inner is not None
+        state, frames = (given if isinstance(given := loop.get(name), Mapping) else {} for name in ("state", "frames"))
+        specs = {key: {"from": name, "axis": loop.get("axis")} for key, name in frames.items()}
+        specs |= {
+            key: {"from": pair[0], "growing": loop.get("growing")}
+            for key, pair in state.items()
+            if isinstance(pair, list | tuple) and pair
+        }
+        for key, spec in specs.items():
+            path, spec = f"{body.path}/data:{key}", {"class": None, "key": key, **spec}
+            source = Entry(path, spec, loop.scope, loop, "", body.path, shown_as=loop, layer_class=Carried)
+            body.inner.sources[key] = self.entries[path] = source
 
     def _add_sources(self, entry: Entry, inner: Scope) -> None:
         """A subnetwork's sources are copy layers of the enclosing scope."""

@@ -13,7 +13,7 @@ from tflayers.layers.joining import CopyLayer
 from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer, Stacked
 from tflayers.layers.losses.base import Loss
-from tflayers.layers.losses.ctc import Ctc, CtcOpts
+from tflayers.layers.losses.ctc import Ctc
 from tflayers.layers.nesting import SubnetworkLayer
 from tflayers.layers.sampled_loss import SamplingLoss
 from tflayers.layers.search import Best, CtcLabels, DecideLayer
@@ -68,7 +68,7 @@ def _objective(
             scorer = loss.scorer(own_layer, list(map(templates.data, linear.sources)))
             sources, wanted = list(map(outside, linear.sources)), Wanted(dim=linear.out.feature_dim)
             logits = templates.step(parsed, result, scorer, sources, {scorer.target: target}, wanted)[0]
-    if isinstance(loss, Ctc) and loop is None and (loss.ctc_opts or CtcOpts()).ctc_merge_repeated:
+    if isinstance(loss, Ctc) and loop is None and loss.merges_repeats:
         decoder = CtcLabels(in_log_space=has_logits or loss.output_in_log_space)
         templates.ports[Ref(parsed.entry.path, "labels")] = templates.step(
             parsed, result, decoder, [logits or output], {}, Wanted()
@@ -85,4 +85,5 @@ def _objective(
         target,
         parsed.common.only_on_eval,
         tuple(agreements),
+        parsed.loss_count and outside(templates.port(parsed.loss_count)),
     )

@@ -16,7 +16,7 @@ from tflayers.layers.joining import CopyLayer
 from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
-from tflayers.layers.nesting import Branch
+from tflayers.layers.nesting import Branch, CondLayer
 from tflayers.layers.search import TARGET, ChoiceLayer
 from tflayers.options import convert_option, from_mapping, known_options
 from tflayers.tensor.axes import Axes
@@ -41,6 +41,8 @@ class ParsedEntry:
     owners: Mapping[str | None, Entry | None]  # parameter name, or None for all -> the layer that it is shared with
 
     warnings: tuple[str, ...] = ()
+    lengths_from: tuple[Ref, ...] = ()
+    loss_count: Ref | None = None
     unrunnable: str | None = None  # what it needs that cannot run
     frames: Ref | None = None  # for a loop: its source
     limits: Mapping[LayerRef, Ref] = field(default_factory=dict)  # for a loop: the layers in `max_seq_len`
@@ -50,14 +52,15 @@ class ParsedEntry:
     @property
     def same_step_refs(self) -> list[Ref]:
         """What its nodes read."""
-        return [*self.sources, *self.refs.values(), *(ref for ref in (self.size_target, self.mask) if ref)]
+        optional = (ref for ref in (self.size_target, self.mask) if ref)
+        return [*self.sources, *self.refs.values(), *self.lengths_from, *optional]
 
     @property
     def all_refs(self) -> list[Ref]:
         return [
             *self.same_step_refs,
             *self.limits.values(),
-            *(ref for ref in (self.target, self.frames, self.initial) if ref),
+            *(ref for ref in (self.target, self.frames, self.initial, self.loss_count) if ref),
         ]
 
 
@@ -69,7 +72,8 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
         if "axes" in spec:
             raise Error("the axes are given in 'from' and in 'axes'. Remove one.")
         spec["axes"] = axes
-    spec |= {name: Branch(name) for name in entry.branches}
+    if cls is CondLayer:
+        spec |= {name: Branch(name) for name in entry.branches}
     if cls.takes != "joined" and (
         misplaced := [name for name in InputOptions.fields if name in spec.keys() - cls.fields]
     ):
@@ -125,10 +129,8 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
             raise Error("with 'search': False, the option 'target' is needed")
         layer, sources = CopyLayer(), (target if table.loop_of(target.path) else stepped(target, entry.scope),)
     refs = {
-        ref: Ref(entry.branches[name].path)
-        if isinstance(ref, Branch)
-        else resolve(name, _with_part(ref.name, ref.part))
-        for name, value in vars(layer).items()
+        ref: _in_branch(table, entry, ref) if isinstance(ref, Branch) else resolve(name, _with_part(ref.name, ref.part))
+        for name, value in (*vars(layer).items(), ("state", layer.further_refs()))
         for ref in (
             value if isinstance(value, tuple | list) else value.values() if isinstance(value, dict) else [value]
         )
@@ -153,9 +155,21 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
         resolve_target("size_target", common.size_target) if common.size_target else None,
         {name: owner or None for name, owner in owners.items()},
         warnings=tuple(notes),
+        lengths_from=tuple(resolve("lengths_from", name) for name in common.lengths_from),
+        loss_count=resolve("loss_opts", loss.count) if loss and loss.count else None,
         unrunnable=repr(extra[0]) + ", a search during training," if extra else None,
         **_loop_refs(table, entry, layer),
     )
+
+
+def _in_branch(table: Table, entry: Entry, ref: Branch) -> Ref:
+    branch = entry.branches[ref.name]
+    if ref.member is None:
+        return Ref(branch.path)
+    with located(f"option {ref.name!r}"):
+        if branch.inner is None:
+            raise Error(f"it must be a subnetwork, to have the layer {ref.member!r}")
+        return table.resolve(branch.inner, ref.member)
 
 
 def _idle_options(common: CommonOptions) -> list[str]:
@@ -196,6 +210,8 @@ def _with_part(name: str, part: str | None) -> str:
 
 
 def _layer_class(entry: Entry) -> type[Layer]:
+    if entry.layer_class is not None:
+        return entry.layer_class
     if not isinstance(entry.spec, Mapping):
         raise Error(f'a layer is a dict such as {{"class": "linear", ...}}, not {show(entry.spec)}')
     if "class" not in entry.spec:
@@ -232,7 +248,7 @@ def _loss(entry: Entry, common: CommonOptions) -> Loss | None:
     if common.loss not in LOSSES:
         raise Error(f"option 'loss': unknown loss {show(common.loss)}. {suggest(common.loss, LOSSES)}")
     if entry.branch is not None:
-        raise Error("a branch of a cond cannot have a loss. Give it to the cond layer.")
+        raise Error("a branch of a cond or the body of a while_loop cannot have a loss. Give it to a layer outside.")
     with located("option 'loss_opts'"):
         return from_mapping(LOSSES[common.loss], common.loss_opts or {})
 

@@ -88,10 +88,11 @@ class Objective:
     target: Port | None
     only_on_eval: bool
     agreements: tuple[tuple[Dim, Dim], ...]  # dims whose lengths each batch must show to be equal
+    count: Port | None = None  # its sum replaces the number of frames
 
     @property
     def ports(self) -> list[Port]:
-        return [port for port in (self.logits or self.output, self.target) if port is not None]
+        return [port for port in (self.logits or self.output, self.target, self.count) if port is not None]
 
 
 @dataclass(frozen=True)

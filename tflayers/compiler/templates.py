@@ -196,7 +196,9 @@ class TemplatePass:
             )
         classes = None if target is None else self.data(target).dim
         target_size = classes and classes + (parsed.loss.extra_classes if parsed.loss else 0)
-        return Wanted(size, common.out_dim, target_size, out_type, common.out_shape is not None)
+        return Wanted(
+            size, common.out_dim, target_size, out_type, None if common.out_shape is None else tuple(common.out_shape)
+        )
 
     def step(
         self,
@@ -226,7 +228,8 @@ class TemplatePass:
         result.warnings += declared.warnings
         for dim, gap in declared.gaps.items():
             result.gaps[plain(dim)] = max(gap, result.gaps.get(plain(dim), 0))
-        read = [self.nodes[port.node] for port in (*sources, *refs.values())]
+        givers = [self.port(ref) for ref in parsed.lengths_from]
+        read = [self.nodes[port.node] for port in (*sources, *refs.values(), *givers)]
         varies = loop is not None and (declared.keeps_state or any(node.loop for node in read))
         if varies and declared.new_dims:
             raise Error("inside a loop, a layer cannot make an axis whose lengths depend on values")
@@ -246,6 +249,7 @@ class TemplatePass:
             refs,
             {part: renamed(data, f"{entry.path}/{part}") for part, data in declared.sub_outputs.items()},
             tuple(declared.new_dims),
+            tuple(port.node for port in givers),
             branch=entry.branch,
             params={name: name for name in declared.params},
             loop=loop.path if loop and varies else None,
@@ -254,7 +258,8 @@ class TemplatePass:
             mask=self.port(parsed.mask) if parsed.mask and declared.keeps_state else None,
             beam=beams[0] if beams and not isinstance(layer, Best) else None,
         )
-        return self._append(node, f"layer {entry.path!r}", [*templates, *inputs.values()]), declared
+        brought = [*templates, *inputs.values(), *map(self.data, givers)]
+        return self._append(node, f"layer {entry.path!r}", brought), declared
 
     def _append(self, node: Node, origin: str, inputs: Sequence[Data] = ()) -> Port:
         for dim in node.new_dims:
@@ -266,7 +271,7 @@ class TemplatePass:
             missing = [leaf for dim in others for leaf in leaves(dim) if leaf not in known]
             if unknown := [leaf for leaf in missing if leaf not in self.dim_nodes]:
                 raise Error(f"nothing gives the lengths of {unknown[0]!r}. Make it an axis of a key in extern_data.")
-            node = replace(node, after=tuple(self.dim_nodes[leaf] for leaf in missing))
+            node = replace(node, after=(*node.after, *(self.dim_nodes[leaf] for leaf in missing)))
         self.nodes.append(node)
         return Port(len(self.nodes) - 1)
 

@@ -1,10 +1,12 @@
 """The layer classes, one module a family. Importing this package fills the registry."""
 
 from tflayers.layers import (  # noqa: F401
+    across_batch,
     activation,
     attention,
     combine,
     constants,
+    ctc_loss,
     dot,
     edit_distance,
     external,
@@ -20,11 +22,13 @@ from tflayers.layers import (  # noqa: F401
     reduce,
     reinterpret,
     reshape,
+    run_state,
     sampled_loss,
     scattering,
     search,
     signal,
     slicing,
+    while_loop,
 )
 from tflayers.layers.conv import ConvLayer
 from tflayers.layers.core.build_context import BuildContext

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
@@ -26,6 +26,7 @@ class Spec:
     recurrent_init: Initializer | None
     bias_init: Initializer | None
     projects: bool
+    owns_state_weights: bool
 
     @property
     def input_init(self) -> Initializer | str:
@@ -69,21 +70,23 @@ class NativeLstm(Unit):
     """`W`, `W_re` and `b`, with the gates in the order cell input, input, forget, output. No forget bias."""
 
     rec_weight_dropout: Rate = option("The share of `W_re` set to zero in training, once a batch.", default=0.0)
+    gate_order: Literal["jifo", "ifjo", "ijfo"] = option('Another order. "j" is the cell input.', default="jifo")
 
     def declare(self, ctx: InferContext, spec: Spec) -> None:
         if spec.projects:
             ctx.param("rec/W", (spec.inputs, 4 * spec.size), spec.input_init)
             ctx.param("rec/b", (4 * spec.size,), spec.bias_init or 0.0)
-        ctx.param("rec/W_re", (spec.size, 4 * spec.size), spec.state_init)
+        if spec.owns_state_weights:
+            ctx.param("rec/W_re", (spec.size, 4 * spec.size), spec.state_init)
 
-    def cell(self, ctx: BuildContext, x: tf.Tensor) -> Cell:
+    def cell(self, ctx: BuildContext, x: tf.Tensor, state_weights: tf.Tensor | None = None) -> Cell:
         if "rec/W" in ctx.param_names:
             x = _projected(x, ctx.param("rec/W"), ctx.param("rec/b"))
-        weights = ctx.param("rec/W_re")
+        weights = ctx.param("rec/W_re") if state_weights is None else state_weights
         if ctx.training and (rate := self.rec_weight_dropout):
             keep = tf.random.stateless_uniform(weights.shape, ctx.seed("rec_weight_dropout", every_step=False)) >= rate
             weights *= tf.cast(keep, tf.float32) / (1 - rate)
-        return _plain_lstm(ctx, x, weights, "jifo")
+        return _plain_lstm(ctx, x, weights, self.gate_order)
 
 
 class StandardLstm(Unit):

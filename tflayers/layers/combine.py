@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -27,7 +28,7 @@ from tflayers.layers.formula import Formula
 from tflayers.layers.out_type import formula_template
 from tflayers.lazy import tf
 from tflayers.options import option
-from tflayers.tensor import Data, Dim
+from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.data import INT_TYPES
 from tflayers.tensor.matching import broadcast
 
@@ -48,6 +49,20 @@ _OPS = {
 }
 
 
+def _joined(ctx: InferContext, sources: Sequence[Data], outer: bool | None) -> Data:
+    """Where `out_shape` lists exactly the sources' Dims, two of one size stay apart, and one of size 1 stays."""
+    dims = dict.fromkeys(dim for x in sources for dim in x.dims)
+    if ctx.wanted.out_shape is None or {batch_dim, *dims} != {batch_dim, *ctx.wanted.out_shape}:
+        return broadcast(sources, outer=outer)
+    widest = max(sources, key=lambda x: len(x.dims))
+    if len(widest.dims) == len(dims):
+        return widest
+    with contextlib.suppress(Error):
+        if (matched := broadcast(sources, outer=True)).dims and set(matched.dims) == dims.keys():
+            return matched
+    return widest.with_dims(sorted(dims, key=lambda dim: dim != batch_dim))
+
+
 class Broadcasting(Builtin):
     """A layer whose sources broadcast against each other."""
 
@@ -58,10 +73,10 @@ class Broadcasting(Builtin):
     )
 
     def common(self, ctx: InferContext, sources: Sequence[Data]) -> Data:
-        outer = self.allow_broadcast_all_sources
-        if outer is None and (ctx.wanted.has_out_shape or ctx.behavior_version >= 4):
-            outer = ctx.wanted.has_out_shape
-        return broadcast(sources, outer=outer)
+        outer, has_out_shape = self.allow_broadcast_all_sources, ctx.wanted.out_shape is not None
+        if outer is None and (has_out_shape or ctx.behavior_version >= 4):
+            outer = has_out_shape
+        return _joined(ctx, sources, outer)
 
     def reads_along(self, *sources: Data) -> Collection[Dim] | None:
         return []
@@ -147,7 +162,8 @@ class CompareLayer(Broadcasting, name="compare"):
         return self.common(ctx, sources).with_type("bool")
 
     def build(self, ctx: BuildContext, *sources: Value) -> Value:
-        common = broadcast([x.data for x in sources], outer=True)
+        same_dims = all(dim in ctx.out.dims for x in sources for dim in x.dims)
+        common = ctx.out if same_dims else broadcast([x.data for x in sources], outer=True)
         order = ctx.order_for(sources, common)
         tensors = [ctx.aligned(x, common, order) for x in sources]
         if self.value is not None:
@@ -179,7 +195,7 @@ class SwitchLayer(Builtin, name="switch"):
             layers.append(condition := ctx.input(self.condition))
             if condition.dtype != "bool":
                 raise Error(f"option 'condition': {condition.name!r} {condition} must be bool. Use a compare layer.")
-        return broadcast([like, *layers], outer=None).with_type(like.dtype, sparse_dim=like.sparse_dim)
+        return _joined(ctx, [like, *layers], None).with_type(like.dtype, sparse_dim=like.sparse_dim)
 
     def reads_along(self) -> Collection[Dim]:
         return []

@@ -9,7 +9,7 @@ import numpy as np
 
 from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import dtype_of, need_fits_dtype, own_axis, with_batch_if_dynamic
+from tflayers.layers.core.checks import dtype_of, need_fits_dtype, need_int, own_axis, with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin
@@ -19,6 +19,7 @@ from tflayers.options import PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
 from tflayers.tensor.data import UNSET, DType, spell
+from tflayers.tensor.dim import leaves, owned_dim
 
 
 def _dims_of(ctx: InferContext, shape: Sequence[int | Dim]) -> list[Dim]:
@@ -126,3 +127,24 @@ class RangeInAxisLayer(Builtin, name="range_in_axis"):
         if x.packed and dim.is_dynamic():
             return x.like(tf.cast(ctx.geo.frames(dim, True).position, self.dtype), ctx.out.dims)
         return ctx.value(ctx.filled_out(tf.cast(tf.range(ctx.geo.width(dim)), self.dtype), ctx.out.dims), ctx.out.dims)
+
+
+class RangeFromLengthLayer(Builtin, name="range_from_length"):
+    """0, 1, 2, ... along a new axis, whose lengths the source gives. A length below 0 counts as 0."""
+
+    out_spatial_dim: Dim | None = option("Your own new Dim for the axis.", default=None)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_int(x, "from")
+        if x.shape:
+            raise Error(f"the source {x.name!r} {x} must hold one number for each sequence. Use reduce.")
+        dim = self.out_spatial_dim or owned_dim(None, ctx.path, "range")
+        if leaves(dim) != [dim] or dim in ctx.known_dims:
+            raise Error(f"option 'out_spatial_dim': {dim!r} has its lengths already. Give a new Dim(None).")
+        ctx.declared.new_dims.append(dim)
+        return Data(x.name, [batch_dim, dim], "int32")
+
+    def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
+        dim = ctx.out.dims[1]
+        ctx.set_lengths(dim, tf.maximum(ctx.geo.batched(x).tensor, 0))
+        return ctx.filled_out(tf.range(ctx.geo.width(dim)), ctx.out.dims)

@@ -10,11 +10,11 @@ from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, own_axes, per_axis
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.convolution import convolve, takes_same_padding
 from tflayers.layers.kernels.sliding import PaddingName, Window, slide
-from tflayers.layers.linear import Weighted
+from tflayers.layers.linear import Weighted, given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import Count, Limit, Mismatch, Parsed, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -99,7 +99,7 @@ def channels_of(x: Data, spatial: Sequence[Dim]) -> tuple[Dim, int]:
 class ConvLayer(Spatial, Weighted, name="conv"):
     """Convolution over 1 to 3 axes. Parameters: `W` (the filter's axes, in / groups, out) and `bias`."""
 
-    unsupported = ("filter", "filter_perm", "bias", "pad_seq_len_to_power")
+    unsupported = ("filter_perm", "pad_seq_len_to_power")
 
     filter_size: Sizes = option("The filter's extent on each spatial axis.")
     padding: Padding = option("See [Padding](networks.md#padding).")
@@ -107,6 +107,8 @@ class ConvLayer(Spatial, Weighted, name="conv"):
     dilation_rate: PerAxis = option("The step within a window.", default=1)
     groups: PositiveInt = option("Convolves that many groups of features apart. Depthwise: one a feature.", default=1)
     with_bias: bool | None = option("Whether to add `bias`. By default, from behavior_version 10.", default=None)
+    filter: LayerRef | None = option("A layer to use instead of `W`.", default=None)
+    filter_axes: tuple[Dim, ...] | None = option("Its Dims, in the order: the filter's axes, in, out.", default=None)
     input_expand_dims: Annotated[int, Limit("0, 1, 2 or 3", lambda n: 0 <= n <= 3)] = option(
         "Adds that many spatial axes of size 1 to the input.", default=0
     )
@@ -148,9 +150,12 @@ class ConvLayer(Spatial, Weighted, name="conv"):
         outputs = feature_of(out)[1]
         if inputs % self.groups or outputs % self.groups:
             raise Error(f"option 'groups' is {self.groups}, which must divide the {inputs} inputs and n_out {outputs}")
-        ctx.param("W", (*self.filter_size, inputs // self.groups, outputs), self.forward_weights_init)
-        if self._has_bias(ctx.behavior_version):
-            ctx.param("bias", (outputs,), self.bias_init)
+        shape = (*self.filter_size, inputs // self.groups, outputs)
+        if self.filter is None:
+            ctx.param("W", shape, self.forward_weights_init)
+        else:
+            given_weights(ctx, self.filter, self.filter_axes, shape, "filter")
+        self.declare_bias(ctx, "bias", outputs, wanted=self._has_bias(ctx.behavior_version))
         return out
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
@@ -160,7 +165,7 @@ class ConvLayer(Spatial, Weighted, name="conv"):
             dims = (*kept, *without(data.dims, *kept))
             x = Value(ctx.geo.reshaped(x.tensor, dims, x.packed), data, dims, x.packed, x.fill)
         windows = self._windows(data)
-        kernel, bias = ctx.param("W"), ctx.param("bias") if self._has_bias(ctx.behavior_version) else None
+        kernel, bias = weights_of(ctx, self.filter, self.filter_axes, "W"), self.bias_tensor(ctx, "bias")
 
         def op(tensor: tf.Tensor, ordered: Sequence[Window], padding: str) -> tf.Tensor:
             weights = in_order(kernel, [windows.index(window) for window in ordered])

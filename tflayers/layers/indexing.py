@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_int, need_subset, own_axis, with_batch_if_dynamic
+from tflayers.layers.core.checks import need_fits_dtype, need_int, need_subset, own_axis, with_batch_if_dynamic
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
-from tflayers.layers.core.value import Value, swapped, without
+from tflayers.layers.core.value import Value, is_huge, swapped, without
 from tflayers.layers.kernels.gathering import gather_along, length_like
 from tflayers.lazy import tf
 from tflayers.options import Count, Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
+from tflayers.tensor.data import dynamic_dims
 from tflayers.tensor.dim import alias, owned_dim
 from tflayers.tensor.matching import match_dims
 
@@ -68,10 +69,21 @@ class GatherLayer(Builtin, name="gather"):
     axis: Axes = option("The axis to read.")
     position: Offset | LayerRef = option("One position, or a layer of them.")
     clip_to_valid: bool = option("Moves a position out of range to the nearest end instead.", default=False)
+    fill_value: bool | int | float | None = option("Gives this for a position out of range instead.", default=None)
+
+    @property
+    def _must_be_inside(self) -> bool:
+        return not self.clip_to_valid and self.fill_value is None
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return [own_axis(x, self.axis)]
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dim = own_axis(x, self.axis)
-        fixed = self.position if isinstance(self.position, int) and not self.clip_to_valid else 0
+        if self.clip_to_valid and self.fill_value is not None:
+            raise Error("give 'clip_to_valid' or 'fill_value', not both")
+        need_fits_dtype(self.fill_value or 0, x, "fill_value")
+        fixed = self.position if isinstance(self.position, int) and self._must_be_inside else 0
         if fixed < 0 or (dim.dimension is not None and fixed >= dim.dimension):
             raise Error(f"option 'position' is {fixed}, outside the axis {dim}. To count from the end, use slice.")
         new = _index_dims(ctx, self.position, x, dim, "position")
@@ -80,15 +92,20 @@ class GatherLayer(Builtin, name="gather"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim = own_axis(x.data, self.axis)
+        if isinstance(self.position, int) and 0 <= self.position < (dim.dimension or 0):
+            return x.like(tf.gather(x.tensor, self.position, axis=x.axis(dim)), without(x.dims, dim), fill=x.fill)
         index = _as_index(ctx, self.position, x, dim)
         index = ctx.geo.batched(index) if dim.is_dynamic() else index
         length = length_like(ctx.geo, dim, index)
         if self.clip_to_valid:
             index = index.like(tf.minimum(tf.maximum(index.tensor, 0), length - 1))
-        elif dim.is_dynamic() or isinstance(self.position, LayerRef):
+        elif self._must_be_inside:
             outside = index.like((index.tensor < 0) | (index.tensor >= length))
             ctx.require_none(outside, f"a position is outside the axis {dim}. To allow that, set clip_to_valid.")
-        return _restored(ctx, gather_along(ctx.geo, x, dim, index), dim)
+        y = gather_along(ctx.geo, x, dim, index, self.fill_value or 0)
+        y = _restored(ctx, ctx.value(y.tensor, y.dims), dim)
+        y = y.starting_with(batch_dim, dynamic_dims(ctx.out)[0]) if ctx.packed else y
+        return ctx.guarded(y) if is_huge(self.fill_value or 0) else y
 
 
 class SliceNdLayer(Builtin, name="slice_nd"):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from tflayers.errors import Error
+from tflayers.errors import Error, located
 from tflayers.layers.activation import Activated
 from tflayers.layers.core.activations import Activation
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.core.layer import LayerRef
 from tflayers.layers.core.value import Value, as_rows, without
 from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim
+from tflayers.tensor.data import spell
 
 
 class Weighted(Activated):
@@ -24,6 +26,33 @@ class Weighted(Activated):
 
     forward_weights_init: Initializer = option("The weights' first values.", default="glorot_uniform")
     bias_init: Initializer = option("The bias's first values.", default=0.0)
+    bias: LayerRef | None = option("A layer to add instead of a parameter.", default=None)
+
+    def declare_bias(self, ctx: InferContext, name: str, size: int, *, wanted: bool) -> None:
+        if self.bias is not None:
+            given_weights(ctx, self.bias, None, (size,), "bias")
+        elif wanted:
+            ctx.param(name, (size,), self.bias_init)
+
+    def bias_tensor(self, ctx: BuildContext, name: str) -> tf.Tensor | None:
+        return ctx.input(self.bias).tensor if self.bias else ctx.param(name) if name in ctx.param_names else None
+
+
+def given_weights(
+    ctx: InferContext, ref: LayerRef, axes: Sequence[Dim] | None, shape: tuple[int, ...], option: str
+) -> None:
+    """Checks a layer that stands for a parameter of that shape. `axes` are its Dims in the parameter's order."""
+    x = ctx.input(ref)
+    with located(f"option {option!r}"):
+        need_float32(x)
+        if axes is not None and (len(axes) != len(x.dims) or set(axes) != set(x.dims)):
+            raise Error(f"{x.name!r} is {x}, so its axes cannot be {spell(axes)}")
+        if tuple(dim.dimension for dim in axes or x.dims) != shape:
+            raise Error(f"{x.name!r} is {spell(axes or x.dims)}, but must have the shape {shape}, and no batch")
+
+
+def weights_of(ctx: BuildContext, ref: LayerRef | None, axes: Sequence[Dim] | None, name: str) -> tf.Tensor:
+    return ctx.param(name) if ref is None else ctx.input(ref).arranged(axes or ctx.input(ref).data.dims).tensor
 
 
 class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
@@ -33,6 +62,8 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
 
     with_bias: bool = option("Whether to add `b`.", default=True)
     use_transposed_weights: bool = option("Stores `W` as (out, in) instead of (in, out).", default=False)
+    weights: LayerRef | None = option("A layer to use instead of `W`.", default=None)
+    weights_axes: tuple[Dim, ...] | None = option("Its Dims, in the order of the axes of `W`.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         feature = ctx.distinct(ctx.out_feature(), without(x.dims, x.feature_dim))
@@ -45,18 +76,19 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
             old, inputs = feature_of(x)
             out = x.replacing({old: feature})
         outputs = feature_of(out)[1]
-        ctx.param(
-            "W", (outputs, inputs) if self.use_transposed_weights else (inputs, outputs), self.forward_weights_init
-        )
-        if self.with_bias:
-            ctx.param("b", (outputs,), self.bias_init)
+        shape = (outputs, inputs) if self.use_transposed_weights else (inputs, outputs)
+        if self.weights is None:
+            ctx.param("W", shape, self.forward_weights_init)
+        else:
+            given_weights(ctx, self.weights, self.weights_axes, shape, "weights")
+        self.declare_bias(ctx, "b", outputs, wanted=self.with_bias)
         return out
 
     def reads_along(self, x: Data) -> Collection[Dim]:
         return [] if x.sparse else [feature_of(x)[0]]
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        weights = ctx.param("W")
+        weights = weights_of(ctx, self.weights, self.weights_axes, "W")
         if x.data.sparse:
             table = tf.transpose(weights) if self.use_transposed_weights else weights
             y = tf.gather(table, tf.reshape(ctx.class_indices(x), [-1]))
@@ -64,8 +96,8 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
             feature, size = feature_of(x.data)
             x = x.ending_in(feature)
             y = tf.matmul(as_rows(x.tensor, size), weights, transpose_b=self.use_transposed_weights)
-        if self.with_bias:
-            y = tf.nn.bias_add(y, ctx.param("b"))
+        if (bias := self.bias_tensor(ctx, "b")) is not None:
+            y = tf.nn.bias_add(y, bias)
         dims = (*without(x.dims, x.data.feature_dim), feature_of(ctx.out)[0])
         return ctx.value(ctx.geo.reshaped(y, dims, x.packed), dims)
 

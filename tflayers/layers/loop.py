@@ -16,6 +16,7 @@ from tflayers.layers.core.value import Value, without
 from tflayers.lazy import tf
 from tflayers.options import Mismatch, Parsed, option
 from tflayers.tensor import Data, Dim
+from tflayers.tensor.data import in_fixed_order
 from tflayers.tensor.dim import alias
 
 DEFAULT_MAX_STEPS = 1000
@@ -113,8 +114,9 @@ def step_template(x: Data, time: Dim) -> Data:
 
 def stacked_template(step: Data, time: Dim) -> Data:
     """Time-major, as in RETURNN. Where a step has the loop's own time as an axis, that becomes an alias of it."""
-    step = with_batch(step.replacing({time: alias(time, "step")}))
+    keeps_order, step = step._keeps_order, with_batch(step.replacing({time: alias(time, "step")}))
     feature_dim = None if step.sparse else step.feature_dim
-    return Data(
+    out = Data(
         step.name, [time, *step.dims], step.dtype, feature_dim=feature_dim, sparse_dim=step.sparse_dim, time_dim=time
     )
+    return in_fixed_order(out) if keeps_order else out

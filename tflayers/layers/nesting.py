@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_same_dtype
+from tflayers.layers.core.checks import need_same_dtype, with_batch
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value
 from tflayers.layers.kernels.branching import cond
 from tflayers.lazy import tf
 from tflayers.options import Options, option
-from tflayers.tensor import Data
+from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.matching import match_dims
 
 
@@ -46,7 +46,9 @@ class SubnetworkLayer(Builtin, name="subnetwork"):
 
 @dataclass(frozen=True)
 class Branch(LayerRef):
-    """Stands for a layer dict that only runs when its owner asks for it."""
+    """Stands for a layer dict that only runs when its owner asks for it, or for a `member` of that subnetwork."""
+
+    member: str | None = None
 
 
 class CondLayer(Builtin, name="cond"):
@@ -58,21 +60,65 @@ class CondLayer(Builtin, name="cond"):
     condition: LayerRef = option("A layer that gives one bool for the whole batch.")
     true_layer: LayerRef = option("A layer's dict or name.")
     false_layer: LayerRef = option("A layer's dict or name.")
+    results: tuple[str, ...] = option(
+        "Where both are subnetworks: further layers that both have, which become sub-layers.", default=()
+    )
+
+    def further_refs(self) -> Collection[LayerRef]:
+        branches = [ref for ref in (self.true_layer, self.false_layer) if isinstance(ref, Branch)]
+        if self.results and len(branches) < 2:
+            raise Error("option 'results' needs the dict of a subnetwork in 'true_layer' and in 'false_layer'")
+        return [Branch(ref.name, name) for ref in branches for name in self.results]
+
+    def _refs(self, branch: LayerRef) -> list[LayerRef]:
+        return [branch, *(Branch(branch.name, name) for name in self.results)]
+
+    def _templates(self, template: Callable[[LayerRef], Data]) -> list[Data]:
+        found = []
+        for yes, no in zip(
+            *(map(template, self._refs(ref)) for ref in (self.true_layer, self.false_layer)), strict=True
+        ):
+            need_same_dtype([yes, no])
+            if not len(match_dims(with_batch(no), with_batch(yes))) == len(no.shape) + 1 == len(yes.shape) + 1:
+                raise Error(
+                    f"both branches must have the same axes, but 'true_layer' is {yes} and 'false_layer' is {no}"
+                )
+            found.append(with_batch(yes) if batch_dim in no.dims else yes)
+        return found
 
     def infer(self, ctx: InferContext) -> Data:
-        condition, yes, no = map(ctx.input, (self.condition, self.true_layer, self.false_layer))
+        condition = ctx.input(self.condition)
         if condition.dims or condition.dtype != "bool":
             raise Error(f"option 'condition': {condition.name!r} {condition} must be one bool. For more, use switch.")
-        need_same_dtype([yes, no])
-        if not len(match_dims(no, yes)) == len(no.dims) == len(yes.dims):
-            raise Error(f"both branches must have the same axes, but 'true_layer' is {yes} and 'false_layer' is {no}")
-        return yes
+        out, *others = self._templates(ctx.input)
+        for name, data in zip(self.results, others, strict=True):
+            ctx.sub_output(name, data)
+        return out
 
     def build(self, ctx: BuildContext) -> Value:
-        order = ctx.order_for([], ctx.out)
+        templates, condition = self._templates(ctx.template), ctx.input(self.condition).tensor
 
-        def run(ref: LayerRef) -> tf.Tensor:
-            return ctx.aligned(ctx.geo.padded(ctx.build_branch(ref)), ctx.out, order)
+        def run(branch: LayerRef) -> list[Value]:
+            values = ctx.run_branch(branch.name, {}) if isinstance(branch, Branch) else ctx.inputs
+            return [
+                _as_template(ctx, values[ref], data) for ref, data in zip(self._refs(branch), templates, strict=True)
+            ]
 
-        condition = ctx.input(self.condition).tensor
-        return ctx.value(cond(ctx.trace, condition, lambda: run(self.true_layer), lambda: run(self.false_layer)), order)
+        if (known := tf.get_static_value(condition)) is not None:  # such as the train flag: values may stay packed
+            results = run(self.true_layer if known else self.false_layer)
+        else:
+            orders = [ctx.order_for([], data) for data in templates]
+
+            def tensors(branch: LayerRef) -> list[tf.Tensor]:
+                return [ctx.geo.padded(x).arranged(order).tensor for x, order in zip(run(branch), orders, strict=True)]
+
+            chosen = cond(ctx.trace, condition, lambda: tensors(self.true_layer), lambda: tensors(self.false_layer))
+            results = list(map(Value, chosen, templates, orders))
+        ctx.sub_values.update(zip(self.results, results[1:], strict=True))
+        return results[0]
+
+
+def _as_template(ctx: BuildContext, x: Value, template: Data) -> Value:
+    pairs = match_dims(x.data, template)
+    x = Value(x.tensor, template, tuple(pairs[dim] for dim in x.dims), x.packed, x.fill)
+    return ctx.geo.batched(x) if batch_dim in template.dims else x

@@ -8,11 +8,11 @@ from typing import Literal
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import feature_of, need_float32, one_of, own_axes
+from tflayers.layers.core.checks import feature_of, need_float32, need_subset, one_of, own_axes
 from tflayers.layers.core.geometry import Geometry
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value, without
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Share, option
@@ -58,19 +58,22 @@ class NormLayer(Builtin, name="norm"):
     axes: Axes | None = option("The axes of the statistics.", default=None)
     axis: Axes | None = option("The same as `axes`.", default=None)
     param_shape: Axes = option("The static axes that the parameters have.", default="F")
-    scale: bool = option("Whether to multiply by `scale`.", default=True)
-    bias: bool = option("Whether to add `bias`.", default=True)
+    scale: bool | LayerRef = option("Whether to multiply by `scale`, or a layer to multiply by.", default=True)
+    bias: bool | LayerRef = option("Whether to add `bias`, or a layer to add.", default=True)
     epsilon: NonNegative = option("Added to the variance.", default=1e-6)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_float32(x)
         self.reads_along(x)
-        if self.scale or self.bias:
+        for name, given in self._layers().items():
+            need_float32(ctx.input(given))
+            need_subset(ctx.input(given), x, name)
+        if True in (self.scale, self.bias):
             dims = own_axes(x, self.param_shape)
             if not all(dim.is_static() for dim in dims):
                 raise Error(f"option 'param_shape' must name static axes, not {spell(dims)}")
             for name, wanted, init in (("scale", self.scale, 1), ("bias", self.bias, 0)):
-                if wanted:
+                if wanted is True:
                     ctx.param(name, [dim.dimension or 0 for dim in dims], init)
         return x
 
@@ -78,8 +81,12 @@ class NormLayer(Builtin, name="norm"):
         return own_axes(x, one_of(axes=self.axes, axis=self.axis))
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        dims = own_axes(x.data, self.param_shape) if self.scale or self.bias else ()
-        return _normalised(ctx, x, self.reads_along(x.data), self.epsilon, dims)
+        dims = own_axes(x.data, self.param_shape) if True in (self.scale, self.bias) else ()
+        given = {name: ctx.aligned(ctx.input(ref), x.data, x.dims) for name, ref in self._layers().items()}
+        return _normalised(ctx, x, self.reads_along(x.data), self.epsilon, _own_params(ctx, x, dims) | given)
+
+    def _layers(self) -> dict[str, LayerRef]:
+        return {name: ref for name, ref in (("scale", self.scale), ("bias", self.bias)) if isinstance(ref, LayerRef)}
 
 
 class LayerNormLayer(Builtin, name="layer_norm"):
@@ -97,19 +104,23 @@ class LayerNormLayer(Builtin, name="layer_norm"):
         return [feature_of(x)[0]]
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        return _normalised(ctx, x, self.reads_along(x.data), self.epsilon, self.reads_along(x.data))
+        dims = self.reads_along(x.data)
+        return _normalised(ctx, x, dims, self.epsilon, _own_params(ctx, x, dims))
 
 
-def _normalised(ctx: BuildContext, x: Value, dims: Sequence[Dim], epsilon: float, param_dims: Sequence[Dim]) -> Value:
+def _own_params(ctx: BuildContext, x: Value, dims: Sequence[Dim]) -> dict[str, tf.Tensor]:
+    return {name: x.like(ctx.param(name), dims).spread_over(x.dims) for name in ctx.param_names}
+
+
+def _normalised(
+    ctx: BuildContext, x: Value, dims: Sequence[Dim], epsilon: float, affine: dict[str, tf.Tensor]
+) -> Value:
     x = x if epsilon else ctx.guarded(x)
     mean, variance = moments(ctx.geo, x, dims)
     y = x.like((x.tensor - mean) * tf.math.rsqrt(variance + epsilon))
     tensor = (y if epsilon else ctx.guarded(y)).tensor
-    if "scale" in ctx.param_names:
-        tensor *= x.like(ctx.param("scale"), param_dims).spread_over(x.dims)
-    if "bias" in ctx.param_names:
-        tensor += x.like(ctx.param("bias"), param_dims).spread_over(x.dims)
-    return x.like(tensor)
+    tensor = tensor * affine["scale"] if "scale" in affine else tensor
+    return x.like(tensor + affine["bias"] if "bias" in affine else tensor)
 
 
 class BatchNormLayer(Builtin, name="batch_norm"):

@@ -60,7 +60,7 @@ class PoolLayer(Spatial, name="pool"):
 
         y = pooled(x, self.mode)
         if self.mode == "avg":
-            on_real_frames = any(window.padding == "same" for window in windows)
+            on_real_frames = any(window.padding in ("same", "centered") for window in windows)
             return y.like(tf.math.divide_no_nan(y.tensor, real_share())) if on_real_frames else y
         if any(map(_may_miss_all_frames, windows)):
             return y.like(tf.where(real_share() > 0, y.tensor, scalar(0, y.tensor.dtype)))

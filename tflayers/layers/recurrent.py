@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from tflayers.errors import Error, located, show
-from tflayers.layers.cells import Gru, LayerNormLstm, NativeLstm, Spec, StandardLstm, Unit, ZoneoutLstm
+from tflayers.layers.cells import Cell, Gru, LayerNormLstm, NativeLstm, Spec, StandardLstm, Unit, ZoneoutLstm
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, own_axis
 from tflayers.layers.core.infer_context import InferContext
@@ -14,6 +14,7 @@ from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.scanning import Steps
+from tflayers.layers.linear import given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import from_mapping, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -73,6 +74,10 @@ class Recurrent(Builtin):
         "For the state's weights, and for a `kernel`, which holds both. By default `forward_weights_init`.",
         default=None,
     )
+    recurrent_weights: LayerRef | None = option("A layer to use instead of `W_re`. For nativelstm2.", default=None)
+    recurrent_weights_axes: tuple[Dim, ...] | None = option(
+        "Its Dims, in the order of the axes of `W_re`.", default=None
+    )
     bias_init: Initializer | None = option("By default 0, but 1 for the gates of a GRU.", default=None)
     axis: Axes | None = option("The axis to run along. By default time, or inside a loop its steps.", default=None)
 
@@ -87,7 +92,13 @@ class Recurrent(Builtin):
         state = Data(x.name, [batch_dim, feature], feature_dim=feature)
         size = feature_of(state)[1]
         inits = self.forward_weights_init, self.recurrent_weights_init, self.bias_init
-        unit.declare(ctx, Spec(self._input_size(x, size, unit), size, *inits, self.input_projection))
+        if self.recurrent_weights is not None:
+            if not isinstance(unit, NativeLstm):
+                raise Error(f"option 'recurrent_weights' is not for {self.unit!r}. Use the unit nativelstm2.")
+            axes = self.recurrent_weights_axes
+            given_weights(ctx, self.recurrent_weights, axes, (size, 4 * size), "recurrent_weights")
+        owned = self.input_projection, self.recurrent_weights is None
+        unit.declare(ctx, Spec(self._input_size(x, size, unit), size, *inits, *owned))
         for part, start in self._starts(unit).items():
             if isinstance(start, LayerRef):
                 _check_start(ctx.input(start), part, size)
@@ -105,7 +116,7 @@ class Recurrent(Builtin):
         x = geo.leading(_readable(ctx, x), time)
         steps = Steps.along(geo, time, reverse=self.direction == -1)
         initial = list(self.first_state(ctx, x.data).values())
-        cell = unit.cell(ctx, steps.rows_of(x.tensor, geo.frames(time, x.packed)))
+        cell = self._cell(ctx, steps.rows_of(x.tensor, geo.frames(time, x.packed)))
         rows = cell.over(steps, initial, differentiating=ctx.trace.differentiating)
         self._give_parts(ctx, {part: steps.last(initial[n], rows[n]) for n, part in enumerate(unit.parts)})
         packed, dims = time.is_dynamic(), (batch_dim, time, feature_of(ctx.out)[0])
@@ -124,11 +135,17 @@ class Recurrent(Builtin):
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
         unit = self._unit()
-        cell = unit.cell(ctx, ctx.geo.batched(_readable(ctx, x)).starting_with(batch_dim).tensor)
+        cell = self._cell(ctx, ctx.geo.batched(_readable(ctx, x)).starting_with(batch_dim).tensor)
         results = cell.advance(cell.inputs, [state[part] for part in unit.parts])
         state = dict(zip(unit.parts, results, strict=False))
         self._give_parts(ctx, state)
         return Value(results[-1], ctx.out, ctx.out.dims), state
+
+    def _cell(self, ctx: BuildContext, x: tf.Tensor) -> Cell:
+        unit = self._unit()
+        if self.recurrent_weights is not None and isinstance(unit, NativeLstm):
+            return unit.cell(ctx, x, weights_of(ctx, self.recurrent_weights, self.recurrent_weights_axes, ""))
+        return unit.cell(ctx, x)
 
     def _unit(self) -> Unit:
         with located(f"option 'unit_opts' of the unit {self.unit!r}"):
@@ -172,7 +189,8 @@ class Recurrent(Builtin):
         if isinstance(given, tuple) and len(given) == len(parts):
             return dict(zip(parts, given, strict=True))
         if isinstance(given, Mapping) and given.keys() == set(parts):
-            return dict(sorted(given.items(), key=lambda item: parts.index(item[0])))
+            by_name: Mapping[Any, Start] = given
+            return {part: by_name[part] for part in parts}
         if isinstance(given, tuple | Mapping):
             example = ", ".join(f'"{part}": ...' for part in parts)
             raise Error(f"option 'initial_state' must give each part of the state of {self.unit!r}: {{{example}}}")

@@ -32,8 +32,8 @@ from tflayers.tensor.axes import Axes
 from tflayers.tensor.data import spell
 from tflayers.tensor.dim import constant_dim, owned_dim
 
-_NEUTRAL = {"max": -math.inf, "logsumexp": -math.inf, "argmax": -math.inf, "min": math.inf, "argmin": math.inf}
-_NEUTRAL |= {"prod": 1, "all": 1}
+NEUTRAL = {"max": -math.inf, "logsumexp": -math.inf, "argmax": -math.inf, "min": math.inf, "argmin": math.inf}
+NEUTRAL |= {"prod": 1, "all": 1}
 
 
 class ReduceLayer(Builtin, name="reduce"):
@@ -75,7 +75,7 @@ class ReduceLayer(Builtin, name="reduce"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = self.reads_along(x.data)
-        dynamic, neutral = [dim for dim in dims if dim.is_dynamic()], _NEUTRAL.get(self.mode, 0)
+        dynamic, neutral = [dim for dim in dims if dim.is_dynamic()], NEUTRAL.get(self.mode, 0)
         x = ctx.geo.masked(x, neutral) if dynamic else ctx.guarded(x) if self.mode == "prod" else x
         axes, y = [x.axis(dim) for dim in dims], x.like(x.tensor, without(x.dims, *dims))
         if self.mode.startswith("arg"):

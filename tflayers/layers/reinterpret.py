@@ -16,6 +16,7 @@ from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes, find_axis
 from tflayers.tensor.data import INT_TYPES, UNSET, Unset
 from tflayers.tensor.dim import leaves, owned_dim, plain
+from tflayers.tensor.rewriting import unaliased
 
 
 def relabel_template(ctx: InferContext, x: Data, pairs: Mapping[Dim, Dim], *, cut: bool = False) -> Data:
@@ -37,6 +38,10 @@ def relabel(ctx: BuildContext, x: Value, pairs: Mapping[Dim, Dim], *, cut: bool 
         if new in ctx.new_dims:
             ctx.set_lengths(new, ctx.lengths(old))
         elif plain(old) == plain(new):
+            x = x.like(x.tensor, swapped(x.dims, old, new), fill=x.fill)
+            continue
+        elif plain(unaliased(old)) == plain(unaliased(new)):  # each packs its frames in its own way
+            x = ctx.geo.padded(x)
             x = x.like(x.tensor, swapped(x.dims, old, new), fill=x.fill)
             continue
         elif cut:

@@ -14,6 +14,7 @@ from tflayers.layers.core.checks import (
     need_fits_dtype,
     own_axes,
     own_axis,
+    with_batch,
     with_batch_at,
     with_batch_if_dynamic,
     with_new_axis,
@@ -28,6 +29,7 @@ from tflayers.lazy import tf
 from tflayers.options import Count, Limit, Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
+from tflayers.tensor.data import in_fixed_order
 from tflayers.tensor.dim import alias, owned_dim
 
 
@@ -39,6 +41,8 @@ class ExpandDimsLayer(Builtin, name="expand_dims"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         new = self.dim if isinstance(self.dim, Dim) else ctx.new_dim(self.dim, "expanded")
+        if new == batch_dim:
+            return with_batch(x)
         if self.axis in ("F", "feature", -1, len(x.dims)):
             out = x.with_dims([*x.dims, new], feature_dim=new)
         else:
@@ -56,6 +60,24 @@ class ExpandDimsLayer(Builtin, name="expand_dims"):
         return (
             ctx.value(tensor, order, fill=x.fill) if self.dim == 1 else ctx.value(ctx.filled_out(tensor, order), order)
         )
+
+
+class TransposeLayer(Builtin, name="transpose"):
+    """Sets the logical order of the axes. As an output, it leaves the network in that order, after the batch."""
+
+    layout = "own"
+
+    perm: Axes = option("Every axis but the batch, in the new order.")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        dims = own_axes(x, self.perm)
+        if missing := without(x.dims, batch_dim, *dims):
+            raise Error(f"option 'perm' leaves out the axis {missing[0]} of {x.name!r} {x}")
+        dims = (*without(x.dims, *dims), *dims)
+        return in_fixed_order(Data(x.name, dims, x.dtype, sparse_dim=x.sparse_dim))
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        return x
 
 
 class SqueezeLayer(Builtin, name="squeeze"):

@@ -1,13 +1,14 @@
-"""Layers that move values to other positions or axes: `gather_nd`, its inverse, and `swap_axes`."""
+"""Layers that move values to other positions or axes: `gather_nd`, its inverses, and `swap_axes`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Literal
 
 from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_int, need_number, own_axis
+from tflayers.layers.core.checks import need_int, need_number, own_axes, own_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value, swapped, without
@@ -76,20 +77,59 @@ class ScatterNdLayer(Builtin, name="scatter_nd"):
         dim, outer, pairs = self._axes(x.data, ctx.input(self.position).data)
         rest = without(x.dims, batch_dim, *pairs)
         (new,) = without(ctx.out.dims, *outer, *rest)
-        position = position.arranged((*outer, dim))
-        index = tf.cast(position.tensor, tf.int64)
-        inside = (index >= 0) & (index < tf.cast(length_like(ctx.geo, new, position), tf.int64))
-        if not self.filter_invalid_indices:
-            fix = "To drop such frames, set filter_invalid_indices."
-            ctx.require_none(position.like(~inside), f"a position is outside the axis {new}. {fix}")
-        *shape, width = ctx.geo.shape((*outer, new), False)
-        starts, count = tf.reshape(tf.range(math.prod(shape)) * width, [*shape, 1]), math.prod(shape) * width
-        # Dropped frames go to a spare cell. The op would drop -1 itself, but its gradient then fails on no cells.
-        cell = tf.where(inside & ctx.geo.real(position), starts + tf.cast(index, tf.int32), count)
-        order = (*position.dims, *rest)
-        frames = ctx.filled_out(x.like(x.tensor, [pairs.get(own, own) for own in x.dims]).spread_over(order), order)
-        sums = tf.math.unsorted_segment_sum(frames, cell, count + 1)[:-1]
-        return ctx.value(ctx.geo.reshaped(sums, (*outer, new, *rest), False), (*outer, new, *rest))
+        x = x.like(x.tensor, [pairs.get(own, own) for own in x.dims])
+        fix = None if self.filter_invalid_indices else "To drop such frames, set filter_invalid_indices."
+        return _scattered(ctx, x, position, [dim], new, "sum", fix)
+
+
+class ScatterLayer(Builtin, name="scatter"):
+    """Sends each value to a position of a new axis, and reduces those that meet. A position that gets none is zero.
+
+    The source and the positions pair up by their very Dims, and broadcast along the others.
+    """
+
+    position: LayerRef = option("Where each value goes.")
+    axes: Axes = option("The axes of `position` that the new axis replaces.")
+    out_spatial_dim: Dim = option("The new axis.")
+    mode: Literal["sum", "max", "min"] = option("The reduction.", default="sum")
+    filter_invalid_indices: bool = option(
+        "Drops a value whose position is out of range. Otherwise that stops the run.", default=False
+    )
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_number(x)
+        need_int(position := ctx.input(self.position), "position")
+        outer = without(position.dims, batch_dim, *own_axes(position, self.axes))
+        return x.with_dims([batch_dim, *outer, self.out_spatial_dim, *without(x.dims, batch_dim, *position.dims)])
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        position = ctx.geo.batched(ctx.input(self.position))
+        fix = None if self.filter_invalid_indices else "Check the indices."
+        return _scattered(ctx, x, position, own_axes(position.data, self.axes), self.out_spatial_dim, self.mode, fix)
+
+
+def _scattered(
+    ctx: BuildContext, x: Value, position: Value, dims: Sequence[Dim], new: Dim, mode: str, fix: str | None
+) -> Value:
+    """A position out of range stops the run with the advice `fix`. Without one, its value is dropped."""
+    outer, rest = without(position.dims, *dims), without(x.dims, *position.dims)
+    position = position.arranged((*outer, *dims))
+    index = tf.cast(position.tensor, tf.int64)
+    inside = (index >= 0) & (index < tf.cast(length_like(ctx.geo, new, position), tf.int64))
+    if fix is not None:
+        ctx.require_none(position.like(~inside), f"a position is outside the axis {new}. {fix}")
+    *shape, width = ctx.geo.shape((*outer, new), False)
+    count = math.prod(shape) * width
+    starts = tf.reshape(tf.range(math.prod(shape)) * width, [*shape, *[1] * len(dims)])
+    # Dropped frames go to a spare cell. The op would drop -1 itself, but its gradient then fails on no cells.
+    cell = tf.where(inside & ctx.geo.real(position), starts + tf.cast(index, tf.int32), count)
+    order = (*position.dims, *rest)
+    frames = ctx.filled_out((x if mode == "sum" else ctx.geo.masked(x)).spread_over(order), order)
+    y = getattr(tf.math, f"unsorted_segment_{mode}")(frames, cell, count + 1)[:-1]
+    if mode != "sum":
+        reached = tf.math.unsorted_segment_sum(tf.ones_like(cell), cell, count + 1)[:-1] > 0
+        y = tf.where(reached[(..., *[None] * len(rest))], y, tf.zeros([], y.dtype))
+    return ctx.value(ctx.geo.reshaped(y, (*outer, new, *rest), False), (*outer, new, *rest))
 
 
 class SwapAxesLayer(Builtin, name="swap_axes"):

@@ -55,13 +55,16 @@ class MelFilterbankLayer(Builtin, name="mel_filterbank"):
         feature, bins = feature_of(x.data)
         x = x.ending_in(feature)
         dims = (*without(x.dims, feature), feature_of(ctx.out)[0])
-        y = tf.matmul(as_rows(x.tensor, bins), self._filters(bins))
+        y = tf.matmul(
+            as_rows(x.tensor, bins), mel_filters(self.sampling_rate, self.fft_size, self.nr_of_filters, *self._band)
+        )
         return ctx.value(ctx.geo.reshaped(y, dims, x.packed), dims, fill=0 if x.fill == 0 else None)
 
-    def _filters(self, bins: int) -> NDArray[np.float32]:
-        low, high = self._band
-        # Even steps in mel, log(1 + f / 700), are even ratios of f + 700.
-        edges = np.geomspace(low + _MEL_BREAK_HZ, high + _MEL_BREAK_HZ, self.nr_of_filters + 2) - _MEL_BREAK_HZ
-        hertz = np.arange(bins)[:, None] * self.sampling_rate / self.fft_size
-        rising, falling = (hertz - edges[:-2]) / np.diff(edges[:-1]), (edges[2:] - hertz) / np.diff(edges[1:])
-        return np.asarray(np.maximum(np.minimum(rising, falling), 0), np.float32)
+
+def mel_filters(sampling_rate: int, fft_size: int, count: int, low: float, high: float) -> NDArray[np.float32]:
+    """[bins, filters]."""
+    # Even steps in mel, log(1 + f / 700), are even ratios of f + 700.
+    edges = np.geomspace(low + _MEL_BREAK_HZ, high + _MEL_BREAK_HZ, count + 2) - _MEL_BREAK_HZ
+    hertz = np.arange(fft_size // 2 + 1)[:, None] * sampling_rate / fft_size
+    rising, falling = (hertz - edges[:-2]) / np.diff(edges[:-1]), (edges[2:] - hertz) / np.diff(edges[1:])
+    return np.asarray(np.maximum(np.minimum(rising, falling), 0), np.float32)

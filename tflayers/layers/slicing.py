@@ -18,6 +18,15 @@ from tflayers.tensor import Data, Dim
 from tflayers.tensor.axes import Axes
 
 
+def slice_range(dim: Dim, start: int | None, end: int | None, step: int) -> tuple[Dim | int, Dim]:
+    """How many positions are skipped in the direction of the step, and the new dim."""
+    if step < 0:  # the same slice of the reversed sequence
+        start, end = (None if bound is None else -bound - 1 for bound in (start, end))
+    skipped = start or 0 if start is None or start >= 0 else dim + start
+    stop = dim if end is None else dim + end if end < 0 else dim - (dim - end)
+    return skipped, (stop - skipped).ceildiv_right(abs(step))
+
+
 class SliceLayer(Builtin, name="slice"):
     """Python's `x[start:end:step]` on one axis. Negative positions count from each sequence's own end."""
 
@@ -31,13 +40,7 @@ class SliceLayer(Builtin, name="slice"):
     )
 
     def _range(self, dim: Dim) -> tuple[Dim | int, Dim]:
-        """How many positions are skipped in the direction of the step, and the new dim."""
-        start, end, step = self.slice_start, self.slice_end, self.slice_step or 1
-        if step < 0:  # the same slice of the reversed sequence
-            start, end = (None if bound is None else -bound - 1 for bound in (start, end))
-        skipped = start or 0 if start is None or start >= 0 else dim + start
-        stop = dim if end is None else dim + end if end < 0 else dim - (dim - end)
-        return skipped, (stop - skipped).ceildiv_right(abs(step))
+        return slice_range(dim, self.slice_start, self.slice_end, self.slice_step or 1)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dim = own_axis(x, self.axis)

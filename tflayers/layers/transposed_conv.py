@@ -12,9 +12,10 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, per_axis
 from tflayers.layers.core.geometry import Geometry, nonempty, take
 from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import LayerRef
 from tflayers.layers.core.value import Value, sizes, swapped
 from tflayers.layers.kernels.sliding import over_spatial
-from tflayers.layers.linear import Weighted
+from tflayers.layers.linear import Weighted, given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import Count, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -22,7 +23,7 @@ from tflayers.tensor.dim import alias
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class Stretch:
     """One spatial axis: frame t adds the filter at t * stride, and the output starts `crop` frames into that."""
 
     dim: Dim
@@ -30,10 +31,39 @@ class _Stretch:
     stride: int
     crop: int
     out_dim: Dim
+    options: tuple[str, int, int | None]  # the padding, `remove_padding` and `output_padding` that give those
 
     @property
     def overhang(self) -> int:
         return max(self.size - self.stride, 0)
+
+
+def make_stretches(
+    dims: Sequence[Dim],
+    filter_size: tuple[int, ...],
+    strides: PerAxis | None,
+    padding: str,
+    remove_padding: int | tuple[int, ...],
+    output_padding: int | tuple[int | None, ...] | None,
+) -> list[Stretch]:
+    steps = per_axis(strides or filter_size, len(dims), "strides")
+    removed = per_axis(remove_padding, len(dims), "remove_padding")
+    extras: Sequence[int | None] = per_axis(output_padding, len(dims), "output_padding")
+    result = []
+    for dim, size, stride, remove, extra in zip(dims, filter_size, steps, removed, extras, strict=True):
+        if extra is None:
+            beyond = max(size - stride, 0) if padding == "valid" else 0
+        else:
+            beyond = size - stride + extra - (0 if padding == "valid" else size // 2 * 2)
+        crop = (size - 1) // 2 if padding == "centered" else max(size - stride - beyond, 0) // 2
+        out_dim = dim * stride + (beyond - 2 * remove)
+        result.append(Stretch(dim, size, stride, crop + remove, out_dim, (padding, remove, extra)))
+        if out_dim.dimension == 0:
+            raise Error(
+                f"nothing is left of the axis of size {dim} after 'remove_padding' and 'output_padding'. "
+                "Lower the first, or raise the second."
+            )
+    return result
 
 
 class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
@@ -42,12 +72,13 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
     Parameters: `W_native_transposed_conv` (the filter's axes, out, in; for one axis, a 1 follows it) and `bias`.
     """
 
-    unsupported = ("filter", "filter_perm", "bias")
+    unsupported = ("filter_perm",)
 
     filter_size: Sizes = option("The filter's extent on each spatial axis.")
     strides: PerAxis | None = option("The upsampling factor. By default `filter_size`.", default=None)
-    padding: Literal["same", "valid"] = option(
-        '"same" gives T * stride frames. "valid" keeps the filter\'s overhang too.', default="same"
+    padding: Literal["same", "centered", "valid"] = option(
+        '"same" and "centered" give T * stride frames, and undo that conv. "valid" keeps the filter\'s overhang too.',
+        default="same",
     )
     remove_padding: Count | tuple[Count, ...] = option("Frames to cut from both ends of the output.", default=0)
     output_padding: Count | tuple[Count | None, ...] | None = option(
@@ -55,45 +86,35 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
     )
     with_bias: bool = option("Whether to add `bias`.", default=True)
 
-    def _stretches(self, x: Data) -> list[_Stretch]:
-        count = len(self.filter_size)
-        strides = per_axis(self.strides or self.filter_size, count, "strides")
-        removed = per_axis(self.remove_padding, count, "remove_padding")
-        extras: Sequence[int | None] = per_axis(self.output_padding, count, "output_padding")
-        result = []
-        dims = self.spatial_dims(x, count, "filter_size")
-        for dim, size, stride, remove, extra in zip(dims, self.filter_size, strides, removed, extras, strict=True):
-            if extra is None:
-                beyond = max(size - stride, 0) if self.padding == "valid" else 0
-            else:
-                beyond = size - stride + extra - (0 if self.padding == "valid" else size // 2 * 2)
-            crop = max(size - stride - beyond, 0) // 2
-            result.append(_Stretch(dim, size, stride, crop + remove, dim * stride + (beyond - 2 * remove)))
-        return result
+    filter: LayerRef | None = option("A layer to use instead of the parameter.", default=None)
+    filter_axes: tuple[Dim, ...] | None = option("Its Dims, in the order: the filter's axes, out, in.", default=None)
+
+    def _stretches(self, x: Data) -> list[Stretch]:
+        dims = self.spatial_dims(x, len(self.filter_size), "filter_size")
+        return make_stretches(
+            dims, self.filter_size, self.strides, self.padding, self.remove_padding, self.output_padding
+        )
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         stretches = self._stretches(x)
         _, inputs = channels_of(x, [stretch.dim for stretch in stretches])
         for stretch in stretches:
-            if stretch.out_dim.dimension == 0:
-                raise Error(
-                    f"nothing is left of the axis of size {stretch.dim} after 'remove_padding' and 'output_padding'. "
-                    "Lower the first, or raise the second."
-                )
             ctx.keep_apart(stretch.dim, -(-stretch.overhang // stretch.stride))
         out = self.slid(ctx, x, {stretch.dim: stretch.out_dim for stretch in stretches}, ctx.out_feature())
         outputs = feature_of(out)[1]
         window = self.filter_size if len(self.filter_size) > 1 else (*self.filter_size, 1)
-        ctx.param("W_native_transposed_conv", (*window, outputs, inputs), self.forward_weights_init)
-        if self.with_bias:
-            ctx.param("bias", (outputs,), self.bias_init)
+        if self.filter is None:
+            ctx.param("W_native_transposed_conv", (*window, outputs, inputs), self.forward_weights_init)
+        else:
+            given_weights(ctx, self.filter, self.filter_axes, (*self.filter_size, outputs, inputs), "filter")
+        self.declare_bias(ctx, "bias", outputs, wanted=self.with_bias)
         return out
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         stretches = {stretch.dim: stretch for stretch in self._stretches(x.data)}
         channels, out_channels = feature_of(x.data)[0], feature_of(ctx.out)[0]
-        kernel = ctx.param("W_native_transposed_conv")
-        kernel = tf.squeeze(kernel, [1]) if len(stretches) == 1 else kernel
+        kernel = weights_of(ctx, self.filter, self.filter_axes, "W_native_transposed_conv")
+        kernel = tf.squeeze(kernel, [1]) if len(stretches) == 1 and self.filter is None else kernel
         if max(self.filter_size) == 1 and max(strides := [one.stride for one in stretches.values()]) > 1:
             # With strides, oneDNN gets the gradient of a filter of one place wrong. So it gets a second, of zeros.
             widened = strides.index(max(strides))
@@ -119,10 +140,10 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
             y = _cropped(ctx.geo, y, replace(stretch, out_dim=new))
             names[new] = stretch.out_dim
         y = y.like(y.tensor, [names.get(dim, dim) for dim in y.dims]).ending_in(out_channels)
-        return y.like(y.tensor + ctx.param("bias")) if self.with_bias else y
+        return y if (bias := self.bias_tensor(ctx, "bias")) is None else y.like(y.tensor + bias)
 
 
-def _cropped(geo: Geometry, y: Value, stretch: _Stretch) -> Value:
+def _cropped(geo: Geometry, y: Value, stretch: Stretch) -> Value:
     """Cuts each sequence's own output from the full one."""
     dim, out_dim = stretch.dim, stretch.out_dim
     if out_dim.dimension is not None:

@@ -10,6 +10,8 @@ from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.value import Value
 from tflayers.layers.loop import Stacked
 from tflayers.layers.losses import Prediction, Score
+from tflayers.layers.losses.base import total_of
+from tflayers.layers.losses.ctc import Ctc
 from tflayers.layers.search import Best
 from tflayers.lazy import tf
 from tflayers.runtime.searching import FreeRunning
@@ -75,7 +77,12 @@ class Lowering:
         ctx = self._space.context(Node(objective.path, objective.place, None, value.data))
         prediction = Prediction(value, objective.logits is not None, objective.normalised)
         with tf.name_scope(f"{scope_name(objective.output.node, node)}_loss"):
-            return objective.loss.build(ctx, prediction, objective.target and self._space.value(objective.target))
+            score = objective.loss.build(ctx, prediction, objective.target and self._space.value(objective.target))
+            if objective.count is None:
+                return score
+            count = total_of(ctx, self._space.value(objective.count), once=objective.loss.count_once)
+            own_errors = isinstance(objective.loss, Ctc)  # they are a rate of labels, whatever the score is of
+            return replace(score, count=count, error_count=(score.error_count if own_errors else None))
 
     def _search(self, node: Node) -> FreeRunning:
         search = self._loops[node.beam or ""]

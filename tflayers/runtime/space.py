@@ -13,11 +13,12 @@ from dataclasses import replace
 
 from tflayers.compiler.plan import Node, Plan, Port
 from tflayers.errors import Error, located
-from tflayers.layers.core.build_context import BuildContext, Check, Grid, Sharing, Trace
+from tflayers.layers.core.build_context import BuildContext, Check, Given, Grid, Sharing, Trace
 from tflayers.layers.core.fitting import fitted
 from tflayers.layers.core.layer import Layer, LayerRef, State, is_builtin
 from tflayers.layers.core.value import Value, is_huge, packable_dim, without
 from tflayers.layers.nesting import Branch
+from tflayers.layers.while_loop import Carried
 from tflayers.lazy import tf
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.data import outer_order, spell
@@ -85,13 +86,28 @@ class Space:
     def context(
         self, node: Node, *, packed: bool = False, inputs: Mapping[LayerRef, Value] | None = None
     ) -> BuildContext:
-        def build_branch(ref: LayerRef) -> Value:
-            for index in self.branches.get(f"{node.path}/{ref.name}", []) if isinstance(ref, Branch) else []:
-                self.build(index)
-            return self.value(node.refs[ref])
+        def run_branch(name: str, given: Given) -> dict[LayerRef, Value]:
+            for index in self.branches.get(f"{node.path}/{name}", []):
+                if isinstance(layer := self.plan.nodes[index].layer, Carried):
+                    tensor, dims = given[layer.key]
+                    self.values[Port(index)] = Value(tensor, self.plan.nodes[index].out, tuple(dims))
+                else:
+                    self.build(index)
+            return {
+                ref: self.value(at) for ref, at in node.refs.items() if isinstance(ref, Branch) and ref.name == name
+            }
 
         return BuildContext(
-            self.trace, node.path, node.place, node.out, build_branch, packed, inputs or {}, node.params, node.new_dims
+            self.trace,
+            node.path,
+            node.place,
+            node.out,
+            run_branch,
+            lambda ref: self.plan.template(node.refs[ref]),
+            packed,
+            inputs or {},
+            node.params,
+            node.new_dims,
         )
 
     def build(self, index: int, state: State | None = None) -> State:

@@ -10,15 +10,13 @@ from typing import Any
 from tflayers.compiler.hoisting import outside_inputs
 from tflayers.compiler.plan import Node, Port
 from tflayers.errors import Error
-from tflayers.layers.core.build_context import Check
 from tflayers.layers.core.layer import LayerRef, State
 from tflayers.layers.core.value import Value, scalar
+from tflayers.layers.kernels.faults import Faults
 from tflayers.layers.loop import Previous, StepIndex, StepOf
 from tflayers.lazy import tf
 from tflayers.runtime.space import Space, building
 from tflayers.tensor import Data, batch_dim
-
-_FAULT_WIDTH = 3  # a check's number from 1, and the two values that its message may quote
 
 
 def in_rows(space: Space, x: Value, template: Data) -> tf.Tensor:
@@ -48,7 +46,7 @@ class Stepper:
 
     def __init__(self, space: Space, members: Sequence[int]) -> None:
         self.space, self.plan, self.members = space, space.plan, members
-        self._messages: list[tuple[str, ...]] = []
+        self._faults = Faults()
 
     def start(self) -> dict[str, Any]:
         """The state before the first step. All of its tensors have the rows as their first axis."""
@@ -70,7 +68,7 @@ class Stepper:
                         0 in tensor.shape[1:].as_list() for tensor in layers[str(index)].values()
                     ):
                         raise Error("its state grows with each step, which is not supported under a masked_computation")
-        return {"layers": layers, "faults": tf.zeros([self.space.geo.batch_size, _FAULT_WIDTH], tf.int32)}
+        return {"layers": layers, "faults": self._faults.start(self.space.geo.batch_size)}
 
     @contextmanager
     def step_space(self, step: tf.Tensor) -> Iterator[Space]:
@@ -102,17 +100,11 @@ class Stepper:
             if (node := self.plan.nodes[index]).feedback is not None:
                 new = {"output": in_rows(space, space.value(node.feedback), node.out)}
                 layers[str(index)] = _under_mask(space, node, new, layers[str(index)])
-        self._messages = [check.parts for check in space.trace.checks]
-        for number, check in enumerate(space.trace.checks, 1):
-            columns = [tf.fill(tf.shape(live), number), *check.values, *[faults[:, 0]] * _FAULT_WIDTH][:_FAULT_WIDTH]
-            faults = tf.where((live & ~check.holds & tf.equal(faults[:, 0], 0))[:, None], tf.stack(columns, 1), faults)
-        return {"layers": layers, "faults": faults}
+        return {"layers": layers, "faults": self._faults.after_step(faults, space.trace.checks, live)}
 
     def report(self, state: Mapping[str, Any]) -> None:
         """Turns the faults of all steps into checks of the space."""
-        number, *values = tf.unstack(state["faults"], _FAULT_WIDTH, axis=1)
-        for index, parts in enumerate(self._messages, 1):
-            self.space.trace.checks.append(Check(tf.not_equal(number, index), parts, tuple(values[: len(parts) - 1])))
+        self.space.trace.checks += self._faults.as_checks(state["faults"])
 
 
 def _under_mask(space: Space, node: Node, new: State, old: State) -> State:

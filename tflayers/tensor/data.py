@@ -41,6 +41,7 @@ class Data:
     feature_dim: Dim | None
     sparse_dim: Dim | None
     time_dim: Dim | None
+    _keeps_order: bool = False
 
     def __init__(
         self,
@@ -142,12 +143,21 @@ def renamed(data: Data, name: str) -> Data:
     return copy
 
 
+def in_fixed_order(data: Data) -> Data:
+    """A copy that leaves a network with its axes as they are listed. What is derived from it does not."""
+    copy = renamed(data, data.name)
+    vars(copy).update(_keeps_order=True)
+    return copy
+
+
 def dynamic_dims(data: Data) -> tuple[Dim, ...]:
     return tuple(dim for dim in data.dims if dim.is_dynamic())
 
 
 def outer_order(data: Data) -> tuple[Dim, ...]:
     """The order in which results leave a network: batch first, time second, features last."""
+    if data._keeps_order:
+        return tuple(sorted(data.dims, key=lambda dim: dim != batch_dim))
     return tuple(
         sorted(
             data.dims,

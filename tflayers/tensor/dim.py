@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import math
 import numbers
 import os
 from collections.abc import Callable, MutableMapping, Sequence
-from typing import Any, Literal, NoReturn, final
+from typing import Any, ClassVar, Literal, NoReturn, final
 
 from tflayers.errors import Error, show
 from tflayers.tensor.staircase import Staircase
@@ -35,15 +36,42 @@ class Dim:
     _least: int  # the value when every leaf is 0
     _plain: Dim | None
 
+    _frontend: ClassVar[Any] = None  # it owns the lengths of a model's dims, and sets this as it loads
+
+    Types = enum.Enum("Types", "Unspecified Spatial Time Feature")
+
     def __init__(
-        self, dimension: int | None = None, *, name: str | None = None, description: str | None = None
+        self, dimension: Any = None, *, name: str | None = None, description: str | None = None, kind: object = None
     ) -> None:
-        """`description` is RETURNN's older word for `name`."""
+        """`dimension` is a size, None, or a frontend tensor of lengths.
+
+        `description` is RETURNN's older word for `name`. Its `kind` is a remark: a template says what a dim is for.
+        """
         name = description if name is None else name
-        if dimension is not None and not (_is_int(dimension) and dimension >= 0):
+        has_lengths = Dim._frontend is not None and Dim._frontend.is_tensor(dimension)
+        if dimension is not None and not has_lengths and not (_is_int(dimension) and dimension >= 0):
             raise Error(f"a Dim's size is a whole number from 0, or None for a dynamic one; got {show(dimension)}")
-        size = None if dimension is None else int(dimension)
+        size = None if dimension is None or has_lengths else int(dimension)
         _fill(self, size, "unnamed" if name is None else str(name), os.urandom(16), "leaf", (), 0, None)
+        if has_lengths and dimension.raw_tensor is not None:
+            Dim._frontend.set_lengths(self, dimension)
+
+    def alias(self, name: str) -> Dim:
+        """Another axis with the same lengths. The same `name` gives the same dim."""
+        return alias(self, name)
+
+    def get_size_tensor(self, device: object = None) -> Any:
+        """In a model of the frontend: each sequence's length, as a tensor."""
+        return _frontend().size_tensor(self)
+
+    def get_dim_value_tensor(self) -> Any:
+        """In a model of the frontend: the size of a static dim, or else the batch's largest length as a tensor."""
+        return _frontend().width_of(self)
+
+    @property
+    def dyn_size_ext(self) -> Any:
+        """`get_size_tensor()` of a dynamic dim, and None for another."""
+        return self.get_size_tensor() if self.is_dynamic() else None
 
     def is_batch_dim(self) -> bool:
         """Whether this is the axis that counts sequences."""
@@ -86,6 +114,7 @@ class Dim:
         """The quotient, rounded up."""
         return _quotient(self, other, "ceil/")
 
+    div_left = div_right = __floordiv__
     ceildiv_left = ceildiv_right  # the side matters only where a Dim divisor cancels, and there both are tried
 
     def __eq__(self, other: object) -> bool:
@@ -172,6 +201,12 @@ def _compute(rule: _Rule, values: Sequence[Any], maximum: Callable[[Any, Any], A
         return maximum(first - rest[0], 0)
     divisor = maximum(rest[0], 1)
     return (first if rule == "//" else first + divisor - 1) // divisor
+
+
+def _frontend() -> Any:
+    if Dim._frontend is None:
+        raise Error("a Dim holds no tensor. It has lengths only in a model of tflayers.frontend.")
+    return Dim._frontend
 
 
 def _is_int(value: object) -> bool:
@@ -323,3 +358,4 @@ def _quotient(left: Dim, other: object, rule: Literal["//", "ceil/"]) -> Dim:
 
 
 batch_dim: Dim = _make(None, "batch", _digest("batch"), "batch", (), 0, None)
+single_step_dim: Dim = owned_dim(1, "frontend", "single_step")

@@ -24,6 +24,15 @@ CASES = [
         lambda seq, p: [seq["data"].shape[1]],
         extern_data={"data": {"shape": (None, None, 3)}},
     ),
+    Case(
+        "one_more",
+        {"class": "range_from_length", "from": "more"},
+        lambda seq, p: np.arange(len(seq["data"]) + 1),
+        others={
+            "length": {"class": "length", "from": "x"},
+            "more": {"class": "eval", "from": "length", "eval": "source(0) + 1"},
+        },
+    ),
     Case("time", {"class": "range_in_axis", "from": "x", "axis": "T"}, lambda seq, p: np.arange(len(seq["data"]))),
     Case("static", {"class": "range_in_axis", "from": "x", "axis": "F", "sparse": True}, lambda seq, p: [0, 1, 2]),
 ]

@@ -41,6 +41,17 @@ CASES = [
         prepare=lambda seq: seq | {"to": seq["to"] - 1},
     ),
     Case(
+        "max",
+        {"class": "scatter", "from": "x", "position": "to", "axes": "T", "out_spatial_dim": Dim(4), "mode": "max"},
+        lambda seq, p: [seq["data"][seq["to"] == at].max(0) if at in seq["to"] else np.zeros(3) for at in range(4)],
+        extern_data={"data": {"dim": 3, **_time}, "to": {"shape": (None,), "dtype": "int32", **_time}},
+    ),
+    Case(
+        "features_first",
+        {"class": "transpose", "from": "x", "perm": ["F", "T"]},
+        lambda seq, p: seq["data"].T,
+    ),
+    Case(
         "static",
         {"class": "swap_axes", "from": "x", "axis1": "s:1", "axis2": "F"},
         lambda seq, p: seq["data"].swapaxes(1, 2),

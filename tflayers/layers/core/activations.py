@@ -50,6 +50,7 @@ _TAME: dict[str, Callable[..., tf.Tensor]] = {
 }
 FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = _TAME | {
     "exp": lambda x: tf.exp(x),
+    "expm1": lambda x: tf.math.expm1(x),
     "log": lambda x: tf.math.log(x),
     "log1p": lambda x: tf.math.log1p(x),
     "safe_log": safe_log,

@@ -83,6 +83,10 @@ class Trace:
         return tensor if self.replica is None else self.replica.summed(tensor)
 
 
+Given = Mapping[str, tuple["tf.Tensor", Sequence[Dim]]]
+"""For the body of a loop: each value that it is handed, and the order of its axes."""
+
+
 @dataclass(frozen=True)
 class BuildContext:
     """Given to `Layer.build`. `out` is the template that `infer` returned."""
@@ -91,7 +95,8 @@ class BuildContext:
     path: str
     place: str  # how messages name the layer
     out: Data
-    build_branch: Callable[[LayerRef], Value]
+    run_branch: Callable[[str, Given], Mapping[LayerRef, Value]]  # builds it, and gives what the layer reads of it
+    template: Callable[[LayerRef], Data]
     packed: bool = False
     inputs: Mapping[LayerRef, Value] = field(default_factory=dict)
     param_names: Mapping[str, str] = field(default_factory=dict)

@@ -34,7 +34,7 @@ class Wanted:
     dim: Dim | None = None
     target_size: int | None = None
     out_type: Any = None
-    has_out_shape: bool = False
+    out_shape: tuple[Dim, ...] | None = None
 
 
 @dataclass

@@ -85,6 +85,10 @@ class Layer(Options):
         """The sub-output of its sources that the layer reads, if not their main one."""
         return None
 
+    def further_refs(self) -> Collection[LayerRef]:
+        """The layers that it reads, besides those that an option holds as a `LayerRef`."""
+        return ()
+
     def first_state(self, ctx: BuildContext, /, *sources: Any, **_: Any) -> State:
         """For a layer that called `ctx.keeps_state()`: its first state, given the sources' templates."""
         return {}

@@ -8,13 +8,15 @@ from typing import Any
 from tflayers.layers.core.build_context import Check, Trace
 from tflayers.lazy import tf
 
+Tensors = list["tf.Tensor"]
 
-def cond(trace: Trace, condition: tf.Tensor, yes: Callable[[], tf.Tensor], no: Callable[[], tf.Tensor]) -> tf.Tensor:
-    """The result of the branch that runs. Its checks and updates are handed out as further results."""
+
+def cond(trace: Trace, condition: tf.Tensor, yes: Callable[[], Tensors], no: Callable[[], Tensors]) -> Tensors:
+    """The results of the branch that runs. Its checks and updates are handed out as further results."""
     outside = trace.checks, trace.updates
     found: list[tuple[list[Check], dict[str, tf.Tensor]]] = []
 
-    def traced(branch: Callable[[], tf.Tensor]) -> tuple[tf.Tensor, list[Check], dict[str, tf.Tensor]]:
+    def traced(branch: Callable[[], Tensors]) -> tuple[Tensors, list[Check], dict[str, tf.Tensor]]:
         trace.checks, trace.updates = [], {}
         try:
             with trace.geo.branch():
@@ -22,20 +24,20 @@ def cond(trace: Trace, condition: tf.Tensor, yes: Callable[[], tf.Tensor], no: C
         finally:
             trace.checks, trace.updates = outside
 
-    def probe(branch: Callable[[], tf.Tensor]) -> Callable[[], tf.Tensor]:
-        def run() -> tf.Tensor:
+    def probe(branch: Callable[[], Tensors]) -> Callable[[], Tensors]:
+        def run() -> Tensors:
             tensor, checks, updates = traced(branch)
             found.append((checks, updates))
             return tensor
 
         return run
 
-    result = tf.cond(condition, probe(yes), probe(no))
+    result: Tensors = tf.nest.flatten(tf.cond(condition, probe(yes), probe(no)))
     if not any(checks or updates for checks, updates in found):
         return result
 
     # Both branches must return the same structure, which is known only now: trace them again.
-    def full(index: int) -> tuple[tf.Tensor, list[Any], dict[str, tf.Tensor]]:
+    def full(index: int) -> tuple[Tensors, list[Any], dict[str, tf.Tensor]]:
         tensor, checks, updates = traced((yes, no)[index])
         zeros = tf.zeros([trace.geo.batch_size], tf.int32)
         tensors = [[(tf.equal(zeros, 0), (zeros,) * len(check.values)) for check in other] for other, _ in found]

@@ -13,7 +13,7 @@ from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, witho
 from tflayers.lazy import tf
 from tflayers.tensor import Dim, batch_dim
 
-PaddingName: TypeAlias = Literal["valid", "same", "same_static"]
+PaddingName: TypeAlias = Literal["valid", "same", "same_static", "centered"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Window:
 
     @property
     def out_dim(self) -> Dim:
-        if self.padding in ("same", "same_static"):
+        if self.padding in ("same", "same_static", "centered"):
             return self.dim.ceildiv_right(self.stride)
         added = 2 * self.padding if isinstance(self.padding, int) else 0
         return (self.dim + (added - self.span + 1)).ceildiv_right(self.stride)
@@ -53,16 +53,18 @@ class Window:
                 f"Shrink it, or {fix}."
             )
 
-    def left(self, length: Any) -> Any:
+    def left(self, length: Any, maximum: Callable[[Any, int], Any] | None = None) -> Any:
         """The frames of padding before a sequence of that length."""
         if isinstance(self.padding, int):
             return self.padding
         if self.padding == "valid":
             return 0
+        if self.padding == "centered":
+            return (self.span - 1) // 2
         if self.stride == 1 or (self.padding == "same_static" and self.dim.is_dynamic()):
             return max(0, self.span - self.stride) // 2
         total = self.span - 1 - (length - 1) % self.stride
-        return (max if isinstance(total, int) else tf.maximum)(total, 0) // 2
+        return (maximum or (max if isinstance(total, int) else tf.maximum))(total, 0) // 2
 
 
 SpatialOp: TypeAlias = Callable[[Any, Sequence[Dim]], Any]

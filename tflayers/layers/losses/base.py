@@ -48,6 +48,8 @@ class Loss(Options):
 
     scale: float = option("Multiplies the loss, as `loss_scale` does.", default=1.0)
     use_normalized_loss: bool = option("Trains on the mean over the batch's frames, not the sum.", default=False)
+    count: str | None = option("A layer whose sum stands for the number of frames in scores and means.", default=None)
+    count_once: bool = option("Whether that layer holds one value for the batch, not for each sequence.", default=False)
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()
@@ -64,6 +66,17 @@ class Loss(Options):
 
 def masked_total(ctx: BuildContext, x: Value) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(ctx.geo.masked(x).tensor, tf.float32))
+
+
+def total_of(ctx: BuildContext, x: Value, *, once: bool) -> tf.Tensor:
+    """A value without a batch counts once for each sequence, as it would alone, unless it is to count `once`."""
+    total = masked_total(ctx, ctx.geo.batched(x))
+    return total * share_of_batch(ctx) if once else total
+
+
+def share_of_batch(ctx: BuildContext) -> tf.Tensor:
+    """One sequence's share of the joined batch."""
+    return 1 / tf.maximum(ctx.trace.summed_over_replicas(tf.cast(ctx.geo.batch_size, tf.float32)), 1)
 
 
 def frame_count(ctx: BuildContext, dims: Sequence[Dim]) -> tf.Tensor:

@@ -42,6 +42,10 @@ class Ctc(Loss, name="ctc"):
     )
     use_native: bool = option("No effect: there is one implementation.", default=False)
 
+    @property
+    def merges_repeats(self) -> bool:
+        return self.ctc_opts is None or self.ctc_opts.ctc_merge_repeated
+
     def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         need_float32(output)
         if not target.sparse or len(target.dims) != 2 or batch_dim not in target.dims:
@@ -54,7 +58,7 @@ class Ctc(Loss, name="ctc"):
             raise Error(
                 f"the output has {output.dim} classes, but needs the target's {target.dim} and a blank. Remove n_out."
             )
-        if self.beam_width > 1 and self.ctc_opts and not self.ctc_opts.ctc_merge_repeated:
+        if self.beam_width > 1 and not self.merges_repeats:
             raise Error("a 'beam_width' above 1 needs 'ctc_merge_repeated'. Set it to 1.")
         if not self.output_in_log_space:
             warn_if_no_probabilities(ctx, activation, "ctc")

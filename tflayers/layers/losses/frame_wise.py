@@ -12,7 +12,16 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, need_number
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.value import Value, swapped, without
-from tflayers.layers.losses.base import Loss, Prediction, Score, frame_count, masked_total, warn_if_no_probabilities
+from tflayers.layers.losses.base import (
+    Loss,
+    Prediction,
+    Score,
+    frame_count,
+    masked_total,
+    share_of_batch,
+    total_of,
+    warn_if_no_probabilities,
+)
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Rate, option
 from tflayers.tensor import Data, Dim
@@ -188,13 +197,15 @@ class AsIs(Loss, name="as_is"):
     """The layer's own values, summed. The score is that sum for each frame."""
 
     needs_target = False
-    unsupported = ("as_error",)
+
+    as_error: bool = option("Reports it as an error too. With a scale of 0, it is not trained on.", default=False)
+    once: bool = option("Whether the layer holds one value for the batch, not for each sequence.", default=False)
 
     def check(self, ctx: InferContext, output: Data, target: None, activation: str | None) -> list[tuple[Dim, Dim]]:
         need_number(output)
         return []
 
     def build(self, ctx: BuildContext, prediction: Prediction, target: None) -> Score:
-        # A value without a batch counts once for each sequence, as it would alone.
-        x = ctx.geo.batched(prediction.value)
-        return Score(masked_total(ctx, x), frame_count(ctx, dynamic_dims(x.data)))
+        x = prediction.value
+        total, count = total_of(ctx, x, once=self.once), frame_count(ctx, dynamic_dims(x.data))
+        return Score(total, count * share_of_batch(ctx) if self.once else count, total if self.as_error else None)
