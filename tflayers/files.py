@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,7 +30,7 @@ def scratch_prefix(path: str) -> Iterator[str]:
 
     def clear() -> None:
         for leftover in glob.glob(f"{glob.escape(scratch)}*"):
-            os.remove(leftover)
+            (shutil.rmtree if os.path.isdir(leftover) and not os.path.islink(leftover) else os.remove)(leftover)
 
     try:
         os.makedirs(folder, exist_ok=True)

@@ -25,7 +25,10 @@ MISTAKES = [
     ({"output": {"class": "kenlm"}}, "the class 'kenlm' is not supported"),
     ({"outptu": linear("data")}, "no layer 'output', and no loss. Is 'outptu' meant"),
     ({"output": conv("data", stride=2)}, "layer 'output' (conv): unknown option 'stride'. Did you mean 'strides'?"),
-    ({"output": conv("data", padding="full")}, "option 'padding' must be one of 'valid', 'same', 'same_static', 'centered' or"),
+    (
+        {"output": conv("data", padding="full")},
+        "option 'padding' must be one of 'valid', 'same', 'same_static', 'centered' or",
+    ),
     ({"output": conv("data", strides=0)}, "option 'strides' must be a whole number from 1"),
     ({"output": conv("data", darc1=0.1)}, "the option 'darc1' is not supported"),
     ({"output": {"class": "conv", "n_out": 2, "padding": "same"}}, "the option 'filter_size' is missing"),

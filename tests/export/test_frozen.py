@@ -10,8 +10,10 @@ import tflayers
 from tests.experiment import DEV_LENGTHS
 from tests.networks import EXTERN_DATA, classifier, conv, linear, sequences
 from tflayers import Error
-from tflayers.export import freezing
-from tflayers.export.verified import export_frozen
+from tflayers.export import graphs
+from tflayers.export.formats import FORMATS
+from tflayers.export.freezing import Request, freeze
+from tflayers.export.verified import export
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -32,7 +34,7 @@ print(json.dumps([output.numpy().tolist(), lengths.numpy().tolist(), nothing.sha
 
 def exported(tmp_path, network, layers=("output",), extern_data=EXTERN_DATA):
     net = tflayers.compile(network, extern_data)
-    export_frozen(net, layers, str(tmp_path / "model.pb"))
+    export(net, Request(layers), FORMATS["frozen"], str(tmp_path / "model.pb"))
     return net, tflayers.load_frozen(tmp_path / "model.pb")
 
 
@@ -54,7 +56,7 @@ def test_plain_tensorflow_runs_it_whatever_the_padding_holds(tmp_path):
 
 
 def test_it_holds_no_variable_noise_or_target():
-    graph_def = freezing.freeze(tflayers.compile(classifier(dropout=0.5), EXTERN_DATA), ["output"])
+    graph_def = freeze(tflayers.compile(classifier(dropout=0.5), EXTERN_DATA), Request(["output"])).graph_def
     assert [node.name for node in graph_def.node if node.op == "Placeholder"] == ["data", "data_lengths"]
     assert not [node.op for node in graph_def.node if "Var" in node.op or "Random" in node.op]
 
@@ -89,7 +91,7 @@ def test_noise_that_was_asked_for_stays(tmp_path):
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        ("source(0) + tf.random.uniform([])", "differs, so nothing was written"),
+        ("source(0) + tf.raw_ops.RandomUniform(shape=[1], dtype=tf.float32)", "differs, so nothing was written"),
         ("tf.sqrt(-source(0))", "gives NaN"),
         ("tf.numpy_function(abs, [source(0)], tf.float32)", "calls Python"),
     ],
@@ -119,9 +121,9 @@ def test_files_that_cannot_be_loaded(tmp_path, monkeypatch):
         (tmp_path / "model.pb").write_bytes(content)
         with pytest.raises(Error, match=r"model.pb is damaged"):
             tflayers.load_frozen(tmp_path / "model.pb")
-    monkeypatch.setattr(freezing, "FORMAT_VERSION", 2)
+    monkeypatch.setattr(graphs, "FORMAT_VERSION", 3)
     (tmp_path / "model.pb").write_bytes(
-        freezing.freeze(tflayers.compile(classifier(), EXTERN_DATA), ["output"]).SerializeToString()
+        freeze(tflayers.compile(classifier(), EXTERN_DATA), Request(["output"])).graph_def.SerializeToString()
     )
-    with pytest.raises(Error, match="format version 2"):
+    with pytest.raises(Error, match="format version 3"):
         tflayers.load_frozen(tmp_path / "model.pb")

@@ -6,7 +6,7 @@ import pytest
 
 import tflayers
 from tests.layers.cases.recurrent import gru, native, unrolled
-from tflayers.export.freezing import freeze
+from tflayers.export.freezing import Request, freeze
 from tflayers.layers.core.geometry import Geometry
 from tflayers.layers.kernels import lstm_chunks
 from tflayers.layers.kernels.lstm import lstm, lstm_step
@@ -163,7 +163,7 @@ def test_the_layer_norm_lstm_has_finite_gradients_from_a_state_of_zeros():
 def test_a_frozen_lstm_runs_in_plain_tensorflow_at_any_batch_size_and_length(tmp_path):
     network = {"fw": rec(), "output": {**rec("gru", direction=-1), "from": "fw"}}
     net = tflayers.compile(network, {"data": {"dim": 3}})
-    (tmp_path / "model.pb").write_bytes(freeze(net, ["output"]).SerializeToString())
+    (tmp_path / "model.pb").write_bytes(freeze(net, Request(["output"])).graph_def.SerializeToString())
     batches = {}
     for n, lengths in enumerate([(5,), (2, 0, 9, 4), (0, 0)]):
         seqs = [{"data": seq["data"]} for seq in sequences(*lengths)]

@@ -14,7 +14,9 @@ from dataclasses import replace
 from tflayers.cli.table import plan_table
 from tflayers.config.loading import Config
 from tflayers.errors import Error
-from tflayers.export.verified import export_frozen
+from tflayers.export import verified
+from tflayers.export.formats import FORMATS
+from tflayers.export.freezing import Request
 from tflayers.metrics import EditCounts
 from tflayers.options import PositiveInt, convert_option
 from tflayers.runtime.hypotheses import Search, with_decoded_ctc
@@ -160,7 +162,10 @@ def report(config: Config, args: Namespace) -> None:
 
 
 def export(config: Config, args: Namespace) -> None:
-    """Write a frozen graph, once it has been loaded again and compared with the trained network."""
+    """Write a model for inference, once it has been loaded again and compared with the trained network."""
+    form = FORMATS[args.format]
+    form.check_installed()
+    form.check_place(args.output)
     with trained(config, args) as chosen:
         config, samples = chosen.config, None
         plan, default = (config.search_plan, searched_layer) if args.search else (config.plan, main_output)
@@ -175,7 +180,7 @@ def export(config: Config, args: Namespace) -> None:
             except Error as error:  # an export must not need the data
                 Display().warn(f"comparing on random sequences, because of {error}")
         net = load_network(config, chosen.checkpoint)
-        difference = export_frozen(net, layers, args.output, samples, search=args.search)
+        difference = verified.export(net, Request(layers, args.search), form, args.output, samples)
     print(
         f"Exported {chosen} to {args.output}. Loaded again, it equals the trained network on "
         f"{'dev' if samples else 'random'} sequences (largest difference {difference:.1e})."

@@ -14,6 +14,7 @@ from tflayers import __version__
 from tflayers.cli import commands, tasks
 from tflayers.config.loading import load_config
 from tflayers.errors import Error
+from tflayers.export.formats import FORMATS
 from tflayers.training.averaging import DEFAULT_COUNT
 from tflayers.training.cluster import find_cluster
 from tflayers.training.display import Display
@@ -68,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     align.add_argument("--layer", metavar="NAME", help="default: the one with the loss ctc")
     export.add_argument("--layer", action="append", metavar="NAME", help="may be repeated (default: output)")
     export.add_argument("--search", action="store_true", help="freeze the whole beam search")
-    export.add_argument("--format", choices=["frozen"], default="frozen")
+    export.add_argument("--format", choices=list(FORMATS), default="frozen")
     average.add_argument("-o", "--output", dest="prefix", required=True, metavar="PREFIX", help="the new checkpoint")
     which = average.add_mutually_exclusive_group()
     which.add_argument("--best", type=int, metavar="N", help=f"by dev score (default: up to {DEFAULT_COUNT})")

@@ -1,77 +1,43 @@
-"""Loads a frozen graph, and the description that it carries."""
+"""Runs an export on unpadded sequences, by the description that it carries."""
 
 from __future__ import annotations
 
-import json
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from tflayers.errors import Error, show, suggest
-from tflayers.lazy import tf
+from tflayers.errors import Error, located, show, suggest
+from tflayers.export.description import Endpoint
+from tflayers.export.formats import Loaded, load
+from tflayers.export.formats.base import reading
 from tflayers.options import convert_option
-from tflayers.runtime.feeding import Array, Batch, Seq, Signature, check_sequences, make_batch, unpadded
-from tflayers.runtime.program import cause_of
-
-FORMAT_VERSION = 1
-DESCRIPTION_NODE = "tflayers/description"
-SEED_NODE = "tflayers/noise_seed"
-MAX_BYTES = 2**31 - 1  # a limit of protocol buffers
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """An input or an output, and its nodes: the values, then the lengths of each dynamic axis."""
-
-    signature: Signature
-    nodes: tuple[str, ...]
-
-    @classmethod
-    def from_json(cls, entry: Mapping[str, Any]) -> Endpoint:
-        axes = entry["axes"] and tuple(entry["axes"])
-        signature = Signature(entry["name"], tuple(entry["shape"]), entry["dtype"], entry["classes"], axes)
-        return cls(signature, tuple(entry["nodes"]))
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self.signature), "nodes": self.nodes}
+from tflayers.runtime.feeding import Array, Batch, Seq, check_sequences, make_batch, unpadded
 
 
 def load_frozen(path: str | os.PathLike[str]) -> FrozenModel:
-    """Loads a graph that `tflayers export` wrote."""
+    """Loads what `tflayers export` wrote, in any format."""
     path = os.fspath(convert_option("path", path, str | os.PathLike[str], "argument"))
-    try:
-        if os.path.getsize(path) > MAX_BYTES:
-            raise Error(f"{path} is larger than a frozen graph can be")
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise Error(f"{path} cannot be read: {error.strerror}") from None
-    graph_def = tf.compat.v1.GraphDef()
-    try:
-        graph_def.ParseFromString(content)
-        (node,) = (node for node in graph_def.node if node.name == DESCRIPTION_NODE)
-        description = json.loads(node.attr["value"].tensor.string_val[0])
-        if (version := description["format_version"]) > FORMAT_VERSION:
-            raise Error(f"{path} has format version {version}, from a newer tflayers. Upgrade to read it.")
-        inputs, outputs = ([Endpoint.from_json(entry) for entry in description[side]] for side in ("inputs", "outputs"))
-        return FrozenModel(graph_def, inputs, outputs)
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(f"{path} is damaged, or is no frozen graph from `tflayers export`") from error
+    loaded = load(path)
+    with reading(path):
+        if (kind := loaded.description.get("kind", "network")) not in ("network", "search"):
+            raise Error(f"{path} takes no whole sequences: it is of the kind {show(kind)}. Export without --streaming.")
+        return FrozenModel(loaded)
 
 
 class FrozenModel:
-    """A frozen graph. `tflayers.load_frozen` makes one."""
+    """An exported network. `tflayers.load_frozen` makes one."""
 
-    def __init__(self, graph_def: tf.compat.v1.GraphDef, inputs: list[Endpoint], outputs: list[Endpoint]) -> None:
-        self._inputs, self._outputs = inputs, {output.signature.name: output for output in outputs}
-        with tf.Graph().as_default() as graph:
-            tf.graph_util.import_graph_def(graph_def, name="")
-        self._has_noise = any(node.name == SEED_NODE for node in graph_def.node)
-        self._session = tf.compat.v1.Session(graph=graph)
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+        self._inputs, outputs = (
+            [Endpoint.from_json(x) for x in self.description[side]] for side in ("inputs", "outputs")
+        )
+        self._outputs = {output.signature.name: output for output in outputs}
+
+    @property
+    def description(self) -> Mapping[str, Any]:
+        """What `tflayers inspect --json` prints."""
+        return self._loaded.description
 
     def run(self, seqs: Iterable[Seq], outputs: Sequence[str] | None = None) -> list[dict[str, Array]]:
         """As `Network.run`. By default it gives every layer that was exported."""
@@ -84,21 +50,23 @@ class FrozenModel:
     def run_batch(
         self, batch: Batch, names: Sequence[str], seed: tuple[int, int] | None = None
     ) -> list[dict[str, Array]]:
-        if not batch.size:
+        if self.description.get("batch_size") != 1:
+            return self._run(batch.arrays, names, seed, batch.size)
+        results = []
+        for row in range(batch.size):
+            with located(batch.name_of(row)):
+                results += self._run([array[row : row + 1] for array in batch.arrays], names, seed, 1)
+        return results
+
+    def _run(
+        self, arrays: Sequence[Array], names: Sequence[str], seed: tuple[int, int] | None, size: int
+    ) -> list[dict[str, Array]]:
+        if not size:
             return []
-        feeds: dict[str, Any] = dict(zip(_tensor_names(self._inputs), batch.arrays, strict=True))
-        if seed is not None and self._has_noise:
-            feeds[f"{SEED_NODE}:0"] = seed
         outputs = [self._outputs[name] for name in names]
-        try:
-            arrays = self._session.run(_tensor_names(outputs), feeds)
-        except tf.errors.OpError as error:
-            failed = re.search(r"assertion failed: \[(.*)\]", error.message)
-            raise Error(
-                failed[1].replace("\\'", "'") if failed else f"the frozen graph failed: {cause_of(error)}"
-            ) from error
-        return unpadded([output.signature for output in outputs], arrays, batch.size)
+        results = self._loaded.run(dict(zip(_nodes(self._inputs), arrays, strict=True)), _nodes(outputs), seed)
+        return unpadded([output.signature for output in outputs], results, size)
 
 
-def _tensor_names(endpoints: Iterable[Endpoint]) -> list[str]:
-    return [f"{node}:0" for endpoint in endpoints for node in endpoint.nodes]
+def _nodes(endpoints: Iterable[Endpoint]) -> list[str]:
+    return [node for endpoint in endpoints for node in endpoint.nodes]

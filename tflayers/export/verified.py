@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error, located
-from tflayers.export.freezing import freeze
-from tflayers.export.frozen_model import load_frozen
-from tflayers.files import commit, scratch_prefix
+from tflayers.export.formats import Format, written
+from tflayers.export.freezing import Request, freeze
+from tflayers.export.frozen_model import FrozenModel
 from tflayers.layers.core.value import without
 from tflayers.runtime.feeding import Array, Batch, Seq, make_batch
 from tflayers.runtime.network import Network
@@ -23,26 +22,16 @@ from tflayers.tensor.dim import evaluate, leaves
 _RTOL, _ATOL = 1e-4, 1e-5
 
 
-def export_frozen(
-    net: Network, layers: Sequence[str], path: str, samples: Batch | None = None, *, search: bool = False
-) -> float:
+def export(net: Network, request: Request, form: Format, path: str, samples: Batch | None = None) -> float:
     """Returns the largest difference seen. Without `samples`, it compares on random sequences."""
-    graph_def, plan = freeze(net, layers, search=search), net.search_plan if search else net.plan
+    graph, plan, layers = freeze(net, request, form.target), request.plan_of(net), request.layers
     ports = [plan.port(name) for name in layers]
     samples = samples or make_batch(input_signatures(plan, ports), _random_sequences(plan, ports))
     seed = net.noise_seed()
-    with scratch_prefix(path) as scratch:
-        Path(scratch).write_bytes(graph_def.SerializeToString(deterministic=True))
-        with located("comparing the export with the network"):
-            got, want = (
-                load_frozen(scratch).run_batch(samples, layers, seed),
-                net.run_batch(samples, layers, search=search, seed=seed),
-            )
-            largest = max(
-                _difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers
-            )
-        commit(scratch, path)
-    return largest
+    with written(graph, form, path) as loaded, located("comparing the export with the network"):
+        want = net.run_batch(samples, layers, search=request.search, seed=seed)
+        got = FrozenModel(loaded).run_batch(samples, layers, seed)
+        return max(_difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers)
 
 
 def _difference(name: str, got: Array, want: Array) -> float:

@@ -11,6 +11,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.kernels.lstm import lstm, lstm_step
+from tflayers.layers.kernels.padded_scanning import Standard
 from tflayers.layers.kernels.scanning import Advance, Steps, scan
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Options, Rate, Share, option
@@ -46,6 +47,7 @@ class Cell:
     advance: Advance
     results: int
     kernel: Callable[[Steps, Sequence[tf.Tensor]], list[tf.Tensor]] | None = None  # a faster way than a scan
+    standard: Standard | None = None
 
     def over(self, steps: Steps, initial: Sequence[tf.Tensor], *, differentiating: bool) -> list[tf.Tensor]:
         if self.kernel is not None:
@@ -155,7 +157,7 @@ class Gru(Unit):
             fresh = tf.tanh(tf.matmul(reset * h, candidate_weights) + now[1])
             return [fresh + update * (h - fresh)]
 
-        return Cell([gates, candidate], advance, 1)
+        return Cell([gates, candidate], advance, 1, standard=Standard("GRU", [gate_weights, candidate_weights], "ruj"))
 
 
 class LayerNormLstm(Unit):
@@ -250,4 +252,5 @@ def _plain_lstm(ctx: BuildContext, gates: tf.Tensor, weights: tf.Tensor, order: 
         lambda now, state: lstm_step(tf.matmul(state[1], weights) + now[0], state[0], order),
         2,
         lambda steps, initial: lstm(steps, gates, weights, initial, order, gradient=ctx.trace.differentiating),
+        Standard("LSTM", [weights], order),
     )

@@ -12,7 +12,7 @@ from tflayers.layers.core.checks import feature_of, need_float32, own_axes, per_
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value, without
-from tflayers.layers.kernels.convolution import convolve, takes_same_padding
+from tflayers.layers.kernels.convolution import convolve, convolve_at_once, takes_same_padding
 from tflayers.layers.kernels.sliding import PaddingName, Window, slide
 from tflayers.layers.linear import Weighted, given_weights, weights_of
 from tflayers.lazy import tf
@@ -169,7 +169,8 @@ class ConvLayer(Spatial, Weighted, name="conv"):
 
         def op(tensor: tf.Tensor, ordered: Sequence[Window], padding: str) -> tf.Tensor:
             weights = in_order(kernel, [windows.index(window) for window in ordered])
-            return convolve(tensor, weights, bias, ordered, padding, self.groups)
+            how = convolve_at_once if ctx.geo.target.converted else convolve
+            return how(tensor, weights, bias, ordered, padding, self.groups)
 
         implicit = takes_same_padding(windows, kernel.shape[-2], self.groups)
         channels, out = data.feature_dim, ctx.out.feature_dim

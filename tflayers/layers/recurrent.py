@@ -13,6 +13,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State
 from tflayers.layers.core.value import Value, without
+from tflayers.layers.kernels.padded_scanning import PaddedSteps
 from tflayers.layers.kernels.scanning import Steps
 from tflayers.layers.linear import given_weights, weights_of
 from tflayers.lazy import tf
@@ -114,6 +115,8 @@ class Recurrent(Builtin):
         geo, time, unit = ctx.geo, ctx.out.time_dim, self._unit()
         assert time is not None
         x = geo.leading(_readable(ctx, x), time)
+        if geo.target.converted:
+            return self._on_padded(ctx, geo.packed(x), time)
         steps = Steps.along(geo, time, reverse=self.direction == -1)
         initial = list(self.first_state(ctx, x.data).values())
         cell = self._cell(ctx, steps.rows_of(x.tensor, geo.frames(time, x.packed)))
@@ -121,6 +124,14 @@ class Recurrent(Builtin):
         self._give_parts(ctx, {part: steps.last(initial[n], rows[n]) for n, part in enumerate(unit.parts)})
         packed, dims = time.is_dynamic(), (batch_dim, time, feature_of(ctx.out)[0])
         return Value(steps.grid_of(rows[-1], geo.frames(time, packed)), ctx.out, dims, packed, fill=0)
+
+    def _on_padded(self, ctx: BuildContext, x: Value, time: Dim) -> Value:
+        unit, columns = self._unit(), ctx.geo.frames(time, x.packed).columns
+        cell = unit.cell(ctx, tf.reshape(x.tensor, [-1, *x.tensor.shape[2:]]))
+        steps = PaddedSteps(ctx.geo, ctx.lengths(time), columns, reverse=self.direction == -1)
+        y, last = steps.run(cell.advance, cell.inputs, list(self.first_state(ctx, x.data).values()), cell.standard)
+        self._give_parts(ctx, dict(zip(unit.parts, last, strict=True)))
+        return Value(y, ctx.out, (batch_dim, time, feature_of(ctx.out)[0]), x.packed)
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
         def tensor(start: Start) -> tf.Tensor:

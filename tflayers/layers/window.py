@@ -125,5 +125,11 @@ class StftLayer(Builtin, name="stft"):
         others = [dim for dim in x.dims if dim in ctx.out.dims and dim != window.dim]
         samples = ctx.geo.reshaped(x.ending_in(window.dim).tensor, [*others, window.dim], False)
         samples = nonempty(samples, len(others), self.frame_size)
-        spectra = tf.signal.stft(samples, self.frame_size, self.frame_shift, self.fft_size or self.frame_size)
+        size = self.fft_size or self.frame_size
+        if ctx.geo.target.converted:  # TensorFlow cuts the frames with a long chain of reshapes
+            starts = tf.range(tf.maximum(ctx.geo.width(frames), 1)) * self.frame_shift
+            cut = tf.gather(samples, starts[:, None] + tf.range(self.frame_size), axis=len(others))
+            spectra = tf.signal.rfft(cut * tf.signal.hann_window(self.frame_size), [size])
+        else:
+            spectra = tf.signal.stft(samples, self.frame_size, self.frame_shift, size)
         return ctx.value(spectra[..., : ctx.geo.width(frames), :], [*others, frames, bins])

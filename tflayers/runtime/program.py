@@ -13,6 +13,7 @@ from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import Replica, Trace
 from tflayers.layers.core.geometry import Geometry, Packing
+from tflayers.layers.core.target import IN_PROCESS, Target
 from tflayers.lazy import tf
 from tflayers.runtime.feeding import Batch, Signature
 from tflayers.runtime.lowering import Lowering
@@ -41,12 +42,13 @@ def lower(
     packing: Packing = "auto",
     epoch: tf.Tensor | None = None,
     replica: Replica | None = None,
+    target: Target = IN_PROCESS,
 ) -> Lowering:
     """Builds `ports` into the current graph. `feeds` are in the order of `input_signatures`."""
     remaining = iter(feeds)
     by_key = {one.name: [next(remaining) for _ in tensor_specs(one)] for one in input_signatures(plan, ports)}
     input_names = {plan.nodes[index].out.name for index in plan.inputs.values()}
-    geo = Geometry(batch_size, plan.gaps, packing)
+    geo = Geometry(batch_size, plan.gaps, packing, target)
     trace = Trace(geo, plan.behavior_version, params, plan.dim_origins, input_names, training, differentiating, seed)
     trace.epoch, trace.replica = trace.epoch if epoch is None else epoch, replica
     lowering = Lowering(plan, trace, by_key, zero_padded=zero_padded)

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, swapped
+from tflayers.layers.core.target import IN_PROCESS, Target
+from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, swapped, without
 from tflayers.lazy import tf
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.dim import evaluate, leaves, plain
@@ -41,9 +42,12 @@ class Frames:
 class Geometry:
     """Owns the run-time lengths. Everything is computed once and shared, so no mask is applied twice."""
 
-    def __init__(self, batch_size: tf.Tensor, gaps: Mapping[Dim, int], packing: Packing) -> None:
+    def __init__(
+        self, batch_size: tf.Tensor, gaps: Mapping[Dim, int], packing: Packing, target: Target = IN_PROCESS
+    ) -> None:
         self.batch_size = batch_size
         self.packing = packing
+        self.target = target
         self._gaps = gaps
         self._lengths: ChainMap[Dim, Any] = ChainMap()
         self._cache: ChainMap[Hashable, Any] = ChainMap()
@@ -51,7 +55,7 @@ class Geometry:
 
     def for_rows(self, owner: tf.Tensor) -> Geometry:
         """For a batch whose row i belongs to the sequence `owner[i]`, and has its lengths."""
-        rows = Geometry(tf.size(owner), self._gaps, self.packing)
+        rows = Geometry(tf.size(owner), self._gaps, self.packing, self.target)
         rows._outer = self, owner
         return rows
 
@@ -112,7 +116,8 @@ class Geometry:
         return tf.reshape(tensor, self.once(key, lambda: tf.convert_to_tensor(self.shape(dims, packed), tf.int32)))
 
     def frames(self, dim: Dim, packed: bool) -> Frames:
-        make = self._packed_frames if packed else self._padded_frames
+        in_rows = self._unjoined_frames if self.target.converted else self._packed_frames
+        make = in_rows if packed else self._padded_frames
         return self.once(("frames", plain(dim), packed), lambda: make(dim))
 
     def _padded_frames(self, dim: Dim) -> Frames:
@@ -120,6 +125,15 @@ class Geometry:
         position = tf.range(width)[None, :]
         real = position < self.lengths(dim)[:, None]
         return Frames(self.batch_size, width, sequence * width, sequence[:, None], position, real)
+
+    def _unjoined_frames(self, dim: Dim) -> Frames:
+        """In a graph that is converted, packed means padded to at least one column."""
+        columns, each = tf.maximum(self.width(dim), 1), tf.range(self.batch_size)
+        sequence, position = each[:, None], tf.range(columns)[None, :]
+        sequence, position = sequence + position * 0, position + sequence * 0
+        return Frames(
+            self.batch_size, columns, each * columns, sequence, position, position < self.lengths(dim)[:, None]
+        )
 
     def _packed_frames(self, dim: Dim) -> Frames:
         """Two long rows or one row for each sequence. That is a choice of index values, so one graph serves both.
@@ -170,7 +184,7 @@ class Geometry:
             return x
 
         def make() -> Value:
-            if not x.packed:
+            if not x.packed or self.target.converted:
                 return x.like(tf.where(self.real(x), x.tensor, scalar(fill, x.tensor.dtype)), fill=fill)
             holes = self.once(("holes", plain(x.dims[1])), lambda: tf.where(~self.frames(x.dims[1], True).real))
             return x.like(_filled(x.tensor, holes, fill), fill=fill)
@@ -180,6 +194,9 @@ class Geometry:
     def padded(self, x: Value) -> Value:
         if not x.packed:
             return x
+        if self.target.converted:
+            cut = self.once(("padded", x.tensor.ref()), lambda: x.tensor[:, : self.width(x.dims[1])])
+            return replace(x, tensor=cut, packed=False)
         return self._converted("padded", x, lambda: self.remap(x, x.dims[1], x.dims[1], packed=False))
 
     def packed(self, x: Value, fill: float = 0) -> Value:
@@ -187,6 +204,10 @@ class Geometry:
         dim = packable_dim(x.dims)
         if x.packed or dim is None:
             return x
+        if self.target.converted:
+            grid = self.once(("packed", x.tensor.ref(), x.dims), lambda: nonempty(self.leading(x, dim).tensor, 1))
+            dims = (batch_dim, dim, *without(x.dims, batch_dim, dim))
+            return Value(grid, x.data, dims, True, 0 if x.fill == 0 else None)
         return self._converted("packed", x, lambda: self.remap(x, dim, dim, fill=fill, packed=True), fill)
 
     def _converted(self, how: str, x: Value, make: Callable[[], Value], fill: float = 0) -> Value:

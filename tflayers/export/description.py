@@ -1,0 +1,97 @@
+"""What an export says of its inputs and outputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from tflayers.compiler.plan import Plan
+from tflayers.layers.loop import Stacked
+from tflayers.layers.recurrent import Recurrent
+from tflayers.runtime.feeding import Signature
+from tflayers.tensor import Data
+from tflayers.tensor.data import outer_order
+
+Names: TypeAlias = Literal["tflayers", "returnn"]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """An input or an output, and its nodes: the values, then the lengths of each dynamic axis."""
+
+    signature: Signature
+    nodes: tuple[str, ...]
+    dims: tuple[str, ...] = ()  # after the batch
+    vocabulary: str | None = None  # which of the description's vocabularies names its classes
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> Endpoint:
+        axes = entry["axes"] and tuple(entry["axes"])
+        signature = Signature(entry["name"], tuple(entry["shape"]), entry["dtype"], entry["classes"], axes)
+        return cls(signature, tuple(entry["nodes"]), tuple(entry.get("dims", ())), entry.get("vocabulary"))
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self.signature), "nodes": self.nodes, "dims": self.dims, "vocabulary": self.vocabulary}
+
+
+class Namer:
+    """Gives each endpoint its nodes. Their names allow few characters, and must differ even without their case."""
+
+    def __init__(self, plan: Plan, names: Names, vocabularies: Mapping[str, Sequence[str]]) -> None:
+        self._plan, self._names, self._vocabularies = plan, names, vocabularies
+        self._taken = {"tflayers"}
+
+    def input(self, key: str) -> Endpoint:
+        data = self._plan.nodes[self._plan.inputs[key]].out
+        if self._names == "returnn":
+            return self._endpoint(key, data, key, f"extern_data/placeholders/{key}/{key}", by_axis=True)
+        return self._endpoint(key, data, key, key)
+
+    def output(self, layer: str) -> Endpoint:
+        port = self._plan.port(layer)
+        base = f"{_scope_in_returnn(self._plan, layer)}/output_batch_major" if self._names == "returnn" else layer
+        return self._endpoint(layer, self._plan.template(port), labels_key(self._plan, layer), base)
+
+    def _endpoint(self, name: str, data: Data, key: str | None, base: str, *, by_axis: bool = False) -> Endpoint:
+        signature = Signature.of(name, data)
+        base = re.sub(r"[^A-Za-z0-9_.\-/]", "_", base)
+        base = base if base[0].isalnum() and not base.lower().startswith("tflayers/") else f"x{base}"
+        suffixes = [""] + [
+            f"_dim{signature.axes[axis] if signature.axes else axis}_size"
+            if by_axis
+            else f"_lengths{f'_{n}' * bool(n)}"
+            for n, axis in enumerate(signature.dynamic_axes)
+        ]
+        while any(f"{base}{suffix}".lower() in self._taken for suffix in suffixes):
+            base += "_"
+        self._taken.update(f"{base}{suffix}".lower() for suffix in suffixes)
+        dims = tuple(str(dim) for dim in outer_order(data) if not dim.is_batch_dim())
+        known = key if key in self._vocabularies and data.dim else None
+        return Endpoint(signature, tuple(base + suffix for suffix in suffixes), dims, known)
+
+
+def labels_key(plan: Plan, layer: str) -> str | None:
+    """The key of `extern_data` whose classes a layer scores or gives.
+
+    That is its target, or else that of the nearest layer before it that has as many classes, apart from a blank.
+    """
+    size, by_node = plan.template(plan.port(layer)).dim, {}
+    for name, key in plan.targets.items():
+        if key is not None and key in plan.inputs and name in plan.ports:
+            by_node[plan.ports[name].node] = key
+    by_node |= {index: key for key, index in plan.inputs.items() if plan.nodes[index].out.sparse}
+    for index in reversed(plan.needed([plan.port(layer)])):
+        if index in by_node and (classes := plan.nodes[plan.inputs[by_node[index]]].out.dim) and size:
+            is_input = plan.nodes[index].layer is None
+            if size - classes in (0, 1) and (not is_input or plan.template(plan.port(layer)).sparse):
+                return by_node[index]
+    return None
+
+
+def _scope_in_returnn(plan: Plan, layer: str) -> str:
+    """There, a `rec` layer works in a scope `rec` of its own."""
+    node = plan.nodes[plan.port(layer).node]
+    is_rec = plan.classes.get(layer) == "rec" and isinstance(node.layer, Recurrent | Stacked)
+    return f"{layer}/rec" if is_rec else layer

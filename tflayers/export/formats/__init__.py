@@ -1,0 +1,47 @@
+"""The kinds of file that a `Graph` can become."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tflayers.errors import Error
+from tflayers.export.formats.base import Format, Loaded, reading
+from tflayers.export.formats.onnx import Onnx
+from tflayers.export.formats.tensorflow import Frozen, SavedModel
+from tflayers.export.graphs import Graph
+from tflayers.files import scratch_prefix
+
+__all__ = ["FORMATS", "Format", "Loaded", "load", "written"]
+
+FORMATS: dict[str, Format] = {one.name: one for one in (Frozen(), SavedModel(), Onnx())}
+
+
+@contextmanager
+def written(graph: Graph, form: Format, path: str) -> Iterator[Loaded]:
+    """The export, loaded again from a hidden file. It gets its name only if the block ends without an error."""
+    form.check_place(path)
+    with scratch_prefix(path) as scratch:
+        form.write(graph, scratch)
+        yield form.load(scratch)
+        form.commit(scratch, path)
+
+
+def load(path: str) -> Loaded:
+    """An export of any format, which its content tells."""
+    form = format_of(path)
+    form.check_installed(to_write=False)
+    with reading(path):
+        return form.load(path)
+
+
+def format_of(path: str) -> Format:
+    if os.path.isdir(path):
+        return FORMATS["saved-model"]
+    try:
+        with open(path, "rb") as file:
+            head = file.read(8)
+    except OSError as error:
+        raise Error(f"{path} cannot be read: {error.strerror}") from None
+    return next((one for one in FORMATS.values() if one.starts(head)), FORMATS["frozen"])

@@ -1,0 +1,91 @@
+"""What every format offers."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from tflayers.errors import Error
+from tflayers.export.graphs import FORMAT_VERSION, Graph
+from tflayers.files import commit
+from tflayers.layers.core.target import Target
+from tflayers.runtime.feeding import Array
+
+MAX_BYTES = 2**31 - 1  # a limit of protocol buffers and of flat buffers
+
+
+class Loaded(ABC):
+    """A file in the runtime that it is meant for."""
+
+    description: Mapping[str, Any]
+
+    @abstractmethod
+    def run(
+        self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
+    ) -> list[Array]:
+        """`feeds` holds every input. Without `seed`, a graph with noise draws its own."""
+
+
+class Format(ABC):
+    name: ClassVar[str]
+    target: ClassVar[Target]
+    suffix: ClassVar[str]
+    runs_with: ClassVar[tuple[str, ...]] = ()  # modules of the extra that has the format's name
+    written_with: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def write(self, graph: Graph, path: str) -> None: ...
+
+    @abstractmethod
+    def load(self, path: str) -> Loaded: ...
+
+    def describe(self, path: str) -> Mapping[str, Any]:
+        return self.load(path).description
+
+    def starts(self, head: bytes) -> bool:
+        """Whether a file with these first eight bytes is of this format."""
+        return False
+
+    def check_installed(self, *, to_write: bool = True) -> None:
+        for module in (*self.runs_with, *(self.written_with if to_write else ())):
+            if importlib.util.find_spec(module) is None:
+                raise Error(
+                    f'{self.target.name} needs the package {module}. In a clone, run: pip install ".[{self.name}]"'
+                )
+
+    def check_place(self, path: str) -> None:
+        if os.path.isdir(path):
+            raise Error(f"{path} cannot be written: it is a folder. Name a file, as in model{self.suffix}")
+
+    def commit(self, scratch: str, path: str) -> None:
+        commit(scratch, path)
+
+
+def read_description(text: str | bytes, path: str) -> Mapping[str, Any]:
+    description: Mapping[str, Any] = json.loads(text)
+    if (version := description["format_version"]) > FORMAT_VERSION:
+        raise Error(f"{path} has format version {version}, from a newer tflayers. Upgrade to read it.")
+    return description
+
+
+def read_bytes(path: str) -> bytes:
+    if os.path.getsize(path) > MAX_BYTES:
+        raise Error(f"{path} is larger than an export can be")
+    with open(path, "rb") as file:
+        return file.read()
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Each runtime has errors of its own for a file that is not what it should be."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"{path} is damaged, or is no model from `tflayers export`") from error

@@ -1,0 +1,125 @@
+"""Frozen graphs and SavedModels. Both hold the same `GraphDef`, with the same names."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from tflayers.errors import Error
+from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
+from tflayers.export.graphs import DESCRIPTION_NODE, SEED_NODE, Graph
+from tflayers.files import commit, sync
+from tflayers.layers.core.target import STORED
+from tflayers.lazy import tf
+from tflayers.runtime.feeding import Array
+from tflayers.runtime.program import cause_of
+
+_MODEL_FILE = "saved_model.pb"
+
+
+class Frozen(Format):
+    name, target, suffix = "frozen", STORED, ".pb"
+
+    def write(self, graph: Graph, path: str) -> None:
+        Path(path).write_bytes(graph.graph_def.SerializeToString(deterministic=True))
+
+    def load(self, path: str) -> Loaded:
+        return _InSession(path)
+
+
+class _InSession(Loaded):
+    def __init__(self, path: str) -> None:
+        graph_def = tf.compat.v1.GraphDef.FromString(read_bytes(path))
+        (node,) = (node for node in graph_def.node if node.name == DESCRIPTION_NODE)
+        self.description = read_description(node.attr["value"].tensor.string_val[0], path)
+        with tf.Graph().as_default() as graph:
+            tf.graph_util.import_graph_def(graph_def, name="")
+        self._has_noise = any(node.name == SEED_NODE for node in graph_def.node)
+        self._session = tf.compat.v1.Session(graph=graph)
+
+    def run(
+        self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
+    ) -> list[Array]:
+        noise = {SEED_NODE: seed} if seed is not None and self._has_noise else {}
+        fed = {f"{name}:0": array for name, array in {**feeds, **noise}.items()}
+        with _explained():
+            return list(self._session.run([f"{name}:0" for name in outputs], fed))
+
+
+class SavedModel(Format):
+    """It has no variables, so its folder holds one file, and replacing that is atomic."""
+
+    name, target, suffix = "saved-model", STORED, ""
+
+    def write(self, graph: Graph, path: str) -> None:
+        v1 = tf.compat.v1
+        with tf.Graph().as_default(), v1.Session() as session:
+            tf.graph_util.import_graph_def(graph.graph_def, name="")
+            signatures = {
+                "serving_default": _signature(graph.inputs, graph.outputs),
+                "description": _signature({}, {DESCRIPTION_NODE: tf.TensorSpec([], tf.string)}),
+            }
+            builder = v1.saved_model.Builder(os.path.abspath(path))
+            builder.add_meta_graph_and_variables(session, [tf.saved_model.SERVING], signatures)
+            builder.save()
+
+    def load(self, path: str) -> Loaded:
+        return _BySignature(path)
+
+    def check_place(self, path: str) -> None:
+        if os.path.lexists(path) and not os.path.isdir(path):
+            raise Error(f"{path} is a file, but a SavedModel is a folder. Write to another name.")
+        if os.path.isdir(path) and (others := sorted(set(os.listdir(path)) - {_MODEL_FILE})):
+            raise Error(f"the folder {path} holds {others[0]!r}, so it is no earlier export. Write to a new folder.")
+
+    def commit(self, scratch: str, path: str) -> None:
+        os.makedirs(path, exist_ok=True)
+        commit(os.path.join(scratch, _MODEL_FILE), os.path.join(path, _MODEL_FILE))
+        sync(path)
+
+
+def _signature(inputs: Mapping[str, tf.TensorSpec], outputs: Mapping[str, tf.TensorSpec]) -> object:
+    def infos(specs: Mapping[str, tf.TensorSpec]) -> dict[str, object]:
+        return {
+            name: tf.compat.v1.TensorInfo(
+                name=f"{name}:0", dtype=spec.dtype.as_datatype_enum, tensor_shape=spec.shape.as_proto()
+            )
+            for name, spec in specs.items()
+        }
+
+    method = tf.saved_model.PREDICT_METHOD_NAME
+    return tf.compat.v1.saved_model.build_signature_def(infos(inputs), infos(outputs), method)
+
+
+class _BySignature(Loaded):
+    def __init__(self, path: str) -> None:
+        # Absolute, so that TensorFlow cannot take a name such as "gs://x" for a remote file system.
+        self._model = tf.saved_model.load(os.path.abspath(path))
+        self.description = read_description(self._model.signatures["description"]()[DESCRIPTION_NODE].numpy(), path)
+        self._has_noise = any(op.name == SEED_NODE for op in self._model.graph.get_operations())
+
+    def run(
+        self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
+    ) -> list[Array]:
+        tensors = {name: tf.constant(array) for name, array in feeds.items()}
+        with _explained():
+            if seed is None or not self._has_noise:
+                results = self._model.signatures["serving_default"](**tensors)
+            else:
+                seeded = self._model.prune(
+                    [f"{name}:0" for name in (*tensors, SEED_NODE)], {name: f"{name}:0" for name in outputs}
+                )
+                results = seeded(*tensors.values(), tf.constant(seed, tf.int64))
+        return [results[name].numpy() for name in outputs]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.OpError as error:
+        failed = re.search(r"assertion failed: \[(.*)\]", error.message)
+        raise Error(failed[1].replace("\\'", "'") if failed else f"the graph failed: {cause_of(error)}") from error

@@ -1,0 +1,96 @@
+"""Rules for convolution, pooling and the Fourier transform. ONNX has the channels before the spatial axes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tflayers.export.to_onnx.builder import RULES, Attributes, Builder, Rule, Tensor, Unsupported, translates
+
+
+def _channels_first(b: Builder, at: Attributes, x: Tensor) -> Tensor:
+    if not at["data_format"].endswith("C") or at["padding"] == "EXPLICIT":
+        raise Unsupported("it slides with the channels first, or with explicit padding")
+    return b("Transpose", x, perm=[0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def _channels_last(b: Builder, y: Tensor, rank: int) -> Tensor:
+    return b("Transpose", y, perm=[0, *range(2, rank), 1])
+
+
+def _sliding(at: Attributes) -> dict[str, Any]:
+    dilated = {"dilations": at["dilations"][1:-1]} if max(at.get("dilations", [1])) > 1 else {}
+    return {"strides": at["strides"][1:-1], "auto_pad": "SAME_UPPER" if at["padding"] == "SAME" else "VALID", **dilated}
+
+
+def _filters(b: Builder, kernel: Tensor, rank: int) -> Tensor:
+    return b("Transpose", kernel, perm=[rank - 1, rank - 2, *range(rank - 2)])
+
+
+@translates("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+def _conv(b: Builder, at: Attributes, x: Tensor, kernel: Tensor) -> Tensor:
+    *window, inputs, _ = kernel.shape or (None, None)
+    if x.shape is None or x.shape[-1] is None or inputs is None:
+        raise Unsupported("the number of its channels depends on the data")
+    if at["op"] == "DepthwiseConv2dNative":
+        kernel, inputs = b.reshape(kernel, [*(size or 0 for size in window), 1, -1]), 1
+    y = b("Conv", _channels_first(b, at, x), _filters(b, kernel, x.rank), group=x.shape[-1] // inputs, **_sliding(at))
+    return _channels_last(b, y, x.rank)
+
+
+@translates("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+def _transposed_conv(b: Builder, at: Attributes, shape: Tensor, kernel: Tensor, x: Tensor) -> Tensor:
+    if at["padding"] != "VALID":
+        raise Unsupported("it calls a transposed convolution with padding")
+    y = b("ConvTranspose", _channels_first(b, at, x), _filters(b, kernel, x.rank), **_sliding(at))
+    y = _channels_last(b, y, x.rank)
+    # A stride beyond the filter leaves frames at the end that nothing is added to.
+    return b("Pad", y, b.joined([0] * x.rank, b("Sub", b.long(shape), b("Shape", y))))
+
+
+@translates("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D")
+def _pool(b: Builder, at: Attributes, x: Tensor) -> Tensor:
+    op = "MaxPool" if at["op"].startswith("Max") else "AveragePool"
+    return _channels_last(b, b(op, _channels_first(b, at, x), kernel_shape=at["ksize"][1:-1], **_sliding(at)), x.rank)
+
+
+class Complex(NamedTuple):
+    """ONNX Runtime has no complex tensors. Ops that only move elements run on each part."""
+
+    real: Tensor
+    imaginary: Tensor
+
+
+ON_EACH_PART = (
+    "Identity StopGradient EnsureShape Reshape Transpose ExpandDims Squeeze StridedSlice Slice Pad PadV2 GatherV2 "
+    "SelectV2 ConcatV2 Pack BroadcastTo Fill ZerosLike Tile AddV2 Sub Neg Sum Mean"
+).split()
+
+OF_COMPLEX: dict[str, Rule] = {
+    "ComplexAbs": lambda b, at, x: b("Sqrt", b("Add", *(b("Mul", part, part) for part in x))),
+    "Real": lambda b, at, x: x.real,
+    "Imag": lambda b, at, x: x.imaginary,
+    "Conj": lambda b, at, x: Complex(x.real, b("Neg", x.imaginary)),
+    "Shape": lambda b, at, x: RULES["Shape"](b, at, x.real),
+    "Cast": lambda b, at, x: x if at["DstT"] == np.complex64 else b.cast(x.real, at["DstT"]),
+    "Mul": lambda b, at, x, y: Complex(
+        b("Sub", b("Mul", x.real, y.real), b("Mul", x.imaginary, y.imaginary)),
+        b("Add", b("Mul", x.real, y.imaginary), b("Mul", x.imaginary, y.real)),
+    ),
+}
+
+
+@translates("Complex")
+def _complex(b: Builder, at: Attributes, real: Tensor, imaginary: Tensor) -> Complex:
+    return Complex(real, imaginary)
+
+
+@translates("RFFT")
+def _fourier(b: Builder, at: Attributes, x: Tensor, length: Tensor) -> Complex:
+    """A product with the sines and cosines. In ONNX Runtime that is faster and more exact than the op DFT."""
+    (size,) = length.constant()
+    samples = min(size, x.shape[-1] or size) if x.shape else size
+    angles = 2 * np.pi / size * (np.arange(samples)[:, None] * np.arange(size // 2 + 1) % size)
+    x = b("Slice", x, [0], [samples], [-1])
+    return Complex(*(b("MatMul", x, b.constant(wave, x.dtype)) for wave in (np.cos(angles), -np.sin(angles))))
