@@ -144,8 +144,20 @@ def convert_option(name: str, value: Any, kind: Any, noun: str = "option") -> An
             return _convert(value, kind)
     except Mismatch:
         near = closest(value, _words(kind)) if isinstance(value, str) else None
-        hint = f" Did you mean {near!r}?" if near else ""
+        hint = f" Did you mean {near!r}?" if near else _wrong_entry(value, kind)
         raise Error(f"{noun} {name!r} must be {describe(kind)}, not {show(value)}.{hint}") from None
+
+
+def _wrong_entry(value: Any, kind: Any) -> str:
+    """Why a dict is not the dict that is asked for."""
+    for member in _members(kind) if isinstance(value, Mapping) else ():
+        for pair in value.items() if typing.get_origin(member) in (dict, Mapping) else ():
+            for what, part, wanted in zip(("key", "entry"), pair, typing.get_args(member), strict=True):
+                try:
+                    _convert(part, wanted)
+                except Mismatch:
+                    return f" Its {what} {show(pair[0])} must be {describe(wanted)}."
+    return ""
 
 
 def _members(kind: Any) -> tuple[Any, ...]:

@@ -136,7 +136,7 @@ def test_other_batches_make_the_epoch_read_its_data_again(unbroken, stateful, mo
     shutil.copytree(unbroken[1]["net.003.index 1"], "out")
     seen = signalled(monkeypatch)
     assert train_main(["config.py", "++max_seqs", "2"]) == 0
-    assert "epoch 3 reads its data from the start" in capsys.readouterr().err
+    assert "max_seqs has changed, so epoch 3 reads its data from the start" in capsys.readouterr().err
     assert len({name for _, batch in seen for name in batch}) == 40
 
 

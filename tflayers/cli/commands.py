@@ -32,7 +32,6 @@ from tflayers.training.logs import log_path
 from tflayers.training.measures import with_exp
 from tflayers.training.preloading import checkpoints_read_by
 from tflayers.training.reading import Reader
-from tflayers.training.schedule import check_schedule
 from tflayers.training.scoring import score_dataset, scoring_reader, spell_scores
 from tflayers.training.searching import search_to_file
 
@@ -61,7 +60,6 @@ def trained(config: Config, args: Namespace) -> Iterator[Chosen]:
 
 def check(config: Config, args: Namespace) -> None:
     """Print every layer's dims and parameters, or the mistakes."""
-    check_schedule(config)
     stage = config if args.epoch is None else config.stage(convert_option("--epoch", args.epoch, PositiveInt))
     print(plan_table(stage.plan))
 

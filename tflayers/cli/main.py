@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import io
 import os
 import re
@@ -17,7 +18,7 @@ from tflayers.errors import Error
 from tflayers.export.formats import FORMATS
 from tflayers.training.averaging import DEFAULT_COUNT
 from tflayers.training.cluster import find_cluster
-from tflayers.training.display import Display
+from tflayers.training.display import Display, print_if_possible
 
 _OVERRIDES = "Any setting of the config can be replaced with `++key value`, as in `++num_epochs 3`."
 
@@ -96,7 +97,8 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         overrides |= {"task": args.task} if getattr(args, "task", None) else {}
         args.overridden = overrides.keys()
         args.for_workers = [*(f"++{key}={text}" for key, text in overrides.items()), "--", *args.config]
-        config = load_config(args.config, overrides, data_only=args.command is commands.dump)
+        further = tasks.add_mistakes_of_a_run if args.command is commands.check else None
+        config = load_config(args.config, overrides, data_only=args.command is commands.dump, further_checks=further)
         if getattr(args, "workers", None) in (None, 1):  # otherwise the first worker says them
             is_silent = args.command is tasks.run_task and find_cluster(os.environ).worker
             for message in () if is_silent else config.warnings:
@@ -123,15 +125,30 @@ def run_command(command: Callable[[], int | None]) -> int:
             status = command()
             sys.stdout.flush()
     except Error as error:
-        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        print_if_possible("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("Interrupted. Every finished epoch and file is kept.", file=sys.stderr)
+        print_if_possible("Interrupted. Every finished epoch and file is kept.", sys.stderr)
         return 130
     except BrokenPipeError:  # as in `tflayers check CONFIG | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print_if_possible(f"error: {error.filename or 'the output'} cannot be written: {error.strerror}", sys.stderr)
+        return 2
+    finally:
+        _drop_what_cannot_be_written()
     return status or 0
+
+
+def _drop_what_cannot_be_written() -> None:
+    """Python would try again as it exits, and then change the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, cast
 
-from tflayers.compiler.infer import make_plans
+from tflayers.compiler.infer import make_plan, make_plans
 from tflayers.compiler.plan import Plan
 from tflayers.config import checking
 from tflayers.config.data_settings import DataSettings
 from tflayers.config.layer_mistakes import data_mistakes, has_unrunnable, layer_mistakes
+from tflayers.config.looking_ahead import turning_points
 from tflayers.config.networks import EpochNetwork, Networks, extern_data_of
 from tflayers.config.optimizer_options import Adam, Sgd
 from tflayers.config.problems import Problems
@@ -50,6 +51,11 @@ class Config:
         """The config with the network of that epoch. It is the same object for as long as nothing changes."""
         return self._stages.of_epoch(epoch)
 
+    def plan_ahead(self) -> None:
+        """Loading plans the other epochs' networks for training alone. This finds their mistakes in search too."""
+        for epoch in self._stages.checked_epochs:
+            self.stage(epoch)
+
     def is_pretraining(self, epoch: int) -> bool:
         return self._stages.networks is not None and 1 <= epoch <= self._stages.networks.pretrain_epochs
 
@@ -83,18 +89,25 @@ class Config:
 
 
 def load_config(
-    path: str | os.PathLike[str] | Sequence[str], overrides: Mapping[str, Any] | None = None, *, data_only: bool = False
+    path: str | os.PathLike[str] | Sequence[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    data_only: bool = False,
+    further_checks: Callable[[Config, Problems], None] | None = None,
 ) -> Config:
-    """Several files run one after the other. With `data_only`, only the datasets are read, and there is no plan."""
+    """Several files run one after the other. With `data_only`, only the datasets are read, and there is no plan.
+
+    `further_checks` adds to the list of problems. The config that it gets has no plan if the network is among them.
+    """
     paths = [os.fspath(path)] if isinstance(path, str | os.PathLike) else [os.fspath(one) for one in path]
-    return _Stages(" + ".join(paths), Script(paths, overrides or {})).load(overrides or {}, data_only)
+    return _Stages(" + ".join(paths), Script(paths, overrides or {})).load(overrides or {}, data_only, further_checks)
 
 
 def config_from_settings(settings: Mapping[str, Any]) -> Config:
     """The config whose globals would be `settings`."""
     script = Script((), {})
     script.names.update(settings)
-    return _Stages("settings", script).load({}, False)
+    return _Stages("settings", script).load({}, False, None)
 
 
 class _NoPlan:
@@ -110,11 +123,14 @@ class _Stages:
     def __init__(self, path: str, script: Script) -> None:
         self.path, self.script = path, script
         self.networks: Networks | None = None
+        self.checked_epochs: list[int] = []
         self._names: dict[str, Any] = {}
         self._made: list[tuple[EpochNetwork, Config]] = []
         self._by_epoch: dict[int, Config] = {}
 
-    def load(self, overrides: Mapping[str, Any], data_only: bool) -> Config:
+    def load(
+        self, overrides: Mapping[str, Any], data_only: bool, further_checks: Callable[[Config, Problems], None] | None
+    ) -> Config:
         problems = Problems()
         with located(self.path), self.script.active({}):
             has_run = self.script.run(problems)
@@ -125,11 +141,15 @@ class _Stages:
             elif data_only:
                 config = self._for_data(problems)
             else:
-                config = self._main(problems, notes)
+                self._config = config = self._main(problems, notes)
                 notes += self._unsupported(config, problems)
+                self._made = [(network, made) for network, made in self._made if made is config]
+                if further_checks:
+                    further_checks(config, problems)
             problems.raise_any()
         self._config = replace(config, warnings=tuple(f"{self.path}: {note}" for note in dict.fromkeys(notes)))
         self._made = [(network, self._config if made is config else made) for network, made in self._made]
+        self._by_epoch.clear()
         return self._config
 
     def of_epoch(self, epoch: int) -> Config:
@@ -168,20 +188,29 @@ class _Stages:
         return config
 
     def _check_ahead(self, num_epochs: int | None, problems: Problems) -> None:
-        if self.networks is None:
+        if (networks := self.networks) is None:
             return
-        last_change = self.networks.last_change or _CHECKED_EPOCHS
+
+        def network_or_failure(epoch: int) -> EpochNetwork | Problems:
+            with (failure := Problems()).collecting():
+                return networks.of_epoch(epoch)
+            return failure
+
+        def alike(a: EpochNetwork | Problems, b: EpochNetwork | Problems) -> bool:
+            return isinstance(a, EpochNetwork) and isinstance(b, EpochNetwork) and a.is_like(b)
+
+        last = min(num_epochs or networks.last_change or 1, networks.last_change or _CHECKED_EPOCHS, _CHECKED_EPOCHS)
         seen, failures = set(problems.errors), 0
-        for epoch in range(1, min(num_epochs or self.networks.last_change or 1, last_change, _CHECKED_EPOCHS) + 1):
-            found = Problems()
-            with found.collecting():
-                self._stage(self.networks.of_epoch(epoch), found)
+        for epoch, network in turning_points(network_or_failure, last, alike):
+            found = network if isinstance(network, Problems) else Problems()
+            if isinstance(network, EpochNetwork):
+                self._stage(network, found, with_search=False)
+                self.checked_epochs.append(epoch)
             new = [text for text in found.errors if text not in seen]
-            problems.add(*(text if last_change == 1 else f"epoch {epoch}: {text}" for text in new))
+            problems.add(*(text if networks.last_change == 1 else f"epoch {epoch}: {text}" for text in new))
             seen.update(new)
             failures += bool(found.errors or not self._made)
-            has_raised = any(text.startswith("get_network(") for text in new)
-            if has_raised or failures >= _CHECKED_FAILURES or len(self._made) > _CHECKED_NETWORKS:
+            if found is network or failures >= _CHECKED_FAILURES or len(self.checked_epochs) > _CHECKED_NETWORKS:
                 return
 
     def _unsupported(self, config: Config, problems: Problems) -> list[str]:
@@ -202,7 +231,8 @@ class _Stages:
         cannot_run = [text for text in cannot_run if not any(note.startswith(text) for note in notes)]
         return [*notes, *cannot_run, *(f"{text} (Training does not need it.)" for text in in_functions)]
 
-    def _stage(self, network: EpochNetwork, problems: Problems) -> Config:
+    def _stage(self, network: EpochNetwork, problems: Problems, *, with_search: bool = True) -> Config:
+        """Without search it takes half the time. Such a stage is dropped once the config is loaded."""
         if known := next((config for other, config in reversed(self._made) if other.is_like(network)), None):
             return known
         own = Problems()
@@ -211,30 +241,38 @@ class _Stages:
         names["network"] = network.layers
         with own.collecting():
             names["extern_data"] = extern_data_of(checking.read_settings(names, Problems()))
-        config = self._made_of(checking.read_settings(names, own), network, own)
+        config = self._made_of(checking.read_settings(names, own), network, own, with_search)
         if isinstance(config.plan, Plan) and not own.errors:
             self._made.append((network, config))
         problems.take(own)
         return config
 
-    def _made_of(self, settings: Settings, network: EpochNetwork | None, problems: Problems) -> Config:
+    def _made_of(
+        self, settings: Settings, network: EpochNetwork | None, problems: Problems, with_search: bool = False
+    ) -> Config:
         datasets, optimizer = checking.read_datasets(settings, problems), cast(Any, Sgd())
         with problems.collecting():
             optimizer = settings.chosen_optimizer()
-        plans = network and self._plans(settings, network, problems)
+        plans = network and self._plans(settings, network, problems, with_search)
         plan, search_plan = plans or (cast(Plan, _NoPlan()),) * 2
         changes, mode = (network.changes, network.copy_param_mode) if network else ({}, "ifpossible")
         names = self._names | dict(changes)
         return Config(self.path, settings, plan, search_plan, optimizer, datasets, (), names, changes, mode, self)
 
-    def _plans(self, settings: Settings, network: EpochNetwork, problems: Problems) -> tuple[Plan, Plan] | None:
+    def _plans(
+        self, settings: Settings, network: EpochNetwork, problems: Problems, with_search: bool
+    ) -> tuple[Plan, Plan] | None:
         for other, config in reversed(self._made):
             if replace(network, changes=other.changes, copy_param_mode=other.copy_param_mode).is_like(other):
                 return config.plan, config.search_plan
         first = None
         try:
             if settings.network is not None and settings.extern_data is not None:
-                return make_plans(settings.network, settings.extern_data, settings.behavior_version, settings.target)
+                given = settings.network, settings.extern_data, settings.behavior_version
+                if with_search:
+                    return make_plans(*given, settings.target)
+                plan = make_plan(*given, default_target=settings.target)
+                return plan, plan
         except Error as error:
             first = str(error)
         problems.add(*data_mistakes(settings.extern_data))

@@ -40,7 +40,9 @@ class Settings(NetworkSettings, DataSettings, TrainingSettings, ScheduleSettings
     """A config's settings."""
 
     search_output_layer: str = option("The layer that `tflayers search` and `export --search` take.", default="output")
-    task: str = option('`tf-train` needs "train". The other tasks are `tflayers` commands.', default="train")
+    task: str = option(
+        '[What `tf-train` does](experiments.md#tasks): "train", "eval", "forward" or "search".', default="train"
+    )
 
 
 def _each(names: str, *values: object) -> dict[str, tuple[object, ...]]:

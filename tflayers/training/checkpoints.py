@@ -169,8 +169,3 @@ def load_network(config: Config, prefix: str | None) -> Network:
     net = network_of(config, None)
     net.set_params(given)
     return net
-
-
-def restore_optimizer(prefix: str, trainer: Trainer) -> bool:
-    """Returns whether the checkpoint had this optimizer's state."""
-    return Snapshot({}, read_progress(open_checkpoint(prefix))).restore_progress(trainer)

@@ -40,10 +40,12 @@ class Chief:
         self._config, self.log, self._display = config, log, display
         self.history, self._partials = History.of(config), Partials(config.model)
         self._schedule = Schedule(config, self.history)
+        self._needs_progress = self._schedule.follows_progress
 
     def check_start(self) -> None:
         """The mistakes that should cost neither an epoch nor the wait for TensorFlow."""
         epoch = self.history.last_epoch + 1
+        self._config.plan_ahead()
         check_start_epoch(self._config, self.history, self._display)
         self._schedule.epoch_rate(epoch)
         check_preloading(self._config.stage(epoch), first_epoch=not self._resumable())
@@ -78,6 +80,12 @@ class Chief:
         return into_stage(before, stage, snapshot), Position(last + 1), None
 
     def step_rate(self, position: Position, step: int) -> float:
+        if position.fraction is None and self._needs_progress:
+            self._needs_progress = False
+            self._display.warn(
+                "dynamic_learning_rate takes epoch_continuous, but the training data does not tell its progress, so "
+                "that moves by whole epochs only. Give its sequences 'complete_frac', or it 'estimated_num_seqs'."
+            )
         return self._schedule.step_rate(position.epoch, step, position.epoch - 1 + (position.fraction or 0.0))
 
     def save_partial(self, trainer: Trainer, position: Position) -> None:

@@ -54,6 +54,16 @@ def _log(line: str) -> None:
             print(line, file=file, flush=True)
 
 
+def print_if_possible(line: str, stream: TextIO) -> None:
+    """A job's output often goes to a file. If its disk is full, that must not cost the steps since the checkpoint."""
+    try:
+        print(line, file=stream, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError:
+        pass
+
+
 class _Times:
     """The pace is measured from the first report, which may follow tracing or begin in the middle of an epoch."""
 
@@ -83,11 +93,11 @@ class Display:
 
     def say(self, line: str) -> None:
         _log(line)
-        print(line, file=self._out, flush=True)
+        print_if_possible(line, self._out)
 
     def warn(self, line: str) -> None:
         _log(f"warning: {line}")
-        print(f"warning: {line}", file=sys.stderr, flush=True)
+        print_if_possible(f"warning: {line}", sys.stderr)
 
     @contextmanager
     def progress(self, title: str, total: int) -> Iterator[Advance]:

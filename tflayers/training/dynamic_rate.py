@@ -27,6 +27,7 @@ class DynamicRate:
         offered = [*_DTYPES, "network"]
         try:
             signature = inspect.signature(function)
+            self.named = list(signature.parameters)
             takes_all = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
             self._taken = [name for name in offered if takes_all or name in signature.parameters]
             signature.bind(**dict.fromkeys(self._taken))

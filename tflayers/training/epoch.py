@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +22,10 @@ from tflayers.training.trainer import NonFiniteLoss, Trainer
 
 _BATCHING = (
     "batch_size max_seqs batching chunking min_chunk_size context_window max_seq_length min_seq_length random_seed"
+).split()
+_BATCHING_OF_A_DATASET = (
+    "seq_ordering partition_epoch chunking min_chunk_size context_window epoch_wise_filter fixed_random_seed "
+    "random_seed_offset fixed_random_subset_seed"
 ).split()
 
 
@@ -56,8 +59,8 @@ class Epoch:
         self._failure: NonFiniteLoss | None = None
         self._saved_at, self._saved_batches = time.monotonic(), position.batches
         batching = _batching_of(stage, reader)
-        if position.batches and position.batching != batching:
-            display.warn(f"the batches or losses have changed, so epoch {position.epoch} reads its data from the start")
+        if position.batches and (changed := position.changed(batching)):
+            display.warn(f"{changed[0]} has changed, so epoch {position.epoch} reads its data from the start")
             position, self._saved_batches = Position(position.epoch), 0
         self._position, position.batching, trainer.epoch = position, batching, position.epoch
         for state in position.tallies[self._replicas.worker :: self._replicas.workers]:
@@ -160,10 +163,15 @@ class Epoch:
             self._saved_at, self._saved_batches = time.monotonic(), position.batches
 
 
-def _batching_of(stage: Config, reader: Reader) -> str:
+def _batching_of(stage: Config, reader: Reader) -> dict[str, str]:
     """What decides which batches an epoch has, and which scores. Not the data's paths: a job may get its own copy."""
-    train = stage.datasets["train"]
-    ordering = [str(train.get(name)) for name in ("seq_ordering", "partition_epoch") if isinstance(train, Mapping)]
-    settings = {name: getattr(stage.settings, name) for name in _BATCHING}
-    losses = [objective.path for objective in stage.plan.objectives]
-    return json.dumps([settings, ordering, reader.describe(), losses], sort_keys=True, default=vars)
+    values = {name: getattr(stage.settings, name) for name in _BATCHING}
+    for name in _BATCHING_OF_A_DATASET:
+        values[f"the dataset's {name}"] = getattr(reader.dataset, name, getattr(reader.options, name, None))
+    values["the number of sequences"] = reader.describe()
+    values["the set of losses"] = [objective.path for objective in stage.plan.objectives]
+    return {name: _spelled(value) for name, value in values.items()}
+
+
+def _spelled(value: object) -> str:
+    return repr(sorted(map(repr, value.items())) if isinstance(value, Mapping) else value)

@@ -27,7 +27,7 @@ from tflayers.training.reading import Reader
 from tflayers.training.replicas import ALONE, replicas_of
 from tflayers.training.resuming import Position, into_stage
 from tflayers.training.scoring import score_dataset, spell_scores
-from tflayers.training.stopping import StopRequest, handling
+from tflayers.training.stopping import StopRequest, Terminated, handling
 from tflayers.training.trainer import NonFiniteLoss, Trainer
 
 
@@ -90,8 +90,11 @@ class _Run:
         unscored = self._unscored(chief)
         if last < self._num_epochs:
             chief.check_start()
-            for name in dict.fromkeys(("train", *self._config.stage(last + 1).datasets)):
-                self._reader(self._config.stage(last + 1), name)
+            stage = self._config.stage(last + 1)
+            for name in dict.fromkeys(("train", *stage.datasets)):
+                self._reader(stage, name)
+            with stage.active():
+                self._reader(stage, "train").check_training(last + 1)
         return last < self._num_epochs or bool(unscored)
 
     def _unscored(self, chief: Chief) -> list[str]:
@@ -197,8 +200,12 @@ class _Run:
     ) -> dict[str, float]:
         stage, scores = self._config.stage(epoch), dict[str, float]()
         for name in names:
-            with self._stop.at_once():
-                scores |= score_dataset(net, self._reader(stage, name), self._display)
+            try:
+                with self._stop.at_once():
+                    scores |= score_dataset(net, self._reader(stage, name), self._display)
+            except (KeyboardInterrupt, Terminated):
+                self._display.say(f"Stopped while scoring epoch {epoch}. The same command continues there.")
+                raise
         earlier = {key: value for key, value in chief.history.scores.get(epoch, {}).items() if value is not None}
         chief.log.epoch(epoch, step, {**earlier, **with_exp(stage, scores), **figures})
         chief.history.record(epoch, scores)

@@ -58,7 +58,7 @@ class Reader:
         self._opened = (
             earlier._opened if earlier is not None and reusable else open_named(config, name, self._vocabularies)
         )
-        self.dataset, self._options = self._opened
+        self.dataset, self.options = self._opened
         plan = config.search_plan if search else config.plan
         self.inputs, templates = input_signatures(plan, ports), plan.needed_inputs(ports)
         self._fixed_shapes = {
@@ -158,7 +158,7 @@ class Reader:
                 raise Error(" ".join([f"epoch {epoch} has no sequences.", *self.notes(epoch)]))
 
     def _rules(self, *, training: bool, chunks: bool) -> Rules:
-        settings, own = self._settings, self._options
+        settings, own = self._settings, self.options
         chunking = (own.chunking or (settings.chunking if training else None)) if chunks else None
         context = settings.context_window if own.context_window is None else own.context_window
         context = context if isinstance(context, Mapping) else {"data": context} if context else {}

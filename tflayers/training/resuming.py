@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -44,7 +45,11 @@ class Position:
     fraction: float | None = 0.0
     skipped: int = 0  # of those batches, for a loss that was not finite
     tallies: list[Any] = field(default_factory=list)  # each worker's scores so far
-    batching: str = ""  # what `batches` depends on
+    batching: dict[str, str] = field(default_factory=dict)  # what `batches` depends on
+
+    def changed(self, batching: Mapping[str, str]) -> list[str]:
+        """Only what both name counts, so that a version which knows more options still resumes."""
+        return [name for name, value in batching.items() if self.batching.get(name, value) != value]
 
 
 class Partials:

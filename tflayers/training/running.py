@@ -66,12 +66,19 @@ def run_training(config: Config) -> None:
 
 def logged(config: Config) -> AbstractContextManager[None]:
     """Within it, what is printed also goes to the files of the setting `log`. Of several workers, the first writes."""
+    with located(config.path):
+        paths = log_files(config)
+    with located(f"{config.path}: setting 'log'"):
+        for path in paths:
+            config.refuse_overwriting(path)
+    return logging_to([] if not paths or find_cluster(os.environ).worker else paths)
+
+
+def log_files(config: Config) -> list[str]:
     given = config.settings.log or ()
     names = [os.fspath(name) for name in (given if isinstance(given, tuple) else [given])]
     paths = [name.replace("$date", time.strftime("%Y-%m-%d-%H-%M-%S")) for name in names if name not in ("", "stdout")]
-    with located(f"{config.path}: setting 'log'"):
-        for path in paths:
-            if path.startswith("|"):
-                raise Error(f"{show(path)} is a command, which is not supported. Name a file.")
-            config.refuse_overwriting(path)
-    return logging_to([] if not paths or find_cluster(os.environ).worker else paths)
+    for path in paths:
+        if path.startswith("|"):
+            raise Error(f"setting 'log': {show(path)} is a command, which is not supported. Name a file.")
+    return paths

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from statistics import fmean
 
 from tflayers.compiler.infer import warn_all
+from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
+from tflayers.config.problems import Problems
 from tflayers.errors import Error, located, show, suggest
 from tflayers.training.dynamic_rate import DynamicRate
 from tflayers.training.history import History
@@ -15,13 +18,19 @@ from tflayers.training.measures import find_key, measure_of
 
 def check_schedule(config: Config) -> None:
     """The mistakes that need neither the model's files nor TensorFlow."""
-    settings = config.settings
     with located(config.path):
-        if settings.dynamic_learning_rate:
+        add_schedule_mistakes(config, problems := Problems())
+        problems.raise_any()
+
+
+def add_schedule_mistakes(config: Config, problems: Problems) -> None:
+    settings = config.settings
+    if settings.dynamic_learning_rate:
+        with problems.collecting():
             DynamicRate(settings.dynamic_learning_rate)
-        if settings.learning_rate_control != "constant" and "train" in config.datasets:
-            with located("setting 'learning_rate_control_error_measure'"):
-                _check_measures(config)
+    if settings.learning_rate_control != "constant" and "train" in config.datasets and isinstance(config.plan, Plan):
+        with problems.collecting("setting 'learning_rate_control_error_measure'"):
+            _check_measures(config)
 
 
 def _measures(config: Config) -> tuple[str, ...]:
@@ -32,7 +41,9 @@ def _measures(config: Config) -> tuple[str, ...]:
 def _check_measures(config: Config) -> None:
     if not (names := _measures(config)):
         return
-    plans = [config.plan, config.stage(config.settings.num_epochs or 1).plan]
+    plans = [config.plan]
+    with contextlib.suppress(Error):  # that network's mistakes are told by themselves
+        plans.append(config.stage(config.settings.num_epochs or 1).plan)
     layers = {objective.path for plan in plans for objective in plan.objectives}
     # One loss answers to RETURNN's usual name, whatever its layer is called.
     endings = ["", *(f"_{layer}" for layer in layers | ({"output"} if len(layers) == 1 else set()))]
@@ -73,6 +84,10 @@ class Schedule:
             return self._running[1]
         with located(self._config.path):
             return self._dynamic(step, self._running[1], epoch, epoch_continuous)
+
+    @property
+    def follows_progress(self) -> bool:
+        return self._dynamic is not None and "epoch_continuous" in self._dynamic.named
 
     def save(self) -> None:
         self._history.save_rate_file()
