@@ -17,7 +17,6 @@ from tflayers.cli.main import main, train_main
 from tflayers.datasets import HDFDataset
 from tflayers.runtime.stored import StoredArrays
 from tflayers.training import workers
-from tflayers.training.rate_file import read_rate_file
 
 DECODER = """
 network["beam"] = {"class": "rec", "from": "output", "target": "classes", "only_on_search": True, "unit": {
@@ -192,6 +191,7 @@ def test_report_needs_no_tensorflow(run):
         ("config.py ++task forward ++output_file dev.hdf", "is a file of the dataset"),
         ("config.py ++task search ++search_data deev", "Did you mean 'dev'?"),
         ("config.py ++task search ++search_data config:nothing", "setting 'search_data'.*NameError"),
+        ("config.py ++model new ++chunking {'dta':2}", "'chunking' is for the key 'dta'"),
         ("config.py ++load_epoch 1", "training continues after the last checkpoint"),
         ("config.py ++log config.py", "setting 'log': config.py is the config"),
     ],
@@ -201,13 +201,28 @@ def test_mistakes(run, capsys, arguments, message):
     assert re.fullmatch(f"error: .*{message}.*\n", capsys.readouterr().err)
 
 
-def test_returnns_experiment_continues_at_the_right_rate(shared, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(shared / "formats/experiment", tmp_path / "copy", copy_function=shutil.copyfile))
-    for folder in (".", "net-model"):
-        os.chmod(folder, 0o755)
-    shutil.copyfile("digits.config", "config.py")
-    before = read_rate_file("learning_rates")
-    assert evaluated(capsys) == pytest.approx({"epoch": 3, "dev_score": 0.738976, "dev_error": 0.228445}, abs=1e-5)
-    assert train_main(["config.py", "++num_epochs", "4", "++train", "dev"]) == 0
-    after = read_rate_file("learning_rates")
-    assert (after.pop(4).rate, after) == (0.0025, before)
+def test_check_lists_what_only_a_run_would_refuse_with_the_rest(experiment, capsys):
+    def checked(more):
+        Path("config.py").write_text(CONFIG + "task = 'compute_priors'\n" + more)
+        return main(["check", "config.py"]), capsys.readouterr().err
+
+    status, message = checked("")
+    assert (status, message.startswith("warning: config.py: the setting 'task'")) == (0, True)
+    more = """
+window, log, dynamic_learning_rate = 3, "|mail", lambda step: 1
+learning_rate_control, learning_rate_control_error_measure = "newbob", "dev_bleu"
+preload_from_files = {"lm": "lm.001"}
+"""
+    status, message = checked(more)
+    assert (status, message.splitlines()[0]) == (2, "error: config.py: 6 problems:")
+    assert all(word in message for word in ("compute_priors", "'window'", "|mail", "'step'", "dev_bleu", "entry 'lm'"))
+    assert "6 problems" in checked(more + "network['output']['class'] = 'kenlm'")[1]  # without a plan, no measures
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_under_the_output_does_not_stop_training(experiment, monkeypatch, capsys):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert train_main(["config.py"]) == 2
+    assert capsys.readouterr().err == "error: the output cannot be written: No space left on device\n"
+    assert os.path.exists("out/net.002.index")

@@ -1,8 +1,12 @@
+import operator
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tflayers import Error
+from tflayers.cli.main import train_main
+from tflayers.config.looking_ahead import turning_points
 from tflayers.config.pretraining import Pretrain, Pretraining
 
 GROWING = """
@@ -146,3 +150,35 @@ pretrain, pretrain_construction_algo = "default", {algorithm!r}
 def test_mistakes_of_any_epoch_show_at_once(load, more, message):
     with pytest.raises(Error, match=f"^my.config: .*{message}"):
         load(GROWING + more)
+
+
+@given(st.lists(st.integers(2, 2000), max_size=5, unique=True), st.integers(1, 2000))
+def test_looking_ahead_finds_each_new_network_in_few_calls(starts, last):
+    asked = []
+
+    def of_epoch(epoch):
+        asked.append(epoch)
+        return sum(start <= epoch for start in starts)
+
+    found = [epoch for epoch, _ in turning_points(of_epoch, last, operator.eq)]
+    assert found == [1, *sorted(start for start in starts if start <= last)]
+    assert max(asked) == last and len(asked) <= 36 + 9 * len(starts)
+
+
+def test_a_late_mistake_is_found_at_its_epoch(load):
+    more = "get_network = lambda epoch: network | ({'output': {'class': 'lineer'}} if epoch > 700 else {})"
+    with pytest.raises(Error, match="epoch 701: layer 'output': unknown class"):
+        load(more, num_epochs="1000")
+
+
+def test_a_stage_that_cannot_search_is_refused_before_training(load, capsys):
+    more = """
+choice = {"class": "choice", "from": "prob", "target": "classes", "beam_size": 2}
+unit = {"output": choice, "prob": {"class": "softmax", "from": "prev:output", "loss": "ce"}}
+def get_network(epoch):
+    second = {"other": choice | {"is_output_layer": True}} if epoch == 2 else {}
+    return {"output": {"class": "rec", "from": [], "target": "classes", "max_seq_len": 3, "unit": unit | second}}
+"""
+    assert load(more).stage(1).search_plan.loops["output"].choice is not None
+    assert train_main(["my.config"]) == 2
+    assert "epoch 2: layer 'output' (rec): search allows one choice" in capsys.readouterr().err

@@ -88,3 +88,10 @@ def test_where_with_a_vector(version, shape, size, axis, is_known):
     where = real.function(lambda mask, x: TensorFlowNames(version).where(mask, x, 0 * x), specs, autograph=False)
     expected = np.broadcast_to(np.expand_dims([1, 0], 1 - axis), shape)
     np.testing.assert_array_equal(where([True, False], real.ones(shape)), expected)
+
+
+def test_tensorflows_own_noise_warns_in_training():
+    noisy = {"class": "eval", "from": "data", "eval": lambda source: source(0) + real.random.normal([1])}
+    network = {"noisy": noisy, "output": {"class": "linear", "from": "noisy", "n_out": 1, "loss": "as_is"}}
+    with pytest.warns(tflayers.NetworkWarning, match="layer 'noisy'.*RandomStandardNormal.*a resumed run will differ"):
+        tflayers.Trainer(tflayers.compile(network, {"data": {"shape": (1,)}}))

@@ -209,7 +209,7 @@ def test_the_state_of_a_cell_that_reads_only_previous_steps(reader, width):
 
 
 def test_a_limit_that_cannot_apply_is_a_warning():
-    with pytest.warns(UserWarning, match="'max_seq_len' has no effect"):
+    with pytest.warns(UserWarning, match=r"^layer 'output' \(rec\): .*'max_seq_len' has no effect"):
         tflayers.infer({"output": loop({"output": add("data", "prev:output")}, max_seq_len=2)}, NUMBERS)
 
 

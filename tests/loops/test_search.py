@@ -14,6 +14,7 @@ from tflayers import Error
 from tflayers.cli.main import main, train_main
 from tflayers.config.loading import load_config
 from tflayers.datasets import SimpleHDFWriter
+from tflayers.layers.formula_tensorflow import TensorFlowNames
 from tflayers.lazy import tf
 from tflayers.metrics import ctc_beam_search, edit_counts, edit_distance
 from tflayers.training.checkpoints import load_network
@@ -216,6 +217,18 @@ def test_a_custom_score_reads_other_layers():
     for result in net.run(sequences(), search=True):
         assert len(result["output"]) == 6
         assert all(a != b for a, b in itertools.pairwise(result["output"]))
+
+
+def test_the_noise_of_a_custom_score_follows_from_the_seed():
+    def noisy(scores_in, scores_base, **_):
+        return scores_base + scores_in + TensorFlowNames(2).random.normal(tf.shape(scores_in))
+
+    net = tflayers.compile(decoder(choice={"custom_score_combine": noisy}), EXTERN_DATA)
+    found = []
+    for seed in ((1, 5), (1, 5), (1, 6)):
+        net.noise_seed = lambda seed=seed: seed
+        found.append(net.search(sequences(), "decoder"))
+    assert found[0] == found[1] != found[2]
 
 
 def test_ctc_search_in_the_graph_and_its_export(experiment):

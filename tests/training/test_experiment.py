@@ -19,6 +19,7 @@ def test_it_gives_its_stored_results_and_continues_at_epoch_4(shared, tmp_path, 
         path.chmod(0o755)
     monkeypatch.chdir(folder)
     want, rates = np.load("dev_forward.npz"), Path("learning_rates").read_text()
+    before = read_rate_file("learning_rates")
 
     assert main(["eval", "digits.config", "--json"]) == 0
     got = json.loads(capsys.readouterr().out)
@@ -38,7 +39,7 @@ def test_it_gives_its_stored_results_and_continues_at_epoch_4(shared, tmp_path, 
     assert "Resuming after epoch 3" in printed
     assert checkpoints("net-model") == ["network.003", "network.004"]
     entries, (*steps, end) = read_rate_file("learning_rates"), logged("net-model/network")
-    assert [entries[epoch].rate for epoch in (1, 2, 3, 4)] == [0.01, 0.01, 0.005, 0.0025]
+    assert (entries[4].rate, {epoch: entries[epoch] for epoch in (1, 2, 3)}) == (0.0025, before)
     assert entries[4].scores["dev_score"] < want["dev_score"]
     assert [line["step"] for line in steps] == list(range(231, stored("net-model/network.004")["global_step"] + 1))
 

@@ -10,6 +10,8 @@ import pytest
 from tests.experiment import CONFIG, write_experiment
 from tests.training.runs import ENVIRONMENT, TF_TRAIN, checkpoints, logged, scores, stored
 from tflayers.cli.main import train_main
+from tflayers.training import loop
+from tflayers.training.resuming import Position
 from tflayers.training.trainer import Trainer
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -247,3 +249,35 @@ def test_stages_resume_exactly_and_keep_the_optimizer_while_the_parameters_stay(
     assert train_main(["config.py", "++num_epochs", "2"]) == 0
     assert train_main(["config.py"]) == 0
     assert (stored("out/net.pretrain.003"), scores()) == (last, scores("straight/net"))
+
+
+OWN_NOISE = """
+import tensorflow as tf
+from tflayers.layers import Layer
+
+class Shaking(Layer, name="shaking"):
+    def infer(self, ctx, x):
+        return x
+
+    def build(self, ctx, x):
+        return x.tensor + tf.random.normal(tf.shape(x.tensor)) if ctx.training else x.tensor
+
+network["shaken"] = {"class": "shaking", "from": "data"}
+network["hidden"]["from"] = "shaken"
+"""
+
+
+def test_the_noise_of_a_users_layer_resumes_and_a_stop_while_scoring_is_told(experiment, monkeypatch, capsys):
+    Path("config.py").write_text(CONFIG + OWN_NOISE)
+    assert train_main(["config.py", "++model", "straight/net"]) == 0
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(loop, "score_dataset", lambda *_: signal.raise_signal(signal.SIGTERM))
+        train_main(["config.py"])
+    assert "Stopped while scoring epoch 1" in capsys.readouterr().out
+    assert train_main(["config.py"]) == 0
+    assert (stored("out/net.002"), scores()) == (stored("straight/net.002"), scores("straight/net"))
+
+
+def test_options_that_a_position_does_not_know_do_not_count_as_changed():
+    position = Position(1, batching={"old": "1", "same": "2", "changed": "3"})
+    assert position.changed({"new": "0", "same": "2", "changed": "4"}) == ["changed"]

@@ -9,8 +9,11 @@ from tests.training.records import config_of, history_with, touch_checkpoint
 from tflayers import Error, NetworkWarning
 from tflayers.config.loading import load_config
 from tflayers.lazy import tf
+from tflayers.training.chief import in_charge
+from tflayers.training.display import Display
 from tflayers.training.history import History
 from tflayers.training.measures import measure_of, with_exp
+from tflayers.training.resuming import Position
 from tflayers.training.schedule import Schedule
 
 SCORES = [3.0, 2.5, 2.48, 2.2, 2.25, 2.1, 2.09, 2.0, 2.01, 1.995, 1.9, 1.93]
@@ -213,3 +216,10 @@ def dynamic_learning_rate(*, network, global_train_step, learning_rate, **kwargs
 def test_a_bad_rate_names_the_setting(function, message):
     with pytest.raises(Error, match=f"dynamic_learning_rate.*{message}"):
         step_rates(config_of(dynamic_learning_rate=function))
+
+
+def test_a_rate_that_follows_a_progress_which_is_unknown_warns_once(capsys):
+    config = config_of(dynamic_learning_rate=lambda epoch_continuous: epoch_continuous)
+    with in_charge(config, Display()) as chief:
+        assert [chief.step_rate(Position(2, fraction=fraction), 0) for fraction in (0.5, None, None)] == [1.5, 1, 1]
+    assert capsys.readouterr().err.count("'complete_frac'") == 1

@@ -49,6 +49,8 @@ def make_plans(
     try:
         return plan, for_search()
     except Error as error:  # a mistake in a layer with `only_on_search` must not stop training
+        if not any(map(_is_search_only, Table(network, plan.inputs).entries.values())):
+            raise
         search_plan = for_search(with_search_only=False)
         others = (text for text in plan.warnings if not text.startswith(str(error)))
         return replace(plan, warnings=(*others, f"{error} (Search must do without this layer.)")), search_plan

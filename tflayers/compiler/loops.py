@@ -37,20 +37,17 @@ def add_loop(templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEn
             _close_cycle(templates, ref)
     with located(loop.entry.place):
         _finish(templates, loop, unit)
-    if _limit_is_idle(loop):
-        message = "its loop has the frames of its source, so the option 'max_seq_len' has no effect. Remove that."
-        results[unit[-1].entry.path].warnings.append(message)
     for parsed in unit:
         with located(parsed.entry.place):
             add_objective(templates, parsed, results[parsed.entry.path])
     return results
 
 
-def _limit_is_idle(loop: ParsedEntry) -> bool:
+def loop_warnings(loop: ParsedEntry) -> list[str]:
     assert isinstance(loop.layer, LoopLayer) and loop.entry.inner is not None
-    if loop.frames is None or loop.layer.max_seq_len is None:
-        return False
-    return "end" not in loop.entry.inner.entries
+    if loop.frames is None or loop.layer.max_seq_len is None or "end" in loop.entry.inner.entries:
+        return []
+    return ["the loop has the frames of its source, so the option 'max_seq_len' has no effect. Remove it."]
 
 
 def _timing(templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEntry]) -> Loop:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tflayers.compiler.entries import Table
 from tflayers.compiler.graphs import in_dependency_order, reachable
-from tflayers.compiler.loops import add_loop
+from tflayers.compiler.loops import add_loop, loop_warnings
 from tflayers.compiler.objectives import add_objective
 from tflayers.compiler.parameters import ParameterPass
 from tflayers.compiler.parsing import ParsedEntry, parse_entry
@@ -121,6 +121,8 @@ class Passes:
         with located(self.table.entries[path].place):
             result = self.templates.add(self.parsed[path])
             add_objective(self.templates, self.parsed[path], result)
+        if path in self.units:
+            result.warnings.extend(loop_warnings(self.parsed[path]))
         self.inferred[path] = result
 
     def _sharing(self) -> ParameterPass:

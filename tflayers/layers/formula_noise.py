@@ -26,6 +26,11 @@ class _Noise:
     iterations: tuple[tf.Tensor, ...] = ()
 
 
+# What code gets that has imported TensorFlow itself, outside a config.
+_STATEFUL_OPS = frozenset(
+    "Multinomial RandomGamma RandomPoissonV2 RandomShuffle RandomStandardNormal RandomUniform RandomUniformInt "
+    "TruncatedNormal".split()
+)
 _NOISE: ContextVar[_Noise | None] = ContextVar("noise", default=None)
 
 
@@ -41,8 +46,19 @@ def _drawing(noise: _Noise | None) -> Iterator[None]:
 @contextmanager
 def seeded_noise(ctx: BuildContext) -> Iterator[None]:
     """Within this, the ops below draw the noise of that layer."""
-    with _drawing(_Noise(ctx, tf.compat.v1.get_default_graph(), itertools.count())):
+    graph = tf.compat.v1.get_default_graph()
+    ops_before = graph.version
+    with _drawing(_Noise(ctx, graph, itertools.count())):
         yield
+    if ctx.training and (added := graph.version - ops_before):
+        for op in graph.get_operations()[-added:]:
+            if op.type in _STATEFUL_OPS:
+                warnings.warn(
+                    f"{ctx.place}: its noise ({op.type}) does not follow from random_seed, so a resumed run will "
+                    "differ. Define it in a config file, or use tf.random.stateless_* with a layer's ctx.seed().",
+                    NetworkWarning,
+                    stacklevel=3,
+                )
 
 
 def _current() -> _Noise | None:

@@ -94,6 +94,10 @@ def current_config() -> Any:
     return CONFIGS[-1]
 
 
+def view_of_layer(what: str, ctx: BuildContext, **attributes: Any) -> View:
+    return View(what, name=ctx.path.rpartition("/")[2], **attributes)
+
+
 def layer_view(ctx: BuildContext) -> View:
     network = View(
         "self.network",
@@ -102,4 +106,4 @@ def layer_view(ctx: BuildContext) -> View:
         cond_on_train=lambda fn_train, fn_eval: fn_train() if ctx.training else fn_eval(),
         get_config=current_config,
     )
-    return View("self", name=ctx.path.rpartition("/")[2], output=ctx.out, network=network)
+    return view_of_layer("self", ctx, output=ctx.out, network=network)

@@ -15,7 +15,7 @@ from tflayers.layers.core.geometry import take
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value, sizes, swapped, without
-from tflayers.layers.formula_scope import View, data_view
+from tflayers.layers.formula_scope import data_view, view_of_layer
 from tflayers.lazy import tf
 from tflayers.options import Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -49,7 +49,7 @@ class WithDependencies(Builtin):
     function: Callable[..., Any] = option("Gives the ops.")
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
-        layer = View("the layer", name=ctx.path.rpartition("/")[2], output=data_view(ctx, x.tensor, x.data))
+        layer = view_of_layer("the layer", ctx, output=data_view(ctx, x.tensor, x.data))
 
         def run() -> tf.Tensor:
             with tf.control_dependencies(self.function(layer=layer)):

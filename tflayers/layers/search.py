@@ -14,7 +14,8 @@ from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value
-from tflayers.layers.formula_scope import View, data_view
+from tflayers.layers.formula_noise import seeded_noise
+from tflayers.layers.formula_scope import View, data_view, view_of_layer
 from tflayers.layers.kernels.ctc import ctc_decode
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, option
@@ -88,9 +89,7 @@ class ChoiceLayer(Builtin, name="choice"):
         sources = [View("a search source", name=x.data.name, output=data_view(ctx, x.tensor, x.data)) for x in values]
         shape = [-1, self.beam_size, log_probs.shape[1]]
         arguments = {
-            "layer": View(
-                "the layer", name=ctx.path.rpartition("/")[2], output=ctx.out, explicit_search_sources=sources
-            ),
+            "layer": view_of_layer("the layer", ctx, output=ctx.out, explicit_search_sources=sources),
             "scores_in": tf.reshape(log_probs, shape),
             "scores_base": tf.reshape(so_far, [-1, self.beam_size, 1]),
             "end_flags": tf.reshape(over, [-1, self.beam_size]),
@@ -99,10 +98,11 @@ class ChoiceLayer(Builtin, name="choice"):
             "scores_beam_in": self.beam_size,
             "base_beam_in": self.beam_size,
         }
-        return run_users_code(
-            "option 'custom_score_combine'",
-            lambda: tf.reshape(tf.ensure_shape(combine(**arguments), [None, *shape[1:]]), [-1, shape[2]]),
-        )
+        with seeded_noise(ctx):
+            return run_users_code(
+                "option 'custom_score_combine'",
+                lambda: tf.reshape(tf.ensure_shape(combine(**arguments), [None, *shape[1:]]), [-1, shape[2]]),
+            )
 
     def chosen(self, ctx: BuildContext, ranks: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
         """From `ranks` [rows, classes], each sequence's new beam: [sequences, beam] of hypothesis * classes + label."""

@@ -12,7 +12,7 @@ import numpy as np
 from tflayers.compiler.plan import Plan
 from tflayers.errors import Error, listing
 from tflayers.layers.joining import CopyLayer
-from tflayers.layers.losses.ctc import Ctc, CtcOpts
+from tflayers.layers.losses.ctc import Ctc
 from tflayers.layers.search import DEFAULT_CTC_BEAM, Best, CtcLabels
 from tflayers.metrics import ctc_beam_search
 from tflayers.options import PositiveInt, convert_option
@@ -40,7 +40,7 @@ class Search:
             node = plan.nodes[node.sources[0].node]
         self._per_label = isinstance(node.layer, Best) and node.layer.length_normalization
         if self._ctc is not None:
-            if isinstance(self._ctc.loss, Ctc) and not (self._ctc.loss.ctc_opts or CtcOpts()).ctc_merge_repeated:
+            if isinstance(self._ctc.loss, Ctc) and not self._ctc.loss.merges_repeats:
                 raise Error(f"layer {layer!r}: search needs 'ctc_merge_repeated'")
             self.port = self._ctc.logits or self._ctc.output
             return

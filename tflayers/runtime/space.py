@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from tflayers.compiler.plan import Node, Plan, Port
@@ -17,6 +17,7 @@ from tflayers.layers.core.build_context import BuildContext, Check, Given, Grid,
 from tflayers.layers.core.fitting import fitted
 from tflayers.layers.core.layer import Layer, LayerRef, State, is_builtin
 from tflayers.layers.core.value import Value, is_huge, packable_dim, without
+from tflayers.layers.formula_noise import seeded_noise
 from tflayers.layers.nesting import Branch
 from tflayers.layers.while_loop import Carried
 from tflayers.lazy import tf
@@ -139,7 +140,8 @@ class Space:
             return (layer.build(ctx, *sources), {}) if state is None else layer.step(ctx, state, *sources)
 
         trusted = is_builtin(type(layer))
-        result, new_state = run() if trusted else run_users_code("build()" if state is None else "step()", run)
+        with nullcontext() if trusted else seeded_noise(ctx):
+            result, new_state = run() if trusted else run_users_code("build()" if state is None else "step()", run)
         if unset := [dim for dim in node.new_dims if not self.geo.has_lengths(dim)]:
             raise Error(f"build() must call ctx.set_lengths for the dim {unset[0].name!r}")
         values: dict[str | None, Value] = {None: _checked(ctx, result, node.out, trusted)}

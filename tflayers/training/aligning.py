@@ -116,5 +116,5 @@ def _aligned(objective: Objective, scores: Array, target: Array) -> tuple[Array,
         scores -= np.logaddexp.reduce(scores, axis=1, keepdims=True)
     if loss.target_collapse_repeated or opts.preprocess_collapse_repeated:
         target = target[np.diff(target, prepend=-1) != 0]
-    found = best_path(scores, target, merge_repeated=opts.ctc_merge_repeated)
+    found = best_path(scores, target, merge_repeated=loss.merges_repeats)
     return found or f"its target is infeasible: {len(target)} labels do not fit {len(scores)} frames"
