@@ -11,6 +11,7 @@ from tflayers.tensor import Data, Dim, batch_dim, single_step_dim
 if TYPE_CHECKING:
     from tflayers.compiler.infer import infer
     from tflayers.export.frozen_model import load_frozen
+    from tflayers.export.streaming import load_streaming
     from tflayers.layers import Layer
     from tflayers.runtime.network import compile
     from tflayers.training.running import train
@@ -28,6 +29,7 @@ __all__ = [
     "compile",
     "infer",
     "load_frozen",
+    "load_streaming",
     "single_step_dim",
     "train",
 ]
@@ -38,6 +40,7 @@ _ON_FIRST_ACCESS = {
     "compile": "tflayers.runtime.network",
     "infer": "tflayers.compiler.infer",
     "load_frozen": "tflayers.export.frozen_model",
+    "load_streaming": "tflayers.export.streaming",
     "train": "tflayers.training.running",
 }
 

@@ -9,6 +9,7 @@ import pytest
 
 import tflayers
 from tests.layers.case import source_name
+from tests.streaming.chunks import pieces
 from tflayers.compiler.extern_data import read_extern_data
 from tflayers.compiler.infer import make_plans
 from tflayers.layers import Layer
@@ -126,6 +127,24 @@ def gradients_add_up_over_sequences(case):
         assert (ends[0] - ends[1]) / (2 * step) == pytest.approx(norm, rel=0.05, abs=0.05)
 
 
+def streamed_equals_offline(case):
+    """Or else it is refused, by the name of a layer or a data key. Offline is the reference, by the laws above."""
+    net = _compiled(case, case.network, "auto")
+    try:
+        net.stream()
+    except tflayers.Error as error:
+        assert re.match(r"'output' cannot stream: (layer '|extern_data '|it has no time axis)", str(error))
+        return
+    params = {name.removeprefix("output/"): value for name, value in net.get_params().items()}
+    axis = [dim.is_dynamic() for dim in outer_order(net.plan.layers["output"])].index(True) - 1
+    for seq in case.sequences():
+        want = np.asarray(case.reference(seq, params))
+        for sizes in ([100], [1], [0, 3, 2]):
+            got = np.concatenate(pieces(net, seq, sizes), axis)
+            assert (got.shape, got.dtype) == (want.shape, net.plan.layers["output"].dtype)
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5, equal_nan=False)
+
+
 def bad_options_are_named(case):
     def refusal(layer):
         with pytest.raises(tflayers.Error, match="layer 'output'") as raised:
@@ -146,5 +165,6 @@ LAWS = [
     packed_with_nan_matches_reference,
     permuted_axes_match_reference,
     gradients_add_up_over_sequences,
+    streamed_equals_offline,
     bad_options_are_named,
 ]

@@ -12,11 +12,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tflayers.cli.table import plan_table
+from tflayers.cli.time_table import time_table
+from tflayers.compiler.streaming import plan_stream
 from tflayers.config.loading import Config
 from tflayers.errors import Error
 from tflayers.export import verified
 from tflayers.export.formats import FORMATS
 from tflayers.export.freezing import Request
+from tflayers.export.streaming import export_step
 from tflayers.metrics import EditCounts
 from tflayers.options import PositiveInt, convert_option
 from tflayers.runtime.hypotheses import Search, with_decoded_ctc
@@ -59,9 +62,9 @@ def trained(config: Config, args: Namespace) -> Iterator[Chosen]:
 
 
 def check(config: Config, args: Namespace) -> None:
-    """Print every layer's dims and parameters, or the mistakes."""
+    """Print every layer's dims, parameters and receptive field, or the mistakes."""
     stage = config if args.epoch is None else config.stage(convert_option("--epoch", args.epoch, PositiveInt))
-    print(plan_table(stage.plan))
+    print("\n\n".join(filter(None, [plan_table(stage.plan), time_table(stage.plan)])))
 
 
 def evaluate(config: Config, args: Namespace) -> None:
@@ -162,6 +165,8 @@ def report(config: Config, args: Namespace) -> None:
 def export(config: Config, args: Namespace) -> None:
     """Write a model for inference, once it has been loaded again and compared with the trained network."""
     form = FORMATS[args.format]
+    if args.streaming and args.search:
+        raise Error("a beam search needs the whole sequence. Give --streaming or --search, not both.")
     form.check_installed()
     form.check_place(args.output)
     with trained(config, args) as chosen:
@@ -172,13 +177,16 @@ def export(config: Config, args: Namespace) -> None:
             plan = with_decoded_ctc(plan, layers)
             config = replace(config, search_plan=plan)
         ports = [plan.port(name) for name in layers]
+        if args.streaming:
+            plan_stream(plan, layers)  # refuses before TensorFlow loads
         if "dev" in config.datasets:
             try:
                 samples = Reader(config, "dev", ports, search=args.search).sample(_COMPARED_SEQUENCES)
             except Error as error:  # an export must not need the data
                 Display().warn(f"comparing on random sequences, because of {error}")
         net = load_network(config, chosen.checkpoint)
-        difference = verified.export(net, Request(layers, args.search), form, args.output, samples)
+        write = export_step if args.streaming else verified.export
+        difference = write(net, Request(layers, args.search), form, args.output, samples)
     print(
         f"Exported {chosen} to {args.output}. Loaded again, it equals the trained network on "
         f"{'dev' if samples else 'random'} sequences (largest difference {difference:.1e})."

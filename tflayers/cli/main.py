@@ -70,6 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     align.add_argument("--layer", metavar="NAME", help="default: the one with the loss ctc")
     export.add_argument("--layer", action="append", metavar="NAME", help="may be repeated (default: output)")
     export.add_argument("--search", action="store_true", help="freeze the whole beam search")
+    export.add_argument("--streaming", action="store_true", help="write one step of a stream, with its state")
     export.add_argument("--format", choices=list(FORMATS), default="frozen")
     average.add_argument("-o", "--output", dest="prefix", required=True, metavar="PREFIX", help="the new checkpoint")
     which = average.add_mutually_exclusive_group()

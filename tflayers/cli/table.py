@@ -17,11 +17,11 @@ def plan_table(plan: Plan) -> str:
         shapes = ", ".join(f"{name.removeprefix(f'{layer}/')} {plan.params[name]}" for name in names)
         rows.append(
             (
-                _printable(layer),
+                printable(layer),
                 plan.classes.get(layer, "input"),
-                _printable(str(data)),
+                printable(str(data)),
                 f"{count:,}" if names else "",
-                _printable(shapes),
+                printable(shapes),
             )
         )
     widths = [max(len(row[column]) for row in rows) for column in range(4)]
@@ -41,5 +41,5 @@ def plan_table(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)

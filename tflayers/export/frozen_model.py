@@ -20,7 +20,7 @@ def load_frozen(path: str | os.PathLike[str]) -> FrozenModel:
     loaded = load(path)
     with reading(path):
         if (kind := loaded.description.get("kind", "network")) not in ("network", "search"):
-            raise Error(f"{path} takes no whole sequences: it is of the kind {show(kind)}. Export without --streaming.")
+            raise Error(f"{path} takes no whole sequences: it is of the kind {show(kind)}. Use load_streaming.")
         return FrozenModel(loaded)
 
 

@@ -26,15 +26,15 @@ def export(net: Network, request: Request, form: Format, path: str, samples: Bat
     """Returns the largest difference seen. Without `samples`, it compares on random sequences."""
     graph, plan, layers = freeze(net, request, form.target), request.plan_of(net), request.layers
     ports = [plan.port(name) for name in layers]
-    samples = samples or make_batch(input_signatures(plan, ports), _random_sequences(plan, ports))
+    samples = samples or make_batch(input_signatures(plan, ports), random_sequences(plan, ports))
     seed = net.noise_seed()
     with written(graph, form, path) as loaded, located("comparing the export with the network"):
         want = net.run_batch(samples, layers, search=request.search, seed=seed)
         got = FrozenModel(loaded).run_batch(samples, layers, seed)
-        return max(_difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers)
+        return max(difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers)
 
 
-def _difference(name: str, got: Array, want: Array) -> float:
+def difference(name: str, got: Array, want: Array) -> float:
     if want.dtype.kind in "fc" and np.isnan(want).any():
         raise Error(f"the layer {name!r} gives NaN, so nothing was written. Check the checkpoint and the data.")
     if got.shape != want.shape or not np.allclose(got, want, rtol=_RTOL, atol=_ATOL):
@@ -43,7 +43,7 @@ def _difference(name: str, got: Array, want: Array) -> float:
     return float(np.abs(got[finite].astype(np.complex128) - want[finite]).max(initial=0))
 
 
-def _random_sequences(plan: Plan, ports: Sequence[Port]) -> list[Seq]:
+def random_sequences(plan: Plan, ports: Sequence[Port]) -> list[Seq]:
     """Three of different lengths, long enough for every layer to have frames."""
     rng, inputs = np.random.default_rng(0), plan.needed_inputs(ports)
     free = {leaf for data in inputs.values() for dim in dynamic_dims(data) for leaf in leaves(dim)}

@@ -34,6 +34,7 @@ from tflayers.layers.conv import ConvLayer
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Layer, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value
 from tflayers.layers.pad import PadLayer
 from tflayers.layers.pool import PoolLayer
@@ -49,6 +50,8 @@ __all__ = [
     "LayerRef",
     "PadLayer",
     "PoolLayer",
+    "Reach",
+    "ReachContext",
     "TransposedConvLayer",
     "Value",
     "WindowLayer",

@@ -11,6 +11,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float, need_number
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, Layer
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, swapped
 from tflayers.lazy import tf
 from tflayers.options import Count, Rate, option
@@ -151,6 +152,9 @@ class Dropout(Builtin):
     def reads_along(self, x: Data) -> Collection[Dim]:
         varying = self._varying(x)
         return [dim for dim in dynamic_dims(x) if (dim in varying) != (batch_dim in varying)]
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         if not (ctx.training or self.on_forward):

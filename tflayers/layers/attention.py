@@ -11,6 +11,7 @@ from tflayers.layers.core.checks import feature_of, need_float, need_float32, ne
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, as_rows, sizes, without
 from tflayers.layers.positions import is_one_step, table_rows
 from tflayers.lazy import tf
@@ -43,6 +44,12 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
     num_heads: PositiveInt = option("The number of heads. It must divide `total_key_dim` and `n_out`.")
     total_key_dim: PositiveInt = option("The size of the keys of all heads together.")
     attention_left_only: bool = option("A frame attends only to itself and to earlier frames.", default=False)
+    history: PositiveInt | None = option(
+        "With `attention_left_only`: to at most that many earlier frames. It bounds a stream's state.", default=None
+    )
+    input_projection: bool = option(
+        "If False, the source holds the queries, keys and values, and there is no `QKV`.", default=True
+    )
     attention_dropout: Rate = option("Dropout on the attention weights.", default=0.0)
     key_shift: TableRef | None = option("A `relative_positional_encoding` layer, added to each key.", default=None)
     forward_weights_init: Initializer = option("The weights' first values.", default="glorot_uniform")
@@ -74,39 +81,76 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
                 f"option 'key_shift': {self.key_shift.name!r} has {size} features, but one head's key has "
                 f"{self._key_size}. Set its n_out to total_key_dim / num_heads."
             )
-        ctx.param("QKV", (inputs, 2 * self.total_key_dim + outputs), self.forward_weights_init)
+        if self.history is not None and not self.attention_left_only:
+            raise Error("option 'history' needs 'attention_left_only'. Set that to True.")
+        if self.input_projection:
+            ctx.param("QKV", (inputs, 2 * self.total_key_dim + outputs), self.forward_weights_init)
+        elif inputs != 2 * self.total_key_dim + outputs:
+            raise Error(
+                f"without 'input_projection' the source must hold 2 * total_key_dim + n_out = "
+                f"{2 * self.total_key_dim + outputs} features, but {x.name!r} is {x}. Add a linear layer."
+            )
         return out
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         time = find_axis(x.data, "T")
-        feature, inputs = feature_of(x.data)
-        x = ctx.geo.leading(x, time).ending_in(feature)
-        weights = ctx.param("QKV")
-        dims = (batch_dim, time, constant_dim(weights.shape[1]))
-        projected = ctx.geo.reshaped(tf.matmul(as_rows(x.tensor, inputs), weights), dims, x.packed)
+        x = ctx.geo.leading(x, time)
+        rows = self._projected(ctx, x)
+        dims = (batch_dim, time, constant_dim(rows.shape[1]))
+        projected = ctx.geo.reshaped(rows, dims, x.packed)
         # There is no bias, so zeros in the padding stay zeros.
         qkv = ctx.geo.masked(ctx.geo.padded(x.like(projected, dims, fill=0 if x.fill == 0 else None)))
         position = tf.range(width := ctx.geo.width(time))
         if self.attention_left_only:  # this hides the padding from real frames too
-            visible = position[None, :] <= position[:, None]
+            visible = self._earlier(position, position)
         else:
             visible = position < ctx.lengths(time)[:, None, None, None]
         queries, keys, values = self._heads(ctx, qkv.tensor, width)
-        y = self._attend(ctx, queries, keys, values, position, visible)
-        dims = (batch_dim, time, feature_of(ctx.out)[0])
-        return ctx.value(ctx.geo.reshaped(tf.transpose(y, [0, 2, 1, 3]), dims, False), dims)
+        return self._as_frames(ctx, self._attend(ctx, queries, keys, values, position, visible))
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
         parts = {"keys": self._key_size, "values": self._value_size(ctx.out)}
         return {name: tf.zeros([ctx.geo.batch_size, self.num_heads, 0, size]) for name, size in parts.items()}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
-        x = ctx.geo.batched(x).starting_with(batch_dim)
-        query, key, value = self._heads(ctx, tf.matmul(x.tensor, ctx.param("QKV")), 1)
+        query, key, value = self._heads(ctx, self._projected(ctx, ctx.geo.batched(x).starting_with(batch_dim)), 1)
         keys, values = tf.concat([state["keys"], key], 2), tf.concat([state["values"], value], 2)
         y = self._attend(ctx, query, keys, values, tf.shape(state["keys"])[2:3], None)
         dims = (batch_dim, feature_of(ctx.out)[0])
-        return ctx.value(ctx.geo.reshaped(y, dims, False), dims), {"keys": keys, "values": values}
+        return ctx.value(ctx.geo.reshaped(y, dims, False), dims), self._remembered(keys, values)
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if self.attention_left_only:
+            return Reach(before=self.history, resumes=True)
+        return Reach.everything("each frame attends to all later ones. Set 'attention_left_only' to True.")
+
+    def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        time = find_axis(x.data, "T")
+        queries, keys, values = self._heads(ctx, self._projected(ctx, ctx.geo.leading(x, time)), ctx.geo.width(time))
+        keys, values = tf.concat([state["keys"], keys], 2), tf.concat([state["values"], values], 2)
+        every = tf.range(sizes(keys)[2])
+        position = every[sizes(state["keys"])[2] :]
+        y = self._attend(ctx, queries, keys, values, position, self._earlier(position, every))
+        return self._as_frames(ctx, y), self._remembered(keys, values)
+
+    def _projected(self, ctx: BuildContext, x: Value) -> tf.Tensor:
+        rows = as_rows(x.tensor, feature_of(x.data)[1])
+        return tf.matmul(rows, ctx.param("QKV")) if self.input_projection else rows
+
+    def _earlier(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+        """From both positions: which keys each query sees."""
+        visible = keys[None, :] <= queries[:, None]
+        return visible if self.history is None else visible & (keys[None, :] >= queries[:, None] - self.history)
+
+    def _remembered(self, keys: tf.Tensor, values: tf.Tensor) -> State:
+        if self.history is None:
+            return {"keys": keys, "values": values}
+        first = tf.maximum(tf.shape(keys)[2] - self.history, 0)
+        return {"keys": keys[:, :, first:], "values": values[:, :, first:]}
+
+    def _as_frames(self, ctx: BuildContext, y: tf.Tensor) -> Value:
+        dims = (batch_dim, find_axis(ctx.out, "T"), feature_of(ctx.out)[0])
+        return ctx.value(ctx.geo.reshaped(tf.transpose(y, [0, 2, 1, 3]), dims, False), dims)
 
     def _heads(self, ctx: BuildContext, qkv: tf.Tensor, width: int | tf.Tensor) -> tuple[tf.Tensor, ...]:
         """The scaled queries, the keys and the values, each [batch, head, time, features]."""
@@ -200,6 +244,9 @@ class GenericAttentionLayer(Builtin, name="generic_attention"):
         need_float(base)
         need_same_dtype([base, weights])
         return Data(ctx.path, self._pairing(ctx.path, weights, base).out, base.dtype)
+
+    def reach(self, ctx: ReachContext) -> Reach:
+        return Reach.everything("it sums over all frames of 'base'. Use self_attention with 'attention_left_only'.")
 
     def build(self, ctx: BuildContext) -> Value:
         weights, base = ctx.geo.masked(ctx.input(self.weights)), ctx.geo.masked(ctx.input(self.base))

@@ -23,6 +23,7 @@ from tflayers.layers.core.checks import (
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.operands import safe_operand
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, scalar
 from tflayers.layers.formula import Formula
 from tflayers.layers.out_type import formula_template
@@ -122,6 +123,14 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
 
     def reads_along(self, *sources: Data) -> Collection[Dim] | None:
         return [] if self.eval is None or self.eval.is_elementwise(self.eval_locals or {}) else None
+
+    def reach(self, ctx: ReachContext, *sources: Data) -> Reach:
+        if self.reads_along(*sources) is not None:
+            return Reach()
+        return Reach.everything(
+            "its formula may read other frames. Write it as a string of arithmetic and element-wise functions, or as a "
+            "Layer class with a method reach()."
+        )
 
     def build(self, ctx: BuildContext, *sources: Value) -> Value:
         y = self._folded(ctx, sources) if self.eval is None else self.eval.build(ctx, sources, self.eval_locals or {})

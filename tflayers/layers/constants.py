@@ -12,7 +12,8 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import dtype_of, need_fits_dtype, need_int, own_axis, with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import Builtin, State
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, option
@@ -52,6 +53,9 @@ class ConstantLayer(Builtin, name="constant"):
         )
         need_fits_dtype(self.value, out, "value")
         return with_batch_if_dynamic(out)
+
+    def reach(self, ctx: ReachContext) -> Reach:
+        return Reach()
 
     def build(self, ctx: BuildContext) -> tf.Tensor:
         return ctx.filled_out(tf.constant(np.asarray(self.value).astype(ctx.out.dtype)), ctx.out.dims)
@@ -103,6 +107,11 @@ class LengthLayer(Builtin, name="length"):
         time = [ctx.new_dim(1, "time")] if self.add_time_axis else []
         return Data(x.name, dims + time, self.dtype, time_dim=time[0] if time else None)
 
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if own_axis(x, self.axis).is_static():
+            return Reach(constant_parts=True)
+        return Reach.everything("the length is known only once the sequence has ended. Count with range_in_axis.")
+
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         length = tf.cast(ctx.geo.length(own_axis(x.data, self.axis)), self.dtype)
         return length[..., None] if self.add_time_axis else length
@@ -121,6 +130,17 @@ class RangeInAxisLayer(Builtin, name="range_in_axis"):
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dim = own_axis(x, self.axis)
         return with_batch_if_dynamic(Data(x.name, [dim], self.dtype, sparse_dim=dim if self.sparse else None))
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach(resumes=True) if own_axis(x, self.axis) == ctx.time else Reach(constant_parts=True)
+
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
+        return {"position": tf.zeros([ctx.geo.batch_size], tf.int32)}
+
+    def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[tf.Tensor, State]:
+        count = ctx.geo.width(ctx.out.dims[-1])
+        positions = tf.cast(state["position"][:, None] + tf.range(count), self.dtype)
+        return positions, {"position": state["position"] + count}
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim = ctx.out.dims[-1]

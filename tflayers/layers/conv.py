@@ -11,6 +11,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, own_axes, per_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.convolution import convolve, convolve_at_once, takes_same_padding
 from tflayers.layers.kernels.sliding import PaddingName, Window, slide
@@ -88,6 +89,10 @@ def declare_windows(ctx: InferContext, windows: Sequence[Window], size_option: s
     return {window.dim: window.out_dim for window in windows}
 
 
+def reach_of(windows: Sequence[Window], time: Dim) -> Reach:
+    return next((window.reach() for window in windows if window.dim == time), Reach())
+
+
 def channels_of(x: Data, spatial: Sequence[Dim]) -> tuple[Dim, int]:
     need_float32(x)
     feature, size = feature_of(x)
@@ -157,6 +162,9 @@ class ConvLayer(Spatial, Weighted, name="conv"):
             given_weights(ctx, self.filter, self.filter_axes, shape, "filter")
         self.declare_bias(ctx, "bias", outputs, wanted=self._has_bias(ctx.behavior_version))
         return out
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return reach_of(self._windows(self._prepared(ctx.path, x)), ctx.time)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         if (data := self._prepared(ctx.path, x.data)) is not x.data:

@@ -10,6 +10,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_float, need_same_dtype, own_axes
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.options import option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -89,6 +90,11 @@ class DotLayer(Builtin, name="dot"):
         need_float(sources[0])
         need_same_dtype(sources)
         return Data(ctx.path, self._product(ctx.path, ctx.behavior_version, *sources).out, sources[0].dtype)
+
+    def reach(self, ctx: ReachContext, a: Data, b: Data) -> Reach:
+        if all(dim.is_static() for dim in self._product(ctx.path, ctx.behavior_version, a, b).reduced):
+            return Reach()
+        return Reach.everything("it sums over the whole time axis. Sum over the axis of a window layer instead.")
 
     def build(self, ctx: BuildContext, a: Value, b: Value) -> Value:
         product = self._product(ctx.path, ctx.behavior_version, a.data, b.data)

@@ -10,6 +10,7 @@ from tflayers.layers.core.checks import need_fits_dtype, need_int, need_subset, 
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, swapped, without
 from tflayers.layers.kernels.gathering import gather_along, length_like
 from tflayers.lazy import tf
@@ -143,6 +144,11 @@ class SliceNdLayer(Builtin, name="slice_nd"):
             return self.size
         return owned_dim(self.size if isinstance(self.size, int) else None, path, "slice")
 
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if own_axis(x, self.axis).is_static():
+            return Reach()
+        return Reach.everything("it may read any frame. Use slice or window.")
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim, new = own_axis(x.data, self.axis), self._slice_dim(ctx.path)
         start = _as_index(ctx, self.start or 0, x, dim)
@@ -173,6 +179,12 @@ class RepeatLayer(Builtin, name="repeat"):
             new = ctx.new_dim(None, "repeated")
         ctx.rename_to_out_dim(new)
         return with_batch_if_dynamic(x.replacing({dim: new}))
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if not isinstance(self.repetitions, int):
+            return Reach.everything("its frame rate depends on the values. Give a number in 'repetitions'.")
+        factor = self.repetitions if own_axis(x, self.axis) == ctx.time else 1
+        return Reach(before=factor - 1, factor=factor)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim, count = own_axis(x.data, self.axis), self.repetitions

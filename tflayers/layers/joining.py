@@ -14,6 +14,7 @@ from tflayers.layers.core.checks import feature_of, need_same_dtype, own_axis, w
 from tflayers.layers.core.geometry import take
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, sizes, swapped, without
 from tflayers.layers.formula_scope import data_view, view_of_layer
 from tflayers.lazy import tf
@@ -32,6 +33,9 @@ class CopyLayer(Builtin, name="copy"):
     layout = "own"
 
     extra_deps: tuple[LayerRef, ...] = option("Layers that the network must then hold too.", default=())
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x
@@ -96,6 +100,11 @@ class ConcatLayer(Builtin, name="concat"):
 
     def reads_along(self, *sources: Data) -> Collection[Dim]:
         return self._parts(sources)
+
+    def reach(self, ctx: ReachContext, *sources: Data) -> Reach:
+        if all(dim.is_static() for dim in self._parts(sources)):
+            return Reach()
+        return Reach.everything("it joins whole sequences. To add frames, use pad or prefix_in_time.")
 
     def build(self, ctx: BuildContext, *sources: Value) -> Value:
         parts = self._parts([x.data for x in sources])

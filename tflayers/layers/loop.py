@@ -12,6 +12,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import with_batch
 from tflayers.layers.core.expressions import OPERATORS, parse_expression
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.lazy import tf
 from tflayers.options import Mismatch, Parsed, option
@@ -83,6 +84,9 @@ class LoopLayer(Builtin):
     back_prop: bool | None = option("If False, no gradient flows into the loop.", default=None)
     direction: Literal[1] = option("A network runs forwards only.", default=1)
     cheating: bool | str | None = option("No effect, as in RETURNN: it is an option of the choice.", default=None)
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach()
 
     def build(self, ctx: BuildContext, output: Value) -> Value:
         return output

@@ -9,6 +9,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_fits_dtype, need_float32, need_number, need_subset, own_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, packable_dim, scalar, without
 from tflayers.layers.kernels.gathering import length_like, positions_like
 from tflayers.lazy import tf
@@ -96,6 +97,12 @@ class SeqLenMaskLayer(_Ranged, name="seq_len_mask"):
                 find_axis(ctx.input(self.seq_len_source), "T")
                 find_axis(x, "B")
         return x
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        ranged = (self.start, self.window_start) != (None, None) and own_axis(x, self.axis) == ctx.time
+        if ranged or self.seq_len_source:
+            return Reach.everything("its range is one of the whole sequence. Use range_in_axis and switch.")
+        return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim = own_axis(x.data, self.axis)

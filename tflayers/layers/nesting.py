@@ -12,6 +12,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_same_dtype, with_batch
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value
 from tflayers.layers.kernels.branching import cond
 from tflayers.lazy import tf
@@ -39,6 +40,9 @@ class SubnetworkLayer(Builtin, name="subnetwork"):
     load_on_init: str | PathLike[str] | LoadOnInit | None = option(
         'A checkpoint with its first parameters, or a dict with "filename" and "params_prefix".', default=None
     )
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach()
 
     def build(self, ctx: BuildContext, output: Value) -> Value:
         return output
@@ -94,6 +98,9 @@ class CondLayer(Builtin, name="cond"):
         for name, data in zip(self.results, others, strict=True):
             ctx.sub_output(name, data)
         return out
+
+    def reach(self, ctx: ReachContext) -> Reach:
+        return Reach.everything("its condition is not known before the stream runs. Use switch.")
 
     def build(self, ctx: BuildContext) -> Value:
         templates, condition = self._templates(ctx.template), ctx.input(self.condition).tensor

@@ -13,6 +13,7 @@ from tflayers.layers.core.geometry import Geometry
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Share, option
@@ -79,6 +80,11 @@ class NormLayer(Builtin, name="norm"):
 
     def reads_along(self, x: Data) -> Sequence[Dim]:
         return own_axes(x, one_of(axes=self.axes, axis=self.axis))
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if ctx.time not in self.reads_along(x):
+            return Reach()
+        return Reach.everything("its statistics are those of the whole sequence. Use layer_norm or batch_norm.")
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = own_axes(x.data, self.param_shape) if True in (self.scale, self.bias) else ()
@@ -176,17 +182,26 @@ class BatchNormLayer(Builtin, name="batch_norm"):
             ctx.param(prefix + "beta", shape, self.beta_init)
         return x
 
-    def build(self, ctx: BuildContext, x: Value) -> Value:
-        new_defaults = ctx.behavior_version >= 12
+    def _shares(self, behavior_version: int, *, training: bool) -> tuple[float, float]:
+        """The momentum, and the weight of the batch's own statistics in the result."""
+        new_defaults = behavior_version >= 12
         momentum = (0.1 if new_defaults else 0.99) if self.momentum is None else self.momentum
         only_in_training, delayed = (
             new_defaults if given is None else given
             for given in (self.update_sample_only_in_training, self.delay_sample_update)
         )
-        running_weight = self.use_sample if ctx.training or self.force_sample else 1.0
-        updated_first = not delayed and (ctx.training or not only_in_training)
-        own_weight = 1 - running_weight * (1 - momentum if updated_first else 1)
+        running_weight = self.use_sample if training or self.force_sample else 1.0
+        updated_first = not delayed and (training or not only_in_training)
+        return momentum, 1 - running_weight * (1 - momentum if updated_first else 1)
 
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if not self._shares(ctx.behavior_version, training=False)[1]:
+            return Reach()
+        fix = "Remove 'force_sample'" if self.force_sample else "Set 'update_sample_only_in_training' to True"
+        return Reach.everything(f"it uses the whole sequence's statistics besides the stored ones. {fix}.")
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        momentum, own_weight = self._shares(ctx.behavior_version, training=ctx.training)
         feature, size = feature_of(x.data)
         prefix = self._prefix(ctx.path, ctx.behavior_version)
         x = (ctx.geo.padded(x) if own_weight and not ctx.training else x).ending_in(feature)

@@ -18,6 +18,7 @@ from tflayers.layers.core.checks import (
 from tflayers.layers.core.geometry import Geometry
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, scalar, swapped, without
 from tflayers.layers.kernels.gathering import length_like, positions_like
 from tflayers.lazy import tf
@@ -62,6 +63,20 @@ class PadLayer(Builtin, name="pad"):
         new_dims = {dim: left + dim + right for dim, (left, right) in self._amounts(x).items()}
         ctx.rename(list(new_dims.values()), self.out_dims, "out_dims")
         return with_batch_if_dynamic(x.replacing(new_dims))
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        left, right = (n if isinstance(n, int) else n.dimension for n in self._amounts(x).get(ctx.time, (0, 0)))
+        if left is None or right is None:
+            return Reach.everything("its amount of padding is a dynamic Dim. Give a number.")
+        if self.mode == "circular" and left + right:
+            return Reach.everything("the mode 'circular' joins the sequence's two ends. Use 'reflect' or 'constant'.")
+
+        def read(amount: int) -> int:
+            if self.mode == "constant" or not amount:
+                return 0
+            return {"reflect": amount + 1, "symmetric": amount}.get(self.mode, 1)
+
+        return Reach(before=left, after=-left, extra=left + right, head=read(left), tail=read(right))
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         todo = self._amounts(x.data)
@@ -113,6 +128,10 @@ class _Affix(Builtin):
         ctx.rename_to_out_dim(dim + self.repeat)
         return out
 
+    def _reach(self, ctx: ReachContext, x: Data, *, at_start: bool) -> Reach:
+        left = self.repeat if at_start else 0
+        return Reach(before=left, after=-left, extra=self.repeat) if own_axis(x, self.axis) == ctx.time else Reach()
+
     def _build(self, ctx: BuildContext, x: Value, affix: float | LayerRef, *, at_start: bool) -> Value:
         dim = own_axis(x.data, self.axis)
         left, right = (self.repeat, 0) if at_start else (0, self.repeat)
@@ -135,6 +154,9 @@ class PrefixInTimeLayer(_Affix, name="prefix_in_time"):
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return self._infer(ctx, x, self.prefix, "prefix")
 
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return self._reach(ctx, x, at_start=True)
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return self._build(ctx, x, self.prefix, at_start=True)
 
@@ -146,6 +168,9 @@ class PostfixInTimeLayer(_Affix, name="postfix_in_time"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return self._infer(ctx, x, self.postfix, "postfix")
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return self._reach(ctx, x, at_start=False)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return self._build(ctx, x, self.postfix, at_start=False)

@@ -7,10 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from tflayers.layers.conv import Padding, PerAxis, Sizes, Spatial, declare_windows, make_windows
+from tflayers.layers.conv import Padding, PerAxis, Sizes, Spatial, declare_windows, make_windows, reach_of
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_float
 from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, scalar, sizes
 from tflayers.layers.kernels.sliding import Window, slide, taps
 from tflayers.lazy import tf
@@ -39,6 +40,9 @@ class PoolLayer(Spatial, name="pool"):
             return self.slid(ctx, x, new_dims, x.feature_dim)
         ctx.rename(list(new_dims.values()), self.out_spatial_dims, "out_spatial_dims")
         return x.replacing(new_dims)
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return reach_of(self._windows(x), ctx.time)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         windows = [window for window in self._windows(x.data) if window.span > 1 or not window.keeps_dim]

@@ -10,6 +10,7 @@ from tflayers.layers.core.checks import feature_of, need_float32, need_number, n
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.lazy import tf
 from tflayers.options import Count, Offset, option
@@ -83,6 +84,15 @@ class PositionalEncodingLayer(Builtin, name="positional_encoding"):
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
         return self._encoded(ctx, x, state["position"], [batch_dim]), {"position": state["position"] + 1}
 
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach(resumes=self.constant < 0 and x.time_dim == ctx.time)
+
+    def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        time = find_axis(x.data, "T")
+        count = ctx.geo.width(time)
+        y = self._encoded(ctx, x, state["position"][:, None] + tf.range(count), [batch_dim, time])
+        return y, {"position": state["position"] + count}
+
     def _encoded(self, ctx: BuildContext, x: Value, position: tf.Tensor, dims: Sequence[Dim]) -> Value:
         feature, size = feature_of(ctx.out)
         order = (*without(ctx.out.dims, feature), feature)
@@ -121,6 +131,9 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
             return table
         time = find_axis(x, "T")
         return Data(x.name, [batch_dim, time, ctx.distinct(time, [time]), feature], time_dim=time)
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach(constant_parts=True)  # only the table streams
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         rows, size = 2 * self.clipping + 1, feature_of(ctx.out)[1]

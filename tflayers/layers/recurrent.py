@@ -12,6 +12,7 @@ from tflayers.layers.core.checks import feature_of, need_float32, own_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.padded_scanning import PaddedSteps
 from tflayers.layers.kernels.scanning import Steps
@@ -112,26 +113,37 @@ class Recurrent(Builtin):
         return Data(x.name, [time, batch_dim, feature], feature_dim=feature, time_dim=time)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
+        return self._from(ctx, list(self.first_state(ctx, x.data).values()), x)
+
+    def _from(self, ctx: BuildContext, initial: Sequence[tf.Tensor], x: Value) -> Value:
         geo, time, unit = ctx.geo, ctx.out.time_dim, self._unit()
         assert time is not None
         x = geo.leading(_readable(ctx, x), time)
         if geo.target.converted:
-            return self._on_padded(ctx, geo.packed(x), time)
+            return self._on_padded(ctx, initial, geo.packed(x), time)
         steps = Steps.along(geo, time, reverse=self.direction == -1)
-        initial = list(self.first_state(ctx, x.data).values())
         cell = self._cell(ctx, steps.rows_of(x.tensor, geo.frames(time, x.packed)))
         rows = cell.over(steps, initial, differentiating=ctx.trace.differentiating)
         self._give_parts(ctx, {part: steps.last(initial[n], rows[n]) for n, part in enumerate(unit.parts)})
         packed, dims = time.is_dynamic(), (batch_dim, time, feature_of(ctx.out)[0])
         return Value(steps.grid_of(rows[-1], geo.frames(time, packed)), ctx.out, dims, packed, fill=0)
 
-    def _on_padded(self, ctx: BuildContext, x: Value, time: Dim) -> Value:
+    def _on_padded(self, ctx: BuildContext, initial: Sequence[tf.Tensor], x: Value, time: Dim) -> Value:
         unit, columns = self._unit(), ctx.geo.frames(time, x.packed).columns
         cell = unit.cell(ctx, tf.reshape(x.tensor, [-1, *x.tensor.shape[2:]]))
         steps = PaddedSteps(ctx.geo, ctx.lengths(time), columns, reverse=self.direction == -1)
-        y, last = steps.run(cell.advance, cell.inputs, list(self.first_state(ctx, x.data).values()), cell.standard)
+        y, last = steps.run(cell.advance, cell.inputs, list(initial), cell.standard)
         self._give_parts(ctx, dict(zip(unit.parts, last, strict=True)))
         return Value(y, ctx.out, (batch_dim, time, feature_of(ctx.out)[0]), x.packed)
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if self.direction == -1:
+            return Reach(after=None, obstacle="it runs backwards. Set 'direction' to 1, and look ahead with a conv.")
+        return Reach(before=None, resumes=True)
+
+    def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        y = self._from(ctx, [state[part] for part in self._unit().parts], x)
+        return y, {part: ctx.sub_values[part].tensor for part in state}
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
         def tensor(start: Start) -> tf.Tensor:

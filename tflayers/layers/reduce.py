@@ -23,6 +23,7 @@ from tflayers.layers.core.checks import (
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, State
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, scalar, without
 from tflayers.layers.kernels.gathering import length_like
 from tflayers.lazy import tf
@@ -72,6 +73,11 @@ class ReduceLayer(Builtin, name="reduce"):
         if len(dims) != 1:
             raise Error(f"mode {self.mode!r} takes one axis, not {spell(dims)}. Merge them with merge_dims first.")
         return out.with_type("int32", sparse_dim=dims[0])
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if ctx.time not in self.reads_along(x):
+            return Reach()
+        return Reach.everything("it reduces the whole time axis. Use pool, cumsum or a forward rec layer.")
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = self.reads_along(x.data)
@@ -147,6 +153,20 @@ class CumsumLayer(Builtin, name="cumsum"):
 
     def reads_along(self, x: Data) -> Collection[Dim]:
         return [own_axis(x, self.axis)]
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if own_axis(x, self.axis) != ctx.time:
+            return Reach()
+        if self.reverse:
+            return Reach(after=None, obstacle="it sums from the sequence's end. Remove 'reverse'.")
+        return Reach(before=None, resumes=True)
+
+    def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        time = own_axis(x.data, self.axis)
+        order = ctx.order_for([], ctx.out.with_dims(without(ctx.out.dims, time)))
+        y = self.build(ctx, x).arranged([time, *order])
+        total = y.tensor + state["sum"]
+        return y.like(total), {"sum": total[-1]}
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim = own_axis(x.data, self.axis)

@@ -10,6 +10,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import own_axis, with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, swapped
 from tflayers.options import Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -62,6 +63,9 @@ class Relabel(Builtin):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return relabel_template(ctx, x, self.pairs)
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return relabel(ctx, x, self.pairs)
@@ -120,6 +124,9 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
         given = self.set_sparse_dim
         classes = ctx.new_dim(given, "classes") if isinstance(given, int) else given or x.sparse_dim
         return (classes or owned_dim(None, ctx.path, "classes")) + (self.increase_sparse_dim or 0)
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         named = self._named(x.data)

@@ -22,6 +22,7 @@ from tflayers.layers.core.checks import (
 from tflayers.layers.core.geometry import take
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, sizes, swapped, without
 from tflayers.layers.kernels.gathering import gather_along, length_like, positions_like
 from tflayers.layers.pad import padded
@@ -75,6 +76,9 @@ class TransposeLayer(Builtin, name="transpose"):
             raise Error(f"option 'perm' leaves out the axis {missing[0]} of {x.name!r} {x}")
         dims = (*without(x.dims, *dims), *dims)
         return in_fixed_order(Data(x.name, dims, x.dtype, sparse_dim=x.sparse_dim))
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x
@@ -148,6 +152,15 @@ class SplitDimsLayer(Builtin, name="split_dims"):
     def reads_along(self, x: Data) -> Collection[Dim]:
         return [own_axis(x, self.axis)]
 
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        dim, new, rest = self._split(ctx.path, x)
+        if dim != ctx.time:
+            return Reach()
+        if rest != 0:
+            return Reach.everything("each frame has parts from all over the sequence. Put the -1 first in 'dims'.")
+        block = math.prod(part.dimension or 1 for part in new)
+        return Reach(after=block - 1, stride=block)
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim, new, _ = self._split(ctx.path, x.data)
         dims = swapped(x.dims, dim, *new)
@@ -196,6 +209,13 @@ class MergeDimsLayer(Builtin, name="merge_dims"):
 
     def reads_along(self, x: Data) -> Collection[Dim]:
         return own_axes(x, self.axes)
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        dims = self._merged(x, ctx.behavior_version)
+        if ctx.time in dims[1:]:
+            return Reach.everything("it puts one whole sequence after another. Name time first in 'axes'.")
+        factor = math.prod(dim.dimension or 1 for dim in dims) if ctx.time in dims else 1
+        return Reach(before=factor - 1, factor=factor)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = self._merged(x.data, ctx.behavior_version)

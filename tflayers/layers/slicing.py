@@ -10,6 +10,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_fits_dtype, need_float, own_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, swapped, without
 from tflayers.layers.kernels.gathering import positions_like
 from tflayers.lazy import tf
@@ -55,6 +56,16 @@ class SliceLayer(Builtin, name="slice"):
         ctx.rename_to_out_dim(out_dim)
         return x.replacing({dim: out_dim})
 
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if own_axis(x, self.axis) != ctx.time:
+            return Reach()
+        start, end, step = self.slice_start or 0, self.slice_end, self.slice_step or 1
+        if step < 0 or start < 0:
+            return Reach.everything("it counts from the sequence's end. Use a 'slice_start' and a step from 0.")
+        if end is not None and end >= 0:
+            return Reach.everything("it ends before the stream does. Remove 'slice_end', or make it negative.")
+        return Reach(before=-start, after=start, stride=step, extra=(end or 0) - start)
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim, step = own_axis(x.data, self.axis), self.slice_step or 1
         out_dim = ctx.out.dims[x.data.dims.index(dim)]
@@ -92,6 +103,12 @@ class ShiftAxisLayer(Builtin, name="shift_axis"):
             raise Error(f"option 'amount' is {self.amount}, which cuts all of the axis of size {dim}. Set 'pad'.")
         return x.replacing({dim: self._out_dim(dim)})
 
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if own_axis(x, self.axis) != ctx.time:
+            return Reach()
+        amount = self.amount if self.pad else min(self.amount, 0)
+        return Reach(before=amount, after=-amount, extra=-abs(self.amount) * (self._out_dim(ctx.time) != ctx.time))
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim = own_axis(x.data, self.axis)
         amount = self.amount if self.pad else min(self.amount, 0)
@@ -120,6 +137,11 @@ class ResizeLayer(Builtin, name="resize"):
         dim = own_axis(x, self.axis)
         ctx.rename_to_out_dim(dim * self.factor)
         return x.replacing({dim: dim * self.factor})
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if own_axis(x, self.axis) != ctx.time:
+            return Reach()
+        return Reach(before=self.factor - 1, after=self.factor - 1 if self.kind == "linear" else 0, factor=self.factor)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim, factor = own_axis(x.data, self.axis), self.factor

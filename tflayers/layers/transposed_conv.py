@@ -13,6 +13,7 @@ from tflayers.layers.core.checks import feature_of, per_axis
 from tflayers.layers.core.geometry import Geometry, nonempty, take
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, sizes, swapped
 from tflayers.layers.kernels.sliding import over_spatial
 from tflayers.layers.linear import Weighted, given_weights, weights_of
@@ -30,6 +31,7 @@ class Stretch:
     size: int
     stride: int
     crop: int
+    extra: int  # the output's frames beyond T * stride
     out_dim: Dim
     options: tuple[str, int, int | None]  # the padding, `remove_padding` and `output_padding` that give those
 
@@ -57,7 +59,7 @@ def make_stretches(
             beyond = size - stride + extra - (0 if padding == "valid" else size // 2 * 2)
         crop = (size - 1) // 2 if padding == "centered" else max(size - stride - beyond, 0) // 2
         out_dim = dim * stride + (beyond - 2 * remove)
-        result.append(Stretch(dim, size, stride, crop + remove, out_dim, (padding, remove, extra)))
+        result.append(Stretch(dim, size, stride, crop + remove, beyond - 2 * remove, out_dim, (padding, remove, extra)))
         if out_dim.dimension == 0:
             raise Error(
                 f"nothing is left of the axis of size {dim} after 'remove_padding' and 'output_padding'. "
@@ -109,6 +111,12 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
             given_weights(ctx, self.filter, self.filter_axes, (*self.filter_size, outputs, inputs), "filter")
         self.declare_bias(ctx, "bias", outputs, wanted=self.with_bias)
         return out
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        for one in self._stretches(x):
+            if one.dim == ctx.time:
+                return Reach(before=one.size - 1 - one.crop, after=one.crop, factor=one.stride, extra=one.extra)
+        return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         stretches = {stretch.dim: stretch for stretch in self._stretches(x.data)}

@@ -11,6 +11,7 @@ from tflayers.layers.core.checks import own_axis, with_batch
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, sizes, without
 from tflayers.layers.kernels.faults import Faults
 from tflayers.layers.nesting import Branch
@@ -106,6 +107,9 @@ class WhileLoopLayer(Builtin, name="while_loop"):
                 raise Error(f"option 'stacked': {y.name!r} {y} has an axis that changes from step to step")
             ctx.sub_output(name, y.with_dims([batch_dim, self.axis, *without(y.dims, batch_dim)], time_dim=self.axis))
         return Data(ctx.path, [batch_dim], "int32")
+
+    def reach(self, ctx: ReachContext) -> Reach:
+        return Reach.everything("its steps may read any frame. Use a rec layer, or in a module rf.LSTM.")
 
     def build(self, ctx: BuildContext) -> tf.Tensor:
         geo, trace, growths, faults = ctx.geo, ctx.trace, self._growths(), Faults()

@@ -11,6 +11,7 @@ from tflayers.layers.core.checks import means_loop_time, need_float32, own_axis
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, State
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, swapped, without
 from tflayers.layers.kernels.gathering import gather_along
 from tflayers.layers.kernels.sliding import Window
@@ -84,6 +85,10 @@ class WindowLayer(Builtin, name="window"):
     def reads_along(self, x: Data) -> Collection[Dim]:
         return [own_axis(x, self.axis)]
 
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        window, _, left = self._plan(ctx.path, x)
+        return window.reach(left) if window.dim == ctx.time else Reach()
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
         window, new, left = self._plan(ctx.path, x.data)
         index = tf.range(ctx.geo.width(window.out_dim))[:, None] * self.stride + tf.range(-left, window.size - left)
@@ -118,6 +123,10 @@ class StftLayer(Builtin, name="stft"):
         bins = ctx.new_dim((self.fft_size or self.frame_size) // 2 + 1, "frequency")
         others = without(x.dims, window.dim, x.feature_dim if x.dim == 1 else None)
         return Data(x.name, [*others, window.out_dim, bins], "complex64", feature_dim=bins)
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        window = self._window(x)
+        return window.reach() if window.dim == ctx.time else Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         window = self._window(x.data)

@@ -12,6 +12,7 @@ import numpy as np
 
 from tflayers.compiler.infer import make_plans, warn_all
 from tflayers.compiler.plan import Objective, Parameter, Plan, Port
+from tflayers.compiler.streaming import plan_stream
 from tflayers.errors import Error, located, show, suggest
 from tflayers.layers.core.checks import dtype_of
 from tflayers.layers.core.geometry import Packing
@@ -23,6 +24,8 @@ from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
 from tflayers.runtime.program import Program, input_signatures
 from tflayers.runtime.stored import StoredArrays
+from tflayers.runtime.streaming.function import TracedStep
+from tflayers.runtime.streaming.stream import Stream
 
 
 def compile(
@@ -58,6 +61,7 @@ class Network:
                 with tf.device(parameter.device) if parameter.device else contextlib.nullcontext():
                     self.variables[name] = tf.Variable(np.asarray(values[name], parameter.spec.dtype), trainable=False)
         self._programs: dict[object, Program] = {}
+        self._steps: dict[tuple[str, ...], TracedStep] = {}
         self._calls = itertools.count(1)
 
     def get_params(self) -> dict[str, Array]:
@@ -102,6 +106,13 @@ class Network:
             return []
         program = self.program(("search", search.layer, None), self.search_plan, [search.port], search.finish)
         return search.read(program(batch, self.noise_seed()), batch.size)
+
+    def stream(self, outputs: str | Sequence[str] = "output") -> Stream:
+        """Starts one sequence that arrives in chunks. For one name it gives arrays, and for a list dicts by name."""
+        names = convert_option("outputs", [outputs] if isinstance(outputs, str) else outputs, list[str], "argument")
+        if (key := tuple(names)) not in self._steps:
+            self._steps[key] = TracedStep(plan_stream(self.plan, names), self.variables)
+        return Stream(self._steps[key], by_name=not isinstance(outputs, str))
 
     def gradients(self, seqs: Iterable[Seq]) -> tuple[float, dict[str, Array]]:
         """The loss, summed over the sequences, and its gradient for each trainable parameter. There is no dropout."""

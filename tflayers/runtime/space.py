@@ -121,7 +121,13 @@ class Space:
         return state
 
     def apply(
-        self, node: Node, sources: list[Value], inputs: Mapping[LayerRef, Value], state: State | None = None
+        self,
+        node: Node,
+        sources: list[Value],
+        inputs: Mapping[LayerRef, Value],
+        state: State | None = None,
+        *,
+        resumed: bool = False,
     ) -> tuple[dict[str | None, Value], State]:
         """The node's output (under None) and sub-outputs, each checked against its template."""
         layer = node.layer
@@ -136,12 +142,14 @@ class Space:
         ctx = self.context(node, packed=packed, inputs={ref: prepared(x) for ref, x in inputs.items()})
         sources = list(map(prepared, sources))
 
+        method = "build" if state is None else "resume" if resumed else "step"
+
         def run() -> tuple[object, State]:
-            return (layer.build(ctx, *sources), {}) if state is None else layer.step(ctx, state, *sources)
+            return (layer.build(ctx, *sources), {}) if state is None else getattr(layer, method)(ctx, state, *sources)
 
         trusted = is_builtin(type(layer))
         with nullcontext() if trusted else seeded_noise(ctx):
-            result, new_state = run() if trusted else run_users_code("build()" if state is None else "step()", run)
+            result, new_state = run() if trusted else run_users_code(f"{method}()", run)
         if unset := [dim for dim in node.new_dims if not self.geo.has_lengths(dim)]:
             raise Error(f"build() must call ctx.set_lengths for the dim {unset[0].name!r}")
         values: dict[str | None, Value] = {None: _checked(ctx, result, node.out, trusted)}

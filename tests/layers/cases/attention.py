@@ -62,6 +62,23 @@ CASES = [
         },
     ),
     Case(
+        "given_heads_short_history",
+        {
+            "class": "self_attention",
+            "from": "x",
+            "num_heads": 2,
+            "total_key_dim": 2,
+            "n_out": 4,
+            "attention_left_only": True,
+            "history": 2,
+            "input_projection": False,
+        },
+        lambda seq, p: np.array(
+            [_self_attention(seq["data"][max(t - 2, 0) : t + 1], np.eye(8), 2, 1)[-1] for t in range(len(seq["data"]))]
+        ).reshape(-1, 4),
+        extern_data={"data": {"dim": 8}},
+    ),
+    Case(
         "heads",
         {"class": "generic_attention", "weights": "normalised", "base": "x"},
         lambda seq, p: (_softmax_over_time(seq["w"]) * seq["data"]).sum(0),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from tflayers.errors import Error
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.options import Mismatch, Options, Parsed
 from tflayers.tensor import Data, Dim
 
@@ -81,6 +82,15 @@ class Layer(Options):
         """
         return None
 
+    def reach(self, ctx: ReachContext, /, *sources: Any, **_: Any) -> Reach:
+        """Which frames along `ctx.time` each output frame reads. By default `reads_along` decides: one, or all."""
+        along = self.reads_along(*sources)
+        if along is not None and all(dim.is_static() for dim in along):
+            return Reach()
+        if not is_builtin(type(self)):
+            return Reach.everything("its class does not say which frames it reads. Give it a method reach().")
+        return Reach.everything("it may read the whole time axis. Stream the layers before it, or use a window layer.")
+
     def source_part(self) -> str | None:
         """The sub-output of its sources that the layer reads, if not their main one."""
         return None
@@ -96,6 +106,10 @@ class Layer(Options):
     def step(self, ctx: BuildContext, state: State, /, *sources: Any, **_: Any) -> tuple[Any, State]:
         """One step of such a layer: its output and its next state. Step by step it must equal `build` over time."""
         raise Error(f"{type(self).__name__} keeps state, so it must define step()")
+
+    def resume(self, ctx: BuildContext, state: State, /, *sources: Any, **_: Any) -> tuple[Any, State]:
+        """For a `Reach` that resumes: as `step`, but on one or more frames of one sequence, which has no padding."""
+        raise Error(f"the reach of {type(self).__name__} resumes, so it must define resume()")
 
     def followers(self) -> tuple[Layer, ...]:
         """Layers to apply to the output, such as an activation."""

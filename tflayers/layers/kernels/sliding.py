@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from tflayers.errors import Error
 from tflayers.layers.core.geometry import Geometry, nonempty, take
+from tflayers.layers.core.reach import Reach
 from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, without
 from tflayers.lazy import tf
 from tflayers.tensor import Dim, batch_dim
@@ -52,6 +53,20 @@ class Window:
                 f"option {size_option!r}: a window of {self.span} does not fit the axis of size {self.dim}. "
                 f"Shrink it, or {fix}."
             )
+
+    def reach(self, left: int | None = None) -> Reach:
+        """`left` replaces the padding's own."""
+        obstacle = None
+        if left is None:
+            left = self.left(self.stride, max)  # the least, of any length
+            if left != self.left(1, max):
+                obstacle = (
+                    "with strides, where the padding 'same' starts depends on the sequence's length. "
+                    "Use the padding 'same_static'."
+                )
+        padding = 0 if self.padding == "valid" else self.padding
+        extra = 2 * padding - self.span + 1 if isinstance(padding, int) else 0
+        return Reach(before=left, after=self.span - 1 - left, stride=self.stride, extra=extra, obstacle=obstacle)
 
     def left(self, length: Any, maximum: Callable[[Any, int], Any] | None = None) -> Any:
         """The frames of padding before a sequence of that length."""

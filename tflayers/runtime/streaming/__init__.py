@@ -1,0 +1,1 @@
+"""Runs a network on a sequence that arrives in chunks."""

@@ -1,0 +1,83 @@
+"""The tensors that a stream carries from one step to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from tflayers.compiler.plan import Port
+from tflayers.compiler.streaming import StreamPlan
+from tflayers.layers.core.build_context import Trace
+from tflayers.layers.core.layer import State
+from tflayers.layers.core.target import IN_PROCESS, Target
+from tflayers.layers.core.value import Value
+from tflayers.lazy import tf
+from tflayers.runtime.space import Space, building
+from tflayers.runtime.streaming.piece import Extent, Piece, chunk_order
+from tflayers.runtime.streaming.resuming import resumed
+from tflayers.tensor import Data
+
+POSITION = "position"
+
+
+class Slot(NamedTuple):
+    """One tensor of the state. It starts as zeros, with the size 0 where the shape has None."""
+
+    holds: str
+    shape: tuple[int | None, ...]
+    dtype: str
+
+    @property
+    def first_shape(self) -> list[int]:
+        return [size or 0 for size in self.shape]
+
+
+def slots_of(stream: StreamPlan) -> dict[Hashable, Slot]:
+    """Besides `POSITION`, the keys are pairs.
+
+    (port, timing) has frames that wait for a slower branch, (node, port) those that a window will read again, and
+    (node, name) a part of a layer's own state.
+    """
+    plan, flows = stream.plan, stream.flows
+    slots: dict[Hashable, Slot] = {POSITION: Slot("the number of input frames so far", (1,), "int64")}
+    for index in stream.nodes:
+        if (stage := flows.stages.get(index)) is None:
+            continue
+        path = plan.nodes[index].path
+        for port in flows.reads[index].ports:
+            data, timing = plan.template(port), flows.of[port].timing
+            if timing is not None and timing != stage.fed:
+                slots[port, stage.fed] = Slot(f"frames of {data.name} that wait", _shape(data), data.dtype)
+            if timing is not None and stage.reach.overlaps:
+                slots[index, port] = Slot(f"frames that {path} reads again", _shape(data), data.dtype)
+        for name, tensor in _first_state(stream, index).items() if stage.reach.resumes else ():
+            shape = (1, *(size or None for size in tensor.shape[1:]))
+            slots[index, name] = Slot(f"state of {path}", shape, tensor.dtype.name)
+    return slots
+
+
+def trace_for(stream: StreamPlan, params: Mapping[str, tf.Tensor], target: Target = IN_PROCESS) -> Trace:
+    """Its geometry is that of one frame."""
+    plan, one = stream.plan, tf.constant(1)
+    names, seed = {data.name for data in stream.inputs.values()}, tf.zeros([2], tf.int64)
+    geo = Piece(lambda _: Extent(one, one), target)
+    return Trace(geo, plan.behavior_version, params, plan.dim_origins, names, False, False, seed)
+
+
+def _shape(data: Data) -> tuple[int | None, ...]:
+    return tuple(1 if dim.is_batch_dim() else dim.dimension for dim in chunk_order(data))
+
+
+def _first_state(stream: StreamPlan, index: int) -> State:
+    """In a graph of its own, since only the shapes are wanted."""
+    plan, node, reads = stream.plan, stream.plan.nodes[index], stream.flows.reads[index]
+
+    def stand_in(port: Port) -> Value:
+        data = plan.template(port)
+        return Value(tf.compat.v1.placeholder(data.dtype, _shape(data)), data, chunk_order(data))
+
+    with tf.Graph().as_default(), building(index, node):
+        names = {name for other in (index, *reads.inner) for name in plan.nodes[other].params.values()}
+        specs = {name: plan.parameters[name].spec for name in names}
+        params = {name: tf.compat.v1.placeholder(spec.dtype, spec.shape) for name, spec in specs.items()}
+        return resumed(Space(plan, trace_for(stream, params), {}, stand_in), node, reads).first_state
