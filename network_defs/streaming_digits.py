@@ -51,5 +51,5 @@ network["output"] = {"class": "softmax", "from": ["lstm", last], "loss": "ctc", 
 batch_size = 16 * RATE
 optimizer = {"class": "adamw", "weight_decay": 0.05}
 gradient_clip_global_norm = 100
-num_epochs = 30
+num_epochs = 25
 learning_rates = rise_and_fall(0.003, num_epochs)
