@@ -87,6 +87,17 @@ def test_a_refusal_names_the_layer_and_the_fix(culprit, fix):
     assert plan_stream(plan, ["l0"]).inputs.keys() == {"data"}
 
 
+def test_a_decoder_is_refused_though_outside_search_it_only_repeats_its_target():
+    unit = {
+        "prob": {"class": "softmax", "from": "data:source", "target": "classes"},
+        "output": {"class": "choice", "from": "prob", "target": "classes", "beam_size": 2},
+    }
+    network = {"output": {"class": "rec", "from": "data", "unit": unit}}
+    plan = tflayers.infer(network, FEATURES | {"classes": {"dim": 3, "sparse": True}})
+    with pytest.raises(tflayers.Error, match="the loop 'output' decides its own labels"):
+        plan_stream(plan, ["output"])
+
+
 def test_a_bad_reach_is_named():
     class _Bad(Layer, name="test_bad_reach"):
         def reach(self, ctx, x):

@@ -42,6 +42,10 @@ def test_a_loop_over_the_frames_streams(loop, frames):
     assert_streams(loop, with_labels(frames))
 
 
+def test_a_layer_inside_a_loop_streams(loop):
+    assert_streams(loop, with_labels(5), [[2]], "output/label")
+
+
 def state_sizes(net, chunk):
     stream, sizes = net.stream(), []
     for _ in range(60):
@@ -143,6 +147,22 @@ def test_users_dims_stream():
         "output": add("a", "b", "ones"),
     }
     assert_streams(randomised(network, {"data": {"dims": [batch_dim, time, Dim(4)]}}), {"data": noise(9, 4)})
+
+
+def test_a_layer_that_reads_no_frames_follows_its_dim():
+    time = Dim(None, name="time")
+    network = {
+        "ones": {"class": "constant", "value": 1.0, "shape": [(time - 2).ceildiv_right(2) * 3 + 1]},
+        "down": conv("data", 3, strides=2, padding="valid"),
+        "up": {"class": "repeat", "from": "down", "repetitions": 3},
+        "padded": {"class": "pad", "from": "up", "axes": "T", "padding": (1, 0)},
+        "count": {"class": "cumsum", "from": "ones"},
+        "output": add("count", "padded"),
+    }
+    net = randomised(network, {"data": {"dims": [batch_dim, time, Dim(4)]}})
+    for frames in (0, 2, 9, 10):
+        assert_streams(net, {"data": noise(frames, 4)})
+    assert_streams(net, {"data": noise(9, 4)}, layer="count")
 
 
 class _Peak(Layer, name="test_peak"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from tflayers.layers.run_state import RandomLayer
 from tflayers.tensor import Data, Dim
 from tflayers.tensor.data import dynamic_dims, spell
 from tflayers.tensor.dim import plain
-from tflayers.tensor.rewriting import unaliased
+from tflayers.tensor.rewriting import as_staircase, substituted, unaliased
 from tflayers.users_code import run_users_code
 
 
@@ -59,8 +59,8 @@ def time_of(data: Data) -> Dim | None:
 class Flows:
     """`of` holds every port outside loops, and `stages` each node that streams and has frames."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.reads = plan, inference_reads(plan)
+    def __init__(self, plan: Plan, wanted: Iterable[Port] = ()) -> None:
+        self.plan, self.reads = plan, inference_reads(plan, wanted)
         self.of: dict[Port, Flow] = {}
         self.stages: dict[int, Stage] = {}
         self._first_with: dict[Dim, Flow] = {}
@@ -80,34 +80,48 @@ class Flows:
     def _layer(self, index: int, node: Node, reads: Reads) -> Flow:
         given = [self.of[port] for port in reads.ports]
         timed = [port for port in reads.ports if self.of[port].field is not None]
-        flows, time = [self.of[port] for port in timed], time_of(node.out)
-        same_dim = Flow() if time is None else self._first_with.get(lengths_key(time), Flow())
-        obstacle = self._inherited(node, reads.ports) or self._noise(index, reads)
-        if not timed and (time is None or same_dim.field is None):
-            unknown = time and f"{node.place}: no layer before it has the axis {time}. Make it read one that does."
+        time, obstacle = time_of(node.out), self._inherited(node, reads.ports) or self._noise(index, reads)
+        counted = Flow() if time is None else self._counted(time)
+        if not timed and counted.field is None:
+            unknown = time and f"{node.place}: a stream cannot count the frames of {time}. Read a layer that has them."
             return Flow(obstacle=obstacle or unknown)
-        if not timed:  # only its length comes from the frames
-            flows = [same_dim._replace(field=same_dim.field and same_dim.field._replace(before=0, after=0))]
-            obstacle = obstacle or same_dim.obstacle
+        flows = [self.of[port] for port in timed] or [counted]
         source_time = time_of(self.plan.template(timed[0])) if timed else time
         assert source_time is not None
         reach = _fitted(self._reach(node, reads, source_time), node, source_time)
         if mismatch := _mismatch(flows):
-            reach = Reach.everything(mismatch)
-        obstacle = obstacle or (reach.obstacle and f"{node.place}: {reach.obstacle}")
-        field: Field | None = common_field(flow.field for flow in flows if flow.field).through(reach)
-        if reach.after is None or any(flow.obstacle and not flow.field for flow in given):
-            # The dim still tells the frame rate, if another layer has it.
-            field = same_dim.field and Field(same_dim.field.step, math.inf, math.inf, math.inf)
-            if field and reach.before is not None and len(flows) == len(given) == 1 and flows[0].field:
-                field = field._replace(before=flows[0].field.through(reach).before)
+            reach = Reach.everything(reach.obstacle or mismatch)
+        obstacle = obstacle or flows[0].obstacle or (reach.obstacle and f"{node.place}: {reach.obstacle}")
+        field = common_field(flow.field for flow in flows if flow.field).through(reach)
+        if reach.before is reach.after is None or any(flow.obstacle and not flow.field for flow in given):
+            unlimited = counted.field and Field(counted.field.step, math.inf, math.inf, math.inf)
+            return Flow(unlimited, None, counted.clock, obstacle)
         if obstacle:
             return Flow(field, None, flows[0].clock, obstacle)
         fed = common_timing(flow.timing for flow in flows if flow.timing)
         timing = fed.through(reach)
-        expected = same_dim.timing.length if same_dim.timing and _renames(node) else None
+        expected = counted.timing.length if counted.timing and _renames(node) else None
         self.stages[index] = Stage(reach, fed, timing, None if expected == timing.length else expected)
         return Flow(field, timing, flows[0].clock)
+
+    def _counted(self, time: Dim) -> Flow:
+        """For a value that has this dim but reads no frame: each of its own is ready as soon as it is sure to exist."""
+        base, steps = as_staircase(lengths_key(time))
+        flow = self._first_with.get(lengths_key(time))
+        if flow is None and (flow := self._first_with.get(base)) and flow.field:
+            field, timing = flow.field, flow.timing
+            for stride, factor, extra in (
+                (steps.run, steps.slope, steps.phase - steps.run + 1),
+                (1, steps.height, steps.offset),
+            ):
+                reach = Reach(before=extra, after=-extra, stride=stride, factor=factor, extra=extra)
+                field, timing = field.through(reach), timing and timing.through(reach)
+            if timing and flow.timing:  # the two steps leave out the staircase's floor
+                timing = timing._replace(length=substituted(lengths_key(time), {base: flow.timing.length}))
+            flow = flow._replace(field=field, timing=timing)
+        if flow is None or flow.field is None:
+            return Flow()
+        return flow._replace(field=flow.field._replace(before=-math.inf, after=-math.inf))
 
     def _output(self, index: int, part: str | None, data: Data, flow: Flow) -> Flow:
         node = self.plan.nodes[index]
@@ -143,7 +157,7 @@ class Flows:
         layer = node.layer
         assert layer is not None
         if isinstance(layer, Stacked):
-            return self._loop_reach(layer, reads)
+            return self._loop_reach(node, layer, reads)
         if reads.taken is not None:
             return Reach()
         ctx = ReachContext(node.path, self.plan.behavior_version, time, node.out)
@@ -153,10 +167,11 @@ class Flows:
                 raise Error(f"reach() must return a Reach, not {show(reach)}")
         return reach
 
-    def _loop_reach(self, layer: Stacked, reads: Reads) -> Reach:
-        if self.plan.loops[layer.loop].free:
+    def _loop_reach(self, node: Node, layer: Stacked, reads: Reads) -> Reach:
+        # Outside search a choice just repeats its target, which is not what anyone wants of a stream.
+        if self.plan.loops[layer.loop].free or self.plan.classes.get(node.path) == "choice":
             return Reach.everything(
-                f"the loop {layer.loop!r} decides its own steps. Stream the layers before it, or use the loss 'ctc'."
+                f"the loop {layer.loop!r} decides its own labels or steps. Stream its encoder, or use 'ctc'."
             )
         if whole := [port for port in reads.whole if not self.of[port].is_constant]:
             return Reach.everything(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tflayers.compiler.graphs import reachable
@@ -24,12 +25,14 @@ class Reads(NamedTuple):
     taken: bool | None = None  # for a cond whose condition is known
 
 
-def inference_reads(plan: Plan) -> dict[int, Reads]:
-    """For each node outside loops, in order."""
+def inference_reads(plan: Plan, wanted: Iterable[Port]) -> dict[int, Reads]:
+    """For each node outside loops, in order. Of the layers in loops, for those that are `wanted` or read outside."""
+    read = {port.node for port in wanted} | {port.node for node in plan.nodes for port in node.ports}
+    read |= {loop.frames.node for loop in plan.loops.values() if loop.frames}
     truths: dict[Port, bool | None] = {}
     found = {}
     for index, node in enumerate(plan.nodes):
-        if node.loop is not None:
+        if node.loop is not None or (isinstance(node.layer, Stacked) and index not in read):
             continue
         layer = node.layer
         taken = truths.get(node.refs[layer.condition]) if isinstance(layer, CondLayer) else None

@@ -36,16 +36,15 @@ class StreamPlan:
 
 def obstacle_of(flows: Flows, name: str) -> str | None:
     """Why that layer cannot stream, if so."""
-    flow = flows.of.get(flows.plan.ports[name])
-    if flow is None:
-        return "it is inside a loop. Give it the option 'is_output_layer': True."
+    flow = flows.of[flows.plan.ports[name]]
     return "it has no time axis. Name a layer that has one." if flow.is_constant else flow.obstacle
 
 
 def plan_stream(plan: Plan, names: Sequence[str]) -> StreamPlan:
     if not names:
         raise Error("name at least one layer to stream")
-    outputs, flows = {name: plan.port(name) for name in names}, Flows(plan)
+    outputs = {name: plan.port(name) for name in names}
+    flows = Flows(plan, outputs.values())
     for name in names:
         if obstacle := obstacle_of(flows, name):
             raise Error(f"{name!r} cannot stream: {obstacle}")

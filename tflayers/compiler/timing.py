@@ -65,7 +65,7 @@ def common_timing(timings: Iterable[Timing]) -> Timing:
 class Field(NamedTuple):
     """In input frames: frame j reads from `j * step - before` to `j * step + after`, and waits for `j * step + wait`.
 
-    The last three may be infinite.
+    The last three may be infinite. A value that reads no frame has minus infinity for `before` and `after`.
     """
 
     step: Fraction = Fraction(1)
@@ -85,8 +85,9 @@ class Field(NamedTuple):
     @property
     def size(self) -> int | None:
         """The receptive field, or None if it has no limit."""
-        span = self.before + self.after
-        return None if span == math.inf else math.floor(span) + 1
+        if math.inf in (self.before, self.after):
+            return None
+        return math.floor(max(self.before + self.after, -1)) + 1
 
     @property
     def look_ahead(self) -> int | None:

@@ -23,6 +23,11 @@ def unaliased(dim: Dim) -> Dim:
     return dim
 
 
+def as_staircase(dim: Dim) -> tuple[Dim, Staircase]:
+    """Another dim, or `dim` itself, and the function of its length that gives that of `dim`."""
+    return (dim._operands[0], dim._rule) if isinstance(dim._rule, Staircase) else (dim, Staircase())
+
+
 def substituted(dim: Dim, pairs: Mapping[Dim, Dim]) -> Dim:
     """The same expression of other dims."""
     if dim in pairs:
