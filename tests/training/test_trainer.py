@@ -155,6 +155,12 @@ def test_each_parameter_is_clipped_by_its_own_norm():
     np.testing.assert_allclose([*moved(), *trainer.net.get_params()["output/b"]], [1.5, 2, -1], rtol=1e-6)
 
 
+def test_the_limits_apply_in_returnns_order():
+    trainer, moved = with_constant_gradient(3, gradient_clip=4, gradient_clip_norm=2.5, gradient_clip_global_norm=6.5)
+    trainer.step([{"data": [[3.0, np.sqrt(159), 0]]}])  # with the bias's, a norm of 13
+    np.testing.assert_allclose(moved(), np.array([3, 4, 0]) * (2.5 / 5) * (6.5 / 13), rtol=1e-6)
+
+
 def test_noise_is_a_truncated_normal_that_follows_from_the_step():
     trainer, moved = with_constant_gradient(5000, gradient_noise=0.1)
     sums = [moved()]

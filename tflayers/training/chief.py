@@ -104,12 +104,17 @@ class Chief:
         self.history.epochs.append(epoch)
         self._partials.remove()
 
+    def record(self, epoch: int, scores: Mapping[str, float]) -> None:
+        with self._telling_what_is_kept():
+            self.history.record(epoch, scores)
+
     def tidy(self) -> None:
         """What follows an epoch's scores. A run repeats it as it starts, in case the last one was killed here."""
         if not self.history.epochs or not os.path.exists(self.history.path):
             return
         self._partials.remove(keep=self._partials.of_epoch(self.history.last_epoch + 1))
-        self._schedule.save()
+        with self._telling_what_is_kept():
+            self._schedule.save()
         before = self.history.last_epoch - 1
         if before in self.history.epochs and before % self._config.settings.save_interval:
             prefix = self.history.checkpoint(before)

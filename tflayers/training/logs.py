@@ -78,8 +78,8 @@ class _Events:
         name = os.path.join(os.path.abspath(folder), f"events.out.tfevents.{time.time():.6f}.{os.getpid()}")
         self.writer = tf.io.TFRecordWriter(name)
         self._write(file_version="brain.Event:2")
-        # This makes TensorBoard forget what an earlier run wrote from that step on.
-        self._write(step=first.step, session_log={"status": "START"})
+        # This makes TensorBoard forget what an earlier run wrote from that step on. An epoch's last step stays.
+        self._write(step=first.step + first.ends_epoch, session_log={"status": "START"})
 
     def add(self, record: Record, values: Mapping[str, float]) -> None:
         group = "epoch" if record.ends_epoch else "step"

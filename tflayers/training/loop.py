@@ -208,5 +208,5 @@ class _Run:
                 raise
         earlier = {key: value for key, value in chief.history.scores.get(epoch, {}).items() if value is not None}
         chief.log.epoch(epoch, step, {**earlier, **with_exp(stage, scores), **figures})
-        chief.history.record(epoch, scores)
+        chief.record(epoch, scores)
         return scores

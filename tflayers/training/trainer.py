@@ -173,18 +173,17 @@ class Trainer:
     def _noisy_and_clipped(
         self, gradients: dict[str, tf.Tensor], norm: tf.Tensor, step: tf.Tensor
     ) -> dict[str, tf.Tensor]:
+        """In RETURNN's order. As there, the last factor follows from `norm`, the one before all of this."""
         if self._noise:
             gradients = with_noise(gradients, self._noise, self.net.seed, step)
-        if self._clip_norm:
-            gradients = scaled_down(gradients, global_norm(gradients) if self._noise else norm, self._clip_norm)
-        if self._clip_each:
-            alone = [{name: gradient} for name, gradient in gradients.items()]
-            gradients = {name: scaled_down(x, global_norm(x), self._clip_each)[name] for x in alone for name in x}
         if self._clip_value:
             gradients = {
                 name: tf.clip_by_value(x, -self._clip_value, self._clip_value) for name, x in gradients.items()
             }
-        return gradients
+        if self._clip_each:
+            alone = [{name: gradient} for name, gradient in gradients.items()]
+            gradients = {name: scaled_down(x, global_norm(x), self._clip_each)[name] for x in alone for name in x}
+        return scaled_down(gradients, norm, self._clip_norm) if self._clip_norm else gradients
 
 
 def as_tuples(scores: Iterable[Score]) -> list[tuple[tf.Tensor | None, ...]]:
