@@ -70,3 +70,10 @@ def test_remaining_time_follows_the_pace_since_the_first_report(monkeypatch):
             report(fraction, "score 1")
     expected = "epoch 2: 60%, 0:01:05 elapsed, 0:04:00 remaining, score 1\nepoch 2: 0:01:40 elapsed, score 1\n"
     assert stream.getvalue() == Path("logs/run.log").read_text() == expected
+
+
+def test_a_run_that_only_scores_its_last_epoch_keeps_that_epochs_steps_in_tensorboard():
+    with RunLog(config_of()) as log:
+        log.epoch(1, 7, {"dev_score": 1})
+    _, restart, scores = events("out/net.tensorboard")
+    assert (restart.step, scores.step) == (8, 7)

@@ -203,7 +203,8 @@ def test_a_dump_holds_every_part_of_a_partitioned_dataset(given_as, tmp_path):
     seqs = counting(*range(10))
     config = config_of({"class": "IterableDataset", "source": given_as(seqs), "partition_epoch": 2}, max_seq_length=3)
     assert dump_to_hdf(config, "train", str(tmp_path / "all.hdf"), Display(io.StringIO())) == 10
-    np.testing.assert_equal(list(HDFDataset(tmp_path / "all.hdf")), seqs)
+    np.testing.assert_equal(list(dumped := HDFDataset(tmp_path / "all.hdf")), seqs)
+    assert dumped.keys["classes"].dim == config.plan.layers["data:classes"].dim
 
 
 def test_a_dump_keeps_tags_and_labels_and_needs_no_key_data(tmp_path):

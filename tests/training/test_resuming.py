@@ -1,3 +1,4 @@
+import errno
 import os
 import re
 import shutil
@@ -158,6 +159,16 @@ def test_a_full_disk_loses_nothing(unbroken, stateful, capsys):
     )
     assert train_main(["config.py"]) == 0
     assert ending()[:3] == unbroken[0][:3]
+
+
+def test_scores_that_cannot_be_written_name_the_checkpoint(unbroken, stateful, monkeypatch, capsys):
+    def refuse(old, new):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    shutil.copytree(unbroken[1]["rates 3"], "out")
+    monkeypatch.setattr(os, "replace", refuse)
+    assert train_main(["config.py"]) == 2
+    assert re.search("rates cannot be written: .* The last checkpoint, out/net.003, is whole", capsys.readouterr().err)
 
 
 def flip_a_bit(path):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflayers.compiler.extern_data import vocabularies_of
+from tflayers.compiler.extern_data import read_extern_data, vocabularies_of
 from tflayers.config.loading import Config
 from tflayers.datasets.base import Array, Dataset, KeyInfo, Record
 from tflayers.datasets.iterables import info_of
@@ -26,6 +26,7 @@ def dump_to_hdf(config: Config, dataset: str, path: str, display: Display) -> in
     from tflayers.datasets.hdf_output import HDFOutput, Joined
 
     source, _ = open_named(config, dataset, vocabularies_of(config.settings.extern_data))
+    classes = _declared_classes(config) | {key: len(names) for key, names in source.labels.items() if names}
     records: Iterator[Record]
     if isinstance(source, Dataset):
         records = records_of(source, np.arange(len(source)), list(source.keys))
@@ -40,9 +41,7 @@ def dump_to_hdf(config: Config, dataset: str, path: str, display: Display) -> in
                 with located(record.origin):
                     if not output.num_seqs:
                         by_key("the sequence", {key: None for key in arrays if key != "data"})
-                        keys = {
-                            key: _info(array, keys.get(key), source.labels.get(key)) for key, array in arrays.items()
-                        }
+                        keys = {key: _info(array, keys.get(key), classes.get(key)) for key, array in arrays.items()}
                     tags = texts("the tag", [record.tag])
                     joined = {key: Joined(array, [len(array)]) for key, array in _like(keys, arrays).items()}
                     checked = {key: conform(key, one, keys[key], tags) for key, one in joined.items()}
@@ -56,11 +55,17 @@ def dump_to_hdf(config: Config, dataset: str, path: str, display: Display) -> in
     return output.num_seqs
 
 
-def _info(first: Array, known: KeyInfo | None, labels: list[str] | None) -> KeyInfo:
+def _declared_classes(config: Config) -> dict[str, int]:
+    """Labels from Python code do not tell how many classes there are, but RETURNN reads that from the file."""
+    templates = read_extern_data(config.settings.extern_data or {})
+    return {key: data.dim for key, data in templates.items() if data.sparse and data.dim}
+
+
+def _info(first: Array, known: KeyInfo | None, classes: int | None) -> KeyInfo:
     if first.dtype.kind == "c":
         raise Error("it is complex, which HDF files cannot hold.")
     info = known or info_of(first)
-    return replace(info, dim=len(labels)) if labels and info.sparse and info.dim is None else info
+    return replace(info, dim=classes) if classes and info.sparse and info.dim is None else info
 
 
 def _like(keys: Mapping[str, KeyInfo], arrays: Mapping[str, Array]) -> dict[str, Array]:

@@ -81,8 +81,8 @@ class _Run:
             kind = "best" if chief.history.best_epochs() else "last"
             self._display.say(f"Done. The {kind} epoch is {best}: {chief.history.checkpoint(best)}")
         elif chief:
-            last = chief.history.checkpoint(chief.history.last_epoch)
-            self._display.say(f"Nothing to do: {last} exists, and num_epochs is {self._num_epochs}.")
+            done = f"{chief.history.checkpoint(last)} exists, and " if (last := chief.history.last_epoch) else ""
+            self._display.say(f"Nothing to do: {done}num_epochs is {self._num_epochs}.")
 
     def _prepare(self, chief: Chief) -> bool:
         """All that needs no TensorFlow. Returns whether there is anything to do."""
