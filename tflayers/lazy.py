@@ -14,7 +14,7 @@ __all__ = ["tf"]
 
 
 @contextmanager
-def _stderr_muted() -> Iterator[None]:
+def stderr_muted() -> Iterator[None]:
     # Some notices come from C++ before its log level is read, so only the file descriptor can stop them.
     try:
         saved = os.dup(2)
@@ -52,7 +52,7 @@ def import_tensorflow() -> ModuleType:
     if "tensorflow" in sys.modules:
         return importlib.import_module("tensorflow")
     set_tensorflow_defaults()
-    with nullcontext() if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0" else _stderr_muted():
+    with nullcontext() if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0" else stderr_muted():
         return importlib.import_module("tensorflow")
 
 

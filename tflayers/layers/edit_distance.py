@@ -14,6 +14,7 @@ from tflayers.layers.core.value import Value, sizes, swapped, without
 from tflayers.layers.kernels.ctc import as_sparse
 from tflayers.layers.losses import Loss, Prediction, Score
 from tflayers.layers.positions import is_one_step
+from tflayers.layers.kernels.collecting import scanned
 from tflayers.lazy import tf
 from tflayers.options import Mismatch, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -73,7 +74,7 @@ class EditDistanceTableLayer(_AgainstTarget, name="edit_distance_table"):
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         source, target = _labels(ctx, x)[0], _labels(ctx, ctx.input(self.target))[0]
         steps = nonempty(tf.transpose(source), 0)
-        rows = tf.scan(lambda row, label: _next_row(row, label, target), steps, _first_row(target))
+        rows = scanned(ctx.geo, lambda row, label: _next_row(row, label, target), steps, _first_row(target))
         return tf.transpose(rows[: tf.shape(source)[1]], [1, 0, 2])
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:

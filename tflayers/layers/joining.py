@@ -11,7 +11,6 @@ from typing import Any
 from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_same_dtype, own_axis, with_new_axis
-from tflayers.layers.core.geometry import take
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
@@ -131,7 +130,7 @@ class ConcatLayer(Builtin, name="concat"):
             end += length
             index += tf.where(to.position >= end, ctx.geo.width(part) - length, 0)
         width = sizes(tensor)[1]
-        return ctx.value(take(tensor, to.sequence * width, width, tf.where(to.real, index, -1), 0), order)
+        return ctx.value(ctx.geo.take(tensor, to.sequence * width, width, tf.where(to.real, index, -1), 0), order)
 
 
 class JoinFeatures(ConcatLayer):

@@ -46,9 +46,9 @@ class StepLimit(Parsed):
             raise Error(f"the limit {show(value)} must be at least 1")
         return cls(str(value), tuple(refs), tree)
 
-    def steps(self, length: Callable[[LayerRef], tf.Tensor]) -> tf.Tensor:
-        limit = _limit(self.tree, lambda ref: tf.cast(length(ref), tf.float64))
-        return tf.cast(tf.clip_by_value(tf.cast(limit, tf.float64), 0, 2**30), tf.int32)
+    def steps(self, length: Callable[[LayerRef], tf.Tensor], dtype: str = "float64") -> tf.Tensor:
+        limit = _limit(self.tree, lambda ref: tf.cast(length(ref), dtype))
+        return tf.cast(tf.clip_by_value(tf.cast(limit, dtype), 0, 2**30), tf.int32)
 
 
 def _limit(node: ast.expr, length: Callable[[LayerRef], Any]) -> Any:

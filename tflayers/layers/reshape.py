@@ -19,7 +19,6 @@ from tflayers.layers.core.checks import (
     with_batch_if_dynamic,
     with_new_axis,
 )
-from tflayers.layers.core.geometry import take
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin
 from tflayers.layers.core.reach import Reach, ReachContext
@@ -234,5 +233,5 @@ class MergeDimsLayer(Builtin, name="merge_dims"):
             length = tf.maximum(ctx.lengths(dim), 1)[:, None]
             index, rest, width = index + rest % length * width, rest // length, width * ctx.geo.width(dim)
         flat = tf.reshape(x.tensor, [ctx.geo.batch_size, width, *sizes(x.tensor)[len(dims) + 1 :]])
-        tensor = take(flat, to.sequence * width, width, tf.where(to.real, index, -1), 0)
+        tensor = ctx.geo.take(flat, to.sequence * width, width, tf.where(to.real, index, -1), 0)
         return x.like(tensor, [batch_dim, merged, *without(others, batch_dim)])

@@ -10,7 +10,7 @@ from tflayers.errors import Error
 from tflayers.layers.conv import PerAxis, Sizes, Spatial, channels_of, in_order
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, per_axis
-from tflayers.layers.core.geometry import Geometry, nonempty, take
+from tflayers.layers.core.geometry import Geometry, nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
@@ -165,4 +165,4 @@ def _cropped(geo: Geometry, y: Value, stretch: Stretch) -> Value:
     start = row * sizes(y.tensor)[1] + (source.starts - row * source.columns) * stretch.stride
     length = geo.lengths(dim) * stretch.stride + stretch.overhang
     index = tf.where(to.real, to.position + stretch.crop, -1)
-    return y.like(take(y.tensor, to.spread(start), to.spread(length), index, 0), swapped(y.dims, dim, out_dim))
+    return y.like(geo.take(y.tensor, to.spread(start), to.spread(length), index, 0), swapped(y.dims, dim, out_dim))

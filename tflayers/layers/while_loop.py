@@ -15,6 +15,7 @@ from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, sizes, without
 from tflayers.layers.kernels.faults import Faults
 from tflayers.layers.nesting import Branch
+from tflayers.layers.kernels.collecting import invariant, step_array
 from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -152,17 +153,18 @@ class WhileLoopLayer(Builtin, name="while_loop"):
             return [step + 1, going, count + tf.cast(live, tf.int32), state, lengths, arrays, failed]
 
         live = carried(ctx.input(self.condition), [batch_dim])
+        arrays = [_collector(ctx, y) for y in stacked]
         start = [
             tf.constant(0),
             live if steps is None else live & (steps > 0),
             tf.zeros([geo.batch_size], tf.int32),
             [carried(x, order(key, 0)) for key, x in starts.items()],
             [geo.lengths(growth[0]) for growth in growths],
-            [_collector(ctx, y) for y in stacked],
+            arrays,
             faults.start(geo.batch_size),
         ]
         row, shapes = tf.TensorShape([None]), [tf.TensorShape([dim.dimension for dim in order(k, 1)]) for k in starts]
-        invariants = [tf.TensorShape([]), row, row, shapes, [row] * len(growths), [None] * len(stacked)]
+        invariants = [tf.TensorShape([]), row, row, shapes, [row] * len(growths), list(map(invariant, arrays))]
         _, _, count, state, lengths, arrays, failed = tf.while_loop(
             lambda step, live, *_: tf.reduce_any(live), body, start, [*invariants, tf.TensorShape([None, None])]
         )
@@ -192,14 +194,14 @@ class WhileLoopLayer(Builtin, name="while_loop"):
         cells = tf.where(lengths > 0, first + tf.minimum(tf.range(geo.width(axis))[:, None], lengths - 1), longest)
         rows, columns, *rest = sizes(x.tensor)
         tensor, dims = tf.gather(tf.reshape(x.tensor, [rows * columns, *rest]), cells), without(x.dims, axis)
-        array = tf.TensorArray(tensor.dtype, geo.width(axis), element_shape=[dim.dimension for dim in dims])
+        array = step_array(geo, tensor.dtype, tf.convert_to_tensor(geo.width(axis)), dims)
         return array.unstack(tensor), dims
 
 
 def _collector(ctx: BuildContext, y: Data) -> tf.TensorArray:
     """It starts with a step of zeros, because an empty array cannot be stacked."""
     order = _order(y)
-    array = tf.TensorArray(y.dtype, 1, dynamic_size=True, element_shape=[dim.dimension for dim in order])
+    array = step_array(ctx.geo, y.dtype, 1, order)
     return array.write(0, ctx.filled_out(tf.zeros([], y.dtype), order))
 
 

@@ -12,6 +12,7 @@ from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, State
 from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.target import LITERT
 from tflayers.layers.core.value import Value, swapped, without
 from tflayers.layers.kernels.gathering import gather_along
 from tflayers.layers.kernels.sliding import Window
@@ -136,9 +137,10 @@ class StftLayer(Builtin, name="stft"):
         samples = nonempty(samples, len(others), self.frame_size)
         size = self.fft_size or self.frame_size
         if ctx.geo.target.converted:  # TensorFlow cuts the frames with a long chain of reshapes
-            starts = tf.range(tf.maximum(ctx.geo.width(frames), 1)) * self.frame_shift
+            if ctx.geo.target is LITERT and size & (size - 1):
+                raise Error(f"LiteRT has no transform of size {size}. Train with a power of two as 'fft_size'.")
+            starts = tf.range(ctx.geo.width(frames)) * self.frame_shift
             cut = tf.gather(samples, starts[:, None] + tf.range(self.frame_size), axis=len(others))
-            spectra = tf.signal.rfft(cut * tf.signal.hann_window(self.frame_size), [size])
-        else:
-            spectra = tf.signal.stft(samples, self.frame_size, self.frame_shift, size)
+            return ctx.value(tf.signal.rfft(cut * tf.signal.hann_window(self.frame_size), [size]), [*others, frames, bins])
+        spectra = tf.signal.stft(samples, self.frame_size, self.frame_shift, size)
         return ctx.value(spectra[..., : ctx.geo.width(frames), :], [*others, frames, bins])

@@ -14,9 +14,11 @@ from tflayers.compiler.plan import Loop, Port
 from tflayers.layers.core.build_context import Check, Grid
 from tflayers.layers.core.checks import with_batch
 from tflayers.layers.core.geometry import nonempty
+from tflayers.layers.core.target import LITERT
 from tflayers.layers.core.value import Value, sizes, swapped
 from tflayers.layers.loop import DEFAULT_MAX_STEPS, StepOf
 from tflayers.layers.search import ChoiceLayer
+from tflayers.layers.kernels.collecting import scanned, step_array
 from tflayers.lazy import tf
 from tflayers.runtime.space import Space, building
 from tflayers.runtime.stepping import Stepper, from_rows, in_rows, over_steps, while_loop
@@ -95,7 +97,7 @@ class FreeRunning:
         # Only the first hypothesis exists at the start. At least one step runs, so that the results have a shape.
         total = tf.tile(tf.constant([0.0] + [-math.inf] * (self.size - 1)), [self._outer.geo.batch_size])
         beam = _Beam(total, tf.zeros_like(limit), tf.zeros_like(limit, tf.bool))
-        parents = tf.TensorArray(tf.int32, 0, dynamic_size=True, element_shape=[None])
+        parents = step_array(rows.geo, tf.int32, 0, [batch_dim])
         start = [tf.constant(0), beam, stepper.start(), parents, [over_steps(data, 0, rows) for data in templates]]
         _, beam, state, parents, arrays = while_loop(
             lambda step, beam, *_: tf.equal(step, 0) | tf.reduce_any(is_live(step, beam)), body, start
@@ -106,9 +108,8 @@ class FreeRunning:
             rows.geo.set_lengths(loop.time, beam.steps - tf.cast(beam.ended & (not loop.layer.include_eos), tf.int32))
         # Each final hypothesis, followed back: the row that it was in after each step.
         final = tf.range(rows.geo.batch_size)
-        trail = tf.concat(
-            [tf.scan(lambda row, parent: tf.gather(parent, row), parents.stack(), final, reverse=True)[1:], [final]], 0
-        )
+        earlier = scanned(rows.geo, lambda row, parent: tf.gather(parent, row), parents.stack(), final, reverse=True)
+        trail = tf.concat([earlier[1:], [final]], 0)
         self._stacks = {
             port: tf.gather(array.stack(), trail, batch_dims=1) for port, array in zip(results, arrays, strict=True)
         }
@@ -150,7 +151,8 @@ class FreeRunning:
         if loop.layer.max_seq_len is None or loop.time == loop.frames_time:
             return limit
         given = loop.layer.max_seq_len.steps(
-            lambda ref: geo.lengths(find_axis(self._plan.template(loop.limits[ref]), "T"))
+            lambda ref: geo.lengths(find_axis(self._plan.template(loop.limits[ref]), "T")),
+            "float32" if geo.target is LITERT else "float64",
         )
         return tf.minimum(limit, given) if loop.frames_time else tf.broadcast_to(given, [geo.batch_size])
 

@@ -14,6 +14,7 @@ from tflayers.layers.core.layer import LayerRef, State
 from tflayers.layers.core.value import Value, scalar
 from tflayers.layers.kernels.faults import Faults
 from tflayers.layers.loop import Previous, StepIndex, StepOf
+from tflayers.layers.kernels.collecting import step_array
 from tflayers.lazy import tf
 from tflayers.runtime.space import Space, building
 from tflayers.tensor import Data, batch_dim
@@ -133,5 +134,4 @@ def while_loop(condition: Callable[..., tf.Tensor], body: Callable[..., Any], st
 
 def over_steps(template: Data, size: int | tf.Tensor, space: Space) -> tf.TensorArray:
     order = space.context(Node("", "", None, template)).order_for([], template)
-    shape = [dim.dimension for dim in order]
-    return tf.TensorArray(template.dtype, size, dynamic_size=isinstance(size, int), element_shape=shape)
+    return step_array(space.geo, template.dtype, size, order)

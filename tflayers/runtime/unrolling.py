@@ -14,7 +14,7 @@ from tflayers.compiler.hoisting import outside_inputs, schedule
 from tflayers.compiler.plan import Loop, Node, Port
 from tflayers.layers.core.build_context import Grid
 from tflayers.layers.core.checks import with_batch
-from tflayers.layers.core.geometry import nonempty, take
+from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.value import Value, packable_dim, sizes, swapped, without
 from tflayers.layers.loop import Previous, StepIndex, StepOf, stacked_template
 from tflayers.lazy import tf
@@ -58,7 +58,7 @@ class Unrolled:
 
     def _spread(self, tensor: tf.Tensor, packed: bool) -> tf.Tensor:
         to = self._outer.geo.frames(self._loop.time, packed)
-        return take(
+        return self._outer.geo.take(
             tensor[None], to.spread(self._starts), to.spread(self._lengths), tf.where(to.real, to.position, -1), 0
         )
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tflayers.errors import Error
 from tflayers.export.formats.base import Format, Loaded, reading
+from tflayers.export.formats.litert import LiteRt
 from tflayers.export.formats.onnx import Onnx
 from tflayers.export.formats.tensorflow import Frozen, SavedModel
 from tflayers.export.graphs import Graph
@@ -15,7 +16,7 @@ from tflayers.files import scratch_prefix
 
 __all__ = ["FORMATS", "Format", "Loaded", "load", "written"]
 
-FORMATS: dict[str, Format] = {one.name: one for one in (Frozen(), SavedModel(), Onnx())}
+FORMATS: dict[str, Format] = {one.name: one for one in (Frozen(), SavedModel(), LiteRt(), Onnx())}
 
 
 @contextmanager

@@ -129,11 +129,9 @@ class Geometry:
     def _unjoined_frames(self, dim: Dim) -> Frames:
         """In a graph that is converted, packed means padded to at least one column."""
         columns, each = tf.maximum(self.width(dim), 1), tf.range(self.batch_size)
-        sequence, position = each[:, None], tf.range(columns)[None, :]
-        sequence, position = sequence + position * 0, position + sequence * 0
-        return Frames(
-            self.batch_size, columns, each * columns, sequence, position, position < self.lengths(dim)[:, None]
-        )
+        position = tf.tile(tf.range(columns)[None, :], [self.batch_size, 1])
+        real = position < self.lengths(dim)[:, None]
+        return Frames(self.batch_size, columns, each * columns, each[:, None], position, real)
 
     def _packed_frames(self, dim: Dim) -> Frames:
         """Two long rows or one row for each sequence. That is a choice of index values, so one graph serves both.
@@ -251,21 +249,20 @@ class Geometry:
         to = self.frames(out_dim, packed)
         index = tf.where(to.real, rule(to.position, lambda of: to.spread(self.length(of))), -1)
         starts = self.frames(dim, x.packed).starts
-        tensor = take(x.tensor, to.spread(starts), to.spread(self.length(dim)), index, fill)
+        tensor = self.take(x.tensor, to.spread(starts), to.spread(self.length(dim)), index, fill)
         return Value(tensor, x.data, dims, packed, fill if alone else None)
 
-
-def take(tensor: tf.Tensor, start: tf.Tensor, length: Any, index: tf.Tensor, fill: float) -> tf.Tensor:
-    """For each cell of the grid `index`, the frame `start + index` of the first two axes; `fill` outside `length`."""
-    rows, columns, *rest = sizes(tensor)
-    count = rows * columns
-    flat = tf.reshape(tensor, [count, *rest])
-    flat = nonempty(flat, 0)  # so that frame 0 exists
-    inside = (index >= 0) & (index < length)
-    taken = tf.gather(flat, tf.where(inside, start + index, 0))
-    if all(isinstance(size, int) for size in rest):
-        return _filled(taken, tf.where(~inside), fill)
-    return tf.where(inside[(..., *[None] * len(rest))], taken, scalar(fill, taken.dtype))
+    def take(self, tensor: tf.Tensor, start: tf.Tensor, length: Any, index: tf.Tensor, fill: float) -> tf.Tensor:
+        """For each cell of the grid `index`, the frame `start + index` of the first two axes; `fill` outside."""
+        rows, columns, *rest = sizes(tensor)
+        count = rows * columns
+        flat = tf.reshape(tensor, [count, *rest])
+        flat = nonempty(flat, 0)  # so that frame 0 exists
+        inside = (index >= 0) & (index < length)
+        taken = tf.gather(flat, tf.where(inside, start + index, 0))
+        if all(isinstance(size, int) for size in rest) and not self.target.converted:
+            return _filled(taken, tf.where(~inside), fill)
+        return tf.where(inside[(..., *[None] * len(rest))], taken, scalar(fill, taken.dtype))
 
 
 def nonempty(tensor: tf.Tensor, axis: int, least: int = 1) -> tf.Tensor:

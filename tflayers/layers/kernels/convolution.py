@@ -45,16 +45,19 @@ def convolve_at_once(
     x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, windows: Sequence[Window], padding: str, groups: int
 ) -> tf.Tensor:
     """`convolve` for other runtimes, whose one op takes groups and dilation."""
-    if len(windows) == 3 and groups > 1:
+    if len(windows) == 3 and any(window.span > window.size for window in windows):  # TensorFlow infers a wrong shape for it
+        y = _by_taps(x, kernel, windows, groups)
+        return y if bias is None else y + bias
+    if len(windows) == 3:
         return convolve(x, kernel, bias, windows, padding, groups)
-    lead = [1] if len(windows) > 1 else [1, 1]
+    lead = [1] * (3 - len(windows))
     strides, rates = ([*lead, *values, 1] for values in zip(*((w.stride, w.dilation) for w in windows), strict=True))
     x, kernel = (tf.expand_dims(x, 1), tf.expand_dims(kernel, 0)) if len(windows) == 1 else (x, kernel)
     if _is_depthwise(windows, kernel.shape[-2], groups):
         kernel = tf.reshape(kernel, [*kernel.shape[:2], groups, -1])
         op = tf.raw_ops.DepthwiseConv2dNative
     else:
-        op = tf.raw_ops.Conv3D if len(windows) == 3 else tf.raw_ops.Conv2D
+        op = tf.raw_ops.Conv2D
     y = op(input=x, filter=kernel, strides=strides, padding=padding, dilations=rates)
     y = y if bias is None else tf.nn.bias_add(y, bias)
     return tf.squeeze(y, [1]) if len(windows) == 1 else y

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from tflayers.errors import Error
-from tflayers.layers.core.geometry import Geometry, nonempty, take
 from tflayers.layers.core.reach import Reach
+from tflayers.layers.core.geometry import Geometry, nonempty
 from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, without
 from tflayers.lazy import tf
 from tflayers.tensor import Dim, batch_dim
@@ -163,13 +163,13 @@ def _laid_out(geo: Geometry, x: Value, window: Window, fill: float, packed: bool
     columns = tf.maximum(to.columns, 1)
     cell = tf.range((columns - 1) * window.stride + window.span)
     sequence, offset = to.sequence, cell[None, :]
-    if packed:
+    if packed and not geo.target.converted:
         column = tf.minimum(cell // window.stride, columns - 1)
         sequence = tf.gather(to.sequence, column, axis=1)
         offset -= (column - tf.gather(to.position, column, axis=1)) * window.stride
     length = tf.gather(geo.lengths(window.dim), sequence)
     start = tf.gather(geo.frames(window.dim, x.packed).starts, sequence)
-    return Value(take(x.tensor, start, length, offset - window.left(length), fill), x.data, x.dims, packed)
+    return Value(geo.take(x.tensor, start, length, offset - window.left(length), fill), x.data, x.dims, packed)
 
 
 def taps(tensor: tf.Tensor, windows: Sequence[Window]) -> list[tf.Tensor]:

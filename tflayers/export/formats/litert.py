@@ -1,0 +1,118 @@
+"""LiteRT files of built-in ops, which TensorFlow's converter makes of a SavedModel."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tflayers.errors import Error
+from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
+from tflayers.export.formats.litert_substitutes import with_substitutes
+from tflayers.export.formats.tensorflow import SavedModel
+from tflayers.export.graphs import DESCRIPTION_NODE, Graph, all_nodes
+from tflayers.layers.core.target import LITERT
+from tflayers.lazy import stderr_muted, tf
+from tflayers.runtime.feeding import Array
+
+
+class LiteRt(Format):
+    name, target, suffix = "litert", LITERT, ".tflite"
+    runs_with = ("ai_edge_litert",)
+
+    def write(self, graph: Graph, path: str) -> None:
+        with tempfile.TemporaryDirectory() as folder, stderr_muted(), contextlib.redirect_stdout(io.StringIO()):
+            saved = os.path.join(folder, "model")
+            SavedModel().write(replace(graph, graph_def=with_substitutes(graph.graph_def)), saved)
+            try:
+                converter = tf.lite.TFLiteConverter.from_saved_model(saved, ["serving_default"])
+                content = converter.convert()
+            except Exception as error:  # the converter's own class is private
+                raise _refusal(graph, str(error)) from error
+        Path(path).write_bytes(_described(content, graph))
+
+    def load(self, path: str) -> Loaded:
+        return _InInterpreter(path)
+
+    def starts(self, head: bytes) -> bool:
+        return head[4:] == b"TFL3"
+
+
+def _described(content: bytes, graph: Graph) -> bytes:
+    import flatbuffers
+    from ai_edge_litert import schema_py_generated as schema
+
+    model, text, entry = schema.ModelT.InitFromPackedBuf(content), schema.BufferT(), schema.MetadataT()
+    text.data = np.frombuffer(json.dumps(graph.description).encode(), np.uint8)
+    entry.name, entry.buffer = DESCRIPTION_NODE, len(model.buffers)
+    model.buffers.append(text)
+    model.metadata = [*(model.metadata or ()), entry]
+    builder = flatbuffers.Builder(len(content))
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def _description(content: bytes, path: str) -> Mapping[str, Any]:
+    from ai_edge_litert import schema_py_generated as schema
+
+    model = schema.Model.GetRootAs(content)
+    entries = map(model.Metadata, range(model.MetadataLength()))
+    (entry,) = (entry for entry in entries if entry.Name() == DESCRIPTION_NODE.encode())
+    return read_description(model.Buffers(entry.Buffer()).DataAsNumpy().tobytes(), path)
+
+
+def _refusal(graph: Graph, log: str) -> Error:
+    open("/tmp/ex/lastlog", "w").write(log)
+    open("/tmp/ex/alllog", "a").write(log)
+    found = re.search(r"error: (?:loc\((.*?)\): )?(.*)", log)
+    place, cause = found.groups("") if found else ("", log)
+    if op := re.match(r"'tf\.(\w+)' op is neither a custom op nor a flex op", cause):
+        cause = f"it needs TensorFlow's op {op[1]}, for which LiteRT has none that takes these arguments"
+    own = re.findall(r'"([^"@:]+)[@"]', place)
+    names = [name for name, node in all_nodes(graph.graph_def) if node.name in own or (op and node.op == op[1])]
+    return graph.refusal(names[0] if names else place, " ".join(cause.split())[:300])
+
+
+class _InInterpreter(Loaded):
+    def __init__(self, path: str) -> None:
+        from ai_edge_litert.interpreter import Interpreter
+
+        content = read_bytes(path)
+        self.description = _description(content, path)
+        self._interpreter = Interpreter(model_content=content)
+        runner = self._interpreter.get_signature_runner()
+        self._inputs, self._outputs = (
+            {name: details["index"] for name, details in side.items()}
+            for side in (runner.get_input_details(), runner.get_output_details())
+        )
+
+    def run(
+        self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
+    ) -> list[Array]:
+        """Without the signature's runner, which cannot pass an empty array."""
+        interpreter = self._interpreter
+        try:
+            for name, array in feeds.items():
+                interpreter.resize_tensor_input(self._inputs[name], array.shape)
+            with stderr_muted():  # it announces its delegate
+                interpreter.allocate_tensors()
+            for name, array in feeds.items():
+                if array.size:
+                    interpreter.set_tensor(self._inputs[name], array)
+            interpreter.invoke()
+            details = {one["index"]: one for one in interpreter.get_output_details()}
+            return [
+                interpreter.get_tensor(one["index"]) if all(one["shape"]) else np.zeros(one["shape"], one["dtype"])
+                for one in (details[self._outputs[name]] for name in outputs)
+            ]
+        except (RuntimeError, ValueError) as error:
+            raise Error(f"LiteRT failed: {' '.join(str(error).split())[:600]}") from error
