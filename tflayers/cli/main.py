@@ -72,6 +72,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("--search", action="store_true", help="freeze the whole beam search")
     export.add_argument("--streaming", action="store_true", help="write one step of a stream, with its state")
     export.add_argument("--format", choices=list(FORMATS), default="frozen")
+    export.add_argument("--greedy", action="store_true", help="with --search: the best path of CTC, in any format")
+    export.add_argument("--names", choices=["tflayers", "returnn"], default="tflayers", help="how tensors are called")
+    inspect = subparsers.add_parser("inspect", help=commands.inspect.__doc__, description=commands.inspect.__doc__)
+    inspect.add_argument("file", metavar="FILE", help="from `tflayers export`, in any format")
+    inspect.add_argument("--json", action="store_true", help="print it whole, as one JSON object")
+    inspect.set_defaults(command=commands.inspect)
     average.add_argument("-o", "--output", dest="prefix", required=True, metavar="PREFIX", help="the new checkpoint")
     which = average.add_mutually_exclusive_group()
     which.add_argument("--best", type=int, metavar="N", help=f"by dev score (default: up to {DEFAULT_COUNT})")
@@ -95,6 +101,11 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     def command() -> int | None:
         rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
         args = parser.parse_args(rest)
+        if args.command is commands.inspect:
+            if overrides:
+                raise Error(f"inspect reads no config, so it has no use for ++{next(iter(overrides))}")
+            commands.inspect(args)
+            return None
         overrides |= {"task": args.task} if getattr(args, "task", None) else {}
         args.overridden = overrides.keys()
         args.for_workers = [*(f"++{key}={text}" for key, text in overrides.items()), "--", *args.config]

@@ -76,17 +76,15 @@ def labels_key(plan: Plan, layer: str) -> str | None:
     """The key of `extern_data` whose classes a layer scores or gives.
 
     That is its target, or else that of the nearest layer before it that has as many classes, apart from a blank.
+    For class indices, it may also be an input.
     """
-    size, by_node = plan.template(plan.port(layer)).dim, {}
-    for name, key in plan.targets.items():
-        if key is not None and key in plan.inputs and name in plan.ports:
-            by_node[plan.ports[name].node] = key
-    by_node |= {index: key for key, index in plan.inputs.items() if plan.nodes[index].out.sparse}
-    for index in reversed(plan.needed([plan.port(layer)])):
-        if index in by_node and (classes := plan.nodes[plan.inputs[by_node[index]]].out.dim) and size:
-            is_input = plan.nodes[index].layer is None
-            if size - classes in (0, 1) and (not is_input or plan.template(plan.port(layer)).sparse):
-                return by_node[index]
+    port = plan.port(layer)
+    out, needed = plan.template(port), plan.needed([port])
+    keys = [plan.targets.get(layer), *(plan.targets.get(plan.nodes[index].path) for index in reversed(needed))]
+    for key in [*keys, *(key for key, x in plan.needed_inputs([port]).items() if x.sparse and out.sparse)]:
+        classes = plan.nodes[plan.inputs[key]].out.dim if key is not None and key in plan.inputs else None
+        if classes and out.dim and out.dim - classes in (0, 1):
+            return key
     return None
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from tflayers.compiler.plan import Plan
+from tflayers.compiler.inference import Inference, for_inference
+from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error, listing
-from tflayers.export.description import Namer, Names
+from tflayers.export.description import Endpoint, Namer, Names
 from tflayers.export.formats.base import MAX_BYTES
 from tflayers.export.graphs import Graph, Tensors, trace_graph
 from tflayers.layers.core.build_context import Check
@@ -16,6 +18,7 @@ from tflayers.lazy import tf
 from tflayers.runtime.feeding import Array
 from tflayers.runtime.network import Network
 from tflayers.runtime.program import lower, tensor_specs
+from tflayers.tensor.data import outer_order
 
 
 @dataclass(frozen=True)
@@ -26,33 +29,56 @@ class Request:
     search: bool = False
     names: Names = "tflayers"
     vocabularies: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by key of `extern_data`
+    skipped_passes: Collection[str] = ()  # of `tflayers.compiler.inference.PASSES`
 
     def plan_of(self, net: Network) -> Plan:
         return net.search_plan if self.search else net.plan
 
 
+def prepared(net: Network, request: Request) -> tuple[Plan, Mapping[str, Array]]:
+    """The plan and the parameters, after the passes for inference."""
+    plan = request.plan_of(net)
+    whole = Inference(plan, [plan.port(name) for name in request.layers], net.get_params(), _evaluated)
+    result = for_inference(whole, request.skipped_passes)
+    return result.plan, result.params
+
+
+def _evaluated(net: Inference, port: Port) -> Array:
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        params = constants(net.plan, net.plan.needed([port]), net.params)
+        lowering = lower(net.plan, [port], [], params, batch_size=tf.constant(1), seed=tf.zeros([2], tf.int64))
+        array: Array = session.run(lowering.result(port)[0])[0]
+    data = net.plan.template(port)
+    return array.transpose([outer_order(data).index(dim) for dim in data.dims])
+
+
 def freeze(net: Network, request: Request, target: Target = STORED) -> Graph:
-    plan, values = request.plan_of(net), net.get_params()
+    plan, values = prepared(net, request)
     ports = [plan.port(name) for name in request.layers]
     namer = Namer(plan, request.names, request.vocabularies)
     inputs = [namer.input(key) for key in plan.needed_inputs(ports)]
     if not inputs:
         raise Error(f"there is nothing to export: {listing(request.layers)} reads no data")
     outputs = [namer.output(name) for name in request.layers]
+    for endpoint in (*inputs, *outputs) if target.converted else ():
+        if endpoint.signature.dtype.startswith("complex"):
+            name = endpoint.signature.name
+            raise Error(f"{name!r} is complex, as no input or output of {target.name} can be. Export its 'abs'.")
     specs = {
         node: tf.TensorSpec([target.batch_size, *spec.shape[1:]], spec.dtype)
         for endpoint in inputs
         for node, spec in zip(endpoint.nodes, tensor_specs(endpoint.signature), strict=True)
     }
 
+    main = next((endpoint for endpoint in inputs if endpoint.signature.name == "data"), inputs[0])
+
     def build(feeds: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
-        tensors = list(feeds.values())
         lowering = lower(
             plan,
             ports,
-            tensors,
+            list(feeds.values()),
             constants(plan, plan.needed(ports), values),
-            batch_size=tf.constant(target.batch_size) if target.batch_size else tf.shape(tensors[0])[0],
+            batch_size=tf.constant(target.batch_size) if target.batch_size else tf.shape(feeds[main.nodes[-1]])[0],
             seed=seed,
             zero_padded=False,
             packing=net.packing,
@@ -62,15 +88,20 @@ def freeze(net: Network, request: Request, target: Target = STORED) -> Graph:
         nodes = [node for endpoint in outputs for node in endpoint.nodes]
         return dict(zip(nodes, results, strict=True)), lowering.trace.checks
 
-    keys = dict.fromkeys(endpoint.vocabulary for endpoint in (*inputs, *outputs) if endpoint.vocabulary)
-    description = {
-        "kind": "search" if request.search else "network",
-        "batch_size": target.batch_size,
-        "inputs": [endpoint.to_json() for endpoint in inputs],
-        "outputs": [endpoint.to_json() for endpoint in outputs],
-        "vocabularies": {key: list(request.vocabularies[key]) for key in keys},
-    }
-    return trace_graph(build, specs, description, target, [node.place for node in plan.nodes])
+    def description(read: Sequence[Endpoint]) -> dict[str, Any]:
+        keys = dict.fromkeys(endpoint.vocabulary for endpoint in (*read, *outputs) if endpoint.vocabulary)
+        return {
+            "kind": "search" if request.search else "network",
+            "batch_size": target.batch_size,
+            "inputs": [endpoint.to_json() for endpoint in read],
+            "outputs": [endpoint.to_json() for endpoint in outputs],
+            "vocabularies": {key: list(request.vocabularies[key]) for key in keys},
+        }
+
+    graph = trace_graph(build, specs, description(inputs), target, [node.place for node in plan.nodes])
+    unread = graph.unread_inputs()
+    read = [endpoint for endpoint in inputs if endpoint is main or not unread.issuperset(endpoint.nodes)]
+    return graph.with_inputs([node for endpoint in read for node in endpoint.nodes], description(read))
 
 
 def constants(plan: Plan, nodes: Sequence[int], values: Mapping[str, Array]) -> dict[str, tf.Tensor]:

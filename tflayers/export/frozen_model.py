@@ -32,6 +32,7 @@ class FrozenModel:
         self._inputs, outputs = (
             [Endpoint.from_json(x) for x in self.description[side]] for side in ("inputs", "outputs")
         )
+        self.inputs = [one.signature for one in self._inputs]
         self._outputs = {output.signature.name: output for output in outputs}
 
     @property
@@ -45,7 +46,7 @@ class FrozenModel:
         for name in names:
             if name not in self._outputs:
                 raise Error(f"the layer {show(name)} was not exported. {suggest(name, self._outputs)}")
-        return self.run_batch(make_batch([one.signature for one in self._inputs], check_sequences(seqs)), names)
+        return self.run_batch(make_batch(self.inputs, check_sequences(seqs)), names)
 
     def run_batch(
         self, batch: Batch, names: Sequence[str], seed: tuple[int, int] | None = None

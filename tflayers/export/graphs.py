@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from tflayers.compiler.graphs import reachable
@@ -35,6 +35,19 @@ class Graph:
     outputs: Mapping[str, tf.TensorSpec]
     description: Mapping[str, Any]
     places: Sequence[str]  # how messages name each node of the plan
+
+    def unread_inputs(self) -> set[str]:
+        return self.inputs.keys() - _needed(self.graph_def, list(self.outputs))
+
+    def with_inputs(self, names: Sequence[str], changes: Mapping[str, Any]) -> Graph:
+        """Without the others, which must be unread, and with those changes to the description."""
+        if len(names) == len(self.inputs):
+            return self
+        graph_def = _pruned(self.graph_def, [DESCRIPTION_NODE, *names, *self.outputs])
+        description, inputs = {**self.description, **changes}, {name: self.inputs[name] for name in names}
+        (node,) = (node for node in graph_def.node if node.name == DESCRIPTION_NODE)
+        node.attr["value"].tensor.string_val[0] = json.dumps(description).encode()
+        return replace(self, graph_def=graph_def, inputs=inputs, description=description)
 
     def refusal(self, op_name: str, cause: str) -> Error:
         """Names the layer that built the op, which the op's name scope tells."""
@@ -127,9 +140,13 @@ def _guarded(results: Tensors, checks: Sequence[Check]) -> Tensors:
     return {**results, name: kept}
 
 
-def _pruned(graph_def: tf.compat.v1.GraphDef, roots: Sequence[str]) -> tf.compat.v1.GraphDef:
+def _needed(graph_def: tf.compat.v1.GraphDef, roots: Sequence[str]) -> Collection[str]:
     by_name = {node.name: node for node in graph_def.node}
-    kept = reachable(roots, lambda name: (source.lstrip("^").partition(":")[0] for source in by_name[name].input))
+    return reachable(roots, lambda name: (source.lstrip("^").partition(":")[0] for source in by_name[name].input))
+
+
+def _pruned(graph_def: tf.compat.v1.GraphDef, roots: Sequence[str]) -> tf.compat.v1.GraphDef:
+    kept = _needed(graph_def, roots)
     result = tf.compat.v1.GraphDef(versions=graph_def.versions)
     result.node.extend(node for node in graph_def.node if node.name in kept)
     functions = {function.signature.name: function for function in graph_def.library.function}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tflayers.export.formats import Format, written
 from tflayers.export.freezing import Request, freeze
 from tflayers.export.frozen_model import FrozenModel
 from tflayers.layers.core.value import without
-from tflayers.runtime.feeding import Array, Batch, Seq, make_batch
+from tflayers.runtime.feeding import Array, Batch, Seq, make_batch, unpadded
 from tflayers.runtime.network import Network
 from tflayers.runtime.program import input_signatures
 from tflayers.tensor import Data, batch_dim
@@ -26,11 +27,15 @@ def export(net: Network, request: Request, form: Format, path: str, samples: Bat
     """Returns the largest difference seen. Without `samples`, it compares on random sequences."""
     graph, plan, layers = freeze(net, request, form.target), request.plan_of(net), request.layers
     ports = [plan.port(name) for name in layers]
-    samples = samples or make_batch(input_signatures(plan, ports), random_sequences(plan, ports))
+    signatures = input_signatures(plan, ports)
+    samples = samples or make_batch(signatures, random_sequences(plan, ports))
     seed = net.noise_seed()
     with written(graph, form, path) as loaded, located("comparing the export with the network"):
         want = net.run_batch(samples, layers, search=request.search, seed=seed)
-        got = FrozenModel(loaded).run_batch(samples, layers, seed)
+        model = FrozenModel(loaded)  # it may read fewer keys
+        seqs = unpadded(signatures, samples.arrays, samples.size)
+        batch = make_batch([replace(one, axes=None) for one in model.inputs], seqs, samples.name_of)
+        got = model.run_batch(batch, layers, seed)
         return max(difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers)
 
 

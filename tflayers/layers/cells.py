@@ -10,6 +10,8 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.core.target import STORED
+from tflayers.layers.kernels.fused_lstm import fused_lstm
 from tflayers.layers.kernels.lstm import lstm, lstm_step
 from tflayers.layers.kernels.padded_scanning import Standard
 from tflayers.layers.kernels.scanning import Advance, Steps, scan
@@ -247,10 +249,15 @@ def _standard_gates(ctx: BuildContext, x: tf.Tensor, forget_bias: float) -> tupl
 
 
 def _plain_lstm(ctx: BuildContext, gates: tf.Tensor, weights: tf.Tensor, order: str) -> Cell:
+    def kernel(steps: Steps, initial: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        if ctx.geo.target is STORED:
+            return fused_lstm(steps, gates, weights, initial, order)
+        return lstm(steps, gates, weights, initial, order, gradient=ctx.trace.differentiating)
+
     return Cell(
         [gates],
         lambda now, state: lstm_step(tf.matmul(state[1], weights) + now[0], state[0], order),
         2,
-        lambda steps, initial: lstm(steps, gates, weights, initial, order, gradient=ctx.trace.differentiating),
+        kernel,
         Standard("LSTM", [weights], order),
     )

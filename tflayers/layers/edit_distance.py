@@ -11,10 +11,10 @@ from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef, State
 from tflayers.layers.core.value import Value, sizes, swapped, without
+from tflayers.layers.kernels.collecting import scanned
 from tflayers.layers.kernels.ctc import as_sparse
 from tflayers.layers.losses import Loss, Prediction, Score
 from tflayers.layers.positions import is_one_step
-from tflayers.layers.kernels.collecting import scanned
 from tflayers.lazy import tf
 from tflayers.options import Mismatch, option
 from tflayers.tensor import Data, Dim, batch_dim

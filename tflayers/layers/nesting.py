@@ -125,6 +125,20 @@ class CondLayer(Builtin, name="cond"):
         return results[0]
 
 
+class Taken(Builtin):
+    """What an export has for a `cond` or `switch` that is decided. Its sources are the output, then each part."""
+
+    takes = "each"
+    layout = "own"
+
+    parts: Mapping[str, Data] = option("The templates of the sub-layers.")
+
+    def build(self, ctx: BuildContext, output: Value, *others: Value) -> Value:
+        for (name, template), x in zip(self.parts.items(), others, strict=True):
+            ctx.sub_values[name] = _as_template(ctx, x, template)
+        return _as_template(ctx, output, ctx.out)
+
+
 def _as_template(ctx: BuildContext, x: Value, template: Data) -> Value:
     pairs = match_dims(x.data, template)
     x = Value(x.tensor, template, tuple(pairs[dim] for dim in x.dims), x.packed, x.fill)

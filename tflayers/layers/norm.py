@@ -160,6 +160,10 @@ class BatchNormLayer(Builtin, name="batch_norm"):
     def _version(self, behavior_version: int) -> int:
         return (2 if behavior_version >= 12 else 0) if self.param_version is None else self.param_version
 
+    def is_fixed(self, behavior_version: int) -> bool:
+        """Whether, outside training, it uses the stored statistics alone."""
+        return not self._shares(behavior_version, training=False)[1]
+
     def _prefix(self, path: str, behavior_version: int) -> str:
         name = path.rpartition("/")[2]
         return "batch_norm/" + (f"{name}_{name}_output_", "", "v2_")[self._version(behavior_version)]
@@ -195,7 +199,7 @@ class BatchNormLayer(Builtin, name="batch_norm"):
         return momentum, 1 - running_weight * (1 - momentum if updated_first else 1)
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        if not self._shares(ctx.behavior_version, training=False)[1]:
+        if self.is_fixed(ctx.behavior_version):
             return Reach()
         fix = "Remove 'force_sample'" if self.force_sample else "Set 'update_sample_only_in_training' to True"
         return Reach.everything(f"it uses the whole sequence's statistics besides the stored ones. {fix}.")

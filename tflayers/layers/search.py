@@ -16,7 +16,7 @@ from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value
 from tflayers.layers.formula_noise import seeded_noise
 from tflayers.layers.formula_scope import View, data_view, view_of_layer
-from tflayers.layers.kernels.ctc import ctc_decode
+from tflayers.layers.kernels.ctc import best_path, ctc_decode
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, option
 from tflayers.tensor import Data, batch_dim
@@ -149,12 +149,19 @@ class CtcLabels(Builtin):
     layout = "logical"
 
     in_log_space: bool = option("Whether the source holds logits, and not probabilities.")
+    greedy: bool = option(
+        "Takes the labels of the best path instead, which needs no op of TensorFlow's.", default=False
+    )
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return Data(x.name, [batch_dim, ctx.new_dim(None, "labels")], sparse_dim=feature_of(x)[0] - 1)
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         x = x.starting_with(batch_dim).ending_in(feature_of(x.data)[0])
+        if self.greedy:
+            labels, counts = best_path(nonempty(x.tensor, 1), ctx.lengths(x.dims[1]))
+            ctx.set_lengths(ctx.out.dims[1], counts)
+            return labels[:, : ctx.geo.width(ctx.out.dims[1])]
         logits = nonempty(x.tensor if self.in_log_space else safe_log(x.tensor), 1)
         found = ctc_decode(logits, ctx.lengths(x.dims[1]), merge_repeated=True, beam_width=DEFAULT_CTC_BEAM)
         counts = tf.math.unsorted_segment_sum(tf.ones_like(found.values), found.indices[:, 0], ctx.geo.batch_size)

@@ -13,9 +13,9 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, sizes, without
+from tflayers.layers.kernels.collecting import invariant, step_array
 from tflayers.layers.kernels.faults import Faults
 from tflayers.layers.nesting import Branch
-from tflayers.layers.kernels.collecting import invariant, step_array
 from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim, batch_dim

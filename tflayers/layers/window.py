@@ -141,6 +141,8 @@ class StftLayer(Builtin, name="stft"):
                 raise Error(f"LiteRT has no transform of size {size}. Train with a power of two as 'fft_size'.")
             starts = tf.range(ctx.geo.width(frames)) * self.frame_shift
             cut = tf.gather(samples, starts[:, None] + tf.range(self.frame_size), axis=len(others))
-            return ctx.value(tf.signal.rfft(cut * tf.signal.hann_window(self.frame_size), [size]), [*others, frames, bins])
+            return ctx.value(
+                tf.signal.rfft(cut * tf.signal.hann_window(self.frame_size), [size]), [*others, frames, bins]
+            )
         spectra = tf.signal.stft(samples, self.frame_size, self.frame_shift, size)
         return ctx.value(spectra[..., : ctx.geo.width(frames), :], [*others, frames, bins])

@@ -79,10 +79,15 @@ class Search:
         return [Hypothesis(*found) for found in ctc_beam_search(log_probs, self._beam_size or DEFAULT_CTC_BEAM)]
 
 
-def with_decoded_ctc(plan: Plan, layers: Sequence[str]) -> Plan:
+def with_decoded_ctc(plan: Plan, layers: Sequence[str], *, greedy: bool = False) -> Plan:
     """`plan`, in which each of `layers` that has the loss "ctc" stands for its labels."""
     decoded = {name: plan.ports[f"{name}/labels"] for name in layers if f"{name}/labels" in plan.ports}
     decoded = {name: port for name, port in decoded.items() if isinstance(plan.nodes[port.node].layer, CtcLabels)}
     if not decoded and not any(plan.nodes[index].loop for index in plan.needed(map(plan.port, layers))):
         raise Error(f"there is nothing to search in {listing(layers)}: no loop, and no loss 'ctc'")
-    return replace(plan, ports={**plan.ports, **decoded})
+    if greedy and not decoded:
+        raise Error(f"--greedy is for a layer with the loss 'ctc'. For {listing(layers)}, set 'beam_size' to 1.")
+    nodes = list(plan.nodes)
+    for port in decoded.values() if greedy else ():
+        nodes[port.node] = replace(nodes[port.node], layer=CtcLabels(in_log_space=True, greedy=True))
+    return replace(plan, nodes=tuple(nodes), ports={**plan.ports, **decoded})

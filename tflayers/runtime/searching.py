@@ -16,9 +16,9 @@ from tflayers.layers.core.checks import with_batch
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.target import LITERT
 from tflayers.layers.core.value import Value, sizes, swapped
+from tflayers.layers.kernels.collecting import scanned, step_array
 from tflayers.layers.loop import DEFAULT_MAX_STEPS, StepOf
 from tflayers.layers.search import ChoiceLayer
-from tflayers.layers.kernels.collecting import scanned, step_array
 from tflayers.lazy import tf
 from tflayers.runtime.space import Space, building
 from tflayers.runtime.stepping import Stepper, from_rows, in_rows, over_steps, while_loop

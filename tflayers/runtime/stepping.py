@@ -12,9 +12,9 @@ from tflayers.compiler.plan import Node, Port
 from tflayers.errors import Error
 from tflayers.layers.core.layer import LayerRef, State
 from tflayers.layers.core.value import Value, scalar
+from tflayers.layers.kernels.collecting import step_array
 from tflayers.layers.kernels.faults import Faults
 from tflayers.layers.loop import Previous, StepIndex, StepOf
-from tflayers.layers.kernels.collecting import step_array
 from tflayers.lazy import tf
 from tflayers.runtime.space import Space, building
 from tflayers.tensor import Data, batch_dim

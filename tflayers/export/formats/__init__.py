@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from tflayers.errors import Error
 from tflayers.export.formats.base import Format, Loaded, reading
@@ -14,7 +15,7 @@ from tflayers.export.formats.tensorflow import Frozen, SavedModel
 from tflayers.export.graphs import Graph
 from tflayers.files import scratch_prefix
 
-__all__ = ["FORMATS", "Format", "Loaded", "load", "written"]
+__all__ = ["FORMATS", "Format", "Loaded", "described", "load", "written"]
 
 FORMATS: dict[str, Format] = {one.name: one for one in (Frozen(), SavedModel(), LiteRt(), Onnx())}
 
@@ -35,6 +36,10 @@ def load(path: str) -> Loaded:
     form.check_installed(to_write=False)
     with reading(path):
         return form.load(path)
+
+
+def described(path: str) -> tuple[Format, Mapping[str, Any]]:
+    return format_of(path), load(path).description
 
 
 def format_of(path: str) -> Format:

@@ -24,6 +24,8 @@ from tflayers.layers.core.target import LITERT
 from tflayers.lazy import stderr_muted, tf
 from tflayers.runtime.feeding import Array
 
+_ALIGNMENT = 16
+
 
 class LiteRt(Format):
     name, target, suffix = "litert", LITERT, ".tflite"
@@ -51,12 +53,17 @@ def _described(content: bytes, graph: Graph) -> bytes:
     import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
 
+    class Aligning(flatbuffers.Builder):  # type: ignore[misc]
+        def CreateNumpyVector(self, array: Array) -> Any:
+            self.Prep(_ALIGNMENT, array.nbytes)  # so that LiteRT can use the weights where they lie
+            return super().CreateNumpyVector(array)
+
     model, text, entry = schema.ModelT.InitFromPackedBuf(content), schema.BufferT(), schema.MetadataT()
     text.data = np.frombuffer(json.dumps(graph.description).encode(), np.uint8)
     entry.name, entry.buffer = DESCRIPTION_NODE, len(model.buffers)
     model.buffers.append(text)
     model.metadata = [*(model.metadata or ()), entry]
-    builder = flatbuffers.Builder(len(content))
+    builder = Aligning(len(content))
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
 
@@ -71,15 +78,14 @@ def _description(content: bytes, path: str) -> Mapping[str, Any]:
 
 
 def _refusal(graph: Graph, log: str) -> Error:
-    open("/tmp/ex/lastlog", "w").write(log)
-    open("/tmp/ex/alllog", "a").write(log)
     found = re.search(r"error: (?:loc\((.*?)\): )?(.*)", log)
     place, cause = found.groups("") if found else ("", log)
     if op := re.match(r"'tf\.(\w+)' op is neither a custom op nor a flex op", cause):
-        cause = f"it needs TensorFlow's op {op[1]}, for which LiteRT has none that takes these arguments"
-    own = re.findall(r'"([^"@:]+)[@"]', place)
-    names = [name for name, node in all_nodes(graph.graph_def) if node.name in own or (op and node.op == op[1])]
-    return graph.refusal(names[0] if names else place, " ".join(cause.split())[:300])
+        cause = f"it needs TensorFlow's op {op[1]}, and LiteRT has none for these arguments"
+    # The place lists the op, then what it was inlined into. A name inside a function ends in @ and the function's.
+    names = {node.name: name for name, node in all_nodes(graph.graph_def)}
+    listed = [names[own] for own in re.findall(r'"([^"@:]+)[@"]', place) if own in names]
+    return graph.refusal("/".join(reversed(listed)), " ".join(cause.split())[:300].rstrip("."))
 
 
 class _InInterpreter(Loaded):
@@ -115,4 +121,6 @@ class _InInterpreter(Loaded):
                 for one in (details[self._outputs[name]] for name in outputs)
             ]
         except (RuntimeError, ValueError) as error:
+            if "gather index out of bounds" in str(error) and (checks := self.description["checks"]):
+                raise Error(" Or: ".join(checks)) from error  # it does not say which
             raise Error(f"LiteRT failed: {' '.join(str(error).split())[:600]}") from error

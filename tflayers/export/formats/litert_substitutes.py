@@ -7,8 +7,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tflayers.export.graphs import all_nodes
-from tflayers.layers.core.value import sizes
 from tflayers.lazy import tf
 
 

@@ -59,7 +59,9 @@ def scanned(
 
     free = [None] * first.shape.rank
     shapes = tf.TensorShape([]), tf.TensorShape(free), Stack(tf.TensorShape([None, *free]))
-    _, _, kept = tf.while_loop(lambda index, *_: index < tf.shape(items)[0], body, (0, first, Stack(first[None])), shapes)
+    _, _, kept = tf.while_loop(
+        lambda index, *_: index < tf.shape(items)[0], body, (0, first, Stack(first[None])), shapes
+    )
     return tf.reverse(kept.stack(), [0]) if reverse else kept.stack()
 
 

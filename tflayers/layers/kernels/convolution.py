@@ -45,7 +45,9 @@ def convolve_at_once(
     x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, windows: Sequence[Window], padding: str, groups: int
 ) -> tf.Tensor:
     """`convolve` for other runtimes, whose one op takes groups and dilation."""
-    if len(windows) == 3 and any(window.span > window.size for window in windows):  # TensorFlow infers a wrong shape for it
+    if len(windows) == 3 and any(
+        window.span > window.size for window in windows
+    ):  # TensorFlow infers a wrong shape for it
         y = _by_taps(x, kernel, windows, groups)
         return y if bias is None else y + bias
     if len(windows) == 3:

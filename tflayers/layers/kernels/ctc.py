@@ -56,6 +56,15 @@ def ctc_loss(
     return tf.tensor_scatter_nd_sub(loss, empty, tf.reduce_sum(silent, 1)), feasible
 
 
+def best_path(scores: tf.Tensor, frames: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """For `scores` [B, T, C], the labels of each frame's best class, closed up to the left; and their numbers."""
+    best = tf.argmax(scores, -1, output_type=tf.int32)
+    width = tf.shape(best)[1]
+    keep = (tf.range(width) < frames[:, None]) & tf.not_equal(best, scores.shape[-1] - 1) & ~repeats(best)
+    kept_first = tf.math.top_k(tf.where(keep, width - tf.range(width), 0), width).indices
+    return tf.gather(best, kept_first, batch_dims=1), tf.reduce_sum(tf.where(keep, 1, 0), 1)
+
+
 def ctc_decode(logits: tf.Tensor, frames: tf.Tensor, *, merge_repeated: bool, beam_width: int) -> tf.SparseTensor:
     """The best labels for `logits` [B, T, C]: the best path if `beam_width` is 1."""
     if beam_width > 1:

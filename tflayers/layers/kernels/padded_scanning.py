@@ -39,10 +39,10 @@ class PaddedSteps:
         self, advance: Advance, inputs: Sequence[tf.Tensor], initial: Sequence[tf.Tensor], standard: Standard | None
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The output as [batch, columns, features], with anything in the padding; and the last state."""
-        if standard is not None and self.geo.target is ONNX and (projection := _projection_of(inputs)):
+        if standard is not None and self.geo.target is ONNX and (projection := projection_of(inputs)):
             x, weights, biases = projection
             parameters = [
-                _reordered(tf.concat(list(parts), -1), standard.order, _ONNX_ORDERS[standard.kind])
+                reordered(tf.concat(list(parts), -1), standard.order, _ONNX_ORDERS[standard.kind])
                 for parts in (weights, standard.state_weights, biases)
             ]
             y, *last = self._marked(standard.kind)(self._grid(x), *parameters, self.lengths, *initial)
@@ -86,7 +86,7 @@ class PaddedSteps:
         return marked
 
 
-def _projection_of(inputs: Sequence[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor], list[tf.Tensor]] | None:
+def projection_of(inputs: Sequence[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor], list[tf.Tensor]] | None:
     """x, each W and each b, if every input is x W + b. That may also be a linear layer before the cell."""
     sources, weights, biases = [], [], []
     for rows in inputs:
@@ -102,6 +102,6 @@ def _projection_of(inputs: Sequence[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tens
     return (sources[0], weights, biases) if all(x is sources[0] for x in sources) else None
 
 
-def _reordered(tensor: tf.Tensor, order: str, wanted: str) -> tf.Tensor:
+def reordered(tensor: tf.Tensor, order: str, wanted: str) -> tf.Tensor:
     blocks = dict(zip(order, tf.split(tensor, len(order), -1), strict=True))
     return tf.concat([blocks[name] for name in wanted], -1)

@@ -1,0 +1,58 @@
+"""What `tflayers inspect` prints of an export's description."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tflayers.cli.table import printable
+
+_KINDS = {"network": "a network", "search": "a search", "step": "one step of a stream"}
+_LABELS_SHOWN = 12
+
+
+def description_text(format_name: str, description: Mapping[str, Any]) -> str:
+    rest = dict(description)
+    kind, batch = rest.pop("kind", "network"), rest.pop("batch_size", None)
+    head = f"{format_name}, format version {rest.pop('format_version')}: {_KINDS.get(kind, _cell(kind))}"
+    sections = [head + (f", for a batch of {_cell(batch)}" if batch else "")]
+    vocabularies = rest.pop("vocabularies", {})
+    for side in ("inputs", "outputs"):
+        rows = [_endpoint_row(entry, str(batch or "batch")) for entry in rest.pop(side)]
+        sections.append(_table([(side[:-1], "dims", "dtype", "tensors", "labels"), *rows]))
+    for key, labels in vocabularies.items():
+        shown = " ".join(map(repr, labels[:_LABELS_SHOWN])) + " ..." * (len(labels) > _LABELS_SHOWN)
+        sections.append(f"vocabulary {key!r}, {len(labels):,} labels: {shown}")
+    if checks := rest.pop("checks", []):
+        lines = [f"{number}. {_cell(text)}" for number, text in enumerate(checks, 1)]
+        sections.append("\n".join(["A run stops if:", *lines]))
+    for key, value in rest.items():
+        if isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value):
+            rows = [[entry.get(column, "") for column in value[0]] for entry in value]
+            sections.append(f"{_cell(key)}:\n{_table([list(value[0]), *rows])}")
+        else:
+            sections.append(f"{_cell(key)}: {_cell(value)}")
+    return "\n\n".join(sections)
+
+
+def _endpoint_row(entry: Mapping[str, Any], batch: str) -> Sequence[str]:
+    dims = entry.get("dims") or ["?" if size is None else str(size) for size in entry["shape"]]
+    classes = f", {entry['classes']:,} classes" if entry.get("classes") else ""
+    return (
+        entry["name"],
+        f"[{', '.join([batch, *dims])}]",
+        entry["dtype"] + classes,
+        ", ".join(entry["nodes"]),
+        entry.get("vocabulary") or "",
+    )
+
+
+def _cell(value: object) -> str:
+    return printable(value if isinstance(value, str) else json.dumps(value))
+
+
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [list(map(_cell, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

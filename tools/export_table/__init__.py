@@ -1,0 +1,1 @@
+"""Runs the conformance cases through each export format, and writes the table of docs/export.md."""
