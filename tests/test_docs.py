@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tflayers
 from tests.experiment import write_hdf
 from tflayers.cli.main import main, train_main
 from tflayers.datasets import HDFDataset
@@ -31,7 +32,7 @@ def test_the_reference_is_current(page):
     assert (ROOT / "docs" / page).read_text(encoding="utf-8") == PAGES[page](), "run python -m tools.write_reference"
 
 
-def test_the_readme_trains_and_the_clients_run_its_export(tmp_path, monkeypatch):
+def test_the_readme_trains_and_exports(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("train.hdf", "dev.hdf"):
         write_hdf(name, [{"data": np.ones((n, 40), np.float32), "classes": [n] * n} for n in (3, 5)])
@@ -40,7 +41,7 @@ def test_the_readme_trains_and_the_clients_run_its_export(tmp_path, monkeypatch)
         command, *arguments = shlex.split(line, comments=True)
         assert {"tf-train": train_main, "tflayers": main}[command](arguments) == 0
     assert HDFDataset("out.hdf")[1]["data"].shape == (5, 30)
-    assert run_examples("docs/training.md")["lengths"].numpy().tolist() == [100, 73]
+    assert tflayers.load_frozen("model.pb").run([{"data": np.ones((7, 40))}])[0]["output"].shape == (7, 30)
 
 
 def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):

@@ -14,9 +14,9 @@ from dataclasses import replace
 from tflayers.cli.inspection import description_text
 from tflayers.cli.table import plan_table
 from tflayers.cli.time_table import time_table
-from tflayers.compiler.streaming import plan_stream
 from tflayers.compiler.extern_data import vocabularies_of
 from tflayers.compiler.plan import Plan
+from tflayers.compiler.streaming import plan_stream
 from tflayers.config.loading import Config
 from tflayers.errors import Error
 from tflayers.export import verified

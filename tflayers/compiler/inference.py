@@ -38,9 +38,6 @@ class Inference:
     params: Mapping[str, _Array]
     evaluate: Callable[[Inference, Port], _Array]  # a value that needs no data, with the axes of its template
 
-    def with_nodes(self, nodes: Sequence[Node]) -> Inference:
-        return replace(self, plan=replace(self.plan, nodes=tuple(nodes)))
-
 
 def resolve_train_flag(net: Inference) -> Inference:
     """A `cond` or `switch` that is decided outside training becomes the side that it takes."""
@@ -56,7 +53,7 @@ def resolve_train_flag(net: Inference) -> Inference:
     for index, node in enumerate(nodes):
         while nodes[index].branch in moved:
             nodes[index] = replace(node, branch=moved[nodes[index].branch])
-    return net.with_nodes(nodes)
+    return replace(net, plan=replace(net.plan, nodes=tuple(nodes)))
 
 
 def _taken(
@@ -115,7 +112,9 @@ class _Folding:
         for index in self._needed:
             if isinstance(self._nodes[index].layer, LinearLayer | ConvLayer | TransposedConvLayer):
                 self._fold_into(index)
-        return replace(self._net.with_nodes(self._nodes), params=self._params)
+        shapes = {name: array.shape for name, array in self._params.items()}
+        plan = replace(self._plan, nodes=tuple(self._nodes), params=shapes)
+        return replace(self._net, plan=plan, params=self._params)
 
     def _fold_into(self, index: int) -> None:
         first = self._nodes[index]

@@ -13,7 +13,7 @@ from tflayers.export.formats import Format, written
 from tflayers.export.freezing import Request, freeze
 from tflayers.export.frozen_model import FrozenModel
 from tflayers.layers.core.value import without
-from tflayers.runtime.feeding import Array, Batch, Seq, make_batch, unpadded
+from tflayers.runtime.feeding import Array, Batch, Seq, Signature, make_batch, unpadded
 from tflayers.runtime.network import Network
 from tflayers.runtime.program import input_signatures
 from tflayers.tensor import Data, batch_dim
@@ -31,11 +31,16 @@ def export(net: Network, request: Request, form: Format, path: str, samples: Bat
     samples = samples or make_batch(signatures, random_sequences(plan, ports))
     seed = net.noise_seed()
     with written(graph, form, path) as loaded, located("comparing the export with the network"):
-        want = net.run_batch(samples, layers, search=request.search, seed=seed)
-        model = FrozenModel(loaded)  # it may read fewer keys
-        seqs = unpadded(signatures, samples.arrays, samples.size)
-        batch = make_batch([replace(one, axes=None) for one in model.inputs], seqs, samples.name_of)
-        got = model.run_batch(batch, layers, seed)
+        model, seqs = FrozenModel(loaded), unpadded(signatures, samples.arrays, samples.size)
+
+        def batch(inputs: Sequence[Signature], rows: Sequence[int]) -> Batch:  # the export may read fewer keys
+            turned = [replace(one, axes=None) for one in inputs]
+            return make_batch(turned, [seqs[row] for row in rows], lambda at: samples.name_of(rows[at]))
+
+        got, want = [], []
+        for rows in [[row] for row in range(len(seqs))] if form.target.batch_size else [list(range(len(seqs)))]:
+            want += net.run_batch(batch(signatures, rows), layers, search=request.search, seed=seed)
+            got += model.run_batch(batch(model.inputs, rows), layers, seed)
         return max(difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers)
 
 

@@ -162,6 +162,8 @@ class CtcLabels(Builtin):
             labels, counts = best_path(nonempty(x.tensor, 1), ctx.lengths(x.dims[1]))
             ctx.set_lengths(ctx.out.dims[1], counts)
             return labels[:, : ctx.geo.width(ctx.out.dims[1])]
+        if ctx.geo.target.converted:
+            raise Error(f"{ctx.geo.target.name} has no op for CTC's beam search. Add --greedy, or use --format frozen.")
         logits = nonempty(x.tensor if self.in_log_space else safe_log(x.tensor), 1)
         found = ctc_decode(logits, ctx.lengths(x.dims[1]), merge_repeated=True, beam_width=DEFAULT_CTC_BEAM)
         counts = tf.math.unsorted_segment_sum(tf.ones_like(found.values), found.indices[:, 0], ctx.geo.batch_size)

@@ -53,10 +53,10 @@ def _litert(path: Path) -> _Opened:
 
 def _feeds(entry: Mapping[str, Any], arrays: list[Any]) -> dict[str, Any]:
     """Padded wider than needed, and with NaN where the dtype has it."""
-    arrays = [array.transpose(entry["axes"]) for array in arrays]
+    arrays = [array.transpose(entry["axes"]) for array in arrays] if entry["axes"] else arrays
     dynamic = [axis for axis, size in enumerate(entry["shape"]) if size is None]
     shape = [size or max(x.shape[axis] for x in arrays) + 2 for axis, size in enumerate(entry["shape"])]
-    padded = np.full([len(arrays), *shape], np.nan if entry["dtype"].startswith("float") else 1, entry["dtype"])
+    padded: Any = np.full([len(arrays), *shape], np.nan if entry["dtype"].startswith("float") else 1, entry["dtype"])
     for row, array in enumerate(arrays):
         padded[(row, *map(slice, array.shape))] = array
     lengths = [np.array([array.shape[axis] for array in arrays], np.int32) for axis in dynamic]
@@ -74,7 +74,7 @@ def _check(opened: _Opened, stored: Mapping[str, Any]) -> None:
     description, run = json.loads(opened[0]), opened[1]
     seqs = sorted({name.split("/")[1] for name in stored if name.startswith("in/")})
     for batch in [[seq] for seq in seqs] if description["batch_size"] == 1 else [seqs, seqs[:1]]:
-        feeds = {}
+        feeds: dict[str, Any] = {}
         for entry in description["inputs"]:
             feeds |= _feeds(entry, [stored[f"in/{seq}/{entry['name']}"] for seq in batch])
         nodes = [node for entry in description["outputs"] for node in entry["nodes"]]

@@ -18,6 +18,7 @@ from tflayers.compiler.infer import make_plans
 from tflayers.compiler.plan import Plan
 from tflayers.export.formats import FORMATS
 from tflayers.export.freezing import Request, freeze
+from tflayers.layers.core.layer import LAYERS
 from tflayers.runtime.network import Network
 
 
@@ -32,10 +33,8 @@ class Case:
         """Those of the layers that its outputs need."""
         plan = self.plans[self.spec["search"]]
         nodes = [plan.nodes[index] for index in plan.needed(map(plan.port, self.spec["outputs"]))]
-        found = {plan.classes.get(node.path) or (node.layer and node.layer.class_name) for node in nodes if node.layer}
-        return {name for name in found if name} | {
-            plan.loops[node.loop].layer.class_name or "rec" for node in nodes if node.loop
-        }
+        found = {plan.classes.get(node.path, node.layer.class_name) for node in nodes if node.layer}
+        return {name for name in found if name in LAYERS} | {"rec" for node in nodes if node.loop}
 
 
 def read_cases(folder: Path) -> list[Case]:

@@ -101,7 +101,7 @@ class _Walk:
             raise self._graph.refusal(name, str(error)) from None
         results = result if isinstance(result, list) else [result]
         shapes = [_shape(tf.TensorShape(shape)) for shape in node.attr["_output_shapes"].list.shape]
-        return list(map(_shaped, results, shapes)) if shapes else results
+        return list(map(_shaped, results, shapes)) if len(shapes) == len(results) else results
 
     def _applied(self, at: Attributes, inputs: list[Any], name: str) -> Any:
         op, b = at["op"].removeprefix("Stateless").removeprefix("Stateful"), self.builder
@@ -127,10 +127,17 @@ class _Walk:
             raise Unsupported(f"it needs TensorFlow's op {at['op']}")
         return RULES[op](b, at, *inputs)
 
-    def _inlined(self, function_name: str, arguments: Sequence[Any], name: str) -> list[Any]:
+    def _inlined(
+        self, function_name: str, arguments: Sequence[Any], name: str, shapes: Sequence[Any] = ()
+    ) -> list[Any]:
+        """`shapes` are those of the results. TensorFlow renames some ops that give one, and then omits its shape."""
         function = self._functions[function_name]
         given = dict(zip((arg.name for arg in function.signature.input_arg), arguments, strict=True))
         wanted = [function.ret[arg.name] for arg in function.signature.output_arg]
+        known = {source.partition(":")[0]: shape for source, shape in zip(wanted, shapes, strict=False)}
+        for node in function.node_def:
+            if node.name in known and not node.attr["_output_shapes"].list.shape:
+                node.attr["_output_shapes"].list.shape.append(known[node.name])
         return self.run(function.node_def, given, wanted, f"{name}/")
 
     def _call(self, at: Attributes, inputs: list[Any], name: str) -> list[Any]:
@@ -144,7 +151,7 @@ class _Walk:
         b, (condition, *arguments), branches = self.builder, inputs, {}
         for branch in ("then_branch", "else_branch"):
             with b.subgraph() as finish:
-                results = _plain(self._inlined(at[branch], arguments, name))
+                results = _plain(self._inlined(at[branch], arguments, name, at["output_shapes"]))
                 branches[branch] = finish([], results)
         return b.several("If", [b.cast(condition, bool)], [x.dtype for x in results], **branches)
 
@@ -159,7 +166,7 @@ class _Walk:
             shapes = [_shape(tf.TensorShape(shape)) for shape in at["output_shapes"]]
             state = {n: Tensor(b.new_name(), x.dtype, shapes[n]) for n, x in zip(carried, first, strict=True)}
             arguments = [state.get(n, _Written() if n in lists else x) for n, x in enumerate(inputs)]
-            results = self._inlined(at["body"], arguments, name)
+            results = self._inlined(at["body"], arguments, name, at["output_shapes"])
             (goes_on,) = self._inlined(at["cond"], results, name)
             if not all(isinstance(results[n], _Written) and len(results[n].items) == 1 for n in lists):
                 raise Unsupported("its loop does not write one item to a list in each step")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from tflayers.errors import Error
-from tflayers.layers.core.reach import Reach
 from tflayers.layers.core.geometry import Geometry, nonempty
+from tflayers.layers.core.reach import Reach
 from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, without
 from tflayers.lazy import tf
 from tflayers.tensor import Dim, batch_dim

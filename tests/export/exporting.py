@@ -1,0 +1,41 @@
+"""Exports small networks, and looks into the results."""
+
+from collections import Counter
+
+import numpy as np
+
+import tflayers
+from tests.networks import EXTERN_DATA
+from tflayers.compiler.infer import make_plans
+from tflayers.export.formats import FORMATS
+from tflayers.export.freezing import Request
+from tflayers.export.graphs import all_nodes
+from tflayers.export.verified import export
+from tflayers.runtime.network import Network
+
+CONVERTED = ["onnx", "litert"]
+
+
+def trained(network, extern_data=EXTERN_DATA, behavior_version=24):
+    """No parameter has its first value, so that none can be left out unnoticed."""
+    net, rng = Network(*make_plans(network, extern_data, behavior_version), seed=1), np.random.default_rng(0)
+    for name, array in net.get_params().items():
+        net.set_params({name: rng.uniform(0.2 if "var" in name else -0.8, 0.8, array.shape)})
+    return net
+
+
+def exported(folder, net, form, layers=("output",), **options):
+    """The loaded export, which `export` has compared with `net`, and its path."""
+    path = folder / f"model{FORMATS[form].suffix}"
+    export(net, Request(layers, **options), FORMATS[form], str(path))
+    return tflayers.load_frozen(path), path
+
+
+def ops_of(graph):
+    return Counter(node.op for _, node in all_nodes(graph.graph_def))
+
+
+def assert_same(got, want):
+    for one, other in zip(got, want, strict=True):
+        for name in one:
+            np.testing.assert_allclose(one[name], other[name], rtol=1e-4, atol=1e-5, strict=True)
