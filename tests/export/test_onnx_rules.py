@@ -30,9 +30,9 @@ def check(function, x=X):
 
 
 UNARY = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Erfc Exp Expm1 Floor Inv IsFinite IsInf IsNan Log Log1p "
-    "LogSoftmax Neg OnesLike Rank Reciprocal Relu Relu6 Rint Round Rsqrt Selu Shape Sigmoid Sign Sin Sinh Size Softmax "
-    "Softplus Softsign Sqrt Square Tan Tanh ZerosLike"
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Erfc Exp Expm1 Floor Inv IsFinite IsInf IsNan Log "
+    "Log1p LogSoftmax Neg OnesLike Rank Reciprocal Relu Relu6 Rint Round Rsqrt Selu Shape Sigmoid Sign Sin Sinh "
+    "Size Softmax Softplus Softsign Sqrt Square Tan Tanh ZerosLike "
 ).split()
 BINARY = (
     "AddV2 Div Equal FloorDiv FloorMod Greater GreaterEqual Less LessEqual Maximum Minimum Mul NotEqual Sub".split()

@@ -124,9 +124,10 @@ class _Folding:
         scale, shift = np.ones(first.out.dim or 0), np.zeros(first.out.dim or 0)
         while self._reads[port] == 1 and port in self._reader and feature is not None:
             node = self._nodes[at := self._reader[port]]
-            if (affine := self._affine(node, port, feature)) is not None:
+            parts_read = any(self._reads[Port(at, part)] for part in node.parts)
+            if not parts_read and (affine := self._affine(node, port, feature)) is not None:
                 scale, shift = scale * affine[0], shift * affine[0] + affine[1]
-                folded[at] = replace(node, layer=CopyLayer(), sources=(port,), refs={}, params={})
+                folded[at] = replace(node, layer=CopyLayer(), sources=(port,), refs={}, params={}, parts={})
                 port = Port(at)
             elif (passed := _passed_on(self._plan, at, port, feature)) is not None:
                 port, feature = passed
@@ -141,6 +142,10 @@ class _Folding:
         layer, version = node.layer, self._plan.behavior_version
         if isinstance(layer, BatchNormLayer) and node.out.feature_dim == feature and layer.is_fixed(version):
             own = {name.rpartition("/")[2].rpartition("_")[2]: self._params[x] for name, x in node.params.items()}
+            given = {name: node.refs.get(vars(layer).get(name)) for name in ("mean", "variance", "gamma", "beta")}  # type: ignore[arg-type]
+            if any(at and at.node not in self._fixed for at in given.values()):
+                return None
+            own |= {name: self._net.evaluate(self._net, at) for name, at in given.items() if at}
             own = {name: np.ravel(array).astype(np.float64) for name, array in own.items()}
             scale = own.get("gamma", 1) / np.sqrt(own["variance"] + layer.epsilon)
             return scale, own.get("beta", 0) - own["mean"] * scale

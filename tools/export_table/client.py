@@ -21,14 +21,17 @@ _Opened = tuple[Any, Callable[[Mapping[str, Any], list[str]], Any]]
 def _frozen(path: Path) -> _Opened:
     import tensorflow as tf
 
+    graph_def, config = tf.compat.v1.GraphDef.FromString(path.read_bytes()), tf.compat.v1.ConfigProto()
+    (text,) = (node.attr["value"].tensor.string_val[0] for node in graph_def.node if node.name == _DESCRIPTION)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True  # it would take far longer than the two runs
     with tf.Graph().as_default():
-        tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
-        session = tf.compat.v1.Session()
+        tf.graph_util.import_graph_def(graph_def, name="")
+        session = tf.compat.v1.Session(config=config)
 
     def run(feeds: Mapping[str, Any], outputs: list[str]) -> Any:
         return session.run([f"{name}:0" for name in outputs], {f"{name}:0": x for name, x in feeds.items()})
 
-    return run({}, [_DESCRIPTION])[0], run
+    return text, run
 
 
 def _onnx(path: Path) -> _Opened:

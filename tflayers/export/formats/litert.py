@@ -84,7 +84,7 @@ def _refusal(graph: Graph, log: str) -> Error:
         cause = f"it needs TensorFlow's op {op[1]}, and LiteRT has none for these arguments"
     # The place lists the op, then what it was inlined into. A name inside a function ends in @ and the function's.
     names = {node.name: name for name, node in all_nodes(graph.graph_def)}
-    listed = [names[own] for own in re.findall(r'"([^"@:]+)[@"]', place) if own in names]
+    listed = [names[own] for own in re.findall(r'"([^"@]*)[^"]*"', place) if own in names]
     return graph.refusal("/".join(reversed(listed)), " ".join(cause.split())[:300].rstrip("."))
 
 

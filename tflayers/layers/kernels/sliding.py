@@ -162,7 +162,7 @@ def _laid_out(geo: Geometry, x: Value, window: Window, fill: float, packed: bool
     to = geo.frames(window.out_dim, packed)
     columns = tf.maximum(to.columns, 1)
     cell = tf.range((columns - 1) * window.stride + window.span)
-    sequence, offset = to.sequence, cell[None, :]
+    sequence, offset = to.sequence[:, :1] if geo.target.converted else to.sequence, cell[None, :]
     if packed and not geo.target.converted:
         column = tf.minimum(cell // window.stride, columns - 1)
         sequence = tf.gather(to.sequence, column, axis=1)
