@@ -16,8 +16,9 @@ from tests.test_docs import blocks
 from tflayers.cli.main import main, train_main
 from tflayers.export.formats import FORMATS
 from tflayers.export.freezing import Request
-from tflayers.export.streaming import export_step
+from tflayers.export.streaming import export_step, freeze_step
 from tflayers.layers import Layer, Reach
+from tflayers.layers.core.target import STORED
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 PAGE = "docs/streaming.md"
@@ -42,6 +43,15 @@ def test_an_export_streams(name, extern_data, form, tmp_path):
         got = [stream.push({key: x[at : at + 1] for key, x in seq.items()} | speaker) for at in range(frames + 1)]
         want = net.run([seq | speaker])[0]["output"]
         np.testing.assert_allclose(np.concatenate([*got, stream.finish()]), want, atol=1e-4)
+
+
+def test_batch_norm_is_folded_and_complex_state_is_refused(tmp_path):
+    net = randomised(networks.RECOGNIZER, AUDIO)
+    assert "Rsqrt" not in {node.op for node in freeze_step(net, Request(["front"]), STORED).graph_def.node}
+    network = {"late": {"class": "window", "from": "spectrum", "window_size": 2}}
+    network |= {"spectrum": networks.RECOGNIZER["spectrum"], "output": networks.RECOGNIZER["power"] | {"from": "late"}}
+    with pytest.raises(tflayers.Error, match="the frames that late reads again are complex"):
+        exported(randomised(network, AUDIO), tmp_path, "onnx")
 
 
 def test_the_description_and_names_that_clash(tmp_path):
@@ -115,6 +125,10 @@ def test_the_manual(tmp_path, monkeypatch, capsys):
 
     assert main(["export", "config.py", "--streaming", "--search", "-o", "no.pb"]) == 2
     assert "not both" in capsys.readouterr().err
+    assert main(["export", "config.py", "--streaming", "--format", "litert", "-o", "no.pb"]) == 2
+    assert "no lowering for LiteRT" in capsys.readouterr().err
+    assert main(["inspect", "step.onnx"]) == 0
+    assert "frames that conv reads again" in capsys.readouterr().out
     Path("config.py").write_text(Path("config.py").read_text().replace("same_static", "same"))
     assert main(["export", "config.py", "--streaming", "-o", "no.pb"]) == 2
     assert (capsys.readouterr().err, Path("no.pb").exists()) == (f"error: {refusal}", False)

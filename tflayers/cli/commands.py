@@ -172,6 +172,8 @@ def export(config: Config, args: Namespace) -> None:
     form = FORMATS[args.format]
     if args.streaming and args.search:
         raise Error("a beam search needs the whole sequence. Give --streaming or --search, not both.")
+    if args.streaming and form.name == "litert":
+        raise Error("--streaming has no lowering for LiteRT. Use --format frozen, saved-model or onnx.")
     form.check_installed()
     form.check_place(args.output)
     if args.greedy and not args.search:

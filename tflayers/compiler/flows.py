@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tflayers.compiler.inference_graph import Reads, inference_reads
+from tflayers.compiler.inference import decided
 from tflayers.compiler.plan import Node, Plan, Port
+from tflayers.compiler.reads import Reads, reads_of
 from tflayers.compiler.timing import Field, Timing, common_field, common_timing
 from tflayers.errors import Error, located, show
 from tflayers.layers.activation import Dropout
@@ -60,7 +61,8 @@ class Flows:
     """`of` holds every port outside loops, and `stages` each node that streams and has frames."""
 
     def __init__(self, plan: Plan, wanted: Iterable[Port] = ()) -> None:
-        self.plan, self.reads = plan, inference_reads(plan, wanted)
+        self.plan = plan = decided(plan, range(len(plan.nodes)))
+        self.reads = reads_of(plan, wanted)
         self.of: dict[Port, Flow] = {}
         self.stages: dict[int, Stage] = {}
         self._first_with: dict[Dim, Flow] = {}
@@ -158,8 +160,6 @@ class Flows:
         assert layer is not None
         if isinstance(layer, Stacked):
             return self._loop_reach(node, layer, reads)
-        if reads.taken is not None:
-            return Reach()
         ctx = ReachContext(node.path, self.plan.behavior_version, time, node.out)
         with located(node.place):
             reach = run_users_code("reach()", lambda: layer.reach(ctx, *map(self.plan.template, node.sources)))

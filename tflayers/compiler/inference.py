@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -40,20 +40,24 @@ class Inference:
 
 
 def resolve_train_flag(net: Inference) -> Inference:
-    """A `cond` or `switch` that is decided outside training becomes the side that it takes."""
-    nodes, known, moved = list(net.plan.nodes), dict[Port, bool](), dict[str | None, str | None]()
-    for index in net.plan.needed(net.ports):
+    return replace(net, plan=decided(net.plan, net.plan.needed(net.ports)))
+
+
+def decided(plan: Plan, indices: Iterable[int]) -> Plan:
+    """Of those nodes, a `cond` or `switch` that is decided outside training becomes the side that it takes."""
+    nodes, known, moved = list(plan.nodes), dict[Port, bool](), dict[str | None, str | None]()
+    for index in indices:
         node = nodes[index]
         if isinstance(layer := node.layer, CondLayer | SwitchLayer):
             holds = layer.condition if isinstance(layer.condition, bool) else known.get(node.refs[layer.condition])
             if holds is not None:
-                nodes[index] = _taken(net.plan, node, layer, holds, moved)
+                nodes[index] = _taken(plan, node, layer, holds, moved)
         if (value := _truth(nodes[index], known)) is not None:
             known[Port(index)] = value
     for index, node in enumerate(nodes):
         while nodes[index].branch in moved:
             nodes[index] = replace(node, branch=moved[nodes[index].branch])
-    return replace(net, plan=replace(net.plan, nodes=tuple(nodes)))
+    return replace(plan, nodes=tuple(nodes))
 
 
 def _taken(

@@ -15,7 +15,7 @@ from tflayers.errors import Error, located, show, suggest
 from tflayers.export.description import Endpoint, Namer
 from tflayers.export.formats import Format, Loaded, load, written
 from tflayers.export.formats.base import reading
-from tflayers.export.freezing import Request, constants
+from tflayers.export.freezing import Request, constants, prepared
 from tflayers.export.graphs import Graph, Tensors, trace_graph
 from tflayers.export.verified import difference, random_sequences
 from tflayers.layers.core.build_context import Check
@@ -33,8 +33,14 @@ KIND = "step"
 
 
 def freeze_step(net: Network, request: Request, target: Target) -> Graph:
-    stream, values = plan_stream(net.plan, request.layers), net.get_params()
-    plan, slots = stream.plan, slots_of(stream)
+    plan, values = prepared(net, request)
+    stream = plan_stream(plan, request.layers)
+    slots = slots_of(stream)
+    for name, data in [*stream.inputs.items(), *((name, plan.template(at)) for name, at in stream.outputs.items())]:
+        if target.converted and data.dtype == "complex64":
+            raise Error(f"{name!r} is complex, as no input or output of {target.name} can be. Export its 'abs'.")
+    if target.converted and (kept := [slot.holds for slot in slots.values() if slot.dtype == "complex64"]):
+        raise Error(f"the {kept[0]} are complex, as no state of {target.name} can be. Take 'abs' right after the stft.")
     namer = Namer(plan, request.names, request.vocabularies)
     inputs, outputs = (
         [replace(one, nodes=one.nodes[:1]) for one in side]  # a chunk has no padding, and so no lengths

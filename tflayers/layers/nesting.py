@@ -133,6 +133,9 @@ class Taken(Builtin):
 
     parts: Mapping[str, Data] = option("The templates of the sub-layers.")
 
+    def reach(self, ctx: ReachContext, *sources: Data) -> Reach:
+        return Reach(constant_parts=True)
+
     def build(self, ctx: BuildContext, output: Value, *others: Value) -> Value:
         for (name, template), x in zip(self.parts.items(), others, strict=True):
             ctx.sub_values[name] = _as_template(ctx, x, template)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from tflayers.compiler.flows import time_of
-from tflayers.compiler.inference_graph import Reads, given_refs
 from tflayers.compiler.plan import Node, Port
+from tflayers.compiler.reads import Reads, given_refs
 from tflayers.errors import Error
 from tflayers.layers.core.checks import with_batch
 from tflayers.layers.core.layer import State

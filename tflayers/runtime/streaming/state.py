@@ -78,6 +78,6 @@ def _first_state(stream: StreamPlan, index: int) -> State:
 
     with tf.Graph().as_default(), building(index, node):
         names = {name for other in (index, *reads.inner) for name in plan.nodes[other].params.values()}
-        specs = {name: plan.parameters[name].spec for name in names}
-        params = {name: tf.compat.v1.placeholder(spec.dtype, spec.shape) for name, spec in specs.items()}
+        dtypes = {name: parameter.spec.dtype for name, parameter in plan.parameters.items()}  # a folded one has none
+        params = {name: tf.compat.v1.placeholder(dtypes.get(name, "float32"), plan.params[name]) for name in names}
         return resumed(Space(plan, trace_for(stream, params), {}, stand_in), node, reads).first_state

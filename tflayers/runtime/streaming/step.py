@@ -10,21 +10,20 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
 from tflayers.compiler.flows import Stage, lengths_key, time_of
-from tflayers.compiler.inference_graph import given_refs
 from tflayers.compiler.plan import Node, Port
+from tflayers.compiler.reads import given_refs
 from tflayers.compiler.streaming import StreamPlan
 from tflayers.compiler.timing import Timing
 from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.reach import Reach
 from tflayers.layers.core.value import Value
-from tflayers.layers.nesting import CondLayer
 from tflayers.lazy import tf
 from tflayers.runtime.space import Space, building
 from tflayers.runtime.streaming.counting import Counts, difference
 from tflayers.runtime.streaming.piece import Extent, Piece, chunk_order
 from tflayers.runtime.streaming.resuming import Outputs, resumed
 from tflayers.runtime.streaming.state import POSITION
-from tflayers.tensor import Data, Dim
+from tflayers.tensor import Dim
 from tflayers.tensor.data import outer_order
 
 
@@ -82,8 +81,6 @@ class Step:
         for port in reads.ports:  # now, and not within a branch
             space.value(port)
         inputs = {ref: space.value(port) for ref, port in given_refs(node, reads).items()}
-        if isinstance(node.layer, CondLayer) and reads.taken is not None:
-            inputs[node.layer.condition] = Value(tf.constant(reads.taken), Data("", [], "bool"), ())
         return space.apply(node, [space.value(port) for port in node.sources], inputs)[0]
 
     def _with_frames(self, index: int, values: Outputs) -> dict[Port, Value]:
