@@ -55,6 +55,7 @@ def refused(names: Mapping[str, Any]) -> list[str]:
     return [
         f"the setting {name!r} is not supported. {FIXES.get(name, 'Remove it.')}"
         for name in _active(UNSUPPORTED, names)
+        if names.get("get_model") is None or name not in ("backend", "use_tensorflow")  # a module fits any
     ]
 
 

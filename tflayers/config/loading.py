@@ -179,8 +179,9 @@ class _Stages:
         problems.add(*checking.refused(self._names), *checking.missing(self._names, notes))
         network = EpochNetwork(settings.network, {}, "ifpossible")
         with problems.collecting():
-            if settings.network is not None or settings.get_network is not None:
-                networks = Networks(settings)
+            has_model = settings.get_model is not None and (settings.extern_data or settings.num_outputs)
+            if settings.network is not None or settings.get_network is not None or has_model:
+                networks = Networks(settings, self._names)
                 network = replace(networks.of_epoch(networks.last_change or 1), changes={})
                 self.networks = networks
         config = self._stage(network, problems)
@@ -199,7 +200,7 @@ class _Stages:
         def alike(a: EpochNetwork | Problems, b: EpochNetwork | Problems) -> bool:
             return isinstance(a, EpochNetwork) and isinstance(b, EpochNetwork) and a.is_like(b)
 
-        last = min(num_epochs or networks.last_change or 1, networks.last_change or _CHECKED_EPOCHS, _CHECKED_EPOCHS)
+        last = min(num_epochs or networks.last_change or 1, networks.last_checked or _CHECKED_EPOCHS, _CHECKED_EPOCHS)
         seen, failures = set(problems.errors), 0
         for epoch, network in turning_points(network_or_failure, last, alike):
             found = network if isinstance(network, Problems) else Problems()

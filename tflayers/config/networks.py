@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tflayers.config.models import ModelNetworks
 from tflayers.config.pretraining import CopyMode, Pretrain, Pretraining, copied
 from tflayers.config.settings import Settings
 from tflayers.errors import Error, located, show
@@ -31,10 +32,11 @@ class EpochNetwork:
 
 
 class Networks:
-    """Makes each epoch's network from `network`, `get_network` and `pretrain`."""
+    """Makes each epoch's network from `network`, `get_network`, `pretrain` or `get_model`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, names: Mapping[str, Any]) -> None:
         self._settings, self._pretraining, self._mode = settings, None, "ifpossible"
+        self._model = None if settings.get_model is None else ModelNetworks(settings, names, extern_data_of(settings))
         if not settings.pretrain:
             return
         with located("setting 'pretrain'"):
@@ -56,7 +58,13 @@ class Networks:
     @property
     def last_change(self) -> int | None:
         """From this epoch on the network stays the same. None if that cannot be known."""
-        return None if self._settings.get_network is not None else self.pretrain_epochs + 1
+        varies = self._settings.get_network is not None or (self._model is not None and self._model.reads_epoch)
+        return None if varies else self.pretrain_epochs + 1
+
+    @property
+    def last_checked(self) -> int | None:
+        """Loading looks no further. A model is built once: that takes far longer than a dict."""
+        return 1 if self._model else self.last_change
 
     def of_epoch(self, epoch: int) -> EpochNetwork:
         network = self._dict(epoch)
@@ -70,6 +78,8 @@ class Networks:
 
     def _dict(self, epoch: int) -> Any:
         """The one place where an epoch's network dict comes from."""
+        if self._model is not None:
+            return self._model.of_epoch(epoch)
         if (get_network := self._settings.get_network) is not None:
             network = run_users_code(f"get_network(epoch={epoch})", lambda: get_network(epoch=epoch))
             if not isinstance(network, Mapping):

@@ -19,6 +19,11 @@ class NetworkSettings(Options):
         "`f(epoch, **_)` gives [each epoch's network](from-returnn.md#networks-that-change), instead of `network`.",
         default=None,
     )
+    get_model: Callable[..., Any] | None = option(
+        "`f(epoch, **_)` gives a [module](frontend.md#configs), instead of `network`.", default=None
+    )
+    train_step: Callable[..., Any] | None = option("`f(model, extern_data, **_)` marks its losses.", default=None)
+    forward_step: Callable[..., Any] | None = option("`f(model, extern_data, **_)` marks its outputs.", default=None)
     pretrain: bool | Literal["default"] | Pretrain = option(
         "Trains other networks first. A dict has [options](from-returnn.md#pretraining).", default=False
     )
@@ -52,7 +57,7 @@ def _each(names: str, *values: object) -> dict[str, tuple[object, ...]]:
 # Settings that would change the result, each with the values besides None at which it does nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **_each(
-        "get_model train_step forward_step use_horovod distributed_tf adadelta adagrad adamax rmsprop "
+        "use_horovod distributed_tf adadelta adagrad adamax rmsprop "
         "decouple_constraints gradient_clip_avg_norm gradient_clip_global_norm_tag gradient_nan_inf_filter "
         "grad_norm_to_clip_to_zero maximize_grad_norm variance_reduction_steps mixed_precision max_pad_size seq_drop "
         "reset_updater_vars_mod_step param_variational_noise load_ignore_missing_vars reinit_network_each_epoch "

@@ -15,6 +15,7 @@ from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
+from tflayers.layers.linear import given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Share, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -152,6 +153,13 @@ class BatchNormLayer(Builtin, name="batch_norm"):
     force_sample: bool = option("Applies `use_sample` outside training too.", default=False)
     gamma_init: Initializer = option("The first values of `gamma`.", default=1.0)
     beta_init: Initializer = option("The first values of `beta`.", default=0.0)
+    mean: LayerRef | None = option(
+        "A layer to use instead of that parameter. The sub-layer `mean` is then its next value, for an `assign`.",
+        default=None,
+    )
+    variance: LayerRef | None = option("The same for the variance.", default=None)
+    gamma: LayerRef | None = option("A layer to use instead of that parameter.", default=None)
+    beta: LayerRef | None = option("A layer to use instead of that parameter.", default=None)
     axes: Axes | None = option("Checked only: the feature axis, or all the others.", default=None)
     masked_time: bool = option("No effect: padding never counts.", default=True)
     fused: bool = option("No effect: the compiler chooses the ops.", default=True)
@@ -178,12 +186,17 @@ class BatchNormLayer(Builtin, name="batch_norm"):
         flat = self._version(ctx.behavior_version) == 2
         shape = [size] if flat else [size if dim == feature else 1 for dim in x.dims]
         prefix = self._prefix(ctx.path, ctx.behavior_version)
-        ctx.param(prefix + "mean", shape, 0, statistic=True)
-        ctx.param(prefix + "variance", shape, 1, statistic=True)
-        if self.use_std:
-            ctx.param(prefix + "gamma", shape, self.gamma_init)
-        if self.use_shift:
-            ctx.param(prefix + "beta", shape, self.beta_init)
+        starts = {"mean": 0, "variance": 1, "gamma": self.gamma_init, "beta": self.beta_init}
+        used = {"gamma": self.use_std, "beta": self.use_shift}
+        for name, start in starts.items():
+            if (given := vars(self)[name]) is not None:
+                if not used.get(name, True):
+                    raise Error(f"option {name!r} has no effect without 'use_std' or 'use_shift'. Remove it.")
+                given_weights(ctx, given, None, (size,), name)
+                if name not in used:
+                    ctx.sub_output(name, ctx.input(given))
+            elif used.get(name, True):
+                ctx.param(prefix + name, shape, start, statistic=name not in used)
         return x
 
     def _shares(self, behavior_version: int, *, training: bool) -> tuple[float, float]:
@@ -200,7 +213,7 @@ class BatchNormLayer(Builtin, name="batch_norm"):
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         if self.is_fixed(ctx.behavior_version):
-            return Reach()
+            return Reach(constant_parts=True)
         fix = "Remove 'force_sample'" if self.force_sample else "Set 'update_sample_only_in_training' to True"
         return Reach.everything(f"it uses the whole sequence's statistics besides the stored ones. {fix}.")
 
@@ -209,21 +222,30 @@ class BatchNormLayer(Builtin, name="batch_norm"):
         feature, size = feature_of(x.data)
         prefix = self._prefix(ctx.path, ctx.behavior_version)
         x = (ctx.geo.padded(x) if own_weight and not ctx.training else x).ending_in(feature)
-        mean, variance = (tf.reshape(ctx.param(prefix + name), [size]) for name in ("mean", "variance"))
+
+        def stored(name: str) -> tf.Tensor:
+            return tf.reshape(weights_of(ctx, vars(self)[name], None, prefix + name), [size])
+
+        mean, variance = stored("mean"), stored("variance")
+        later = {"mean": mean, "variance": variance}
         if own_weight or ctx.training:
             if ctx.training:
                 *own, any_real = batch_moments(ctx, x, without(x.dims, feature))
                 step = momentum * tf.cast(any_real, tf.float32)
-                for name, new in zip(("mean", "variance"), own, strict=True):
-                    old = ctx.param(prefix + name)
-                    ctx.update_param(prefix + name, old + step * (tf.reshape(new, old.shape) - old))
+                for (name, old), new in zip(dict(later).items(), own, strict=True):
+                    later[name] = old + step * (tf.stop_gradient(tf.reshape(new, [size])) - old)
             else:  # "the batch" is each sequence by itself
                 own = list(moments(ctx.geo, x, without(x.dims, feature, batch_dim)))
             mean, variance = (
                 own_weight * own[0] + (1 - own_weight) * mean,
                 own_weight * own[1] + (1 - own_weight) * variance,
             )
+        for name, value in later.items():
+            if (given := vars(self)[name]) is not None:
+                ctx.sub_values[name] = ctx.input(given).like(value)
+            elif ctx.training:
+                ctx.update_param(prefix + name, tf.reshape(value, ctx.param(prefix + name).shape))
         factor = tf.math.rsqrt(variance + self.epsilon)
-        factor = factor * tf.reshape(ctx.param(prefix + "gamma"), [size]) if self.use_std else factor
-        shift = tf.reshape(ctx.param(prefix + "beta"), [size]) - mean * factor if self.use_shift else -mean * factor
+        factor = factor * stored("gamma") if self.use_std else factor
+        shift = stored("beta") - mean * factor if self.use_shift else -mean * factor
         return x.like(x.tensor * factor + shift)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, need_number, need_subset
 from tflayers.layers.core.infer_context import InferContext
@@ -12,6 +13,7 @@ from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
+from tflayers.layers.linear import given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import Count, Offset, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -120,12 +122,17 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
     clipping: Count = option("Greater distances share the encoding of this one.", default=16)
     fixed: bool = option("Uses sines and cosines instead of a parameter.", default=False)
     forward_weights_init: Initializer = option("The table's first values.", default="glorot_uniform")
+    weights: LayerRef | None = option("A layer to use instead of the parameter.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         feature, rows = ctx.out_feature(), 2 * self.clipping + 1
         table = Data(x.name, [ctx.new_dim(rows, "distance"), feature])
         ctx.sub_output("table", table)
-        if not self.fixed:
+        if self.weights is not None:
+            if self.fixed:
+                raise Error("give 'fixed' or 'weights', not both")
+            given_weights(ctx, self.weights, None, (rows, feature_of(table)[1]), "weights")
+        elif not self.fixed:
             ctx.param("encoding_matrix", (rows, feature_of(table)[1]), self.forward_weights_init)
         if is_one_step(ctx, x):
             return table
@@ -137,7 +144,10 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         rows, size = 2 * self.clipping + 1, feature_of(ctx.out)[1]
-        table = sinusoids(tf.range(rows)[:, None], size) if self.fixed else ctx.param("encoding_matrix")
+        if self.fixed:
+            table = sinusoids(tf.range(rows)[:, None], size)
+        else:
+            table = weights_of(ctx, self.weights, None, "encoding_matrix")
         ctx.sub_values["table"] = table = tf.convert_to_tensor(table)
         if ctx.out.time_dim is None:
             return table

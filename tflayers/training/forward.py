@@ -24,6 +24,7 @@ def output_layers(config: Config) -> list[str]:
     """The layer "output" and those with `is_output_layer`. Without any, the layers that have a loss."""
     network = config.settings.network if isinstance(config.settings.network, Mapping) else {}
     marked = [name for name, entry in network.items() if isinstance(entry, Mapping) and entry.get("is_output_layer")]
+    marked = [name for name in marked if config.settings.get_model is None or network[name]["class"] != "variable"]
     names = [name for name in dict.fromkeys(["output", *marked]) if name in config.plan.ports]
     return names or [objective.path for objective in config.plan.objectives]
 

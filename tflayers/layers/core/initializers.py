@@ -19,7 +19,7 @@ from tflayers.options import Count, Mismatch, NonNegative, Options, Parsed, from
 Shape = tuple[int, ...]
 
 # The standard deviation of a unit normal cut at two standard deviations.
-_TRUNCATED_STD = 0.8796256610342398
+TRUNCATED_STD = 0.8796256610342398
 
 
 def _truncated_normal(rng: np.random.Generator, shape: Shape) -> NDArray[Any]:
@@ -94,7 +94,7 @@ class _VarianceScaling(_Distribution):
             return rng.uniform(-1, 1, shape) * math.sqrt(3) * std
         if self.distribution == "untruncated_normal":
             return rng.normal(0, std, shape)
-        return _truncated_normal(rng, shape) * (std / _TRUNCATED_STD)
+        return _truncated_normal(rng, shape) * (std / TRUNCATED_STD)
 
 
 class _Orthogonal(_Distribution):

@@ -1,0 +1,127 @@
+"""Features from samples, and SpecAugment."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tflayers.frontend.branching import cond
+from tflayers.frontend.creation import convert_to_tensor, random_uniform
+from tflayers.frontend.dims import batched_for, new_dim, range_over_dim, size_of
+from tflayers.frontend.elementwise import abs, cast, combine_bc, compare_bc, maximum, minimum, safe_log, square, where
+from tflayers.frontend.mistakes import checked, mistake
+from tflayers.frontend.reduction import affine, reduce_any
+from tflayers.frontend.run_ctx import get_run_ctx
+from tflayers.frontend.shaping import squeeze
+from tflayers.frontend.sliding import stft
+from tflayers.frontend.tensor import (
+    Operand,
+    Tensor,
+    axis_of,
+    feature_of,
+    like,
+    need_float,
+    own_axis_of,
+    static_size,
+    with_dims,
+    with_feature,
+)
+from tflayers.layers.signal import mel_filters
+from tflayers.options import Count, NonNegative, PositiveInt
+from tflayers.tensor import Dim
+
+__all__ = ["log_mel_filterbank_from_raw", "mel_filterbank", "specaugment"]
+
+_LEAST_POWER = 1e-10
+
+
+def mel_filterbank(
+    x: Tensor,
+    *,
+    in_dim: Dim,
+    out_dim: Dim,
+    sampling_rate: int,
+    fft_length: int | None = None,
+    f_min: float | None = None,
+    f_max: float | None = None,
+) -> Tensor:
+    """Sums a spectrum's bins under triangles of height 1, evenly spaced on the mel scale."""
+    bins, rate = static_size(axis_of(need_float(x, "x"), in_dim, "in_dim"), "in_dim"), sampling_rate
+    if (size := checked("fft_length", fft_length or 2 * (bins - 1), PositiveInt)) // 2 + 1 != bins:
+        raise mistake(f"'fft_length' is {size}, which gives {size // 2 + 1} bins, but 'in_dim' is {in_dim!r}")
+    high = checked("sampling_rate", rate, PositiveInt) / 2 if f_max is None else checked("f_max", f_max, NonNegative)
+    if (low := checked("f_min", f_min or 0, NonNegative)) >= high:
+        raise mistake(f"'f_min' is {low:g}, but must be below 'f_max', which is {high:g}")
+    filters = mel_filters(rate, size, static_size(out_dim, "out_dim"), low, high)
+    return with_feature(affine(x, convert_to_tensor(filters, dims=[in_dim, out_dim]), None, in_dim), out_dim)
+
+
+def log_mel_filterbank_from_raw(
+    raw_audio: Tensor,
+    *,
+    in_spatial_dim: Dim,
+    out_dim: Dim,
+    sampling_rate: int = 16000,
+    window_len: float = 0.025,
+    step_len: float = 0.01,
+    n_fft: int | None = None,
+    log_base: float = 10,
+) -> tuple[Tensor, Dim]:
+    """The logarithm of each frame's mel power, and the frames' dim. The window and the step are in seconds."""
+    x, rate = need_float(raw_audio, "raw_audio"), checked("sampling_rate", sampling_rate, PositiveInt)
+    x = squeeze(x, x.feature_dim) if x.feature_dim is not None and x.feature_dim.dimension == 1 else x
+    size, step = int(checked("window_len", window_len, float) * rate), int(checked("step_len", step_len, float) * rate)
+    if min(size, step) < 1 or checked("log_base", log_base, float) <= 1:
+        raise mistake("'window_len' and 'step_len' must be at least one sample long, and 'log_base' above 1")
+    n_fft = n_fft or 1 << (size - 1).bit_length()
+    spectra, frames, bins = stft(x, in_spatial_dim=in_spatial_dim, frame_step=step, frame_length=size, fft_length=n_fft)
+    power = mel_filterbank(square(abs(spectra)), in_dim=bins, out_dim=out_dim, sampling_rate=rate, fft_length=n_fft)
+    return with_feature(safe_log(power, eps=_LEAST_POWER) * (1 / math.log(log_base)), out_dim), frames
+
+
+def _with_gaps(x: Tensor, axis: Dim, outer: Sequence[Dim], least: Operand, most: Operand, width: int) -> Tensor:
+    """Zeroes from `least` to `most` stretches of up to `width` positions, for each position of `outer`."""
+    count = random_uniform(outer, dtype="int32", minval=least, maxval=combine_bc(maximum(most, least), "add", 1))
+    dims = [*outer, gaps := new_dim(with_dims(count, outer), "gaps")]
+    start = random_uniform(dims, dtype="int32", maxval=size_of(axis))
+    length = random_uniform(dims, dtype="int32", minval=1, maxval=width + 1)
+    offset = combine_bc(range_over_dim(axis), "sub", start)
+    covered = reduce_any((offset >= 0) & compare_bc(offset, "less", length), axis=gaps)
+    return where(covered, 0.0, x, allow_broadcast_all_sources=True)
+
+
+def specaugment(
+    x: Tensor,
+    *,
+    spatial_dim: Dim,
+    feature_dim: Dim | None = None,
+    global_train_step_dependent: bool = True,
+    only_on_train: bool = True,
+    max_consecutive_spatial_dims: int = 20,
+    max_consecutive_feature_dims: int | None = None,
+    num_spatial_mask_factor: int = 100,
+    steps: tuple[int, int, int] = (0, 1000, 2000),
+) -> Tensor:
+    """In training, zeroes random stretches of frames and of features: more from each of the three `steps` on.
+
+    A stage brings a stretch for every `num_spatial_mask_factor` frames of a sequence, and at least two.
+    """
+    time = own_axis_of(need_float(x, "x"), spatial_dim, "spatial_dim")
+    feature, ctx = own_axis_of(x, feature_dim or feature_of(x), "feature_dim"), get_run_ctx()
+    frames = checked("max_consecutive_spatial_dims", max_consecutive_spatial_dims, PositiveInt)
+    widest = max_consecutive_feature_dims or max(static_size(feature, "feature_dim") // 5, 1)
+    widest = checked("max_consecutive_feature_dims", widest, PositiveInt)
+    factor = checked("num_spatial_mask_factor", num_spatial_mask_factor, PositiveInt)
+    starts = checked("steps", steps, tuple[Count, Count, Count]) if global_train_step_dependent else (0, 0, 0)
+    x = batched_for(x, [time])
+    outer = x.remaining_dims([time, feature])
+
+    def masked() -> Tensor:
+        first, second, third = (cast(ctx.get_step_tensor() >= start, "int32") for start in starts)
+        length, least = size_of(time), second + third
+        most = combine_bc(maximum(length // factor, 2), "mul", first + second + 2 * third)
+        y = _with_gaps(x, time, outer, minimum(least, length), minimum(most, length), frames)
+        return _with_gaps(y, feature, outer, least, 2 * first + second + 2 * third, widest)
+
+    y = cond(not only_on_train or ctx.is_train_flag_enabled(func=specaugment), masked, lambda: x)
+    return like(x, y.dims).holding(y.raw_tensor)

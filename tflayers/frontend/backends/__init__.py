@@ -1,0 +1,1 @@
+"""The two backends. Each is imported when it is first used."""

@@ -1,0 +1,5 @@
+"""Ready-made decoders."""
+
+from tflayers.frontend.decoder import transformer
+
+__all__ = ["transformer"]
