@@ -77,28 +77,22 @@ def test_an_unsupported_import_stops_training_only_if_that_needs_it(load):
 
 
 def test_every_name_on_offer_exists():
-    waiting = (
-        {"Tensor", "TensorDict", "single_step_dim"} if not importlib.util.find_spec("tflayers.frontend") else set()
-    )
-    lacking = [modules.lacking(module, set(names) - waiting) for module, names in modules._OFFERED.items()]
+    lacking = [modules.lacking(module, names) for module, names in modules._OFFERED.items()]
     assert lacking and not any(lacking)
 
 
-def test_the_frontend_is_ours_with_its_submodules(load, monkeypatch):
-    # Any package of ours shows how the names are mapped.
-    monkeypatch.setattr(modules, "_FRONTEND", "returnn.layers")
+def test_the_frontend_is_ours_with_its_submodules(load):
     more = """
 import importlib
-import returnn.layers as rf
-import returnn.layers.core.value
-from returnn import layers
-from returnn.layers.core.layer import Layer
-from returnn.layers import linear
-found = [rf, layers, returnn.layers.core.value, Layer, linear, importlib.import_module("returnn.layers.core.value")]
+import returnn.frontend as rf
+import returnn.frontend.encoder.conformer
+from returnn import frontend
+from returnn.frontend.decoder.transformer import FeedForward
+found = [rf, frontend, returnn.frontend.encoder.conformer, FeedForward, importlib.import_module("returnn.frontend.init")]
 """
-    ours = tflayers.layers
-    assert load(more).names["found"] == [ours, ours, ours.core.value, ours.Layer, ours.linear, ours.core.value]
-    assert ours.core.value.__spec__.name == "tflayers.layers.core.value"
+    found, ours = load(more).names["found"], importlib.import_module("tflayers.frontend")
+    assert found == [ours, ours, ours.encoder.conformer, ours.decoder.transformer.FeedForward, ours.init]
+    assert ours.encoder.conformer.__spec__.name == "tflayers.frontend.encoder.conformer"
     with pytest.raises(Error, match=r"the import 'returnn.layers.nothing' is not supported"):
         load("from returnn.layers import nothing")
 

@@ -13,6 +13,7 @@ import tflayers
 from network_defs import demo, digits, lexicon, phone_lm, pronunciation_attention, spelling_blstm, spelling_conformer
 from tflayers.cli.main import main, train_main
 from tflayers.datasets.wav_folder import wav_to_hdf
+from tools import twins
 
 ROOT = Path(__file__).parents[2]
 
@@ -87,6 +88,17 @@ def test_a_recipe_learns_one_batch(config):
     trainer = tflayers.Trainer(net, learning_rate=0.003)
     losses = [trainer.step(seqs) for _ in range(15)]
     assert losses[-1] < losses[0] / 2
+
+
+def test_the_conformer_of_modules_equals_its_dict_twin():
+    (as_dict, as_modules), seqs = twins.twins(), twins.sequences(3)
+    for want, got in zip(as_dict.run(seqs), as_modules.run(seqs), strict=True):
+        np.testing.assert_allclose(got["output"], want["output"], atol=1e-5)
+    (loss, gradients), (own_loss, own_gradients) = as_dict.gradients(seqs), as_modules.gradients(seqs)
+    assert own_loss == pytest.approx(loss, rel=1e-5)
+    assert own_gradients.keys() == twins.for_modules(gradients).keys()
+    for name, gradient in twins.for_modules(gradients).items():
+        np.testing.assert_allclose(own_gradients[name], gradient, rtol=1e-3, atol=1e-3, err_msg=name)
 
 
 @pytest.mark.parametrize("config", [spelling_blstm, spelling_conformer], ids=lambda one: one.__name__)

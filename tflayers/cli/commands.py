@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from tflayers.cli.inspection import description_text
+from tflayers.cli.source import network_source
 from tflayers.cli.table import plan_table
 from tflayers.cli.time_table import time_table
 from tflayers.compiler.extern_data import vocabularies_of
@@ -25,9 +26,10 @@ from tflayers.export.formats import FORMATS, described
 from tflayers.export.formats.base import reading
 from tflayers.export.freezing import Request
 from tflayers.export.streaming import export_step
+from tflayers.layers.losses.ctc import Ctc
 from tflayers.metrics import EditCounts
 from tflayers.options import PositiveInt, convert_option
-from tflayers.runtime.hypotheses import Search, with_decoded_ctc
+from tflayers.runtime.hypotheses import Search, gives_labels, with_decoded_ctc
 from tflayers.training import averaging
 from tflayers.training.aligning import align_to_hdf
 from tflayers.training.checkpoints import load_network
@@ -69,7 +71,8 @@ def trained(config: Config, args: Namespace) -> Iterator[Chosen]:
 def check(config: Config, args: Namespace) -> None:
     """Print every layer's dims, parameters and receptive field, or the mistakes."""
     stage = config if args.epoch is None else config.stage(convert_option("--epoch", args.epoch, PositiveInt))
-    print("\n\n".join(filter(None, [plan_table(stage.plan), time_table(stage.plan)])))
+    tables = [network_source(stage)] if args.dict else [plan_table(stage.plan), time_table(stage.plan)]
+    print("\n\n".join(filter(None, tables)))
 
 
 def evaluate(config: Config, args: Namespace) -> None:
@@ -118,8 +121,13 @@ def search(config: Config, args: Namespace) -> None:
 
 
 def searched_layer(config: Config) -> str:
-    name = config.settings.search_output_layer
-    return main_output(config) if name == "output" and name not in config.search_plan.ports else name
+    name, plan = config.settings.search_output_layer, config.search_plan
+    if name == "output" and config.settings.get_model is not None:
+        # A model's CTC loss is a layer apart from its outputs.
+        with_ctc = [one.path for one in plan.objectives if isinstance(one.loss, Ctc)]
+        if len(with_ctc) == 1 and not (name in plan.ports and gives_labels(plan, plan.port(name))):
+            return with_ctc[0]
+    return main_output(config) if name == "output" and name not in plan.ports else name
 
 
 def say_error_rates(errors: Mapping[str, EditCounts]) -> None:

@@ -60,6 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sub.add_argument("--dataset", default=default, metavar="NAME", help=f"one of the config (default: {default})")
     for sub in (forward, export, search, align, report, dump):
         sub.add_argument("-o", "--output", required=sub is not forward, metavar="OUT", help="the file to write")
+    check.add_argument("--dict", action="store_true", help="print the network as Python instead")
     check.add_argument("--epoch", type=int, metavar="N", help="show that epoch's network")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--search", action="store_true", help="score the results of search, as by edit_distance")

@@ -10,12 +10,14 @@ from typing import Any
 from tflayers.config.settings import Settings
 from tflayers.errors import Error
 
+STEPS = ("train_step", "forward_step")
+
 
 class ModelNetworks:
     def __init__(self, settings: Settings, names: Mapping[str, Any], extern_data: object) -> None:
         if rivals := [name for name in ("network", "get_network", "pretrain") if vars(settings)[name]]:
             raise Error(f"the settings 'get_model' and {rivals[0]!r} exclude each other. Remove one of them.")
-        self._steps = {name: step for name in ("train_step", "forward_step") if (step := vars(settings)[name])}
+        self._steps = {name: step for name in STEPS if (step := vars(settings)[name])}
         if not self._steps:
             raise Error("the setting 'get_model' needs 'train_step' or 'forward_step', to say what the model computes")
         self._settings, self._extern_data = settings, extern_data

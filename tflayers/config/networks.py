@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.config.models import ModelNetworks
+from tflayers.config.models import STEPS, ModelNetworks
 from tflayers.config.pretraining import CopyMode, Pretrain, Pretraining, copied
 from tflayers.config.settings import Settings
 from tflayers.errors import Error, located, show
@@ -37,6 +37,8 @@ class Networks:
     def __init__(self, settings: Settings, names: Mapping[str, Any]) -> None:
         self._settings, self._pretraining, self._mode = settings, None, "ifpossible"
         self._model = None if settings.get_model is None else ModelNetworks(settings, names, extern_data_of(settings))
+        if self._model is None and (idle := [name for name in STEPS if vars(settings)[name]]):
+            raise Error(f"the setting {idle[0]!r} needs 'get_model'. A dict has its losses and outputs in itself.")
         if not settings.pretrain:
             return
         with located("setting 'pretrain'"):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tflayers.compiler.plan import Plan
+from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error, listing
 from tflayers.layers.joining import CopyLayer
 from tflayers.layers.losses.ctc import Ctc
@@ -23,9 +23,13 @@ from tflayers.runtime.lowering import Lowering
 class Hypothesis(NamedTuple):
     labels: list[int]
     score: float
-    """The log-probability; for each step, if the choice normalises by length."""
+    """The log-probability; for each step, if the choice normalises by length. 0 for labels without a beam."""
     cut_off: bool = False
     """Whether the limit ended it, and not the layer `end`."""
+
+
+def gives_labels(plan: Plan, port: Port) -> bool:
+    return plan.template(port).sparse and plan.template(port).shape == (None,)
 
 
 class Search:
@@ -45,22 +49,26 @@ class Search:
             self.port = self._ctc.logits or self._ctc.output
             return
         self.port = node.sources[0] if isinstance(node.layer, Best) else self.port
-        template = plan.template(self.port)
-        if plan.nodes[self.port.node].beam is None or not template.sparse or template.shape != (None,):
+        self._has_beam = plan.nodes[self.port.node].beam is not None
+        if not gives_labels(plan, self.port):
             raise Error(
-                f"the layer {layer!r} {template} gives no hypotheses. Search needs the labels of a rec layer with a "
-                "choice, a decide layer after that, or a layer with the loss 'ctc'."
+                f"the layer {layer!r} {plan.template(self.port)} gives no hypotheses. Search needs a sequence of "
+                "labels, such as those of a rec layer with a choice, or a layer with the loss 'ctc'."
             )
+        if beam_size is not None and not self._has_beam:
+            raise Error(f"{layer!r} gives its labels itself, so there is no beam to set")
         if beam_size is not None:
             raise Error(f"the beam of {layer!r} is the option 'beam_size' of its choice. Set it there.")
 
     def finish(self, lowering: Lowering) -> object:
-        return lowering.result(self.port) if self._ctc else lowering.hypotheses(self.port)
+        return lowering.result(self.port) if self._ctc or not self._has_beam else lowering.hypotheses(self.port)
 
     def read(self, arrays: Any, size: int) -> list[list[Hypothesis]]:
         """For each of `size` sequences, its hypotheses from the best down."""
         if self._ctc is not None:
             return [self._from_ctc(scores[:length]) for scores, length in zip(*arrays, strict=True)]
+        if not self._has_beam:
+            return [[Hypothesis(row[:length].tolist(), 0.0)] for row, length in zip(*arrays, strict=True)]
         (labels, lengths), scores, cut_off = arrays
         scores = scores / np.maximum(lengths, 1) if self._per_label else scores
         found = [
@@ -83,7 +91,9 @@ def with_decoded_ctc(plan: Plan, layers: Sequence[str], *, greedy: bool = False)
     """`plan`, in which each of `layers` that has the loss "ctc" stands for its labels."""
     decoded = {name: plan.ports[f"{name}/labels"] for name in layers if f"{name}/labels" in plan.ports}
     decoded = {name: port for name, port in decoded.items() if isinstance(plan.nodes[port.node].layer, CtcLabels)}
-    if not decoded and not any(plan.nodes[index].loop for index in plan.needed(map(plan.port, layers))):
+    ports = list(map(plan.port, layers))
+    has_loop = any(plan.nodes[index].loop for index in plan.needed(ports))
+    if not (decoded or has_loop or any(gives_labels(plan, port) for port in ports)):
         raise Error(f"there is nothing to search in {listing(layers)}: no loop, and no loss 'ctc'")
     if greedy and not decoded:
         raise Error(f"--greedy is for a layer with the loss 'ctc'. For {listing(layers)}, set 'beam_size' to 1.")

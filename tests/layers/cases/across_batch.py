@@ -5,7 +5,7 @@ from tflayers import Dim
 
 _FEATURE = Dim(3)
 
-# With one sequence, the batch is that sequence. tests/frontend/test_reduction.py has batches of several.
+# With one sequence, the batch is that sequence. tests/frontend/cases/reduction.py has batches of several.
 CASES = [
     *(
         Case(
