@@ -88,7 +88,8 @@ import returnn.frontend as rf
 import returnn.frontend.encoder.conformer
 from returnn import frontend
 from returnn.frontend.decoder.transformer import FeedForward
-found = [rf, frontend, returnn.frontend.encoder.conformer, FeedForward, importlib.import_module("returnn.frontend.init")]
+init = importlib.import_module("returnn.frontend.init")
+found = [rf, frontend, returnn.frontend.encoder.conformer, FeedForward, init]
 """
     found, ours = load(more).names["found"], importlib.import_module("tflayers.frontend")
     assert found == [ours, ours, ours.encoder.conformer, ours.decoder.transformer.FeedForward, ours.init]

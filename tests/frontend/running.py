@@ -109,8 +109,8 @@ class Eager:
 
         model.add = add_with_kept_values
         rf.init_train_step_run_ctx(train_flag=train)
-        poisoned = {key: x.copy_masked(np.nan if x.dtype == "float32" else 2**31 - 1) for key, x in data.items()}
-        self.step(model=model, extern_data=poisoned)
+        data |= {key: x.copy_masked(np.nan if x.dtype == "float32" else 2**31 - 1) for key, x in data.items()}
+        self.step(model=model, extern_data=data)
         return model, rf.get_run_ctx()
 
     def run(self, seqs):

@@ -88,7 +88,7 @@ def test_a_position_out_of_range_names_its_sequence_unless_that_has_ended(backen
 
 def test_batch_norm_counts_real_frames_and_each_call(backend):
     def normed(m, data):
-        norm = m.add(rf.BatchNorm(one, momentum=0.5, eps=0.0), seeded=False)
+        norm = m.add(rf.BatchNorm(one, momentum=0.5, eps=1e-9), seeded=False)
         mean = m.add(rf.RunningMean(one, alpha=0.5), seeded=False)
         x = rf.expand_dim(data["data"], one)
         return norm(x), norm(x + 2), mean(x)

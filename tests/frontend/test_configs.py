@@ -21,8 +21,8 @@ import returnn.frontend as rf
 from returnn.tensor import Dim, Tensor, batch_dim
 
 backend, behavior_version = "torch", 24
-time, places, feat, labels = Dim(None, name="time"), Dim(None, name="places"), Dim(3, name="feat"), Dim(3, name="labels")
-extern_data = {"data": {"dims": [batch_dim, time, feat]}, "classes": {"dims": [batch_dim, places], "sparse_dim": labels}}
+time, places, feat, labels = Dim(None, name="time"), Dim(None), Dim(3, name="feat"), Dim(3, name="labels")
+extern_data = dict(data={"dims": [batch_dim, time, feat]}, classes={"dims": [batch_dim, places], "sparse_dim": labels})
 train = dev = {"class": "HDFDataset", "files": ["data.hdf"]}
 model, num_epochs, max_seqs, learning_rate, optimizer = "run/net", 2, 2, 0.05, {"class": "adam"}
 
@@ -97,7 +97,7 @@ def test_every_command_takes_a_model(folder, capsys):
 def test_check_needs_no_tensorflow_and_both_steps_share_their_layers(folder):
     script = "import sys; sys.modules['tensorflow'] = sys.modules['torch'] = None; import tflayers.__main__"
     done = subprocess.run(
-        [sys.executable, "-c", f"{script} as m; sys.exit(m.main())", "check", "config.py", "--dict"],
+        [sys.executable, "-c", script, "check", "config.py", "--dict"],
         capture_output=True,
         text=True,
     )
@@ -110,7 +110,7 @@ def test_check_needs_no_tensorflow_and_both_steps_share_their_layers(folder):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_printed_dict_is_the_same_network(case):
     network = rf.to_network(Model, marking(case), EXTERN_DATA, behavior_version=24)
-    config, names = config_from_settings({"network": network, "extern_data": EXTERN_DATA}), {}
+    config, names = config_from_settings({"network": network, "extern_data": EXTERN_DATA, "behavior_version": 24}), {}
     exec(source := network_source(config), names)
     plan = tflayers.infer(names["network"], names["extern_data"])
     assert {name: str(data) for name, data in plan.layers.items()} == {
@@ -123,11 +123,12 @@ def test_a_printed_dict_is_the_same_network(case):
 
 def test_a_model_may_change_with_the_epoch(folder):
     assert (plain := load_config("config.py")).stage(1) is plain.stage(7)
-    more = "def get_model(**kwargs):\n    model = Model()\n    model.late = rf.Parameter([Dim(1 + (kwargs['epoch'] > 2))])\n"
-    (folder / "config.py").write_text(CONFIG + more + "    return model\n")
+    more = "def get_model(**given): return rf.ModuleList(Model(), rf.Parameter([Dim(1 + (given['epoch'] > 2))]))\n"
+    more += "def forward_step(extern_data): extern_data['data'].mark_as_default_output()\ntrain_step = None"
+    (folder / "config.py").write_text(CONFIG + more)
     config = load_config("config.py")
     assert config.stage(1) is config.stage(2) and config.stage(3) is config.stage(4)
-    assert [config.stage(epoch).plan.params["late"] for epoch in (2, 3)] == [(1,), (2,)]
+    assert [config.stage(epoch).plan.params["1"] for epoch in (2, 3)] == [(1,), (2,)]
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_typ
     """Against class indices or distributions over `axis`. `estimated_type` is "logits", "log-probs" or "probs"."""
     x, target = need_float(estimated, "estimated"), need_tensor(target, "target")
     kind = checked("estimated_type", estimated_type, Literal["logits", "log-probs", "probs"])
-    if extra := target.remaining_dims([batch_dim, *x.dims]):
+    extra = [dim for dim in target.remaining_dims(x.dims) if dim.is_dynamic()]
+    if extra and any(dim.is_dynamic() for dim in x.remaining_dims([axis, *target.dims])):
         raise mistake(
             f"the target {target} has {extra[0]!r}, which {x} has not. Both need the same Dim for the frames."
         )

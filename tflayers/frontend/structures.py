@@ -106,7 +106,7 @@ def differing_dims(a: Mapping[Path, Any], b: Mapping[Path, Any]) -> Iterator[tup
 
 
 def _only_pair(own: Sequence[Dim], other: Sequence[Dim]) -> tuple[Dim, Dim] | None:
-    first, second = ([dim for dim in dims if not dim.dimension] or dims for dims in (own, other))
-    if len(first) == len(second) == 1 and not (first[0].dimension and second[0].dimension):
+    first, second = ([dim for dim in dims if not dim.dimension] for dims in (own, other))
+    if len(first) == len(second) == 1:
         return first[0], second[0]
-    return None
+    return (own[0], other[0]) if len(own) == len(other) == 1 and (first or second) else None

@@ -70,15 +70,16 @@ def align_to_hdf(
     from tflayers.datasets import SimpleHDFWriter  # here, because h5py is slow to import
 
     plan, objective = config.plan, ctc_objective(config.plan, layer)
-    reader = Reader(config, dataset, objective.ports)
-    classes = plan.template(objective.ports[0]).dim or 0
+    ports = objective.ports[:2]  # the scores and the target
+    reader = Reader(config, dataset, ports)
+    classes = plan.template(ports[0]).dim or 0
     names = reader.labels_of(plan.targets.get(objective.path) or "") or []
     labels = [*names, BLANK_NAME][:classes] if len(names) in (classes - 1, classes) else None
     written = 0
     with SimpleHDFWriter(path, classes, labels, ndim=1, extra_type={"score": (None, 1, "float32")}) as writer:
         net = load_network(config, checkpoint)
         program = net.program(
-            ("align", objective.path), plan, objective.ports, lambda lowering: [*map(lowering.result, objective.ports)]
+            ("align", objective.path), plan, ports, lambda lowering: [*map(lowering.result, ports)]
         )
         with (whole := reader.whole_pass(display, in_file_order=True)) as batches:
             for batch, records in batches:

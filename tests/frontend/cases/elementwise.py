@@ -42,7 +42,7 @@ def arithmetic(m, x, data):
         2**x,
         x // 0.3,
         x % 0.7,
-        rf.clip_by_value(x, -0.5, 0.5),
+        rf.clip_by_value(rf.minimum(x, 0.5), -0.5, 0.7),
         rf.log_add_exp(x, -x),
         rf.safe_log(x, eps=0.1),
         rf.scaled_gradient(rf.copy_to_device(x), -2.0),
