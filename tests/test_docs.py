@@ -1,3 +1,4 @@
+import operator
 import re
 import shlex
 from pathlib import Path
@@ -9,6 +10,7 @@ import tflayers
 from tests.experiment import write_hdf
 from tflayers.cli.main import main, train_main
 from tflayers.datasets import HDFDataset
+from tflayers.layers.core.layer import LAYERS
 from tools.write_reference import PAGES
 
 ROOT = Path(__file__).parents[1]
@@ -50,6 +52,21 @@ def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
     assert len(run_examples("docs/loops.md")["hypotheses"]) == 4
     assert run_examples("docs/experiments.md")["run"].best_epoch == 3
     assert len(run_examples("docs/data.md")["dataset"]) == 2
+
+
+def test_the_frontends_examples_run_and_its_table_names_what_exists():
+    names = run_examples("docs/frontend.md")
+    rf, extern_data = names["rf"], names["extern_data"]
+
+    def step(*, model, extern_data):
+        names["running_sums"](names["sample"](model, extern_data["data"]))[1].mark_as_default_output()
+
+    network = rf.to_network(names["get_model"], step, extern_data, behavior_version=24)
+    assert tflayers.infer(network, extern_data).layers["output"].shape == (30,)
+    table = (ROOT / "docs/frontend.md").read_text(encoding="utf-8").partition("| Frontend |")[2].partition("\n\n")[0]
+    for layers, functions in re.findall(r"\| (.*) \| (.*) \|", table):
+        assert set(re.findall(r"`(\w+)`", layers)) <= LAYERS.keys()
+        assert all(operator.attrgetter(name)(rf) for name in re.findall(r"`([\w.]+)`", functions))
 
 
 @pytest.mark.parametrize(

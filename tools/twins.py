@@ -50,7 +50,7 @@ def for_modules(arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 def twins() -> tuple[Network, Network]:
     """The dict's network and the modules', with the same weights."""
-    configs = (load_config(recipe.__file__).settings for recipe in (spelling_conformer, spelling_modules))
+    configs = (load_config(str(recipe.__file__)).settings for recipe in (spelling_conformer, spelling_modules))
     as_dict, as_modules = (tflayers.compile(config.network, config.extern_data) for config in configs)
     rng = np.random.default_rng(0)
     as_dict.set_params({name: one + rng.normal(0, 0.05, one.shape) for name, one in as_dict.get_params().items()})

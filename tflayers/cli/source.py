@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import keyword
 import math
 import re
 from collections.abc import Mapping
@@ -17,7 +16,6 @@ from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.rewriting import source_of
 
 _WIDTH = 120
-_TAKEN = ("np", "Dim", "batch_dim", "network", "extern_data", "behavior_version", "target", "float", "set")
 
 
 def network_source(config: Config) -> str:
@@ -33,7 +31,7 @@ def network_source(config: Config) -> str:
 
 
 def _entry(data: Data) -> dict[str, Any]:
-    entry = {"dims": list(data.dims), "dtype": data.dtype, "sparse_dim": data.sparse_dim}
+    entry: dict[str, Any] = {"dims": list(data.dims), "dtype": data.dtype, "sparse_dim": data.sparse_dim}
     usual = Data(data.name, data.dims, data.dtype, sparse_dim=data.sparse_dim)
     entry |= {"feature_dim": data.feature_dim} if data.feature_dim != usual.feature_dim else {}
     if data.time_dim != usual.time_dim:
@@ -51,15 +49,14 @@ class _Writer:
         self.definitions: list[str] = []
         self.needs_numpy = False
         self._names = {batch_dim: "batch_dim"}
-        self._taken = set(_TAKEN)
+        self._taken = {"batch_dim"}
 
     def _dim(self, dim: Dim) -> str:
         if dim not in self._names:
             expression = source_of(dim, self._dim)
             word = re.sub(r"[^A-Za-z0-9]+", "_", dim.name).strip("_")[:24].strip("_")
-            word = word if word.isidentifier() and not keyword.iskeyword(word) else f"dim_{word}"
-            # A setting's name would be read as that setting.
-            name, count = f"{word}_dim", 1
+            word = word.removesuffix("_dim") if word.isidentifier() else f"x{word}"
+            name, count = f"{word}_dim", 1  # so that it is no keyword and no setting
             while name in self._taken:
                 name = f"{word}_dim{(count := count + 1)}"
             self._taken.add(name)

@@ -78,9 +78,7 @@ def align_to_hdf(
     written = 0
     with SimpleHDFWriter(path, classes, labels, ndim=1, extra_type={"score": (None, 1, "float32")}) as writer:
         net = load_network(config, checkpoint)
-        program = net.program(
-            ("align", objective.path), plan, ports, lambda lowering: [*map(lowering.result, ports)]
-        )
+        program = net.program(("align", objective.path), plan, ports, lambda lowering: [*map(lowering.result, ports)])
         with (whole := reader.whole_pass(display, in_file_order=True)) as batches:
             for batch, records in batches:
                 results = (_unpadded(*result) for result in program(batch, net.noise_seed()))
