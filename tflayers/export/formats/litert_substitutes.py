@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tflayers.lazy import tf
@@ -13,14 +13,15 @@ from tflayers.lazy import tf
 def with_substitutes(graph_def: tf.compat.v1.GraphDef) -> tf.compat.v1.GraphDef:
     graph_def, functions = copy.deepcopy(graph_def), dict[object, Any]()
     for nodes in (graph_def.node, *(function.node_def for function in graph_def.library.function)):
-        replaced = set()
+        by_name, replaced = {node.name: node for node in nodes}, set()
         for node in nodes:
-            if (substitute := _substitute_for(node)) is not None:
-                dtypes = [node.attr["T"].type] * sum(not source.startswith("^") for source in node.input)
-                key = node.op, *(node.attr[name].SerializeToString() for name in sorted(node.attr) if name[0] != "_")
-                if key not in functions:
-                    specs = [tf.TensorSpec(None, dtype) for dtype in dtypes]
-                    functions[key] = tf.function(substitute, autograph=False).get_concrete_function(*specs)
+            if (found := _substitute_for(node, by_name)) is not None:
+                function, arguments, inputs = found
+                node.input[:] = [*node.input[:inputs], *(source for source in node.input if source[0] == "^")]
+                dtypes = [node.attr["T"].type] * inputs
+                if (key := (function, arguments, *dtypes)) not in functions:
+                    traced = tf.function(functools.partial(function, *arguments), autograph=False)
+                    functions[key] = traced.get_concrete_function(*(tf.TensorSpec(None, dtype) for dtype in dtypes))
                 _call(node, functions[key], dtypes)
                 replaced.add(node.name)
         for node in nodes:  # in a function, an input names the output that it reads
@@ -40,19 +41,46 @@ def _call(node: tf.compat.v1.NodeDef, function: Any, dtypes: list[int]) -> None:
     node.attr["Tout"].list.type.append(function.outputs[0].dtype.as_datatype_enum)
 
 
-def _substitute_for(node: tf.compat.v1.NodeDef) -> Callable[..., tf.Tensor] | None:
+def _substitute_for(
+    node: tf.compat.v1.NodeDef, by_name: Mapping[str, tf.compat.v1.NodeDef]
+) -> tuple[Callable[..., tf.Tensor], tuple[object, ...], int] | None:
+    """A function, its first arguments, and how many of the op's inputs follow."""
     if node.op == "EnsureShape":
-        return functools.partial(_with_shape, tf.TensorShape(node.attr["shape"].shape))
+        shape = tf.TensorShape(node.attr["shape"].shape)
+        return _with_shape, (tuple(shape.as_list()) if shape.rank else (),), 1
     if node.op in ("UpperBound", "LowerBound"):
-        return functools.partial(_search_sorted, node.op == "UpperBound", tf.as_dtype(node.attr["out_type"].type))
+        return _search_sorted, (node.op == "UpperBound", tf.as_dtype(node.attr["out_type"].type)), 2
     if node.op == "Minimum" and tf.as_dtype(node.attr["T"].type).is_integer:
-        return lambda x, y: tf.where(x < y, x, y)  # it would fuse a clip into a Relu6, which takes no integers
+        return _minimum, (), 2
+    if node.op == "StridedSlice" and (axes := _added_axes(node, by_name.get(node.input[3].partition(":")[0]))):
+        return _expanded, (axes,), 1
     return None
 
 
-def _with_shape(shape: tf.TensorShape, x: tf.Tensor) -> tf.Tensor:
+def _added_axes(node: tf.compat.v1.NodeDef, strides: tf.compat.v1.NodeDef | None) -> tuple[int, ...]:
+    """For a slice such as `x[:, None]`, which does nothing else. Those after an ellipsis count from the end."""
+    if strides is None or strides.op != "Const" or set(steps := tf.make_ndarray(strides.attr["value"].tensor)) != {1}:
+        return ()
+    new, ellipsis, begin, end = (node.attr[f"{name}_mask"].i for name in ("new_axis", "ellipsis", "begin", "end"))
+    if new | ellipsis | (begin & end) != 2 ** len(steps) - 1:
+        return ()
+    entries = [entry for entry in range(len(steps)) if new >> entry & 1]
+    before = [entry for entry in entries if not ellipsis or 2**entry < ellipsis]
+    return (*before, *(entry - len(steps) for entry in reversed(entries[len(before) :])))
+
+
+def _expanded(axes: tuple[int, ...], x: tf.Tensor) -> tf.Tensor:
+    return functools.reduce(tf.expand_dims, axes, x)
+
+
+def _minimum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """The converter would fuse a clip of integers into a Relu6, which takes none."""
+    return tf.where(x < y, x, y)
+
+
+def _with_shape(shape: tuple[int | None, ...], x: tf.Tensor) -> tf.Tensor:
     """The converter infers all shapes anew, and a convolution needs to know its channels."""
-    if shape.rank is None or all(size is None for size in shape):
+    if all(size is None for size in shape):
         return tf.identity(x)
     return tf.reshape(x, [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(shape)])
 
