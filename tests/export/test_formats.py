@@ -9,11 +9,12 @@ import pytest
 import tflayers
 from tests.export.exporting import CONVERTED, assert_same, exported, ops_of, trained
 from tests.layers.cases import CASES
-from tests.networks import classifier, linear, sequences
+from tests.networks import classifier, conv, linear, sequences
 from tflayers import Error
 from tflayers.export.formats import FORMATS, load
 from tflayers.export.freezing import Request, freeze
 from tflayers.export.verified import export
+from tflayers.runtime.feeding import make_batch
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v2"
 
@@ -34,7 +35,7 @@ RECURRENT = {
 def test_a_frozen_loop_wants_no_variable_and_runs_at_other_batch_sizes_and_lengths(tmp_path, form):
     net = trained(RECURRENT)
     model, _ = exported(tmp_path, net, form, ["output", "state"])
-    for lengths in [(41,), (2, 0, 9, 4, 1), (0,)]:
+    for lengths in [(41,), (2, 9, 4, 1), *[(3, 0), (0,)] * FORMATS[form].target.takes_empty]:
         assert_same(model.run(sequences(lengths)), net.run(sequences(lengths), ["output", "state"]))
     assert model.run([]) == []
 
@@ -100,6 +101,15 @@ def test_litert_refuses_a_transform_whose_size_it_lacks(tmp_path):
     with pytest.raises(Error, match=r"layer 'spectrum' .* power of two"):
         exported(tmp_path, net, "litert")
     exported(tmp_path, net, "onnx")
+
+
+def test_a_sequence_that_is_too_short_for_litert_is_not_compared_and_not_run(tmp_path):
+    valid = {"padding": "valid", "strides": 2}
+    net, path = trained({"first": conv("data", **valid), "output": conv("first", **valid)}), tmp_path / "model.tflite"
+    samples = make_batch(net.forward_program(["output"], search=False).inputs, sequences([5, 20, 0]))
+    export(net, Request(["output"]), FORMATS["litert"], str(path), samples)
+    with pytest.raises(Error, match="sequence 1: 'data_lengths' is 6, but LiteRT needs at least 7"):
+        tflayers.load_frozen(path).run(sequences([7, 6]))
 
 
 @pytest.mark.parametrize("form", ["saved-model", *CONVERTED])

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from tflayers.compiler.plan import Plan
+from tflayers.compiler.plan import Plan, Port
 from tflayers.layers.loop import Stacked
 from tflayers.layers.recurrent import Recurrent
 from tflayers.runtime.feeding import Signature
-from tflayers.tensor import Data
-from tflayers.tensor.data import outer_order
+from tflayers.tensor import Data, Dim
+from tflayers.tensor.data import dynamic_dims, outer_order
+from tflayers.tensor.dim import evaluate, leaves
 
 Names: TypeAlias = Literal["tflayers", "returnn"]
 
@@ -86,6 +88,21 @@ def labels_key(plan: Plan, layer: str) -> str | None:
         if classes and out.dim and out.dim - classes in (0, 1):
             return key
     return None
+
+
+def least_lengths(plan: Plan, ports: Sequence[Port], inputs: Sequence[Endpoint]) -> dict[str, int]:
+    """For each input of lengths, the least that leaves every layer a frame, as far as that follows from it alone."""
+    dims = {dim for index in plan.needed(ports) for dim in dynamic_dims(plan.nodes[index].out)}
+
+    def least(own: Dim) -> int:
+        derived = [dim for dim in dims if leaves(dim) == [own]]
+        return bisect.bisect_left(range(2**30), True, 1, key=lambda n: all(evaluate(dim, {own: n}) for dim in derived))
+
+    found: dict[str, int] = {}
+    for endpoint in inputs:
+        order = outer_order(plan.nodes[plan.inputs[endpoint.signature.name]].out)
+        found |= dict(zip(endpoint.nodes[1:], (least(dim) for dim in order if dim.is_dynamic()), strict=True))
+    return found
 
 
 def _scope_in_returnn(plan: Plan, layer: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from tflayers.compiler.inference import Inference, for_inference
 from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error, listing
-from tflayers.export.description import Endpoint, Namer, Names
+from tflayers.export.description import Endpoint, Namer, Names, least_lengths
 from tflayers.export.formats.base import MAX_BYTES
 from tflayers.export.graphs import Graph, Tensors, trace_graph
 from tflayers.layers.core.build_context import Check
@@ -96,6 +96,7 @@ def freeze(net: Network, request: Request, target: Target = STORED) -> Graph:
             "inputs": [endpoint.to_json() for endpoint in read],
             "outputs": [endpoint.to_json() for endpoint in outputs],
             "vocabularies": {key: list(request.vocabularies[key]) for key in keys},
+            **({} if target.takes_empty else {"least_lengths": least_lengths(plan, ports, read)}),
         }
 
     graph = trace_graph(build, specs, description(inputs), target, [node.place for node in plan.nodes])

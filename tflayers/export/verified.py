@@ -12,6 +12,7 @@ from tflayers.errors import Error, located
 from tflayers.export.formats import Format, written
 from tflayers.export.freezing import Request, freeze
 from tflayers.export.frozen_model import FrozenModel
+from tflayers.export.graphs import Graph
 from tflayers.layers.core.value import without
 from tflayers.runtime.feeding import Array, Batch, Seq, Signature, make_batch, unpadded
 from tflayers.runtime.network import Network
@@ -28,7 +29,9 @@ def export(net: Network, request: Request, form: Format, path: str, samples: Bat
     graph, plan, layers = freeze(net, request, form.target), request.plan_of(net), request.layers
     ports = [plan.port(name) for name in layers]
     signatures = input_signatures(plan, ports)
-    samples = samples or make_batch(signatures, random_sequences(plan, ports))
+    if samples is None or not _long_enough(samples, graph, signatures):
+        samples = make_batch(signatures, random_sequences(plan, ports))
+    kept = _long_enough(samples, graph, signatures) or list(range(samples.size))
     seed = net.noise_seed()
     with written(graph, form, path) as loaded, located("comparing the export with the network"):
         model, seqs = FrozenModel(loaded), unpadded(signatures, samples.arrays, samples.size)
@@ -38,10 +41,21 @@ def export(net: Network, request: Request, form: Format, path: str, samples: Bat
             return make_batch(turned, [seqs[row] for row in rows], lambda at: samples.name_of(rows[at]))
 
         got, want = [], []
-        for rows in [[row] for row in range(len(seqs))] if form.target.batch_size else [list(range(len(seqs)))]:
+        for rows in [[row] for row in kept] if form.target.batch_size else [kept]:
             want += net.run_batch(batch(signatures, rows), layers, search=request.search, seed=seed)
             got += model.run_batch(batch(model.inputs, rows), layers, seed)
         return max(difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers)
+
+
+def _long_enough(samples: Batch, graph: Graph, signatures: Sequence[Signature]) -> list[int]:
+    least, arrays = graph.description.get("least_lengths", {}), iter(samples.arrays)
+    nodes = {entry["name"]: entry["nodes"][1:] for entry in graph.description["inputs"]}
+    fits = np.ones(samples.size, bool)
+    for signature in signatures:
+        _, *all_lengths = (next(arrays) for _ in range(1 + len(signature.dynamic_axes)))
+        for node, lengths in zip(nodes.get(signature.name, ()), all_lengths, strict=False):
+            fits &= lengths >= least.get(node, 0)
+    return list(map(int, np.flatnonzero(fits)))
 
 
 def difference(name: str, got: Array, want: Array) -> float:

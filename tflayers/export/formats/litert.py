@@ -106,6 +106,9 @@ class _InInterpreter(Loaded):
     ) -> list[Array]:
         """Without the signature's runner, which cannot pass an empty array."""
         interpreter = self._interpreter
+        for name, least in self.description.get("least_lengths", {}).items():
+            if (length := feeds[name].min()) < least:  # some of its kernels would crash the process
+                raise Error(f"{name!r} is {length}, but LiteRT needs at least {least}, so that each layer has a frame")
         try:
             for name, array in feeds.items():
                 interpreter.resize_tensor_input(self._inputs[name], array.shape)

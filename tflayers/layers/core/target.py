@@ -13,9 +13,11 @@ class Target:
     has_lists: bool = True
     """Whether a loop can collect its steps in a `tf.TensorArray`."""
     batch_size: int | None = None
+    takes_empty: bool = True
+    """Whether every op can be given a sequence without frames."""
 
 
 IN_PROCESS = Target("TensorFlow")
 STORED = Target("a stored TensorFlow graph")
 ONNX = Target("ONNX", converted=True)
-LITERT = Target("LiteRT", converted=True, has_lists=False, batch_size=1)
+LITERT = Target("LiteRT", converted=True, has_lists=False, batch_size=1, takes_empty=False)
