@@ -87,6 +87,9 @@ def labels_key(plan: Plan, layer: str) -> str | None:
         classes = plan.nodes[plan.inputs[key]].out.dim if key is not None and key in plan.inputs else None
         if classes and out.dim and out.dim - classes in (0, 1):
             return key
+    for key, index in plan.inputs.items():  # modules have no targets, but share the Dim
+        if (dim := plan.nodes[index].out.sparse_dim) and (out.sparse_dim or out.feature_dim) in (dim, dim + 1):
+            return key
     return None
 
 

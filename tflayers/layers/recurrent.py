@@ -130,7 +130,7 @@ class Recurrent(Builtin):
 
     def _on_padded(self, ctx: BuildContext, initial: Sequence[tf.Tensor], x: Value, time: Dim) -> Value:
         unit, columns = self._unit(), ctx.geo.frames(time, x.packed).columns
-        cell = unit.cell(ctx, tf.reshape(x.tensor, [-1, *x.tensor.shape[2:]]))
+        cell = self._cell(ctx, tf.reshape(x.tensor, [-1, *x.tensor.shape[2:]]))
         steps = PaddedSteps(ctx.geo, ctx.lengths(time), columns, reverse=self.direction == -1)
         y, last = steps.run(cell.advance, cell.inputs, list(initial), cell.standard)
         self._give_parts(ctx, dict(zip(unit.parts, last, strict=True)))
