@@ -221,5 +221,5 @@ def _several_axes(node: Node, data: Data) -> str | None:
         return None
     return (
         f"{node.place}: {data} has the dynamic axes {spell(dims)}, and a stream has one. "
-        "For attention, use self_attention with 'attention_left_only', or attend within a window layer."
+        "For attention, use self_attention with 'attention_left_only' or rf.CausalSelfAttention, or a window layer."
     )

@@ -122,7 +122,9 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         if self.attention_left_only:
             return Reach(before=self.history, resumes=True)
-        return Reach.everything("each frame attends to all later ones. Set 'attention_left_only' to True.")
+        return Reach.everything(
+            "each frame attends to all later ones. Set 'attention_left_only' to True, or use rf.CausalSelfAttention."
+        )
 
     def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
         time = find_axis(x.data, "T")
