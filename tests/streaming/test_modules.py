@@ -1,12 +1,15 @@
 """Models of the frontend stream as the dicts that they become."""
 
 import pytest
-import tflayers.frontend as rf
 
 import tflayers
+import tflayers.frontend as rf
 from tests.streaming.chunks import assert_streams, noise, randomised
 from tflayers import Dim, batch_dim
 from tflayers.compiler.streaming import plan_stream
+from tflayers.export.formats import FORMATS
+from tflayers.export.freezing import Request
+from tflayers.export.streaming import export_step
 
 TIME, WIDTH = Dim(None, name="time"), Dim(4, name="width")
 EXTERN_DATA = {"data": {"dims": [batch_dim, TIME]}}
@@ -14,12 +17,12 @@ HEADS = {"key_dim_total": WIDTH, "value_dim_total": WIDTH, "num_heads": 2}
 
 
 class Recognizer(rf.Module):
-    def __init__(self, attention):
+    def __init__(self, attention, lstm):
         self.mel = Dim(3, name="mel")
         self.conv = rf.Conv1d(self.mel, WIDTH, filter_size=3, strides=2, padding="same")
         self.norm = rf.BatchNorm(WIDTH)
         self.causal = rf.Conv1d(WIDTH, WIDTH, filter_size=2, dilation_rate=2, padding="valid")
-        self.lstm = rf.LSTM(WIDTH, WIDTH)
+        self.lstm = lstm(WIDTH, WIDTH)
         self.layer_norm = rf.LayerNorm(WIDTH)
         self.attention = attention(WIDTH, WIDTH, **HEADS)
 
@@ -39,21 +42,27 @@ class Recognizer(rf.Module):
         return rf.log_softmax(x[0] if isinstance(x, tuple) else x, axis=WIDTH), time
 
 
-def network_of(attention):
+def network_of(attention, lstm=rf.LSTM):
     def forward_step(*, model, extern_data, **_):
         y, time = model(extern_data["data"])
         y.mark_as_default_output(shape=[batch_dim, time, WIDTH])
 
-    return rf.to_network(lambda **_: Recognizer(attention), forward_step, EXTERN_DATA, behavior_version=24)
+    return rf.to_network(lambda **_: Recognizer(attention, lstm), forward_step, EXTERN_DATA, behavior_version=24)
 
 
-def test_a_model_streams():
+def test_a_model_streams_and_its_step_becomes_onnx(tmp_path):
     net = randomised(network_of(rf.CausalSelfAttention), EXTERN_DATA)
     for samples in (0, 150):
         assert_streams(net, {"data": noise(samples)}, [[0, 3, 20], [1000]])
+    assert export_step(net, Request(["output"]), FORMATS["onnx"], str(tmp_path / "step.onnx")) < 1e-4
 
 
 @pytest.mark.parametrize("attention", [rf.SelfAttention, rf.RelPosSelfAttention])
 def test_attention_to_the_future_is_refused_by_name(attention):
     with pytest.raises(tflayers.Error, match=r"modules.py, line \d+: layer 'attention\..*rf.CausalSelfAttention"):
         plan_stream(tflayers.infer(network_of(attention), EXTERN_DATA), ["output"])
+
+
+def test_a_scan_is_refused_by_name():
+    with pytest.raises(tflayers.Error, match=r"layer 'lstm\..*\(while_loop\).*rf.LSTM"):
+        plan_stream(tflayers.infer(network_of(rf.CausalSelfAttention, rf.ZoneoutLSTM), EXTERN_DATA), ["output"])

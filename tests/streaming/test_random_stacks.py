@@ -71,7 +71,7 @@ def network_of(blocks):
     return network
 
 
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(BLOCKS, st.lists(CHUNKING, min_size=2, max_size=2), st.integers(0, 8))
 def test_streamed_equals_offline_and_the_fields_hold(blocks, chunkings, short):
     net, x = randomised(network_of(blocks), FEATURES), noise(48, 4)

@@ -18,6 +18,7 @@ from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.loop import Previous, Stacked
 from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
 from tflayers.layers.run_state import RandomLayer
+from tflayers.layers.while_loop import WhileLoopLayer
 from tflayers.tensor import Data, Dim
 from tflayers.tensor.data import dynamic_dims, spell
 from tflayers.tensor.dim import plain
@@ -93,7 +94,9 @@ class Flows:
         reach = _fitted(self._reach(node, reads, source_time), node, source_time)
         if mismatch := _mismatch(flows):
             reach = Reach.everything(reach.obstacle or mismatch)
-        obstacle = obstacle or flows[0].obstacle or (reach.obstacle and f"{node.place}: {reach.obstacle}")
+        own = reach.obstacle and f"{node.place}: {reach.obstacle}"
+        # A scan's condition reads the length, but the scan is what the user wrote.
+        obstacle = own if isinstance(node.layer, WhileLoopLayer) else obstacle or flows[0].obstacle or own
         field = common_field(flow.field for flow in flows if flow.field).through(reach)
         if reach.before is reach.after is None or any(flow.obstacle and not flow.field for flow in given):
             unlimited = counted.field and Field(counted.field.step, math.inf, math.inf, math.inf)
@@ -221,5 +224,6 @@ def _several_axes(node: Node, data: Data) -> str | None:
         return None
     return (
         f"{node.place}: {data} has the dynamic axes {spell(dims)}, and a stream has one. "
-        "For attention, use self_attention with 'attention_left_only' or rf.CausalSelfAttention, or a window layer."
+        "For attention, use self_attention with 'attention_left_only', or a window layer, or "
+        "rf.CausalSelfAttention with its default state and att_dropout_broadcast=False."
     )
