@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from tflayers.cli.cost_table import cost_table
 from tflayers.cli.inspection import description_text
 from tflayers.cli.source import network_source
 from tflayers.cli.table import plan_table
@@ -29,7 +30,10 @@ from tflayers.export.streaming import export_step
 from tflayers.layers.losses.ctc import Ctc
 from tflayers.metrics import EditCounts
 from tflayers.options import PositiveInt, convert_option
+from tflayers.runtime import profiling
+from tflayers.runtime.feeding import make_batch
 from tflayers.runtime.hypotheses import Search, gives_labels, with_decoded_ctc
+from tflayers.runtime.program import input_signatures
 from tflayers.training import averaging
 from tflayers.training.aligning import align_to_hdf
 from tflayers.training.checkpoints import load_network
@@ -73,6 +77,24 @@ def check(config: Config, args: Namespace) -> None:
     stage = config if args.epoch is None else config.stage(convert_option("--epoch", args.epoch, PositiveInt))
     tables = [network_source(stage)] if args.dict else [plan_table(stage.plan), time_table(stage.plan)]
     print("\n\n".join(filter(None, tables)))
+
+
+def profile(config: Config, args: Namespace) -> None:
+    """Print the time and the memory that each layer takes in a training step."""
+    epoch = convert_option("--epoch", args.epoch, PositiveInt | None)
+    stage = config if epoch is None else config.stage(epoch)
+    with stage.active():
+        layers = [main_output(stage)] if args.forward or not stage.plan.objectives else None
+        ports = profiling.profiled_ports(stage.plan, layers)
+        if "train" in stage.datasets:
+            with Reader(stage, "train", ports).training_batches(epoch or 1) as batches:
+                batch, _ = next(batches)
+        else:
+            batch = make_batch(input_signatures(stage.plan, ports), verified.random_sequences(stage.plan, ports))
+        costs = profiling.profile(load_network(stage, None), batch, layers)
+    what = "the first batch of training" if "train" in stage.datasets else "random data"
+    print(f"{'Inference' if layers else 'The loss and its gradients'} on {what}, {batch.size:,} sequences:\n")
+    print(cost_table(stage.plan, costs, by_op=args.ops))
 
 
 def evaluate(config: Config, args: Namespace) -> None:

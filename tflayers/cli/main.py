@@ -55,13 +55,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     evaluate, forward = add("eval", commands.evaluate), add("forward", commands.forward)
     search, align, export = add("search", commands.search), add("align", commands.align), add("export", commands.export)
     average, report = add("average", commands.average, trained=False), add("report", commands.report, trained=False)
-    dump = add("dump", commands.dump, trained=False)
+    dump, profile = add("dump", commands.dump, trained=False), add("profile", commands.profile, trained=False)
     for sub, default in ((evaluate, "dev"), (forward, "dev"), (search, "dev"), (align, "dev"), (dump, "train")):
         sub.add_argument("--dataset", default=default, metavar="NAME", help=f"one of the config (default: {default})")
     for sub in (forward, export, search, align, report, dump):
         sub.add_argument("-o", "--output", required=sub is not forward, metavar="OUT", help="the file to write")
     check.add_argument("--dict", action="store_true", help="print the network as Python instead")
     check.add_argument("--epoch", type=int, metavar="N", help="show that epoch's network")
+    profile.add_argument("--epoch", type=int, metavar="N", help="take that epoch's network")
+    profile.add_argument("--forward", action="store_true", help="time inference instead of a training step")
+    profile.add_argument("--ops", action="store_true", help="a line for each kind of TensorFlow op, not for each layer")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--search", action="store_true", help="score the results of search, as by edit_distance")
     forward.add_argument("--layer", action="append", metavar="NAME", help="default: output")
