@@ -91,7 +91,7 @@ def profile(config: Config, args: Namespace) -> None:
                 batch, _ = next(batches)
         else:
             batch = make_batch(input_signatures(stage.plan, ports), verified.random_sequences(stage.plan, ports))
-        costs = profiling.profile(load_network(stage, None), batch, layers)
+        costs = profiling.profile(load_network(stage, None), batch, layers, stage.settings.mixed_precision or None)
     what = "the first batch of training" if "train" in stage.datasets else "random data"
     print(f"{'Inference' if layers else 'The loss and its gradients'} on {what}, {batch.size:,} sequences:\n")
     print(cost_table(stage.plan, costs, by_op=args.ops))

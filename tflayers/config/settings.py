@@ -59,7 +59,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **_each(
         "use_horovod distributed_tf adadelta adagrad adamax rmsprop "
         "decouple_constraints gradient_clip_avg_norm gradient_clip_global_norm_tag gradient_nan_inf_filter "
-        "grad_norm_to_clip_to_zero maximize_grad_norm variance_reduction_steps mixed_precision max_pad_size seq_drop "
+        "grad_norm_to_clip_to_zero maximize_grad_norm variance_reduction_steps max_pad_size seq_drop "
         "reset_updater_vars_mod_step param_variational_noise load_ignore_missing_vars reinit_network_each_epoch "
         "eval_output_file_per_seq output_per_seq_format forward_use_search",
         False,

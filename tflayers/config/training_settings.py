@@ -32,6 +32,9 @@ class TrainingSettings(Options):
     gradient_clip: NonNegative = option("Limits each gradient value to this. 0 is off.", default=0.0)
     gradient_clip_norm: NonNegative = option("Limits the norm of each parameter's gradient.", default=0.0)
     gradient_clip_global_norm: NonNegative = option("Limits the norm of all gradients together.", default=0.0)
+    mixed_precision: Literal["bfloat16", False, ""] | None = option(
+        "Runs a training step's [large products](performance.md#mixed-precision) in that type.", default=None
+    )
     stop_on_nonfinite_train_score: bool = option("If False, such a batch is reported and skipped.", default=True)
     random_seed: Seed = option("Decides the first parameters, the data's order and all noise.", default=1)
     device: Literal["cpu", "gpu"] | None = option(

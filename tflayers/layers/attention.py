@@ -137,7 +137,7 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
 
     def _projected(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         rows = as_rows(x.tensor, feature_of(x.data)[1])
-        return tf.matmul(rows, ctx.param("QKV")) if self.input_projection else rows
+        return ctx.heavy(tf.matmul, rows, ctx.param("QKV")) if self.input_projection else rows
 
     def _earlier(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """From both positions: which keys each query sees."""

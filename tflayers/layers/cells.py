@@ -85,7 +85,7 @@ class NativeLstm(Unit):
 
     def cell(self, ctx: BuildContext, x: tf.Tensor, state_weights: tf.Tensor | None = None) -> Cell:
         if "rec/W" in ctx.param_names:
-            x = _projected(x, ctx.param("rec/W"), ctx.param("rec/b"))
+            x = _projected(ctx, x, ctx.param("rec/W"), ctx.param("rec/b"))
         weights = ctx.param("rec/W_re") if state_weights is None else state_weights
         if ctx.training and (rate := self.rec_weight_dropout):
             keep = tf.random.stateless_uniform(weights.shape, ctx.seed("rec_weight_dropout", every_step=False)) >= rate
@@ -219,11 +219,11 @@ class LayerNormLstm(Unit):
             c = norm("new_c", raw)
             return c, tf.sigmoid(o) * tf.tanh(c if self.cell_norm_in_output else raw)
 
-        return Cell([norm("input_below", _projected(x, params["W_ff"], params.get("bias_ff")))], advance, 2)
+        return Cell([norm("input_below", _projected(ctx, x, params["W_ff"], params.get("bias_ff")))], advance, 2)
 
 
-def _projected(x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
-    y = tf.matmul(x, weights) if x.dtype.is_floating else tf.gather(weights, x)
+def _projected(ctx: BuildContext, x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+    y = ctx.heavy(tf.matmul, x, weights) if x.dtype.is_floating else tf.gather(weights, x)
     return y if bias is None else tf.nn.bias_add(y, bias)
 
 
@@ -241,7 +241,7 @@ def _joined(
     for_input, for_state = tf.split(kernel, [kernel.shape[0] - size, size])
     if any(shifts):
         bias += tf.constant([shift for shift in shifts for _ in range(size)], tf.float32)
-    return _projected(x, for_input, bias), for_state
+    return _projected(ctx, x, for_input, bias), for_state
 
 
 def _standard_gates(ctx: BuildContext, x: tf.Tensor, forget_bias: float) -> tuple[tf.Tensor, tf.Tensor]:

@@ -178,7 +178,9 @@ class ConvLayer(Spatial, Weighted, name="conv"):
         def op(tensor: tf.Tensor, ordered: Sequence[Window], padding: str) -> tf.Tensor:
             weights = in_order(kernel, [windows.index(window) for window in ordered])
             how = convolve_at_once if ctx.geo.target.converted else convolve
-            return how(tensor, weights, bias, ordered, padding, self.groups)
+            if self.groups > 1:  # too little work for each value to pay for the casts
+                return how(tensor, weights, bias, ordered, padding, self.groups)
+            return ctx.heavy(lambda x, w, b: how(x, w, b, ordered, padding, 1), tensor, weights, bias)
 
         implicit = takes_same_padding(windows, kernel.shape[-2], self.groups)
         channels, out = data.feature_dim, ctx.out.feature_dim

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 
 from tflayers.errors import Error, located
@@ -95,7 +96,8 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
         else:
             feature, size = feature_of(x.data)
             x = x.ending_in(feature)
-            y = tf.matmul(as_rows(x.tensor, size), weights, transpose_b=self.use_transposed_weights)
+            product = functools.partial(tf.matmul, transpose_b=self.use_transposed_weights)
+            y = ctx.heavy(product, as_rows(x.tensor, size), weights)
         if (bias := self.bias_tensor(ctx, "b")) is not None:
             y = tf.nn.bias_add(y, bias)
         dims = (*without(x.dims, x.data.feature_dim), feature_of(ctx.out)[0])

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error
+from tflayers.layers.core.build_context import Precision
 from tflayers.lazy import tf
 from tflayers.runtime.feeding import Batch
 from tflayers.runtime.network import Network
 from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
 from tflayers.runtime.program import cause_of, input_signatures, lower, tensor_specs
 
-_WARM_UP = 2
+_WARM_UP, _RUNS = 2, 5
 
 
 class Place(NamedTuple):
@@ -34,7 +35,9 @@ def profiled_ports(plan: Plan, layers: Sequence[str] | None) -> list[Port]:
     return ports_of(objectives_of(plan, for_training=True)) if layers is None else list(map(plan.port, layers))
 
 
-def profile(net: Network, batch: Batch, layers: Sequence[str] | None = None, runs: int = 5) -> dict[Place, Cost]:
+def profile(
+    net: Network, batch: Batch, layers: Sequence[str] | None = None, mixed_precision: Precision | None = None
+) -> dict[Place, Cost]:
     """The medians for the loss and gradients of a training step, or else for inference of `layers`.
 
     The ops run one after the other, each on all cores, so that none is charged for another's time.
@@ -47,6 +50,7 @@ def profile(net: Network, batch: Batch, layers: Sequence[str] | None = None, run
         feeds = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
         size, seed = tf.compat.v1.placeholder(tf.int32, []), tf.compat.v1.placeholder(tf.int64, [2])
         modes: dict[str, Any] = {"training": training, "differentiating": training, "packing": net.packing}
+        modes["mixed_precision"] = mixed_precision if training else None
         lowering = lower(plan, ports, feeds, params, batch_size=size, seed=seed, **modes)
         if training:
             objectives = objectives_of(plan, for_training=True)
@@ -57,7 +61,7 @@ def profile(net: Network, batch: Batch, layers: Sequence[str] | None = None, run
     given |= {params[name]: value for name, value in values.items()}
     measured = []
     with tf.compat.v1.Session(graph=graph, config=tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)) as session:
-        for _ in range(_WARM_UP + runs):
+        for _ in range(_WARM_UP + _RUNS):
             options, record = tf.compat.v1.RunOptions(trace_level="SOFTWARE_TRACE"), tf.compat.v1.RunMetadata()
             try:
                 session.run(results, given, options, record)

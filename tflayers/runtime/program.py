@@ -11,7 +11,7 @@ import numpy as np
 
 from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error
-from tflayers.layers.core.build_context import Replica, Trace
+from tflayers.layers.core.build_context import Precision, Replica, Trace
 from tflayers.layers.core.geometry import Geometry, Packing
 from tflayers.layers.core.target import IN_PROCESS, Target
 from tflayers.lazy import tf
@@ -43,6 +43,7 @@ def lower(
     epoch: tf.Tensor | None = None,
     replica: Replica | None = None,
     target: Target = IN_PROCESS,
+    mixed_precision: Precision | None = None,
 ) -> Lowering:
     """Builds `ports` into the current graph. `feeds` are in the order of `input_signatures`."""
     remaining = iter(feeds)
@@ -51,6 +52,7 @@ def lower(
     geo = Geometry(batch_size, plan.gaps, packing, target)
     trace = Trace(geo, plan.behavior_version, params, plan.dim_origins, input_names, training, differentiating, seed)
     trace.epoch, trace.replica = trace.epoch if epoch is None else epoch, replica
+    trace.mixed_precision = mixed_precision
     lowering = Lowering(plan, trace, by_key, zero_padded=zero_padded)
     lowering.build(ports)
     return lowering
@@ -74,6 +76,7 @@ class Program:
         differentiating: bool = False,
         packing: Packing = "auto",
         strategy: tf.distribute.Strategy | None = None,
+        mixed_precision: Precision | None = None,
     ) -> None:
         self.inputs = input_signatures(plan, ports)
         self._plan = plan
@@ -98,6 +101,7 @@ class Program:
                 packing=packing,
                 epoch=epoch,
                 replica=replica,
+                mixed_precision=mixed_precision,
             )
             result = finish(lowering, *tensors[: len(arguments)])
             self._messages = [check.parts for check in lowering.trace.checks]

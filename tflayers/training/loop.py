@@ -161,6 +161,7 @@ class _Run:
             gradient_clip_global_norm=settings.gradient_clip_global_norm,
             gradient_noise=settings.gradient_noise,
             accum_grad_multiple_step=settings.accum_grad_multiple_step,
+            mixed_precision=settings.mixed_precision or None,
             replicas=self._replicas,
         )
         if snapshot and not snapshot.restore_progress(trainer) and self._resumed_from:

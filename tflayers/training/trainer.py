@@ -11,6 +11,7 @@ import numpy as np
 from tflayers.compiler.infer import warn_all
 from tflayers.config.optimizer_options import Adam, Sgd, parse_optimizer
 from tflayers.errors import Error
+from tflayers.layers.core.build_context import Precision
 from tflayers.layers.losses import Score
 from tflayers.lazy import tf
 from tflayers.options import Count, NonNegative, convert_option
@@ -58,6 +59,7 @@ class Trainer:
         gradient_clip_global_norm: float = 0.0,
         gradient_noise: float = 0.0,
         accum_grad_multiple_step: int = 1,
+        mixed_precision: Precision | None = None,
         replicas: Replicas = ALONE,
     ) -> None:
         if not isinstance(net, Network):
@@ -98,6 +100,7 @@ class Trainer:
             differentiating=True,
             packing=net.packing,
             strategy=replicas.strategy,
+            mixed_precision=convert_option("mixed_precision", mixed_precision, Precision | None),
         )
 
     def step(self, seqs: Iterable[Seq]) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tflayers.errors import Error, suggest
 from tflayers.layers.core.geometry import Geometry
@@ -15,6 +15,8 @@ from tflayers.lazy import tf
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.dim import leaves, plain
 from tflayers.tensor.matching import match_dims
+
+Precision = Literal["bfloat16"]
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Trace:
     sharing: Sharing | None = None
     epoch: tf.Tensor = field(default_factory=lambda: tf.constant(1))  # int32, from 1; outside training it is 1
     replica: Replica | None = None
+    mixed_precision: Precision | None = None
 
     def summed_over_replicas(self, tensor: tf.Tensor) -> tf.Tensor:
         """Turns a sum over this graph's sequences into the sum over the joined batch. It is differentiable.
@@ -184,6 +187,12 @@ class BuildContext:
         """
         parts = (f"{self.place}: {message[0]}", *message[2::2])
         self.trace.checks.append(Check(holds, parts, tuple(message[1::2])))
+
+    def heavy(self, op: Callable[..., tf.Tensor], *operands: tf.Tensor | None) -> tf.Tensor:
+        """`op` of float32 operands, for a large product. With `mixed_precision` it runs in that type."""
+        if (precision := self.trace.mixed_precision) is None:
+            return op(*operands)
+        return tf.cast(op(*(None if x is None else tf.cast(x, precision) for x in operands)), tf.float32)
 
     def shared_product(self, equation: str, rows: Value, other: Value) -> tf.Tensor:
         """`tf.einsum` of two padded values, in which "b" is the batch.

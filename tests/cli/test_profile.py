@@ -1,0 +1,42 @@
+import re
+
+import numpy as np
+import pytest
+
+from tests.experiment import write_hdf
+from tflayers.cli.main import main
+
+CONFIG = """
+behavior_version = 24
+extern_data = {"data": {"dim": 40}, "classes": {"dim": 30, "sparse": True}}
+step = {"class": "linear", "from": ["data:source", "prev:output"], "n_out": 2}
+network = {
+    "wide": {"class": "linear", "from": "data", "n_out": 4096},
+    "loop": {"class": "rec", "from": "data", "unit": {"output": step}},
+    "output": {"class": "softmax", "from": ["wide", "loop"], "loss": "ce"},
+}
+"""
+
+
+def table(capsys, *arguments):
+    assert main(["profile", "config.py", *arguments]) == 0
+    title, _, header, *lines = capsys.readouterr().out.splitlines()
+    assert "allocated MB" in header
+    cells = (re.split(r"\s{2,}", line) for line in lines)
+    return title, {row[0]: [float(cell.rstrip("%")) for cell in row[-4:]] for row in cells}
+
+
+def test_each_layer_gets_its_time_and_memory(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_hdf("train.hdf", [{"data": np.ones((64, 40), np.float32), "classes": [1] * 64}] * 2)
+    (tmp_path / "config.py").write_text(CONFIG + 'train = {"class": "HDFDataset", "files": ["train.hdf"]}')
+    title, rows = table(capsys)
+    assert title == "The loss and its gradients on the first batch of training, 2 sequences:"
+    assert all(min(rows[layer][:2]) > 0 for layer in ("wide", "loop/output", "output"))
+    assert rows["wide"][3] >= 2 * 64 * 4096 * 4 / 2**20 > 10 * rows["loop/output"][3]
+    assert sum(row[2] for row in rows.values()) == pytest.approx(200, abs=1)
+
+    (tmp_path / "config.py").write_text(CONFIG)
+    title, rows = table(capsys, "--forward", "--ops")
+    assert title.startswith("Inference on random data")
+    assert "Softmax" in rows and rows["total"][1] == 0
