@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -120,3 +121,11 @@ def test_mistakes_end_with_one_line_and_status_2(best, capsys, arguments, messag
     assert main(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_check_loads_nothing_that_runs_a_network():
+    script = "import sys; from tflayers.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
+    recipe = Path(__file__).parents[2] / "network_defs" / "digits.py"
+    loaded = subprocess.run([sys.executable, "-c", script, "check", recipe], capture_output=True, text=True).stdout
+    assert "tflayers.cli.check" in loaded
+    assert not re.search(r"\b(tensorflow|tflayers\.(runtime|export|frontend))\b", loaded)

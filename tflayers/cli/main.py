@@ -6,21 +6,44 @@ import argparse
 import errno
 import io
 import os
+import pkgutil
 import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tflayers import __version__
-from tflayers.cli import commands, tasks
 from tflayers.config.loading import load_config
 from tflayers.errors import Error
-from tflayers.export.formats import FORMATS
-from tflayers.training.averaging import DEFAULT_COUNT
 from tflayers.training.cluster import find_cluster
 from tflayers.training.display import Display, print_if_possible
 
 _OVERRIDES = "Any setting of the config can be replaced with `++key value`, as in `++num_epochs 3`."
+
+# A command's module is imported after the config is checked, so that mistakes do not wait for it.
+_COMMANDS = {
+    "check": ("check:check", "Print every layer's dims, parameters and receptive field, or the mistakes."),
+    "profile": ("profile:profile", "Print the time and the memory that each layer takes in a training step."),
+    "eval": ("commands:evaluate", "Print the scores and errors of a dataset."),
+    "forward": (
+        "commands:forward",
+        "Write a layer's output for each sequence to an HDF file, or hand it to the config's forward_callback.",
+    ),
+    "search": ("commands:search", "Write each sequence's best hypotheses, and print the error rates."),
+    "align": ("commands:align", "Write each sequence's best CTC path through its target to an HDF file."),
+    "dump": ("commands:dump", "Write a whole dataset to an HDF file."),
+    "average": ("commands:average", "Join the parameters of the best epochs into one checkpoint."),
+    "report": ("commands:report", "Write one HTML page with the learning curves and a drawing of the network."),
+    "export": (
+        "exporting:export",
+        "Write a model for inference, once it has been loaded again and compared with the trained network.",
+    ),
+    "inspect": (
+        "exporting:inspect",
+        "Print what an exported model says of itself: its inputs, outputs, dims and vocabularies.",
+    ),
+}
 
 
 def train_main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +54,7 @@ def train_main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("--workers", type=int, metavar="N", help="train in N processes on this host")
     parser.add_argument("--task", help="train, eval, forward or search (default: the setting task)")
-    parser.set_defaults(command=tasks.run_task)
+    parser.set_defaults(command="tasks:run_task")
     return _run(parser, argv)
 
 
@@ -42,8 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, command: Callable[..., None], *, trained: bool = True) -> argparse.ArgumentParser:
-        sub = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, epilog=_OVERRIDES)
+    def add(name: str, *, trained: bool = True) -> argparse.ArgumentParser:
+        command, summary = _COMMANDS[name]
+        sub = subparsers.add_parser(name, help=summary, description=summary, epilog=_OVERRIDES)
         _add_config(sub)
         if trained:
             sub.add_argument("--epoch", type=int, metavar="N", help="default: the best by dev score")
@@ -51,11 +75,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sub.set_defaults(command=command)
         return sub
 
-    check = add("check", commands.check, trained=False)
-    evaluate, forward = add("eval", commands.evaluate), add("forward", commands.forward)
-    search, align, export = add("search", commands.search), add("align", commands.align), add("export", commands.export)
-    average, report = add("average", commands.average, trained=False), add("report", commands.report, trained=False)
-    dump, profile = add("dump", commands.dump, trained=False), add("profile", commands.profile, trained=False)
+    check = add("check", trained=False)
+    evaluate, forward = add("eval"), add("forward")
+    search, align, export = add("search"), add("align"), add("export")
+    average, report = add("average", trained=False), add("report", trained=False)
+    dump, profile = add("dump", trained=False), add("profile", trained=False)
     for sub, default in ((evaluate, "dev"), (forward, "dev"), (search, "dev"), (align, "dev"), (dump, "train")):
         sub.add_argument("--dataset", default=default, metavar="NAME", help=f"one of the config (default: {default})")
     for sub in (forward, export, search, align, report, dump):
@@ -75,18 +99,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("--layer", action="append", metavar="NAME", help="may be repeated (default: output)")
     export.add_argument("--search", action="store_true", help="freeze the whole beam search")
     export.add_argument("--streaming", action="store_true", help="write one step of a stream, with its state")
-    export.add_argument("--format", choices=list(FORMATS), default="frozen")
+    export.add_argument("--format", choices=["frozen", "saved-model", "litert", "onnx"], default="frozen")
     export.add_argument("--greedy", action="store_true", help="with --search: the best path of CTC, in any format")
     export.add_argument("--names", choices=["tflayers", "returnn"], default="tflayers", help="how tensors are called")
-    inspect = subparsers.add_parser("inspect", help=commands.inspect.__doc__, description=commands.inspect.__doc__)
+    inspect = subparsers.add_parser("inspect", help=_COMMANDS["inspect"][1], description=_COMMANDS["inspect"][1])
     inspect.add_argument("file", metavar="FILE", help="from `tflayers export`, in any format")
     inspect.add_argument("--json", action="store_true", help="print it whole, as one JSON object")
-    inspect.set_defaults(command=commands.inspect)
+    inspect.set_defaults(command=_COMMANDS["inspect"][0])
     average.add_argument("-o", "--output", dest="prefix", required=True, metavar="PREFIX", help="the new checkpoint")
     which = average.add_mutually_exclusive_group()
-    which.add_argument("--best", type=int, metavar="N", help=f"by dev score (default: up to {DEFAULT_COUNT})")
+    which.add_argument("--best", type=int, metavar="N", help="by dev score (default: up to 4)")
     which.add_argument("--epochs", type=_epochs, nargs="+", metavar="N", help="as in 3 5 8, or 3,5,8, or 6-9")
     return _run(parser, argv)
+
+
+def _resolved(name: str) -> Any:
+    return pkgutil.resolve_name(f"tflayers.cli.{name}")
 
 
 def _add_config(parser: argparse.ArgumentParser) -> None:
@@ -102,32 +130,33 @@ def _epochs(text: str) -> list[int]:
 
 
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
-    def command() -> int | None:
+    def run() -> int | None:
         rest, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
         args = parser.parse_args(rest)
-        if args.command is commands.inspect:
+        if args.command == "exporting:inspect":
             if overrides:
                 raise Error(f"inspect reads no config, so it has no use for ++{next(iter(overrides))}")
-            commands.inspect(args)
+            _resolved(args.command)(args)
             return None
         overrides |= {"task": args.task} if getattr(args, "task", None) else {}
         args.overridden = overrides.keys()
         args.for_workers = [*(f"++{key}={text}" for key, text in overrides.items()), "--", *args.config]
-        further = tasks.add_mistakes_of_a_run if args.command is commands.check else None
-        config = load_config(args.config, overrides, data_only=args.command is commands.dump, further_checks=further)
+        further = _resolved("check:add_mistakes_of_a_run") if args.command == "check:check" else None
+        config = load_config(args.config, overrides, data_only=args.command == "commands:dump", further_checks=further)
         if getattr(args, "workers", None) in (None, 1):  # otherwise the first worker says them
-            is_silent = args.command is tasks.run_task and find_cluster(os.environ).worker
+            is_silent = args.command == "tasks:run_task" and find_cluster(os.environ).worker
             for message in () if is_silent else config.warnings:
                 Display().warn(message)
+        command = _resolved(args.command)
         with config.active():
-            if getattr(args, "output", None) is not None and args.command is commands.dump:
+            if getattr(args, "output", None) is not None and args.command == "commands:dump":
                 config.refuse_overwriting(args.output)
             elif getattr(args, "output", None) is not None:
-                commands.refuse_overwriting(config, args.output, getattr(args, "checkpoint", None))
-            status: int | None = args.command(config, args)
+                _resolved("commands:refuse_overwriting")(config, args.output, getattr(args, "checkpoint", None))
+            status: int | None = command(config, args)
         return status
 
-    return run_command(command)
+    return run_command(run)
 
 
 def run_command(command: Callable[[], int | None]) -> int:

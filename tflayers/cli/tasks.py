@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tflayers.cli.check import task_refusal
 from tflayers.cli.commands import forward_dataset, refuse_overwriting, say_error_rates, searched_layer
 from tflayers.config.loading import Config
-from tflayers.config.problems import Problems
-from tflayers.errors import Error, listing, located, show, suggest
+from tflayers.errors import Error, located, show, suggest
 from tflayers.files import commit, scratch_prefix
 from tflayers.runtime.hypotheses import Search
 from tflayers.training import workers
@@ -23,8 +23,7 @@ from tflayers.training.choosing import Chosen, choose
 from tflayers.training.display import Display
 from tflayers.training.history import epoch_in
 from tflayers.training.measures import MEASURE, in_returnn_spelling, with_exp
-from tflayers.training.running import log_files, logged, run_training
-from tflayers.training.schedule import add_schedule_mistakes
+from tflayers.training.running import logged, run_training
 from tflayers.training.scoring import score_dataset, scoring_reader, spell_scores
 from tflayers.training.searching import search_to_file
 from tflayers.users_code import run_users_code
@@ -35,7 +34,7 @@ _WHOLE_BEAM = 2**30
 def run_task(config: Config, args: Namespace) -> int | None:
     """Returns the exit status of the workers, if there are any."""
     task = config.settings.task
-    if refusal := _task_refusal(task):
+    if refusal := task_refusal(task):
         raise Error(f"{config.path}: {refusal}")
     if args.workers is not None and task != "train":
         raise Error(f"--workers is for training, but the setting 'task' is {task!r}. Leave it out.")
@@ -49,23 +48,6 @@ def run_task(config: Config, args: Namespace) -> int | None:
             with chosen.config.active():
                 _TASKS[task](chosen)
     return None
-
-
-def add_mistakes_of_a_run(config: Config, problems: Problems) -> None:
-    """What only `tf-train` would refuse, for the one list of `tflayers check`."""
-    add_schedule_mistakes(config, problems)
-    with problems.collecting():
-        log_files(config)
-    if (refusal := _task_refusal(config.settings.task)) and problems.errors:
-        problems.add(refusal)
-    elif refusal:  # the other commands can still use the config
-        Display().warn(f"{config.path}: {refusal}")
-
-
-def _task_refusal(task: str) -> str | None:
-    if task == "train" or task in _TASKS:
-        return None
-    return f"the setting 'task' is {show(task)}, which is not supported. Choose from {listing(['train', *_TASKS])}."
 
 
 def _evaluate(chosen: Chosen) -> None:

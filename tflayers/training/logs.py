@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from tflayers.config.loading import Config
-from tflayers.errors import Error
+from tflayers.errors import Error, show
 from tflayers.lazy import tf
 from tflayers.training.display import Display
 from tflayers.training.history import as_json
@@ -146,3 +146,13 @@ class RunLog:
             except (OSError, tf.errors.OpError) as error:
                 del self._kinds[path]
                 Display().warn(f"{path} cannot be written, so the run goes on without it: {error}")
+
+
+def log_files(config: Config) -> list[str]:
+    given = config.settings.log or ()
+    names = [os.fspath(name) for name in (given if isinstance(given, tuple) else [given])]
+    paths = [name.replace("$date", time.strftime("%Y-%m-%d-%H-%M-%S")) for name in names if name not in ("", "stdout")]
+    for path in paths:
+        if path.startswith("|"):
+            raise Error(f"setting 'log': {show(path)} is a command, which is not supported. Name a file.")
+    return paths

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from tflayers.training.checkpoints import load_network
 from tflayers.training.cluster import find_cluster
 from tflayers.training.display import Display, logging_to
 from tflayers.training.history import History
+from tflayers.training.logs import log_files
 
 __all__ = ["Run", "train"]
 
@@ -72,13 +72,3 @@ def logged(config: Config) -> AbstractContextManager[None]:
         for path in paths:
             config.refuse_overwriting(path)
     return logging_to([] if not paths or find_cluster(os.environ).worker else paths)
-
-
-def log_files(config: Config) -> list[str]:
-    given = config.settings.log or ()
-    names = [os.fspath(name) for name in (given if isinstance(given, tuple) else [given])]
-    paths = [name.replace("$date", time.strftime("%Y-%m-%d-%H-%M-%S")) for name in names if name not in ("", "stdout")]
-    for path in paths:
-        if path.startswith("|"):
-            raise Error(f"setting 'log': {show(path)} is a command, which is not supported. Name a file.")
-    return paths
