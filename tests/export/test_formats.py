@@ -1,3 +1,4 @@
+import json
 import sys
 from collections import Counter
 from pathlib import Path
@@ -14,6 +15,7 @@ from tflayers import Error
 from tflayers.export.formats import FORMATS, load
 from tflayers.export.freezing import Request, freeze
 from tflayers.export.verified import export
+from tflayers.lazy import tf
 from tflayers.runtime.feeding import make_batch
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v2"
@@ -92,6 +94,13 @@ def test_a_layer_is_refused_by_name_and_the_old_file_stays(tmp_path, form, layer
     assert [(one, one.read_text()) for one in tmp_path.iterdir()] == [(path, "old")]
 
 
+def test_litert_takes_ops_that_its_converter_gets_wrong(tmp_path):
+    clipped = "tf.cast(tf.clip_by_value(tf.cast(source(0) * 9, tf.int32), 0, 6), tf.float32)"
+    formula = f"(0 * source(0) + 1) * tf.reduce_sum(source(0)[..., None, :] * source(0)[:, :, :, None], 2) + {clipped}"
+    net = trained({"output": {"class": "eval", "from": "data", "eval": formula}})
+    assert_same(exported(tmp_path, net, "litert")[0].run(sequences()), net.run(sequences()))
+
+
 def test_litert_refuses_a_transform_whose_size_it_lacks(tmp_path):
     network = {
         "spectrum": {"class": "stft", "from": "data", "frame_size": 6, "frame_shift": 2},
@@ -128,6 +137,8 @@ def test_a_saved_model_replaces_only_an_export_and_only_when_it_is_right(tmp_pat
         exported(tmp_path, trained({"output": {"class": "eval", "eval": "tf.sqrt(-source(0))"}}), "saved-model")
     assert sorted(tmp_path.rglob("*")) == [path, path / "saved_model.pb"]
     assert_same(tflayers.load_frozen(path).run(sequences()), net.run(sequences()))
+    (text,) = tf.saved_model.load(str(path)).signatures["description"]().values()
+    assert json.loads(text.numpy()) == load(str(path)).description
     (path / "notes.txt").write_text("mine")
     for place, message in ((path, "holds 'notes.txt'"), (path / "notes.txt", "is a file")):
         with pytest.raises(Error, match=message):

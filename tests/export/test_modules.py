@@ -21,9 +21,10 @@ import tflayers.frontend as rf
 from tflayers import Dim, batch_dim
 
 time, feature, hidden, classes = Dim(None), Dim(3), Dim(5), Dim(4)
+vocab = {"labels": list("abcd"), "unknown_label": None}
 extern_data = {
     "data": {"dims": [batch_dim, time, feature]},
-    "classes": {"dims": [batch_dim, time], "sparse_dim": classes, "vocab": {"labels": list("abcd"), "unknown_label": None}},
+    "classes": {"dims": [batch_dim, time], "sparse_dim": classes, "vocab": vocab},
 }
 del network
 
@@ -46,7 +47,8 @@ def get_model(**_):
 
 def train_step(*, model, extern_data, **_):
     logits = model(extern_data["data"])
-    rf.cross_entropy(estimated=logits, estimated_type="logits", target=extern_data["classes"], axis=classes).mark_as_loss("ce")
+    loss = rf.cross_entropy(estimated=logits, estimated_type="logits", target=extern_data["classes"], axis=classes)
+    loss.mark_as_loss("ce")
 
 
 def forward_step(*, model, extern_data, **_):

@@ -39,7 +39,10 @@ def load(path: str) -> Loaded:
 
 
 def described(path: str) -> tuple[Format, Mapping[str, Any]]:
-    return format_of(path), load(path).description
+    form = format_of(path)
+    form.check_installed(to_write=False)
+    with reading(path):
+        return form, form.describe(path)
 
 
 def format_of(path: str) -> Format:

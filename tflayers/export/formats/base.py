@@ -44,6 +44,10 @@ class Format(ABC):
     @abstractmethod
     def load(self, path: str) -> Loaded: ...
 
+    def describe(self, path: str) -> Mapping[str, Any]:
+        """It runs nothing of the file."""
+        return self.load(path).description
+
     def starts(self, head: bytes) -> bool:
         """Whether a file with these first eight bytes is of this format."""
         return False

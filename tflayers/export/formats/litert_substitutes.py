@@ -52,6 +52,8 @@ def _substitute_for(
         return _search_sorted, (node.op == "UpperBound", tf.as_dtype(node.attr["out_type"].type)), 2
     if node.op == "Minimum" and tf.as_dtype(node.attr["T"].type).is_integer:
         return _minimum, (), 2
+    if node.op == "Mul" and any(_is_zero(source, by_name) for source in node.input[:2]):
+        return _times_zero, (), 2
     if node.op == "StridedSlice" and (axes := _added_axes(node, by_name.get(node.input[3].partition(":")[0]))):
         return _expanded, (axes,), 1
     return None
@@ -67,6 +69,18 @@ def _added_axes(node: tf.compat.v1.NodeDef, strides: tf.compat.v1.NodeDef | None
     entries = [entry for entry in range(len(steps)) if new >> entry & 1]
     before = [entry for entry in entries if not ellipsis or 2**entry < ellipsis]
     return (*before, *(entry - len(steps) for entry in reversed(entries[len(before) :])))
+
+
+def _is_zero(source: str, by_name: Mapping[str, tf.compat.v1.NodeDef]) -> bool:
+    node = by_name.get(source.partition(":")[0])
+    while node is not None and node.op in ("Identity", "ExpandDims", "Reshape", "Cast"):
+        node = by_name.get(node.input[0].partition(":")[0])
+    return node is not None and node.op == "Const" and not tf.make_ndarray(node.attr["value"].tensor).any()
+
+
+def _times_zero(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """The converter would make it a constant, even if its shape is dynamic."""
+    return tf.zeros_like(x + y)
 
 
 def _expanded(axes: tuple[int, ...], x: tf.Tensor) -> tf.Tensor:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tflayers.errors import Error
 from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
@@ -30,11 +31,15 @@ class Frozen(Format):
         return _InSession(path)
 
 
+def _description(graph_def: tf.compat.v1.GraphDef, path: str) -> Mapping[str, Any]:
+    (node,) = (node for node in graph_def.node if node.name == DESCRIPTION_NODE)
+    return read_description(node.attr["value"].tensor.string_val[0], path)
+
+
 class _InSession(Loaded):
     def __init__(self, path: str) -> None:
         graph_def = tf.compat.v1.GraphDef.FromString(read_bytes(path))
-        (node,) = (node for node in graph_def.node if node.name == DESCRIPTION_NODE)
-        self.description = read_description(node.attr["value"].tensor.string_val[0], path)
+        self.description = _description(graph_def, path)
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(graph_def, name="")
         self._has_noise = any(node.name == SEED_NODE for node in graph_def.node)
@@ -67,7 +72,12 @@ class SavedModel(Format):
             builder.save()
 
     def load(self, path: str) -> Loaded:
-        return _BySignature(path)
+        return _BySignature(path, self.describe(path))
+
+    def describe(self, path: str) -> Mapping[str, Any]:
+        # The file's own message is private. It has the meta graph as its field 2, where an AttrValue has bytes.
+        meta_graph = tf.compat.v1.AttrValue.FromString(read_bytes(os.path.join(path, _MODEL_FILE))).s
+        return _description(tf.compat.v1.MetaGraphDef.FromString(meta_graph).graph_def, path)
 
     def check_place(self, path: str) -> None:
         if os.path.lexists(path) and not os.path.isdir(path):
@@ -95,10 +105,10 @@ def _signature(inputs: Mapping[str, tf.TensorSpec], outputs: Mapping[str, tf.Ten
 
 
 class _BySignature(Loaded):
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, description: Mapping[str, Any]) -> None:
         # Absolute, so that TensorFlow cannot take a name such as "gs://x" for a remote file system.
         self._model = tf.saved_model.load(os.path.abspath(path))
-        self.description = read_description(self._model.signatures["description"]()[DESCRIPTION_NODE].numpy(), path)
+        self.description = description
         self._has_noise = any(op.name == SEED_NODE for op in self._model.graph.get_operations())
 
     def run(

@@ -88,7 +88,7 @@ def _complex(b: Builder, at: Attributes, real: Tensor, imaginary: Tensor) -> Com
 
 @translates("RFFT")
 def _fourier(b: Builder, at: Attributes, x: Tensor, length: Tensor) -> Complex:
-    """A product with the sines and cosines. In ONNX Runtime that is faster and more exact than the op DFT."""
+    """A product with the sines and cosines, which takes any size and needs no op that a runtime might lack."""
     (size,) = length.constant()
     samples = min(size, x.shape[-1] or size) if x.shape else size
     angles = 2 * np.pi / size * (np.arange(samples)[:, None] * np.arange(size // 2 + 1) % size)
