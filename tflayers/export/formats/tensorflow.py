@@ -14,7 +14,7 @@ from tflayers.export.formats.base import Format, Loaded, read_bytes, read_descri
 from tflayers.export.graphs import DESCRIPTION_NODE, SEED_NODE, Graph
 from tflayers.files import commit, sync
 from tflayers.layers.core.target import STORED
-from tflayers.lazy import tf
+from tflayers.lazy import stderr_muted, tf
 from tflayers.runtime.feeding import Array
 from tflayers.runtime.program import cause_of
 
@@ -106,8 +106,9 @@ def _signature(inputs: Mapping[str, tf.TensorSpec], outputs: Mapping[str, tf.Ten
 
 class _BySignature(Loaded):
     def __init__(self, path: str, description: Mapping[str, Any]) -> None:
-        # Absolute, so that TensorFlow cannot take a name such as "gs://x" for a remote file system.
-        self._model = tf.saved_model.load(os.path.abspath(path))
+        with stderr_muted():  # it warns of each name with a slash, which works all the same
+            # Absolute, so that TensorFlow cannot take a name such as "gs://x" for a remote file system.
+            self._model = tf.saved_model.load(os.path.abspath(path))
         self.description = description
         self._has_noise = any(op.name == SEED_NODE for op in self._model.graph.get_operations())
 
