@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from tflayers.export.formats.base import Format, Loaded, read_bytes, read_descri
 from tflayers.export.graphs import DESCRIPTION_NODE, SEED_NODE, Graph
 from tflayers.files import commit, sync
 from tflayers.layers.core.target import STORED
-from tflayers.lazy import stderr_muted, tf
+from tflayers.lazy import tf
 from tflayers.runtime.feeding import Array
 from tflayers.runtime.program import cause_of
 
@@ -106,7 +107,7 @@ def _signature(inputs: Mapping[str, tf.TensorSpec], outputs: Mapping[str, tf.Ten
 
 class _BySignature(Loaded):
     def __init__(self, path: str, description: Mapping[str, Any]) -> None:
-        with stderr_muted():  # it warns of each name with a slash, which works all the same
+        with _any_names():
             # Absolute, so that TensorFlow cannot take a name such as "gs://x" for a remote file system.
             self._model = tf.saved_model.load(os.path.abspath(path))
         self.description = description
@@ -116,7 +117,7 @@ class _BySignature(Loaded):
         self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
     ) -> list[Array]:
         tensors = {name: tf.constant(array) for name, array in feeds.items()}
-        with _explained():
+        with _explained(), _any_names():
             if seed is None or not self._has_noise:
                 results = self._model.signatures["serving_default"](**tensors)
             else:
@@ -125,6 +126,21 @@ class _BySignature(Loaded):
                 )
                 results = seeded(*tensors.values(), tf.constant(seed, tf.int64))
         return [results[name].numpy() for name in outputs]
+
+
+@contextmanager
+def _any_names() -> Iterator[None]:
+    """TensorFlow warns of each input whose name has a slash, which works all the same."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "not a valid tf.function parameter name" not in str(record.msg)
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 @contextmanager
