@@ -1,1 +1,1 @@
-"""Times a training step of tflayers beside its peers. Run `python -m tools.benchmark`."""
+"""Times training, inference and search of tflayers beside its peers. Run `python -m tools.benchmark`."""

@@ -1,84 +1,95 @@
-"""The workloads' batches and weights, the same for every system. NumPy only: peers import this too."""
+"""What every system gets and gives. NumPy only: peers import this too."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+WORKLOADS = ("conv", "blstm", "conformer", "search")
 FEATURES, CLASSES, SEQUENCES = 40, 30, 16
 LEARNING_RATE = 1e-4
-KINDS = ("ragged", "equal")
-WORKLOADS = ("conv", "blstm")
 LSTM_LAYERS, LSTM_SIZE = 3, 256
+BLOCKS, WIDTH, HEADS, DEPTHWISE, DROPOUT, NORM_EPSILON = 4, 144, 4, 15, 0.1, 1e-6
+BEAM, SEARCH_STEPS, END = 8, 25, 0
 
-# Filters as (window..., in, out). Each layer has a bias too.
-SHAPES = {
-    "image1": (3, 3, 1, 32),
-    "image2": (3, 3, 32, 32),
-    "time1": (5, 640, 256),
-    "time2": (5, 256, 256),
-    "time3": (5, 256, 256),
-    "output": (256, CLASSES),
-}
+Array = NDArray[Any]
+Weights = Mapping[str, Array]  # named and laid out as in the dicts
 
-Weights = dict[str, tuple[NDArray[Any], ...]]
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    repeats: int = 1  # of all hidden layers
+    dropout: float = DROPOUT  # which only the Conformer has
+    compiled: bool = False  # by a peer's own compiler
 
 
 @dataclass(frozen=True)
 class Batch:
     """Padded with zeros."""
 
-    features: NDArray[Any]
-    labels: NDArray[Any]
-    lengths: NDArray[Any]
+    features: Array
+    labels: Array
+    lengths: Array
 
-    def ctc_targets(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """One label for every 12 frames, and their counts. The last class is the blank."""
+    def targets(self, workload: str) -> tuple[Array, Array]:
+        """The labels and their counts. CTC has one for every 12 frames, and its blank is the last class."""
+        if workload == "conv":
+            return self.labels, self.lengths
         counts = self.lengths // 12
         return self.labels[:, : counts.max()] % (CLASSES - 1), counts
 
 
 @dataclass(frozen=True)
-class System:
+class Training:
     parameters: int
-    prepare: Callable[[Batch], Callable[[], float]]  # returns one Adam step on that batch, which returns the loss
+    prepare: Callable[[Batch], Callable[[], float]]  # gives one Adam step on that batch, which returns the loss
+    reset: Callable[[], object]  # brings the first weights back
+
+
+@dataclass(frozen=True)
+class Inference:
+    parameters: int
+    # Gives one run on that batch. For each sequence it returns the best labels in search, and otherwise each frame's
+    # probabilities, padded or not.
+    prepare: Callable[[Batch], Callable[[], Sequence[Array] | Array]]
 
 
 def make_batch(kind: str) -> Batch:
-    """Both kinds hold 2,800 frames. In the ragged one, 42% of the padded batch is padding."""
-    rng = np.random.default_rng(0)
-    spread = np.linspace(50, 300, SEQUENCES) if kind == "ragged" else np.full(SEQUENCES, 175)
-    lengths = rng.permutation(spread.round().astype(np.int32))
-    real = np.arange(lengths.max()) < lengths[:, None]
+    """The ragged and the equal batch both hold 2,800 frames. Of the ragged one, 42% is padding."""
+    spread = {
+        "ragged": np.linspace(50, 300, SEQUENCES),
+        "equal": np.full(SEQUENCES, 175),
+        "long": np.full(SEQUENCES, 1750),
+        "single": np.full(1, 175),
+    }[kind]
+    return batch_of(np.random.default_rng(0).permutation(spread.round()))
+
+
+def batch_of(lengths: Sequence[int] | Array) -> Batch:
+    rng, sizes = np.random.default_rng(0), np.array(lengths, np.int32)
+    real = np.arange(sizes.max()) < sizes[:, None]
     features = rng.standard_normal((*real.shape, FEATURES), np.float32) * real[..., None]
-    return Batch(features, rng.integers(CLASSES, size=real.shape, dtype=np.int32) * real, lengths)
+    return Batch(features, rng.integers(CLASSES, size=real.shape, dtype=np.int32) * real, sizes)
 
 
-def make_weights() -> Weights:
-    rng = np.random.default_rng(1)
-    return {
-        name: (
-            rng.normal(0, np.prod(shape[:-1]) ** -0.5, shape).astype(np.float32),
-            rng.normal(0, 0.1, shape[-1]).astype(np.float32),
-        )
-        for name, shape in SHAPES.items()
-    }
+def output_lengths(workload: str, lengths: Any) -> Any:
+    return (lengths + 3) // 4 if workload == "conformer" else lengths
 
 
-def make_blstm_weights() -> Weights:
-    """For an LSTM the input's weights, the state's, and the bias, with the gates as Keras and PyTorch order them."""
-    rng = np.random.default_rng(1)
+def digest(workload: str, batch: Batch, results: Sequence[Array] | Array) -> Any:
+    """What systems compare of a run: the best hypotheses, or the cross entropy of the batch's labels."""
+    if workload == "search":
+        return [labels.tolist() for labels in results]
+    rows = zip(results, batch.labels, output_lengths(workload, batch.lengths), strict=True)
+    return -sum(float(np.log(probs[np.arange(n), labels[:n]]).sum(dtype=np.float64)) for probs, labels, n in rows)
 
-    def layer(outputs: int, *inputs: int) -> tuple[NDArray[Any], ...]:
-        matrices = [rng.normal(0, size**-0.5, (size, outputs)) for size in inputs]
-        return tuple(array.astype(np.float32) for array in (*matrices, rng.normal(0, 0.1, outputs)))
 
-    return {
-        f"{way}{n}": layer(4 * LSTM_SIZE, 2 * LSTM_SIZE if n else FEATURES, LSTM_SIZE)
-        for n in range(LSTM_LAYERS)
-        for way in ("fw", "bw")
-    } | {"output": layer(CLASSES, 2 * LSTM_SIZE)}
+def lstm_weights(weights: Weights, layer: str) -> list[Array]:
+    """For the input, for the state, and the bias, with the gates as Keras and PyTorch order them."""
+    columns = np.arange(4 * LSTM_SIZE).reshape(4, -1)[[1, 2, 0, 3]].ravel()
+    return [weights[f"{layer}/rec/{key}"][..., columns] for key in ("W", "W_re", "b")]
