@@ -76,6 +76,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return int(failed or any(results.differs for results in done))
 
 
+def _stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `timeout` sends it twice
+    raise KeyboardInterrupt
+
+
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _stop)
     sys.exit(main())

@@ -35,7 +35,7 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def product_rate(runs: int = 10, size: int = 2048) -> float:
+def product_rate(runs: int = 20, size: int = 2048) -> float:
     """The best FLOP/s of NumPy's float32 product of two large matrices."""
     a, b, out = np.random.default_rng(0).standard_normal((3, size, size), np.float32)
     seconds = []
