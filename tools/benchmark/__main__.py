@@ -61,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"{results.workload}: tflayers failed: {failure}", file=sys.stderr)
             failed = True
         except KeyboardInterrupt:
+            print(f"{results.workload}: stopped, so the tables are incomplete", file=sys.stderr)
             failed = stopped = True
         print(f"{results.workload}: ended after {time.perf_counter() - start:.0f} s in all", file=sys.stderr)
         if results.training or results.inference:
