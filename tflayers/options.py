@@ -176,6 +176,8 @@ def _convert(value: Any, kind: Any) -> Any:
     if origin is None:
         return _convert_plain(value, kind)
     if origin in (typing.Union, types.UnionType):
+        if float in args and isinstance(value, float):  # 1e4 is a whole number only where no float may stand
+            return float(value)
         for member in args:
             try:
                 return _convert(value, member)

@@ -131,6 +131,29 @@ def test_assignments_in_branches_and_loops(backend):
     assert [model.train(rows([1]))[1]["parts.0"].item() for _ in "ab"] == [103, 206]
 
 
+def test_a_loop_may_assign_to_several_parameters(backend):
+    def normed(m, data):
+        norm = m.add(rf.BatchNorm(one, momentum=0.5), seeded=False)
+        x = rf.expand_dim(data["data"], one)
+        return rf.scan(spatial_dim=two, initial=x, body=lambda _, y: (norm(y), y + 2))[0]
+
+    params = on(backend, normed, SCALARS).train(rows([0, 4], [2]))[1]
+    assert params["parts.0.running_mean"].item() == pytest.approx(2.5)
+    assert params["parts.0.running_variance"].item() == pytest.approx(2.25)
+
+
+def test_keys_without_dims_meet_in_a_frame_wise_loss(backend):
+    def loss(m, data):
+        x, target = data["data"], data["classes"]
+        return rf.cross_entropy(estimated=x, target=target, axis=x.feature_dim, estimated_type="log-probs")
+
+    model = on(backend, loss, {"data": {"dim": 2}, "classes": {"dim": 2, "sparse": True}})
+    seq = {"data": np.array([[-1, -2], [-3, -4]], "float32"), "classes": np.array([1, 0])}
+    assert lists(model.run([seq])) == [[[2, 3]]]
+    with pytest.raises(tflayers.Error, match="sequence 1"):
+        model.run([seq, seq | {"classes": np.array([1])}])
+
+
 def test_losses_are_scaled_normalised_or_only_reported(backend):
     def marked(m, data):
         x = rf.expand_dim(data["data"], two) * m.add(rf.Parameter([], initial=1.0), seeded=False)

@@ -148,6 +148,11 @@ def test_a_mistake_in_a_config(folder, capsys, change, message):
     assert message in capsys.readouterr().err
 
 
+def test_a_global_that_only_starts_like_a_setting_is_the_users_own(folder):
+    (folder / "config.py").write_text(CONFIG + "rf_size = 5")
+    assert "conv.filter" in load_config("config.py").plan.params
+
+
 def test_a_dict_with_a_function_cannot_be_printed():
     network = {"output": {"class": "eval", "from": "data", "eval": lambda source, **_: source(0)}}
     with pytest.raises(tflayers.Error, match=r"'output': .* cannot be printed"):

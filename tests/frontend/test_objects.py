@@ -121,6 +121,64 @@ def test_eager_tensors_from_arrays():
         assert rf.reduce_max(x, axis=frames).raw_tensor.tolist() == [3, 4]
 
 
+def test_a_template_of_lengths_gives_them_once_it_has_a_value():
+    with eagerly():
+        lengths = rf.Tensor("lengths", [rows_dim := Dim(2)], "int32")
+        first, second = Dim(lengths), Dim(lengths.copy_template("other"))
+        lengths.raw_tensor, second.dyn_size_ext.raw_tensor = np.array([3, 1]), np.array([0, 2])
+        for dim, want in ((first, [3, 1]), (second, [0, 2])):
+            x = rf.Tensor("x", [rows_dim, dim], raw_tensor=np.ones((2, dim.get_dim_value()), "int64"))
+            assert x.dtype == "int64" and rf.reduce_sum(x, axis=dim).raw_tensor.tolist() == want
+
+
+def test_nan_in_the_padding_reaches_no_gradient_where_a_static_dim_is_the_batch():
+    with eagerly():
+        frames = Dim(rf.convert_to_tensor([2, 1], dims=[rows_dim := Dim(2)]))
+        x = rf.convert_to_tensor([[[1.0] * 4] * 2, [[1.0] * 4, [np.nan] * 4]], dims=[rows_dim, frames, feat])
+        y = (linear := rf.Linear(feat, hidden))(x * (scale := rf.Parameter([feat], initial=1.0)))
+        rf.reduce_sum(y, axis=y.dims).raw_tensor.backward()
+        assert (linear.weight.raw_tensor.grad == 3).all() and scale.raw_tensor.grad.isfinite().all()
+
+
+def test_what_a_tensor_tells_of_itself():
+    with eagerly():
+        x = rf.convert_to_tensor([1, 2, 3, 0], dims=[feat], sparse_dim=hidden)
+        assert (x.dim_tags, x.feature_dim_or_sparse_dim, x.copy("y").name) == ((feat,), hidden, "y")
+        assert x.copy_compatible_to_dims_raw([Dim(1), feat]).tolist() == [[1, 2, 3, 0]]
+        assert x.copy_template(dtype="float32").sparse_dim is None
+        x.verify_out_shape({feat, hidden})
+        with pytest.raises(tflayers.Error, match="are not the dims"):
+            x.verify_out_shape({hidden})
+        assert rf.Conv1d(feat, feat, hidden, padding="same").filter.dims[2] is hidden
+        rf.set_lengths(time, [3, 1])
+        assert rf.num_elements_of_shape([batch_dim, time], use_mask=False).raw_tensor == 6
+        assert len(rf.replace_dim(rf.range_over_dim(time), in_dim=time)[0].dims) == 1
+
+
+def test_a_model_takes_its_eager_values_into_the_dict_whose_keys_may_be_templates():
+    def step(*, model, extern_data):
+        x, dim = model(extern_data["data"]), time
+        for _ in range(400):  # each new dim stands for `time` itself, not for the one before
+            x, dim = rf.replace_dim(x, in_dim=dim)
+        x.mark_as_default_output()
+
+    with eagerly():
+        (model := rf.Linear(feat, hidden)).bias.assign(3.0)
+    extern_data = {"data": rf.Tensor("data", [batch_dim, time, feat])}
+    network = rf.to_network(lambda: model, step, extern_data, behavior_version=24)
+    assert network["bias"]["init"].tolist() == [3] * 6
+    assert tflayers.infer(network, extern_data).layers["output"].dim == 6
+
+
+def test_dims_of_one_tensor_of_lengths_are_one_key_of_the_cache():
+    with eagerly():
+        lengths, cache = rf.convert_to_tensor([3, 1], dims=[batch_dim]), rf.Cache(1)
+        first, second = Dim(lengths), Dim(lengths)
+        cache.set(first + 1, rf.range_over_dim(first + 1))
+        assert cache.get(second + 1).dims == (second + 1,)
+        assert cache.get(Dim(lengths + 1) + 1) is None
+
+
 def test_hooks_follow_one_object_and_can_be_removed():
     class Counter:
         def __call__(self, n, *, step=1):

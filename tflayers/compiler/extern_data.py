@@ -57,6 +57,9 @@ def vocabularies_of(extern_data: object) -> dict[str, Vocabulary]:
 def _template(key: str, entry: object) -> Data:
     if isinstance(entry, Data):
         return entry
+    if Dim._frontend is not None and Dim._frontend.is_tensor(entry):
+        parts = {name: getattr(entry, name) for name in ("dims", "dtype", "sparse_dim", "feature_dim")}
+        entry = {name: value for name, value in parts.items() if value is not None}
     if isinstance(entry, list | tuple) and len(entry) == 2 and entry[1] in (1, 2):  # the old form (dim, ndim)
         entry = {"dim": entry[0], "sparse": entry[1] == 1}
     if not isinstance(entry, Mapping):

@@ -21,10 +21,11 @@ class ModelNetworks:
         if not self._steps:
             raise Error("the setting 'get_model' needs 'train_step' or 'forward_step', to say what the model computes")
         self._settings, self._extern_data = settings, extern_data
-        self._flags = {
+        self._flags = {  # every setting of the frontend is a bool, so `rf_size = 5` is the user's own
             name: value
             for name, value in names.items()
-            if name.startswith("rf_") and isinstance(value, bool | int | float | str)
+            if (name.startswith("rf_") and isinstance(value, bool))
+            or (name.startswith(("rf_use_", "rf_dropout_", "rf_att_")) and isinstance(value, int | float | str))
         }
         self._last: tuple[int, Any] | None = None
 

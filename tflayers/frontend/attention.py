@@ -24,7 +24,7 @@ from tflayers.frontend.run_ctx import get_run_ctx
 from tflayers.frontend.session import backend, session, setting
 from tflayers.frontend.shaping import merge_dims, renamed, split, split_dims
 from tflayers.frontend.structures import State
-from tflayers.frontend.tensor import Operand, Tensor, like, need_float, own_axis_of, static_size, with_feature
+from tflayers.frontend.tensor import Tensor, like, need_float, own_axis_of, static_size, with_feature
 from tflayers.options import PositiveInt, Share
 from tflayers.tensor import Dim, single_step_dim
 
@@ -39,8 +39,13 @@ def _weighted(energy: Tensor, values: Tensor, axis: Dim, rate: float, broadcast:
     return with_feature(y, values.feature_dim if values.feature_dim in y.dims else None)
 
 
-def _energy(query: Tensor, keys: Tensor, key_dim: Dim) -> Tensor:
-    return matmul(query * static_size(key_dim, "key_dim") ** -0.5, keys, reduce=key_dim)
+def _energy(query: Tensor, keys: Tensor, key_dim: Dim, scale: float | None = None) -> Tensor:
+    return matmul(query * (static_size(key_dim, "key_dim") ** -0.5 if scale is None else scale), keys, reduce=key_dim)
+
+
+def _up_to(position: Tensor, energy: Tensor, axis: Dim) -> Tensor:
+    visible = compare_bc(range_over_dim(axis), "less_equal", position)
+    return where(visible, energy, -math.inf, allow_broadcast_all_sources=True)
 
 
 def dot_attention(
@@ -52,12 +57,21 @@ def dot_attention(
     axis: Dim,
     att_dropout: float = 0.0,
     att_dropout_broadcast: bool | None = None,
+    causal_query_spatial_dim: Dim | None = None,
+    scale: float | None = None,
 ) -> Tensor:
-    """The values' mean along `axis`, weighted by the softmax of the keys' scaled products with the query."""
+    """The values' mean along `axis`, weighted by the softmax of the keys' scaled products with the query.
+
+    Along `causal_query_spatial_dim`, which may be `axis`, a query sees the keys up to its own position.
+    """
     own_axis_of(need_float(keys, "keys"), own_axis_of(need_float(values, "values"), axis))
-    return _weighted(
-        _energy(need_float(query, "query"), keys, key_dim), values, axis, att_dropout, att_dropout_broadcast
-    )
+    if causal_query_spatial_dim is not None and axis in need_float(query, "query").dims:
+        keys, values, axis = _as_keys(axis, keys, values)
+    energy = _energy(need_float(query, "query"), keys, key_dim, checked("scale", scale, float | None))
+    if causal_query_spatial_dim is not None:
+        own = range_over_dim(own_axis_of(query, causal_query_spatial_dim, "causal_query_spatial_dim"))
+        energy = _up_to(own, energy, axis)
+    return _weighted(energy, values, axis, att_dropout, att_dropout_broadcast)
 
 
 class _Heads(Module):
@@ -211,10 +225,8 @@ class CausalSelfAttention(SelfAttentionBase):
             )
             every = joined
         if fused is None:
-            own: Operand = combine_bc(range_over_dim(axis), "add", size_of(earlier))
-            visible = compare_bc(range_over_dim(every), "less_equal", own)
-            energy = where(visible, _energy(q, k, self.key_dim_per_head), -math.inf, allow_broadcast_all_sources=True)
-            fused = self._attended(energy, v, every)
+            own = combine_bc(range_over_dim(axis), "add", size_of(earlier))
+            fused = self._attended(_up_to(own, _energy(q, k, self.key_dim_per_head), every), v, every)
         return fused, CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=every)
 
 

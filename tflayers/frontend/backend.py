@@ -34,6 +34,7 @@ class Backend(ABC):
         self.finer: dict[Dim, Tensor] = {}  # lengths that vary within a sequence, of which the backend has the largest
         self.joined: dict[Dim, Dim] = {}  # a dim that holds the batch -> each sequence's part of it
         self.widths: dict[Dim, Dim] = {}  # a dim -> the one that is as long as its longest sequence
+        self.given: dict[Dim, Raw] = {}  # the value that a dim's lengths were set from
         self.counter = itertools.count()  # names new dims alike in each step, so that steps share their layers
         self.generation = object()  # replaced when a dim gets other lengths
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tflayers.errors import show
+from tflayers.frontend.dims import by_lengths
 from tflayers.frontend.mistakes import checked, mistake
 from tflayers.frontend.session import backend
 from tflayers.frontend.shaping import renamed
@@ -16,7 +17,7 @@ from tflayers.frontend.tensor import Tensor, template
 from tflayers.options import PositiveInt
 from tflayers.tensor import Dim
 from tflayers.tensor.dim import plain
-from tflayers.tensor.rewriting import detached, substituted, unaliased
+from tflayers.tensor.rewriting import detached, substituted
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Cache:
                 return id(raws[-1]), *map(part, leaf.dims)
             if isinstance(leaf, Dim):
                 dims.extend([] if leaf in dims else [leaf])
-                return Dim, dims.index(leaf), detached(plain(unaliased(leaf)))
+                return Dim, dims.index(leaf), detached(plain(by_lengths(leaf)))
             if not isinstance(leaf, Hashable):
                 raise mistake(f"{show(leaf)} cannot be part of a key, because it has no hash")
             return leaf

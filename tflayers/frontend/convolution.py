@@ -23,7 +23,11 @@ class _Filtering(Module):
         """`channels` are the filter's first two dims."""
         self.in_dim, self.out_dim, self.with_bias = in_dim, out_dim, checked("with_bias", with_bias, bool)
         sizes = sizes_of(filter_size, self.nd, "filter_size")
-        self.filter_size = [Dim(size, name=f"filter{axis}") for axis, size in enumerate(sizes)]
+        given = filter_size if isinstance(filter_size, Sequence) else [filter_size] * self.nd
+        self.filter_size: list[Dim] = []
+        for own, size in zip(given, sizes, strict=True):
+            is_usable = isinstance(own, Dim) and own not in (*channels, *self.filter_size)
+            self.filter_size.append(own if is_usable else Dim(size, name=f"filter{len(self.filter_size)}"))  # type: ignore[arg-type]
         start = init.Glorot().described([*sizes, *(static_size(dim, "in_dim") for dim in channels)])
         self.filter = Parameter([*channels, *self.filter_size], initial=start)
         self.bias = Parameter([out_dim]) if with_bias else None

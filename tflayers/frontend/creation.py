@@ -13,7 +13,17 @@ from tflayers.errors import show
 from tflayers.frontend.dims import need_lengths, size_of
 from tflayers.frontend.mistakes import checked, mistake
 from tflayers.frontend.session import backend
-from tflayers.frontend.tensor import Operand, Tensor, as_dims, broadcast_to, is_float, is_int, need_tensor, template
+from tflayers.frontend.tensor import (
+    Operand,
+    Tensor,
+    as_dims,
+    broadcast_to,
+    dtype_of_array,
+    is_float,
+    is_int,
+    need_tensor,
+    template,
+)
 from tflayers.layers.core.checks import can_hold
 from tflayers.tensor import Dim
 from tflayers.tensor.data import spell
@@ -65,9 +75,8 @@ def convert_to_tensor(
         if value.dtype.kind not in "fiub":
             raise mistake(f"the value must be a number or an array of numbers, not {show(value)}")
         value = value.astype(np.int32) if is_list and value.dtype.kind == "i" and can_hold("int32", value) else value
-    own = str(value.dtype).removeprefix("torch.")
     dims = [Dim(size, name=f"axis{i}") for i, size in enumerate(value.shape)] if dims is None else dims
-    out = _described(dims, dtype or own.replace("float64", "float32"), sparse_dim, feature_dim, name)
+    out = _described(dims, dtype or dtype_of_array(value), sparse_dim, feature_dim, name)
     sizes = zip(out.dims, value.shape, strict=False)
     if len(out.dims) != len(value.shape) or any(dim.dimension not in (None, size) for dim, size in sizes):
         raise mistake(f"the value has the shape {tuple(value.shape)}, but 'dims' is {spell(out.dims)}")

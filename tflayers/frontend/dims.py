@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import types
+import weakref
 from collections.abc import Iterable, Sequence
 
 import tflayers.frontend as rf
@@ -18,9 +19,10 @@ from tflayers.frontend.session import backend
 from tflayers.frontend.tensor import Operand, Tensor, as_dims, need_int, template, with_dims
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.dim import evaluate, leaves
-from tflayers.tensor.rewriting import detached
+from tflayers.tensor.rewriting import detached, substituted, unaliased
 
 _PRIORITY = "in"
+_templates: weakref.WeakKeyDictionary[Dim, Tensor] = weakref.WeakKeyDictionary()  # what a Dim was made from
 
 
 def has_lengths(dim: Dim) -> bool:
@@ -92,9 +94,34 @@ def set_lengths(dim: Dim, lengths: Tensor | Sequence[int]) -> None:
         raise mistake(f"{dim!r} has its lengths already. Use a new Dim(None).")
     if not isinstance(lengths, Tensor):
         lengths = rf.convert_to_tensor(lengths, dims=[batch_dim])
-    lengths = rf.cast(need_int(lengths, "lengths"), "int32")
+    raw, lengths = need_int(lengths, "lengths").raw_tensor, rf.cast(lengths, "int32")
     backend().set_lengths(dim, rf.reduce_max(lengths, axis=lengths.remaining_dims(batch_dim)))
     note_lengths(dim, lengths)
+    backend().given[detached(dim)] = raw
+
+
+def _take_lengths(dim: Dim, lengths: Tensor) -> None:
+    """For `Dim(lengths)`. A template gives them once it is assigned a value."""
+    if lengths.raw_tensor is None:
+        lengths.lengths_of += (detached(dim),)
+        _templates[dim] = lengths
+    else:
+        set_lengths(dim, lengths)
+
+
+def _assignable_lengths(dim: Dim) -> Tensor:
+    """For `dyn_size_ext`."""
+    if is_unset(dim) and backend().eager:
+        lengths = _templates[dim].copy_template() if dim in _templates else template([batch_dim], "int32")
+    else:
+        lengths = size_tensor(dim).copy()
+    lengths.lengths_of = (dim,)
+    return lengths
+
+
+def _width_as_number(dim: Dim) -> int | Tensor:
+    width = width_of(dim)
+    return int(width.raw_tensor) if isinstance(width, Tensor) and backend().eager else width
 
 
 def note_lengths(dim: Dim, lengths: Tensor) -> None:
@@ -111,6 +138,15 @@ def new_dim(lengths: Tensor, name: str, given: Dim | None = None) -> Dim:
     dim = given if given is not None and is_unset(given) else Dim(name=name)
     set_lengths(dim, lengths)
     return dim
+
+
+def by_lengths(dim: Dim) -> Dim:
+    """Of the dims that were made from one tensor of lengths, the first stands for all."""
+    given, dim = backend().given, unaliased(dim)
+    twins = {
+        leaf: next(other for other, raw in given.items() if raw is given[leaf]) for leaf in leaves(dim) if leaf in given
+    }
+    return substituted(dim, twins)
 
 
 def whole_batch(dim: Dim) -> Dim:
@@ -161,9 +197,14 @@ def masked_finer(x: Tensor, dims: Iterable[Dim], value: Operand) -> Tensor:
     return rf.where(sequence_mask(finer), x, value, allow_broadcast_all_sources=True) if finer else x
 
 
-def num_elements_of_shape(dims: Dim | Sequence[Dim]) -> int | Tensor:
-    """The number of real positions. It is one for each sequence, unless `dims` hold the batch or none is dynamic."""
+def num_elements_of_shape(dims: Dim | Sequence[Dim], *, use_mask: bool = True, device: object = None) -> int | Tensor:
+    """The number of real positions. It is one for each sequence, unless `dims` hold the batch or none is dynamic.
+
+    Without `use_mask`, the padding of the whole batch counts too.
+    """
     dims = as_dims(dims, "dims")
+    if not checked("use_mask", use_mask, bool):
+        return math.prod(map(width_of, dims))
     if all(dim.is_static() for dim in dims):
         return math.prod(dim.dimension or 0 for dim in dims)
     counted = dims if any(map(is_finer, dims)) else [dim for dim in dims if not dim.is_static()]
@@ -173,7 +214,9 @@ def num_elements_of_shape(dims: Dim | Sequence[Dim]) -> int | Tensor:
 
 Dim._frontend = types.SimpleNamespace(
     is_tensor=lambda value: isinstance(value, Tensor),
-    set_lengths=set_lengths,
+    set_lengths=_take_lengths,
+    assignable_lengths=_assignable_lengths,
+    width_as_number=_width_as_number,
     size_tensor=size_tensor,
     width_of=width_of,
 )

@@ -51,15 +51,18 @@ def take(x: Tensor, dim: Dim, index: Tensor, fill: Operand, *, strict: bool = Fa
 def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, clip_to_valid: bool = False) -> Tensor:
     """The source at `indices`, whose dims take the place of `axis`: by default their `sparse_dim`.
 
-    Dims that both have stay paired. A position out of range is an error, unless it is clipped.
+    Dims that both have stay paired. A position out of range is an error, unless it is clipped. Otherwise a negative
+    int counts from each sequence's own end.
     """
     x = need_tensor(source)
     index = need_int(indices, "indices") if as_number(indices) is None else checked("indices", indices, Offset)
     if axis is None and (axis := getattr(index, "sparse_dim", None)) is None:
         raise mistake("the argument 'axis' is missing, and the indices have no sparse_dim")
     dim = own_axis_of(x, matching(x, axis))
-    if isinstance(index, int) and not clip_to_valid and not 0 <= index < (dim.dimension or index + 1):
-        raise mistake(f"the position {index} is outside {dim!r}")
+    if isinstance(index, int) and not clip_to_valid:
+        if dim.dimension and not -dim.dimension <= index < dim.dimension:
+            raise mistake(f"the position {index} is outside {dim!r}")
+        index = size_of(dim) + index if index < 0 else index
     if clip_to_valid and is_finer(dim):
         index = rf.combine_bc(index, "minimum", size_of(dim) - 1)
     if isinstance(index, Tensor):

@@ -12,7 +12,7 @@ from tflayers.frontend.mistakes import checked, mistake
 from tflayers.frontend.reduction import log_softmax, reduce_argmax, reduce_sum
 from tflayers.frontend.scattering import masked_select
 from tflayers.frontend.session import backend
-from tflayers.frontend.shaping import resized, set_sparse_dim
+from tflayers.frontend.shaping import renamed, resized, set_sparse_dim
 from tflayers.frontend.tensor import (
     Operand,
     Tensor,
@@ -30,6 +30,12 @@ from tflayers.frontend.tensor import (
 )
 from tflayers.options import Offset, Share
 from tflayers.tensor import Dim, batch_dim
+from tflayers.tensor.dim import owned_dim
+
+
+def _is_implied(dim: Dim) -> bool:
+    """Whether it is the time of a key in extern_data that names no Dims. Each batch then shows whether it fits."""
+    return dim == owned_dim(None, dim.name.removesuffix(":time"), "time")
 
 
 def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_type: str) -> Tensor:
@@ -37,7 +43,10 @@ def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_typ
     x, target = need_float(estimated, "estimated"), need_tensor(target, "target")
     kind = checked("estimated_type", estimated_type, Literal["logits", "log-probs", "probs"])
     extra = [dim for dim in target.remaining_dims(x.dims) if dim.is_dynamic()]
-    if extra and any(dim.is_dynamic() for dim in x.remaining_dims([axis, *target.dims])):
+    frames = [dim for dim in x.remaining_dims([axis, *target.dims]) if dim.is_dynamic()]
+    if len(extra) == len(frames) == 1 and _is_implied(extra[0]):
+        target = renamed(target, extra[0], frames[0])
+    elif extra and frames:
         raise mistake(
             f"the target {target} has {extra[0]!r}, which {x} has not. Both need the same Dim for the frames."
         )
@@ -118,9 +127,14 @@ def ctc_greedy_decode(
     blank_index: int,
     out_spatial_dim: Dim | None = None,
     target_dim: Dim | None = None,
+    wb_target_dim: Dim | None = None,
 ) -> tuple[Tensor, Dim]:
-    """The best class of each frame, without repeats and blanks, and the labels' dim. `target_dim` is their classes."""
+    """The best class of each frame, without repeats and blanks, and the labels' dim.
+
+    `target_dim` is their classes, and `wb_target_dim` those of the logits: by default their features.
+    """
     time = own_axis_of(need_float(logits, "logits"), in_spatial_dim, "in_spatial_dim")
+    logits = logits if wb_target_dim is None else with_feature(logits, axis_of(logits, wb_target_dim, "wb_target_dim"))
     classes, blank = _classes(logits, time, blank_index)
     best = reduce_argmax(logits, axis=classes)
     is_new = (best != blank) & (best != shift_right(best, axis=time, pad_value=blank))

@@ -7,12 +7,11 @@ from typing import Any
 
 from tflayers.errors import show
 from tflayers.frontend.creation import as_number, convert_to_tensor
-from tflayers.frontend.dims import is_finer, is_ragged, new_dim, size_of, size_tensor
+from tflayers.frontend.dims import is_ragged, new_dim, size_of, size_tensor, whole_batch
 from tflayers.frontend.elementwise import where
 from tflayers.frontend.indexing import gather
 from tflayers.frontend.mistakes import mistake
 from tflayers.frontend.scattering import masked_scatter, masked_select
-from tflayers.frontend.session import backend
 from tflayers.frontend.shaping import resized
 from tflayers.frontend.structures import Path, differing_dims, flattened, need_alike, rebuilt, spell_path
 from tflayers.frontend.tensor import Tensor, as_dims, need_bool, need_int
@@ -82,15 +81,19 @@ def _moved(s: Any, move: Callable[[Tensor], Tensor], over: Sequence[Dim], dim_ma
     def is_moved(x: Tensor) -> bool:
         return any(dim in x.dims for dim in over)
 
+    wide: dict[Dim, Dim] = {}  # what is packed has no sequences, and so no lengths for each, until it has its new dim
     for leaf in leaves.values():
         for dim in leaf.dims if isinstance(leaf, Tensor) else [leaf] if isinstance(leaf, Dim) else ():
-            if dim not in (*dim_map, *over) and is_ragged(dim) and is_moved(lengths := size_tensor(dim)):
-                lengths = move(lengths)
-                if any(other in backend().joined for other in lengths.dims):
-                    raise mistake(f"the lengths of {dim!r} need the batch dim. Leave that out of 'dims'.")
-                dim_map[dim] = new_dim(lengths, dim.name)
+            if dim in over or not is_ragged(dim):
+                continue
+            if dim not in dim_map and is_moved(lengths := size_tensor(dim)):
+                dim_map[dim] = new_dim(move(lengths), dim.name)
+            if batch_dim in over and dim in dim_map:
+                wide[dim] = whole_batch(dim).alias(f"packed{len(wide)}") if dim not in wide else wide[dim]
+    pairs = {wide[dim]: dim_map[dim] for dim in wide} | dim_map
     for path, leaf in leaves.items():
-        leaves[path] = _with_dims(move(leaf) if isinstance(leaf, Tensor) and is_moved(leaf) else leaf, dim_map)
+        is_source = isinstance(leaf, Tensor) and is_moved(leaf)
+        leaves[path] = _with_dims(move(_with_dims(leaf, wide)) if is_source else leaf, pairs)
     return rebuilt(s, leaves)
 
 
@@ -135,6 +138,4 @@ def masked_scatter_nested(
     The dims of both sides pair up by their places, so `masked_select_dim_map` is not needed.
     """
     spread = _moved(s, lambda x: masked_scatter(x, mask=mask, dims=dims, in_dim=in_dim), [in_dim], {})
-    if batch_dim in dims and any(isinstance(leaf, Dim) and is_finer(leaf) for leaf in flattened(s).values()):
-        raise mistake("lengths that vary within a sequence cannot be scattered over the batch")
     return mask_nested(spread, mask=mask, mask_value=backup, dim_map=masked_scatter_dim_map)

@@ -121,15 +121,23 @@ def cumsum(source: Tensor, *, spatial_dim: Dim) -> Tensor:
 
 
 def top_k(
-    source: Tensor, *, axis: Axes, k: int | None = None, k_dim: Dim | None = None, sorted: bool = True
+    source: Tensor, *, axis: Axes, k: int | Tensor | None = None, k_dim: Dim | None = None, sorted: bool = True
 ) -> tuple[Tensor, Any, Dim]:
     """The largest values, their indices, and the new dim. For a list of axes, the indices are a list too.
 
-    The result is always sorted. Without `k_dim`, a sequence shorter than `k` gives all that it has.
+    The result is always sorted. Without `k_dim`, a sequence shorter than `k` gives all that it has. On static axes,
+    `k` may be a tensor, and `k_dim` dynamic.
     """
     x = need_tensor(source)
     dims = [own_axis_of(x, dim) for dim in axes_of(x, axis)]
-    k = checked("k", k_dim.dimension if k is None and isinstance(k_dim, Dim) else k, PositiveInt)
+    if isinstance(k, Tensor) and (k_dim is None or rf.dims.is_unset(k_dim)):
+        k_dim = rf.dims.new_dim(k, "top_k", k_dim)
+    if isinstance(k_dim, Dim) and (k is None or isinstance(k, Tensor)) and k_dim.is_dynamic():
+        if not all(dim.is_static() for dim in dims):
+            raise mistake("along a dynamic axis, 'k' must be a number. Cut the result with rf.slice.")
+        k = math.prod(dim.dimension or 0 for dim in dims)
+        rf.dims.need_lengths([k_dim])
+    k = checked("k", k_dim.dimension if isinstance(k, Tensor | None) and isinstance(k_dim, Dim) else k, PositiveInt)
     if k_dim is not None and checked("k_dim", k_dim, Dim).dimension not in (None, k):
         raise mistake(f"'k' is {k}, but 'k_dim' is {k_dim!r}")
     lowest = extreme(-math.inf, x.dtype)
@@ -199,10 +207,14 @@ def affine(x: Tensor, weight: Tensor, bias: Tensor | None, dim: Dim) -> Tensor:
     return y if bias is None else y + bias
 
 
-def moments(x: Tensor, axis: Axes, *, use_mask: bool = True) -> tuple[Tensor, Tensor]:
-    """The mean and the variance."""
+def moments(x: Tensor, axis: Axes, *, use_mask: bool = True, correction: float = 0) -> tuple[Tensor, Tensor]:
+    """The mean, and the variance: the sum of the squared deviations over their number less `correction`."""
     mean = reduce_mean(need_float(x, "x"), axis=axis, use_mask=use_mask)
-    return mean, reduce_mean(rf.squared_difference(x, stop_gradient(mean)), axis=axis, use_mask=use_mask)
+    variance = reduce_mean(rf.squared_difference(x, stop_gradient(mean)), axis=axis, use_mask=use_mask)
+    if checked("correction", correction, float):
+        count = cast(rf.convert_to_tensor(num_elements_of_shape(axis)), variance.dtype)
+        variance *= count / where(count > correction, count - correction, 1.0)
+    return mean, variance
 
 
 def reduce_out(source: Tensor, *, mode: str, num_pieces: int, out_dim: Dim | None = None) -> Tensor:

@@ -84,13 +84,17 @@ class RunCtx:
             self._flags = outer
 
     def train_flag_ctx(
-        self, train_flag: Flag | None, *, func: Functions = None
+        self, flag: Flag | None = None, *, func: Functions = None, train_flag: Flag | None = None
     ) -> contextlib.AbstractContextManager[None]:
-        """Within, that is the flag of those functions, or without `func` the global one. None changes nothing."""
+        """Within, that is the flag of those functions, or without `func` the global one. None changes nothing.
+
+        `train_flag` is RETURNN's word for `flag`.
+        """
+        flag = train_flag if flag is None else flag
         functions = func if isinstance(func, list | tuple) else [func]
         for one in () if func is None else functions:
             _need_function(one)
-        return self._flagged({} if train_flag is None else dict.fromkeys(functions, _as_flag(train_flag)))
+        return self._flagged({} if flag is None else dict.fromkeys(functions, _as_flag(flag)))
 
     def is_train_flag_enabled(self, *, func: Callable[..., Any] | None) -> Flag:
         """The function's own flag if it has one, else the global one."""
@@ -121,6 +125,7 @@ class RunCtx:
         as_error: bool = False,
         use_normalized_loss: bool = False,
         custom_inv_norm_factor: Tensor | float | None = None,
+        use_flatten_frames: bool = True,
     ) -> None:
         """See `Tensor.mark_as_loss`."""
         x = need_tensor(convert_to_tensor(loss), "loss")

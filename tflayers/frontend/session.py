@@ -111,8 +111,13 @@ def setting(name: str, default: bool) -> bool:
     return session().settings.get(name, default)
 
 
-def use_mask_default(*, default: bool = True, func_name: str | None = None) -> bool:
-    """What `use_mask=None` means: the setting `rf_use_mask`, or else `rf_use_mask_<func_name>`, or else `default`."""
+def use_mask_default(
+    *, default: bool = True, func_name: str | None = None, default_false_for_behavior_version_up_to: int | None = None
+) -> bool:
+    """What `use_mask=None` means: the setting `rf_use_mask`, or else `rf_use_mask_<func_name>`, or else `default`.
+
+    RETURNN's `default_false_for_behavior_version_up_to` has no effect: the alone rule holds at every version.
+    """
     return setting("rf_use_mask", setting(f"rf_use_mask_{func_name}", default))
 
 

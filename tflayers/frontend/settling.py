@@ -114,7 +114,8 @@ class _Loop:
                 sizes = {key: size_tensor(key[1]) for key in changes}
         finally:
             tracer.assigned = before
-        new = [one for one, value in assigned.items() if handed.get(one) is not value and one not in self.parameters]
+        known = set(self.parameters)  # a list would compare tensors
+        new = [one for one, value in assigned.items() if handed.get(one) is not value and one not in known]
         for parameter in new:
             self.firsts["assigned", len(self.parameters)] = parameter.copy()
             self.parameters.append(parameter)

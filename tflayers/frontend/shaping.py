@@ -11,6 +11,7 @@ import tflayers.frontend as rf
 from tflayers.frontend.dims import (
     batched_for,
     bound_of,
+    by_lengths,
     has_lengths,
     is_finer,
     is_ragged,
@@ -42,7 +43,7 @@ from tflayers.frontend.tensor import (
 )
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import spell
-from tflayers.tensor.rewriting import detached
+from tflayers.tensor.rewriting import detached, unaliased
 
 
 def expand_dims(source: Tensor, dims: Sequence[Dim]) -> Tensor:
@@ -73,12 +74,13 @@ def renamed(x: Tensor, old: Dim, new: Dim | None) -> Tensor:
         return x
     if new == batch_dim or (None not in (old.dimension, new.dimension) and old.dimension != new.dimension):
         raise mistake(f"the axis {old!r} of {x} cannot become {new!r}: the sizes differ")
-    if is_unset(new):
+    if is_new := is_unset(new):
         set_lengths(new, size_tensor(old))
     need_lengths([new])
     if is_finer(old) or is_finer(new):  # their largest lengths may differ
         return resized(x, old, new)
-    x = batched_for(x, [old])
+    if batch_dim not in x.dims and not is_new and by_lengths(old) != by_lengths(new):
+        x = batched_for(x, [old])  # so that each sequence's lengths are compared
     out = replacing(x, {old: new})
     return out.holding(backend().rename(x, old, new, out))
 
@@ -102,7 +104,7 @@ def widened(x: Tensor, dim: Dim) -> tuple[Tensor, Dim]:
 def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
     """The same values along another Dim of the same lengths: by default, a new one."""
     own_axis_of(need_tensor(source), in_dim, "in_dim")
-    out_dim = in_dim.alias(f"replaced{next(backend().counter)}") if out_dim is None else out_dim
+    out_dim = unaliased(in_dim).alias(f"replaced{next(backend().counter)}") if out_dim is None else out_dim
     return renamed(source, in_dim, out_dim), out_dim
 
 

@@ -93,8 +93,9 @@ def make_conv_out_spatial_dims(
     padding: Paddings,
     strides: Steps = 1,
     dilation_rate: Steps = 1,
+    description_prefix: str | None = None,
 ) -> list[Dim]:
-    """The dims that `conv` or `pool` would make."""
+    """The dims that `conv` or `pool` would make. They are named by their expressions, not by `description_prefix`."""
     dims = as_dims(in_spatial_dims, "in_spatial_dims")
     return [one.out_dim for one in windows_of(dims, filter_size, "filter_size", strides, dilation_rate, padding)]
 
@@ -280,6 +281,7 @@ def window(
     padding: str = "same",
     pad_value: Operand | None = None,
     stride: int = 1,
+    out_spatial_dim: Dim | None = None,
     use_mask: bool | None = None,
 ) -> tuple[Tensor, Dim]:
     """Each frame with its neighbours, along `window_dim`. By default (size - 1) // 2 of them are to its left."""
@@ -309,9 +311,10 @@ def window(
     out = like(x, [new for dim in x.dims for new in ((one.out_dim, window_dim) if dim == one.dim else (dim,))])
     with masking(use_mask, "window"):
         is_plain = not isinstance(pad_value, Tensor) and not pad_value and not is_finer(one.dim)
-        if is_plain and (raw := backend().fused("window", x, one, window_dim, left, out)) is not None:
-            return out.holding(raw), one.out_dim
-        return _framed(x, one, window_dim, left, 0 if pad_value is None else pad_value), one.out_dim
+        raw = backend().fused("window", x, one, window_dim, left, out) if is_plain else None
+        fill = 0 if pad_value is None else pad_value
+        y = _framed(x, one, window_dim, left, fill) if raw is None else out.holding(raw)
+    return renamed(y, one.out_dim, out_spatial_dim), out_spatial_dim or one.out_dim
 
 
 def stft(

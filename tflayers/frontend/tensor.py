@@ -24,6 +24,7 @@ class Tensor:
     __array_ufunc__ = None  # so that NumPy's numbers leave the operation to us
     device = "cpu"
     initializer: Any = None  # if a parameter can start from this tensor without computing it
+    lengths_of: tuple[Dim, ...] = ()  # the dims that take their lengths from a value that is assigned to it
 
     def __init__(
         self,
@@ -38,6 +39,8 @@ class Tensor:
         self.name = name
         self.dims: tuple[Dim, ...] = checked("dims", dims, tuple[Dim, ...])
         self.sparse_dim: Dim | None = checked("sparse_dim", sparse_dim, Dim | None)
+        if dtype is None and hasattr(raw_tensor, "dtype"):
+            dtype = dtype_of_array(raw_tensor)
         self.dtype: str = checked("dtype", dtype or ("int32" if sparse_dim else "float32"), DType)
         self.feature_dim = feature_dim
         self._raw: Raw = None
@@ -53,6 +56,8 @@ class Tensor:
     @raw_tensor.setter
     def raw_tensor(self, value: Any) -> None:
         self.holding(None if value is None else backend().constant(value, self))
+        for dim in () if value is None else self.lengths_of:
+            rf.set_lengths(dim, self)
 
     @property
     def feature_dim(self) -> Dim | None:
@@ -73,6 +78,14 @@ class Tensor:
         return set(self.dims)
 
     @property
+    def dim_tags(self) -> tuple[Dim, ...]:
+        return self.dims
+
+    @property
+    def feature_dim_or_sparse_dim(self) -> Dim | None:
+        return self.sparse_dim or self.feature_dim
+
+    @property
     def sparse(self) -> bool:
         return self.sparse_dim is not None
 
@@ -86,24 +99,41 @@ class Tensor:
             raise mistake(f"{self} has no dynamic dim")
         return time
 
-    def copy(self) -> Tensor:
+    def verify_out_shape(self, out_shape: Iterable[Dim]) -> None:
+        """Fails unless those are its dims, in any order. Its `sparse_dim` may be among them."""
+        if not self.dims_set <= set(dims := as_dims(out_shape, "out_shape")) <= {*self.dims, self.sparse_dim}:
+            raise mistake(f"{spell(dims)} are not the dims of {self}")
+
+    def copy(self, name: str | None = None) -> Tensor:
         """The same value, whose `feature_dim` and `sparse_dim` can be set apart."""
-        return like(self).holding(self.raw_tensor)
+        return self.copy_template(name).holding(self.raw_tensor)
 
-    def copy_template(self) -> Tensor:
-        return like(self)
+    def copy_template(self, name: str | None = None, *, dtype: str | None = None) -> Tensor:
+        out = like(self, dtype=None if dtype in (None, self.dtype) else checked("dtype", dtype, DType))
+        out.name = name or self.name
+        return out
 
-    def copy_template_excluding_time_dim(self) -> Tensor:
-        return like(self, self.remaining_dims(self.get_time_dim_tag()))
+    def copy_template_excluding_time_dim(self, name: str | None = None) -> Tensor:
+        return like(self, self.remaining_dims(self.get_time_dim_tag())).copy_template(name)
 
-    def copy_transpose(self, dims: Sequence[Dim]) -> Tensor:
-        if set(dims := checked("dims", dims, tuple[Dim, ...])) != self.dims_set:
+    def copy_transpose(self, perm: Sequence[Dim]) -> Tensor:
+        if set(dims := checked("perm", perm, tuple[Dim, ...])) != self.dims_set:
             raise mistake(f"{spell(dims)} are not the dims of {self}")
         return broadcast_to(self, dims)
 
-    def copy_masked(self, mask_value: Operand) -> Tensor:
-        """With that value in the padding."""
-        return rf.where(rf.sequence_mask(self.dims), self, mask_value, allow_broadcast_all_sources=True)
+    def copy_compatible_to_dims(self, dims: Sequence[Dim]) -> Tensor:
+        """In that order, and repeated along those that it lacks."""
+        if extra := self.remaining_dims(dims := as_dims(dims, "dims")):
+            raise mistake(f"{spell(dims)} lack {extra[0]!r} of {self}")
+        return broadcast_to(self, dims)
+
+    def copy_compatible_to_dims_raw(self, dims: Sequence[Dim]) -> Raw:
+        return self.copy_compatible_to_dims(dims).raw_tensor
+
+    def copy_masked(self, mask_value: Operand, *, dims: Sequence[Dim] | None = None) -> Tensor:
+        """With that value in the padding of `dims`: by default of all."""
+        mask = rf.sequence_mask(self.dims if dims is None else axes_of(self, dims, "dims"))
+        return rf.where(mask, self, mask_value, allow_broadcast_all_sources=True)
 
     def mark_as_loss(
         self,
@@ -113,10 +143,12 @@ class Tensor:
         as_error: bool = False,
         use_normalized_loss: bool = False,
         custom_inv_norm_factor: Tensor | None = None,
+        use_flatten_frames: bool = True,
     ) -> None:
         """Training minimises `scale` times the sum of the real values, or with `use_normalized_loss` their mean.
 
         A score is that sum divided by their number, or by the sum of `custom_inv_norm_factor`. An error is not trained.
+        `use_flatten_frames` has no effect: padding never counts.
         """
         rf.get_run_ctx().mark_as_loss(
             self,
@@ -303,6 +335,10 @@ def need_tensor(x: object, name: str = "source") -> Tensor:
     if x.raw_tensor is None:
         raise mistake(f"the argument {name!r} is the template {x}, which has no value")
     return x
+
+
+def dtype_of_array(array: Any) -> str:
+    return str(array.dtype).removeprefix("torch.").replace("float64", "float32")
 
 
 def is_float(dtype: str) -> bool:

@@ -53,7 +53,7 @@ class Dim:
             raise Error(f"a Dim's size is a whole number from 0, or None for a dynamic one; got {show(dimension)}")
         size = None if dimension is None or has_lengths else int(dimension)
         _fill(self, size, "unnamed" if name is None else str(name), os.urandom(16), "leaf", (), 0, None)
-        if has_lengths and dimension.raw_tensor is not None:
+        if has_lengths:
             Dim._frontend.set_lengths(self, dimension)
 
     def alias(self, name: str) -> Dim:
@@ -68,10 +68,14 @@ class Dim:
         """In a model of the frontend: the size of a static dim, or else the batch's largest length as a tensor."""
         return _frontend().width_of(self)
 
+    def get_dim_value(self) -> Any:
+        """As `get_dim_value_tensor`, but on the eager backend a number."""
+        return _frontend().width_as_number(self) if self.dimension is None else self.dimension
+
     @property
     def dyn_size_ext(self) -> Any:
-        """`get_size_tensor()` of a dynamic dim, and None for another."""
-        return self.get_size_tensor() if self.is_dynamic() else None
+        """`get_size_tensor()` of a dynamic dim, and None for another. Assign to its `raw_tensor` to set the lengths."""
+        return _frontend().assignable_lengths(self) if self.is_dynamic() else None
 
     def is_batch_dim(self) -> bool:
         """Whether this is the axis that counts sequences."""

@@ -93,3 +93,40 @@ def hypotheses_in_nested_values(m, x, data):
         doubled, state, mask=mask, dims=[beam], in_dim=packed, masked_select_dim_map=dim_map
     )
     return [rf.reduce_sum(one.y, axis=one.dim) for one in (moved, kept, back)]
+
+
+@case(lambda x, seq, p: (x * (2 if len(x) > 3 else 1), [x[:n].sum(0) * (2 if n != 1 else 1) for n in range(3)]))
+def sequences_and_hypotheses_selected_over_the_batch(m, x, data):
+    def doubled(state, mask, dims):
+        (y, dim), packed, dim_map = rf.nested.masked_select_nested(state, mask=mask, dims=dims)
+        return rf.nested.masked_scatter_nested(
+            (2 * y, dim), state, mask=mask, dims=dims, in_dim=packed, masked_select_dim_map=dim_map
+        )
+
+    history = rf.slice(x, axis=time, size=rf.combine_bc(time.get_size_tensor(), "minimum", rf.range_over_dim(beam)))
+    y, dim = doubled(history, rf.expand_dim(rf.range_over_dim(beam) != 1, batch_dim), [batch_dim, beam])
+    sums = rf.reduce_sum(y, axis=dim).copy_transpose([batch_dim, beam, feat])
+    return doubled((x, time), time.get_size_tensor() > 3, [batch_dim])[0], sums
+
+
+def _best_paths(x, seq, p):
+    scores, paths = np.array([0, -1e30, -1e30]), [[]] * 3
+    for frame in x:
+        joined = (scores[:, None] + frame).ravel()
+        best = np.argsort(-joined, kind="stable")[:3]
+        scores, paths = joined[best], [[*paths[index // 4], index % 4] for index in best]
+    return np.array(paths).reshape(3, len(x)).T, scores > -1e29
+
+
+@case(_best_paths)
+def beam_search(m, x, data):
+    def body(frame, state):
+        scores, (back, label), _ = rf.top_k(rf.combine_bc(state.scores, "+", frame), axis=[beam, feat], k_dim=beam)
+        paths, dim = rf.nested.gather_nested((state.paths, state.dim), indices=back)
+        paths, dim = rf.cum_concat_step(label, prev_accum=paths, axis=dim)
+        return None, rf.State(scores=scores, paths=paths, dim=dim)
+
+    none, scores = Dim(0), rf.where(rf.range_over_dim(beam) == 0, 0.0, -1e30)
+    start = rf.State(scores=scores, paths=rf.zeros([beam, none], sparse_dim=feat), dim=none)
+    _, last, _ = rf.scan(spatial_dim=time, xs=x, initial=start, body=body)
+    return last.paths, last.scores > -1e29

@@ -83,3 +83,18 @@ def lengths_that_vary_within_a_sequence(m, x, data):
     y, own = rf.slice(x, axis=time, size=lengths)
     weighted = rf.matmul(rf.softmax(y, axis=own), y, reduce=own)
     return *(function(y, axis=own) for function in _OVER[:3]), weighted
+
+
+def _with_further_arguments(x, seq, p):
+    weights = np.tril(np.exp(0.3 * x @ x.T))
+    attended = weights / weights.sum(1, keepdims=True) @ x
+    best = -np.sort(-x)[:, : min(len(x), 3)]
+    return attended, x.var(0, ddof=1) if len(x) > 1 else np.zeros(4), best, x[:, -1], np.where(x > 0, 1e3, 2e3) / 7
+
+
+@case(_with_further_arguments)
+def with_further_arguments(m, x, data):
+    attended = rf.dot_attention(x, x, x, key_dim=feat, axis=time, causal_query_spatial_dim=time, scale=0.3)
+    best, _, _ = rf.top_k(x, axis=feat, k=rf.minimum(time.get_size_tensor(), 3))
+    variance, last = rf.moments(x, time, correction=1)[1], rf.gather(x, indices=-1, axis=feat)
+    return attended, variance, best, last, rf.where(x > 0, 1e3, 2e3) / 7

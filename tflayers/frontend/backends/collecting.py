@@ -106,7 +106,7 @@ class _Collection:
 def _variable(parameter: Parameter, stored_as: str | None, *, is_used: bool) -> Placed:
     layer = Placed({"class": "variable", "shape": list(parameter.dims), "name_scope": ""})
     further = {
-        "init": parameter.initializer,
+        "init": parameter.initializer if parameter.value is None else parameter.value.detach().numpy().copy(),
         "param_name": stored_as,
         "dtype": None if parameter.dtype == "float32" else parameter.dtype,
         "trainable": None if parameter.is_trained else False,

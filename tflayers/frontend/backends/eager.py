@@ -6,7 +6,7 @@ import contextlib
 import math
 import string
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch.nn import functional
 from tflayers.frontend.backend import EagerBackend, Outside
 from tflayers.frontend.backends import eager_kernels
 from tflayers.frontend.backends.eager_geometry import EagerGeometry, at_least, fitted, spread
+from tflayers.frontend.dims import is_per_sequence, masked_finer
 from tflayers.frontend.mistakes import mistake, placed
 from tflayers.frontend.parameter import Parameter
 from tflayers.frontend.reduction import extreme
@@ -40,6 +41,7 @@ _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "squared_difference": lambda a, b: (a - b) ** 2,
     "equal": torch.eq,
 }
+_T = TypeVar("_T")
 _REDUCTIONS = {"max": "amax", "min": "amin", "mean": "sum"}
 
 
@@ -141,8 +143,18 @@ class TorchBackend(EagerBackend):
         # Not in place: earlier results, and their gradients, still need the old values.
         self.parameter(parameter).data = self.geo.read(value, parameter.dims).detach().clone()
 
+    def _tidy(self, x: _T, fill: float = 0) -> _T | Tensor:
+        """With `fill` in the padding of finer dims too, from where a NaN would reach the gradients."""
+        if not (self.finer and self.geo.masks and isinstance(x, Tensor) and is_float(x.dtype)):
+            return x
+        return masked_finer(x, [dim for dim in x.dims if self._varies_along(dim) <= x.dims_set], fill)
+
+    def _varies_along(self, dim: Dim) -> set[Dim]:
+        own = {other for leaf in leaves(dim) if leaf in self.finer for other in self.finer[leaf].dims}
+        return own | ({batch_dim} if is_per_sequence(dim) else set())
+
     def unary(self, name: str, x: Tensor, out: Tensor) -> torch.Tensor:
-        return (_FUNCTIONS.get(name) or getattr(torch, name))(self.geo.read(x))
+        return (_FUNCTIONS.get(name) or getattr(torch, name))(self.geo.read(self._tidy(x)))
 
     def _operand(self, operand: Operand, dtype: str, out: Tensor, fill: float = 0) -> torch.Tensor:
         if isinstance(operand, Tensor):
@@ -152,7 +164,8 @@ class TorchBackend(EagerBackend):
     def binary(self, kind: str, a: Operand, b: Operand, out: Tensor) -> torch.Tensor:
         dtype = next(one.dtype for one in (a, b) if isinstance(one, Tensor))
         divides = kind in ("truediv", "floordiv", "mod")
-        first, second = (self._operand(one, dtype, out, int(divides or kind == "pow")) for one in (a, b))
+        fill = int(divides or kind == "pow")
+        first, second = (self._operand(self._tidy(one, fill), dtype, out, fill) for one in (a, b))
         if divides and not is_float(dtype) and dtype != "complex64":
             self.geo.require_none(second == 0, out.dims, "a whole number is divided by 0")
             second = torch.where(second == 0, 1, second)
@@ -259,7 +272,7 @@ class TorchBackend(EagerBackend):
     def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> torch.Tensor:
         letters = dict(zip(dict.fromkeys([*a.dims, *b.dims]), string.ascii_letters, strict=False))
         first, second, result = ("".join(letters[dim] for dim in x.dims) for x in (a, b, out))
-        return torch.einsum(f"{first},{second}->{result}", self.geo.read(a), self.geo.read(b))
+        return torch.einsum(f"{first},{second}->{result}", *(self.geo.read(self._tidy(x)) for x in (a, b)))
 
     def conv(
         self,
@@ -270,7 +283,7 @@ class TorchBackend(EagerBackend):
         bias: Tensor | None,
         out: Tensor,
     ) -> torch.Tensor:
-        return eager_kernels.conv(self.geo, x, in_dim, slides, weights, bias, out)
+        return eager_kernels.conv(self.geo, self._tidy(x), in_dim, slides, weights, bias, out)
 
     def stft(self, x: Tensor, window: Window, fft_length: int, out: Tensor) -> torch.Tensor:
         return eager_kernels.stft(self.geo, x, window, fft_length, out)

@@ -12,6 +12,7 @@ from tflayers.frontend.blocks import Dropping, FeedForward, Function, Recipe, as
 from tflayers.frontend.creation import zeros
 from tflayers.frontend.dims import size_of
 from tflayers.frontend.elementwise import combine_bc
+from tflayers.frontend.indexing import gather
 from tflayers.frontend.linear import Embedding, Linear
 from tflayers.frontend.mistakes import checked, mistake
 from tflayers.frontend.module import Sequential
@@ -156,6 +157,7 @@ class TransformerDecoder(Dropping):
         state: State,
         encoder: State | None = None,
         collected_outputs: dict[str, Tensor] | None = None,
+        output_only_last_frame: bool = False,
     ) -> tuple[Tensor, State]:
         """The logits, and the state for what follows. `spatial_dim` may be `single_step_dim`."""
         if not isinstance(state, dict) or "pos" not in state:
@@ -172,4 +174,6 @@ class TransformerDecoder(Dropping):
             x, after[name] = layer(x, spatial_dim=spatial_dim, state=state[name], encoder=encoder and encoder[name])
             if collected_outputs is not None:
                 collected_outputs[name] = x
+        if output_only_last_frame and spatial_dim != single_step_dim:
+            x = gather(x, indices=size_of(spatial_dim) - 1, axis=spatial_dim, clip_to_valid=True)
         return self.logits(self.final_layer_norm(x)), after

@@ -183,13 +183,11 @@ class ConformerEncoder(Dropping):
         super().__init__(dropout)
         self.in_dim, self.out_dim = in_dim, as_dim(out_dim, "out_dim")
         self.input_layer = made(input_layer, "input_layer", in_dim) if isinstance(input_layer, Mapping) else input_layer
-        self.input_projection = None
-        if self.input_layer is not None:
-            if not isinstance(getattr(self.input_layer, "out_dim", None), Dim):
-                raise mistake("'input_layer' must be None, or a module that has an out_dim")
-            self.input_projection = Linear(self.input_layer.out_dim, self.out_dim, with_bias=False)
-        elif in_dim != self.out_dim:
-            raise mistake(f"without an 'input_layer', 'in_dim' must be the out_dim {self.out_dim!r}")
+        inner = in_dim if self.input_layer is None else getattr(self.input_layer, "out_dim", None)
+        if not isinstance(inner, Dim):
+            raise mistake("'in_dim' must be a Dim, and 'input_layer' None or a module that has an out_dim")
+        is_needed = self.input_layer is not None or inner != self.out_dim
+        self.input_projection = Linear(inner, self.out_dim, with_bias=False) if is_needed else None
         self.pos_enc = None if pos_enc is None else as_function(pos_enc, "pos_enc")
         usual = 1.0 if pos_enc is None else math.sqrt(static_size(self.out_dim, "out_dim"))
         self.input_embedding_scale = usual if input_embedding_scale is None else input_embedding_scale
@@ -206,9 +204,9 @@ class ConformerEncoder(Dropping):
     ) -> tuple[Tensor, Dim]:
         """The encoded frames and their dim. `collected_outputs` is given each layer's."""
         x, time = source, in_spatial_dim
-        if self.input_projection is not None:
+        if self.input_layer is not None:
             x, time = self.input_layer(source, in_spatial_dim=in_spatial_dim)
-            x = self.input_projection(x)
+        x = x if self.input_projection is None else self.input_projection(x)
         x *= self.input_embedding_scale
         x = x if self.pos_enc is None else x + self.pos_enc(spatial_dim=time, feat_dim=self.out_dim)
         x = self._dropped(x, self.out_dim, self.input_dropout)
