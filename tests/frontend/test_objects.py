@@ -179,6 +179,18 @@ def test_dims_of_one_tensor_of_lengths_are_one_key_of_the_cache():
         assert cache.get(Dim(lengths + 1) + 1) is None
 
 
+def test_a_conformer_projects_without_an_input_layer_and_a_decoder_can_give_its_last_frame_only():
+    with eagerly():
+        data, sizes = rf.feed(EXTERN_DATA, sequences([4, 2])), {"num_layers": 1, "num_heads": 2}
+        encoder = rf.encoder.conformer.ConformerEncoder(feat, hidden, input_layer=None, **sizes)
+        assert encoder(data["data"], in_spatial_dim=time)[0].feature_dim == hidden
+        decoder = rf.decoder.transformer.TransformerDecoder(None, data["classes"].sparse_dim, hidden, **sizes)
+        options = {"spatial_dim": time, "state": decoder.default_initial_state(batch_dims=[])}
+        with rf.get_run_ctx().train_flag_ctx(flag=False):
+            every, last = (decoder(data["classes"], **options, output_only_last_frame=only)[0] for only in (0, 1))
+        assert (every.raw_tensor[[0, 1], [3, 1]] - last.raw_tensor).abs().max() < 1e-5
+
+
 def test_hooks_follow_one_object_and_can_be_removed():
     class Counter:
         def __call__(self, n, *, step=1):

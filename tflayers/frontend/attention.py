@@ -77,6 +77,8 @@ def dot_attention(
 class _Heads(Module):
     """The dims of the heads, and the projection of their joined results."""
 
+    proj: Linear | None
+
     def __init__(
         self,
         proj_dim: Dim | None,
@@ -97,7 +99,6 @@ class _Heads(Module):
         self.out_dim = proj_dim or value_dim_total
         self.att_dropout = checked("att_dropout", att_dropout, Share)
         self.att_dropout_broadcast = _broadcasts(checked("att_dropout_broadcast", att_dropout_broadcast, bool | None))
-        self.proj: Linear | None = None
 
     def _split(self, x: Tensor, dim: Dim, *parts: Dim) -> tuple[Tensor, ...]:
         """`dim` holds the parts of the first head, then those of the second, and so on."""
