@@ -34,7 +34,7 @@ def test_the_marks_of_joined_files_are_dropped(write):
         ("ok\nschön\n".encode("cp1252"), "f, line 2: the byte 0xf6 in column 4 is not UTF-8"),
         (b"some text\nab\0c", "f, line 2: the byte 0x00"),
         ("a\nb".encode("utf-16")[:-1], "f: the UTF-16 text is damaged"),
-        (gzip.compress(b"abc\n" * 99)[:-9], "f: the gzip file is truncated"),
+        (gzip.compress(b"abc\n" * 99, mtime=0)[:-9], "f: the gzip file is truncated"),
         (b"ok\n" + b"x" * 99, "f, line 2: the line has more than 50 characters"),
     ],
 )
