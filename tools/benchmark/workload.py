@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-WORKLOADS = ("conv", "blstm", "conformer", "search")
+# blstm is last because its scaling runs take longest: a run that is stopped then lacks only those.
+WORKLOADS = ("conv", "conformer", "search", "blstm")
 FEATURES, CLASSES, SEQUENCES = 40, 30, 16
 LEARNING_RATE = 1e-4
 LSTM_LAYERS, LSTM_SIZE = 3, 256
