@@ -22,11 +22,17 @@ def sync(path: str) -> None:
             os.close(descriptor)
 
 
+def scratch_name(name: str) -> str:
+    return f".{name}.unfinished"
+
+
 @contextmanager
 def scratch_prefix(path: str) -> Iterator[str]:
     """A hidden name beside `path`. Whatever starts with it is removed afterwards, and before, if a crash left it."""
     folder, name = os.path.split(os.path.abspath(path))
-    scratch = os.path.join(folder, f".{name}.unfinished")
+    scratch = os.path.join(folder, scratch_name(name))
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        raise Error(f"{path} cannot be written: it is a device or a pipe. Name a file.")
 
     def clear() -> None:
         for leftover in glob.glob(f"{glob.escape(scratch)}*"):

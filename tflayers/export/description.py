@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -41,15 +41,17 @@ class Endpoint:
 class Namer:
     """Gives each endpoint its nodes. Their names allow few characters, and must differ even without their case."""
 
-    def __init__(self, plan: Plan, names: Names, vocabularies: Mapping[str, Sequence[str]]) -> None:
-        self._plan, self._names, self._vocabularies = plan, names, vocabularies
+    def __init__(
+        self, plan: Plan, names: Names, vocabularies: Mapping[str, Sequence[str]], reserved: Collection[str] = ()
+    ) -> None:
+        self._plan, self._names, self._vocabularies, self._reserved = plan, names, vocabularies, reserved
         self._taken = {"tflayers"}
 
     def input(self, key: str) -> Endpoint:
         data = self._plan.nodes[self._plan.inputs[key]].out
         if self._names == "returnn":
             return self._endpoint(key, data, key, f"extern_data/placeholders/{key}/{key}", by_axis=True)
-        return self._endpoint(key, data, key, key)
+        return self._endpoint(key, data, key, f"{key}_" if key in self._reserved else key)
 
     def output(self, layer: str) -> Endpoint:
         port = self._plan.port(layer)

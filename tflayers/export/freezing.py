@@ -30,6 +30,7 @@ class Request:
     names: Names = "tflayers"
     vocabularies: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by key of `extern_data`
     skipped_passes: Collection[str] = ()  # of `tflayers.compiler.inference.PASSES`
+    reserved: Collection[str] = ()  # names that the format allows no input
 
     def plan_of(self, net: Network) -> Plan:
         return net.search_plan if self.search else net.plan
@@ -55,7 +56,7 @@ def _evaluated(net: Inference, port: Port) -> Array:
 def freeze(net: Network, request: Request, target: Target = STORED) -> Graph:
     plan, values = prepared(net, request)
     ports = [plan.port(name) for name in request.layers]
-    namer = Namer(plan, request.names, request.vocabularies)
+    namer = Namer(plan, request.names, request.vocabularies, request.reserved)
     inputs = [namer.input(key) for key in plan.needed_inputs(ports)]
     if not inputs:
         raise Error(f"there is nothing to export: {listing(request.layers)} reads no data")

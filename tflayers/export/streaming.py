@@ -12,12 +12,13 @@ import numpy as np
 
 from tflayers.compiler.streaming import StreamPlan, plan_stream
 from tflayers.errors import Error, located, show, suggest
+from tflayers.export.comparison import Arrays, compare
 from tflayers.export.description import Endpoint, Namer
 from tflayers.export.formats import Format, Loaded, load, written
 from tflayers.export.formats.base import reading
 from tflayers.export.freezing import Request, constants, prepared
 from tflayers.export.graphs import Graph, Tensors, trace_graph
-from tflayers.export.verified import difference, random_sequences
+from tflayers.export.verified import batch_of, random_sequences
 from tflayers.layers.core.build_context import Check
 from tflayers.layers.core.target import Target
 from tflayers.lazy import tf
@@ -41,7 +42,7 @@ def freeze_step(net: Network, request: Request, target: Target) -> Graph:
             raise Error(f"{name!r} is complex, as no input or output of {target.name} can be. Export its 'abs'.")
     if target.converted and (kept := [slot.holds for slot in slots.values() if slot.dtype == "complex64"]):
         raise Error(f"the {kept[0]} are complex, as no state of {target.name} can be. Take 'abs' right after the stft.")
-    namer = Namer(plan, request.names, request.vocabularies)
+    namer = Namer(plan, request.names, request.vocabularies, request.reserved)
     inputs, outputs = (
         [replace(one, nodes=one.nodes[:1]) for one in side]  # a chunk has no padding, and so no lengths
         for side in (map(namer.input, stream.inputs), map(namer.output, stream.outputs))
@@ -92,14 +93,19 @@ def _timing(stream: StreamPlan, name: str) -> dict[str, Any]:
 
 def export_step(net: Network, request: Request, form: Format, path: str, samples: Batch | None = None) -> float:
     """Returns the largest difference from the offline network. Without `samples`, it compares on random sequences."""
-    graph, plan, layers = freeze_step(net, request, form.target), net.plan, request.layers
+    graph = freeze_step(net, replace(request, reserved=form.reserved), form.target)
+    plan, layers = net.plan, request.layers
     ports = [plan.port(name) for name in layers]
     signatures = input_signatures(plan, ports)
     samples = samples or make_batch(signatures, random_sequences(plan, ports))
+    seqs = unpadded(signatures, samples.arrays, samples.size)
+
+    def run(given: Arrays) -> Arrays:
+        return net.run_batch(batch_of(signatures, given, range(samples.size), samples), layers)
+
     with written(graph, form, path) as loaded, located("comparing the streaming export with the offline network"):
-        step, want = _StoredStep(loaded, layers), net.run_batch(samples, layers)
-        got = [_in_chunks(step, seq) for seq in unpadded(signatures, samples.arrays, samples.size)]
-        return max(difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers)
+        step = _StoredStep(loaded, layers)
+        return compare(net, run, seqs, [_in_chunks(step, seq) for seq in seqs])
 
 
 def _in_chunks(step: _StoredStep, seq: Mapping[str, Array]) -> dict[str, Array]:

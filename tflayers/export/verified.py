@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tflayers.compiler.plan import Plan, Port
-from tflayers.errors import Error, located
+from tflayers.errors import located
+from tflayers.export.comparison import Arrays, compare
 from tflayers.export.formats import Format, written
 from tflayers.export.freezing import Request, freeze
 from tflayers.export.frozen_model import FrozenModel
@@ -21,30 +23,37 @@ from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.data import INT_TYPES, dynamic_dims
 from tflayers.tensor.dim import evaluate, leaves
 
-_RTOL, _ATOL = 1e-4, 1e-5
-
 
 def export(net: Network, request: Request, form: Format, path: str, samples: Batch | None = None) -> float:
     """Returns the largest difference seen. Without `samples`, it compares on random sequences."""
-    graph, plan, layers = freeze(net, request, form.target), request.plan_of(net), request.layers
+    graph = freeze(net, replace(request, reserved=form.reserved), form.target)
+    plan, layers = request.plan_of(net), request.layers
     ports = [plan.port(name) for name in layers]
     signatures = input_signatures(plan, ports)
     if samples is None or not _long_enough(samples, graph, signatures):
         samples = make_batch(signatures, random_sequences(plan, ports))
     kept = _long_enough(samples, graph, signatures) or list(range(samples.size))
     seed = net.noise_seed()
-    with written(graph, form, path) as loaded, located("comparing the export with the network"):
-        model, seqs = FrozenModel(loaded), unpadded(signatures, samples.arrays, samples.size)
+    seqs = unpadded(signatures, samples.arrays, samples.size)
 
-        def batch(inputs: Sequence[Signature], rows: Sequence[int]) -> Batch:  # the export may read fewer keys
-            turned = [replace(one, axes=None) for one in inputs]
-            return make_batch(turned, [seqs[row] for row in rows], lambda at: samples.name_of(rows[at]))
-
-        got, want = [], []
+    def batches(inputs: Sequence[Signature], given: Arrays) -> Iterator[Batch]:  # the export may read fewer keys
         for rows in [[row] for row in kept] if form.target.batch_size else [kept]:
-            want += net.run_batch(batch(signatures, rows), layers, search=request.search, seed=seed)
-            got += model.run_batch(batch(model.inputs, rows), layers, seed)
-        return max(difference(name, a[name], b[name]) for a, b in zip(got, want, strict=True) for name in layers)
+            yield batch_of(inputs, given, rows, samples)
+
+    def run(given: Arrays) -> Arrays:
+        results = (net.run_batch(x, layers, search=request.search, seed=seed) for x in batches(signatures, given))
+        return list(itertools.chain(*results))
+
+    with written(graph, form, path) as loaded, located("comparing the export with the network"):
+        model = FrozenModel(loaded)
+        got = [one for batch in batches(model.inputs, seqs) for one in model.run_batch(batch, layers, seed)]
+        return compare(net, run, seqs, got)
+
+
+def batch_of(inputs: Sequence[Signature], seqs: Arrays, rows: Sequence[int], samples: Batch) -> Batch:
+    """`seqs` have their axes as `unpadded` gives them, and the names of `samples`."""
+    turned = [replace(one, axes=None) for one in inputs]
+    return make_batch(turned, [seqs[row] for row in rows], lambda at: samples.name_of(rows[at]))
 
 
 def _long_enough(samples: Batch, graph: Graph, signatures: Sequence[Signature]) -> list[int]:
@@ -56,15 +65,6 @@ def _long_enough(samples: Batch, graph: Graph, signatures: Sequence[Signature]) 
         for node, lengths in zip(nodes.get(signature.name, ()), all_lengths, strict=False):
             fits &= lengths >= least.get(node, 0)
     return list(map(int, np.flatnonzero(fits)))
-
-
-def difference(name: str, got: Array, want: Array) -> float:
-    if want.dtype.kind in "fc" and np.isnan(want).any():
-        raise Error(f"the layer {name!r} gives NaN, so nothing was written. Check the checkpoint and the data.")
-    if got.shape != want.shape or not np.allclose(got, want, rtol=_RTOL, atol=_ATOL):
-        raise Error(f"the layer {name!r} differs, so nothing was written. Does an eval draw random numbers?")
-    finite = np.isfinite(want)
-    return float(np.abs(got[finite].astype(np.complex128) - want[finite]).max(initial=0))
 
 
 def random_sequences(plan: Plan, ports: Sequence[Port]) -> list[Seq]:

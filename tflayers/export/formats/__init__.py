@@ -24,9 +24,16 @@ FORMATS: dict[str, Format] = {one.name: one for one in (Frozen(), SavedModel(), 
 def written(graph: Graph, form: Format, path: str) -> Iterator[Loaded]:
     """The export, loaded again from a hidden file. It gets its name only if the block ends without an error."""
     form.check_place(path)
-    with scratch_prefix(path) as scratch:
+    with scratch_prefix(form.replaced(path)) as scratch:
         form.write(graph, scratch)
-        yield form.load(scratch)
+        try:
+            loaded = form.load(scratch)
+        except Error:
+            raise
+        except Exception as error:  # each runtime has errors of its own, as for an op that it lacks for a dtype
+            cause = " ".join(str(error).split())
+            raise graph.refusal(cause, f"its runtime cannot load it ({cause[:300]})") from error
+        yield loaded
         form.commit(scratch, path)
 
 

@@ -37,6 +37,7 @@ class Format(ABC):
     suffix: ClassVar[str]
     runs_with: ClassVar[tuple[str, ...]] = ()  # modules of the extra that has the format's name
     written_with: ClassVar[tuple[str, ...]] = ()
+    reserved: ClassVar[tuple[str, ...]] = ()  # names that no input may have
 
     @abstractmethod
     def write(self, graph: Graph, path: str) -> None: ...
@@ -62,6 +63,10 @@ class Format(ABC):
     def check_place(self, path: str) -> None:
         if os.path.isdir(path):
             raise Error(f"{path} cannot be written: it is a folder. Name a file, as in model{self.suffix}")
+
+    def replaced(self, path: str) -> str:
+        """What `commit` will replace. The hidden file lies beside it, and so on the same disk."""
+        return path
 
     def commit(self, scratch: str, path: str) -> None:
         commit(scratch, path)

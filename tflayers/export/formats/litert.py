@@ -30,6 +30,7 @@ _ALIGNMENT = 16
 class LiteRt(Format):
     name, target, suffix = "litert", LITERT, ".tflite"
     runs_with = ("ai_edge_litert",)
+    reserved = SavedModel.reserved
 
     def write(self, graph: Graph, path: str) -> None:
         with tempfile.TemporaryDirectory() as folder, stderr_muted(), contextlib.redirect_stdout(io.StringIO()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import logging
 import os
 import re
@@ -13,7 +14,7 @@ from typing import Any
 from tflayers.errors import Error
 from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
 from tflayers.export.graphs import DESCRIPTION_NODE, SEED_NODE, Graph
-from tflayers.files import commit, sync
+from tflayers.files import commit, scratch_name, sync
 from tflayers.layers.core.target import STORED
 from tflayers.lazy import tf
 from tflayers.runtime.feeding import Array
@@ -59,6 +60,7 @@ class SavedModel(Format):
     """It has no variables, so its folder holds one file, and replacing that is atomic."""
 
     name, target, suffix = "saved-model", STORED, ""
+    reserved = ("self", *keyword.kwlist)  # once loaded, its inputs are the arguments of a Python function
 
     def write(self, graph: Graph, path: str) -> None:
         v1 = tf.compat.v1
@@ -83,8 +85,14 @@ class SavedModel(Format):
     def check_place(self, path: str) -> None:
         if os.path.lexists(path) and not os.path.isdir(path):
             raise Error(f"{path} is a file, but a SavedModel is a folder. Write to another name.")
-        if os.path.isdir(path) and (others := sorted(set(os.listdir(path)) - {_MODEL_FILE})):
+        if os.path.isdir(path) and not os.access(path, os.R_OK | os.W_OK):
+            raise Error(f"the folder {path} cannot be read and written. Write to another folder.")
+        ours = {_MODEL_FILE, scratch_name(_MODEL_FILE)}
+        if os.path.isdir(path) and (others := sorted(set(os.listdir(path)) - ours)):
             raise Error(f"the folder {path} holds {others[0]!r}, so it is no earlier export. Write to a new folder.")
+
+    def replaced(self, path: str) -> str:
+        return os.path.join(path, _MODEL_FILE) if os.path.isdir(path) else path
 
     def commit(self, scratch: str, path: str) -> None:
         os.makedirs(path, exist_ok=True)
