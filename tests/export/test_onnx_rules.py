@@ -62,6 +62,14 @@ FUNCTIONS = {
         tf.einsum("btf,buf->ub", x, x),
         tf.tensordot(x, x[0, 0], 1),
     ],
+    "empty_products": lambda x: (
+        [
+            tf.einsum(equation, a, b)
+            for equation in ("btf,buf->but", "btf,buf->fb", "...tf,...uf->...tu", "btf,buf->")
+            for a, b in ((x, x[:, :0]), (x[:, :0], x), (x[:0], x[:0]), (x, x))
+        ]
+        + [tf.einsum("...tf,...uf->...tu", x[:1], x[:, :0]), tf.matmul(x[:, :0], x[:, :0], transpose_a=True)]
+    ),
     "split": lambda x: [tf.split(x, [1, -1], 1), tf.split(x, 2, -2), tf.unstack(x, axis=2), tf.stack([x, x], -1)],
     "pad": lambda x: [tf.pad(x, [[0, 2], [3, 0], [1, 2]], mode) for mode in ("CONSTANT", "REFLECT", "SYMMETRIC")],
     "gather": lambda x: [tf.gather(x, whole(x[:, :2, :3]) % 4, axis=axis, batch_dims=1) for axis in (1, 2)],

@@ -136,4 +136,27 @@ def _product(b: Builder, at: Attributes, x: Tensor, y: Tensor) -> Tensor:
 
 @translates("Einsum")
 def _einsum(b: Builder, at: Attributes, *inputs: Tensor) -> Tensor:
-    return b("Einsum", *inputs, equation=at["equation"])
+    """An empty operand can crash ONNX Runtime, so it gives its zeros without the op."""
+    terms, _, result = at["equation"].partition("->")
+    sizes: dict[str | int, list[Tensor]] = {}
+    for term, x in zip(terms.split(","), inputs, strict=True):
+        for axis, label in enumerate(_labels(term, x.rank - len(term) + 3)):
+            sizes.setdefault(label, []).append(b.size(x, axis))
+
+    def broadcast(first: Tensor, second: Tensor) -> Tensor:
+        return b("Where", b("Equal", first, [1]), second, first)
+
+    unnamed = sum(isinstance(label, int) for label in sizes)
+    with b.subgraph() as finish:
+        shape = b.joined([], *(functools.reduce(broadcast, sizes[label]) for label in _labels(result, unnamed)))
+        zeros = finish([], [b("Expand", b.like(inputs[0], 0), shape)])
+    with b.subgraph() as finish:
+        product = finish([], [b("Einsum", *inputs, equation=at["equation"])])
+    filled = functools.reduce(functools.partial(b, "And"), (b.cast(b("Size", x), bool) for x in inputs))
+    return b.several("If", [filled], [inputs[0].dtype], then_branch=product, else_branch=zeros)[0]
+
+
+def _labels(term: str, unnamed: int) -> list[str | int]:
+    """The `unnamed` axes of an ellipsis count from its end, as they are broadcast."""
+    before, ellipsis, after = term.partition("...")
+    return [*before, *(range(-unnamed, 0) if ellipsis else ()), *after]
