@@ -82,14 +82,14 @@ class Options:
     def __init__(self, /, **values: Any) -> None:
         cls: Any = type(self)
         values = known_options(values, cls.fields, cls.unsupported)
+        own = vars(self)
         for name, field in cls.fields.items():
             if name in values:
-                value = convert_option(name, values[name], field_types(cls)[name])
+                own[name] = convert_option(name, values[name], field_types(cls)[name])
             elif field.required:
                 raise Error(f"the option {name!r} is missing. Give {describe(field_types(cls)[name])}.")
             else:
-                value = None if field.default is None else _default(cls, name)
-            vars(self)[name] = value
+                own[name] = None if field.default is None else _default(cls, name)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is frozen")
@@ -140,8 +140,10 @@ def _default(cls: Any, name: str) -> Any:
 
 def convert_option(name: str, value: Any, kind: Any, noun: str = "option") -> Any:
     try:
-        with located(f"{noun} {name!r}"):
-            return _convert(value, kind)
+        return _convert(value, kind)
+    except Error:
+        with located(f"{noun} {name!r}"):  # only now, because this runs for every option of every layer
+            raise
     except Mismatch:
         near = closest(value, _words(kind)) if isinstance(value, str) else None
         hint = f" Did you mean {near!r}?" if near else _wrong_entry(value, kind)
@@ -170,11 +172,11 @@ def _words(kind: Any) -> list[str]:
 
 
 def _convert(value: Any, kind: Any) -> Any:
-    origin, args = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return value
-    if origin is None:
+    if type(kind) is type or (origin := typing.get_origin(kind)) is None:
         return _convert_plain(value, kind)
+    args = typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
         if float in args and isinstance(value, float):  # 1e4 is a whole number only where no float may stand
             return float(value)

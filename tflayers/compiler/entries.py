@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from tflayers.compiler.common_options import InputOptions
@@ -73,11 +74,11 @@ class Entry:
     def get(self, option: str) -> Any:
         return self.spec.get(option) if isinstance(self.spec, Mapping) else None
 
-    @property
+    @cached_property
     def class_name(self) -> str:
         return name.lower() if isinstance(name := self.get("class"), str) else ""
 
-    @property
+    @cached_property
     def place(self) -> str:
         if self.shown_as is not None:
             return self.shown_as.place

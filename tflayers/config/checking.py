@@ -9,7 +9,6 @@ from typing import Any
 from tflayers.config.problems import Problems
 from tflayers.config.schedule_settings import ScheduleSettings
 from tflayers.config.settings import FIXES, IGNORED, UNSUPPORTED, WARNED, NetworkSettings, Settings
-from tflayers.datasets.factory import check_dataset_options
 from tflayers.datasets.ordering import Ordering
 from tflayers.errors import closest
 from tflayers.options import convert_option, field_types
@@ -101,6 +100,8 @@ def read_datasets(settings: Settings, problems: Problems) -> dict[str, Any]:
         else:
             datasets[name] = options
     for name, options in datasets.items():
+        from tflayers.datasets.factory import check_dataset_options  # here, because it brings every reader
+
         with problems.collecting(f"dataset {name!r}"):
             check_dataset_options(options)
     with problems.collecting("setting 'batching'"):

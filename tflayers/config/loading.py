@@ -20,7 +20,6 @@ from tflayers.config.optimizer_options import Adam, Sgd
 from tflayers.config.problems import Problems
 from tflayers.config.running import Script
 from tflayers.config.settings import NetworkSettings, Settings
-from tflayers.datasets.factory import dataset_files
 from tflayers.errors import Error, located
 
 # How far loading looks ahead for mistakes in later networks.
@@ -73,6 +72,8 @@ class Config:
 
     def refuse_overwriting(self, path: str) -> None:
         """A command's output must not take the place of the config, its data or its checkpoints."""
+        from tflayers.datasets.factory import dataset_files  # here, because it brings every reader
+
         target, owners = os.path.realpath(path), dict.fromkeys(self._stages.script.paths, "the config")
         for name, options in self.datasets.items():
             # A dataset that cannot be listed is reported where it is read.
