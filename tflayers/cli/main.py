@@ -5,18 +5,18 @@ from __future__ import annotations
 import argparse
 import contextlib
 import errno
-import gc
 import io
 import os
 import pkgutil
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tflayers import __version__
 from tflayers.errors import Error
+from tflayers.lazy import without_collecting
 from tflayers.training.cluster import find_cluster
 from tflayers.training.display import Display, print_if_possible
 
@@ -114,18 +114,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return _run(parser, argv)
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Importing and planning make many objects and little garbage, so looking for that only delays the answer."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def _resolved(name: str) -> Any:
     return pkgutil.resolve_name(f"tflayers.cli.{name}")
 
@@ -154,7 +142,7 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
         overrides |= {"task": args.task} if getattr(args, "task", None) else {}
         args.overridden = overrides.keys()
         args.for_workers = [*(f"++{key}={text}" for key, text in overrides.items()), "--", *args.config]
-        with _without_collecting():
+        with without_collecting():
             from tflayers.config.loading import load_config
 
             further = _resolved("check:add_mistakes_of_a_run") if args.command == "check:check" else None
@@ -165,7 +153,7 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
             for message in () if is_silent else config.warnings:
                 Display().warn(message)
         command = _resolved(args.command)
-        with config.active(), _without_collecting() if further else contextlib.nullcontext():
+        with config.active(), without_collecting() if further else contextlib.nullcontext():
             if getattr(args, "output", None) is not None and args.command == "commands:dump":
                 config.refuse_overwriting(args.output)
             elif getattr(args, "output", None) is not None:

@@ -14,7 +14,7 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import Precision, Replica, Trace
 from tflayers.layers.core.geometry import Geometry, Packing
 from tflayers.layers.core.target import IN_PROCESS, Target
-from tflayers.lazy import tf
+from tflayers.lazy import tf, without_collecting
 from tflayers.runtime.feeding import Batch, Signature
 from tflayers.runtime.lowering import Lowering
 
@@ -113,10 +113,11 @@ class Program:
             *(tf.TensorSpec([], kind) for kind in arguments),
         ]
         self._specs = specs + [spec for signature in self.inputs for spec in tensor_specs(signature)]
-        if strategy is None:
-            self.function = tf.function(traced, autograph=False).get_concrete_function(*self._specs)
-        else:
-            self.function = _replicated(strategy, traced, self._specs)
+        with without_collecting():
+            if strategy is None:
+                self.function = tf.function(traced, autograph=False).get_concrete_function(*self._specs)
+            else:
+                self.function = _replicated(strategy, traced, self._specs)
 
     def __call__(self, batch: Batch, seed: tuple[int, int], *arguments: float, epoch: int = 1) -> Any:
         try:
