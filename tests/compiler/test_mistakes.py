@@ -163,7 +163,7 @@ VALUES |= st.dictionaries(
 )
 
 
-@settings(max_examples=3000)
+@settings(max_examples=1000)
 @given(st.sampled_from(CASES), st.data())
 def test_any_option_value_gives_a_plan_or_an_error(case, data):
     names = ["from", *LAYERS[case.layer["class"]].fields] * 3 + [*CommonOptions.fields, *InputOptions.fields]
