@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from tflayers.compiler.common_options import InputOptions
@@ -74,11 +73,11 @@ class Entry:
     def get(self, option: str) -> Any:
         return self.spec.get(option) if isinstance(self.spec, Mapping) else None
 
-    @cached_property
+    @property
     def class_name(self) -> str:
         return name.lower() if isinstance(name := self.get("class"), str) else ""
 
-    @cached_property
+    @property
     def place(self) -> str:
         if self.shown_as is not None:
             return self.shown_as.place

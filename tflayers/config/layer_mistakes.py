@@ -81,7 +81,7 @@ def _mistakes(table: Table, entry: Entry, target: str) -> Iterator[str]:
         if named and named[0] in entry.spec:
             removed.add(named[0])
             entry.spec = {name: value for name, value in entry.spec.items() if name != named[0]}
-        elif re.match(r"(unknown|the) class ", text):
+        elif re.match(r"(unknown|the) class ", text) and entry.get("class") != "constant":
             entry.spec = {"class": "constant"} | {key: entry.spec[key] for key in _OF_ANY_CLASS if key in entry.spec}
         else:
             return
