@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import importlib
 import os
@@ -44,18 +45,30 @@ def without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def _has_avx2_only() -> bool:
+@functools.cache
+def _processor_flags() -> list[str]:
     try:
         with open("/proc/cpuinfo", encoding="ascii", errors="replace") as info:
-            flags = next((line.split() for line in info if line.startswith("flags")), [])
+            return next((line.split() for line in info if line.startswith("flags")), [])
     except OSError:
-        return False
-    return "avx2" in flags and "avx512f" not in flags
+        return []
+
+
+def _has_avx2_only() -> bool:
+    return "avx2" in _processor_flags() and "avx512f" not in _processor_flags()
+
+
+def has_fast_onednn() -> bool:
+    """Whether TensorFlow runs oneDNN's kernels for AVX-512. Left to itself, it does where there is VNNI."""
+    chosen = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "1" if "avx512_vnni" in _processor_flags() else "0")
+    return chosen.lower() in ("1", "true") and "avx512f" in _processor_flags()
 
 
 def set_tensorflow_defaults() -> None:
     """What TensorFlow reads as it loads. Set TF_CPP_MIN_LOG_LEVEL=0 to see its log."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # Lets a session have its own number of threads, as a frozen graph wants. Else the first one decides for all.
+    os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
     if _has_avx2_only():
         # There oneDNN gains nothing, and runs a conv on a batch of one in reference code, hundreds of times slower.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

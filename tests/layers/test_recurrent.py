@@ -8,9 +8,8 @@ import tflayers
 from tests.layers.cases.recurrent import gru, native, unrolled
 from tflayers.export.freezing import Request, freeze
 from tflayers.layers.core.geometry import Geometry
-from tflayers.layers.kernels import lstm_chunks
 from tflayers.layers.kernels.lstm import lstm, lstm_step
-from tflayers.layers.kernels.scanning import Steps, scan
+from tflayers.layers.kernels.scanning import Steps, joined, scan_to_lists
 from tflayers.lazy import tf
 from tflayers.runtime.feeding import make_batch
 from tflayers.runtime.program import Program
@@ -56,6 +55,11 @@ def test_the_written_gradient_equals_the_automatic_one(order, reverse):
         def advance(now, state):
             return lstm_step(now[0] + state[1] @ weights, state[0], order)
 
+        def scanned():
+            return [
+                joined(x, 3) for x in scan_to_lists(steps, advance, [inputs], initial, [3, 3], differentiating=True)
+            ]
+
         def gradients(run):
             with tf.GradientTape() as tape:
                 tape.watch(sources)
@@ -65,7 +69,7 @@ def test_the_written_gradient_equals_the_automatic_one(order, reverse):
 
         return (
             gradients(lambda: lstm(steps, inputs, weights, initial, order, gradient=True)),
-            gradients(lambda: scan(steps, advance, [inputs], initial, [3, 3], differentiating=True)),
+            gradients(scanned),
         )
 
     for lengths in ([3, 0, 9, 1, 9, 4], [5], [0, 0]):
@@ -230,28 +234,3 @@ def test_a_loop_cannot_run_a_cell_backwards():
     unit = {"output": {**rec(direction=-1), "from": "data:source"}}
     with pytest.raises(tflayers.Error, match="steps only run forward"):
         tflayers.infer({"output": {"class": "rec", "from": "data", "unit": unit}}, EXTERN)
-
-
-@pytest.mark.parametrize("unit", ["nativelstm2", "standardlstm"])
-def test_chunks_under_xla_give_the_same_gradients(monkeypatch, unit):
-    network = {
-        "start": {"class": "variable", "shape": (3,), "init": 0.3, "add_batch_axis": True},
-        "output": {
-            "class": "rec",
-            "unit": unit,
-            "n_out": 3,
-            "direction": -1,
-            "initial_state": {"c": "start", "h": "start"},
-            "loss": "as_is",
-        },
-        "last": {"class": "get_last_hidden_state", "from": "output", "loss": "as_is"},
-    }
-    seqs = [{"data": np.random.default_rng(n).normal(size=(n, 2))} for n in (5, 0, 70, 16, 33)]
-    loss, gradients = tflayers.compile(network, {"data": {"dim": 2}}).gradients(seqs)
-    monkeypatch.setattr(lstm_chunks, "MIN_UNITS", 1)
-    # The other path must not run.
-    monkeypatch.setattr("tflayers.layers.kernels.lstm._slopes", lambda gates, c, *_: [c * np.nan, c, gates])
-    chunked_loss, chunked = tflayers.compile(network, {"data": {"dim": 2}}).gradients(seqs)
-    assert chunked_loss == pytest.approx(loss, rel=1e-5)
-    for name, gradient in gradients.items():
-        np.testing.assert_allclose(chunked[name], gradient, rtol=1e-4, atol=1e-4)

@@ -17,6 +17,7 @@ def description_text(format_name: str, description: Mapping[str, Any]) -> str:
     kind, batch = rest.pop("kind", "network"), rest.pop("batch_size", None)
     head = f"{format_name}, format version {rest.pop('format_version')}: {_KINDS.get(kind, _cell(kind))}"
     sections = [head + (f", for a batch of {_cell(batch)}" if batch else "")]
+    rest.pop("work", None)  # for the loader
     vocabularies = rest.pop("vocabularies", {})
     for side in ("inputs", "outputs"):
         rows = [_endpoint_row(entry, str(batch or "batch")) for entry in rest.pop(side)]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal
 
 from tflayers.config.data_settings import DataSettings
 from tflayers.config.pretraining import Algorithm, Pretrain, Repetitions
 from tflayers.config.schedule_settings import ScheduleSettings
 from tflayers.config.training_settings import TrainingSettings
+from tflayers.layers.core.target import Optimization
 from tflayers.options import Count, Options, option
 
 
@@ -45,6 +46,9 @@ class Settings(NetworkSettings, DataSettings, TrainingSettings, ScheduleSettings
     """A config's settings."""
 
     search_output_layer: str = option("The layer that `tflayers search` and `export --search` take.", default="output")
+    disabled_optimizations: Collection[Optimization] = option(
+        "[Optimisations](performance.md#optimisations) to switch off, to compare or to narrow down a fault.", default=()
+    )
     task: str = option(
         '[What `tf-train` does](experiments.md#tasks): "train", "eval", "forward" or "search".', default="train"
     )

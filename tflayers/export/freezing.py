@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tflayers.compiler.inference import Inference, for_inference
@@ -12,6 +12,7 @@ from tflayers.errors import Error, listing
 from tflayers.export.description import Endpoint, Namer, Names, least_lengths
 from tflayers.export.formats.base import MAX_BYTES
 from tflayers.export.graphs import Graph, Tensors, trace_graph
+from tflayers.export.splitting import Work
 from tflayers.layers.core.build_context import Check
 from tflayers.layers.core.target import STORED, Target
 from tflayers.lazy import tf
@@ -40,7 +41,7 @@ def prepared(net: Network, request: Request) -> tuple[Plan, Mapping[str, Array]]
     """The plan and the parameters, after the passes for inference."""
     plan = request.plan_of(net)
     whole = Inference(plan, [plan.port(name) for name in request.layers], net.get_params(), _evaluated)
-    result = for_inference(whole, request.skipped_passes)
+    result = for_inference(whole, {*request.skipped_passes, *net.target.disabled})
     return result.plan, result.params
 
 
@@ -55,6 +56,7 @@ def _evaluated(net: Inference, port: Port) -> Array:
 
 def freeze(net: Network, request: Request, target: Target = STORED) -> Graph:
     plan, values = prepared(net, request)
+    target = target.without(net.target.disabled)
     ports = [plan.port(name) for name in request.layers]
     namer = Namer(plan, request.names, request.vocabularies, request.reserved)
     inputs = [namer.input(key) for key in plan.needed_inputs(ports)]
@@ -97,6 +99,7 @@ def freeze(net: Network, request: Request, target: Target = STORED) -> Graph:
             "inputs": [endpoint.to_json() for endpoint in read],
             "outputs": [endpoint.to_json() for endpoint in outputs],
             "vocabularies": {key: list(request.vocabularies[key]) for key in keys},
+            **({"work": asdict(Work.of(plan, ports))} if target.uses("split_batches") else {}),
             **({} if target.takes_empty else {"least_lengths": least_lengths(plan, ports, read)}),
         }
 

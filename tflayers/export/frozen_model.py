@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tflayers.errors import Error, located, show, suggest
 from tflayers.export.description import Endpoint
 from tflayers.export.formats import Loaded, load
 from tflayers.export.formats.base import reading
+from tflayers.export.splitting import Work
 from tflayers.options import convert_option
 from tflayers.runtime.feeding import Array, Batch, Seq, check_sequences, make_batch, unpadded
 
@@ -34,6 +38,7 @@ class FrozenModel:
         )
         self.inputs = [one.signature for one in self._inputs]
         self._outputs = {output.signature.name: output for output in outputs}
+        self._work = Work(**self.description["work"]) if "work" in self.description else None
 
     @property
     def description(self) -> Mapping[str, Any]:
@@ -65,8 +70,27 @@ class FrozenModel:
         if not size:
             return []
         outputs = [self._outputs[name] for name in names]
-        results = self._loaded.run(dict(zip(_nodes(self._inputs), arrays, strict=True)), _nodes(outputs), seed)
+        feeds = dict(zip(_nodes(self._inputs), arrays, strict=True))
+        if parts := self._parts(feeds, size):
+            with contextlib.suppress(Error):  # the whole batch gives it again, with the sequence's own number
+                return self._in_parts(feeds, outputs, parts)
+        results = self._loaded.run(feeds, _nodes(outputs), seed)
         return unpadded([output.signature for output in outputs], results, size)
+
+    def _parts(self, feeds: Mapping[str, Array], size: int) -> list[Array] | None:
+        if self._work is None or not self._loaded.cores:
+            return None
+        lengths = [np.ones(size, int), *(feeds[node] for one in self._inputs for node in one.nodes[1:])]
+        return self._work.parts(np.max(lengths, axis=0), self._loaded.cores)
+
+    def _in_parts(
+        self, feeds: Mapping[str, Array], outputs: Sequence[Endpoint], parts: Sequence[Array]
+    ) -> list[dict[str, Array]]:
+        split = [{node: array[rows] for node, array in feeds.items()} for rows in parts]
+        signatures, by_row = [output.signature for output in outputs], dict[int, dict[str, Array]]()
+        for rows, results in zip(parts, self._loaded.run_parts(split, _nodes(outputs)), strict=True):
+            by_row |= dict(zip(rows.tolist(), unpadded(signatures, results, len(rows)), strict=True))
+        return [by_row[row] for row in range(len(by_row))]
 
 
 def _nodes(endpoints: Iterable[Endpoint]) -> list[str]:

@@ -64,7 +64,9 @@ def freeze_step(net: Network, request: Request, target: Target) -> Graph:
     specs |= {name: tf.TensorSpec(slot.shape, slot.dtype) for name, slot in zip(before, slots.values(), strict=True)}
 
     def build(feeds: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
-        trace = trace_for(stream, constants(plan, [*stream.nodes, *stream.inner], values), target)
+        trace = trace_for(
+            stream, constants(plan, [*stream.nodes, *stream.inner], values), target.without(net.target.disabled)
+        )
         chunks = {one.signature.name: feeds[one.nodes[0]] for one in inputs}
         step = Step(stream, trace, chunks, feeds[last], dict(zip(slots, map(feeds.get, before), strict=True)))
         results = {one.nodes[0]: tensor for one, tensor in zip(outputs, step.outputs, strict=True)}

@@ -13,6 +13,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, Layer
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, swapped
+from tflayers.layers.kernels.noise import dropout_factors
 from tflayers.lazy import tf
 from tflayers.options import Count, Rate, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -164,7 +165,5 @@ class Dropout(Builtin):
         shape = tf.convert_to_tensor(
             [n if dim in varying else 1 for dim, n in zip(x.dims, full, strict=True)], tf.int32
         )
-        keep = tf.random.stateless_uniform(shape, ctx.seed("dropout")) >= self.rate
-        return x.like(
-            x.tensor * (tf.cast(keep, x.tensor.dtype) * (1 / (1 - self.rate))), fill=0 if x.fill == 0 else None
-        )
+        factors = dropout_factors(ctx.geo.target, shape, self.rate, ctx.seed("dropout"), x.tensor.dtype)
+        return x.like(x.tensor * factors, fill=0 if x.fill == 0 else None)

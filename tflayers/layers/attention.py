@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import string
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, as_rows, sizes, without
+from tflayers.layers.kernels.length_groups import LengthGroups
+from tflayers.layers.kernels.noise import dropout_factors
 from tflayers.layers.positions import is_one_step, table_rows
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, Rate, option
@@ -96,17 +99,25 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         time = find_axis(x.data, "T")
         x = ctx.geo.leading(x, time)
         rows = self._projected(ctx, x)
+        if ctx.geo.target.uses("attention_groups") and ctx.geo.target.processor != "gpu" and time.is_dynamic():
+            return self._in_groups(ctx, rows, time, x.packed)
         dims = (batch_dim, time, constant_dim(rows.shape[1]))
         projected = ctx.geo.reshaped(rows, dims, x.packed)
         # There is no bias, so zeros in the padding stay zeros.
         qkv = ctx.geo.masked(ctx.geo.padded(x.like(projected, dims, fill=0 if x.fill == 0 else None)))
         position = tf.range(width := ctx.geo.width(time))
-        if self.attention_left_only:  # this hides the padding from real frames too
-            visible = self._earlier(position, position)
-        else:
-            visible = position < ctx.lengths(time)[:, None, None, None]
-        queries, keys, values = self._heads(ctx, qkv.tensor, width)
-        return self._as_frames(ctx, self._attend(ctx, queries, keys, values, position, visible))
+        penalty = self._penalty(position, ctx.lengths(time))
+        return self._as_frames(ctx, self._attend(ctx, *self._heads(ctx, qkv.tensor, width), position, penalty))
+
+    def _in_groups(self, ctx: BuildContext, rows: tf.Tensor, time: Dim, packed: bool) -> Value:
+        geo, results = ctx.geo, []
+        groups = LengthGroups.along(geo, time, self.num_heads, packed=packed, differentiating=ctx.trace.differentiating)
+        for number, (group, qkv) in enumerate(zip(groups.groups, groups.split(rows), strict=True)):
+            key = "penalty", id(group), self.attention_left_only, self.history
+            penalty = geo.once(key, functools.partial(self._penalty, group.position, group.lengths))
+            results.append(self._attend(ctx, *self._parts(ctx, qkv), group.position, penalty, f"attention{number}"))
+        dims = (batch_dim, time, feature_of(ctx.out)[0])
+        return Value(geo.reshaped(groups.joined(results), dims, packed), ctx.out, dims, packed, fill=0)
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
         parts = {"keys": self._key_size, "values": self._value_size(ctx.out)}
@@ -140,9 +151,17 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         return ctx.heavy(tf.matmul, rows, ctx.param("QKV")) if self.input_projection else rows
 
     def _earlier(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-        """From both positions: which keys each query sees."""
+        """From both positions: what to add to the energies, so that each query sees earlier keys alone."""
         visible = keys[None, :] <= queries[:, None]
-        return visible if self.history is None else visible & (keys[None, :] >= queries[:, None] - self.history)
+        if self.history is not None:
+            visible &= keys[None, :] >= queries[:, None] - self.history
+        return tf.where(visible, 0.0, _EXCLUDED)
+
+    def _penalty(self, position: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        """What to add to the energies of whole sequences."""
+        if self.attention_left_only:  # this hides the padding from real frames too
+            return self._earlier(position, position)
+        return tf.where(position < tf.reshape(lengths, [-1, 1, 1, 1]), 0.0, _EXCLUDED)
 
     def _remembered(self, keys: tf.Tensor, values: tf.Tensor) -> State:
         if self.history is None:
@@ -154,11 +173,15 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         dims = (batch_dim, find_axis(ctx.out, "T"), feature_of(ctx.out)[0])
         return ctx.value(ctx.geo.reshaped(tf.transpose(y, [0, 2, 1, 3]), dims, False), dims)
 
-    def _heads(self, ctx: BuildContext, qkv: tf.Tensor, width: int | tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def _heads(
+        self, ctx: BuildContext, qkv: tf.Tensor, width: int | tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The scaled queries, the keys and the values, each [batch, head, time, features]."""
-        parts = [self._key_size, self._key_size, self._value_size(ctx.out)]
-        qkv = tf.reshape(qkv, [ctx.geo.batch_size, width, self.num_heads, sum(parts)])
-        queries, keys, values = tf.split(tf.transpose(qkv, [0, 2, 1, 3]), parts, -1)
+        qkv = tf.reshape(qkv, [ctx.geo.batch_size, width, self.num_heads, qkv.shape[-1] // self.num_heads])
+        return self._parts(ctx, tf.transpose(qkv, [0, 2, 1, 3]))
+
+    def _parts(self, ctx: BuildContext, qkv: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        queries, keys, values = tf.split(qkv, [self._key_size, self._key_size, self._value_size(ctx.out)], -1)
         return queries * self._key_size**-0.5, keys, values
 
     def _attend(
@@ -168,7 +191,8 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         keys: tf.Tensor,
         values: tf.Tensor,
         position: tf.Tensor,
-        visible: tf.Tensor | None,
+        penalty: tf.Tensor | None,
+        role: str = "attention",
     ) -> tf.Tensor:
         """`position` has each query's place among the keys."""
         energy = tf.matmul(queries, keys, transpose_b=True)
@@ -176,13 +200,10 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
             table = ctx.input(self.key_shift)
             table = table.arranged(table.data.dims)
             energy += _relative_energy(queries, table.tensor, position, tf.range(sizes(keys)[2]))
-        if visible is not None:
-            energy += tf.where(visible, 0.0, _EXCLUDED)
-        weights = tf.nn.softmax(energy)
-        if not (ctx.training and self.attention_dropout):
-            return tf.matmul(weights, values)
-        keep = tf.random.stateless_uniform(tf.shape(weights), ctx.seed("attention")) >= self.attention_dropout
-        return tf.matmul(tf.where(keep, weights, 0.0), values) * (1 / (1 - self.attention_dropout))
+        weights = tf.nn.softmax(energy if penalty is None else energy + penalty)
+        if ctx.training and (rate := self.attention_dropout):
+            weights *= dropout_factors(ctx.geo.target, tf.shape(weights), rate, ctx.seed(role), weights.dtype)
+        return tf.matmul(weights, values)
 
 
 def _relative_energy(queries: tf.Tensor, table: tf.Tensor, position: tf.Tensor, key_position: tf.Tensor) -> tf.Tensor:

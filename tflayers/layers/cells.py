@@ -10,11 +10,11 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.target import STORED
+from tflayers.layers.kernels.cudnn_lstm import cudnn_lstm
 from tflayers.layers.kernels.fused_lstm import fused_lstm
 from tflayers.layers.kernels.lstm import lstm, lstm_step
-from tflayers.layers.kernels.padded_scanning import Standard
-from tflayers.layers.kernels.scanning import Advance, Steps, scan
+from tflayers.layers.kernels.padded_scanning import Standard, projection_of
+from tflayers.layers.kernels.scanning import Advance, Steps, joined, scan_to_lists
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Options, Rate, Share, option
 
@@ -48,14 +48,16 @@ class Cell:
     inputs: Sequence[tf.Tensor]  # all the work that needs no state, for each row
     advance: Advance
     results: int
-    kernel: Callable[[Steps, Sequence[tf.Tensor]], list[tf.Tensor]] | None = None  # a faster way than a scan
+    # A faster way than a scan. Of all results but the output, only each sequence's last row must be right.
+    kernel: Callable[[Steps, Sequence[tf.Tensor]], list[tf.Tensor]] | None = None
     standard: Standard | None = None
 
     def over(self, steps: Steps, initial: Sequence[tf.Tensor], *, differentiating: bool) -> list[tf.Tensor]:
         if self.kernel is not None:
             return self.kernel(steps, initial)
         widths = [initial[0].shape[1]] * self.results
-        return scan(steps, self.advance, self.inputs, initial, widths, differentiating=differentiating)
+        lists = scan_to_lists(steps, self.advance, self.inputs, initial, widths, differentiating=differentiating)
+        return list(map(joined, lists, widths))
 
 
 class Unit(Options):
@@ -249,8 +251,13 @@ def _standard_gates(ctx: BuildContext, x: tf.Tensor, forget_bias: float) -> tupl
 
 
 def _plain_lstm(ctx: BuildContext, gates: tf.Tensor, weights: tf.Tensor, order: str) -> Cell:
+    target = ctx.geo.target
+
     def kernel(steps: Steps, initial: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        if ctx.geo.target is STORED:
+        if target.processor == "gpu" and target.uses("cudnn_lstm") and (projection := projection_of([gates])):
+            x, (for_input,), (bias,) = projection
+            return cudnn_lstm(steps, x, [for_input, weights, bias], initial, order, gradient=ctx.trace.differentiating)
+        if target.stored and target.uses("block_lstm"):
             return fused_lstm(steps, gates, weights, initial, order)
         return lstm(steps, gates, weights, initial, order, gradient=ctx.trace.differentiating)
 
@@ -258,6 +265,6 @@ def _plain_lstm(ctx: BuildContext, gates: tf.Tensor, weights: tf.Tensor, order: 
         [gates],
         lambda now, state: lstm_step(tf.matmul(state[1], weights) + now[0], state[0], order),
         2,
-        kernel,
+        kernel if target.uses("lstm_kernel") else None,
         Standard("LSTM", [weights], order),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeAlias
@@ -22,6 +23,8 @@ from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
 from tflayers.tensor.data import spell
 from tflayers.tensor.dim import owned_dim
+
+_WIDE_GAP = 4  # frames; fewer cost less than moving the sequences apart and back
 
 
 class Extent(int, Parsed):
@@ -82,10 +85,14 @@ def make_windows(
     return [Window(*values) for values in zip(dims, size, steps, rates, paddings, strict=True)]
 
 
-def declare_windows(ctx: InferContext, windows: Sequence[Window], size_option: str) -> dict[Dim, Dim]:
+def declare_windows(
+    ctx: InferContext, windows: Sequence[Window], size_option: str, *, light: bool = False
+) -> dict[Dim, Dim]:
+    """A `light` layer moves the sequences apart for itself, so that the others need not work on its gaps."""
     for window in windows:
         window.check(size_option)
-        ctx.keep_apart(window.out_dim, window.gap)
+        if not (light and window.keeps_dim and window.gap >= _WIDE_GAP):
+            ctx.keep_apart(window.out_dim, window.gap)
     return {window.dim: window.out_dim for window in windows}
 
 
@@ -151,7 +158,8 @@ class ConvLayer(Spatial, Weighted, name="conv"):
         x = self._prepared(ctx.path, x)
         windows = self._windows(x)
         _, inputs = channels_of(x, [window.dim for window in windows])
-        out = self.slid(ctx, x, declare_windows(ctx, windows, "filter_size"), ctx.out_feature())
+        new_dims = declare_windows(ctx, windows, "filter_size", light=self.groups == inputs > 1)
+        out = self.slid(ctx, x, new_dims, ctx.out_feature())
         outputs = feature_of(out)[1]
         if inputs % self.groups or outputs % self.groups:
             raise Error(f"option 'groups' is {self.groups}, which must divide the {inputs} inputs and n_out {outputs}")
@@ -174,10 +182,12 @@ class ConvLayer(Spatial, Weighted, name="conv"):
             x = Value(ctx.geo.reshaped(x.tensor, dims, x.packed), data, dims, x.packed, x.fill)
         windows = self._windows(data)
         kernel, bias = weights_of(ctx, self.filter, self.filter_axes, "W"), self.bias_tensor(ctx, "bias")
+        target = ctx.geo.target
+        own = ctx.trace.differentiating and target.uses("conv_gradients") and target.processor == "cpu"
+        how = convolve_at_once if target.converted else functools.partial(convolve, own_gradients=own)
 
         def op(tensor: tf.Tensor, ordered: Sequence[Window], padding: str) -> tf.Tensor:
             weights = in_order(kernel, [windows.index(window) for window in ordered])
-            how = convolve_at_once if ctx.geo.target.converted else convolve
             if self.groups > 1:  # too little work for each value to pay for the casts
                 return how(tensor, weights, bias, ordered, padding, self.groups)
             return ctx.heavy(lambda x, w, b: how(x, w, b, ordered, padding, 1), tensor, weights, bias)

@@ -14,7 +14,8 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
-from tflayers.layers.core.value import Value, without
+from tflayers.layers.core.value import Value, as_rows, without
+from tflayers.layers.kernels.layer_norm import layer_norm
 from tflayers.layers.linear import given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Share, option
@@ -89,8 +90,8 @@ class NormLayer(Builtin, name="norm"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = own_axes(x.data, self.param_shape) if True in (self.scale, self.bias) else ()
-        given = {name: ctx.aligned(ctx.input(ref), x.data, x.dims) for name, ref in self._layers().items()}
-        return _normalised(ctx, x, self.reads_along(x.data), self.epsilon, _own_params(ctx, x, dims) | given)
+        given = {name: ctx.matched(ctx.input(ref), x.data) for name, ref in self._layers().items()}
+        return _normalised(ctx, x, self.reads_along(x.data), self.epsilon, _own_params(ctx, dims) | given)
 
     def _layers(self) -> dict[str, LayerRef]:
         return {name: ref for name, ref in (("scale", self.scale), ("bias", self.bias)) if isinstance(ref, LayerRef)}
@@ -112,22 +113,25 @@ class LayerNormLayer(Builtin, name="layer_norm"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = self.reads_along(x.data)
-        return _normalised(ctx, x, dims, self.epsilon, _own_params(ctx, x, dims))
+        return _normalised(ctx, x, dims, self.epsilon, _own_params(ctx, dims))
 
 
-def _own_params(ctx: BuildContext, x: Value, dims: Sequence[Dim]) -> dict[str, tf.Tensor]:
-    return {name: x.like(ctx.param(name), dims).spread_over(x.dims) for name in ctx.param_names}
+def _own_params(ctx: BuildContext, dims: Sequence[Dim]) -> dict[str, Value]:
+    return {name: Value(ctx.param(name), Data(name, dims), tuple(dims)) for name in ctx.param_names}
 
 
-def _normalised(
-    ctx: BuildContext, x: Value, dims: Sequence[Dim], epsilon: float, affine: dict[str, tf.Tensor]
-) -> Value:
+def _normalised(ctx: BuildContext, x: Value, dims: Sequence[Dim], epsilon: float, affine: dict[str, Value]) -> Value:
+    is_usual = [tuple(dims), *(one.dims for one in affine.values())] == [x.dims[-1:]] * 3
+    if is_usual and epsilon and (size := dims[0].dimension) and ctx.geo.target.uses("layer_norm_kernel"):
+        scale, bias = affine["scale"].tensor, affine["bias"].tensor
+        rows = layer_norm(as_rows(x.tensor, size), scale, bias, epsilon, gradient=ctx.trace.differentiating)
+        return x.like(ctx.geo.reshaped(rows, x.dims, x.packed))
     x = x if epsilon else ctx.guarded(x)
     mean, variance = moments(ctx.geo, x, dims)
     y = x.like((x.tensor - mean) * tf.math.rsqrt(variance + epsilon))
     tensor = (y if epsilon else ctx.guarded(y)).tensor
-    tensor = tensor * affine["scale"] if "scale" in affine else tensor
-    return x.like(tensor + affine["bias"] if "bias" in affine else tensor)
+    tensor = tensor * affine["scale"].spread_over(x.dims) if "scale" in affine else tensor
+    return x.like(tensor + affine["bias"].spread_over(x.dims) if "bias" in affine else tensor)
 
 
 class BatchNormLayer(Builtin, name="batch_norm"):

@@ -122,11 +122,11 @@ class Recurrent(Builtin):
         if geo.target.converted:
             return self._on_padded(ctx, initial, geo.packed(x), time)
         steps = Steps.along(geo, time, reverse=self.direction == -1)
-        cell = self._cell(ctx, steps.rows_of(x.tensor, geo.frames(time, x.packed)))
-        rows = cell.over(steps, initial, differentiating=ctx.trace.differentiating)
+        mode = {"differentiating": ctx.trace.differentiating}
+        rows = self._cell(ctx, steps.rows_of(x.tensor, geo.frames(time, x.packed), **mode)).over(steps, initial, **mode)
         self._give_parts(ctx, {part: steps.last(initial[n], rows[n]) for n, part in enumerate(unit.parts)})
         packed, dims = time.is_dynamic(), (batch_dim, time, feature_of(ctx.out)[0])
-        return Value(steps.grid_of(rows[-1], geo.frames(time, packed)), ctx.out, dims, packed, fill=0)
+        return Value(steps.grid_of(rows[-1], geo.frames(time, packed), **mode), ctx.out, dims, packed, fill=0)
 
     def _on_padded(self, ctx: BuildContext, initial: Sequence[tf.Tensor], x: Value, time: Dim) -> Value:
         unit, columns = self._unit(), ctx.geo.frames(time, x.packed).columns

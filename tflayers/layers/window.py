@@ -137,7 +137,7 @@ class StftLayer(Builtin, name="stft"):
         samples = nonempty(samples, len(others), self.frame_size)
         size = self.fft_size or self.frame_size
         if ctx.geo.target.converted:  # TensorFlow cuts the frames with a long chain of reshapes
-            if ctx.geo.target is LITERT and size & (size - 1):
+            if ctx.geo.target.name == LITERT.name and size & (size - 1):
                 raise Error(f"LiteRT has no transform of size {size}. Train with a power of two as 'fft_size'.")
             starts = tf.range(ctx.geo.width(frames)) * self.frame_shift
             cut = tf.gather(samples, starts[:, None] + tf.range(self.frame_size), axis=len(others))

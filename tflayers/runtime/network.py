@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,13 @@ from tflayers.compiler.streaming import plan_stream
 from tflayers.errors import Error, located, show, suggest
 from tflayers.layers.core.checks import dtype_of
 from tflayers.layers.core.geometry import Packing
+from tflayers.layers.core.target import Optimization
 from tflayers.lazy import tf
 from tflayers.options import Seed, convert_option
 from tflayers.runtime.feeding import Array, Batch, Seq, Signature, check_sequences, make_batch, unpadded
 from tflayers.runtime.hypotheses import Hypothesis, Search
 from tflayers.runtime.lowering import Lowering
+from tflayers.runtime.machine import target_for
 from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
 from tflayers.runtime.program import Program, input_signatures
 from tflayers.runtime.stored import StoredArrays
@@ -29,12 +31,18 @@ from tflayers.runtime.streaming.stream import Stream
 
 
 def compile(
-    network: Mapping[str, Any], extern_data: Mapping[str, Any], *, behavior_version: int = 24, random_seed: int = 1
+    network: Mapping[str, Any],
+    extern_data: Mapping[str, Any],
+    *,
+    behavior_version: int = 24,
+    random_seed: int = 1,
+    disabled_optimizations: Collection[Optimization] = (),
 ) -> Network:
     """Infers the network, draws its first parameters, and traces `output` for batches of every shape."""
     plan, search_plan = make_plans(network, extern_data, behavior_version)
     warn_all(plan.warnings)
-    net = Network(plan, search_plan, convert_option("random_seed", random_seed, Seed))
+    disabled = convert_option("disabled_optimizations", disabled_optimizations, Collection[Optimization])
+    net = Network(plan, search_plan, convert_option("random_seed", random_seed, Seed), disabled=disabled)
     if "output" in plan.layers:
         net.forward_program(["output"], search=False)
     return net
@@ -51,8 +59,10 @@ class Network:
         *,
         params: Mapping[str, Array] | None = None,
         packing: Packing = "auto",
+        disabled: Collection[Optimization] = (),
     ) -> None:
         self.plan, self.search_plan, self.seed, self.packing = plan, search_plan, seed, packing
+        self.target = target_for([plan, search_plan], disabled)
         parameters = {**search_plan.parameters, **plan.parameters}
         values = _first_values(parameters, seed) if params is None else params
         self.variables: dict[str, tf.Variable] = {}
@@ -111,7 +121,7 @@ class Network:
         """Starts one sequence that arrives in chunks. For one name it gives arrays, and for a list dicts by name."""
         names = convert_option("outputs", [outputs] if isinstance(outputs, str) else outputs, list[str], "argument")
         if (key := tuple(names)) not in self._steps:
-            self._steps[key] = TracedStep(plan_stream(self.plan, names), self.variables)
+            self._steps[key] = TracedStep(plan_stream(self.plan, names), self.variables, self.target)
         return Stream(self._steps[key], by_name=not isinstance(outputs, str))
 
     def gradients(self, seqs: Iterable[Seq]) -> tuple[float, dict[str, Array]]:
@@ -152,7 +162,8 @@ class Network:
         self, key: object, plan: Plan, ports: Sequence[Port], finish: Callable[..., Any], **modes: Any
     ) -> Program:
         if key not in self._programs:
-            self._programs[key] = Program(plan, self.variables, ports, finish, packing=self.packing, **modes)
+            modes |= {"packing": self.packing, "target": self.target}
+            self._programs[key] = Program(plan, self.variables, ports, finish, **modes)
         return self._programs[key]
 
     def noise_seed(self) -> tuple[int, int]:

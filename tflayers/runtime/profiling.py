@@ -51,7 +51,7 @@ def profile(
         size, seed = tf.compat.v1.placeholder(tf.int32, []), tf.compat.v1.placeholder(tf.int64, [2])
         modes: dict[str, Any] = {"training": training, "differentiating": training, "packing": net.packing}
         modes["mixed_precision"] = mixed_precision if training else None
-        lowering = lower(plan, ports, feeds, params, batch_size=size, seed=seed, **modes)
+        lowering = lower(plan, ports, feeds, params, batch_size=size, seed=seed, target=net.target, **modes)
         if training:
             objectives = objectives_of(plan, for_training=True)
             results: object = loss_and_gradients(lowering, objectives, scores_of(lowering, objectives))

@@ -75,6 +75,7 @@ class Program:
         training: bool = False,
         differentiating: bool = False,
         packing: Packing = "auto",
+        target: Target = IN_PROCESS,
         strategy: tf.distribute.Strategy | None = None,
         mixed_precision: Precision | None = None,
     ) -> None:
@@ -101,6 +102,7 @@ class Program:
                 packing=packing,
                 epoch=epoch,
                 replica=replica,
+                target=target,
                 mixed_precision=mixed_precision,
             )
             result = finish(lowering, *tensors[: len(arguments)])

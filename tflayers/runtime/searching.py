@@ -152,7 +152,7 @@ class FreeRunning:
             return limit
         given = loop.layer.max_seq_len.steps(
             lambda ref: geo.lengths(find_axis(self._plan.template(loop.limits[ref]), "T")),
-            "float32" if geo.target is LITERT else "float64",
+            "float32" if geo.target.name == LITERT.name else "float64",
         )
         return tf.minimum(limit, given) if loop.frames_time else tf.broadcast_to(given, [geo.batch_size])
 

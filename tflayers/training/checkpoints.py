@@ -157,7 +157,8 @@ def read_progress(stored: StoredArrays) -> dict[str, Array]:
 
 def network_of(config: Config, params: Mapping[str, Array] | None) -> Network:
     """Without `params` it has its first values."""
-    return Network(config.plan, config.search_plan, config.settings.random_seed, params=params)
+    seed, disabled = config.settings.random_seed, config.settings.disabled_optimizations
+    return Network(config.plan, config.search_plan, seed, params=params, disabled=disabled)
 
 
 def load_network(config: Config, prefix: str | None) -> Network:

@@ -99,6 +99,7 @@ class Trainer:
             training=True,
             differentiating=True,
             packing=net.packing,
+            target=net.target,
             strategy=replicas.strategy,
             mixed_precision=convert_option("mixed_precision", mixed_precision, Precision | None),
         )

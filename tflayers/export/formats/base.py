@@ -23,6 +23,12 @@ class Loaded(ABC):
     """A file in the runtime that it is meant for."""
 
     description: Mapping[str, Any]
+    cores = 0
+    """Among how many cores `run_parts` can share a batch. With 0 the runtime does that by itself."""
+
+    def run_parts(self, parts: Sequence[Mapping[str, Array]], outputs: Sequence[str]) -> list[list[Array]]:
+        """`run` for each of them, side by side and each on one core."""
+        return [self.run(feeds, outputs) for feeds in parts]
 
     @abstractmethod
     def run(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import keyword
 import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,15 +47,36 @@ class _InSession(Loaded):
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(graph_def, name="")
         self._has_noise = any(node.name == SEED_NODE for node in graph_def.node)
+        # This one first: if TensorFlow has one pool of threads for all sessions, the first decides its size.
         self._session = tf.compat.v1.Session(graph=graph)
+        if not self._has_noise and not tf.config.get_visible_devices("GPU") and (cores := _usable_cores()) > 1:
+            config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1)
+            self._narrow_session = tf.compat.v1.Session(graph=graph, config=config)
+            self.cores, self._threads = cores, ThreadPoolExecutor(cores)
 
     def run(
         self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
     ) -> list[Array]:
         noise = {SEED_NODE: seed} if seed is not None and self._has_noise else {}
-        fed = {f"{name}:0": array for name, array in {**feeds, **noise}.items()}
-        with _explained():
-            return list(self._session.run([f"{name}:0" for name in outputs], fed))
+        return _run_in(self._session, outputs, {**feeds, **noise})
+
+    def run_parts(self, parts: Sequence[Mapping[str, Array]], outputs: Sequence[str]) -> list[list[Array]]:
+        run = functools.partial(_run_in, self._narrow_session, outputs)
+        others = self._threads.map(run, parts[1:])
+        return [run(parts[0]), *others]
+
+
+def _run_in(session: tf.compat.v1.Session, outputs: Sequence[str], feeds: Mapping[str, object]) -> list[Array]:
+    with _explained():
+        return list(session.run([f"{name}:0" for name in outputs], {f"{name}:0": x for name, x in feeds.items()}))
+
+
+def _usable_cores() -> int:
+    """No more than the threads that the user has given TensorFlow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    given = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
+    limits = tf.config.threading.get_intra_op_parallelism_threads(), int(given) if given.isdecimal() else 0
+    return min(cores, *(limit or cores for limit in limits))
 
 
 class SavedModel(Format):

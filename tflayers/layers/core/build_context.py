@@ -169,10 +169,14 @@ class BuildContext:
 
     def aligned(self, x: Value, out: Data, order: Sequence[Dim]) -> tf.Tensor:
         """The tensor of `x`, ready to broadcast against `out` in the axis order `order`."""
+        return self.matched(x, out).spread_over(order)
+
+    def matched(self, x: Value, out: Data) -> Value:
+        """`x` under the dims of `out` that its own stand for, and without those that are stretched."""
         pairs = match_dims(x.data, out)
         stretched = [axis for axis, dim in enumerate(x.dims) if dim not in pairs]
         tensor = tf.squeeze(x.tensor, stretched) if stretched else x.tensor
-        return x.like(tensor, [pairs[dim] for dim in x.dims if dim in pairs]).spread_over(order)
+        return x.like(tensor, [pairs[dim] for dim in x.dims if dim in pairs])
 
     def filled_out(self, tensor: tf.Tensor, order: Sequence[Dim]) -> tf.Tensor:
         """`tensor` broadcast to the full size of the axes `order`."""

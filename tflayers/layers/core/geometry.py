@@ -46,7 +46,7 @@ class Geometry:
         self, batch_size: tf.Tensor, gaps: Mapping[Dim, int], packing: Packing, target: Target = IN_PROCESS
     ) -> None:
         self.batch_size = batch_size
-        self.packing = packing
+        self.packing: Packing = "never" if "packed_frames" in target.disabled else packing
         self.target = target
         self._gaps = gaps
         self._lengths: ChainMap[Dim, Any] = ChainMap()
@@ -116,9 +116,17 @@ class Geometry:
         return tf.reshape(tensor, self.once(key, lambda: tf.convert_to_tensor(self.shape(dims, packed), tf.int32)))
 
     def frames(self, dim: Dim, packed: bool) -> Frames:
-        in_rows = self._unjoined_frames if self.target.converted else self._packed_frames
-        make = in_rows if packed else self._padded_frames
+        if packed and not self.target.converted:
+            return self.spaced_frames(dim, self._gaps.get(plain(dim), 0))
+        make = self._unjoined_frames if packed else self._padded_frames
         return self.once(("frames", plain(dim), packed), lambda: make(dim))
+
+    def keeps_apart(self, dim: Dim, gap: int) -> bool:
+        """Whether at least that many free frames lie between packed sequences."""
+        return self.packing == "never" or self.target.converted or self._gaps.get(plain(dim), 0) >= gap
+
+    def spaced_frames(self, dim: Dim, gap: int) -> Frames:
+        return self.once(("spaced frames", plain(dim), gap), lambda: self._packed_frames(dim, gap))
 
     def _padded_frames(self, dim: Dim) -> Frames:
         width, sequence = self.width(dim), tf.range(self.batch_size)
@@ -133,14 +141,14 @@ class Geometry:
         real = position < self.lengths(dim)[:, None]
         return Frames(self.batch_size, columns, each * columns, each[:, None], position, real)
 
-    def _packed_frames(self, dim: Dim) -> Frames:
+    def _packed_frames(self, dim: Dim, gap: int) -> Frames:
         """Two long rows or one row for each sequence. That is a choice of index values, so one graph serves both.
 
         Not one long row, because oneDNN's convolution has a slow path for a batch of one.
         """
         lengths, each = self.lengths(dim), tf.range(self.batch_size)
         widest = tf.maximum(self.width(dim), 1)  # some kernels refuse an axis of size 0
-        slots = tf.maximum(lengths + self._gaps.get(plain(dim), 0), 1)
+        slots = tf.maximum(lengths + gap, 1)
         # From the longest down, the sequences go to the rows 0, 1, 1, 0, 0, 1, ..., which evens them out.
         by_length = tf.math.top_k(slots, self.batch_size).indices
         second = tf.scatter_nd(by_length[:, None], (each + 1) // 2 % 2, [self.batch_size])

@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Optimization = Literal[
+    "packed_frames",
+    "attention_groups",
+    "conv_gradients",
+    "layer_norm_kernel",
+    "short_noise",
+    "lstm_kernel",
+    "block_lstm",
+    "cudnn_lstm",
+    "resolve_train_flag",
+    "fold_batch_norm",
+    "split_batches",
+]
+"""What can be switched off. docs/performance.md says what each does."""
 
 
 @dataclass(frozen=True)
 class Target:
     name: str  # as messages call it
+    stored: bool = False
+    """Whether the graph is written to a file, and so may run on any machine."""
     converted: bool = False
     """Whether the graph becomes one of another runtime. Then it is never packed, and is built from common ops."""
     has_lists: bool = True
@@ -15,9 +34,18 @@ class Target:
     batch_size: int | None = None
     takes_empty: bool = True
     """Whether every op can be given a sequence without frames."""
+    processor: Literal["cpu", "onednn", "gpu"] = "cpu"
+    disabled: frozenset[Optimization] = frozenset()
+
+    def uses(self, optimization: Optimization) -> bool:
+        """For kernels. They are tuned for TensorFlow: other runtimes look for the plain ops, and fuse those."""
+        return not self.converted and optimization not in self.disabled
+
+    def without(self, optimizations: Collection[Optimization]) -> Target:
+        return replace(self, disabled=self.disabled | set(optimizations))
 
 
 IN_PROCESS = Target("TensorFlow")
-STORED = Target("a stored TensorFlow graph")
-ONNX = Target("ONNX", converted=True)
-LITERT = Target("LiteRT", converted=True, has_lists=False, batch_size=1, takes_empty=False)
+STORED = Target("a stored TensorFlow graph", stored=True)
+ONNX = Target("ONNX", stored=True, converted=True)
+LITERT = Target("LiteRT", stored=True, converted=True, has_lists=False, batch_size=1, takes_empty=False)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tflayers.layers.core.value import sizes
+from tflayers.layers.kernels import conv_gradients
 from tflayers.layers.kernels.sliding import Window, taps
 from tflayers.lazy import tf
 
@@ -24,18 +26,25 @@ def _is_depthwise(windows: Sequence[Window], in_per_group: int, groups: int) -> 
 
 
 def convolve(
-    x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, windows: Sequence[Window], padding: str, groups: int
+    x: tf.Tensor,
+    kernel: tf.Tensor,
+    bias: tf.Tensor | None,
+    windows: Sequence[Window],
+    padding: str,
+    groups: int,
+    *,
+    own_gradients: bool = False,
 ) -> tf.Tensor:
     """`x` is [N, spatial, in] and `kernel` [spatial, in / groups, out]."""
-    in_per_group = kernel.shape[-2]
+    in_per_group, undilated = kernel.shape[-2], functools.partial(_undilated, own_gradients=own_gradients)
     if takes_same_padding(windows, in_per_group, groups):
-        return _undilated(x, kernel, bias, windows, padding, groups)
+        return undilated(x, kernel, bias, windows, padding, groups)
     dense = [replace(window, dilation=1) for window in windows]
     if takes_same_padding(dense, in_per_group, groups) and all(window.stride == 1 for window in windows):
         # The CPU has no gradient for a dilated conv. Taking every n-th frame as a sequence of its own needs none.
         rates = [window.dilation if window.size > 1 else 1 for window in windows]
         return tf.nn.with_space_to_batch(
-            x, rates, "VALID", lambda part, *_, **__: _undilated(part, kernel, bias, dense, "VALID", groups)
+            x, rates, "VALID", lambda part, *_, **__: undilated(part, kernel, bias, dense, "VALID", groups)
         )
     y = _by_taps(x, kernel, windows, groups)
     return y if bias is None else y + bias
@@ -66,7 +75,14 @@ def convolve_at_once(
 
 
 def _undilated(
-    x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, windows: Sequence[Window], padding: str, groups: int
+    x: tf.Tensor,
+    kernel: tf.Tensor,
+    bias: tf.Tensor | None,
+    windows: Sequence[Window],
+    padding: str,
+    groups: int,
+    *,
+    own_gradients: bool,
 ) -> tf.Tensor:
     *_, in_per_group, outputs = kernel.shape
     depthwise = _is_depthwise(windows, in_per_group, groups)
@@ -81,6 +97,8 @@ def _undilated(
     if depthwise:
         kernel = tf.reshape(kernel, [*kernel.shape[:2], groups, outputs // groups])
         y = tf.nn.depthwise_conv2d(x, kernel, [1, *strides, 1], padding)
+    elif groups == 1 and own_gradients and strides == [1, 1]:
+        y = conv_gradients.conv2d(x, kernel, padding)
     elif groups == 1:
         y = op(x, kernel, [1, *strides, 1], padding)
     else:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tflayers.layers.kernels import lstm_chunks
-from tflayers.layers.kernels.lstm_chunks import Chunks
-from tflayers.layers.kernels.scanning import Steps, joined, scan
+from tflayers.layers.kernels.scanning import Steps, joined, scan_to_lists
 from tflayers.lazy import tf
+
+_CACHE_LINE = 16  # floats
 
 
 def activated(gates: tf.Tensor, order: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -31,86 +31,85 @@ def lstm(
     steps: Steps, inputs: tf.Tensor, weights: tf.Tensor, initial: Sequence[tf.Tensor], order: str, *, gradient: bool
 ) -> list[tf.Tensor]:
     """The rows of c and h. `inputs` is the source's share of the gates, and `weights` gives that of h."""
+    size = weights.shape[0]
     if not gradient:
-        return _forward(steps, inputs, weights, initial, order, keep_gates=False)
+        return [joined(items, size) for items in _forward(steps, inputs, weights, initial, order, kept=2)]
 
     def with_gradient(
-        inputs: tf.Tensor, weights: tf.Tensor, first_c: tf.Tensor, first_h: tf.Tensor
+        inputs: tf.Tensor, weights: tf.Tensor, *initial: tf.Tensor
     ) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
-        def either(chunked: Callable[[], list[tf.Tensor]], stepwise: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
-            wide = weights.shape[0] >= lstm_chunks.MIN_UNITS
-            return list(tf.cond(lstm_chunks.worthwhile(steps), chunked, stepwise) if wide else stepwise())
-
-        def forward() -> list[tf.Tensor]:
-            c, h, gates = _forward(steps, inputs, weights, [first_c, first_h], order, keep_gates=True)
-            return [c, h, gates, steps.previous(first_c, c)]
-
-        c, h, *kept = either(lambda: Chunks(steps).forward(inputs, weights, [first_c, first_h], order), forward)
+        c, h, previous_h, *saved = _forward(steps, inputs, weights, initial, order, kept=9)
 
         def gradients(*given: tf.Tensor) -> list[tf.Tensor]:
-            d_rows = list(map(tf.convert_to_tensor, given))
+            d_gates, *d_initial = _backward(steps, list(map(tf.convert_to_tensor, given)), saved, weights, order)
+            with tf.control_dependencies([d_gates]):  # or it would be joined in the forward pass, and held until now
+                earlier = joined(previous_h, size)
+            return [d_gates, tf.matmul(earlier, d_gates, transpose_a=True), *d_initial]
 
-            def backward() -> list[tf.Tensor]:
-                # Without this, the slopes of all layers would be computed during the forward pass, and held until now.
-                with tf.control_dependencies(d_rows):
-                    slopes = _slopes(kept[0], c, kept[1], order)
-                return _backward(steps, [*d_rows, *slopes], weights, order)
-
-            d_gates, *d_initial = either(lambda: Chunks(steps).backward(d_rows, kept, weights, order), backward)
-            return [d_gates, tf.matmul(steps.previous(first_h, h), d_gates, transpose_a=True), *d_initial]
-
-        return [c, h], gradients
+        return [joined(c, size), joined(h, size)], gradients
 
     return list(tf.custom_gradient(with_gradient)(inputs, weights, *initial))
 
 
+def _multiplier(weights: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
+    """A product with `weights`, for matrices of a few rows.
+
+    That reads the weights column by column. If their rows are a power of two apart, they all fall into the same few
+    sets of the cache, and it takes twice as long. So such rows get one more cache line.
+    """
+    columns = weights.shape[1]
+    if columns % (16 * _CACHE_LINE):
+        return lambda x: tf.matmul(x, weights)
+    spaced = tf.pad(weights, [[0, 0], [0, _CACHE_LINE]])
+    return lambda x: tf.slice(tf.matmul(x, spaced), [0, 0], [-1, columns])
+
+
 def _forward(
-    steps: Steps, inputs: tf.Tensor, weights: tf.Tensor, initial: Sequence[tf.Tensor], order: str, *, keep_gates: bool
-) -> list[tf.Tensor]:
-    size = weights.shape[0]
-    widths = [size, size, 4 * size] if keep_gates else [size, size]
+    steps: Steps, inputs: tf.Tensor, weights: tf.Tensor, initial: Sequence[tf.Tensor], order: str, *, kept: int
+) -> list[tf.TensorArray]:
+    """Each step's c and h, and then what the gradient needs."""
+    times_weights = _multiplier(weights)
 
     def advance(now: Sequence[tf.Tensor], state: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        gates = tf.matmul(state[1], weights) + now[0]
-        return (*lstm_step(gates, state[0], order), gates)[: len(widths)]
+        previous_c, previous_h = state
+        i, j, f, o = activated(times_weights(previous_h) + now[0], order)
+        squashed = tf.tanh(c := f * previous_c + i * j)
+        return (c, o * squashed, previous_h, previous_c, i, j, f, o, squashed)[:kept]
 
-    return scan(steps, advance, [inputs], initial, widths, differentiating=False)
+    return scan_to_lists(steps, advance, [inputs], initial, [weights.shape[0]] * kept, differentiating=False)
 
 
-def _slopes(gates: tf.Tensor, c: tf.Tensor, previous_c: tf.Tensor, order: str) -> list[tf.Tensor]:
-    """Of h by c, of c by the previous c, and of c (or for o, of h) by each gate. They need no loop."""
-    (i, j, f, o), squashed = activated(gates, order), tf.tanh(c)
-    by_gate = {
-        "i": tf.raw_ops.SigmoidGrad(y=i, dy=j),
-        "j": tf.raw_ops.TanhGrad(y=j, dy=i),
-        "f": tf.raw_ops.SigmoidGrad(y=f, dy=previous_c),
-        "o": tf.raw_ops.SigmoidGrad(y=o, dy=squashed),
+def _gates_gradient(
+    d_c: tf.Tensor, d_h: tf.Tensor, saved: Sequence[tf.Tensor], order: str
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """For one step: the gradients of the gates, and of the previous c."""
+    previous_c, i, j, f, o, squashed = saved
+    d_c += tf.raw_ops.TanhGrad(y=squashed, dy=d_h * o)
+    by_name = {
+        "i": tf.raw_ops.SigmoidGrad(y=i, dy=d_c * j),
+        "j": tf.raw_ops.TanhGrad(y=j, dy=d_c * i),
+        "f": tf.raw_ops.SigmoidGrad(y=f, dy=d_c * previous_c),
+        "o": tf.raw_ops.SigmoidGrad(y=o, dy=d_h * squashed),
     }
-    return [tf.raw_ops.TanhGrad(y=squashed, dy=o), f, tf.concat([by_gate[name] for name in order], 1)]
+    return tf.concat([by_name[name] for name in order], 1), d_c * f
 
 
-def _backward_step(
-    now: Sequence[tf.Tensor], later_c: tf.Tensor, later_h: tf.Tensor, transposed: tf.Tensor, order: str
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The gradients of the gates and of the previous c and h."""
-    d_c, d_h, h_by_c, c_by_previous, by_gate = now
-    d_h += later_h
-    d_c = tf.add_n([d_h * h_by_c, d_c, later_c])
-    d_gates = tf.concat([d_h if name == "o" else d_c for name in order], 1) * by_gate
-    return d_gates, d_c * c_by_previous, tf.matmul(d_gates, transposed)
-
-
-def _backward(steps: Steps, rows: Sequence[tf.Tensor], weights: tf.Tensor, order: str) -> list[tf.Tensor]:
-    """The gradients of the gates' rows and of the initial c and h."""
-    size, transposed, windows = weights.shape[0], tf.transpose(weights), steps.windows()
+def _backward(
+    steps: Steps, given: Sequence[tf.Tensor], saved: Sequence[tf.TensorArray], weights: tf.Tensor, order: str
+) -> list[tf.Tensor]:
+    """From the gradients of the rows of c and h: those of the gates' rows, and of the initial c and h."""
+    size = weights.shape[0]
+    with tf.control_dependencies(given):  # as above
+        times_transposed = _multiplier(tf.transpose(weights))
     # Going back a step adds the sequences that ended there. Before step 0, those are the empty ones.
     ended = tf.concat([[tf.size(steps.lengths)], steps.sizes[:-1]], 0) - steps.sizes
     paddings = ended[:, None, None] * tf.constant([[0, 1], [0, 0]])
 
-    def body(step: tf.Tensor, d_c: tf.Tensor, d_h: tf.Tensor, kept: tf.TensorArray) -> tuple[object, ...]:
-        d_gates, *earlier = _backward_step(windows(step, rows), d_c, d_h, transposed, order)
+    def body(step: tf.Tensor, later_c: tf.Tensor, later_h: tf.Tensor, kept: tf.TensorArray) -> tuple[object, ...]:
+        _, (own_c, own_h) = steps.windows(step, given)
+        d_gates, d_c = _gates_gradient(later_c + own_c, later_h + own_h, [items.read(step) for items in saved], order)
         padding = tf.gather(paddings, step)
-        d_c, d_h = (tf.pad(part, padding) for part in earlier)
+        d_c, d_h = (tf.pad(part, padding) for part in (d_c, times_transposed(d_gates)))
         for part in (d_c, d_h):
             part.set_shape([None, size])
         return step - 1, d_c, d_h, kept.write(step, d_gates)

@@ -39,7 +39,7 @@ class PaddedSteps:
         self, advance: Advance, inputs: Sequence[tf.Tensor], initial: Sequence[tf.Tensor], standard: Standard | None
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The output as [batch, columns, features], with anything in the padding; and the last state."""
-        if standard is not None and self.geo.target is ONNX and (projection := projection_of(inputs)):
+        if standard is not None and self.geo.target.name == ONNX.name and (projection := projection_of(inputs)):
             x, weights, biases = projection
             parameters = [
                 reordered(tf.concat(list(parts), -1), standard.order, _ONNX_ORDERS[standard.kind])

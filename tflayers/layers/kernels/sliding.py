@@ -10,7 +10,8 @@ from typing import Any, Literal, TypeAlias
 from tflayers.errors import Error
 from tflayers.layers.core.geometry import Geometry, nonempty
 from tflayers.layers.core.reach import Reach
-from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, without
+from tflayers.layers.core.value import Value, as_rows, packable_dim, scalar, sizes, without
+from tflayers.layers.kernels.moving import between, moved
 from tflayers.lazy import tf
 from tflayers.tensor import Dim, batch_dim
 
@@ -102,12 +103,15 @@ def slide(
 ) -> Value:
     """Runs `op` so that each sequence gets the result it gets alone, with `fill` beyond its ends.
 
-    `implicit_padding` says that the op's own "SAME" padding acts like `fill`.
+    `implicit_padding` says that the op's own "SAME" padding acts like `fill`. A window that keeps its dim and has the
+    `fill` 0 need not have declared its gap.
     """
     by_dim = {window.dim: window for window in windows}
     packed = packable_dim(x.dims) is not None
     pads = {window.dim: (0, 0) for window in windows}
     same = implicit_padding
+    in_place = (window for window in windows if packed and window.dim.is_dynamic() and window.keeps_dim)
+    tight = next((window for window in in_place if not geo.keeps_apart(window.dim, window.gap)), None)
     for window in windows:
         if window.dim.dimension is not None:
             left = window.left(window.dim.dimension)
@@ -115,7 +119,10 @@ def slide(
             pads[window.dim] = left, max(0, needed - left - window.dim.dimension)
             same &= window.padding in ("same", "same_static") or window.keeps_dim
         elif packed and window.keeps_dim:
-            x = geo.masked(geo.packed(x, fill), fill) if window.span > 1 else x
+            if window is tight:
+                x = _respaced(geo, geo.packed(x), window, widen=True)
+            elif window.span > 1:
+                x = geo.masked(geo.packed(x, fill), fill)
             pads[window.dim] = (window.span - 1) // 2, window.span // 2
         else:
             x = _laid_out(geo, x, window, fill, packed)
@@ -130,6 +137,8 @@ def slide(
     y = over_spatial(geo.packed(x), list(by_dim), channels, padded_op)
     new_dims = {window.dim: window.out_dim for window in windows}
     dims = [out_channels or dim if dim == channels else new_dims.get(dim, dim) for dim in y.dims]
+    if tight:
+        return _respaced(geo, y.like(y.tensor, dims), tight, widen=False)
     if packed or not any(window.dim.is_dynamic() for window in windows):
         return y.like(y.tensor, dims)
     return y.like(y.tensor[tuple(slice(geo.width(dim) if dim.is_dynamic() else None) for dim in dims)], dims)
@@ -139,8 +148,8 @@ def over_spatial(x: Value, spatial: Sequence[Dim], channels: Dim | None, op: Spa
     """Runs `op` with all other axes as its batch. The spatial axes keep their order in memory: no transpose."""
     inner = [dim for dim in x.dims if dim in spatial]
     outer = without(x.dims, *inner, channels)
-    moved = x.arranged([*outer, *inner, *([channels] if channels else [])])
-    tensor = moved.tensor if channels else moved.tensor[..., None]
+    arranged = x.arranged([*outer, *inner, *([channels] if channels else [])])
+    tensor = arranged.tensor if channels else arranged.tensor[..., None]
     if len(outer) == 1:
         tensor = op(tensor, inner)
     else:
@@ -152,8 +161,17 @@ def over_spatial(x: Value, spatial: Sequence[Dim], channels: Dim | None, op: Spa
         else:  # There may be no rows, and then the gradient of oneDNN's pooling aborts the process.
             tensor = op(nonempty(tensor, 0), inner)[:rows]
         tensor = tf.reshape(tensor, [*shape[: len(outer)], *sizes(tensor)[1:]])
-    y = moved.like(tensor if channels else tensor[..., 0])
+    y = arranged.like(tensor if channels else tensor[..., 0])
     return y.starting_with(batch_dim, x.dims[1]) if x.packed else y
+
+
+def _respaced(geo: Geometry, x: Value, window: Window, *, widen: bool) -> Value:
+    """Moves packed sequences as far apart as the window needs, or back. The gaps get zeros."""
+    grids = geo.frames(window.dim, True), geo.spaced_frames(window.dim, window.gap)
+    source, to = grids if widen else grids[::-1]
+    _, _, *rest = x.tensor.shape
+    rows = moved(as_rows(x.tensor, math.prod(rest)), between(geo, source, to), between(geo, to, source))
+    return x.like(tf.reshape(rows, [to.rows, to.columns, *rest]), fill=0)
 
 
 def _laid_out(geo: Geometry, x: Value, window: Window, fill: float, packed: bool) -> Value:

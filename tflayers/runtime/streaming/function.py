@@ -8,6 +8,7 @@ from typing import Any
 
 from tflayers.compiler.streaming import StreamPlan
 from tflayers.errors import Error
+from tflayers.layers.core.target import Target
 from tflayers.lazy import tf
 from tflayers.runtime.feeding import Array, Signature
 from tflayers.runtime.program import cause_of
@@ -17,7 +18,7 @@ from tflayers.runtime.streaming.stream import StepFunction
 
 
 class TracedStep(StepFunction):
-    def __init__(self, stream: StreamPlan, variables: Mapping[str, tf.Variable]) -> None:
+    def __init__(self, stream: StreamPlan, variables: Mapping[str, tf.Variable], target: Target) -> None:
         slots = slots_of(stream)
         self.inputs = [Signature.of(key, data) for key, data in stream.inputs.items()]
         self.outputs, self.slots = list(stream.outputs), list(slots.values())
@@ -25,7 +26,7 @@ class TracedStep(StepFunction):
         self._messages: list[tuple[str, ...]] = []
 
         def traced(last: tf.Tensor, *tensors: tf.Tensor) -> Any:
-            trace = trace_for(stream, {name: tf.convert_to_tensor(variables[name]) for name in stream.params})
+            trace = trace_for(stream, {name: tf.convert_to_tensor(variables[name]) for name in stream.params}, target)
             feeds, state = zip(stream.inputs, tensors, strict=False), zip(slots, tensors[-len(slots) :], strict=True)
             step = Step(stream, trace, dict(feeds), last, dict(state))
             self._messages = [check.parts for check in trace.checks]

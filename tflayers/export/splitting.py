@@ -1,0 +1,91 @@
+"""How a frozen graph shares the cores.
+
+TensorFlow splits each op among its threads, which for small ops costs more than it saves. By the alone rule the batch
+can be split instead: each core takes some sequences through the whole graph, and waits for no other.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tflayers.compiler.plan import Node, Plan, Port
+from tflayers.layers.across_batch import ReduceBatchLayer
+from tflayers.layers.combine import CombineLayer
+from tflayers.layers.conv import ConvLayer
+from tflayers.layers.core.layer import is_builtin
+from tflayers.layers.core.value import without
+from tflayers.layers.linear import LinearLayer
+from tflayers.layers.recurrent import Recurrent
+from tflayers.options import Parsed
+from tflayers.runtime.feeding import Array
+from tflayers.tensor import batch_dim
+from tflayers.tensor.dim import evaluate, leaves
+
+# In multiply-adds. Threads within an op pay from a large mean product on, and from a huge one they lose nothing.
+_LARGE_PRODUCT, _HUGE_PRODUCT, _LEAST_PART = 8e6, 3e8, 2e7
+_MOST_IMBALANCE = 1.3
+_FRAMES = 960  # any length that strides divide
+
+
+@dataclass(frozen=True)
+class Work:
+    """What an export says of its matrix products. It is an estimate, on which only the speed depends."""
+
+    independent: bool  # whether no sequence can change another's result
+    per_frame: int  # multiply-adds for each frame of the input
+    products: int  # how many run once
+    step_products: int  # and how many in each step of a loop
+
+    @staticmethod
+    def of(plan: Plan, ports: Sequence[Port]) -> Work:
+        nodes = [plan.nodes[index] for index in plan.needed(ports)]
+        weighted = [(node, size) for node in nodes if (size := _weights(plan, node))]
+        in_steps = sum(node.loop is not None or isinstance(node.layer, Recurrent) for node, _ in weighted)
+        per_frame = round(sum(size * _uses_per_frame(node) for node, size in weighted))
+        return Work(all(map(_is_independent, nodes)), per_frame, len(weighted) - in_steps, in_steps)
+
+    def parts(self, lengths: Array, cores: int) -> list[Array] | None:
+        """The rows for each thread, whose ops then use no other. None if the ops should share all threads."""
+        frames = int(lengths.sum())
+        count = min(cores, len(lengths), int(self.per_frame * frames / _LEAST_PART)) if self.independent else 1
+        loads, owners = np.zeros(max(count, 1)), np.zeros(len(lengths), int)
+        for row in np.argsort(-lengths, kind="stable"):
+            owners[row] = loads.argmin()
+            loads[owners[row]] += lengths[row] + 1
+        largest = _HUGE_PRODUCT if loads.max() * cores <= _MOST_IMBALANCE * loads.sum() else _LARGE_PRODUCT
+        if self.per_frame * frames <= largest * (self.products + self.step_products * int(lengths.max())):
+            return [np.flatnonzero(owners == part) for part in range(len(loads))]
+        return None
+
+
+def _weights(plan: Plan, node: Node) -> int:
+    """The size of the matrices that it multiplies by, be they its own or other layers."""
+    if not node.sources or plan.template(node.sources[0]).sparse:
+        return 0
+    shapes = [plan.params[name] for name in node.params.values()]
+    if isinstance(node.layer, LinearLayer | ConvLayer | Recurrent):
+        given = (plan.template(port).dims for port in node.refs.values())
+        shapes += [tuple(dim.dimension or 0 for dim in dims) for dims in given]
+    return sum(math.prod(shape) for shape in shapes if sum(size > 1 for size in shape) > 1)
+
+
+def _uses_per_frame(node: Node) -> float:
+    dims, uses = without(node.out.dims, batch_dim, node.out.feature_dim), 1.0
+    for dim in dims:
+        uses *= evaluate(dim, dict.fromkeys(leaves(dim), _FRAMES))
+    return uses if node.loop is not None and not any(dim.is_dynamic() for dim in dims) else uses / _FRAMES
+
+
+def _is_independent(node: Node) -> bool:
+    """Users' own code may mix the sequences."""
+    layer = node.layer
+    if layer is None:
+        return True
+    if isinstance(layer, CombineLayer):
+        return is_builtin(type(layer)) and layer.reads_along() is not None
+    has_function = any(callable(value) and not isinstance(value, Parsed) for value in vars(layer).values())
+    return is_builtin(type(layer)) and not has_function and not isinstance(layer, ReduceBatchLayer)

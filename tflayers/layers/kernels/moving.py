@@ -1,0 +1,48 @@
+"""Rearranges the rows of a matrix. No row counts twice, so the gradient is a gather too, which beats a scatter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tflayers.layers.core.geometry import Frames, Geometry, nonempty
+from tflayers.lazy import tf
+
+
+@dataclass(frozen=True)
+class Route:
+    """For each new row, the old one that it gets."""
+
+    index: tf.Tensor
+    holes: tf.Tensor | None = None  # [count, 1]: the new rows that get zeros instead
+
+    @staticmethod
+    def with_holes(index: tf.Tensor) -> Route:
+        """A negative entry of `index` is a hole."""
+        return Route(tf.maximum(index, 0), tf.where(index < 0))
+
+    def __call__(self, rows: tf.Tensor) -> tf.Tensor:
+        if self.holes is None:
+            return tf.gather(rows, self.index)
+        zeros = tf.zeros([tf.shape(self.holes)[0], rows.shape[1]], rows.dtype)
+        return tf.tensor_scatter_nd_update(tf.gather(nonempty(rows, 0), self.index), self.holes, zeros)
+
+
+def between(geo: Geometry, source: Frames, to: Frames) -> Route:
+    """From the cells of one grid to those of another with the same frames."""
+
+    def make() -> Route:
+        return Route.with_holes(tf.reshape(tf.where(to.real, to.spread(source.starts) + to.position, -1), [-1]))
+
+    return geo.once(("route", id(source), id(to)), make)
+
+
+def moved(rows: tf.Tensor, there: Route, back: Route | None) -> tf.Tensor:
+    """`back` is the inverse of `there`. It is None if no gradient is taken."""
+    if back is None or not rows.dtype.is_floating:
+        return there(rows)
+
+    def with_gradient(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        return there(x), lambda gradient: back(tf.convert_to_tensor(gradient))
+
+    return tf.custom_gradient(with_gradient)(rows)
