@@ -69,6 +69,9 @@ def set_tensorflow_defaults() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Lets a session have its own number of threads, as a frozen graph wants. Else the first one decides for all.
     os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
+    # Keeps freed tensors' memory, which the system would otherwise take back and clear again in every step.
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**26))  # in effect none; its own limit is 64 GB
     if _has_avx2_only():
         # There oneDNN gains nothing, and runs a conv on a batch of one in reference code, hundreds of times slower.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

@@ -7,8 +7,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from tflayers.errors import Error, located, show, suggest
 from tflayers.export.description import Endpoint
 from tflayers.export.formats import Loaded, load
@@ -77,19 +75,19 @@ class FrozenModel:
         results = self._loaded.run(feeds, _nodes(outputs), seed)
         return unpadded([output.signature for output in outputs], results, size)
 
-    def _parts(self, feeds: Mapping[str, Array], size: int) -> list[Array] | None:
+    def _parts(self, feeds: Mapping[str, Array], size: int) -> list[list[int]] | None:
         if self._work is None or not self._loaded.cores:
             return None
-        lengths = [np.ones(size, int), *(feeds[node] for one in self._inputs for node in one.nodes[1:])]
-        return self._work.parts(np.max(lengths, axis=0), self._loaded.cores)
+        lengths = [[1] * size, *(feeds[node].tolist() for one in self._inputs for node in one.nodes[1:])]
+        return self._work.parts(list(map(max, zip(*lengths, strict=True))), self._loaded.cores)
 
     def _in_parts(
-        self, feeds: Mapping[str, Array], outputs: Sequence[Endpoint], parts: Sequence[Array]
+        self, feeds: Mapping[str, Array], outputs: Sequence[Endpoint], parts: Sequence[list[int]]
     ) -> list[dict[str, Array]]:
         split = [{node: array[rows] for node, array in feeds.items()} for rows in parts]
         signatures, by_row = [output.signature for output in outputs], dict[int, dict[str, Array]]()
         for rows, results in zip(parts, self._loaded.run_parts(split, _nodes(outputs)), strict=True):
-            by_row |= dict(zip(rows.tolist(), unpadded(signatures, results, len(rows)), strict=True))
+            by_row |= dict(zip(rows, unpadded(signatures, results, len(rows)), strict=True))
         return [by_row[row] for row in range(len(by_row))]
 
 

@@ -10,8 +10,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tflayers.compiler.plan import Node, Plan, Port
 from tflayers.layers.across_batch import ReduceBatchLayer
 from tflayers.layers.combine import CombineLayer
@@ -21,7 +19,6 @@ from tflayers.layers.core.value import without
 from tflayers.layers.linear import LinearLayer
 from tflayers.layers.recurrent import Recurrent
 from tflayers.options import Parsed
-from tflayers.runtime.feeding import Array
 from tflayers.tensor import batch_dim
 from tflayers.tensor.dim import evaluate, leaves
 
@@ -39,6 +36,7 @@ class Work:
     per_frame: int  # multiply-adds for each frame of the input
     products: int  # how many run once
     step_products: int  # and how many in each step of a loop
+    lanes: int  # the cores that one part keeps busy: two for the directions of recurrent layers
 
     @staticmethod
     def of(plan: Plan, ports: Sequence[Port]) -> Work:
@@ -46,20 +44,20 @@ class Work:
         weighted = [(node, size) for node in nodes if (size := _weights(plan, node))]
         in_steps = sum(node.loop is not None or isinstance(node.layer, Recurrent) for node, _ in weighted)
         per_frame = round(sum(size * _uses_per_frame(node) for node, size in weighted))
-        return Work(all(map(_is_independent, nodes)), per_frame, len(weighted) - in_steps, in_steps)
+        directions = {node.layer.direction or 1 for node in nodes if isinstance(node.layer, Recurrent)}
+        lanes = 1 if any(node.loop is not None for node in nodes) else max(len(directions), 1)
+        return Work(all(map(_is_independent, nodes)), per_frame, len(weighted) - in_steps, in_steps, lanes)
 
-    def parts(self, lengths: Array, cores: int) -> list[Array] | None:
+    def parts(self, lengths: Sequence[int], cores: int) -> list[list[int]] | None:
         """The rows for each thread, whose ops then use no other. None if the ops should share all threads."""
-        frames = int(lengths.sum())
-        count = min(cores, len(lengths), int(self.per_frame * frames / _LEAST_PART)) if self.independent else 1
-        loads, owners = np.zeros(max(count, 1)), np.zeros(len(lengths), int)
-        for row in np.argsort(-lengths, kind="stable"):
-            owners[row] = loads.argmin()
-            loads[owners[row]] += lengths[row] + 1
-        largest = _HUGE_PRODUCT if loads.max() * cores <= _MOST_IMBALANCE * loads.sum() else _LARGE_PRODUCT
-        if self.per_frame * frames <= largest * (self.products + self.step_products * int(lengths.max())):
-            return [np.flatnonzero(owners == part) for part in range(len(loads))]
-        return None
+        work, cores = self.per_frame * sum(lengths), -(-cores // self.lanes)
+        count = max(min(cores, len(lengths), int(work / _LEAST_PART)), 1) if self.independent else 1
+        loads, parts = [0] * count, [list[int]() for _ in range(count)]
+        for row in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+            parts[lightest := loads.index(min(loads))].append(row)
+            loads[lightest] += lengths[row] + 1
+        largest = _HUGE_PRODUCT if max(loads) * cores <= _MOST_IMBALANCE * sum(loads) else _LARGE_PRODUCT
+        return parts if work <= largest * (self.products + self.step_products * max(lengths)) else None
 
 
 def _weights(plan: Plan, node: Node) -> int:

@@ -16,6 +16,7 @@ from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, as_rows, sizes, without
 from tflayers.layers.kernels.length_groups import LengthGroups
 from tflayers.layers.kernels.noise import dropout_factors
+from tflayers.layers.linear import project
 from tflayers.layers.positions import is_one_step, table_rows
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, Rate, option
@@ -148,7 +149,7 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
 
     def _projected(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         rows = as_rows(x.tensor, feature_of(x.data)[1])
-        return ctx.heavy(tf.matmul, rows, ctx.param("QKV")) if self.input_projection else rows
+        return project(ctx, rows, ctx.param("QKV"), None) if self.input_projection else rows
 
     def _earlier(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """From both positions: what to add to the energies, so that each query sees earlier keys alone."""

@@ -10,10 +10,9 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.kernels.cudnn_lstm import cudnn_lstm
-from tflayers.layers.kernels.fused_lstm import fused_lstm
-from tflayers.layers.kernels.lstm import lstm, lstm_step
-from tflayers.layers.kernels.padded_scanning import Standard, projection_of
+from tflayers.layers.kernels.lstm import lstm_step
+from tflayers.layers.kernels.lstm_choice import fastest_lstm
+from tflayers.layers.kernels.padded_scanning import Standard
 from tflayers.layers.kernels.scanning import Advance, Steps, joined, scan_to_lists
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Options, Rate, Share, option
@@ -251,20 +250,13 @@ def _standard_gates(ctx: BuildContext, x: tf.Tensor, forget_bias: float) -> tupl
 
 
 def _plain_lstm(ctx: BuildContext, gates: tf.Tensor, weights: tf.Tensor, order: str) -> Cell:
-    target = ctx.geo.target
-
     def kernel(steps: Steps, initial: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        if target.processor == "gpu" and target.uses("cudnn_lstm") and (projection := projection_of([gates])):
-            x, (for_input,), (bias,) = projection
-            return cudnn_lstm(steps, x, [for_input, weights, bias], initial, order, gradient=ctx.trace.differentiating)
-        if target.stored and target.uses("block_lstm"):
-            return fused_lstm(steps, gates, weights, initial, order)
-        return lstm(steps, gates, weights, initial, order, gradient=ctx.trace.differentiating)
+        return fastest_lstm(steps, gates, weights, initial, order, gradient=ctx.trace.differentiating)
 
     return Cell(
         [gates],
         lambda now, state: lstm_step(tf.matmul(state[1], weights) + now[0], state[0], order),
         2,
-        kernel if target.uses("lstm_kernel") else None,
+        kernel if ctx.geo.target.uses("lstm_kernel") else None,
         Standard("LSTM", [weights], order),
     )

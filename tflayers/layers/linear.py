@@ -14,6 +14,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import LayerRef
 from tflayers.layers.core.value import Value, as_rows, without
+from tflayers.layers.kernels.spacing import narrowed, spaced_projection
 from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim
@@ -56,6 +57,20 @@ def weights_of(ctx: BuildContext, ref: LayerRef | None, axes: Sequence[Dim] | No
     return ctx.param(name) if ref is None else ctx.input(ref).arranged(axes or ctx.input(ref).data.dims).tensor
 
 
+def project(
+    ctx: BuildContext, rows: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None, *, transposed: bool = False
+) -> tf.Tensor:
+    target = ctx.geo.target
+    # Spacing pays where the weights are constants, which are widened once. In a loop that would be once a step.
+    if target.stored and not transposed and ctx.trace.step is None:
+        return narrowed(spaced_projection(target, rows, weights, bias), weights.shape[1])
+    return _with_bias(ctx.heavy(functools.partial(tf.matmul, transpose_b=transposed), rows, weights), bias)
+
+
+def _with_bias(y: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+    return y if bias is None else tf.nn.bias_add(y, bias)
+
+
 class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
     """`activation(x W + b)` over the features. For class indices, an embedding. Parameters: `W`, `b`."""
 
@@ -89,17 +104,14 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
         return [] if x.sparse else [feature_of(x)[0]]
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        weights = weights_of(ctx, self.weights, self.weights_axes, "W")
+        weights, bias = weights_of(ctx, self.weights, self.weights_axes, "W"), self.bias_tensor(ctx, "b")
         if x.data.sparse:
             table = tf.transpose(weights) if self.use_transposed_weights else weights
-            y = tf.gather(table, tf.reshape(ctx.class_indices(x), [-1]))
+            y = _with_bias(tf.gather(table, tf.reshape(ctx.class_indices(x), [-1])), bias)
         else:
             feature, size = feature_of(x.data)
             x = x.ending_in(feature)
-            product = functools.partial(tf.matmul, transpose_b=self.use_transposed_weights)
-            y = ctx.heavy(product, as_rows(x.tensor, size), weights)
-        if (bias := self.bias_tensor(ctx, "b")) is not None:
-            y = tf.nn.bias_add(y, bias)
+            y = project(ctx, as_rows(x.tensor, size), weights, bias, transposed=self.use_transposed_weights)
         dims = (*without(x.dims, x.data.feature_dim), feature_of(ctx.out)[0])
         return ctx.value(ctx.geo.reshaped(y, dims, x.packed), dims)
 

@@ -15,6 +15,8 @@ from tools.benchmark.workload import Workload
 
 # Everything runs on the CPU. Without DISABLE_CUDA, RETURNN compiles its LSTM with any nvcc that it finds.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "DISABLE_CUDA": "1", "KERAS_BACKEND": "tensorflow"}
+# tflayers chooses this allocator by itself. Any user of TensorFlow could, so the peers get it too.
+_ENVIRONMENT["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 from tflayers.errors import Error
 from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
-from tflayers.export.graphs import DESCRIPTION_NODE, SEED_NODE, Graph
+from tflayers.export.graphs import DESCRIPTION_NODE, SEED_NODE, Graph, all_nodes
 from tflayers.files import commit, scratch_name, sync
 from tflayers.layers.core.target import STORED
 from tflayers.lazy import tf
@@ -53,22 +53,28 @@ class _InSession(Loaded):
             config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1)
             self._narrow_session = tf.compat.v1.Session(graph=graph, config=config)
             self.cores, self._threads = cores, ThreadPoolExecutor(cores)
+            # Handing ops to other threads pays for loops alone, such as the two directions of an LSTM.
+            has_loops = any("While" in node.op for _, node in all_nodes(graph_def))
+            self._options = None if has_loops else tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
 
     def run(
         self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
     ) -> list[Array]:
         noise = {SEED_NODE: seed} if seed is not None and self._has_noise else {}
-        return _run_in(self._session, outputs, {**feeds, **noise})
+        return _run_in(self._session, None, outputs, {**feeds, **noise})
 
     def run_parts(self, parts: Sequence[Mapping[str, Array]], outputs: Sequence[str]) -> list[list[Array]]:
-        run = functools.partial(_run_in, self._narrow_session, outputs)
+        run = functools.partial(_run_in, self._narrow_session, self._options, outputs)
         others = self._threads.map(run, parts[1:])
         return [run(parts[0]), *others]
 
 
-def _run_in(session: tf.compat.v1.Session, outputs: Sequence[str], feeds: Mapping[str, object]) -> list[Array]:
+def _run_in(
+    session: tf.compat.v1.Session, options: object, outputs: Sequence[str], feeds: Mapping[str, object]
+) -> list[Array]:
+    fed = {f"{name}:0": array for name, array in feeds.items()}
     with _explained():
-        return list(session.run([f"{name}:0" for name in outputs], {f"{name}:0": x for name, x in feeds.items()}))
+        return list(session.run([f"{name}:0" for name in outputs], fed, options))
 
 
 def _usable_cores() -> int:

@@ -284,7 +284,7 @@ def nonempty(tensor: tf.Tensor, axis: int, least: int = 1) -> tf.Tensor:
 
 
 def _filled(tensor: tf.Tensor, holes: tf.Tensor, fill: float) -> tf.Tensor:
-    # A scatter touches the holes alone, and works in place where nothing else holds the tensor.
+    # A plain copy and a scatter into the holes are faster than a select.
     values = tf.fill([tf.shape(holes)[0], *tensor.shape[2:]], scalar(fill, tensor.dtype))
     return tf.tensor_scatter_nd_update(tensor, holes, values)
 

@@ -12,6 +12,7 @@ Optimization = Literal[
     "conv_gradients",
     "layer_norm_kernel",
     "short_noise",
+    "spaced_weights",
     "lstm_kernel",
     "block_lstm",
     "cudnn_lstm",

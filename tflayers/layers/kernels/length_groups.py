@@ -15,7 +15,8 @@ from tflayers.lazy import tf
 from tflayers.tensor import Dim
 from tflayers.tensor.dim import plain
 
-_GROUPS = 4
+# A stored graph often gets one sequence, for which the other groups are only overhead.
+_IN_PROCESS, _STORED = 4, 2
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,19 @@ class LengthGroups:
     """Moves frames between a grid and the groups. There each is [sequences, heads, time, features]."""
 
     def __init__(self, geo: Geometry, dim: Dim, frames: Frames, heads: int, *, differentiating: bool) -> None:
+        number = _STORED if geo.target.stored else _IN_PROCESS
         lengths, order = tf.math.top_k(geo.lengths(dim), geo.batch_size)
         # Each group gets about the same share of the work.
         work = tf.square(tf.cast(lengths, tf.float32))
         middles = (tf.cumsum(work) - work / 2) / tf.maximum(tf.reduce_sum(work), 1)
-        member = tf.minimum(tf.cast(middles * _GROUPS, tf.int32), _GROUPS - 1)
-        counts = tf.math.unsorted_segment_sum(tf.ones_like(member), member, _GROUPS)
-        widths = tf.maximum(tf.math.unsorted_segment_max(lengths, member, _GROUPS), 1)
-        parts = tf.split(lengths, counts, num=_GROUPS), tf.unstack(counts, _GROUPS), tf.unstack(widths, _GROUPS)
+        member = tf.minimum(tf.cast(middles * number, tf.int32), number - 1)
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(member), member, number)
+        widths = tf.maximum(tf.math.unsorted_segment_max(lengths, member, number), 1)
+        parts = tf.split(lengths, counts, num=number), tf.unstack(counts, number), tf.unstack(widths, number)
         self.groups = list(map(Group, *parts, map(tf.range, parts[-1])))
         self._sizes, self._heads, self._differentiating = counts * widths * heads, heads, differentiating
 
-        head, starts = tf.range(heads), tf.split(tf.gather(frames.starts, order), counts, num=_GROUPS)
+        head, starts = tf.range(heads), tf.split(tf.gather(frames.starts, order), counts, num=number)
         cells = []
         for group, start in zip(self.groups, starts, strict=True):
             cell = (tf.reshape(start, [-1, 1, 1]) + group.position) * heads + tf.reshape(head, [-1, 1])
@@ -67,7 +69,7 @@ class LengthGroups:
         """`rows` has one for each cell of the grid, with the heads side by side. The groups' padding is zero."""
         size = rows.shape[1] // self._heads
         flat = moved(tf.reshape(rows, [-1, size]), self._in, self._out if self._differentiating else None)
-        parts = zip(tf.split(flat, self._sizes, num=_GROUPS), self.groups, strict=True)
+        parts = zip(tf.split(flat, self._sizes, num=len(self.groups)), self.groups, strict=True)
         return [tf.reshape(part, [group.count, self._heads, group.width, size]) for part, group in parts]
 
     def joined(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tflayers.layers.kernels.scanning import Steps, joined, scan_to_lists
+from tflayers.layers.kernels.spacing import narrowed, spaced_width, widened
 from tflayers.lazy import tf
 
-_CACHE_LINE = 16  # floats
 
-
-def activated(gates: tf.Tensor, order: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
-    """i, j, f and o."""
-    block = dict(zip(order, tf.split(gates, 4, axis=1), strict=True))
+def activated(gates: tf.Tensor, order: str, spare: int = 0) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+    """i, j, f and o. The last `spare` columns are none of them."""
+    parts = [*[(gates.shape[1] - spare) // 4] * 4, spare] if spare else 4
+    block = dict(zip(order, tf.split(gates, parts, axis=1), strict=False))
     return tf.sigmoid(block["i"]), tf.tanh(block["j"]), tf.sigmoid(block["f"]), tf.sigmoid(block["o"])
 
 
@@ -30,8 +30,11 @@ def lstm_step(gates: tf.Tensor, c: tf.Tensor, order: str) -> tuple[tf.Tensor, tf
 def lstm(
     steps: Steps, inputs: tf.Tensor, weights: tf.Tensor, initial: Sequence[tf.Tensor], order: str, *, gradient: bool
 ) -> list[tf.Tensor]:
-    """The rows of c and h. `inputs` is the source's share of the gates, and `weights` gives that of h."""
-    size = weights.shape[0]
+    """The rows of c and h. `inputs` is the source's share of the gates, and `weights` gives that of h.
+
+    `inputs` may have spare columns, as from `spaced_projection`.
+    """
+    size, weights = weights.shape[0], widened(weights, inputs.shape[1])
     if not gradient:
         return [joined(items, size) for items in _forward(steps, inputs, weights, initial, order, kept=2)]
 
@@ -51,38 +54,32 @@ def lstm(
     return list(tf.custom_gradient(with_gradient)(inputs, weights, *initial))
 
 
-def _multiplier(weights: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
-    """A product with `weights`, for matrices of a few rows.
-
-    That reads the weights column by column. If their rows are a power of two apart, they all fall into the same few
-    sets of the cache, and it takes twice as long. So such rows get one more cache line.
-    """
-    columns = weights.shape[1]
-    if columns % (16 * _CACHE_LINE):
-        return lambda x: tf.matmul(x, weights)
-    spaced = tf.pad(weights, [[0, 0], [0, _CACHE_LINE]])
-    return lambda x: tf.slice(tf.matmul(x, spaced), [0, 0], [-1, columns])
+def _multiplier(steps: Steps, weights: tf.Tensor, columns: int) -> Callable[[tf.Tensor], tf.Tensor]:
+    """A product with `weights` that has that many columns."""
+    spaced = widened(weights, spaced_width(steps.geo.target, columns))
+    return lambda x: narrowed(tf.matmul(x, spaced), columns)
 
 
 def _forward(
     steps: Steps, inputs: tf.Tensor, weights: tf.Tensor, initial: Sequence[tf.Tensor], order: str, *, kept: int
 ) -> list[tf.TensorArray]:
     """Each step's c and h, and then what the gradient needs."""
-    times_weights = _multiplier(weights)
+    size, columns = weights.shape
+    times_weights = _multiplier(steps, weights, columns)
 
     def advance(now: Sequence[tf.Tensor], state: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         previous_c, previous_h = state
-        i, j, f, o = activated(times_weights(previous_h) + now[0], order)
+        i, j, f, o = activated(times_weights(previous_h) + now[0], order, columns - 4 * size)
         squashed = tf.tanh(c := f * previous_c + i * j)
         return (c, o * squashed, previous_h, previous_c, i, j, f, o, squashed)[:kept]
 
-    return scan_to_lists(steps, advance, [inputs], initial, [weights.shape[0]] * kept, differentiating=False)
+    return scan_to_lists(steps, advance, [inputs], initial, [size] * kept, differentiating=False)
 
 
 def _gates_gradient(
     d_c: tf.Tensor, d_h: tf.Tensor, saved: Sequence[tf.Tensor], order: str
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """For one step: the gradients of the gates, and of the previous c."""
+) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """For one step: the gradients of each gate, and of the previous c."""
     previous_c, i, j, f, o, squashed = saved
     d_c += tf.raw_ops.TanhGrad(y=squashed, dy=d_h * o)
     by_name = {
@@ -91,23 +88,25 @@ def _gates_gradient(
         "f": tf.raw_ops.SigmoidGrad(y=f, dy=d_c * previous_c),
         "o": tf.raw_ops.SigmoidGrad(y=o, dy=d_h * squashed),
     }
-    return tf.concat([by_name[name] for name in order], 1), d_c * f
+    return [by_name[name] for name in order], d_c * f
 
 
 def _backward(
     steps: Steps, given: Sequence[tf.Tensor], saved: Sequence[tf.TensorArray], weights: tf.Tensor, order: str
 ) -> list[tf.Tensor]:
     """From the gradients of the rows of c and h: those of the gates' rows, and of the initial c and h."""
-    size = weights.shape[0]
+    size, columns = weights.shape
+    spare = tf.zeros([tf.size(steps.lengths), columns - 4 * size])
     with tf.control_dependencies(given):  # as above
-        times_transposed = _multiplier(tf.transpose(weights))
+        times_transposed = _multiplier(steps, tf.transpose(weights), size)
     # Going back a step adds the sequences that ended there. Before step 0, those are the empty ones.
     ended = tf.concat([[tf.size(steps.lengths)], steps.sizes[:-1]], 0) - steps.sizes
     paddings = ended[:, None, None] * tf.constant([[0, 1], [0, 0]])
 
     def body(step: tf.Tensor, later_c: tf.Tensor, later_h: tf.Tensor, kept: tf.TensorArray) -> tuple[object, ...]:
-        _, (own_c, own_h) = steps.windows(step, given)
-        d_gates, d_c = _gates_gradient(later_c + own_c, later_h + own_h, [items.read(step) for items in saved], order)
+        shape, (own_c, own_h) = steps.windows(step, given)
+        parts, d_c = _gates_gradient(later_c + own_c, later_h + own_h, [items.read(step) for items in saved], order)
+        d_gates = tf.concat([*parts, tf.slice(spare, [0, 0], shape)] if spare.shape[1] else parts, 1)
         padding = tf.gather(paddings, step)
         d_c, d_h = (tf.pad(part, padding) for part in (d_c, times_transposed(d_gates)))
         for part in (d_c, d_h):
@@ -118,7 +117,7 @@ def _backward(
     _, d_c, d_h, kept = tf.while_loop(
         lambda step, *_: step >= 0,
         body,
-        (tf.size(steps.sizes) - 1, zeros, zeros, steps.collector(4 * size)),
+        (tf.size(steps.sizes) - 1, zeros, zeros, steps.collector(columns)),
         (tf.TensorShape([]), state, state, tf.TensorShape(None)),
     )
-    return [joined(kept, 4 * size), tf.gather(d_c, steps.rank), tf.gather(d_h, steps.rank)]
+    return [joined(kept, columns), tf.gather(d_c, steps.rank), tf.gather(d_h, steps.rank)]

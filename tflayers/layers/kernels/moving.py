@@ -14,18 +14,19 @@ class Route:
     """For each new row, the old one that it gets."""
 
     index: tf.Tensor
-    holes: tf.Tensor | None = None  # [count, 1]: the new rows that get zeros instead
+    holes: tf.Tensor | None = None  # the new rows that get zeros instead
 
     @staticmethod
     def with_holes(index: tf.Tensor) -> Route:
         """A negative entry of `index` is a hole."""
-        return Route(tf.maximum(index, 0), tf.where(index < 0))
+        return Route(tf.maximum(index, 0), tf.cast(tf.reshape(tf.where(index < 0), [-1]), tf.int32))
 
     def __call__(self, rows: tf.Tensor) -> tf.Tensor:
         if self.holes is None:
             return tf.gather(rows, self.index)
-        zeros = tf.zeros([tf.shape(self.holes)[0], rows.shape[1]], rows.dtype)
-        return tf.tensor_scatter_nd_update(tf.gather(nonempty(rows, 0), self.index), self.holes, zeros)
+        zeros = tf.zeros([tf.size(self.holes), rows.shape[1]], rows.dtype)
+        # A scatter would copy all rows. Nothing else reads this gather, so it can be overwritten.
+        return tf.raw_ops.InplaceUpdate(x=tf.gather(nonempty(rows, 0), self.index), i=self.holes, v=zeros)
 
 
 def between(geo: Geometry, source: Frames, to: Frames) -> Route:

@@ -1,0 +1,30 @@
+"""Chooses the ops for a plain LSTM."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from tflayers.layers.kernels.block_lstm import block_lstm
+from tflayers.layers.kernels.cudnn_lstm import cudnn_lstm
+from tflayers.layers.kernels.lstm import lstm
+from tflayers.layers.kernels.padded_scanning import projection_of
+from tflayers.layers.kernels.scanning import Steps
+from tflayers.layers.kernels.spacing import spaced_projection
+from tflayers.lazy import tf
+
+
+def fastest_lstm(
+    steps: Steps, gates: tf.Tensor, weights: tf.Tensor, initial: Sequence[tf.Tensor], order: str, *, gradient: bool
+) -> list[tf.Tensor]:
+    """As `lstm`. Where `gates` is a product, that is built again as suits the ops, and so never runs itself."""
+    target = steps.geo.target
+    if projection := projection_of([gates]):
+        x, (for_input,), (bias,) = projection
+        if target.processor == "gpu" and target.uses("cudnn_lstm"):
+            return cudnn_lstm(steps, x, [for_input, weights, bias], initial, order, gradient=gradient)
+        gates = spaced_projection(target, x, for_input, bias)
+    in_a_loop = functools.partial(lstm, steps, gates, weights, initial, order, gradient=gradient)
+    if target.stored and target.uses("block_lstm"):
+        return block_lstm(gates, weights, initial, order, in_a_loop)
+    return in_a_loop()

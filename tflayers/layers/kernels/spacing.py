@@ -1,0 +1,39 @@
+"""Weights with a few more columns, so that their rows are not a power of two apart.
+
+A CPU's product reads them column by column. At such a distance all rows fall into the same few sets of the cache, and
+on one core it takes up to twice as long.
+"""
+
+from __future__ import annotations
+
+from tflayers.layers.core.target import Target
+from tflayers.lazy import tf
+
+_CACHE_LINE, _CLASHING = 16, 256  # floats
+
+
+def spaced_width(target: Target, columns: int) -> int:
+    clashes = columns % _CLASHING == 0 and target.processor != "gpu" and target.uses("spaced_weights")
+    return columns + _CACHE_LINE * clashes
+
+
+def widened(tensor: tf.Tensor, *shape: int) -> tf.Tensor:
+    """With zeros at the end of its last axes, which get that shape."""
+    missing = [wanted - size for wanted, size in zip(shape, tensor.shape[-len(shape) :], strict=True)]
+    kept = [[0, 0]] * (tensor.shape.rank - len(shape))
+    return tf.pad(tensor, [*kept, *([0, count] for count in missing)]) if any(missing) else tensor
+
+
+def narrowed(matrix: tf.Tensor, columns: int) -> tf.Tensor:
+    if matrix.shape[1] == columns:
+        return matrix
+    part = tf.slice(matrix, [0, 0], [-1, columns])
+    part.set_shape([matrix.shape[0], columns])
+    return part
+
+
+def spaced_projection(target: Target, x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+    """`x weights + bias`, followed by any columns of zeros that make it faster."""
+    width = spaced_width(target, weights.shape[1])
+    y = tf.matmul(x, widened(weights, width))
+    return y if bias is None else tf.nn.bias_add(y, widened(bias, width))
