@@ -20,6 +20,7 @@ ON_BOTH = [
     (lambda x, d: rf.relu(rf.max_pool1d(x, pool_size=2, in_spatial_dim=time)), "Unpack it"),
     (lambda x, d: rf.Conv1d(feat, hidden, 3, padding="full"), "argument 'padding' must be one of 'valid'"),
     (lambda x, d: rf.Conv1d(feat, hidden, 3, padding="same", groups=4), "'groups' is 4"),
+    (lambda x, d: rf.Conv2d(feat, hidden, 3, padding="same")(x, in_spatial_dims=[time]), "Conv2d: 'in_spatial_dims'"),
     (lambda x, d: rf.pool1d(x, mode="max", pool_size=9, in_spatial_dim=feat), "does not fit the axis"),
     (lambda x, d: rf.split(x, axis=feat, out_dims=[hidden]), "do not add up"),
     (lambda x, d: rf.zeros([Dim(None)]), "nothing gives the lengths"),

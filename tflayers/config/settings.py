@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, Literal
 
 from tflayers.config.data_settings import DataSettings
@@ -46,7 +46,7 @@ class Settings(NetworkSettings, DataSettings, TrainingSettings, ScheduleSettings
     """A config's settings."""
 
     search_output_layer: str = option("The layer that `tflayers search` and `export --search` take.", default="output")
-    disabled_optimizations: Collection[Optimization] = option(
+    disabled_optimizations: tuple[Optimization, ...] = option(
         "[Optimisations](performance.md#optimisations) to switch off, to compare or to narrow down a fault.", default=()
     )
     task: str = option(

@@ -109,17 +109,19 @@ class _TransposedConv(_Filtering):
         )
 
 
-class Conv1d(_Conv):
-    """Convolution over one axis. `filter` is out, in / groups, then its own axis."""
-
+class _OneAxis(_Filtering):
     nd = 1
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, source: Tensor, *, in_spatial_dim: Dim, out_spatial_dim: Dim | None = None
     ) -> tuple[Tensor, Dim]:
         given = None if out_spatial_dim is None else [out_spatial_dim]
         y, (dim,) = super().__call__(source, in_spatial_dims=[in_spatial_dim], out_spatial_dims=given)
         return y, dim
+
+
+class Conv1d(_OneAxis, _Conv):  # type: ignore[misc]
+    """Convolution over one axis. `filter` is out, in / groups, then its own axis."""
 
 
 class Conv2d(_Conv):
@@ -130,17 +132,8 @@ class Conv3d(_Conv):
     nd = 3
 
 
-class TransposedConv1d(_TransposedConv):
+class TransposedConv1d(_OneAxis, _TransposedConv):  # type: ignore[misc]
     """Upsamples one axis by `strides`: by default the filter's size. `filter` is in, out, then its own axis."""
-
-    nd = 1
-
-    def __call__(  # type: ignore[override]
-        self, source: Tensor, *, in_spatial_dim: Dim, out_spatial_dim: Dim | None = None
-    ) -> tuple[Tensor, Dim]:
-        given = None if out_spatial_dim is None else [out_spatial_dim]
-        y, (dim,) = super().__call__(source, in_spatial_dims=[in_spatial_dim], out_spatial_dims=given)
-        return y, dim
 
 
 class TransposedConv2d(_TransposedConv):

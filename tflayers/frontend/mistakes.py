@@ -38,6 +38,10 @@ def user_call() -> tuple[str, str]:
         if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
             return f"{frame.f_code.co_filename}, line {frame.f_lineno}", called
         called = frame.f_code.co_qualname.partition(".<locals>")[0]
+        owner, _, method = called.rpartition(".")
+        if owner.startswith("_") and "self" in frame.f_locals:  # a private base stands for the class that was used
+            classes = type(frame.f_locals["self"]).__mro__
+            called = f"{next(one for one in classes if one.__module__.startswith('tflayers.')).__name__}.{method}"
         called = called.removesuffix(".__call__").removesuffix(".__init__")
     return "the model", called
 

@@ -36,12 +36,12 @@ def compile(
     *,
     behavior_version: int = 24,
     random_seed: int = 1,
-    disabled_optimizations: Collection[Optimization] = (),
+    disabled_optimizations: Sequence[Optimization] = (),
 ) -> Network:
     """Infers the network, draws its first parameters, and traces `output` for batches of every shape."""
     plan, search_plan = make_plans(network, extern_data, behavior_version)
     warn_all(plan.warnings)
-    disabled = convert_option("disabled_optimizations", disabled_optimizations, Collection[Optimization])
+    disabled = convert_option("disabled_optimizations", disabled_optimizations, tuple[Optimization, ...])
     net = Network(plan, search_plan, convert_option("random_seed", random_seed, Seed), disabled=disabled)
     if "output" in plan.layers:
         net.forward_program(["output"], search=False)
