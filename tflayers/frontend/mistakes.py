@@ -40,8 +40,8 @@ def user_call() -> tuple[str, str]:
         called = frame.f_code.co_qualname.partition(".<locals>")[0]
         owner, _, method = called.rpartition(".")
         if owner.startswith("_") and "self" in frame.f_locals:  # a private base stands for the class that was used
-            classes = type(frame.f_locals["self"]).__mro__
-            called = f"{next(one for one in classes if one.__module__.startswith('tflayers.')).__name__}.{method}"
+            ours = (one for one in type(frame.f_locals["self"]).__mro__ if one.__module__.startswith("tflayers."))
+            called = f"{next((one.__name__ for one in ours), owner)}.{method}"
         called = called.removesuffix(".__call__").removesuffix(".__init__")
     return "the model", called
 
