@@ -1,5 +1,6 @@
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -95,6 +96,7 @@ def test_slow_systems_get_turns_as_they_matter():
 
 def test_the_tables_judge_each_target_against_its_own_peer():
     ragged, equal = {OURS: 1.0, KERAS_ON: 3.0, RETURNN: 2.0, TORCH: 1.499}, {OURS: 1.0, KERAS_ON: 1.0}
+    equal[replace(OURS, disabled=("lstm_kernel",))] = 0.5  # no peer
     conv = Results(
         "conv",
         training={(one, "ragged"): [time, time, 99] for one, time in ragged.items()}
@@ -106,6 +108,8 @@ def test_the_tables_judge_each_target_against_its_own_peer():
         scaling={"equal": [1.0], "long": [12.0], "deep": [9.0]},
         left_out={KERAS_OFF: "it broke"},
     )
+    for by_system in (conv.first_step, conv.idle_memory, conv.peak_memory):
+        by_system |= {one: 1 for one in equal if one.disabled}
     search = Results("search", inference={(OURS, "ragged"): [1.0], (RETURNN, "ragged"): [2.5]})
     table = report.target_table([conv, search]).replace("\N{MULTIPLICATION SIGN}", "x").replace("\N{EN DASH}", "-")
     assert [line.strip("| ").split(" | ")[2:] for line in table.splitlines()[2:]] == [
@@ -120,7 +124,7 @@ def test_the_tables_judge_each_target_against_its_own_peer():
     ]
     details = report.workload_table(conv, 1e11)
     assert "| 1000 (1000-1000; 1) | 10.0 (10.0-10.0; 1) | 3.0 | 600 (100) |" in details
-    assert "| 31 (31%) |" in details
+    assert "| 31 (31%) |" in details and "| tflayers, no `lstm_kernel` |" in details
     assert "Keras, oneDNN off is left out: it broke" in details
 
 

@@ -9,8 +9,10 @@ import signal
 import statistics
 import sys
 import time
+import typing
 from collections.abc import Sequence
 
+from tflayers.layers.core.target import Optimization
 from tools.benchmark import machine, report
 from tools.benchmark.check_time import LAYERS, check_seconds
 from tools.benchmark.measuring import Results, Settings, measure
@@ -38,6 +40,14 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
         action="store_true",
         help="adds PyTorch under torch.compile and Keras under XLA, which takes minutes",
     )
+    add(
+        "--without",
+        choices=typing.get_args(Optimization),
+        nargs="+",
+        default=[],
+        metavar="OPTIMISATION",
+        help="adds a row for tflayers without each of these",
+    )
     add("--no-scaling", action="store_true", help="leaves out the runs at ten times the length and the layers")
     args = parser.parse_args(arguments)
     if args.rounds < 1 or not 0 <= args.seconds < math.inf:
@@ -45,7 +55,9 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
     # The workers start in the repository's root.
     python = os.path.abspath(args.peer_python) if os.sep in args.peer_python else args.peer_python
     workloads = list(WORKLOADS if "all" in args.workload else dict.fromkeys(args.workload))
-    return workloads, Settings(python, args.seconds, args.rounds, args.compile, not args.no_scaling)
+    return workloads, Settings(
+        python, args.seconds, args.rounds, args.compile, not args.no_scaling, tuple(dict.fromkeys(args.without))
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

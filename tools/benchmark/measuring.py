@@ -30,6 +30,7 @@ class Settings:
     rounds: int
     compiled: bool = False
     scaling: bool = True
+    without: tuple[str, ...] = ()
 
 
 @dataclass
@@ -78,10 +79,11 @@ class _Contest:
         self._stack, self._results, self._settings = stack, results, settings
         self._workload = Workload(results.workload)
         self._workers: dict[System, Worker] = {}
-        self._start([OURS, *peers_for(results.workload, compiled=settings.compiled)], self._workload)
+        ours = [OURS, *(replace(OURS, disabled=(name,)) for name in settings.without)]
+        self._start([*ours, *peers_for(results.workload, compiled=settings.compiled)], self._workload)
         for system, versions in self._ask_together(self._workers, "versions").items():
             results.versions |= {
-                name if name != "tensorflow" or system == OURS else "the peers' tensorflow": version
+                name if name != "tensorflow" or not system.is_peer else "the peers' tensorflow": version
                 for name, version in versions.items()
                 if results.versions.get(name) != version
             }
@@ -97,7 +99,7 @@ class _Contest:
         times = self._time("training", kinds, self._settings.seconds)
         memory = self._ask_together(self._workers, "memory")
         if has_dropout:  # only now, because a second network adds to the peak
-            variants = {(system.family, system.compiled): system for system in self._workers}
+            variants = {replace(system, onednn=None): system for system in self._workers}
             self._compare(self._ask_together(variants.values(), "train_without_dropout", kinds))
         results.training = {entry: found for entry, found in times.items() if entry[0] in self._workers}
         results.first_step = {system: answers[system]["first_step"] for system in self._workers}
@@ -129,7 +131,7 @@ class _Contest:
         path = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), "weights.npz")
         np.savez(path, allow_pickle=False, **make_weights(workload))
         for system in systems:
-            python = sys.executable if system.module == OURS.module else self._settings.peer_python
+            python = self._settings.peer_python if system.is_peer else sys.executable
             with self._leaving_out(system):
                 self._workers[system] = Worker(self._stack, python, system, workload, path)
 
@@ -162,7 +164,7 @@ class _Contest:
         try:
             yield
         except Failure as failure:
-            if system.module == OURS.module:
+            if not system.is_peer:
                 raise
             self._leave_out(system, str(failure))
 

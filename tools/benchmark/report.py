@@ -75,7 +75,7 @@ def _speed(times: Times, kind: str, least: float) -> str:
 
 def _against(costs: Mapping[System, float], least: float) -> str:
     """How many times ours fits into the best peer's cost. It rounds towards a miss."""
-    peers = [one for one in costs if one != OURS]
+    peers = [one for one in costs if one.is_peer]
     if not peers:
         return "no peer" if costs else _NONE
     best = min(peers, key=costs.__getitem__)
@@ -88,7 +88,7 @@ def _of(family: str, costs: Mapping[System, float]) -> dict[System, float]:
 
 
 def _at_most(costs: Mapping[System, float]) -> str:
-    peers = [one for one in costs if one != OURS]
+    peers = [one for one in costs if one.is_peer]
     if not peers:
         return "no peer" if costs else _NONE
     return _within(costs[OURS] / min(costs[one] for one in peers), 1)

@@ -25,11 +25,16 @@ class System:
     module: str
     onednn: bool | None = None
     compiled: bool = False
+    disabled: tuple[str, ...] = ()
+
+    @property
+    def is_peer(self) -> bool:
+        return self.module != "tflayers"
 
     @property
     def name(self) -> str:
         onednn = [] if self.onednn is None else ["oneDNN on" if self.onednn else "oneDNN off"]
-        return ", ".join([self.family, *onednn, *["compiled"] * self.compiled])
+        return ", ".join([self.family, *onednn, *["compiled"] * self.compiled, *(f"no `{x}`" for x in self.disabled)])
 
     def masks(self, workload: str) -> bool:
         """Whether the padding stays out of its results. RETURNN's convs read it."""
@@ -61,7 +66,7 @@ class Worker:
 
     def __init__(self, stack: ExitStack, python: str, system: System, workload: Workload, weights: Path) -> None:
         self._log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
-        options = json.dumps(asdict(replace(workload, compiled=system.compiled)))
+        options = json.dumps(asdict(replace(workload, compiled=system.compiled, disabled=system.disabled)))
         onednn = {} if system.onednn is None else {"TF_ENABLE_ONEDNN_OPTS": str(int(system.onednn))}
         try:
             process = subprocess.Popen(

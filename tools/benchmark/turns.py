@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
-from tools.benchmark.systems import OURS, System
+from tools.benchmark.systems import System
 
 Times = dict[tuple[System, str], list[float]]  # seconds, by system and kind of batch
 LEAST_ROUNDS = 3
@@ -23,11 +23,13 @@ def take_turns(
     for done in range(rounds):
         for system, kind in entries:
             own = times[system, kind]
-            others = {peer: found for (peer, on), found in times.items() if on == kind and peer not in (system, OURS)}
+            others = {
+                peer: found for (peer, on), found in times.items() if on == kind and peer.is_peer and peer != system
+            }
             if _trails(own, {peer: found for peer, found in others.items() if peer.family == system.family}):
                 continue
             left = seconds / len(entries) * (done + 1) / rounds - sum(own)
-            if left > 0 or done < LEAST_ROUNDS or system == OURS or not _trails(own, others):
+            if left > 0 or done < LEAST_ROUNDS or not system.is_peer or not _trails(own, others):
                 own += run(system, kind, left)
     return times
 

@@ -46,7 +46,7 @@ def inference(workload: Workload, weights: Weights) -> Inference:
 
 
 def _network(workload: Workload, weights: Weights) -> Network:
-    net = compile(network_of(workload), extern_data_of(workload))
+    net = compile(network_of(workload), extern_data_of(workload), disabled_optimizations=workload.disabled)
     net.set_params(weights)
     return net
 

@@ -27,6 +27,7 @@ class Workload:
     repeats: int = 1  # of all hidden layers
     dropout: float = DROPOUT  # which only the Conformer has
     compiled: bool = False  # by a peer's own compiler
+    disabled: Sequence[Any] = ()  # optimisations of tflayers
 
 
 @dataclass(frozen=True)
