@@ -39,6 +39,8 @@ def test_a_split_batch_gives_the_same(parts, tmp_path):
     model, _ = exported(tmp_path, net, "frozen", ["output", "a"])
     assert_same(model.run(seqs), net.run(seqs, ["output", "a"]))
     assert parts[-1] == [2, 2, 3]
+    model._loaded._threads.shutdown()  # as when the main thread has ended
+    assert_same(model.run(seqs), net.run(seqs, ["output", "a"]))
     net.target = net.target.without(["split_batches"])
     parts.clear()
     assert_same(exported(tmp_path, net, "frozen", ["output", "a"])[0].run(seqs), model.run(seqs))

@@ -97,3 +97,17 @@ def test_a_layer_with_state_equals_itself_over_time(name):
         assert loss == pytest.approx(want_loss, abs=1e-4)
         for key, gradient in want_gradients.items():
             np.testing.assert_allclose(gradients[f"output/rec/{key}"], gradient, atol=1e-4)
+
+
+def test_a_hoisted_depthwise_conv_has_no_gradient_without_steps():
+    unit = {
+        "pairs": {"class": "combine", "kind": "add", "from": ["base:data", "data:source"]},
+        "conv": {"class": "conv", "from": "pairs", "filter_size": (3,), "padding": "same", "groups": 8, "n_out": 8},
+        "output": {"class": "reduce", "from": "conv", "mode": "sum", "axis": "T"},
+    }
+    network = {"rec": {"class": "rec", "from": "data", "unit": unit}}
+    net = tflayers.compile(
+        network | {"output": {"class": "copy", "from": "rec", "loss": "as_is"}}, {"data": {"dim": 8}}
+    )
+    for length in (5, 0, 5, 0):  # the longer one leaves its numbers in the freed memory
+        assert net.gradients([{"data": np.ones((length, 8))}])[1]["rec/rec/conv/W"].any() == bool(length)

@@ -43,9 +43,10 @@ def gpu(monkeypatch):
     machine.cudnn_fault.cache_clear()
 
 
-def test_cudnn_gives_the_loops_loss_and_gradients(gpu, monkeypatch):
+@pytest.mark.parametrize("source", ["data", "data:classes"])
+def test_cudnn_gives_the_loops_loss_and_gradients(gpu, monkeypatch, source):
     monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", stand_in("ifjo"))
-    on_gpu, plain = (trained(lstm(4, direction=-1)) for _ in "ab")
+    on_gpu, plain = (trained(lstm(4, direction=-1, **{"from": source})) for _ in "ab")
     assert on_gpu.target.processor == "gpu" and on_gpu.target.uses("cudnn_lstm")
     plain.target = replace(plain.target, processor="cpu")
     for lengths in [(5, 0, 9, 1), (0,)]:
@@ -55,10 +56,11 @@ def test_cudnn_gives_the_loops_loss_and_gradients(gpu, monkeypatch):
             np.testing.assert_allclose(gradients[name], gradient, atol=1e-4, equal_nan=False)
 
 
-def test_the_real_op_and_its_gradient_can_be_traced():
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+def test_the_real_op_and_its_gradient_can_be_traced(precision):
     net = trained(lstm(4))
     net.target = replace(net.target, processor="gpu")
-    ops = [op.type for op in tflayers.Trainer(net).program.function.graph.get_operations()]
+    ops = [op.type for op in tflayers.Trainer(net, mixed_precision=precision).program.function.graph.get_operations()]
     assert (ops.count("CudnnRNNV3"), ops.count("CudnnRNNBackpropV3")) == (1, 1)
     assert not [op for op in ops if "While" in op]
 

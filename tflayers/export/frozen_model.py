@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -70,8 +69,11 @@ class FrozenModel:
         outputs = [self._outputs[name] for name in names]
         feeds = dict(zip(_nodes(self._inputs), arrays, strict=True))
         if parts := self._parts(feeds, size):
-            with contextlib.suppress(Error):  # the whole batch gives it again, with the sequence's own number
+            try:
                 return self._in_parts(feeds, outputs, parts)
+            except Error as error:
+                if not str(error).startswith("sequence "):  # else the whole batch gives it with the right number
+                    raise
         results = self._loaded.run(feeds, _nodes(outputs), seed)
         return unpadded([output.signature for output in outputs], results, size)
 

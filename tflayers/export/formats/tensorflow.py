@@ -65,7 +65,10 @@ class _InSession(Loaded):
 
     def run_parts(self, parts: Sequence[Mapping[str, Array]], outputs: Sequence[str]) -> list[list[Array]]:
         run = functools.partial(_run_in, self._narrow_session, self._options, outputs)
-        others = self._threads.map(run, parts[1:])
+        try:
+            others = self._threads.map(run, parts[1:])
+        except RuntimeError:  # the pool closes when the main thread ends, but a server's threads go on
+            others = map(run, parts[1:])
         return [run(parts[0]), *others]
 
 
@@ -185,5 +188,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:
+        if isinstance(error, tf.errors.ResourceExhaustedError):
+            raise Error("there is not enough memory for this batch. Run fewer or shorter sequences.") from error
         failed = re.search(r"assertion failed: \[(.*)\]", error.message)
         raise Error(failed[1].replace("\\'", "'") if failed else f"the graph failed: {cause_of(error)}") from error

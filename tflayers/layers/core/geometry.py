@@ -59,6 +59,11 @@ class Geometry:
         rows._outer = self, owner
         return rows
 
+    @property
+    def may_have_no_rows(self) -> bool:
+        """A batch of sequences is never empty, but one of their steps can be."""
+        return self._outer is not None
+
     @contextmanager
     def branch(self) -> Iterator[None]:
         """Forgets afterwards what is computed inside: those tensors belong to a branch of a tf.cond."""

@@ -19,10 +19,13 @@ def fastest_lstm(
 ) -> list[tf.Tensor]:
     """As `lstm`. Where `gates` is a product, that is built again as suits the ops, and so never runs itself."""
     target = steps.geo.target
-    if projection := projection_of([gates]):
+    projection, width = projection_of([gates]), gates.shape[1]
+    if target.processor == "gpu" and target.uses("cudnn_lstm"):
+        # The op always projects its input, so gates that are no plain product go through the identity.
+        x, (for_input,), (bias,) = projection or (gates, [tf.eye(width)], [tf.zeros([width])])
+        return cudnn_lstm(steps, x, [for_input, weights, bias], initial, order, gradient=gradient)
+    if projection:
         x, (for_input,), (bias,) = projection
-        if target.processor == "gpu" and target.uses("cudnn_lstm"):
-            return cudnn_lstm(steps, x, [for_input, weights, bias], initial, order, gradient=gradient)
         gates = spaced_projection(target, x, for_input, bias)
     in_a_loop = functools.partial(lstm, steps, gates, weights, initial, order, gradient=gradient)
     if target.stored and target.uses("block_lstm"):

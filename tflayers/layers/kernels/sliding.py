@@ -132,7 +132,10 @@ def slide(
         if not same and any(sum(pads[dim]) for dim in dims):
             amounts = [(0, 0), *(pads[dim] for dim in dims), (0, 0)]
             tensor = tf.pad(tensor, amounts, constant_values=scalar(fill, tensor.dtype) if fill else 0)
-        return op(tensor, [by_dim[dim] for dim in dims], "SAME" if same else "VALID")
+        arguments = [by_dim[dim] for dim in dims], "SAME" if same else "VALID"
+        if geo.may_have_no_rows and not geo.target.stored:  # then a depthwise conv leaves its gradient unwritten
+            return op(nonempty(tensor, 0), *arguments)[: tf.shape(tensor)[0]]
+        return op(tensor, *arguments)
 
     y = over_spatial(geo.packed(x), list(by_dim), channels, padded_op)
     new_dims = {window.dim: window.out_dim for window in windows}
