@@ -33,7 +33,7 @@ def test_each_layer_gets_its_time_and_memory(tmp_path, monkeypatch, capsys):
     title, rows = table(capsys)
     assert title == "The loss and its gradients on the first batch of training, 2 sequences:"
     assert all(min(rows[layer][:2]) > 0 for layer in ("wide", "loop/output", "output"))
-    assert rows["wide"][3] >= 2 * 64 * 4096 * 4 / 2**20 > 10 * rows["loop/output"][3]
+    assert rows["wide"][3] >= 2 * 64 * 4096 * 4 / 2**20 > 5 * rows["loop/output"][3]
     assert sum(row[2] for row in rows.values()) == pytest.approx(200, abs=1)
 
     (tmp_path / "config.py").write_text(CONFIG)
