@@ -74,7 +74,17 @@ class Subject:
             run()
             found.append(time.perf_counter() - start)
         self._last_seconds[task, kind] = found[-1]
+        _wait_until_idle()
         return found
+
+
+def _wait_until_idle(most: float = 1.0, pause: float = 0.01) -> None:
+    """Threads spin for a while after their last work, and would take a core from the next system."""
+    for _ in range(int(most / pause)):
+        before = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - before < pause / 10:
+            return
 
 
 def serve(system: str, workload: str, weights: str) -> None:

@@ -6,6 +6,7 @@ kernel's is one product for each place in the window.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 from tflayers.lazy import tf
@@ -44,7 +45,11 @@ def _kernel_gradient(padded: tf.Tensor, given: tf.Tensor, height: int, width: in
     rows = tf.reshape(padded, [-1, inputs])
     given = tf.reshape(tf.pad(given, [(0, 0), (0, height - 1), (0, width - 1), (0, 0)]), [-1, outputs])
     count = tf.maximum(tf.shape(rows)[0] - (height - 1) * columns - (width - 1), 0)
-    by_output = tf.transpose(given[:count])
-    shifts = [down * columns + right for down in range(height) for right in range(width)]
-    places = [tf.matmul(by_output, rows[shift : shift + count]) for shift in shifts]
+    size = tf.stack([count, -1])
+    by_output = tf.transpose(tf.slice(given, [0, 0], size))
+    downs, rights = (
+        [[n, 0] for n in axis] for axis in zip(*itertools.product(range(height), range(width)), strict=True)
+    )
+    begins = tf.unstack(tf.minimum(columns * tf.constant(downs) + rights, tf.shape(rows)[0]))
+    places = [tf.matmul(by_output, tf.slice(rows, begin, size)) for begin in begins]
     return tf.reshape(tf.transpose(tf.stack(places), [0, 2, 1]), [height, width, inputs, outputs])
