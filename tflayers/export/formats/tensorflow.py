@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tflayers.errors import Error
 from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
 from tflayers.export.graphs import DESCRIPTION_NODE, SEED_NODE, Graph, all_nodes
@@ -47,6 +49,7 @@ class _InSession(Loaded):
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(graph_def, name="")
         self._has_noise = any(node.name == SEED_NODE for node in graph_def.node)
+        self._options = None
         # This one first: if TensorFlow has one pool of threads for all sessions, the first decides its size.
         self._session = tf.compat.v1.Session(graph=graph)
         if not self._has_noise and not tf.config.get_visible_devices("GPU") and (cores := _usable_cores()) > 1:
@@ -61,7 +64,8 @@ class _InSession(Loaded):
         self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
     ) -> list[Array]:
         noise = {SEED_NODE: seed} if seed is not None and self._has_noise else {}
-        return _run_in(self._session, None, outputs, {**feeds, **noise})
+        is_single = all(np.shape(array)[:1] in ((), (1,)) for array in feeds.values())
+        return _run_in(self._session, self._options if is_single else None, outputs, {**feeds, **noise})
 
     def run_parts(self, parts: Sequence[Mapping[str, Array]], outputs: Sequence[str]) -> list[list[Array]]:
         run = functools.partial(_run_in, self._narrow_session, self._options, outputs)
