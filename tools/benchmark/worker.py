@@ -101,4 +101,5 @@ if __name__ == "__main__":
         serve(*sys.argv[1:])
     except Exception as error:
         sys.excepthook(*sys.exc_info())
-        sys.exit(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+        cause = str(error).partition("[[")[0].strip().rpartition("\n")[2]  # TensorFlow puts its stack first
+        sys.exit(f"{type(error).__name__}: {cause[:300]}")
