@@ -47,7 +47,7 @@ def block_lstm(
         blocks, state = (count + _STEPS - 1) // _STEPS, [tf.gather(part, [0]) for part in initial]
         lists = [tf.TensorArray(tf.float32, blocks, element_shape=[None, size], infer_shape=False) for _ in state]
         start = 0, tf.pad(weights, [[_STEPS, 0], [0, 0]]), state, lists
-        # One block at a time, so that the update works in place.
+        # One block at a time, or the updates would run ahead, each with a copy of the weights.
         *_, lists = tf.while_loop(lambda block, *_: block < blocks, body, start, parallel_iterations=1)
         return [joined(items, size) for items in lists]
 
