@@ -71,9 +71,9 @@ FOLDED = {
 }
 
 
-@pytest.mark.parametrize("name", FOLDED)
-def test_batch_norm_is_folded(name, tmp_path):
-    net = trained(FOLDED[name])
+@pytest.mark.parametrize(("name", "version"), [*((name, 24) for name in FOLDED), ("conv", 0)])
+def test_batch_norm_is_folded(name, version, tmp_path):
+    net = trained(FOLDED[name], behavior_version=version)
     assert left_over(net) == [] != left_over(net, skipped_passes=["fold_batch_norm"])
     model, _ = exported(tmp_path, net, "frozen")
     assert_same(model.run(sequences()), net.run(sequences()))
@@ -88,7 +88,6 @@ def test_folding_takes_the_norm_out_of_the_graph():
 @pytest.mark.parametrize(
     ("network", "layers", "version"),
     [
-        ({"first": linear("data"), "output": NORM}, ["output"], 0),
         ({"first": linear("data"), "output": {**NORM, "force_sample": True, "use_sample": 0.5}}, ["output"], 24),
         ({"first": linear("data", activation="relu"), "output": NORM}, ["output"], 24),
         ({"first": linear("data"), "output": NORM}, ["output", "first"], 24),
@@ -105,7 +104,7 @@ def test_folding_takes_the_norm_out_of_the_graph():
             24,
         ),
     ],
-    ids=["own_statistics", "forced", "activation", "exported", "read_twice", "noise", "other_axis"],
+    ids=["forced", "activation", "exported", "read_twice", "noise", "other_axis"],
 )
 def test_batch_norm_stays_where_folding_would_change_a_result(network, layers, version):
     assert len(left_over(trained(network, behavior_version=version), layers)) == 1

@@ -69,7 +69,7 @@ class _Wrong(Layer, name="test_wrong_reach"):
         (LSTM | {"direction": -1}, "Set 'direction' to 1"),
         (attention("l0", attention_left_only=False), "Set 'attention_left_only' to True"),
         ({"class": "norm", "axes": "T"}, "Use layer_norm"),
-        ({"class": "batch_norm", "update_sample_only_in_training": False, "delay_sample_update": False}, "to True"),
+        ({"class": "batch_norm", "force_sample": True}, "Remove 'force_sample'"),
         ({"class": "reduce", "mode": "max", "axes": "T"}, "Use pool"),
         ({"class": "pad", "axes": "T", "padding": 1, "mode": "circular"}, "Use 'reflect'"),
         ({"class": "eval", "eval": lambda source: source(0)}, "Write it as a string"),

@@ -145,11 +145,10 @@ class BatchNormLayer(Builtin, name="batch_norm"):
 
     epsilon: NonNegative = option("Added to the variance.", default=1e-3)
     momentum: Share | None = option("The new batch's weight in the running statistics: 0.99, 0.1.", default=None)
-    update_sample_only_in_training: bool | None = option(
-        "If False, a sequence's own statistics are mixed into the running ones outside training: False, True.",
-        default=None,
+    update_sample_only_in_training: bool = option("No effect: only training updates the statistics.", default=True)
+    delay_sample_update: bool | None = option(
+        "With `use_sample`, training uses the running statistics from before the step: False, True.", default=None
     )
-    delay_sample_update: bool | None = option("Uses the running statistics as they were: False, True.", default=None)
     param_version: Literal[0, 1, 2] | None = option("The parameters' names and shapes: 0, 2.", default=None)
     use_shift: bool = option("Whether to add `beta`.", default=True)
     use_std: bool = option("Whether to multiply by `gamma`.", default=True)
@@ -207,19 +206,17 @@ class BatchNormLayer(Builtin, name="batch_norm"):
         """The momentum, and the weight of the batch's own statistics in the result."""
         new_defaults = behavior_version >= 12
         momentum = (0.1 if new_defaults else 0.99) if self.momentum is None else self.momentum
-        only_in_training, delayed = (
-            new_defaults if given is None else given
-            for given in (self.update_sample_only_in_training, self.delay_sample_update)
-        )
+        delayed = new_defaults if self.delay_sample_update is None else self.delay_sample_update
         running_weight = self.use_sample if training or self.force_sample else 1.0
-        updated_first = not delayed and (training or not only_in_training)
+        updated_first = training and not delayed
         return momentum, 1 - running_weight * (1 - momentum if updated_first else 1)
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         if self.is_fixed(ctx.behavior_version):
             return Reach(constant_parts=True)
-        fix = "Remove 'force_sample'" if self.force_sample else "Set 'update_sample_only_in_training' to True"
-        return Reach.everything(f"it uses the whole sequence's statistics besides the stored ones. {fix}.")
+        return Reach.everything(
+            "it uses the whole sequence's statistics besides the stored ones. Remove 'force_sample'."
+        )
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         momentum, own_weight = self._shares(ctx.behavior_version, training=ctx.training)

@@ -51,10 +51,16 @@ CASES = [
         {f"batch_norm/v2_{name}": (3,) for name in _STATISTICS},
     ),
     Case(
-        "version_0_mixes_in_the_sequence",
+        "version_0_uses_the_stored_statistics",
         {"class": "batch_norm", "from": "x"},
-        lambda seq, p: _batch_norm(seq["data"], p, _OLD, 0.99),
+        lambda seq, p: _batch_norm(seq["data"], p, _OLD, 0),
         {_OLD + name: (1, 1, 3) for name in _STATISTICS},
         behavior_version=0,
+    ),
+    Case(
+        "forced_to_mix_in_the_sequence",
+        {"class": "batch_norm", "from": "x", "force_sample": True, "use_sample": 0.25},
+        lambda seq, p: _batch_norm(seq["data"], p, "batch_norm/v2_", 0.75),
+        {f"batch_norm/v2_{name}": (3,) for name in _STATISTICS},
     ),
 ]

@@ -87,7 +87,7 @@ class FusingBackend(LayersBackend):
             return None
         options: dict[str, Any] = {"use_sample": 1.0} if flag is False else {}
         options |= {"use_std": False, "use_shift": False} if "gamma" not in weights else {}
-        options |= {"update_sample_only_in_training": True, "delay_sample_update": True}
+        options |= {"delay_sample_update": True}
         y = self.layer("batch_norm", x, x, in_dim=dim, momentum=momentum, epsilon=epsilon, **weights, **options)
         mean, variance = (self.result(y.node, weights[name], batched=False, part=name) for name in ("mean", "variance"))
         return y, mean, variance
