@@ -41,7 +41,11 @@ class TrainingSettings(Options):
         '"cpu" hides all GPUs. By default one is used if found.', default=None
     )
     num_devices: PositiveInt | Literal["all"] = option(
-        "The [GPUs that each process trains on](training.md#several-devices-and-machines).", default=1
+        "The [GPUs that each process trains on](distributed.md).", default=1
+    )
+    trusted_network: bool = option(
+        "Lets [workers on several hosts](distributed.md) listen on the network, where anyone can run code in them.",
+        default=False,
     )
     worker_timeout_seconds: Positive = option("How long a worker waits for the others to start.", default=600.0)
 
