@@ -125,6 +125,8 @@ class Plan:
     gaps: Mapping[Dim, int]
     dim_origins: Mapping[Dim, str]
     differs_in_search: bool
+    # A parameter's name -> the name that older checkpoints have for it. Only for those that were renamed.
+    former_param_names: Mapping[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Plan({len(self.layers)} layers, {self.num_params:,} parameters)"
