@@ -14,6 +14,7 @@ from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, as_rows, sizes, without
+from tflayers.layers.kernels.attention_blocks import AttentionBlocks
 from tflayers.layers.kernels.length_groups import LengthGroups
 from tflayers.layers.kernels.noise import dropout_factors
 from tflayers.layers.linear import project
@@ -49,7 +50,9 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
     total_key_dim: PositiveInt = option("The size of the keys of all heads together.")
     attention_left_only: bool = option("A frame attends only to itself and to earlier frames.", default=False)
     history: PositiveInt | None = option(
-        "With `attention_left_only`: to at most that many earlier frames. It bounds a stream's state.", default=None
+        "With `attention_left_only`: to at most that many earlier frames. Memory is then linear in the length, and a "
+        "stream's state is bounded.",
+        default=None,
     )
     input_projection: bool = option(
         "If False, the source holds the queries, keys and values, and there is no `QKV`.", default=True
@@ -106,19 +109,39 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         projected = ctx.geo.reshaped(rows, dims, x.packed)
         # There is no bias, so zeros in the padding stay zeros.
         qkv = ctx.geo.masked(ctx.geo.padded(x.like(projected, dims, fill=0 if x.fill == 0 else None)))
-        position = tf.range(width := ctx.geo.width(time))
-        penalty = self._penalty(position, ctx.lengths(time))
-        return self._as_frames(ctx, self._attend(ctx, *self._heads(ctx, qkv.tensor, width), position, penalty))
+        heads = self._heads(ctx, qkv.tensor, width := ctx.geo.width(time))
+        if self.history is not None:
+            return self._as_frames(ctx, self._in_blocks(ctx, *heads, self.history))
+        position = tf.range(width)
+        return self._as_frames(ctx, self._attend(ctx, *heads, position, self._penalty(position, ctx.lengths(time))))
 
     def _in_groups(self, ctx: BuildContext, rows: tf.Tensor, time: Dim, packed: bool) -> Value:
         geo, results = ctx.geo, []
         groups = LengthGroups.along(geo, time, self.num_heads, packed=packed, differentiating=ctx.trace.differentiating)
         for number, (group, qkv) in enumerate(zip(groups.groups, groups.split(rows), strict=True)):
-            key = "penalty", id(group), self.attention_left_only, self.history
-            penalty = geo.once(key, functools.partial(self._penalty, group.position, group.lengths))
-            results.append(self._attend(ctx, *self._parts(ctx, qkv), group.position, penalty, f"attention{number}"))
+            heads, role = self._parts(ctx, qkv), f"attention{number}"
+            if self.history is not None:
+                results.append(self._in_blocks(ctx, *heads, self.history, role))
+            else:
+                key = "penalty", id(group), self.attention_left_only
+                penalty = geo.once(key, functools.partial(self._penalty, group.position, group.lengths))
+                results.append(self._attend(ctx, *heads, group.position, penalty, role))
         dims = (batch_dim, time, feature_of(ctx.out)[0])
         return Value(geo.reshaped(groups.joined(results), dims, packed), ctx.out, dims, packed, fill=0)
+
+    def _in_blocks(
+        self,
+        ctx: BuildContext,
+        queries: tf.Tensor,
+        keys: tf.Tensor,
+        values: tf.Tensor,
+        history: int,
+        role: str = "attention",
+    ) -> tf.Tensor:
+        blocks = AttentionBlocks(queries, keys, history)
+        penalty = self._earlier(blocks.query_position, blocks.key_position) + tf.where(blocks.has_key, 0.0, _EXCLUDED)
+        parts = blocks.of_queries(queries), blocks.of_keys(keys), blocks.of_keys(values)
+        return blocks.joined(self._attend(ctx, *parts, blocks.query_position, penalty, role))
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
         parts = {"keys": self._key_size, "values": self._value_size(ctx.out)}
@@ -142,9 +165,12 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         time = find_axis(x.data, "T")
         queries, keys, values = self._heads(ctx, self._projected(ctx, ctx.geo.leading(x, time)), ctx.geo.width(time))
         keys, values = tf.concat([state["keys"], keys], 2), tf.concat([state["values"], values], 2)
-        every = tf.range(sizes(keys)[2])
-        position = every[sizes(state["keys"])[2] :]
-        y = self._attend(ctx, queries, keys, values, position, self._earlier(position, every))
+        if self.history is not None:
+            y = self._in_blocks(ctx, queries, keys, values, self.history)
+        else:
+            every = tf.range(sizes(keys)[2])
+            position = every[sizes(state["keys"])[2] :]
+            y = self._attend(ctx, queries, keys, values, position, self._earlier(position, every))
         return self._as_frames(ctx, y), self._remembered(keys, values)
 
     def _projected(self, ctx: BuildContext, x: Value) -> tf.Tensor:

@@ -1,0 +1,45 @@
+"""Attention over a limited history, cut into blocks of queries so that its memory is linear in the length."""
+
+from __future__ import annotations
+
+from tflayers.layers.core.geometry import nonempty
+from tflayers.layers.core.value import sizes
+from tflayers.lazy import tf
+
+_LEAST_BLOCK = 16  # queries; smaller products cost more in overhead than they save
+
+
+class AttentionBlocks:
+    """Each block has some consecutive queries, their own keys, and the `history` keys before those.
+
+    Whole tensors are [batch, head, time, features], and cut ones [batch * head, block, time, features]. The queries
+    belong to the last of the keys. A sequence no longer than `history` is one block, and so costs nothing extra.
+    """
+
+    def __init__(self, queries: tf.Tensor, keys: tf.Tensor, history: int) -> None:
+        self._batch, self._heads, self._length, _ = sizes(queries)
+        filled, key_count = tf.maximum(self._length, 1), sizes(keys)[2]
+        self._count = (filled - 1) // max(history, _LEAST_BLOCK) + 1
+        self._size = (filled - 1) // self._count + 1
+        starts = key_count - self._length + tf.range(self._count) * self._size
+        before = tf.minimum(starts[-1], history)
+        # Places within a block, which are the same for all of them.
+        self.key_position = tf.range(before + self._size)
+        self.query_position = before + tf.range(self._size)
+        index = tf.expand_dims(starts - before, 1) + self.key_position
+        self.has_key = tf.expand_dims(index >= 0, 1)
+        # Keys beyond the end lie after every real query, so any will do.
+        self._index = tf.maximum(tf.minimum(index, key_count - 1), 0)
+
+    def of_queries(self, x: tf.Tensor) -> tf.Tensor:
+        padded = tf.pad(x, [[0, 0], [0, 0], [0, self._count * self._size - self._length], [0, 0]])
+        return tf.reshape(padded, [self._batch * self._heads, self._count, self._size, x.shape[-1]])
+
+    def of_keys(self, x: tf.Tensor) -> tf.Tensor:
+        """For the values too."""
+        _, _, length, size = sizes(x := nonempty(x, 2))
+        return tf.gather(tf.reshape(x, [self._batch * self._heads, length, size]), self._index, axis=1)
+
+    def joined(self, x: tf.Tensor) -> tf.Tensor:
+        """The inverse of `of_queries`."""
+        return tf.reshape(x, [self._batch, self._heads, self._count * self._size, x.shape[-1]])[:, :, : self._length]
