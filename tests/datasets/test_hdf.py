@@ -211,3 +211,38 @@ def test_files_may_differ_in_precision_and_byte_order(small, either_way):
     dataset = HDFDataset([small, "b.hdf"])
     assert {seq["data"].dtype for seq in dataset} == {np.dtype("float64")}
     assert dataset[4]["data"].tolist() == [[0.1, 0.1]]
+
+
+@pytest.mark.parametrize("keys", [["classes"], ["classes", "words"]])
+def test_a_file_without_inputs(small, either_way, keys):
+    with h5py.File(small, "r+") as handle:
+        del handle["inputs"]
+        put(handle, "seqLengths", np.array([[2, 1], [0, 1], [1, 2]])[:, : len(keys)])
+        if "words" in keys:
+            handle["targets/data/words"] = [5, 6, 7, 8]
+    dataset = HDFDataset(small, seq_ordering="sorted")
+    assert (list(dataset.keys), dataset.full_order().tolist()) == (keys, [1, 2, 0])
+    assert [dataset[2][key].tolist() for key in keys] == [[1], [7, 8]][: len(keys)]
+
+
+def write_compressed(path, chunks):
+    """400 sequences of 100 frames, each filled with its number."""
+    with h5py.File(path, "w") as handle:
+        frames = np.repeat(np.arange(400, dtype=np.float32), 100 * 80).reshape(-1, 80)
+        handle.create_dataset("inputs", data=frames, chunks=chunks, compression="gzip", compression_opts=1)
+        handle["seqLengths"] = np.tile([100, 0], (400, 1))
+        handle["seqTags"] = np.arange(400).astype("S")
+    return path
+
+
+@pytest.mark.parametrize(("chunks", "is_slow"), [((30_000, 80), True), ((5000, 2), True), ((100, 80), False)])
+def test_large_compressed_chunks_get_one_note_when_read_out_of_order(tmp_path, monkeypatch, recwarn, chunks, is_slow):
+    monkeypatch.setattr(hdf, "MEMORY_BUDGET", 0)
+    dataset = HDFDataset(write_compressed(tmp_path / "a.hdf", chunks))
+    assert [seq["data"][0, 0] for seq in dataset] == list(range(400))
+    # Reading in order, as the advised command does, must not unpack a chunk twice.
+    ((handle, _),) = dataset._open.values()
+    assert handle.id.get_access_plist().get_cache()[2] >= chunks[0] * 80 * 4
+    assert not recwarn
+    assert [dataset[index]["data"][0, 0] for index in (7, 390, 100)] == [7, 390, 100]
+    assert ["tflayers dump" in str(note.message) for note in recwarn] == [True] * is_slow

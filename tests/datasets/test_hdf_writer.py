@@ -61,10 +61,24 @@ def test_labels_ignore_the_padding(path):
 
 
 def test_extra_arrays_keep_their_full_width(path):
-    extra = {"row": np.array([[1, 2], [3, 4]]), "scalar": np.array([0.5, 1.5]), "matrix": np.ones((2, 1, 2))}
+    extra = {"row": np.array([[1, 2, 0], [3, 4, 5]]), "scalar": np.array([0.5, 1.5]), "matrix": np.ones((2, 1, 2))}
     with SimpleHDFWriter(path, None) as writer:
         writer.insert_batch([[7.0, 8.0], [9.0, 0.0]], [2, 1], ["x", "y"], extra)
-    assert contents(path)[1] == {"data": [9], "row": [3, 4], "scalar": [1.5], "matrix": [[1, 1]]}
+    assert contents(path)[1] == {"data": [9], "row": [3, 4, 5], "scalar": [1.5], "matrix": [[1, 1]]}
+
+
+@pytest.mark.parametrize(
+    ("seq_len", "shape"),
+    [([4, 2], (2, 4)), ([4, 2], (2, 4, 5)), ([2, 2], (2, 4)), ([3, 1], (2, 3)), ({0: [4, 2]}, (2, 4))],
+)
+def test_an_extra_array_that_is_padded_like_the_inputs_is_refused(path, seq_len, shape):
+    inputs, extra = np.ones((2, 4, 2)), np.ones(shape, int)
+    with SimpleHDFWriter(path, 2) as writer:
+        with pytest.raises(Error, match=r"extra 'more' .* padding would be stored .* Give a list"):
+            writer.insert_batch(inputs, seq_len, ["a", "b"], {"more": extra})
+        writer.insert_batch(inputs, seq_len, ["a", "b"], {"more": list(extra)})
+        writer.insert_batch(inputs, [4, 4], ["c", "d"], {"more": extra})
+    assert HDFDataset(path).lengths("more").tolist() == [shape[1]] * 4
 
 
 def test_several_dynamic_axes_are_stored_flat(path):

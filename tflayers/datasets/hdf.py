@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import warnings
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -44,6 +45,8 @@ class HDFDataset(Dataset):
         self._bytes_left = MEMORY_BUDGET
         self._open: OrderedDict[HDFFile, tuple[h5py.File, dict[str, h5py.Dataset]]] = OrderedDict()
         self._lock = threading.Lock()
+        self._last_rows: dict[tuple[HDFFile, str], int] = {}
+        self._noted_slowness = False
 
     def __repr__(self) -> str:
         return f"HDFDataset({show([file.name for file in self._files])})"
@@ -95,6 +98,8 @@ class HDFDataset(Dataset):
             if (file, key) not in self._loaded:
                 self._loaded[file, key] = self._load_if_it_fits(file, key)
             loaded = self._loaded[file, key]
+            if loaded is None and key in file.slow_keys:
+                self._note_if_shuffled(file, row, key)
             start, end = file.offsets[key][row : row + 2].tolist()
             try:
                 source = self._stored_array(file, key) if loaded is None else loaded
@@ -103,6 +108,17 @@ class HDFDataset(Dataset):
                 raise Error(
                     f"{file.origin(row)}: key {key!r} cannot be read ({error}). Copy or write the file again."
                 ) from None
+
+    def _note_if_shuffled(self, file: HDFFile, row: int, key: str) -> None:
+        last, self._last_rows[file, key] = self._last_rows.get((file, key), row), row
+        if abs(row - last) > file.slow_keys[key] // 4 and not self._noted_slowness:
+            self._noted_slowness = True
+            warnings.warn(
+                f"{file.name}: key {key!r} is compressed in chunks of about {file.slow_keys[key]:,} sequences, so "
+                "reading it out of order can be hundreds of times slower than it need be. Rewrite the data, and use "
+                "the new file: tflayers dump CONFIG --dataset NAME -o NEW.hdf",
+                stacklevel=1,
+            )
 
     def _load_if_it_fits(self, file: HDFFile, key: str) -> Array | None:
         info = self.keys[key]
@@ -120,7 +136,7 @@ class HDFDataset(Dataset):
 
     def _stored_array(self, file: HDFFile, key: str) -> h5py.Dataset:
         if file not in self._open:
-            if len(self._open) >= MAX_OPEN_FILES:
+            while len(self._open) >= (1 if file.has_large_cache else MAX_OPEN_FILES):
                 _, (least_recent, _) = self._open.popitem(last=False)
                 least_recent.close()
             self._open[file] = file.open(), {}

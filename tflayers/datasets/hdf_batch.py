@@ -94,6 +94,22 @@ def join_extra(key: str, value: object, count: int, known: KeyInfo | None) -> Jo
     return Joined(np.concatenate(filled), lengths)
 
 
+def check_unpadded(key: str, value: object, inputs: object, seq_len: object) -> None:
+    """Refuse an extra array that is padded like `inputs`. Whether `seq_len` holds for it too, only the caller knows."""
+    if isinstance(value, list | tuple) or len(shape := np.asarray(value).shape) < 2:
+        return
+    by_axis = seq_len if isinstance(seq_len, Mapping) else {0: seq_len}
+    padded = np.asarray(inputs).shape
+    for axis, given in by_axis.items():
+        lengths = _lengths(given, axis, padded)
+        if min(lengths) < shape[1] and shape[1] in (padded[1 + axis], max(lengths)):
+            raise Error(
+                f"extra {key!r} is an array as wide as the padded inputs ({shape[1]}), so its padding would be stored "
+                "as data. Give a list of unpadded sequences: [row[:n] for row, n in zip(array, seq_len)]. "
+                "If the rows have no padding, give list(array)."
+            )
+
+
 def conform(key: str, joined: Joined, info: KeyInfo, tags: list[str]) -> Joined:
     """`joined` in the dtype that the file has for `key`, if its shape and values fit there."""
     frames = joined.frames

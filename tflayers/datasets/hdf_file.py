@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import stat
 from typing import Any
@@ -15,6 +16,8 @@ from tflayers.datasets.ordering import Ints
 from tflayers.errors import Error, listing, show
 
 _RESTORE = "Copy or write the file again."
+_LARGE_CACHE_BYTES = 8 * 2**20
+_SLOW_FACTOR, _SLOW_BYTES = 20, 2**19  # unpacking is itself over ten times slower than reading
 
 
 class HDFFile:
@@ -27,7 +30,10 @@ class HDFFile:
         self.offsets: dict[str, Ints] = {}
         """For each key, where each sequence starts, and then where the last one ends."""
         self._path = os.path.abspath(name)  # the working directory may change before the data is read
-        self._has_filters = False
+        self.unpacked_bytes: dict[str, int] = {}
+        """For each compressed key, the size of the chunks that must be unpacked to read one frame."""
+        self.slow_keys: dict[str, int] = {}
+        """Where a sequence is a tiny part of its chunks: how many times its size is unpacked to read it."""
         self._fingerprint = self._current_fingerprint()
         try:
             with self.open() as handle:
@@ -40,6 +46,10 @@ class HDFFile:
     def __len__(self) -> int:
         return len(self._tags)
 
+    @property
+    def has_large_cache(self) -> bool:
+        return max(self.unpacked_bytes.values(), default=0) > _LARGE_CACHE_BYTES
+
     def tag(self, index: int) -> str:
         return _text(self._tags[index])
 
@@ -51,8 +61,10 @@ class HDFFile:
         if self._current_fingerprint() != self._fingerprint:
             raise Error(f"{self.name}: the file has changed since the dataset was opened. Start again.")
         try:
-            # The chunk cache takes a megabyte for each open array, and helps only where chunks must be unpacked.
-            return h5py.File(self._path, "r", rdcc_nbytes=None if self._has_filters else 0)
+            # The chunk cache helps only where chunks must be unpacked. With room for those of one frame, reading in
+            # order unpacks each of them once.
+            cache = max(self.unpacked_bytes.values(), default=0)
+            return h5py.File(self._path, "r", rdcc_nbytes=cache and max(cache, 2**20))
         except layout.H5PY_ERRORS as error:
             if isinstance(error, PermissionError):
                 problem = "there is no permission to read the file."
@@ -99,6 +111,9 @@ class HDFFile:
         if targets is not None and (not isinstance(targets, h5py.Group) or "data" in targets):
             raise Error(f"{self.name}: 'targets/data' must be a group of the keys other than 'data'. {_RESTORE}")
         keys = layout.column_order(targets or ())
+        # RETURNN leaves out 'inputs' and its column where a dataset has no key "data".
+        if self._find(handle, "inputs") is None and table.shape[1] == len(keys) - 1 > 0:
+            keys.remove("data")
         lengths = table[()].astype(np.int64)
         if lengths.shape[1] < len(keys) or lengths[:, len(keys) :].any():
             raise Error(
@@ -107,13 +122,22 @@ class HDFFile:
             )
         for column, key in enumerate(keys):
             array = self._array(handle, layout.array_path(key))
-            self._has_filters |= bool(array.compression or array.fletcher32 or array.scaleoffset is not None)
             self.keys[key] = self._key_info(handle, key, array)
             self.offsets[key] = self._offsets(key, lengths[:, column], array.shape[0])
+            if array.chunks and array.size and array.id.get_create_plist().get_nfilters():
+                self._measure_chunks(key, array)
             if self._find(handle, layout.labels_path(key)) is not None:
                 labels = [_text(label) for label in self._strings(handle, layout.labels_path(key))]
                 if not layout.is_filler(key, labels):
                     self.labels[key] = labels
+
+    def _measure_chunks(self, key: str, array: h5py.Dataset) -> None:
+        rows, *widths = array.chunks
+        frame = math.prod(-(-size // width) * width for size, width in zip(array.shape[1:], widths, strict=True))
+        self.unpacked_bytes[key] = rows * frame * array.dtype.itemsize
+        factor = rows * len(self) // array.shape[0]
+        if factor >= _SLOW_FACTOR and self.unpacked_bytes[key] >= _SLOW_BYTES:
+            self.slow_keys[key] = factor
 
     def _key_info(self, handle: h5py.File, key: str, array: h5py.Dataset) -> KeyInfo:
         if not array.ndim or array.dtype.kind not in "biuf":

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tflayers.datasets.base import Array, KeyInfo
-from tflayers.datasets.hdf_batch import by_key, conform, join_extra, join_inputs, texts
+from tflayers.datasets.hdf_batch import by_key, check_unpadded, conform, join_extra, join_inputs, texts
 from tflayers.datasets.hdf_output import HDFOutput, Joined
 from tflayers.datasets.options import PathName, whole_number
 from tflayers.errors import Error, listing, located, show, suggest
@@ -69,7 +69,7 @@ class SimpleHDFWriter:
         """Add a padded batch. A batch that does not fit raises an `Error` and changes nothing.
 
         `seq_len` has a length for each sequence, or maps each dynamic axis (0 is the first after the batch) to such
-        lengths. A value of `extra` is an array, stored at its full width, or a list of unpadded sequences.
+        lengths. A value of `extra` is a list of unpadded sequences, or an array whose rows have no padding.
         """
         if not self._output.is_open:
             raise Error(f"{self.filename}: the writer is closed, so it takes no more batches.")
@@ -116,6 +116,7 @@ class SimpleHDFWriter:
             if key in batch:
                 raise Error(f"the key {key!r} holds the lengths of the dynamic axes. Rename the extra key.")
             batch[key] = join_extra(key, value, count, self._keys.get(key))
+            check_unpadded(key, value, inputs, seq_len)
         return batch
 
     def _keys_of_first(self, batch: Mapping[str, Joined]) -> dict[str, KeyInfo]:
