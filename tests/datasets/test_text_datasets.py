@@ -79,7 +79,12 @@ def test_translation(save, vocabularies):
 @pytest.mark.parametrize(
     ("source", "target", "pairs"),
     [
-        ("a\n\nb\n", "x\ny\n\n\n", [([0], [0]), ([1], [1])]),
+        ("a\n\nb\n", "x\ny\n", [([0], [0]), ([1], [1])]),
+        ("a\n\nb\n", "x\ny\n\n", "source.train, line 2: .* unclear which lines pair up"),
+        ("a\n\nb\n", "x\ny\n\n\n", "source.train, line 2: .* unclear which lines pair up"),
+        ("a\n\n\nb\na\n", "x\ny\n\nx\n", "source.train, line 2: .* unclear which lines pair up"),
+        ("a\rb\na\n", "x\ny\rx\r\r\n", [([0, 1], [0]), ([0], [1, 0])]),
+        ("\n", "\n", []),
         ("a\n\nb\n", "x\nx\ny\n\n", [([0], [0]), ([], [0]), ([1], [1])]),
         ("a\n\n\n", "x\n\ny\n", [([0], [0]), ([], [1])]),
         ("a\nb\n", "x\n", "has 2 sentences in 2 lines, but .*target.train has 1 in 1"),

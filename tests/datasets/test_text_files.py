@@ -77,7 +77,6 @@ def test_a_bad_entry_names_its_line(text, message):
         "{\n'[END]': 0,\n'#': 1,\n'ü': 2,\n}\n",
         '{"[END]": 0, "#": 1, "ü": 2}\n',
         "['[END]', '#', 'ü']\n",
-        "[END]\n#\nü\n",
         "ü\t2\n[END] 0\n# 1\n",
     ],
 )
@@ -85,12 +84,17 @@ def test_the_forms_of_a_vocabulary(save, text):
     assert read_label_ids(save("v", text)) == {"[END]": 0, "#": 1, "ü": 2}
 
 
+@pytest.mark.parametrize("form", sorted(SAVED_FORMS.keys() - {"blank-lines"}))
+def test_one_label_a_line(write, form):
+    assert read_label_ids(write("v", SAVED_FORMS[form]("[END]\n#\nü\n"))) == {"[END]": 0, "#": 1, "ü": 2}
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("v", "a\nb\n\na\n", "v, line 4: the label 'a' is listed twice"),
+        ("v", "a\nb\na\n", "v, line 3: the label 'a' is listed twice"),
         ("v", "a 0\nb\n", "v, line 2: each line must hold a label and its index"),
-        ("v", "the 900\nof 70\n", "If it holds counts"),
+        ("v", "the 900\nof 70\n", "If these numbers are counts"),
         ("v", "{'a': 1000000000}", "numbered from 0"),
         ("v", "\n", "a vocabulary is a dict"),
         ("v.pkl", pickle.dumps({"a": print}), "refers to 'builtins.print', and could run code"),

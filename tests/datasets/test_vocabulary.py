@@ -20,9 +20,9 @@ def test_words():
     assert (words.text([3, 2, 9, 0]), words.get_seq_labels([3, 0]), words.num_labels) == ("b a <9>", "b </s>", 4)
 
 
-def test_characters_keep_the_space(save):
+def test_characters_keep_the_space(write):
     characters = create(
-        **{"class": "CharacterTargets"}, vocab_file=save("v", "a\n \nü\n<unk>\n"), unknown_label="<unk>"
+        **{"class": "CharacterTargets"}, vocab_file=write("v", "a\n \nü\n<unk>\n"), unknown_label="<unk>"
     )
     assert characters.get_seq("ü a?") == [2, 1, 0, 3]
     assert characters.text([2, 1, 0]) == "ü a"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Container
 from itertools import pairwise
 from typing import TypeAlias
 
-from tflayers.datasets.text_files import filled_lines
+from tflayers.datasets.text_files import read_lines
 from tflayers.errors import Error, show
 
 CONTINUED = "@@"
@@ -26,10 +27,12 @@ class Merges:
         self._ranks: dict[_Pair, int] = {}
         self._parts: dict[str, _Pair] = {}
         self._end_is_unit = True  # in version 0.1; later ones attach the end to the last character
-        for number, line in filled_lines(path):
-            fields = line.split()
-            if line.startswith("#version:") and not self._ranks:
-                self._end_is_unit = line.removeprefix("#version:").strip() == "0.1"
+        for number, line in read_lines(path):
+            fields = re.findall(r"[^ \t]+", line)  # other spaces, such as U+00A0, can be units
+            if not fields:
+                continue
+            if fields[0].startswith("#version:") and not self._ranks:
+                self._end_is_unit = line.partition(":")[2].strip() == "0.1"
             elif len(fields) == 2 or (len(fields) == 3 and fields[2].isdecimal()):  # fastBPE adds a count
                 self._ranks.setdefault((fields[0], fields[1]), number)
                 self._parts.setdefault(fields[0] + fields[1], (fields[0], fields[1]))

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from tflayers.datasets.literals import is_literal, is_pickle, parse_literal, read_pickle
-from tflayers.datasets.text_files import read_text
+from tflayers.datasets.text_files import read_lines, read_text
 from tflayers.errors import Error, located, show
 
-_MOST_UNUSED = 2**16
+_BLANKS = " \t"  # they separate columns; any other space is a character like the rest
+_NUMBER = r"[-+]?[0-9][0-9.]*+(?:e[-+]?[0-9]+)?"
+_TABLE_ROW = re.compile(rf"(?:^[ \t]|[ \t,;|]){_NUMBER}[ \t]*+$|^[0-9]++[ \t]++\S|[^ \t] *+\t[ \t]*+\S|\s[0-9]++ #")
+_MARKER = re.compile(r"<.+>|\[.+\]|UNK")
+_COUNTS = "If these numbers are counts, remove them, so that each line holds one label."
 
 
 def read_label_ids(path: str, *, space_is_label: bool = False) -> dict[str, int]:
-    """From a dict or a list, one label a line, or a label and its index on each line."""
+    """From a dict or a list, one label a line, or a label and its index on each line.
+
+    Only with `space_is_label` are lines of plain spaces at the very end of the file labels.
+    """
     if is_pickle(path):
         stored = read_pickle(path)
     elif is_literal(text := read_text(path)):
         stored = parse_literal(text, path)
     else:
-        stored = _from_lines(text, path, space_is_label)
+        stored = _from_lines(path, space_is_label)
     with located(path):
         return label_ids(stored)
 
@@ -30,31 +39,81 @@ def label_ids(stored: object) -> dict[str, int]:
     pairs = stored.items() if isinstance(stored, Mapping) else ((label, i) for i, label in enumerate(stored))
     ids: dict[str, int] = {}
     for label, index in pairs:
-        if not isinstance(label, str) or type(index) is not int or not 0 <= index < len(stored) + _MOST_UNUSED:
+        if not isinstance(label, str) or type(index) is not int or index < 0:
             raise Error(f"labels are strings, numbered from 0, but {show(label)} has the index {show(index)}.")
         if ids.setdefault(label, index) != index:
             raise Error(f"the label {show(label)} is listed twice. Remove one.")
+    _check_indices(ids)
     return ids
 
 
-def _from_lines(text: str, path: str, space_is_label: bool) -> dict[str, int]:
-    rows = [
-        (number, line.split() or [" "])
-        for number, line in enumerate(text.split("\n"), start=1)
-        if line.strip() or (space_is_label and line == " ")
-    ]
-    numbered = bool(rows) and len(rows[0][1]) > 1
+def _check_indices(ids: Mapping[str, int]) -> None:
+    """Word counts look like indices, but repeat, leave wide gaps, or fall from the first word to the last."""
+    owners: dict[int, str] = {}
+    for label, index in ids.items():
+        owner = owners.setdefault(index, label)
+        # RETURNN's vocabularies give <s> and </s> one index.
+        if owner != label and not (_MARKER.fullmatch(owner) and _MARKER.fullmatch(label)):
+            raise Error(
+                f"{show(owner)} and {show(label)} both have the index {index}. Give each label its own; only markers "
+                f"such as '<s>' and '</s>' may share one. {_COUNTS}"
+            )
+    unused = max(owners) + 1 - len(owners)
+    falling = len(owners) > 1 and all(first > second for first, second in pairwise(owners))
+    if unused > len(owners) or (unused and falling):
+        raise Error(
+            f"labels are numbered from 0, but the {len(ids):,} here have indices from {min(owners):,} to "
+            f"{max(owners):,}. {_COUNTS} Otherwise, add a label for each unused index."
+        )
+
+
+def _from_lines(path: str, space_is_label: bool) -> dict[str, int]:
+    lines = [line for _, line in read_lines(path, counted=True)]
+    while lines and not (lines[-1] if space_is_label else lines[-1].strip(_BLANKS)):
+        lines.pop()
+    filled = [line for line in lines if line.strip(_BLANKS)]
+    numbered = 2 * sum(bool(_TABLE_ROW.search(line)) for line in filled) >= max(len(filled), 1)
     ids: dict[str, int] = {}
-    for number, (label, *rest) in rows:
-        if len(rest) != numbered or not all(part.isdecimal() and len(part) < 10 for part in rest):
-            form = "a label and its index" if numbered else "one label"
-            raise Error(f"{path}, line {number}: each line must hold {form}, not {show(' '.join([label, *rest]))}.")
-        if label in ids:
-            raise Error(f"{path}, line {number}: the label {show(label)} is listed twice. Remove one.")
-        ids[label] = int(rest[0]) if rest else len(ids)
-    if ids and min(ids.values()) and sorted(ids.values()) != list(range(1, len(ids) + 1)):
-        raise Error(f"{path}: the second column must number the labels from 0. If it holds counts, remove it.")
+    for number, line in enumerate(lines, start=1):
+        if numbered and not line.strip(_BLANKS):
+            continue
+        try:
+            if "\r" in line:
+                raise Error("a carriage return is within the line, so it may be one label or two. Remove it.")
+            label, index = _label_and_index(line) if numbered else (_label(line), number - 1)
+            if label in ids:
+                raise Error(f"the label {show(label)} is listed twice. Remove one.")
+        except Error as error:
+            raise Error(f"{path}, line {number}: {error}") from None
+        ids[label] = index
     return ids
+
+
+def _label(line: str) -> str:
+    if not line:
+        raise Error(
+            "the line is empty, so it is unclear whether it takes an index. Remove it, or write a label such as "
+            "'<unused>' there to keep the indices of the lines below."
+        )
+    if re.search(r"""["']: +[0-9]""", line):
+        raise Error(f"{show(line)} looks like part of a dict. Remove what stands before and after the dict.")
+    if re.match(r"(#|//) +\S", line):
+        raise Error(f"{show(line)} would be a label and take an index. If it is a comment, remove it.")
+    return _trimmed(line)
+
+
+def _label_and_index(line: str) -> tuple[str, int]:
+    row = line.rstrip(_BLANKS)
+    before = row.rstrip("0123456789")
+    index = row[len(before) :]
+    if not 0 < len(index) < 10 or not before.endswith(tuple(_BLANKS)) or _TABLE_ROW.search(before.strip(_BLANKS)):
+        raise Error(f"each line must hold a label and its index, or else each one label alone, not {show(line)}.")
+    return _trimmed(before[:-1] or " "), int(index)
+
+
+def _trimmed(label: str) -> str:
+    """Without the blanks that editors leave around it. A label that is itself a blank stays."""
+    return label.strip(_BLANKS) or label[0]
 
 
 def read_tags(path: str) -> list[str]:

@@ -11,6 +11,7 @@ from tflayers.datasets.common_options import IndexedOptions
 from tflayers.datasets.label_files import read_tags
 from tflayers.datasets.options import file_paths
 from tflayers.datasets.ordering import Ints
+from tflayers.datasets.text_files import composed
 from tflayers.errors import Error, show
 
 
@@ -73,15 +74,15 @@ def _kept(dataset: Dataset, options: IndexedOptions) -> Ints:
     for name, files in options.tag_files().items():
         if files and len(dataset):
             paths = file_paths(files, name)
-            wanted = dict.fromkeys(tag for path in paths for tag in read_tags(path))
-            if not (indices := [index for index in indices if dataset.tag(index) in wanted]):
+            wanted = dict.fromkeys(composed(tag) for path in paths for tag in read_tags(path))
+            if not (indices := [index for index in indices if composed(dataset.tag(index)) in wanted]):
                 raise Error(
                     f"{paths[0]}: {name!r} leaves no sequence. It lists tags such as {show(next(iter(wanted)))}, "
                     f"but the dataset's are like {show(dataset.tag(0))}."
                 )
     if options.unique_seq_tags:
         first: dict[str, int] = {}
-        indices = [index for index in indices if first.setdefault(dataset.tag(index), index) == index]
+        indices = [index for index in indices if first.setdefault(composed(dataset.tag(index)), index) == index]
     kept = np.fromiter(indices, np.int64)
     if size := options.fixed_random_subset:
         count = int(size) if size >= 1 else max(int(size * len(kept)), 1)

@@ -7,6 +7,7 @@ import gzip
 import io
 import os
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -49,10 +50,18 @@ def no_such_file(path: str) -> str:
     return f"{path}: there is no such file.{where}"
 
 
-def read_lines(path: str) -> Iterator[tuple[int, str]]:
-    """Each line's number, from 1, and its text without the line end."""
+def composed(name: str) -> str:
+    """The form in which tags and file names are compared. macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def read_lines(path: str, *, counted: bool = False) -> Iterator[tuple[int, str]]:
+    """Each line's number, from 1, and its text without the line end.
+
+    Where the lines are `counted`, a stray carriage return must not shift the later ones, and so ends no line.
+    """
     with open_binary(path) as file:
-        yield from lines_of(file, path)
+        yield from lines_of(file, path, counted=counted)
 
 
 def filled_lines(path: str) -> Iterator[tuple[int, str]]:
@@ -75,9 +84,11 @@ def text_of(file: Any, name: str) -> str:
     return "\n".join(lines)
 
 
-def lines_of(file: Any, name: str) -> Iterator[tuple[int, str]]:
-    encoding = _encoding(file.peek(256)[:256])
-    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+def lines_of(file: Any, name: str, *, counted: bool = False) -> Iterator[tuple[int, str]]:
+    start = file.peek(256)
+    encoding = _encoding(start[:256])
+    only_returns = b"\r" in start and b"\n" not in start
+    text = io.TextIOWrapper(file, encoding, "surrogateescape", newline="\n" if counted and not only_returns else None)
     number = 0
     try:
         while line := text.readline(MAX_LINE):
@@ -91,7 +102,7 @@ def lines_of(file: Any, name: str) -> Iterator[tuple[int, str]]:
                 )
             # Joining files leaves their marks within the text, and DOS programs end a file with Ctrl-Z.
             if line != "\x1a":
-                yield number, line.lstrip("\ufeff").rstrip("\n\x1a")
+                yield number, line.lstrip("\ufeff").rstrip("\r\n\x1a")
     except UnicodeError:
         raise Error(f"{name}: the {encoding.upper()} text is damaged after line {number}. Save it as UTF-8.") from None
     finally:

@@ -48,7 +48,7 @@ class _Text:
     def __init__(self, path: str, vocabulary: Vocabulary) -> None:
         self.path, self.store = path, LabelStore(vocabulary.num_labels)
         filled = array("q")
-        for number, line in read_lines(path):
+        for number, line in read_lines(path, counted=True):
             try:
                 self.store.append(vocabulary.get_seq(line))
             except Error as error:
@@ -111,17 +111,18 @@ def _vocabulary(folder: str, key: str, options: TranslationOptions) -> Vocabular
 def _paired(source: _Text, target: _Text) -> dict[str, Ints]:
     """The lines that belong together. A blank line is either an empty sentence or of no meaning."""
     first, second = source.filled, target.filled
-    if len(first) == len(second):
-        differing = np.flatnonzero(first != second)
-        if len(differing) and first[-1] == second[-1]:
-            line = min(first[differing[0]], second[differing[0]]) + 1
+    either = np.union1d(first, second)
+    by_line = not len(either) or either[-1] < min(len(source.store), len(target.store))
+    if len(first) == len(second) < len(either):
+        # Skipping the blank lines fits too. That is safe only if it alone fits, and only one text has any to skip.
+        if by_line or not any(lines[-1] == len(lines) - 1 for lines in (first, second)):
             raise Error(
-                f"{source.path}, line {line}: only one of this file and {target.path} is blank here, and the other is "
-                "further down. So it is unclear which lines pair up. Remove the blank lines, or the pairs with them."
+                f"{source.path}, line {np.setxor1d(first, second)[0] + 1}: only one of this file and {target.path} is "
+                "blank here, and the other is further down. So it is unclear which lines pair up. Remove the blank "
+                "lines, or the pairs with them."
             )
         return {"data": first, "classes": second}
-    either = np.union1d(first, second)
-    if either[-1] >= min(len(source.store), len(target.store)):
+    if not by_line:
         raise Error(
             f"{source.path} has {len(first):,} sentences in {len(source.store):,} lines, but {target.path} has "
             f"{len(second):,} in {len(target.store):,}. Each source line needs its target line."
