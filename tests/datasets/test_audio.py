@@ -35,7 +35,7 @@ def test_encodings(encoding, bits, data, extensible):
 
 
 def test_odd_chunks_and_open_ended_data(tmp_path):
-    content = wav_bytes(PCM16, before_data=b"LIST\3\0\0\0abc\0").replace(b"data\x08\0\0\0", b"data\xff\xff\xff\xff")
+    content = wav_bytes(PCM16, before_data=b"JUNK\3\0\0\0abc\0").replace(b"data\x08\0\0\0", b"data\xff\xff\xff\xff")
     (tmp_path / "a.wav").write_bytes(content)
     assert read_wav(tmp_path / "a.wav")[0].tolist() == [-1, 0, 0.5, 0.25]
 
@@ -43,14 +43,16 @@ def test_odd_chunks_and_open_ended_data(tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (b"OggS" + bytes(40), "not a RIFF WAV file"),
-        (wav_bytes(PCM16)[:-2], "truncated: its chunk 'data' has 6 of 8 bytes"),
-        (wav_bytes(PCM16)[:38], "truncated: it ends before its samples"),
-        (wav_bytes(PCM16, bits=8, encoding=7), "mu-law is not supported"),
-        (wav_bytes(PCM16, rate=0), "header is damaged"),
+        (b"OggS" + bytes(40), "no audio file"),
+        (wav_bytes(PCM16)[:-2], "truncated or damaged: it has 6 of 8 bytes"),
+        (wav_bytes(PCM16)[:38], "damaged or truncated"),
+        (wav_bytes(PCM16, encoding=0x7777), "no audio in a known encoding"),
+        (wav_bytes(PCM16, rate=0), "damaged"),
+        (wav_bytes(PCM16, rate=10**7), "header is damaged"),
         (wav_bytes(struct.pack("<f", np.nan), bits=32, encoding=3), "NaN"),
         ("absent.wav", "absent.wav: the file cannot be read"),
     ],
+    ids=range(8),
 )
 def test_bad_files(source, message):
     with pytest.raises(Error, match=message):

@@ -1,14 +1,14 @@
 import ast
 import io
-import sys
 import zipfile
+from unittest import mock
 
 import numpy as np
 import pytest
 import soundfile
 
 from tests.datasets.helpers import contents, tone
-from tflayers.datasets import log_mel, open_dataset, read_wav
+from tflayers.datasets import log_mel, open_dataset, read_wav, recordings
 from tflayers.datasets.features import AudioOptions, Features
 from tflayers.errors import Error
 
@@ -33,7 +33,12 @@ def test_features_and_labels_are_those_of_returnn(shared, monkeypatch, kind):
     dataset = open_dataset({"class": "OggZipDataset", "path": "digits.zip", "audio": audio, "targets": targets})
     tags = [dataset.tag(index) for index in range(len(dataset))]
     for number, tag in enumerate(stored["tags"]):
-        np.testing.assert_allclose(dataset[tags.index(tag)]["data"], stored[f"{kind}_{number}"], atol=2e-5)
+        # Vorbis decoders differ in the last bit, which shows in quiet bands. So the features get RETURNN's decoder.
+        content = dataset.content(tags.index(tag))
+        samples = soundfile.read(io.BytesIO(content))[0].astype(np.float32)
+        np.testing.assert_allclose(read_wav(content)[0], samples, atol=1e-6)
+        with mock.patch.object(recordings, "decode", return_value=(samples, 8000)):
+            np.testing.assert_allclose(dataset[tags.index(tag)]["data"], stored[f"{kind}_{number}"], atol=2e-5)
         assert dataset[tags.index(tag)]["classes"].tolist() == stored[f"classes_{number}"].tolist()
     assert dataset.lengths("data").tolist() == [len(seq["data"]) for seq in dataset]
 
@@ -64,7 +69,7 @@ def test_a_bad_entry_is_named_on_opening(write, entry, message):
     ("audio", "message"),
     [
         (b"OggS" + bytes(99), "this is damaged"),
-        (tone(99)[:-9], "the WAV file is truncated"),
+        (tone(99)[:-9], "the audio is truncated"),
         (tone(9, rate=16000), "the sample rate is 16000 Hz, but c/x.wav has 8000"),
     ],
     ids=range(3),
@@ -161,7 +166,10 @@ def test_manifests(folder, save, manifest):
         ("y.flac\ta\nz.wav\ta\n", "line 2: there is no file 'z.wav'"),
         ("y.flac\ta\ny.flac\tq\n", "line 2, sequence 'y': 'q' is not in"),
         ("file,words\ny.flac,a\n", "line 2, sequence 'y': there is no transcript"),
-        ('{"file": "y.flac", "text": "a", "offset": 2}', "line 1: 'offset' is not supported"),
+        (
+            '{"file": "y.flac", "text": "a", "offset": 2}',
+            "line 1: 'offset' is '2'. Reading a part of a file is not supported",
+        ),
         ('{"file": "y.flac", "text": "a"}\n{"file": "y', "line 2: this is neither JSON"),
         ("one\ty.flac\ta\n", "this is no manifest"),
         ("file,text\n", "there are no audio files"),
@@ -179,9 +187,6 @@ def test_channels_are_averaged_and_rates_must_agree(folder, write):
         open_dataset({**folder, "targets": None})
 
 
-def test_wav_needs_no_extra(folder, monkeypatch):
-    monkeypatch.setitem(sys.modules, "soundfile", None)
+def test_read_wav_and_log_mel_give_the_features_of_a_dataset(folder):
     options = {"class": "AudioDataset", "path": "corpus/sub", "audio": {"features": "log_mel_filterbank"}}
     np.testing.assert_allclose(open_dataset(options)[0]["data"], log_mel(*read_wav("corpus/sub/x.wav")), atol=1e-5)
-    with pytest.raises(Error, match=r'y.flac: .* pip install ".\[audio\]"'):
-        open_dataset({**options, "path": "corpus"})

@@ -51,6 +51,14 @@ def test_splits_number_the_classes_alike():
         assert [sequence["classes"].tolist() for sequence in dataset] == classes
 
 
+def test_patterns_and_classes_ignore_how_accents_are_stored():
+    for name in ("ne\u0301_0.wav", "n\u00e9_1.wav", "ne\u0301_2.wav"):
+        shutil.copy("wavs/no_0.wav", f"wavs/{name}")
+    assert main(["wavs", "out.hdf", "--label", "^(.+)_", "--only", "e\u0301", "--skip", "\u00e9_2"]) == 0
+    dataset = HDFDataset("out.hdf")
+    assert [dataset.labels["classes"][sequence["classes"][0]] for sequence in dataset] == ["n\u00e9"] * 2
+
+
 def test_normalize():
     assert main(["wavs", "out.hdf", "--normalize"]) == 0
     features = HDFDataset("out.hdf")[0]["data"]
@@ -84,7 +92,7 @@ def test_bad_arguments(capsys, arguments, message):
     ("content", "message"),
     [
         (wav_bytes(bytes(20), rate=16000), "the sample rate is 16000 Hz, but no_0.wav has 8000 Hz"),
-        (wav_bytes(bytes(20))[:-4], "the WAV file is truncated"),
+        (wav_bytes(bytes(20))[:-4], "the audio is truncated"),
         (wav_bytes(bytes(2**20)), "the file is larger than 1 MB"),
     ],
     ids=["rate", "truncated", "large"],

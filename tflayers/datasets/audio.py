@@ -1,11 +1,10 @@
-"""Reading WAV files, and log-mel features, in NumPy."""
+"""Reading an audio file, and log-mel features in NumPy."""
 
 from __future__ import annotations
 
 import functools
 import math
 import os
-import struct
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -14,22 +13,18 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
+from tflayers.datasets.decoding import decode
 from tflayers.datasets.options import PathName, whole_number
 from tflayers.errors import Error, located, show
-
-_PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
-_OTHER_ENCODINGS = {2: "ADPCM", 6: "A-law", 7: "mu-law", 0x11: "IMA ADPCM", 0x31: "GSM", 0x55: "MP3"}
-_OPEN_ENDED_SIZES = (0xFFFFFFFF, 0x7FFFFFFF, 0x7FFFF000)  # from programs that wrote to a pipe and could not go back
-_MAX_RATE = 1_000_000
 
 ENERGY_FLOOR = 1e-3
 _SAMPLES_PER_BLOCK = 2**20
 
 
 def read_wav(source: bytes | PathName) -> tuple[NDArray[np.float32], int]:
-    """The samples of a WAV file, with full scale at 1 and the channels averaged, and their rate in Hz."""
+    """The samples of an audio file, with full scale at 1 and the channels averaged, and their rate in Hz."""
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse_wav(memoryview(source))
+        return decode(bytes(source))
     if not isinstance(source, str | os.PathLike):
         raise Error(f"read_wav takes a path or the bytes of a file, not {show(source)}.")
     with located(os.fspath(source)):
@@ -37,62 +32,7 @@ def read_wav(source: bytes | PathName) -> tuple[NDArray[np.float32], int]:
             content = Path(source).read_bytes()
         except OSError as error:
             raise Error(f"the file cannot be read ({error.strerror}).") from None
-        return _parse_wav(memoryview(content))
-
-
-def _parse_wav(content: memoryview) -> tuple[NDArray[np.float32], int]:
-    header, data = _format_and_data(content)
-    encoding, channels, rate, _, frame_bytes, bits = struct.unpack_from("<HHIIHH", header)
-    if encoding == _EXTENSIBLE and len(header) >= 26:
-        (encoding,) = struct.unpack_from("<H", header, 24)
-    if encoding not in (_PCM, _FLOAT):
-        name = _OTHER_ENCODINGS.get(encoding, f"{encoding:#06x}")
-        raise Error(f"the WAV encoding {name} is not supported. Convert the file to PCM.")
-    if not channels or not 0 < rate <= _MAX_RATE or frame_bytes % channels:
-        raise Error(f"the WAV header is damaged: {channels} channels at {rate} Hz, {frame_bytes} bytes a frame.")
-    width = frame_bytes // channels
-    if width not in ((1, 2, 3, 4) if encoding == _PCM else (4, 8)):
-        raise Error(f"WAV samples of {bits} bits in {width} bytes are not supported. Convert the file to 16-bit PCM.")
-    if len(data) % frame_bytes:
-        raise Error("the WAV file is truncated: it ends within a sample.")
-    with np.errstate(over="ignore", invalid="ignore"):
-        samples = _decode(data, encoding, width).reshape(-1, channels).mean(axis=1, dtype=np.float32)
-    if not np.isfinite(samples).all():
-        raise Error("the WAV file holds samples that are NaN or infinite.")
-    return samples, rate
-
-
-def _format_and_data(content: memoryview) -> tuple[memoryview, memoryview]:
-    if bytes(content[:4]) != b"RIFF" or bytes(content[8:12]) != b"WAVE":
-        raise Error(f"this is not a RIFF WAV file: it starts with {bytes(content[:12])!r}. Convert it to PCM WAV.")
-    chunks: dict[bytes, memoryview] = {}
-    position = 12
-    while len(chunks) < 2:
-        if position + 8 > len(content):
-            missing = "samples" if b"fmt " in chunks else "format"
-            raise Error(f"the WAV file is truncated: it ends before its {missing}.")
-        name, size = struct.unpack_from("<4sI", content, position)
-        body = content[position + 8 : position + 8 + size]
-        if len(body) < size and not (name == b"data" and size in _OPEN_ENDED_SIZES):
-            raise Error(
-                f"the WAV file is truncated: its chunk {name.decode('latin-1')!r} has {len(body)} of {size} bytes."
-            )
-        if name in (b"fmt ", b"data"):
-            chunks[name] = body
-        position += 8 + size + size % 2
-    if len(chunks[b"fmt "]) < 16:
-        raise Error("the WAV header is damaged: its format chunk is too short.")
-    return chunks[b"fmt "], chunks[b"data"]
-
-
-def _decode(data: memoryview, encoding: int, width: int) -> NDArray[np.float32]:
-    if encoding == _FLOAT:
-        return np.frombuffer(data, f"<f{width}").astype(np.float32)
-    if width == 1:
-        return (np.frombuffer(data, np.uint8).astype(np.float32) - np.float32(128)) / np.float32(128)
-    if width == 3:  # as the upper three bytes of four
-        data, width = np.pad(np.frombuffer(data, np.uint8).reshape(-1, 3), ((0, 0), (1, 0))).ravel().data, 4
-    return np.frombuffer(data, f"<i{width}").astype(np.float32) / np.float32(2 ** (8 * width - 1))
+        return decode(content)
 
 
 def log_mel(

@@ -6,8 +6,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from tflayers.datasets.decoding import measure, read_bytes
-from tflayers.datasets.manifests import AUDIO_ENDINGS, entries
+from tflayers.datasets.decoding import decode, measure, read_bytes
+from tflayers.datasets.manifest_times import check_starts, ending_elsewhere
+from tflayers.datasets.manifests import AUDIO_ENDINGS, Entry, entries
 from tflayers.datasets.options import file_paths
 from tflayers.datasets.recordings import Recording, RecordingOptions, Recordings, other_rate
 from tflayers.errors import Error, located, show
@@ -47,6 +48,18 @@ def _measured(options: AudioFileOptions) -> Iterator[Recording]:
                     common_rate, source = rate, f"{entry.file} has"
                 if rate != common_rate and options.audio is not None:
                     raise Error(other_rate(rate, f"{source} {common_rate}"))
+            if options.audio is not None:
+                _check_whole_file(entry, samples, rate)
             yield Recording(entry.tag, entry.file, entry.text, samples / rate, entry.place)
         if entry is None:
             raise Error(f"{path}: there are no audio files in it. Their names end in {', '.join(AUDIO_ENDINGS)}.")
+
+
+def _check_whole_file(entry: Entry, samples: int, rate: int) -> None:
+    with located(entry.place):
+        check_starts(entry.times)
+        if ending_elsewhere(entry.times, samples, rate):
+            with located(entry.file):  # the header's length may be off, or the file truncated
+                samples = len(decode(read_bytes(entry.file))[0])
+            if refusal := ending_elsewhere(entry.times, samples, rate):
+                raise refusal

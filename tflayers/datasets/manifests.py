@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import csv
 import itertools
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from tflayers.datasets.literals import dicts_of_list, parse_literal
-from tflayers.datasets.text_files import filled_lines, read_lines, read_text
+from tflayers.datasets.manifest_times import time_columns
+from tflayers.datasets.tables import quotes_cells, rows
+from tflayers.datasets.text_files import composed, filled_lines, read_lines, read_text
 from tflayers.errors import Error, listing, show
 
 AUDIO_ENDINGS = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".sph")
@@ -20,7 +23,6 @@ _COLUMNS = {
     "text": "text transcript transcription sentence".split(),
     "tag": "seq_name seq_tag tag id".split(),
 }
-_SEGMENT_COLUMNS = ("offset", "start", "end")
 _DELIMITERS = "\t|;,"
 _MOST_TITLE_LINES = 20
 
@@ -30,6 +32,8 @@ class Entry(NamedTuple):
     file: str
     text: str | None
     place: str
+    times: Mapping[str, str] = MappingProxyType({})
+    """The columns that say where in the file the sequence starts or ends."""
 
 
 def entries(path: str, *, with_text: bool) -> Iterator[Entry]:
@@ -57,21 +61,20 @@ def walk(folder: str) -> Iterator[tuple[str, list[str]]]:
 
 def _of_folder(root: str, with_text: bool) -> Iterator[Entry]:
     for folder, names in walk(root):
-        by_lower_name = {name.lower(): name for name in names}
+        transcripts = _transcripts_beside(names)
         listed: dict[str, tuple[str, str]] = {}
         for path in (os.path.join(folder, name) for name in names if with_text and name.endswith(".trans.txt")):
             for number, line in filled_lines(path):
                 stem, *words = line.split()
-                listed[stem] = " ".join(words), f"{path}, line {number}"
+                listed[composed(stem)] = " ".join(words), f"{path}, line {number}"
         for name in filter(_is_audio, names):
-            file, stem = os.path.join(folder, name), os.path.splitext(name)[0]
+            file, stem = os.path.join(folder, name), _stem(name)
             tag = _tag_of(os.path.relpath(file, root))
-            beside = by_lower_name.get(f"{stem.lower()}.txt") or by_lower_name.get(f"{stem.lower()}.lab")
             if not with_text:
                 yield Entry(tag, file, None, file)
             elif stem in listed:
                 yield Entry(tag, file, *listed[stem])
-            elif beside:
+            elif beside := transcripts.get(stem):
                 place = os.path.join(folder, beside)
                 yield Entry(tag, file, " ".join(read_text(place).split()), place)
             else:
@@ -79,6 +82,18 @@ def _of_folder(root: str, with_text: bool) -> Iterator[Entry]:
                     f"{file}: there is no transcript. Put it in {stem}.txt beside the audio, or give a manifest as "
                     "'path', or set 'targets' to None."
                 )
+
+
+def _transcripts_beside(names: list[str]) -> dict[str, str | None]:
+    """For each recording's stem, its transcript. One in another letter case will do, unless it has its own audio."""
+    stems = {_stem(name) for name in names if _is_audio(name)}
+    texts = {_stem(name): name for ending in (".lab", ".txt") for name in names if name.lower().endswith(ending)}
+    spare = {stem.lower(): name for stem, name in texts.items() if stem not in stems}
+    return {stem: texts.get(stem) or spare.get(stem.lower()) for stem in stems}
+
+
+def _stem(name: str) -> str:
+    return composed(os.path.splitext(name)[0])
 
 
 def _is_audio(name: str) -> bool:
@@ -91,14 +106,14 @@ def _tag_of(relative: str) -> str:
 
 def _of_manifest(path: str) -> Iterator[Entry]:
     _, first = next(_uncommented(path), (0, ""))
-    rows: Iterable[tuple[int, Any]]
+    listed: Iterable[tuple[int, Any]]
     if first.startswith("{"):
-        rows = ((number, parse_literal(line, path, number)) for number, line in _uncommented(path))
+        listed = ((number, parse_literal(line, path, number)) for number, line in _uncommented(path))
     elif re.match(r"\[\s*(\{|\]|$)", first):
-        rows = dicts_of_list(read_text(path), path)
+        listed = dicts_of_list(read_text(path), path)
     else:
-        rows = _table(path) if first else ()
-    for number, row in rows:
+        listed = _table(path) if first else ()
+    for number, row in listed:
         yield _entry(row, os.path.dirname(path), f"{path}, line {number}")
 
 
@@ -113,29 +128,35 @@ def _column_name(cell: object) -> str:
 def _entry(row: object, folder: str, place: str) -> Entry:
     if not isinstance(row, Mapping):
         raise Error(f'{place}: a line is a dict such as {{"file": "a.wav", "text": "one"}}, not {show(row)}.')
+    times = time_columns(row)
     row = {_column_name(name): value for name, value in row.items()}
-    if segment := [name for name in _SEGMENT_COLUMNS if row.get(name) not in (None, "")]:
-        raise Error(f"{place}: {segment[0]!r} is not supported. Cut the audio into one file for each sequence.")
     file, text, tag = (next((row[name] for name in names if name in row), None) for names in _COLUMNS.values())
     if not isinstance(file, str) or not (file := file.strip()):
         raise Error(f"{place}: no audio file is named. Put its path under one of {listing(_COLUMNS['file'][:3])}.")
     if not isinstance(text, str | None):
         raise Error(f"{place}: the transcript must be a string, not {show(text)}.")
-    spellings = (file, file.replace("\\", "/"))
-    found = next(filter(os.path.isfile, (*(os.path.join(folder, one) for one in spellings), *spellings)), None)
-    if found is None:
+    if (found := _found(file, folder)) is None:
         raise Error(
             f"{place}: there is no file {show(file)}. Paths start at the manifest's folder, or else the working one."
         )
     tag = "" if tag is None else str(tag).strip()
-    return Entry(tag or _tag_of(file), found, text and " ".join(text.split()), place)
+    return Entry(tag or _tag_of(file), found, text and " ".join(text.split()), place, times)
+
+
+def _found(file: str, folder: str) -> str | None:
+    slashed = file.replace("\\", "/")
+    spellings = dict.fromkeys((file, slashed, composed(slashed), unicodedata.normalize("NFD", slashed)))
+    folders = (folder, "", os.path.join(folder, "clips"))  # the last is where Common Voice has its audio
+    return next(filter(os.path.isfile, (os.path.join(start, one) for start in folders for one in spellings)), None)
 
 
 def _table(path: str) -> Iterator[tuple[int, dict[str, str]]]:
     """The rows below a header that names the columns. Without a header, they are the file and the transcript."""
     start, delimiter, header = _table_layout(path)
-    lines = itertools.islice(read_lines(path), start, None)
-    for number, cells in _rows(lines, delimiter, path):
+    quoted = delimiter in ",;" or quotes_cells(
+        itertools.islice(read_lines(path), start, None), delimiter, by_corpus="client_id" in header
+    )
+    for number, cells in rows(itertools.islice(read_lines(path), start, None), delimiter, path, quoted=quoted):
         while cells and not cells[-1].strip() and len(cells) > len(header):
             cells.pop()
         names = list(map(_column_name, cells))
@@ -145,7 +166,7 @@ def _table(path: str) -> Iterator[tuple[int, dict[str, str]]]:
             advice = f" Name all columns in the first line, and put quotes around a transcript with {delimiter!r}."
             raise Error(
                 f"{path}, line {number}: the columns are {listing(header)}, but this line has {len(cells)}."
-                + advice * (len(cells) > len(header))
+                + (advice if len(cells) > len(header) else " Put each row on one line, with all its cells.")
             )
         yield number, dict(zip(header, cells, strict=False))
 
@@ -167,19 +188,3 @@ def _table_layout(path: str) -> tuple[int, str, list[str]]:
         f"{path}: this is no manifest. Its first line must name the columns, as in 'file,text', or each line must "
         "hold an audio file, a tab and the transcript."
     )
-
-
-def _rows(lines: Iterator[tuple[int, str]], delimiter: str, path: str) -> Iterator[tuple[int, list[str]]]:
-    for number, line in lines:
-        # Tab-separated corpora leave quotes as they are, while spreadsheets quote there too.
-        plain = delimiter in "\t|"
-        following = () if plain else (f"{more}\n" for _, more in lines)
-        reader = csv.reader(
-            itertools.chain([f"{line}\n"], following), delimiter=delimiter, skipinitialspace=True, strict=True
-        )
-        try:
-            yield number, next(reader)
-        except csv.Error as error:
-            if not plain:
-                raise Error(f"{path}, line {number}: a quote is out of place or never closed ({error}).") from None
-            yield number, line.split(delimiter)

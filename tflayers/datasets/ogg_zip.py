@@ -12,9 +12,10 @@ from typing import Any
 
 from tflayers.datasets.decoding import MAX_BYTES
 from tflayers.datasets.literals import dicts_of_list
+from tflayers.datasets.manifest_times import check_starts, time_columns
 from tflayers.datasets.options import file_paths
 from tflayers.datasets.recordings import Recording, RecordingOptions, Recordings
-from tflayers.datasets.text_files import no_such_file, text_of, unpacked
+from tflayers.datasets.text_files import composed, no_such_file, text_of, unpacked
 from tflayers.errors import Error, located, show
 from tflayers.options import option
 
@@ -73,6 +74,7 @@ class _Archive:
         with located(self.path), self.member(f"{name}.txt") as file:
             text = text_of(unpacked(file), f"{name}.txt")
         folder = f"{name}/" if options.zip_audio_files_have_name_as_prefix else ""
+        stored_as = {composed(member): member for member in members}
         for line, entry in dicts_of_list(text, listing):
             place = f"{listing}, line {line}"
             with located(place):
@@ -80,11 +82,14 @@ class _Archive:
                 seconds = _field(entry, "duration", int | float, needed=True)
                 if not 0 <= seconds < _MAX_SECONDS:
                     raise Error(f"'duration' must be the length in seconds, not {show(seconds)}.")
-                if options.audio is not None and folder + file_name not in members:
-                    raise Error(f"the zip holds no file {show(folder + file_name)}.")
+                member = folder + file_name
+                if options.audio is not None:
+                    check_starts(time_columns(entry))
+                    if member not in members and (member := stored_as.get(composed(member), member)) not in members:
+                        raise Error(f"the zip holds no file {show(member)}.")
                 tag = _field(entry, "seq_name", str, needed=not file_name) or file_name
                 transcript = _field(entry, "text", str, needed=False)
-            yield Recording(tag, folder + file_name, transcript, seconds, place)
+            yield Recording(tag, member, transcript, seconds, place)
 
     def _content_name(self, members: set[str], given: str | None) -> str:
         name = given or os.path.splitext(os.path.basename(self.path))[0]

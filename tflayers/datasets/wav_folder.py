@@ -17,6 +17,7 @@ from tflayers.datasets.audio import log_mel, normalized, read_wav
 from tflayers.datasets.hdf_writer import SimpleHDFWriter
 from tflayers.datasets.manifests import walk
 from tflayers.datasets.options import PathName, whole_number
+from tflayers.datasets.text_files import composed
 from tflayers.errors import Error, located, show
 
 DEFAULT_MAX_MEGABYTES = 256
@@ -72,8 +73,8 @@ def wav_to_hdf(
         chosen = [
             recording
             for recording in recordings
-            if (not only_pattern or only_pattern.search(recording.tag))
-            and not (skip_pattern and skip_pattern.search(recording.tag))
+            if (not only_pattern or only_pattern.search(composed(recording.tag)))
+            and not (skip_pattern and skip_pattern.search(composed(recording.tag)))
         ]
         if not chosen:
             raise Error(
@@ -108,7 +109,7 @@ def wav_to_hdf(
 
 def _pattern(name: str, text: str | None) -> re.Pattern[str] | None:
     try:
-        return None if text is None else re.compile(text)
+        return None if text is None else re.compile(composed(text))
     except re.error as error:
         raise Error(f"the {name} pattern {show(text)} is not a regular expression: {error}.") from None
 
@@ -117,7 +118,7 @@ def _classes(
     pattern: re.Pattern[str], recordings: list[_Recording], chosen: list[_Recording]
 ) -> tuple[list[str], dict[str, int]]:
     """The class names and each tag's class. All recordings count, so that every split numbers the classes alike."""
-    matches = {recording.tag: pattern.search(PurePosixPath(recording.tag).name) for recording in recordings}
+    matches = {recording.tag: pattern.search(PurePosixPath(composed(recording.tag)).name) for recording in recordings}
     names = {tag: match[1] for tag, match in matches.items() if match and match[1]}
     for recording in chosen:
         if recording.tag not in names:
