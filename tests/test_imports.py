@@ -5,7 +5,7 @@ import tflayers
 
 PACKAGE = Path(tflayers.__file__).parent
 # A part may import those after it.
-ORDER = "__main__ cli export training runtime config frontend compiler layers datasets tensor".split()
+ORDER = "__main__ cli export training runtime config frontend compiler layers datasets fingerprint tensor".split()
 ORDER += "metrics options users_code files errors lazy".split()
 
 

@@ -72,8 +72,12 @@ class EditCounts:
     length: int = 0
 
     @property
+    def errors(self) -> int:
+        return self.substitutions + self.deletions + self.insertions
+
+    @property
     def rate(self) -> float:
-        return (self.substitutions + self.deletions + self.insertions) / max(self.length, 1)
+        return self.errors / max(self.length, 1)
 
     def __add__(self, other: EditCounts) -> EditCounts:
         return EditCounts(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))

@@ -21,6 +21,7 @@ _REQUIRED: Any = object()
 class Field:
     doc: str
     default: Any
+    recorded: bool = True
 
     @property
     def required(self) -> bool:
@@ -47,9 +48,12 @@ Rate: TypeAlias = Annotated[float, Limit("a number from 0 to below 1", lambda x:
 Share: TypeAlias = Annotated[float, Limit("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 
 
-def option(doc: str, *, default: Any = _REQUIRED) -> Any:
-    """Declares a field. Its annotation is the type that users' values are checked against and converted to."""
-    return Field(doc, default)
+def option(doc: str, *, default: Any = _REQUIRED, recorded: bool = True) -> Any:
+    """Declares a field. Its annotation is the type that users' values are checked against and converted to.
+
+    A layer's option is not `recorded` in checkpoints if it cannot change a trained network's results, as with dropout.
+    """
+    return Field(doc, default, recorded)
 
 
 class Mismatch(Exception):

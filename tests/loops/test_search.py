@@ -18,7 +18,6 @@ from tflayers.layers.formula_tensorflow import TensorFlowNames
 from tflayers.lazy import tf
 from tflayers.metrics import ctc_beam_search, edit_counts, edit_distance
 from tflayers.training.checkpoints import load_network
-from tflayers.training.searching import as_text
 
 
 def forced_scores(net, seq, all_labels):
@@ -132,19 +131,6 @@ def test_edit_counts_add_up(found, wanted):
     assert counts.substitutions + counts.deletions + counts.insertions == edit_distance(found, wanted)
     assert counts.insertions - counts.deletions == len(found) - len(wanted)
     assert min(vars(counts).values()) >= 0
-
-
-@pytest.mark.parametrize(
-    ("names", "text"),
-    [
-        (["un@@", "it", "s"], "unit s"),
-        (["▁un", "it", "▁s"], "unit s"),
-        (["a", " ", "b", "<eos>"], "a b"),
-        (None, "0 1 2"),
-    ],
-)
-def test_labels_become_text(names, text):
-    assert as_text([0, 1, 2], names) == text
 
 
 def test_train_search_and_export(tmp_path, monkeypatch, capsys):

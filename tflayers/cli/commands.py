@@ -19,42 +19,29 @@ from tflayers.runtime.hypotheses import Search, gives_labels
 from tflayers.training import averaging
 from tflayers.training.aligning import align_to_hdf
 from tflayers.training.checkpoints import load_network
-from tflayers.training.choosing import Chosen, choose
+from tflayers.training.choosing import Chosen, choose, named_checkpoint
 from tflayers.training.display import Display
 from tflayers.training.dumping import dump_to_hdf
 from tflayers.training.forward import forward_to_callback, forward_to_hdf, main_output
-from tflayers.training.history import History, as_json, checkpoint_prefix
-from tflayers.training.logs import log_path
+from tflayers.training.history import History, as_json
 from tflayers.training.measures import with_exp
-from tflayers.training.preloading import checkpoints_read_by
+from tflayers.training.protected_files import refuse_overwriting
 from tflayers.training.report.page import write_report
 from tflayers.training.scoring import score_dataset, scoring_reader, spell_scores
 from tflayers.training.searching import search_to_file
 
 
-def refuse_overwriting(config: Config, path: str, checkpoint: str | None = None) -> None:
-    """Beyond the config's own files, the checkpoints that are read and the records of a run stay."""
-    config.refuse_overwriting(path)
-    target = os.path.realpath(path)
-    for prefix in [*checkpoints_read_by(config), *([checkpoint_prefix(checkpoint)] if checkpoint else [])]:
-        if re.fullmatch(rf"{re.escape(os.path.realpath(prefix))}\.(index|data-.*)", target):
-            raise Error(f"{path} is a file of the checkpoint {prefix}. Write to another name.")
-    model = config.settings.model and re.escape(os.path.realpath(config.model))
-    if model and (target == os.path.realpath(log_path(config.model)) or re.match(rf"{model}\.partial\.\d", target)):
-        raise Error(f"{path} is a file of the model. Write to another name.")
-
-
 @contextmanager
 def trained(config: Config, args: Namespace) -> Iterator[Chosen]:
     """The checkpoint that the arguments and settings ask for, within its epoch's config."""
-    chosen = choose(config, args.epoch, args.checkpoint, args.overridden)
+    chosen = choose(config, args.epoch, args.checkpoint)
     with chosen.config.active():
         yield chosen
 
 
 def evaluate(config: Config, args: Namespace) -> None:
     with trained(config, args) as chosen:
-        reader = scoring_reader(chosen.config, args.dataset, search=args.search)
+        reader = scoring_reader(chosen.config, args.dataset, chosen.data, search=args.search)
         display = Display(sys.stderr if args.json else None)
         scores = score_dataset(load_network(chosen.config, chosen.checkpoint), reader, display)
     scores = scores if args.search else with_exp(chosen.config, scores)
@@ -74,13 +61,13 @@ def forward_dataset(chosen: Chosen, dataset: str, layers: list[str], path: str |
     config, display = chosen.config, Display()
     layers = layers or [name for name in [config.settings.forward_output_layer] if name]
     if path is None:
-        count = forward_to_callback(config, chosen.checkpoint, dataset, layers or None, display)
+        count = forward_to_callback(chosen, dataset, layers or None, display)
         display.say(f"Gave forward_callback the outputs of {chosen} for {count:,} sequences.")
         return
     if len(layers) > 1:
         raise Error("an HDF file takes one --layer. Several are for a forward_callback, without -o.")
     layer = layers[0] if layers else main_output(config)
-    count = forward_to_hdf(config, chosen.checkpoint, dataset, layer, path, display)
+    count = forward_to_hdf(chosen, dataset, layer, path, display)
     display.say(f"Wrote {layer!r} of {chosen} for {count:,} sequences to {path}.")
 
 
@@ -89,7 +76,7 @@ def search(config: Config, args: Namespace) -> None:
     with trained(config, args) as chosen:
         stage = chosen.config
         how = Search(stage.search_plan, args.layer or searched_layer(stage), args.beam)
-        errors = search_to_file(stage, chosen.checkpoint, args.dataset, how, args.output, nbest, Display())
+        errors = search_to_file(chosen, args.dataset, how, args.output, nbest, Display())
     print(f"Wrote the hypotheses of {chosen} to {args.output}.")
     say_error_rates(errors)
 
@@ -114,7 +101,7 @@ def say_error_rates(errors: Mapping[str, EditCounts]) -> None:
 
 def align(config: Config, args: Namespace) -> None:
     with trained(config, args) as chosen:
-        count = align_to_hdf(chosen.config, chosen.checkpoint, args.dataset, args.layer, args.output, Display())
+        count = align_to_hdf(chosen, args.dataset, args.layer, args.output, Display())
     print(f"Wrote the alignments of {chosen} for {count:,} sequences to {args.output}.")
 
 
@@ -131,7 +118,7 @@ def average(config: Config, args: Namespace) -> None:
     history, best = History.of(config), convert_option("--best", args.best, PositiveInt | None)
     epochs = averaging.epochs_to_average(config, history, best, [one for part in args.epochs or () for one in part])
     averaging.average(config, history, epochs, prefix, Display())
-    fits = config.stage(epochs[-1]) is choose(config, checkpoint=prefix).config
+    fits = config.stage(epochs[-1]) is named_checkpoint(config, prefix, None).config
     print(
         f"Wrote the average of the epochs {', '.join(map(str, epochs))} to {prefix}. "
         f"The other commands use it with --checkpoint {prefix}{'' if fits else f' --epoch {epochs[-1]}'}"

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
-from contextlib import suppress
 from dataclasses import replace
 
 from tflayers.cli.commands import searched_layer, trained
 from tflayers.cli.inspection import description_text
-from tflayers.compiler.extern_data import vocabularies_of
-from tflayers.compiler.plan import Plan
 from tflayers.compiler.streaming import plan_stream
 from tflayers.config.loading import Config
 from tflayers.errors import Error
 from tflayers.export import verified
-from tflayers.export.description import labels_key
 from tflayers.export.formats import FORMATS, described
 from tflayers.export.formats.base import reading
 from tflayers.export.freezing import Request
@@ -25,6 +21,7 @@ from tflayers.training.checkpoints import load_network
 from tflayers.training.display import Display
 from tflayers.training.forward import main_output
 from tflayers.training.reading import Reader
+from tflayers.training.record import ModelRecord
 
 _COMPARED_SEQUENCES = 8
 
@@ -51,11 +48,13 @@ def export(config: Config, args: Namespace) -> None:
             plan_stream(plan, layers)  # refuses before TensorFlow loads
         if "dev" in config.datasets:
             try:
-                reader = Reader(config, "dev", ports, search=args.search)
+                reader = Reader(config, "dev", ports, chosen.data, search=args.search)
                 samples = reader.sample(_COMPARED_SEQUENCES)
             except Error as error:  # an export must not need the data
                 Display().warn(f"comparing on random sequences, because of {error}")
-        request = Request(layers, args.search, args.names, _vocabularies(config, plan, layers, reader))
+        data = reader.dataset.description() | chosen.data if reader else chosen.data
+        labels = {key: spelling.labels for key, spelling in data.spellings.items()}
+        request = Request(layers, args.search, args.names, labels, ModelRecord.of(config, data).to_json())
         net = load_network(config, chosen.checkpoint)
         write = export_step if args.streaming else verified.export
         difference = write(net, request, form, args.output, samples)
@@ -63,18 +62,6 @@ def export(config: Config, args: Namespace) -> None:
         f"Exported {chosen} to {args.output}. Loaded again, it equals the trained network on "
         f"{'dev' if samples else 'random'} sequences (largest difference {difference:.1e})."
     )
-
-
-def _vocabularies(config: Config, plan: Plan, layers: list[str], reader: Reader | None) -> dict[str, list[str]]:
-    """The names of the classes that go in and come out: from the data if it is there, or else from `extern_data`."""
-    inputs = plan.needed_inputs(map(plan.port, layers))
-    keys = [*(key for key, x in inputs.items() if x.sparse), *filter(None, (labels_key(plan, name) for name in layers))]
-    declared = {key: one.labels for key, one in vocabularies_of(config.settings.extern_data).items()}
-    if reader is None and "train" in config.datasets and not declared.keys() >= set(keys):
-        with suppress(Error):
-            reader = Reader(config, "train", [])
-    found = {key: (reader.labels_of(key) if reader else None) or declared.get(key) for key in keys}
-    return {key: labels for key, labels in found.items() if labels}
 
 
 def inspect(args: Namespace) -> None:

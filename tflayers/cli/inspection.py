@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tflayers.cli.table import printable
+from tflayers.errors import show
 
 _KINDS = {"network": "a network", "search": "a search", "step": "one step of a stream"}
 _LABELS_SHOWN = 12
@@ -18,13 +19,15 @@ def description_text(format_name: str, description: Mapping[str, Any]) -> str:
     head = f"{format_name}, format version {rest.pop('format_version')}: {_KINDS.get(kind, _cell(kind))}"
     sections = [head + (f", for a batch of {_cell(batch)}" if batch else "")]
     rest.pop("work", None)  # for the loader
-    vocabularies = rest.pop("vocabularies", {})
+    vocabularies, record = rest.pop("vocabularies", {}), rest.pop("record", None) or {}
     for side in ("inputs", "outputs"):
         rows = [_endpoint_row(entry, str(batch or "batch")) for entry in rest.pop(side)]
         sections.append(_table([(side[:-1], "dims", "dtype", "tensors", "labels"), *rows]))
     for key, labels in vocabularies.items():
         shown = " ".join(map(repr, labels[:_LABELS_SHOWN])) + " ..." * (len(labels) > _LABELS_SHOWN)
         sections.append(f"vocabulary {key!r}, {len(labels):,} labels: {shown}")
+    for key, audio in record.get("audio", {}).items():
+        sections.append(f"audio {key!r}: " + ", ".join(f"{name} {show(value)}" for name, value in audio.items()))
     if checks := rest.pop("checks", []):
         lines = [f"{number}. {_cell(text)}" for number, text in enumerate(checks, 1)]
         sections.append("\n".join(["A run stops if:", *lines]))

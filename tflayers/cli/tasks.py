@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from tflayers.cli.check import task_refusal
-from tflayers.cli.commands import forward_dataset, refuse_overwriting, say_error_rates, searched_layer
+from tflayers.cli.commands import forward_dataset, say_error_rates, searched_layer
 from tflayers.config.loading import Config
-from tflayers.errors import Error, located, show, suggest
+from tflayers.errors import Error
 from tflayers.files import commit, scratch_prefix
 from tflayers.runtime.hypotheses import Search
 from tflayers.training import workers
@@ -23,10 +23,10 @@ from tflayers.training.choosing import Chosen, choose
 from tflayers.training.display import Display
 from tflayers.training.history import epoch_in
 from tflayers.training.measures import MEASURE, in_returnn_spelling, with_exp
+from tflayers.training.protected_files import refuse_overwriting
 from tflayers.training.running import logged, run_training
 from tflayers.training.scoring import score_dataset, scoring_reader, spell_scores
 from tflayers.training.searching import search_to_file
-from tflayers.users_code import run_users_code
 
 _WHOLE_BEAM = 2**30
 
@@ -44,7 +44,7 @@ def run_task(config: Config, args: Namespace) -> int | None:
         if task == "train":
             run_training(config)
         else:
-            chosen = choose(config, overridden=args.overridden)
+            chosen = choose(config)
             with chosen.config.active():
                 _TASKS[task](chosen)
     return None
@@ -52,7 +52,7 @@ def run_task(config: Config, args: Namespace) -> int | None:
 
 def _evaluate(chosen: Chosen) -> None:
     config, display, results = chosen.config, Display(), {}
-    readers = [scoring_reader(config, name) for name in config.datasets if name != "train"]
+    readers = [scoring_reader(config, name, chosen.data) for name in config.datasets if name != "train"]
     if not readers:
         raise Error(f"{config.path}: the task 'eval' needs one of the settings 'dev', 'eval' and 'eval_datasets'.")
     path = _output(chosen, config.settings.eval_output_file)
@@ -98,7 +98,7 @@ def _search(chosen: Chosen) -> None:
             open(probe, "wb").close()
     with tempfile.TemporaryDirectory() as folder:
         found = os.path.join(folder, "hypotheses.jsonl")
-        errors = search_to_file(config, chosen.checkpoint, dataset, how, found, _WHOLE_BEAM if has_beam else 1, display)
+        errors = search_to_file(chosen, dataset, how, found, _WHOLE_BEAM if has_beam else 1, display)
         with open(found, encoding="utf-8") as file:
             lines = _hypothesis_lines(map(json.loads, file), settings.search_output_file_format, has_beam)
             if path:
@@ -120,18 +120,9 @@ def _hypothesis_lines(results: Iterable[Any], form: str, has_beam: bool) -> Iter
 
 
 def _with_dataset(chosen: Chosen, setting: str) -> tuple[Chosen, str]:
-    """The setting holds a dataset's name, its options, or "config:" and an expression in the config's names."""
     config = chosen.config
-    if not (given := vars(config.settings)[setting]):
-        return chosen, "eval" if "eval" in config.datasets else "dev"
-    if isinstance(given, str):
-        if (text := given.removeprefix("config:")) in config.datasets:
-            return chosen, text
-        with located(f"{config.path}: setting {setting!r}"):
-            if text == given and not text.lstrip().startswith("{"):
-                raise Error(f"there is no dataset {show(text)}. {suggest(text, config.datasets)}")
-            given = run_users_code(show(text), lambda: eval(text, dict(config.names)))
-    return replace(chosen, config=replace(config, datasets={**config.datasets, setting: given})), setting
+    name, options = config.dataset_of_task(setting)
+    return replace(chosen, config=replace(config, datasets={**config.datasets, name: options})), name
 
 
 def _output(chosen: Chosen, name: str | os.PathLike[str] | None) -> str | None:

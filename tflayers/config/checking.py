@@ -10,7 +10,7 @@ from tflayers.config.problems import Problems
 from tflayers.config.schedule_settings import ScheduleSettings
 from tflayers.config.settings import FIXES, IGNORED, UNSUPPORTED, WARNED, NetworkSettings, Settings
 from tflayers.datasets.ordering import Ordering
-from tflayers.errors import closest
+from tflayers.errors import closest, listing
 from tflayers.options import convert_option, field_types
 
 KNOWN = (*Settings.fields, *UNSUPPORTED, *WARNED, *IGNORED)
@@ -20,6 +20,13 @@ _FOR_THE_WHOLE_RUN = frozenset(
     {*NetworkSettings.fields, *ScheduleSettings.fields, "device", "model", "num_epochs", "random_seed", "task"}
     - {"learning_rate"}
 )
+
+_OF_ANY_CONTROL = (
+    "newbob_learning_rate_decay newbob_learning_rate_growth learning_rate_decay learning_rate_growth min_learning_rate "
+    "learning_rate_control_error_measure learning_rate_control_min_num_epochs_per_new_lr "
+    "learning_rate_control_relative_error_relative_lr"
+)
+_OF_MULTI_EPOCH = "newbob_multi_num_epochs newbob_multi_update_interval newbob_relative_error_grow_threshold"
 
 
 def near_misses(names: Mapping[str, Any], own: Collection[str]) -> list[str]:
@@ -35,6 +42,45 @@ def idle_override(key: str) -> str:
     near = closest(key, KNOWN)
     hint = f"Did you mean {near!r}?" if near else f"The config can read it with config.value({key!r})."
     return f"++{key} is no setting, so it has no effect. {hint}"
+
+
+def unknown_keyword(key: str) -> str:
+    return f"{key!r} is no setting. " + (
+        f"Did you mean {near!r}?" if (near := closest(key, KNOWN)) else "The settings reference lists them."
+    )
+
+
+def idle_settings(settings: Settings) -> list[str]:
+    """Those that are set, but that another setting leaves without effect. RETURNN ignores them too."""
+    control, optimizer = settings.learning_rate_control, settings.optimizer
+    relative = control not in ("constant", "newbob_abs")
+    with_control = f"with learning_rate_control = {control!r}"
+    needs = [
+        ("adam nadam", optimizer is None, "beside 'optimizer'"),
+        ("nadam", not settings.adam, "beside 'adam'"),
+        ("momentum", settings.momentum == getattr(settings.chosen_optimizer(), "momentum", 0), "with this optimizer"),
+        (
+            "optimizer_epsilon",
+            settings.optimizer_epsilon == getattr(settings.chosen_optimizer(), "epsilon", 0),
+            "with this optimizer",
+        ),
+        (
+            "pretrain_learning_rate pretrain_repetitions pretrain_construction_algo",
+            settings.pretrain,
+            "without 'pretrain'",
+        ),
+        ("num_inputs num_outputs sparse_input", settings.extern_data is None, "beside 'extern_data'"),
+        (_OF_ANY_CONTROL, control != "constant", with_control),
+        ("newbob_relative_error_threshold newbob_relative_error_div_by_old", relative, with_control),
+        ("newbob_error_threshold", control == "newbob_abs", with_control),
+        (_OF_MULTI_EPOCH, control == "newbob_multi_epoch", with_control),
+    ]
+    idle: dict[str, list[str]] = {}
+    for names, has_effect, cause in needs:
+        for name in () if has_effect else names.split():
+            if vars(settings)[name] != Settings.fields[name].default:
+                idle.setdefault(cause, []).append(name)
+    return [f"{listing(names)} {'have' if names[1:] else 'has'} no effect {cause}" for cause, names in idle.items()]
 
 
 def missing(names: Mapping[str, Any], notes: Collection[str]) -> list[str]:
@@ -82,8 +128,12 @@ def read_settings(names: Mapping[str, Any], problems: Problems, only: Collection
     values: dict[str, Any] = {}
     for name in Settings.fields:
         with problems.collecting():
-            if name == "pretrain" and isinstance(names.get(name), dict | str) and not names[name]:
-                continue
+            if (
+                name in ("pretrain", "cleanup_old_models")
+                and isinstance(names.get(name), dict | str)
+                and not names[name]
+            ):
+                continue  # in the dialect, an empty dict is off
             if name in only and names.get(name) is not None:
                 convert_option(name, names[name], field_types(Settings)[name], "setting")
                 values[name] = names[name]

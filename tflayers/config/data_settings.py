@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 from tflayers.datasets.cutting import Chunking, ContextWindow
-from tflayers.options import Count, Options, PositiveInt, option
+from tflayers.options import Count, Options, PositiveInt, Share, option
 
 Unlimited: TypeAlias = Literal[0, -1] | None
 LengthLimit: TypeAlias = float | Mapping[str, float] | Literal[False, ""] | None
@@ -33,6 +33,9 @@ class DataSettings(Options):
     min_chunk_size: Count = option("A sequence's later chunks must be longer than this.", default=0)
     context_window: ContextWindow = option(
         "Adds this many frames, less one, around each sequence or chunk of `data`, or by key.", default=None
+    )
+    max_unknown_share: Share = option(
+        "Training stops if more of a dataset's labels than this are the vocabulary's unknown label.", default=0.5
     )
     forward_callback: Any = option(
         "Gets each sequence's outputs in `tflayers forward`: a [callback](data.md#your-own-output).", default=None

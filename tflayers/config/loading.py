@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, cast
 
@@ -20,7 +19,9 @@ from tflayers.config.optimizer_options import Adam, Sgd
 from tflayers.config.problems import Problems
 from tflayers.config.running import Script
 from tflayers.config.settings import NetworkSettings, Settings
-from tflayers.errors import Error, located
+from tflayers.config.task_settings import TaskSettings
+from tflayers.errors import Error, located, show, suggest
+from tflayers.users_code import run_users_code
 
 # How far loading looks ahead for mistakes in later networks.
 _CHECKED_EPOCHS = 2000
@@ -50,10 +51,10 @@ class Config:
         """The config with the network of that epoch. It is the same object for as long as nothing changes."""
         return self._stages.of_epoch(epoch)
 
-    def plan_ahead(self) -> None:
-        """Loading plans the other epochs' networks for training alone. This finds their mistakes in search too."""
-        for epoch in self._stages.checked_epochs:
-            self.stage(epoch)
+    def stages(self) -> Iterator[Config]:
+        """Itself, and each other one that loading has looked at. Planning them for search may find further mistakes."""
+        yield self
+        yield from map(self.stage, self._stages.checked_epochs)
 
     def is_pretraining(self, epoch: int) -> bool:
         return self._stages.networks is not None and 1 <= epoch <= self._stages.networks.pretrain_epochs
@@ -63,6 +64,20 @@ class Config:
         return self._stages.script.active(self.changes)
 
     @property
+    def overridden(self) -> Collection[str]:
+        """The settings that the command line or keywords give, in place of the config's."""
+        return self._stages.overridden
+
+    def refuse_unread(self, keys: Iterable[str]) -> None:
+        with located(self.path):
+            (problems := Problems()).add(*map(checking.unknown_keyword, self._stages.unread(keys)))
+            problems.raise_any()
+
+    @property
+    def script(self) -> Script:
+        return self._stages.script
+
+    @property
     def model(self) -> str:
         if not self.settings.model:
             raise Error(f"{self.path}: the setting 'model' is missing. Add one, such as model = \"runs/net\".")
@@ -70,23 +85,22 @@ class Config:
             raise Error(f"{self.path}: the setting 'model' must end in a name for the files, as in \"runs/net\".")
         return os.fspath(self.settings.model)
 
-    def refuse_overwriting(self, path: str) -> None:
-        """A command's output must not take the place of the config, its data or its checkpoints."""
-        from tflayers.datasets.factory import dataset_files  # here, because it brings every reader
+    def dataset_of_task(self, setting: str) -> tuple[str, Any]:
+        """Its name and its options. The setting holds either, or "config:" and an expression in the config's names."""
+        given = vars(self.settings)[setting] or ("eval" if "eval" in self.datasets else "dev")
+        if not isinstance(given, str):
+            return setting, given
+        if (text := given.removeprefix("config:")) in self.datasets:
+            return text, self.datasets[text]
+        with located(f"{self.path}: setting {setting!r}"):
+            if text == given and not text.lstrip().startswith("{"):
+                raise Error(f"there is no dataset {show(text)}. {suggest(text, self.datasets)}")
+            return setting, run_users_code(show(text), lambda: eval(text, dict(self.names)))
 
-        target, owners = os.path.realpath(path), dict.fromkeys(self._stages.script.paths, "the config")
-        for name, options in self.datasets.items():
-            # A dataset that cannot be listed is reported where it is read.
-            with contextlib.suppress(Error), self.active():
-                owners |= dict.fromkeys(dataset_files(options), f"a file of the dataset {name!r}")
-        ending = r"\.((pretrain\.)?\d+\.(index|data-.*)|scores\.json)"
-        if self.settings.model and re.fullmatch(re.escape(os.path.realpath(self.settings.model)) + ending, target):
-            owners[path] = "a file of the model"
-        if self.settings.learning_rate_file:
-            owners[os.fspath(self.settings.learning_rate_file)] = "the learning_rate_file"
-        for file, owner in owners.items():
-            if os.path.realpath(file) == target:
-                raise Error(f"{path} is {owner}. Write to another name.")
+    def refuse_overwriting(self, path: str) -> None:
+        from tflayers.training.protected_files import refuse_overwriting
+
+        refuse_overwriting(self, path)
 
 
 def load_config(
@@ -124,6 +138,7 @@ class _Stages:
     def __init__(self, path: str, script: Script) -> None:
         self.path, self.script = path, script
         self.networks: Networks | None = None
+        self.overridden: Collection[str] = ()
         self.checked_epochs: list[int] = []
         self._names: dict[str, Any] = {}
         self._made: list[tuple[EpochNetwork, Config]] = []
@@ -132,7 +147,7 @@ class _Stages:
     def load(
         self, overrides: Mapping[str, Any], data_only: bool, further_checks: Callable[[Config, Problems], None] | None
     ) -> Config:
-        problems = Problems()
+        problems, self.overridden = Problems(), frozenset(overrides)
         with located(self.path), self.script.active({}):
             has_run = self.script.run(problems)
             self._names = dict(self.script.names)
@@ -144,6 +159,7 @@ class _Stages:
             else:
                 self._config = config = self._main(problems, notes)
                 notes += self._unsupported(config, problems)
+                notes += [] if problems.errors else checking.idle_settings(config.settings)
                 self._made = [(network, made) for network, made in self._made if made is config]
                 if further_checks:
                     further_checks(config, problems)
@@ -167,11 +183,15 @@ class _Stages:
 
     def _notes(self, overrides: Mapping[str, Any]) -> list[str]:
         notes = checking.near_misses(self._names, {*self.script.own_variables(), *overrides})
-        idle = [key for key in overrides if key not in checking.KNOWN and not self.script.can_see(key)]
-        return [*notes, *map(checking.idle_override, idle), *checking.skipped(self._names)]
+        return [*notes, *map(checking.idle_override, self.unread(overrides)), *checking.skipped(self._names)]
+
+    def unread(self, keys: Iterable[str]) -> list[str]:
+        """Those that are no settings, and that the config cannot notice."""
+        return [key for key in keys if key not in checking.KNOWN and not self.script.can_see(key)]
 
     def _for_data(self, problems: Problems) -> Config:
-        only = {*DataSettings.fields, "model", "learning_rate_file", "random_seed", "extern_data"}
+        files = "model learning_rate_file log tf_log_dir preload_from_files import_model_train_epoch1".split()
+        only = {*DataSettings.fields, *TaskSettings.fields, *files, "random_seed", "extern_data"}
         return self._made_of(checking.read_settings(self._names, problems, only), None, problems)
 
     def _main(self, problems: Problems, notes: Sequence[str]) -> Config:

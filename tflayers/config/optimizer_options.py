@@ -42,8 +42,8 @@ _OTHER_CLASS_NAMES = {"gradientdescent": "sgd", "momentum": "sgd"}
 _OTHER_OPTION_NAMES = {"beta_1": "beta1", "beta_2": "beta2", "eps": "epsilon", "use_nesterov": "nesterov"}
 
 
-def parse_optimizer(given: object, epsilon: float | None = None) -> Sgd | Adam:
-    """`epsilon` is the setting `optimizer_epsilon`, which the dict's own overrides."""
+def parse_optimizer(given: object, epsilon: float | None = None, momentum: float = 0.0) -> Sgd | Adam:
+    """The others are the settings `optimizer_epsilon` and `momentum`, which the dict's own override."""
     with located("optimizer"):
         options = {"class": given} if isinstance(given, str) else given
         if not isinstance(options, Mapping) or not isinstance(options.get("class"), str):
@@ -59,4 +59,8 @@ def parse_optimizer(given: object, epsilon: float | None = None) -> Sgd | Adam:
                 values.setdefault("epsilon", epsilon)
             if cls is not AdamW and "weight_decay" in values:
                 raise Error(f"the class {name!r} has no option 'weight_decay'. Use 'adamw'.")
+        elif name != "gradientdescent":  # RETURNN's has no momentum
+            values.setdefault("momentum", momentum)
+            if not values["momentum"] and (name == "momentum" or values.get("nesterov")):
+                raise Error("it needs a 'momentum' above 0, such as 0.9. Without one, use the class 'sgd' alone.")
         return from_mapping(cls, values)

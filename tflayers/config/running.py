@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import io
 import os
 import re
 import sys
@@ -21,7 +22,7 @@ from tflayers.config.problems import Problems
 from tflayers.errors import Error, located
 from tflayers.layers.formula_scope import CONFIGS
 from tflayers.lazy import set_tensorflow_defaults
-from tflayers.users_code import describe_failure
+from tflayers.users_code import describe_failure, is_users_file
 
 _MAX_BYTES = 64 * 2**20
 _MODULE = "__tflayers_config__"
@@ -39,6 +40,7 @@ class Script:
             sources[path] = Source(tree)
             self._code.append(code)
         self._imports = Imports(sources)
+        self.files_read: list[str] = []  # while it ran, the modules that it imported included
         # A real module, so that the annotations of its layer classes can be resolved.
         self._module = types.ModuleType(_MODULE)
         self.names: dict[str, Any] = vars(self._module)
@@ -64,9 +66,13 @@ class Script:
         """Whether the files ran to their end."""
         set_tensorflow_defaults()
         failures = Problems()
-        with failures.collecting():
+        with failures.collecting(), _noting_reads(self.files_read, self.names["__builtins__"]):
             for code in self._code:
                 self._execute(code)
+        modules = [
+            vars(module).get("__file__") for module in [*sys.modules.values()] if type(module) is types.ModuleType
+        ]
+        self.files_read += [file for file in modules if isinstance(file, str) and is_users_file(file)]
         problems.add(*self._imports.refused)
         problems.take(failures)
         problems.echo = Missing.SHOWN
@@ -107,6 +113,26 @@ class Script:
     def unsupported_in(self, values: Iterable[object]) -> list[str]:
         """What the functions and formulas among `values` need, but cannot have."""
         return scanning.in_functions_of(values, self._imports, self.names)
+
+
+@contextmanager
+def _noting_reads(files: list[str], own_builtins: dict[str, Any]) -> Iterator[None]:
+    """NumPy, pathlib and most other libraries read through `open`. An audit hook could never be removed again."""
+    plain_open = builtins.open
+
+    def noting_open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        if "r" in mode and isinstance(file, str | bytes | os.PathLike):
+            files.append(os.path.abspath(os.fsdecode(file)))
+        return plain_open(file, mode, *arguments, **options)
+
+    def install(function: Any) -> None:
+        own_builtins["open"] = vars(builtins)["open"] = vars(io)["open"] = function
+
+    install(noting_open)
+    try:
+        yield
+    finally:
+        install(plain_open)
 
 
 def _names_read(groups: Iterable[Iterable[ast.AST]]) -> set[str]:

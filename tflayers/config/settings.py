@@ -49,6 +49,11 @@ class Settings(NetworkSettings, DataSettings, TrainingSettings, ScheduleSettings
     disabled_optimizations: tuple[Optimization, ...] = option(
         "[Optimisations](performance.md#optimisations) to switch off, to compare or to narrow down a fault.", default=()
     )
+    allow_mismatch: tuple[str, ...] = option(
+        "Layers and data keys that may [differ from the checkpoint's](training.md#a-deliberate-change) on purpose. "
+        'It also takes "network" for all layers, and "behavior_version".',
+        default=(),
+    )
     task: str = option(
         '[What `tf-train` does](experiments.md#tasks): "train", "eval", "forward" or "search".', default="train"
     )
@@ -65,13 +70,26 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
         "decouple_constraints gradient_clip_avg_norm gradient_clip_global_norm_tag gradient_nan_inf_filter "
         "grad_norm_to_clip_to_zero maximize_grad_norm variance_reduction_steps max_pad_size seq_drop "
         "reset_updater_vars_mod_step param_variational_noise load_ignore_missing_vars reinit_network_each_epoch "
-        "eval_output_file_per_seq output_per_seq_format forward_use_search",
+        "eval_output_file_per_seq output_per_seq_format forward_use_search "
+        "dry_run use_dummy_datasets use_last_best_model inc_seq_length shuffle_batches online_shuffle_batches "
+        "share_batches update_batch_size chunk_eval chunking_variance shuffle_frames_of_nseqs "
+        "dataset_random_seed_offset dataset_pipeline lm_dataset_debug_limit_line_count enforce_min_len1 "
+        "eval_use_train_flag train_in_eval eval_learning_rate search_train_network_layers pretrain_greedy "
+        "extra_updates global_norm_tag param_dropout inf_value ctc_prior_file allow_random_model_init "
+        "save_epoch1_initial_model startup_callback init_new_network_callback init_train_epoch_posthook "
+        "epoch_start epoch_end load_model_post_hooks wrap_tf_session hyper_param_tuning "
+        "torch_amp tf_amp jax_amp torch_distributed torch_batching torch_optimizer_step packed_batch_size "
+        "num_allowed_consec_invalid_gradient_steps",
         False,
         "",
         {},
     ),
     "truncation": (0, -1, math.inf),
     "window": (0, 1),
+    "default_input": ("data",),
+    "default_float_dtype": ("float32",),
+    "on_size_limit": ("ignore",),
+    "pretrain_copy_output_layer": (True, "ifpossible"),
     "use_tensorflow": (True,),
     "backend": ("tensorflow",),
 }
@@ -79,21 +97,36 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 # What to do instead, where that is more than to remove the setting.
 FIXES = {
     "window": "Use the layers 'window' and 'merge_dims'.",
-    "truncation": "Use 'chunking'.",
+    **dict.fromkeys(("truncation", "on_size_limit"), "Use 'chunking'."),
+    "chunk_eval": "Give the dataset its own option 'chunking'.",
+    "dataset_random_seed_offset": "Give the dataset the option 'random_seed_offset'.",
+    "default_input": "Name the key in each layer's 'from', as in 'data:key'.",
+    "dry_run": "Use `tflayers check`.",
+    "shuffle_batches": 'With batching = "random", the batches are shuffled.',
+    **dict.fromkeys(("torch_amp", "tf_amp", "jax_amp"), "Use 'mixed_precision'."),
     "forward_use_search": "Use `tflayers search`.",
     "load_ignore_missing_vars": "Use 'preload_from_files' with 'ignore_missing'.",
-    **dict.fromkeys(("use_horovod", "distributed_tf"), "Remove it: workers come from --workers, TF_CONFIG or Slurm."),
+    **dict.fromkeys(
+        ("use_horovod", "distributed_tf", "torch_distributed"),
+        "Remove it: workers come from --workers, TF_CONFIG or Slurm.",
+    ),
     **dict.fromkeys(("adadelta", "adagrad", "adamax", "rmsprop"), "Use 'adam', 'nadam' or 'momentum'."),
 }
 
 # Settings that cannot change the result, but whose output a user would miss.
 WARNED: dict[str, tuple[object, ...]] = _each(
-    "debug_grad_summaries debug_objective_loss_summaries debug_print_layer_output store_metadata_mod_step", False
+    "debug_grad_summaries debug_objective_loss_summaries debug_print_layer_output store_metadata_mod_step "
+    "debug_unnormalized_loss_summaries debug_print_layer_output_shape debug_shell_in_runner debug_save_updater_vars "
+    "store_tf_profile wandb_opts stop_for_resubmission_when_low_time_left",
+    False,
 )
 
 # Settings that cannot change the result.
 IGNORED = frozenset(
     "cache_size multiprocessing update_on_device log_verbosity log_batch_size tf_log_memory_usage tf_session_opts "
     "flat_net_construction debug_print_layer_output_template debug_add_check_numerics_on_output "
-    "debug_add_check_numerics_ops forward_batch_size search_do_eval need_data".split()
+    "debug_add_check_numerics_ops forward_batch_size search_do_eval need_data eval_batch_size "
+    "debug_runtime_sanity_checks debug_rec_layer optimize_move_layers_out deterministic_train optimizer_use_locking "
+    "conv_pad_seq_len_to_power restart_after_num_net_reinit check_unsupported_device log_grad_norm log_format "
+    "watch_memory use_train_proc_manager torch_log_memory_usage torch_dataloader_opts model_outputs".split()
 )

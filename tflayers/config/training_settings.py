@@ -25,7 +25,7 @@ class TrainingSettings(Options):
     )
     adam: bool = option("Without `optimizer`, chooses Adam.", default=False)
     nadam: bool = option("Without `optimizer` or `adam`, chooses Nadam.", default=False)
-    momentum: Rate = option("Without `optimizer`, `adam` or `nadam`, the momentum of SGD.", default=0.0)
+    momentum: Rate = option("SGD's `momentum`, unless `optimizer` has one.", default=0.0)
     optimizer_epsilon: Positive | None = option("Adam's `epsilon`, unless `optimizer` has one.", default=None)
     accum_grad_multiple_step: Count = option("An update takes the sum of this many steps' gradients.", default=1)
     gradient_noise: NonNegative = option("The deviation of the noise added to each update's gradient.", default=0.0)
@@ -50,5 +50,6 @@ class TrainingSettings(Options):
     worker_timeout_seconds: Positive = option("How long a worker waits for the others to start.", default=600.0)
 
     def chosen_optimizer(self) -> Sgd | Adam:
-        flagged = "adam" if self.adam else "nadam" if self.nadam else {"class": "sgd", "momentum": self.momentum}
-        return parse_optimizer(flagged if self.optimizer is None else self.optimizer, self.optimizer_epsilon)
+        flagged = "adam" if self.adam else "nadam" if self.nadam else "sgd"
+        given = flagged if self.optimizer is None else self.optimizer
+        return parse_optimizer(given, self.optimizer_epsilon, self.momentum)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from tflayers.datasets.decoding import decode, measure, read_bytes
 from tflayers.datasets.manifest_times import check_starts, ending_elsewhere
-from tflayers.datasets.manifests import AUDIO_ENDINGS, Entry, entries
+from tflayers.datasets.manifests import AUDIO_ENDINGS, Entry, entries, files_read
 from tflayers.datasets.options import file_paths
 from tflayers.datasets.recordings import Recording, RecordingOptions, Recordings, other_rate
 from tflayers.errors import Error, located, show
@@ -19,8 +20,11 @@ class AudioFileOptions(RecordingOptions):
     path: Any = option("Give a folder of audio files, a manifest, or a list of these.")
 
     def named_files(self) -> list[str]:
-        listed = (entry for path in file_paths(self.path, "path") for entry in entries(path, with_text=False))
-        return super().named_files() + [entry.file for entry in listed]
+        files = super().named_files()
+        for path in file_paths(self.path, "path"):
+            with contextlib.suppress(Error):  # a broken line must not hide the files that are known
+                files.extend(files_read(path))
+        return files
 
 
 class AudioDataset(Recordings):

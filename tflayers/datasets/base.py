@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.options import whole_number
 from tflayers.datasets.ordering import Ints, Ordering, seeded
 from tflayers.errors import Error, show, suggest
@@ -85,6 +86,13 @@ class Dataset(ABC):
     def read_in_epoch(self, index: int, keys: Iterable[str], epoch: int, seed: int) -> dict[str, Array]:
         """As `read`. A dataset that augments draws its noise from these arguments alone, so that resuming is exact."""
         return self.read(index, keys)
+
+    def description(self) -> DataDescription:
+        return DataDescription.of_labels(self.labels, self.vocabularies)
+
+    def transcript(self, index: int, key: str) -> str | None:
+        """The text that the labels of `key` were made from, if it is kept."""
+        return None
 
     def sorting_lengths(self) -> Ints:
         """The lengths that `seq_ordering` goes by."""

@@ -9,10 +9,10 @@ from collections.abc import Container
 from itertools import pairwise
 from typing import TypeAlias
 
+from tflayers.datasets.spelling import CONTINUED
 from tflayers.datasets.text_files import read_lines
 from tflayers.errors import Error, show
 
-CONTINUED = "@@"
 _WORD_END = "</w>"
 _CACHED_WORDS = 2**18
 

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 from tflayers.datasets.cutting import Chunking, ContextWindow
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.options import Spec
 from tflayers.datasets.ordering import Ordering
 from tflayers.errors import Error
@@ -35,6 +36,10 @@ class CommonOptions(Spec):
     chunking: Chunking | None = option("Takes the place of the setting.", default=None)
     min_chunk_size: Count | None = option("Takes the place of the setting.", default=None)
     context_window: ContextWindow = option("Takes the place of the setting.", default=None)
+
+    def description(self) -> DataDescription | None:
+        """As far as the options tell it. None if the dataset must be opened."""
+        return None
 
     def noise_seed(self, epoch: int, seed: int) -> tuple[int, int]:
         """The epoch and the seed that this dataset's order and noise follow."""

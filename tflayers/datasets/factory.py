@@ -9,11 +9,12 @@ from typing import Any
 from tflayers.datasets.audio_files import AudioDataset, AudioFileOptions
 from tflayers.datasets.base import Dataset
 from tflayers.datasets.common_options import CommonOptions, IndexedOptions
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.iterables import ListDataset, ListOptions, Stream, StreamOptions, is_source
 from tflayers.datasets.lm import LmDataset, LmOptions
 from tflayers.datasets.meta import ORDER_OPTIONS, MetaDataset, MetaOptions
 from tflayers.datasets.ogg_zip import OggZipDataset, OggZipOptions
-from tflayers.datasets.options import Problems, collected
+from tflayers.datasets.options import Problems, collected, file_paths
 from tflayers.datasets.selection import selected
 from tflayers.datasets.translation import TranslationDataset, TranslationOptions
 from tflayers.datasets.vocabulary import Vocabulary
@@ -27,6 +28,10 @@ class HDFOptions(IndexedOptions):
     paths = (*IndexedOptions.paths, "files")
 
     files: Any = option("Give the list of HDF files.")
+
+    def description(self) -> DataDescription:
+        """The files must agree, so the first one tells."""
+        return _open_hdf(HDFOptions(files=file_paths(self.files)[0])).description()
 
 
 def _open_hdf(options: HDFOptions) -> Dataset:
@@ -152,6 +157,17 @@ def _open_parts(parsed: MetaOptions, given: Mapping[str, Any], default_ordering:
                 raise Error("an iterable cannot be looked up by tag. Give a list, or write it with `tflayers dump`.")
             parts[name] = part
     return parts
+
+
+def describe_dataset(options: Any) -> DataDescription:
+    """Reads as little as it can, so an audio corpus's sample rate is missing unless its options give one."""
+    parsed = parsed_options(options := resolved(options))
+    if isinstance(parsed, MetaOptions):
+        parts = {name: describe_dataset(parsed.datasets[name]) for name in dict(parsed.data_map.values())}
+        return DataDescription.of_parts(parts, parsed.data_map)
+    if isinstance(parsed, ListOptions | StreamOptions):
+        return DataDescription()
+    return (parsed and parsed.description()) or open_dataset(options).description()
 
 
 def dataset_files(options: Any) -> list[str]:

@@ -71,6 +71,21 @@ class Features:
         if isinstance(self._deviation, np.ndarray) and not (self._deviation > 0).all():
             raise Error(f"'norm_std_dev' must be above 0, but holds {self._deviation.min()}.")
 
+    def settings(self, rate: int | None = None) -> dict[str, Any]:
+        """All that decides the features, as plain data. The user's functions are left out: they mostly augment."""
+        options = self.options
+        names = ["features", "peak_normalization", "join_frames"]
+        names += ["window_len", "step_len"] * (options.features != "raw")
+        statistics = {"norm_mean": self._mean, "norm_std_dev": self._deviation}
+        return {
+            **({"sample_rate": known} if (known := rate or options.sample_rate) else {}),
+            **{name: vars(options)[name] for name in names},
+            "num_feature_filters": self._count,
+            "preemphasis": options.preemphasis or 0.0,
+            "with_delta": int(options.with_delta),
+            **{name: one.tolist() if isinstance(one, np.ndarray) else one for name, one in statistics.items()},
+        }
+
     def lengths(self, samples: Ints, rate: int) -> Ints:
         frames = samples
         if self.options.features != "raw":

@@ -11,6 +11,7 @@ import numpy as np
 
 from tflayers.datasets.base import Array, Dataset, KeyInfo, Record
 from tflayers.datasets.common_options import CommonOptions, IndexedOptions
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.ordering import Ints
 from tflayers.datasets.vocabulary import Vocabulary
 from tflayers.errors import Error, listing, located, show
@@ -96,6 +97,9 @@ class Stream:
         """Whether reading the first sequences surely takes nothing from the next pass."""
         return not isinstance(self._options.source, Iterator)
 
+    def description(self) -> DataDescription:
+        return DataDescription.of_labels({}, self.vocabularies)
+
     def start(self, full_epoch: int = 1, seed: int = 0) -> Any:
         """What the source gives for one pass."""
         source = self._options.source
@@ -171,6 +175,10 @@ class ListDataset(Dataset):
 
     def origin(self, index: int) -> str:
         return f"the list, sequence {show(self.tag(index))}"
+
+    def transcript(self, index: int, key: str) -> str | None:
+        value = self._items[index][key]
+        return self.vocabularies[key].as_spelled(value) if isinstance(value, str) else None
 
     def lengths(self, key: str) -> Ints:
         if key not in self._lengths:

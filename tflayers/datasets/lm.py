@@ -13,6 +13,7 @@ import numpy as np
 
 from tflayers.datasets.base import Array, Dataset
 from tflayers.datasets.common_options import IndexedOptions
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.label_files import read_label_ids
 from tflayers.datasets.label_store import LabelStore
 from tflayers.datasets.literals import parse_literal
@@ -30,7 +31,7 @@ _FOR_SYMBOL_FILES = (
 )
 
 
-class Spelling(Spec):
+class SymbolOptions(Spec):
     remove_chars: str = option("Characters that are dropped.", default="(){}")
     square_brackets_for_specials: bool = option("Whether [noise] is one symbol.", default=True)
     upper_case_special: bool = option("Whether that symbol is [NOISE].", default=True)
@@ -57,10 +58,18 @@ class LmOptions(IndexedOptions):
     seq_end_symbol: str | None = option("Ends each sequence.", default="[END]")
     unknown_symbol: str | None = option("Stands for what is not listed.", default="[UNKNOWN]")
     auto_replace_unknown_symbol: bool = option("If False, what is not listed is an error.", default=False)
-    parse_orth_opts: Spelling | None = option("How a line is split into symbols.", default=None)
+    parse_orth_opts: SymbolOptions | None = option("How a line is split into symbols.", default=None)
     add_delayed_seq_data: bool = option("Adds the key 'delayed': the data, one step later.", default=False)
     delayed_seq_data_start_symbol: str = option("The first label of 'delayed'.", default="[START]")
     tag_prefix: str = option("Goes before the tags 'line-N'.", default="")
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return ("data", "delayed") if self.add_delayed_seq_data else ("data",)
+
+    def description(self) -> DataDescription:
+        vocabulary = _Symbols(self).vocabulary if self.orth_vocab is None else opened(self.orth_vocab)
+        return DataDescription(dict.fromkeys(self.keys, vocabulary.spelling))
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterable[str]:
@@ -79,9 +88,9 @@ class _Symbols:
     """Splits lines into the symbols of a symbols file."""
 
     def __init__(self, options: LmOptions) -> None:
-        self._spelling = spelling = options.parse_orth_opts or Spelling()
+        self._spelling = spelling = options.parse_orth_opts or SymbolOptions()
         self._words = options.word_based if spelling.word_based is None else spelling.word_based
-        self._word_end = options.word_end_symbol
+        self._word_end = None if self._words else options.word_end_symbol
         self._removed = re.compile(f"[{re.escape(spelling.remove_chars)}]" if spelling.remove_chars else "(?!)")
         self._special = re.compile(r"\[[^\[\]]*\]")
         self._symbol = re.compile(rf"(?:{self._special.pattern}|\S)+" if self._words else f"{self._special.pattern}|.")
@@ -90,6 +99,7 @@ class _Symbols:
         kind = Vocabulary if self._words else CharacterTargets
         self.vocabulary = kind(labels=read_label_ids(path, space_is_label=not self._words), unknown_label=None)
         self.vocabulary.name = path
+        self.vocabulary.space = self._word_end or self.vocabulary.space
         if options.seq_end_symbol is not None:
             self.vocabulary.seq_postfix = [self.vocabulary.id_of(options.seq_end_symbol, "seq_end_symbol")]
         if options.auto_replace_unknown_symbol and options.unknown_symbol is not None:
@@ -103,11 +113,11 @@ class _Symbols:
             self._replacements = {symbol: self._split(text) for symbol, text in stored.items()}
 
     def encode(self, line: str) -> list[int]:
-        symbols = self._split(self.vocabulary.composed(line))
+        symbols = self._split(self.vocabulary.normalized(line))
         if self._replacements:
             symbols = [new for symbol in symbols for new in self._replacements.get(symbol, (symbol,))]
-        if self._word_end and symbols and not self._words:
-            symbols = [self._word_end if symbol == " " else symbol for symbol in (*symbols, " ")]
+        if isinstance(self.vocabulary, CharacterTargets):
+            symbols = list(self.vocabulary.with_spaces([*symbols, " "] if self._word_end and symbols else symbols))
         advice = "Add it, or set 'auto_replace_unknown_symbol' and 'unknown_symbol'."
         return self.vocabulary.look_up(symbols, advice) + self.vocabulary.seq_postfix
 
@@ -131,7 +141,7 @@ class LmDataset(Dataset):
             symbols = _Symbols(options)
             vocabulary, encode = symbols.vocabulary, symbols.encode
         self._store = LabelStore(vocabulary.num_labels)
-        self.keys = dict.fromkeys(("data", "delayed") if options.add_delayed_seq_data else ("data",), self._store.info)
+        self.keys = dict.fromkeys(options.keys, self._store.info)
         self.labels = dict.fromkeys(self.keys, vocabulary.labels)
         self.vocabularies = dict.fromkeys(self.keys, vocabulary)
         if options.add_delayed_seq_data:

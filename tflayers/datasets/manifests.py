@@ -43,6 +43,16 @@ def entries(path: str, *, with_text: bool) -> Iterator[Entry]:
     return _of_manifest(manifest) if manifest else _of_folder(path, with_text)
 
 
+def files_read(path: str) -> Iterator[str]:
+    """All that `entries` may read for `path`, and the recordings that it lists."""
+    if os.path.isdir(path):
+        yield from (os.path.join(path, name) for name in _FOLDER_MANIFESTS)
+        for folder, names in walk(path):
+            transcripts = [*_transcripts_beside(names).values(), *(one for one in names if one.endswith(".trans.txt"))]
+            yield from (os.path.join(folder, name) for name in transcripts if name)
+    yield from (entry.file for entry in entries(path, with_text=False))
+
+
 def walk(folder: str) -> Iterator[tuple[str, list[str]]]:
     """Each folder within `folder` once, with its files' names, in sorted order and without what macOS adds."""
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from tflayers.datasets.base import Array, Dataset
 from tflayers.datasets.common_options import IndexedOptions
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.label_files import read_stored_tags, tag_list
 from tflayers.datasets.options import one_path
 from tflayers.datasets.ordering import Ints
+from tflayers.datasets.text_files import composed
 from tflayers.errors import Error, located, show, suggest
 from tflayers.options import option
 
@@ -102,6 +104,13 @@ class MetaDataset(Dataset):
     def origin(self, index: int) -> str:
         return self._parts[self._lead].origin(int(self._rows[self._lead][index]))
 
+    def description(self) -> DataDescription:
+        return DataDescription.of_parts({name: part.description() for name, part in self._parts.items()}, self._map)
+
+    def transcript(self, index: int, key: str) -> str | None:
+        name, own = self._map[key]
+        return self._parts[name].transcript(int(self._rows[name][index]), own)
+
     def lengths(self, key: str) -> Ints:
         name, own = self._map[self.known([key])[0]]
         return np.asarray(self._parts[name].lengths(own))[self._rows[name]]
@@ -130,7 +139,7 @@ class MetaDataset(Dataset):
 
 
 def _find(tags: Sequence[str], name: str, part: Dataset, source: str) -> Ints:
-    own = [part.tag(index) for index in range(len(part))]
+    own, tags = [composed(part.tag(index)) for index in range(len(part))], list(map(composed, tags))
     if own == tags:
         return np.arange(len(tags))
     rows: dict[str, int] = {}

@@ -12,6 +12,7 @@ import numpy as np
 from tflayers.datasets.base import Array, Dataset, KeyInfo
 from tflayers.datasets.common_options import IndexedOptions
 from tflayers.datasets.decoding import decode
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.features import AudioOptions, Features
 from tflayers.datasets.label_store import LabelStore
 from tflayers.datasets.ordering import Ints
@@ -30,6 +31,10 @@ class RecordingOptions(IndexedOptions):
 
     def tag_files(self) -> dict[str, Any]:
         return {**super().tag_files(), "segment_file": self.segment_file}
+
+    def description(self) -> DataDescription:
+        spellings = {} if self.targets is None else {"classes": opened(self.targets).spelling}
+        return DataDescription(spellings, {} if self.audio is None else {"data": Features(self.audio).settings()})
 
 
 class Recording(NamedTuple):
@@ -91,6 +96,17 @@ class Recordings(Dataset):
 
     def tag(self, index: int) -> str:
         return self._tags[index]
+
+    def description(self) -> DataDescription:
+        spellings = super().description().spellings
+        if self._features is None or not len(self):
+            return DataDescription(spellings)
+        return DataDescription(spellings, {"data": self._features.settings(self._common_rate())})
+
+    def transcript(self, index: int, key: str) -> str | None:
+        if key not in self.vocabularies:
+            return None
+        return self.vocabularies[key].as_spelled(bytes(self._stores["orth"][index].tolist()).decode())
 
     def lengths(self, key: str) -> Ints:
         if self.known([key]) != ["data"] or self._features is None:

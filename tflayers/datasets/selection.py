@@ -8,6 +8,7 @@ import numpy as np
 
 from tflayers.datasets.base import Array, Dataset
 from tflayers.datasets.common_options import IndexedOptions
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.label_files import read_tags
 from tflayers.datasets.options import file_paths
 from tflayers.datasets.ordering import Ints
@@ -44,6 +45,12 @@ class Selection(Dataset):
 
     def origin(self, index: int) -> str:
         return self._whole.origin(int(self._indices[index]))
+
+    def description(self) -> DataDescription:
+        return self._whole.description()
+
+    def transcript(self, index: int, key: str) -> str | None:
+        return self._whole.transcript(int(self._indices[index]), key)
 
     def lengths(self, key: str) -> Ints:
         return self._whole.lengths(key)[self._indices]

@@ -12,6 +12,7 @@ import numpy as np
 
 from tflayers.datasets.base import Array, Dataset
 from tflayers.datasets.common_options import IndexedOptions
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.label_store import LabelStore
 from tflayers.datasets.options import one_path
 from tflayers.datasets.ordering import Ints
@@ -35,6 +36,13 @@ class TranslationOptions(IndexedOptions):
     source_only: bool = option("Reads no targets.", default=False)
     search_without_reference: bool = option("Reads no targets, but their vocabulary.", default=False)
     unknown_label: str | Mapping[str, str | None] | None = option("For all keys, or by key.", default=None)
+
+    def vocabularies(self) -> dict[str, Vocabulary]:
+        keys = ["data"] if self.source_only else _SIDES
+        return {key: _vocabulary(one_path(self.path, "path"), key, self) for key in keys}
+
+    def description(self) -> DataDescription:
+        return DataDescription.of_labels({}, self.vocabularies())
 
     def named_files(self) -> list[str]:
         stems = [os.path.join(one_path(self.path, "path"), side) for side in _SIDES.values()]
@@ -62,8 +70,8 @@ class TranslationDataset(Dataset):
     def __init__(self, options: TranslationOptions) -> None:
         super().__init__()
         folder = one_path(options.path, "path")
-        keys = ["data"] if options.source_only else list(_SIDES)
-        self.vocabularies = {key: _vocabulary(folder, key, options) for key in keys}
+        self.vocabularies = options.vocabularies()
+        keys = list(self.vocabularies)
         self.labels = {key: vocabulary.labels for key, vocabulary in self.vocabularies.items()}
         self._texts = {
             key: _Text(_first_of(folder, f"{_SIDES[key]}.{options.file_postfix}", ("", ".gz")), self.vocabularies[key])

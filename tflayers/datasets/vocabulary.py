@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import functools
-import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from tflayers.datasets.bpe import CONTINUED, Merges
+from tflayers.datasets.bpe import Merges
 from tflayers.datasets.label_files import label_ids, read_label_ids
 from tflayers.datasets.options import Problems, Spec, one_path
+from tflayers.datasets.spelling import Spelling, Units, space_among, units_of
 from tflayers.datasets.text_files import open_binary
 from tflayers.errors import Error, show, suggest
 from tflayers.options import Count, Mismatch, PositiveInt, option
 from tflayers.tensor.data import UNSET, Unset
 from tflayers.users_code import run_users_code
 
-_WORD_START = "\u2581"
 _SYLLABLE_PARTS = ("HANGUL CHOSEONG", "HANGUL JUNGSEONG", "HANGUL JONGSEONG")
 
 
@@ -91,6 +90,7 @@ class Vocabulary:
 
     options: ClassVar[type[VocabularyOptions]] = _Listed
     usual_unknown: ClassVar[str] = "UNK"
+    units: ClassVar[Units | None] = None  # None where the text is split already, so that only the labels tell
 
     def __init__(self, vocab_file: Any = None, **options: Any) -> None:
         spec = self.options.parse(options if vocab_file is None else {"vocab_file": vocab_file, **options})
@@ -102,6 +102,8 @@ class Vocabulary:
         self.labels = [f"<unused-{index}>" for index in range(max(self.ids.values()) + 1)]
         for label, index in self.ids.items():
             self.labels[index] = label
+        self._units = self.units or units_of(self.labels) or "words"
+        self.space = space_among(self.labels) if self._units == "characters" else None
         if spec.num_labels not in (None, self.num_labels):
             raise Error(f"{self.name} has {self.num_labels} labels, but 'num_labels' is {spec.num_labels}.")
         if max(self.seq_postfix, default=0) >= self.num_labels:
@@ -117,36 +119,41 @@ class Vocabulary:
 
     def get_seq(self, text: str) -> list[int]:
         """The labels of `text`, followed by `seq_postfix`."""
-        return self.seq_prefix + self._encode(self.composed(text)) + self.seq_postfix
+        return self.seq_prefix + self._encode(self.normalized(text)) + self.seq_postfix
 
-    def composed(self, text: str) -> str:
-        """With each accent joined to its letter, if that is how all labels have them. macOS stores the two apart."""
-        return unicodedata.normalize("NFC", text) if not text.isascii() and self._is_composed else text
+    def normalized(self, text: str) -> str:
+        """With accents joined to their letters, or apart as macOS stores them, if all labels have them that way."""
+        return text if text.isascii() or not self._normal_form else unicodedata.normalize(self._normal_form, text)
 
     @functools.cached_property
-    def _is_composed(self) -> bool:
+    def _normal_form(self) -> Literal["NFC", "NFD"] | None:
         if not issubclass(self.options, _Listed):
-            return False
+            return None
         letters = {letter for label in self.ids for letter in label}
-        return all(
+        if all(
             unicodedata.is_normalized("NFC", letter)
             and not unicodedata.category(letter).startswith("M")
             and not unicodedata.name(letter, "").startswith(_SYLLABLE_PARTS)
             for letter in letters
-        )
+        ):
+            return "NFC"
+        return "NFD" if all(unicodedata.is_normalized("NFD", label) for label in self.ids) else None
 
     def get_seq_labels(self, seq: Iterable[int]) -> str:
         """The labels' names, with spaces between them."""
         return " ".join(self.labels[index] for index in seq)
 
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(self.labels, self._units, self.space, self.unknown_id, self.seq_prefix, self.seq_postfix)
+
     def text(self, seq: Iterable[int]) -> str:
         """The inverse of `get_seq`. A label that is not listed is written as its number in angle brackets."""
-        indices = [int(index) for index in seq]
-        if indices[: len(self.seq_prefix)] == self.seq_prefix:
-            del indices[: len(self.seq_prefix)]
-        if self.seq_postfix and indices[-len(self.seq_postfix) :] == self.seq_postfix:
-            del indices[-len(self.seq_postfix) :]
-        return self._decode(indices)
+        return self.spelling.text(seq)
+
+    def as_spelled(self, transcript: str) -> str:
+        """What `text` would give for the transcript's labels, if none of them were unknown."""
+        return self.spelling.joined(self.normalized(transcript).split())
 
     def id_of(self, label: str, option_name: str) -> int:
         if label not in self.ids:
@@ -177,33 +184,30 @@ class Vocabulary:
     def _encode(self, text: str) -> list[int]:
         return self.look_up(text.split())
 
-    def _decode(self, indices: list[int]) -> str:
-        return self._join(self._names(indices))
-
-    @functools.cached_property
-    def _join(self) -> Callable[[list[str]], str]:
-        return word_joiner(self.labels)
-
-    def _names(self, indices: list[int]) -> list[str]:
-        return [self.labels[index] if 0 <= index < self.num_labels else f"<{index}>" for index in indices]
-
 
 class CharacterTargets(Vocabulary):
     options = _Characters
     usual_unknown = "@"
+    units = "characters"
 
     def get_seq_labels(self, seq: Iterable[int]) -> str:
         return "".join(self.labels[index] for index in seq)
 
-    def _encode(self, text: str) -> list[int]:
-        return self.look_up(text)
+    def as_spelled(self, transcript: str) -> str:
+        return self.spelling.joined(self.normalized(transcript))
 
-    def _decode(self, indices: list[int]) -> str:
-        return "".join(self._names(indices))
+    def _encode(self, text: str) -> list[int]:
+        return self.look_up(self.with_spaces(text))
+
+    def with_spaces(self, symbols: Sequence[str]) -> Sequence[str]:
+        """With each space as its label, such as "<space>" or "|"."""
+        space = self.space or " "
+        return symbols if space == " " else [space if symbol == " " else symbol for symbol in symbols]
 
 
 class BytePairEncoding(Vocabulary):
     options = _Bpe
+    units = "words"
 
     def _load(self, spec: Any) -> dict[str, int]:
         ids = super()._load(spec)
@@ -216,6 +220,10 @@ class BytePairEncoding(Vocabulary):
 
 class SentencePieces(Vocabulary):
     options = _Pieces
+    units = "pieces"
+
+    def as_spelled(self, transcript: str) -> str:
+        return transcript
 
     def _load(self, spec: Any) -> dict[str, int]:
         try:
@@ -231,6 +239,7 @@ class SentencePieces(Vocabulary):
                 self._model.load_from_serialized_proto(file.read(2**30))
         except (RuntimeError, ValueError):
             raise Error(f"{self.name}: this is no SentencePiece model. Give the file that ends in .model.") from None
+        self.unknown_id = self._model.unk_id()
         self.seq_prefix = [self._model.bos_id()] * spec.add_bos
         self.seq_postfix = [self._model.eos_id()] * spec.add_eos + self.seq_postfix
         if -1 in self.seq_prefix + self.seq_postfix:
@@ -240,21 +249,19 @@ class SentencePieces(Vocabulary):
     def _encode(self, text: str) -> list[int]:
         return list(self._model.encode(text))
 
-    def _decode(self, indices: list[int]) -> str:
-        return str(self._model.decode([i if 0 <= i < self.num_labels else self._model.unk_id() for i in indices]))
-
 
 class Utf8ByteTargets(Vocabulary):
     options = _Bytes
+    units = "characters"
+
+    def as_spelled(self, transcript: str) -> str:
+        return transcript
 
     def _load(self, spec: Any) -> dict[str, int]:
         return {chr(byte) if 32 <= byte < 127 else f"<{byte:#04x}>": byte for byte in range(256)}
 
     def _encode(self, text: str) -> list[int]:
         return list(text.encode(errors="replace"))
-
-    def _decode(self, indices: list[int]) -> str:
-        return bytes(index if 0 <= index < 256 else 0xFF for index in indices).decode(errors="replace")
 
 
 _CLASSES = {
@@ -264,13 +271,6 @@ _CLASSES = {
 
 def opened(vocabulary: Vocabulary | VocabularyOptions) -> Vocabulary:
     return vocabulary if isinstance(vocabulary, Vocabulary) else vocabulary.open()
-
-
-def word_joiner(labels: Sequence[str]) -> Callable[[list[str]], str]:
-    """Puts spaces between words. Units that show themselves to be parts of words are joined."""
-    if any(label.startswith(_WORD_START) for label in labels):
-        return lambda units: "".join(units).replace(_WORD_START, " ").strip()
-    return lambda units: re.sub(f"{CONTINUED}( |$)", "", " ".join(units))
 
 
 def post_processed(text: str, name: str, function: Callable[[str], str] | None) -> str:

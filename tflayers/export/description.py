@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from tflayers.compiler.plan import Plan, Port
+from tflayers.datasets.spelling import Spelling
+from tflayers.errors import Error, show
 from tflayers.layers.loop import Stacked
 from tflayers.layers.recurrent import Recurrent
 from tflayers.runtime.feeding import Signature
@@ -93,6 +95,15 @@ def labels_key(plan: Plan, layer: str) -> str | None:
         if (dim := plan.nodes[index].out.sparse_dim) and (out.sparse_dim or out.feature_dim) in (dim, dim + 1):
             return key
     return None
+
+
+def spelled(description: Mapping[str, Any], labels: Iterable[int], output: str | None) -> str:
+    """The text of an output's labels; by default of the first output that has a vocabulary."""
+    keys = {entry["name"]: key for entry in description["outputs"] if (key := entry.get("vocabulary"))}
+    if (key := keys.get(output or next(iter(keys), ""))) is None:
+        raise Error(f"the export has no vocabulary{f' for {show(output)}' if output else ''}, so it gives no text")
+    stored = (description.get("record") or {}).get("labels", {}).get(key)
+    return (Spelling.from_json(stored) if stored else Spelling.of_names(description["vocabularies"][key])).text(labels)
 
 
 def least_lengths(plan: Plan, ports: Sequence[Port], inputs: Sequence[Endpoint]) -> dict[str, int]:

@@ -30,6 +30,7 @@ class Request:
     search: bool = False
     names: Names = "tflayers"
     vocabularies: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by key of `extern_data`
+    record: Mapping[str, Any] | None = None  # the model record
     skipped_passes: Collection[str] = ()  # of `tflayers.compiler.inference.PASSES`
     reserved: Collection[str] = ()  # names that the format allows no input
 
@@ -99,6 +100,7 @@ def freeze(net: Network, request: Request, target: Target = STORED) -> Graph:
             "inputs": [endpoint.to_json() for endpoint in read],
             "outputs": [endpoint.to_json() for endpoint in outputs],
             "vocabularies": {key: list(request.vocabularies[key]) for key in keys},
+            "record": request.record,
             **({"work": asdict(Work.of(plan, ports))} if target.uses("split_batches") else {}),
             **({} if target.takes_empty else {"least_lengths": least_lengths(plan, ports, read)}),
         }

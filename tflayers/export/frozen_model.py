@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tflayers.errors import Error, located, show, suggest
-from tflayers.export.description import Endpoint
+from tflayers.export.description import Endpoint, spelled
 from tflayers.export.formats import Loaded, load
 from tflayers.export.formats.base import reading
 from tflayers.export.splitting import Work
@@ -41,6 +41,10 @@ class FrozenModel:
     def description(self) -> Mapping[str, Any]:
         """What `tflayers inspect --json` prints."""
         return self._loaded.description
+
+    def text(self, labels: Iterable[int], output: str | None = None) -> str:
+        """Spells an output's labels as `tflayers search` does."""
+        return spelled(self.description, labels, output)
 
     def run(self, seqs: Iterable[Seq], outputs: Sequence[str] | None = None) -> list[dict[str, Array]]:
         """As `Network.run`. By default it gives every layer that was exported."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from tflayers.compiler.streaming import StreamPlan, plan_stream
 from tflayers.errors import Error, located, show, suggest
 from tflayers.export.comparison import Arrays, compare
-from tflayers.export.description import Endpoint, Namer
+from tflayers.export.description import Endpoint, Namer, spelled
 from tflayers.export.formats import Format, Loaded, load, written
 from tflayers.export.formats.base import reading
 from tflayers.export.freezing import Request, constants, prepared
@@ -82,6 +82,7 @@ def freeze_step(net: Network, request: Request, target: Target) -> Graph:
         "state": state,
         "timing": [_timing(stream, name) for name in stream.outputs],
         "vocabularies": {key: list(request.vocabularies[key]) for key in keys},
+        "record": request.record,
     }
     return trace_graph(build, specs, description, target, [node.place for node in plan.nodes])
 
@@ -171,6 +172,10 @@ class StreamingModel:
     def description(self) -> Mapping[str, Any]:
         """What `tflayers inspect --json` prints."""
         return self._loaded.description
+
+    def text(self, labels: Iterable[int], output: str | None = None) -> str:
+        """Spells an output's labels as `tflayers search` does."""
+        return spelled(self.description, labels, output)
 
     def stream(self, outputs: str | Sequence[str] | None = None) -> Stream:
         """As `Network.stream`. By default it gives the first layer that was exported."""

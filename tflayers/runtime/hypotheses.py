@@ -14,7 +14,7 @@ from tflayers.errors import Error, listing
 from tflayers.layers.joining import CopyLayer
 from tflayers.layers.losses.ctc import Ctc
 from tflayers.layers.search import DEFAULT_CTC_BEAM, Best, CtcLabels
-from tflayers.metrics import ctc_beam_search
+from tflayers.metrics import ctc_beam_search, greedy_ctc
 from tflayers.options import PositiveInt, convert_option
 from tflayers.runtime.feeding import Array
 from tflayers.runtime.lowering import Lowering
@@ -35,8 +35,9 @@ def gives_labels(plan: Plan, port: Port) -> bool:
 class Search:
     """How to get hypotheses for one layer of a plan for search. It needs no TensorFlow until it runs."""
 
-    def __init__(self, plan: Plan, layer: str, beam_size: int | None = None) -> None:
-        self.layer, self.port = layer, plan.port(layer)
+    def __init__(self, plan: Plan, layer: str, beam_size: int | None = None, *, greedy: bool = False) -> None:
+        """With `greedy`, CTC takes the best path."""
+        self.layer, self.port, self._plan, self._greedy = layer, plan.port(layer), plan, greedy
         self._ctc = next((one for one in plan.objectives if one.path == layer and isinstance(one.loss, Ctc)), None)
         self._beam_size = convert_option("beam_size", beam_size, PositiveInt | None)
         node = plan.nodes[self.port.node]
@@ -59,6 +60,15 @@ class Search:
             raise Error(f"{layer!r} gives its labels itself, so there is no beam to set")
         if beam_size is not None:
             raise Error(f"the beam of {layer!r} is the option 'beam_size' of its choice. Set it there.")
+
+    def target_key(self, default: str) -> str:
+        """The data key whose labels it finds."""
+        targets, loop = self._plan.targets, self._plan.nodes[self.port.node].beam or ""
+        return targets.get(self.layer, targets.get(loop, default)) or ""
+
+    @property
+    def end_label(self) -> int | None:
+        return self._plan.end_label(self.port)
 
     def finish(self, lowering: Lowering) -> object:
         return lowering.result(self.port) if self._ctc or not self._has_beam else lowering.hypotheses(self.port)
@@ -84,6 +94,8 @@ class Search:
         if self._ctc.logits is None and not self._ctc.loss.output_in_log_space:
             scores = np.log(np.maximum(scores, 1e-20))
         log_probs = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
+        if self._greedy:
+            return [Hypothesis(greedy_ctc(log_probs), float(log_probs.max(axis=1).sum()))]
         return [Hypothesis(*found) for found in ctc_beam_search(log_probs, self._beam_size or DEFAULT_CTC_BEAM)]
 
 

@@ -7,11 +7,11 @@ import math
 import numpy as np
 
 from tflayers.compiler.plan import Objective, Plan
-from tflayers.config.loading import Config
 from tflayers.errors import Error, listing, located, show
 from tflayers.layers.losses.ctc import Ctc, CtcOpts
 from tflayers.runtime.feeding import Array
 from tflayers.training.checkpoints import load_network
+from tflayers.training.choosing import Chosen
 from tflayers.training.display import Display
 from tflayers.training.reading import Reader
 
@@ -63,21 +63,20 @@ def ctc_objective(plan: Plan, layer: str | None) -> Objective:
     return by_layer[name]
 
 
-def align_to_hdf(
-    config: Config, checkpoint: str | None, dataset: str, layer: str | None, path: str, display: Display
-) -> int:
+def align_to_hdf(chosen: Chosen, dataset: str, layer: str | None, path: str, display: Display) -> int:
     """Returns the number of sequences written. Those without a path are left out, with a warning."""
     from tflayers.datasets import SimpleHDFWriter  # here, because h5py is slow to import
 
+    config = chosen.config
     plan, objective = config.plan, ctc_objective(config.plan, layer)
     ports = objective.ports[:2]  # the scores and the target
-    reader = Reader(config, dataset, ports)
+    reader = Reader(config, dataset, ports, chosen.data)
     classes = plan.template(ports[0]).dim or 0
-    names = reader.labels_of(plan.targets.get(objective.path) or "") or []
+    names = spelling.labels if (spelling := reader.spelling_of(plan.targets.get(objective.path) or "")) else []
     labels = [*names, BLANK_NAME][:classes] if len(names) in (classes - 1, classes) else None
     written = 0
     with SimpleHDFWriter(path, classes, labels, ndim=1, extra_type={"score": (None, 1, "float32")}) as writer:
-        net = load_network(config, checkpoint)
+        net = load_network(config, chosen.checkpoint)
         program = net.program(("align", objective.path), plan, ports, lambda lowering: [*map(lowering.result, ports)])
         with (whole := reader.whole_pass(display, in_file_order=True)) as batches:
             for batch, records in batches:

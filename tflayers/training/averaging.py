@@ -10,7 +10,9 @@ from tflayers.config.loading import Config
 from tflayers.errors import Error, listing
 from tflayers.training.checkpoints import open_checkpoint, save_arrays, shapes_of
 from tflayers.training.display import Display
+from tflayers.training.expected_data import data_of_config
 from tflayers.training.history import History
+from tflayers.training.record import check_record, read_record
 
 DEFAULT_COUNT = 4
 _STEP, _EPOCHS = "global_step", "tflayers/averaged_epochs"
@@ -34,17 +36,22 @@ def epochs_to_average(config: Config, history: History, best: int | None, given:
 
 def average(config: Config, history: History, epochs: Sequence[int], prefix: str, display: Display) -> None:
     """Whole numbers, such as the step, are the newest epoch's. The optimizer's state is left out."""
-    stage, newest = config.stage(epochs[-1]), open_checkpoint(history.checkpoint(epochs[-1]))
+    records = [read_record(history.checkpoint(epoch)) for epoch in epochs]
+    data = data_of_config(stage := config.stage(epochs[-1]))
+    for epoch, record in zip(epochs, records, strict=True):
+        if record:
+            check_record(history.checkpoint(epoch), record, config.stage(epoch), data)
+    newest = open_checkpoint(history.checkpoint(epochs[-1]), stage)
     # RETURNN saves only what training needs.
     shapes = {name: one for name, one in shapes_of(stage).items() if name in stage.plan.params or name in newest.shapes}
     result = newest.read_matching(shapes)
     sums = {name: array.astype(np.float64) for name, array in result.items() if array.dtype.kind == "f"}
     with display.progress("averaging", len(epochs) - 1) as advance:
         for epoch in epochs[:-1]:
-            arrays = open_checkpoint(history.checkpoint(epoch)).read_matching(shapes)
+            arrays = open_checkpoint(history.checkpoint(epoch), stage).read_matching(shapes)
             for name in sums:
                 sums[name] += arrays[name]
             advance(1, "")
     result |= {name: np.asarray(total / len(epochs), result[name].dtype) for name, total in sums.items()}
     result |= {_STEP: newest.read(_STEP)} if _STEP in newest.shapes else {}
-    save_arrays(prefix, result | {_EPOCHS: np.array(epochs, np.int64)})
+    save_arrays(prefix, result | {_EPOCHS: np.array(epochs, np.int64)}, records[-1])

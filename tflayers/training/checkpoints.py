@@ -17,16 +17,16 @@ from tflayers.lazy import tf
 from tflayers.runtime.feeding import Array
 from tflayers.runtime.network import Network
 from tflayers.runtime.program import cause_of
-from tflayers.runtime.stored import StoredArrays
+from tflayers.runtime.stored import DATA_SUFFIX, INDEX_SUFFIX, StoredArrays, files_of
 from tflayers.training.optimizers import slot_names
 from tflayers.training.preloading import preloaded
+from tflayers.training.record import RECORD, ModelRecord
 from tflayers.training.replicas import choose_device
 from tflayers.training.trainer import Trainer
 
 FORMAT_VERSION = 1
 _VERSION, _STEP, _OPTIMIZER = "tflayers/format_version", "global_step", "tflayers/optimizer/"
 _UPDATES, _ACCUMULATED_STEPS = f"{_OPTIMIZER}updates", f"{_OPTIMIZER}accumulated_steps"
-_DATA, _INDEX = ".data-00000-of-00001", ".index"
 
 
 def _slots(trainer: Trainer) -> dict[str, tf.Variable]:
@@ -94,17 +94,19 @@ def share_progress(trainer: Trainer) -> None:
         trainer.replicas.copy_from_chief((_slots(trainer) | _accumulated(trainer)).values())
 
 
-def save_checkpoint(prefix: str, trainer: Trainer, notes: Mapping[str, Array] | None = None) -> None:
-    save_arrays(prefix, {**trainer.net.variables, **_progress(trainer), **(notes or {})})
+def save_checkpoint(prefix: str, trainer: Trainer, record: ModelRecord, notes: Mapping[str, Array]) -> None:
+    save_arrays(prefix, {**trainer.net.variables, **_progress(trainer), **notes}, record)
 
 
-def save_arrays(prefix: str, arrays: Mapping[str, Any]) -> None:
+def save_arrays(prefix: str, arrays: Mapping[str, Any], record: ModelRecord | None = None) -> None:
     """The index is renamed last. Until then the checkpoint does not exist, and others are not touched."""
-    tensors = {name: tf.convert_to_tensor(x) for name, x in {**arrays, _VERSION: np.int64(FORMAT_VERSION)}.items()}
+    first = {RECORD: np.frombuffer(record.to_bytes(), np.uint8)} if record else {}
+    arrays = {**first, **arrays, _VERSION: np.int64(FORMAT_VERSION)}
+    tensors = {name: tf.convert_to_tensor(array) for name, array in arrays.items()}
     with scratch_prefix(prefix) as scratch:
         try:
             tf.raw_ops.SaveV2(
-                prefix=scratch,
+                prefix=os.fsencode(scratch),
                 tensor_names=list(tensors),
                 shape_and_slices=[""] * len(tensors),
                 tensors=list(tensors.values()),
@@ -113,23 +115,26 @@ def save_arrays(prefix: str, arrays: Mapping[str, Any]) -> None:
             cause = cause_of(error).rpartition("; ")[2].partition(" [Op:")[0]
             raise Error(f"the checkpoint {prefix} cannot be written: {cause}") from error
         with contextlib.suppress(FileNotFoundError):  # an old index must never describe the new data
-            os.remove(prefix + _INDEX)
-        for suffix in (_DATA, _INDEX):
+            os.remove(prefix + INDEX_SUFFIX)
+        for suffix in (DATA_SUFFIX, INDEX_SUFFIX):
             commit(scratch + suffix, prefix + suffix)
 
 
 def remove_checkpoint(prefix: str) -> None:
     """The index goes first: without it the checkpoint is gone, and not damaged."""
     try:
-        for suffix in (_INDEX, _DATA):
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(prefix + suffix)
+        for file in files_of(prefix):
+            os.remove(file)
     except OSError as error:
         raise Error(f"the checkpoint {prefix} cannot be removed: {error.strerror}") from None
 
 
-def open_checkpoint(prefix: str) -> StoredArrays:
+def open_checkpoint(prefix: str, config: Config) -> StoredArrays:
     stored = StoredArrays(prefix)
+    former = {**config.search_plan.former_param_names, **config.plan.former_param_names}
+    former = {name: old for name, old in former.items() if old not in shapes_of(config)}
+    for start in ("", *(f"{_OPTIMIZER}{kind}/" for kind in (*slot_names(config.optimizer), "accumulated"))):
+        stored.rename({start + name: start + old for name, old in former.items()})
     if _VERSION in stored.shapes and (version := int(stored.read(_VERSION))) > FORMAT_VERSION:
         raise Error(f"the checkpoint {prefix} has format version {version}, from a newer tflayers. Upgrade to read it.")
     return stored
@@ -166,7 +171,7 @@ def load_network(config: Config, prefix: str | None) -> Network:
     choose_device(config.settings.device)
     given = preloaded(config, first_epoch=False, training=False)
     if prefix:
-        return network_of(config, read_params(open_checkpoint(prefix), config, given) | given)
+        return network_of(config, read_params(open_checkpoint(prefix, config), config, given) | given)
     net = network_of(config, None)
     net.set_params(given)
     return net

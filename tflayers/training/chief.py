@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
 from tflayers.config.loading import Config
+from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error
 from tflayers.files import scratch_prefix
-from tflayers.training.checkpoints import Snapshot, open_checkpoint, remove_checkpoint, save_checkpoint
-from tflayers.training.cleanup import remove_old_checkpoints
+from tflayers.runtime.stored import DamagedCheckpoint, StoredArrays
+from tflayers.training.checkpoints import Snapshot, remove_checkpoint, save_checkpoint
+from tflayers.training.cleanup import is_read_by, remove_old_checkpoints
 from tflayers.training.display import Display
-from tflayers.training.history import History
+from tflayers.training.expected_data import data_of_config
+from tflayers.training.history import History, checkpoint_prefix
 from tflayers.training.locking import locked
 from tflayers.training.logs import RunLog
-from tflayers.training.preloading import check_preloading, checkpoints_read_by
+from tflayers.training.preloading import check_preloaded_labels, check_preloading
+from tflayers.training.record import ModelRecord, check_record, read_record
 from tflayers.training.resuming import Partials, Position, check_start_epoch, first_snapshot, into_stage, read_snapshot
 from tflayers.training.schedule import Schedule
 from tflayers.training.trainer import Trainer
@@ -41,16 +46,50 @@ class Chief:
         self.history, self._partials = History.of(config), Partials(config.model)
         self._schedule = Schedule(config, self.history)
         self._needs_progress = self._schedule.follows_progress
+        self._data = DataDescription()
+        self._record: tuple[Config, ModelRecord] | None = None
 
     def check_start(self) -> None:
         """The mistakes that should cost neither an epoch nor the wait for TensorFlow."""
         epoch = self.history.last_epoch + 1
-        self._config.plan_ahead()
+        deque(self._config.stages(), 0)
         check_start_epoch(self._config, self.history, self._display)
         self._schedule.epoch_rate(epoch)
         check_preloading(self._config.stage(epoch), first_epoch=not self._resumable())
         with scratch_prefix(self.history.path) as probe:
             open(probe, "wb").close()
+
+    def check_record(self, data: DataDescription, *, will_train: bool) -> None:
+        """Stops if the checkpoint to go on from is another model's. `data` describes the training set."""
+        config, last, self._data = self._config, self.history.last_epoch, data
+        known, is_partial = self._resumable(), bool(self._partials.of_epoch(last + 1))
+        prefix = known[-1] if known else checkpoint_prefix(config.settings.load or "")
+        stage = config.stage(last + is_partial)
+        check_preloaded_labels(config.stage(last + 1), data, first_epoch=not known)
+        with self._telling_how_to_go_on(prefix):
+            record = read_record(prefix) if prefix else None
+        if not record:
+            return
+        self._data = record.data | data
+        if stage.datasets.get("train") is not config.stage(last + 1).datasets.get("train"):
+            data = data_of_config(stage)
+        if check_record(prefix, record, stage, data):
+            if not will_train:
+                raise Error(
+                    f"{config.path} differs from {prefix}, as allow_mismatch lets it. But no epoch is left to train, "
+                    "and the recorded scores are those from before. Raise 'num_epochs', or run `tflayers eval`."
+                )
+            self.history.note_change(model=1)
+
+    def _record_of(self, epoch: int) -> ModelRecord:
+        if self._record is None or self._record[0] is not self._config.stage(epoch):
+            self._record = (stage := self._config.stage(epoch)), ModelRecord.of(stage, self._data)
+        return self._record[1]
+
+    def begin_stage(self, epoch: int, data: DataDescription) -> None:
+        """Takes the record before any of the network's functions has run, and perhaps changed what it reads."""
+        self._data, self._record = self._data | data, None
+        self._record_of(epoch)
 
     def _resumable(self) -> list[str]:
         """The oldest first."""
@@ -58,9 +97,19 @@ class Chief:
         return whole + self._partials.of_epoch(self.history.last_epoch + 1)
 
     def read(self, epoch: int, prefix: str) -> tuple[Snapshot, Position | None]:
-        known = self._resumable()
-        earlier = known[: known.index(prefix)]
-        return read_snapshot(self._config.stage(epoch), prefix, earlier[-1] if earlier else None, self._display)
+        with self._telling_how_to_go_on(prefix):
+            return read_snapshot(self._config.stage(epoch), prefix, self._display)
+
+    @contextmanager
+    def _telling_how_to_go_on(self, prefix: str) -> Iterator[None]:
+        try:
+            yield
+        except DamagedCheckpoint as error:
+            if (known := self._resumable())[-1:] != [prefix] or prefix not in str(error):
+                raise
+            then = f"continues from {known[-2]}" if known[1:] else "starts anew"
+            fix = f"Restore it, or move its files to another folder: the same command then {then}."
+            raise Error(f"{error} {fix}") from error
 
     def start(self) -> tuple[Snapshot, Position, str | None]:
         """What the next epoch goes on from, and the checkpoint that should hold the optimizer's state for it."""
@@ -90,7 +139,7 @@ class Chief:
 
     def save_partial(self, trainer: Trainer, position: Position) -> None:
         with self._telling_what_is_kept():
-            self._partials.save(trainer, position)
+            self._partials.save(trainer, self._record_of(position.epoch), position)
 
     def save_epoch(self, epoch: int, trainer: Trainer, scores: Mapping[str, float]) -> None:
         """The scores go first. Without their checkpoint they count for nothing."""
@@ -98,9 +147,8 @@ class Chief:
         is_provisional = epoch % settings.save_interval and epoch != settings.num_epochs
         with self._telling_what_is_kept():
             self.history.record(epoch, {"learning_rate": self._schedule.epoch_rate(epoch), **scores})
-            save_checkpoint(
-                self.history.checkpoint(epoch), trainer, {_PROVISIONAL: np.array(1)} if is_provisional else {}
-            )
+            notes = {_PROVISIONAL: np.array(1)} if is_provisional else {}
+            save_checkpoint(self.history.checkpoint(epoch), trainer, self._record_of(epoch), notes)
         self.history.epochs.append(epoch)
         self._partials.remove()
 
@@ -118,7 +166,7 @@ class Chief:
         before = self.history.last_epoch - 1
         if before in self.history.epochs and before % self._config.settings.save_interval:
             prefix = self.history.checkpoint(before)
-            if prefix not in checkpoints_read_by(self._config) and _PROVISIONAL in open_checkpoint(prefix).shapes:
+            if not is_read_by(self._config, prefix) and _PROVISIONAL in StoredArrays(prefix).shapes:
                 remove_checkpoint(prefix)
                 self.history.epochs.remove(before)
         if removed := remove_old_checkpoints(self._config, self.history):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tflayers.config.loading import Config
+from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error, listing
+from tflayers.training.expected_data import data_of_config
 from tflayers.training.history import History, checkpoint_prefix, epoch_in
-from tflayers.training.preloading import check_preloading, preloaded, preloads_for_use
+from tflayers.training.preloading import check_preloaded_labels, check_preloading, preloaded, preloads_for_use
+from tflayers.training.record import check_record, read_record
 
 
 @dataclass(frozen=True)
@@ -17,16 +19,15 @@ class Chosen:
     config: Config  # the stage that the checkpoint fits
     checkpoint: str | None  # None where `preload_from_files` gives every parameter
     epoch: int | None  # None for a checkpoint that is not the model's own
+    data: DataDescription = field(default_factory=DataDescription)  # what the model's inputs and targets mean
 
     def __str__(self) -> str:
         return f"epoch {self.epoch}" if self.epoch else self.checkpoint or "the preloaded parameters"
 
 
-def choose(
-    config: Config, epoch: int | None = None, checkpoint: str | None = None, overridden: Collection[str] = ()
-) -> Chosen:
-    """`overridden` names the settings that the command line gives."""
-    chosen = _chosen(config, epoch, checkpoint, overridden)
+def choose(config: Config, epoch: int | None = None, checkpoint: str | None = None) -> Chosen:
+    """Stops if the checkpoint's record says that it is another model than the config's."""
+    chosen = _chosen(config, epoch, checkpoint)
     check_preloading(chosen.config, first_epoch=False, training=False)
     if chosen.checkpoint is None:
         given = preloaded(chosen.config, first_epoch=False, training=False)
@@ -35,13 +36,18 @@ def choose(
                 f"the model has no checkpoint, and 'preload_from_files' does not give {listing(missing)}. "
                 "Run tf-train first, or give --checkpoint."
             )
-    return chosen
+    data = data_of_config(chosen.config)
+    if chosen.checkpoint and (record := read_record(chosen.checkpoint)):
+        check_record(chosen.checkpoint, record, chosen.config, data)
+        data = data | record.data | data.only(chosen.config.settings.allow_mismatch)
+    check_preloaded_labels(chosen.config, data, first_epoch=False, training=False)
+    return replace(chosen, data=data)
 
 
-def _chosen(config: Config, epoch: int | None, checkpoint: str | None, overridden: Collection[str]) -> Chosen:
-    settings = config.settings
+def _chosen(config: Config, epoch: int | None, checkpoint: str | None) -> Chosen:
+    settings, overridden = config.settings, config.overridden
     if checkpoint is not None:
-        return _named(config, checkpoint, epoch)
+        return named_checkpoint(config, checkpoint, epoch)
     has_epochs = bool(settings.model and History(config.model).epochs)
     # In a config for training, `load` is where the run began, and `epoch` may be a loop's variable.
     meant = {name for name in ("load", "epoch") if settings.task != "train" or name in overridden}
@@ -51,7 +57,7 @@ def _chosen(config: Config, epoch: int | None, checkpoint: str | None, overridde
     elif has_epochs and "load" not in overridden:
         meant.discard("load")
     if settings.load and ("load" in meant or not has_epochs):
-        return _named(config, os.fspath(settings.load), epoch)
+        return named_checkpoint(config, os.fspath(settings.load), epoch)
     if not has_epochs and epoch is None and preloads_for_use(config):
         return Chosen(config, None, None)
     history = History.of(config)
@@ -59,7 +65,7 @@ def _chosen(config: Config, epoch: int | None, checkpoint: str | None, overridde
     return Chosen(config.stage(epoch), history.checkpoint(epoch), epoch)
 
 
-def _named(config: Config, name: str, epoch: int | None) -> Chosen:
+def named_checkpoint(config: Config, name: str, epoch: int | None) -> Chosen:
     prefix = checkpoint_prefix(name)
     if not os.path.isfile(f"{prefix}.index"):
         if not (epoch and epoch in (other := History(prefix)).epochs):

@@ -15,6 +15,7 @@ from tflayers.datasets.callback import ForwardCallback
 from tflayers.errors import Error, listing, located, show
 from tflayers.runtime.feeding import Array, Signature
 from tflayers.training.checkpoints import load_network
+from tflayers.training.choosing import Chosen
 from tflayers.training.display import Display
 from tflayers.training.reading import Reader
 from tflayers.users_code import run_users_code
@@ -29,25 +30,23 @@ def output_layers(config: Config) -> list[str]:
     return names or [objective.path for objective in config.plan.objectives]
 
 
-def forward_to_hdf(
-    config: Config, checkpoint: str | None, dataset: str, layer: str | None, path: str, display: Display
-) -> int:
+def forward_to_hdf(chosen: Chosen, dataset: str, layer: str, path: str, display: Display) -> int:
     """Keeps the dataset's order and tags. Returns the number of sequences."""
     from tflayers.datasets import SimpleHDFWriter  # here, because h5py is slow to import
 
-    layer = layer or main_output(config)
+    config = chosen.config
     port = config.plan.port(layer)
     template = config.plan.template(port)
     output = Signature.of(layer, template)
     if output.dtype == "complex64":
         raise Error(f"the layer {layer!r} is complex, which HDF files cannot hold. Forward its 'abs' instead.")
-    whole = Reader(config, dataset, [port]).whole_pass(display, in_file_order=True)
+    whole = Reader(config, dataset, [port], chosen.data).whole_pass(display, in_file_order=True)
     # The layout has axes with stored lengths, and then at most one feature axis.
     has_features = bool(output.shape) and output.shape[-1] is not None and not template.sparse
     sized_axes = len(output.shape) - has_features
     dim = output.shape[-1] if has_features else output.classes
     with SimpleHDFWriter(path, dim, ndim=max(sized_axes, 1) + has_features) as writer, whole as batches:
-        net = load_network(config, checkpoint)
+        net = load_network(config, chosen.checkpoint)
         for batch, records in batches:
             padded, *lengths = net.forward_program([layer], search=False)(batch, net.noise_seed())
             sizes = [
@@ -66,14 +65,14 @@ def main_output(config: Config) -> str:
     return names[0] if names else "output"
 
 
-def forward_to_callback(
-    config: Config, checkpoint: str | None, dataset: str, layers: Sequence[str] | None, display: Display
-) -> int:
+def forward_to_callback(chosen: Chosen, dataset: str, layers: Sequence[str] | None, display: Display) -> int:
     """Calls the setting `forward_callback` for each sequence, in the dataset's order. Returns their number."""
+    config = chosen.config
     names = list(dict.fromkeys(layers or output_layers(config) or ["output"]))
-    whole = Reader(config, dataset, list(map(config.plan.port, names))).whole_pass(display, in_file_order=True)
+    reader = Reader(config, dataset, list(map(config.plan.port, names)), chosen.data)
+    whole = reader.whole_pass(display, in_file_order=True)
     callback = _callback(config.settings.forward_callback)
-    net = load_network(config, checkpoint)
+    net = load_network(config, chosen.checkpoint)
     _call(getattr(callback, "init", None), model=net)
     with whole as batches:
         for batch, records in batches:

@@ -32,7 +32,10 @@ def epoch_in(prefix: str) -> int:
 
 
 class History:
-    """The scores live in `<model>.scores.json`. None stands for one that is not finite."""
+    """The scores live in `<model>.scores.json`. None stands for one that is not finite.
+
+    `changes` says by epoch what that one began with: another setting `learning_rate`, or a changed `model`.
+    """
 
     def __init__(self, model: str, config: Config | None = None) -> None:
         self.model, self._config = model, config
@@ -48,9 +51,11 @@ class History:
         self.planned_rates = {
             epoch: entry.rate for epoch, entry in entries.items() if entry.rate is not None and not entry.scores
         }
-        self.all_scores = _joined(self._read(), entries)
+        own_scores, changes = self._read()
+        self.all_scores = _joined(own_scores, entries)
         # Scores beyond the last checkpoint are of a run that did not get to save.
         self.scores = {epoch: scores for epoch, scores in self.all_scores.items() if epoch <= self.last_epoch}
+        self.changes = {epoch: change for epoch, change in changes.items() if epoch <= self.last_epoch}
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -77,8 +82,13 @@ class History:
         return sorted(finite, key=lambda epoch: (finite[epoch], -epoch))
 
     def best_epochs(self) -> list[int]:
-        """The scored epochs on disk by dev score. Those of pretraining count only while there are no others."""
-        final = [epoch for epoch in self.epochs if not self._is_pretraining(epoch)] or self.epochs
+        """The scored epochs on disk by dev score. Those of pretraining count only while there are no others.
+
+        Those before a change of the model never count, because their scores are another model's.
+        """
+        first = max((epoch for epoch, change in self.changes.items() if change.get("model")), default=0)
+        current = [epoch for epoch in self.epochs if epoch >= first]
+        final = [epoch for epoch in current if not self._is_pretraining(epoch)] or current
         scored = [one for epoch in final if find_key(one := self.scores.get(epoch, {}), "dev_score")]
         # With several losses RETURNN records no sum, so epochs are compared by a score that they all have.
         common = set.intersection(*map(set, scored)) if scored else set()
@@ -101,8 +111,13 @@ class History:
         self.scores[epoch] = self.scores.get(epoch, {}) | as_json(scores)
         with scratch_prefix(self.path) as scratch:
             with open(scratch, "w", encoding="utf-8") as file:
-                json.dump({"format_version": FORMAT_VERSION, "epochs": self.scores}, file, indent=1)
+                stored = {"format_version": FORMAT_VERSION, "epochs": self.scores, "changes": self.changes}
+                json.dump(stored, file, indent=1)
             commit(scratch, self.path)
+
+    def note_change(self, **what: float) -> None:
+        """For the next epoch. It is stored with that epoch's scores."""
+        self.changes.setdefault(self.last_epoch + 1, {}).update(what)
 
     def save_rate_file(self) -> None:
         """Adds the recorded epochs to RETURNN's file, if the config names one. All else in it stays."""
@@ -116,7 +131,7 @@ class History:
             entries[epoch] = Entry(scores.get("learning_rate"), values)
         write_rate_file(os.path.realpath(self._rate_file), entries)
 
-    def _read(self) -> dict[int, dict[str, float | None]]:
+    def _read(self) -> tuple[dict[int, dict[str, float | None]], dict[int, dict[str, float]]]:
         try:
             with open(self.path, "rb") as file:
                 stored = json.load(file)
@@ -124,15 +139,22 @@ class History:
                 raise Error(
                     f"{self.path} has format version {stored['format_version']}, from a newer tflayers. Upgrade."
                 )
-            return {
-                int(epoch): {name: None if value is None else value + 0 for name, value in scores.items()}
-                for epoch, scores in stored["epochs"].items()
-            }
+            scores, changes = (
+                {
+                    int(epoch): {name: None if value is None else value + 0 for name, value in values.items()}
+                    for epoch, values in table.items()
+                }
+                for table in (stored["epochs"], stored.get("changes", {}))
+            )
+            return scores, {epoch: {key: x or 0 for key, x in change.items()} for epoch, change in changes.items()}
         except FileNotFoundError:
-            return {}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            return {}, {}
+        except OSError as error:
+            raise Error(f"{self.path} cannot be read: {error.strerror}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise Error(
-                f"{self.path} is damaged ({error}). Remove it: only the record of earlier scores is lost."
+                f"{self.path} is damaged ({error}). Mend it, or rename it to go on without the earlier scores. "
+                "Their checkpoints then stay, but are not chosen as the best, and a rate control starts anew."
             ) from None
 
 

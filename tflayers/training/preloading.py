@@ -7,22 +7,23 @@ import re
 from collections.abc import Mapping
 
 from tflayers.compiler.infer import warn_all
+from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
 from tflayers.config.schedule_settings import Preload
+from tflayers.datasets.description import DataDescription, label_difference
 from tflayers.errors import Error, closest, listing, located, show
 from tflayers.runtime.feeding import Array
 from tflayers.runtime.stored import StoredArrays
-from tflayers.training.carrying import carried_over
 from tflayers.training.history import checkpoint_prefix
-
-__all__ = ["carried_over", "check_preloading", "checkpoints_read_by", "preloaded", "preloads_for_use"]
+from tflayers.training.record import read_record
 
 
 def checkpoints_read_by(config: Config) -> list[str]:
     settings = config.settings
     names = [entry.filename for entry in (settings.preload_from_files or {}).values() if entry]
     names += [settings.import_model_train_epoch1 or "", settings.load or ""]
-    names += [one.stored_as[0] for one in config.plan.parameters.values() if one.stored_as]
+    plans = [config.plan, config.search_plan] if isinstance(config.plan, Plan) else []
+    names += [one.stored_as[0] for plan in plans for one in plan.parameters.values() if one.stored_as]
     return [checkpoint_prefix(name) for name in names if name]
 
 
@@ -55,6 +56,22 @@ def check_preloading(config: Config, *, first_epoch: bool, training: bool = True
             _stored_names(entry, _shapes(config))
 
 
+def check_preloaded_labels(config: Config, data: DataDescription, *, first_epoch: bool, training: bool = True) -> None:
+    """A checkpoint for another task may have any labels. The model's own labels in another order are a mistake."""
+    for place, entry in _entries(config, first_epoch=first_epoch, training=training).items():
+        record = read_record(prefix := checkpoint_prefix(entry.filename))
+        theirs = [list(spelling.labels) for spelling in record.data.spellings.values()] if record else []
+        for key, spelling in data.spellings.items():
+            if list(spelling.labels) in theirs or key in config.settings.allow_mismatch:
+                continue
+            for labels in (labels for labels in theirs if set(labels) == set(spelling.labels)):
+                raise Error(
+                    f"{config.path}: {place}: {prefix} was trained with the labels of {key!r} in another order. It has "
+                    f"{label_difference(spelling.labels, labels)}. Use its vocabulary. If no preloaded parameter "
+                    f"depends on the labels, set allow_mismatch = [{key!r}]."
+                )
+
+
 def preloaded(config: Config, *, first_epoch: bool, training: bool = True) -> dict[str, Array]:
     """The parameters that replace the first values, or those of the model's own checkpoint."""
     shapes = _shapes(config)
@@ -62,7 +79,8 @@ def preloaded(config: Config, *, first_epoch: bool, training: bool = True) -> di
     for place, entry in _entries(config, first_epoch=first_epoch, training=training).items():
         with located(f"{config.path}: {place}"):
             names = {name: there for name, there in _stored_names(entry, shapes).items() if name not in arrays}
-            arrays |= _read(entry, names, shapes)
+            former = {**config.search_plan.former_param_names, **config.plan.former_param_names}
+            arrays |= _read(entry, names, shapes, former)
     return arrays
 
 
@@ -70,10 +88,14 @@ def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
     return {**config.search_plan.params, **config.plan.params}
 
 
+def _without_prefix(entry: Preload, name: str) -> str:
+    return re.sub(rf"(^|(?<=/)){re.escape(entry.prefix)}", "", name, count=1)
+
+
 def _stored_names(entry: Preload, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
     """From the name of each parameter that the entry loads to its name in the checkpoint."""
-    prefix, mapping = re.compile(rf"(^|(?<=/)){re.escape(entry.prefix)}"), entry.var_name_mapping or {}
-    short = {name: prefix.sub("", name, count=1) for name in shapes if prefix.search(name)}
+    mapping = entry.var_name_mapping or {}
+    short = {name: there for name in shapes if (there := _without_prefix(entry, name)) != name or not entry.prefix}
     if not short and not entry.ignore_missing:
         raise Error(f"no parameter has the prefix {entry.prefix!r}. They are {listing(shapes)}.")
     skipped = tuple(entry.ignore_params_prefixes)
@@ -84,8 +106,12 @@ def _stored_names(entry: Preload, shapes: Mapping[str, tuple[int, ...]]) -> dict
     }
 
 
-def _read(entry: Preload, names: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+def _read(
+    entry: Preload, names: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]], former_names: Mapping[str, str]
+) -> dict[str, Array]:
     stored = StoredArrays(checkpoint_prefix(entry.filename))
+    earlier = {name: _without_prefix(entry, former_names[name]) for name in names.keys() & former_names.keys()}
+    stored.rename({names[name]: old for name, old in earlier.items() if old not in names.values()})
     found = {name: there for name, there in names.items() if there in stored.shapes}
     differences = [
         f"{there!r} is {stored.shapes[there]} there, and {name!r} is {shapes[name]} in the network"

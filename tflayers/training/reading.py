@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -18,15 +19,20 @@ from tflayers.config.loading import Config
 from tflayers.datasets.base import Dataset, KeyInfo, Record
 from tflayers.datasets.common_options import CommonOptions
 from tflayers.datasets.cutting import Chunking, Cutter
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.factory import dataset_from_options, parsed_options, resolved
 from tflayers.datasets.iterables import Stream
 from tflayers.datasets.passes import Counts, Group, Rules, planned, records_of, streamed
 from tflayers.datasets.prefetch import prefetched
+from tflayers.datasets.spelling import Spelling
 from tflayers.datasets.vocabulary import Vocabulary
 from tflayers.errors import Error, located, show, suggest
 from tflayers.runtime.feeding import Batch, Seq, make_batch
 from tflayers.runtime.program import input_signatures
 from tflayers.training.display import Display
+from tflayers.training.expected_data import Relabeling, data_of_config, match_dataset
+
+_SAMPLED_OF_A_STREAM = 100
 
 
 def open_named(
@@ -45,11 +51,20 @@ def open_named(
 
 
 class Reader:
-    """One dataset, checked against the keys that a part of the network reads."""
+    """One dataset, checked against the keys that a part of the network reads, and against what they should mean."""
 
     def __init__(
-        self, config: Config, name: str, ports: Sequence[Port], *, search: bool = False, earlier: Reader | None = None
+        self,
+        config: Config,
+        name: str,
+        ports: Sequence[Port],
+        expected: DataDescription | None = None,
+        *,
+        search: bool = False,
+        also: Sequence[str] = (),
+        earlier: Reader | None = None,
     ) -> None:
+        """`expected` is by default what the config says. The keys in `also` are read too, where they exist."""
         self.name, self.search, self._settings = name, search, config.settings
         self._vocabularies = vocabularies_of(config.settings.extern_data)
         self._given = config.datasets.get(name), config.settings.batching
@@ -67,28 +82,40 @@ class Reader:
         self._timed = [key for key, x in templates.items() if x.shape[:1] == (None,)]
         self._declared = list(plan.inputs)
         self._counts: dict[int, Counts] = {}
+        self._also, self._relabelings = also, dict[str, Relabeling]()
         with located(f"dataset {name!r}"):
             if isinstance(self.dataset, Dataset):
                 declared = {key: KeyInfo(x.shape, x.dtype, x.dim, x.sparse) for key, x in templates.items()}
                 self.dataset.check_fits(declared)
             elif self.dataset.may_be_sampled:
                 self.sample(1)  # so that most mistakes show before TensorFlow loads
+            self._own = self.dataset.description()
+        self.expected = expected or data_of_config(config, self._own if name == "train" else None)
+        with located(f"dataset {name!r}"):
+            infos = self.dataset.keys if isinstance(self.dataset, Dataset) else {}
+            self._relabelings = match_dataset(config, self.expected, self._own, infos, [*templates, *also])
+        if doubtful := [key for key, one in self._relabelings.items() if not one.is_complete]:
+            deque(self.sample_records(self.size or 0, doubtful), 0)  # now, and not after an epoch
 
-    def for_stage(self, config: Config, ports: Sequence[Port]) -> Reader:
+    def for_stage(self, config: Config, ports: Sequence[Port], expected: DataDescription | None = None) -> Reader:
         """The reader for another network, which keeps this one's dataset unless the stage has its own."""
-        return Reader(config, self.name, ports, search=self.search, earlier=self)
+        return Reader(config, self.name, ports, expected, search=self.search, earlier=self)
+
+    @property
+    def size(self) -> int | None:
+        return len(self.dataset) if isinstance(self.dataset, Dataset) else self.dataset.size
 
     def describe(self) -> str:
-        size = len(self.dataset) if isinstance(self.dataset, Dataset) else self.dataset.size
-        return "an unknown number of sequences" if size is None else f"{size:,} sequences"
+        return "an unknown number of sequences" if self.size is None else f"{self.size:,} sequences"
 
-    def vocabulary_of(self, key: str) -> Vocabulary | None:
-        """The dataset's, or else that of `extern_data`."""
-        return self.dataset.vocabularies.get(key) or self._vocabularies.get(key)
+    def spelling_of(self, key: str) -> Spelling | None:
+        """That of the labels as they are read, which have the model's numbers."""
+        own, expected = self._own.spellings.get(key), self.expected.spellings.get(key)
+        is_enough = own and not own.is_guessed and key not in self._relabelings
+        return own if is_enough else expected or own
 
-    def labels_of(self, key: str) -> list[str] | None:
-        vocabulary = self.vocabulary_of(key)
-        return vocabulary.labels if vocabulary else self.dataset.labels.get(key)
+    def transcript(self, record: Record, key: str) -> str | None:
+        return self.dataset.transcript(record.position, key) if isinstance(self.dataset, Dataset) else None
 
     def empty_batch(self) -> Batch:
         return make_batch(self.inputs, [])
@@ -96,12 +123,22 @@ class Reader:
     def sample(self, count: int) -> Batch:
         """A few sequences: spread over the dataset, or the first of an iterable."""
         rules = self._rules(training=False, chunks=False)
-        if isinstance(self.dataset, Dataset):
-            spread = np.unique(np.linspace(0, len(self.dataset) - 1, count).astype(np.int64))
-            records = list(records_of(self.dataset, spread, rules.keys))
-        elif not (records := list(itertools.islice(self.dataset.records(rules.keys), count))):
+        if not (records := list(self._sampled(count, rules.keys))):
             raise Error("it has no sequences")
         return self._padded([one._replace(arrays=rules.cutter.piece(one.arrays, 0)) for one in records])
+
+    def sample_records(self, count: int, keys: Sequence[str]) -> Iterator[Record]:
+        """Of an iterable it takes few, because its code may be slow, and none if that would use them up."""
+        if isinstance(self.dataset, Dataset):
+            return self._sampled(count, keys)
+        return self._sampled(min(count, _SAMPLED_OF_A_STREAM), keys) if self.dataset.may_be_sampled else iter(())
+
+    def _sampled(self, count: int, keys: Sequence[str]) -> Iterator[Record]:
+        if isinstance(self.dataset, Dataset):
+            size = len(self.dataset)
+            spread = np.arange(size) if count >= size else np.linspace(0, size - 1, count).astype(np.int64)
+            return map(self._relabeled, records_of(self.dataset, spread, keys))
+        return map(self._relabeled, itertools.islice(self.dataset.records(keys), count))
 
     def check_training(self, epoch: int) -> None:
         """Plans an epoch's first batch, so that mistakes in `chunking` and the like show before TensorFlow loads."""
@@ -116,7 +153,8 @@ class Reader:
         They depend on the seed and the epoch alone. The share is None if the dataset cannot tell it.
         """
         own = itertools.islice(self._training_groups(epoch), worker + skip * workers, None, workers)
-        return prefetched((self._padded(records), records[-1].fraction) for records in (read() for read in own))
+        groups = (list(map(self._relabeled, read())) for read in own)
+        return prefetched((self._padded(records), records[-1].fraction) for records in groups)
 
     def notes(self, epoch: int) -> list[str]:
         """What a user should know of an epoch whose batches have been read."""
@@ -124,11 +162,27 @@ class Reader:
         note = f"max_seq_length and min_seq_length left out {counts.left_out:,} of {counts.seen:,} sequences."
         return [note] if counts.left_out else []
 
-    def whole_pass(
-        self, display: Display, *, in_file_order: bool = False, chunks: bool = False, also: Sequence[str] = ()
-    ) -> WholePass:
-        """Every sequence once, whatever `partition_epoch` is. The keys in `also` are read where they exist."""
-        return WholePass(self.name, display, self._whole(in_file_order, chunks, also))
+    def batch_size_note(self) -> str | None:
+        """For a `batch_size` that was meant as a number of sequences, as it is in Keras and PyTorch."""
+        rules = self._rules(training=True, chunks=True)
+        if rules.max_seqs == 1 or rules.cutter.makes_chunks or isinstance(rules.batch_size, Mapping | None):
+            return None
+        if isinstance(self.dataset, Dataset):
+            lengths = [np.asarray(self.dataset.lengths(key)) for key in self._timed]
+        else:
+            sampled = list(self.sample_records(_SAMPLED_OF_A_STREAM, self._timed))
+            lengths = [np.array([len(record.arrays[key]) for record in sampled]) for key in self._timed if sampled]
+        if not lengths or len(lengths[0]) < 2 or 2 * (shortest := int(np.max(lengths, 0).min())) <= rules.batch_size:
+            return None
+        return (
+            f"batch_size is {rules.batch_size:,}, and the shortest training sequence has {shortest:,} frames, so each "
+            f"batch holds one sequence. batch_size counts frames. For {min(rules.batch_size, 32)} sequences a batch, "
+            f"set max_seqs = {min(rules.batch_size, 32)} and batch_size = None."
+        )
+
+    def whole_pass(self, display: Display, *, in_file_order: bool = False, chunks: bool = False) -> WholePass:
+        """Every sequence once, whatever `partition_epoch` is."""
+        return WholePass(self.name, display, self._whole(in_file_order, chunks, self._also))
 
     def _whole(self, in_file_order: bool, chunks: bool, also: Sequence[str]) -> Iterator[tuple[Batch, list[Record]]]:
         rules, dataset = self._rules(training=False, chunks=chunks), self.dataset
@@ -141,7 +195,17 @@ class Reader:
             if also and isinstance(dataset, Dataset):
                 for record in records:
                     record.arrays.update(dataset.read(record.position, [key for key in also if key in dataset.keys]))
+            records = list(map(self._relabeled, records))
             yield self._padded(records), records
+
+    def _relabeled(self, record: Record) -> Record:
+        if not self._relabelings:
+            return record
+        with located(f"dataset {self.name!r}: {record.origin}"):
+            matched = {
+                key: match(record.arrays[key]) for key, match in self._relabelings.items() if key in record.arrays
+            }
+        return record._replace(arrays=record.arrays | matched)
 
     def _training_groups(self, epoch: int) -> Iterator[Group]:
         seed, counts = self._settings.random_seed, Counts()

@@ -14,7 +14,7 @@ import numpy as np
 
 from tflayers.config.loading import Config
 from tflayers.errors import Error, listing, located
-from tflayers.runtime.stored import DamagedCheckpoint
+from tflayers.training.carrying import carried_over
 from tflayers.training.checkpoints import (
     Snapshot,
     network_of,
@@ -28,7 +28,8 @@ from tflayers.training.checkpoints import (
 )
 from tflayers.training.display import Display
 from tflayers.training.history import History, checkpoint_prefix
-from tflayers.training.preloading import carried_over, preloaded
+from tflayers.training.preloading import preloaded
+from tflayers.training.record import ModelRecord
 from tflayers.training.trainer import Trainer
 
 FORMAT_VERSION = 1
@@ -61,7 +62,8 @@ class Partials:
         self._pattern = re.compile(rf"\.?{re.escape(name)}\.partial\.([0-9]+)\.([0-9]+)\.(index$|data-|unfinished)")
 
     def _files(self) -> dict[str, re.Match[str]]:
-        return {file: match for file in os.listdir(self._folder or ".") if (match := self._pattern.match(file))}
+        files = os.listdir(self._folder or ".") if os.path.isdir(self._folder or ".") else []
+        return {file: match for file in files if (match := self._pattern.match(file))}
 
     def _prefix(self, epoch: int, batches: int) -> str:
         return f"{self._model}.partial.{epoch:03}.{batches:06}"
@@ -71,10 +73,10 @@ class Partials:
         found = [int(one[2]) for one in self._files().values() if int(one[1]) == epoch and one[3] == "index"]
         return [self._prefix(epoch, batches) for batches in sorted(found)]
 
-    def save(self, trainer: Trainer, position: Position) -> None:
+    def save(self, trainer: Trainer, record: ModelRecord, position: Position) -> None:
         prefix = self._prefix(position.epoch, position.batches)
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(position)})
-        save_checkpoint(prefix, trainer, {_POSITION: np.frombuffer(text.encode(), np.uint8)})
+        save_checkpoint(prefix, trainer, record, {_POSITION: np.frombuffer(text.encode(), np.uint8)})
         known = self.of_epoch(position.epoch)
         self.remove(keep=known[: known.index(prefix) + 1][-_KEPT:])
 
@@ -100,24 +102,17 @@ def check_start_epoch(config: Config, history: History, display: Display) -> Non
             raise Error(f"'load' names epoch {last}. To start from it at epoch 1, use 'import_model_train_epoch1'.")
     display.warn(
         f"start_epoch is {wanted}, but the run continues after {history.checkpoint(last)}. "
-        "To train epochs again, move their checkpoints away or choose another 'model'."
+        "To train epochs again, give the checkpoint before them as 'load', with another 'model'."
     )
 
 
-def read_snapshot(
-    stage: Config, prefix: str, earlier: str | None, display: Display
-) -> tuple[Snapshot, Position | None]:
-    """A checkpoint to go on from, with its position if it lies within an epoch. `earlier` is the one before it."""
-    given = preloaded(stage, first_epoch=False)
-    try:
-        stored = open_checkpoint(prefix)
-        # RETURNN saves only what training needs.
-        params = read_params(stored, stage, {*given, *(stage.search_plan.params.keys() - stage.plan.params.keys())})
-        progress = read_progress(stored)
-        position = _parsed(prefix, stored.read(_POSITION).tobytes()) if _POSITION in stored.shapes else None
-    except DamagedCheckpoint as error:
-        then = f"continues from {earlier}" if earlier else "starts anew"
-        raise Error(f"{error} The same command then {then}.") from error
+def read_snapshot(stage: Config, prefix: str, display: Display) -> tuple[Snapshot, Position | None]:
+    """A checkpoint to go on from, with its position if it lies within an epoch."""
+    given, stored = preloaded(stage, first_epoch=False), open_checkpoint(prefix, stage)
+    # RETURNN saves only what training needs.
+    params = read_params(stored, stage, {*given, *(stage.search_plan.params.keys() - stage.plan.params.keys())})
+    progress = read_progress(stored)
+    position = _parsed(prefix, stored.read(_POSITION).tobytes()) if _POSITION in stored.shapes else None
     if unused := unused_params(stored, stage):
         display.warn(f"{prefix} has parameters that the network does not, so they are dropped: {listing(unused)}")
     if len(params) < len(shapes_of(stage)):

@@ -10,6 +10,7 @@ from typing import Any
 
 from tflayers.compiler.infer import warn_all
 from tflayers.config.loading import Config, config_from_settings, load_config
+from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error, located, show
 from tflayers.runtime.network import Network
 from tflayers.training import loop
@@ -18,8 +19,13 @@ from tflayers.training.cluster import find_cluster
 from tflayers.training.display import Display, logging_to
 from tflayers.training.history import History
 from tflayers.training.logs import log_files
+from tflayers.training.protected_files import refuse_overwriting
+from tflayers.training.record import check_record, read_record
+from tflayers.training.resuming import Partials
 
 __all__ = ["Run", "train"]
+
+DEFAULT_BEHAVIOR_VERSION = 24  # as for `tflayers.compile`. A config file that sets none is 0, as in RETURNN.
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class Run:
         """The network with the parameters of that epoch, or of the best."""
         history = History.of(self._config)
         stage = self._config.stage(epoch := history.choose(epoch))
+        if record := read_record(history.checkpoint(epoch)):
+            check_record(history.checkpoint(epoch), record, stage, DataDescription())
         with stage.active():
             return load_network(stage, history.checkpoint(epoch))
 
@@ -44,15 +52,31 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, /, *
     if isinstance(config, str | os.PathLike):
         loaded = load_config(config, settings)
     elif config is None or isinstance(config, Mapping):
-        loaded = config_from_settings({**(config or {}), **settings})
+        given = {**(config or {}), **settings}
+        loaded = config_from_settings({"behavior_version": DEFAULT_BEHAVIOR_VERSION} | given)
+        if given.get("behavior_version") is None:
+            _refuse_unknown_version(loaded)
     else:
         raise Error(f"train takes a config's path or a dict of settings, not {show(config)}")
+    loaded.refuse_unread(settings)
     warn_all(loaded.warnings)
     with logged(loaded):
         run_training(loaded)
     history = History.of(loaded)
     best = history.choose(None)
     return Run(best, history.checkpoint(best), history.scores, loaded)
+
+
+def _refuse_unknown_version(config: Config) -> None:
+    """Checkpoints without a record are from a release in which `train` assumed version 0."""
+    history = History.of(config)
+    partials = Partials(config.model).of_epoch(history.last_epoch + 1)
+    for prefix in partials[-1:] or [history.checkpoint(history.last_epoch)] * bool(history.epochs):
+        if read_record(prefix) is None:
+            raise Error(
+                f"the checkpoint {prefix} does not say its behavior_version. If it was trained without one, pass "
+                "behavior_version=0 to go on. Otherwise pass the version that it was trained with."
+            )
 
 
 def run_training(config: Config) -> None:
@@ -70,5 +94,5 @@ def logged(config: Config) -> AbstractContextManager[None]:
         paths = log_files(config)
     with located(f"{config.path}: setting 'log'"):
         for path in paths:
-            config.refuse_overwriting(path)
+            refuse_overwriting(config, path, is_log=True)
     return logging_to([] if not paths or find_cluster(os.environ).worker else paths)

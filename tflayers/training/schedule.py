@@ -59,11 +59,30 @@ class Schedule:
         self._dynamic = DynamicRate(function) if (function := config.settings.dynamic_learning_rate) else None
         self._running: tuple[int, float] | None = None
         last = history.last_epoch
+        self._restart: tuple[int, float] | None = None
         with located(config.path):
+            self._follow_setting()
             rate = self.epoch_rate(last + 1)
         if last and self._fixed_rate(last + 1) is None and history.scores.get(last, {}).get("learning_rate") is None:
             where = self._settings.learning_rate_file or history.path
             warn_all([f"{where} has no rate for epoch {last}, so the control goes on from {rate:g}"])
+
+    def _follow_setting(self) -> None:
+        """A control goes on from the last epoch's rate, unless `learning_rate` has been changed since."""
+        history, rate = self._history, self._settings.learning_rate
+        epoch = history.last_epoch + 1
+        noted = [change["learning_rate"] for _, change in sorted(history.changes.items()) if "learning_rate" in change]
+        if rate is None or noted[-1:] == [rate] or epoch > (self._settings.num_epochs or 0):
+            return
+        history.note_change(learning_rate=rate)
+        # A run of RETURNN's has not noted the setting. There only the command line shows that it is new.
+        if epoch == 1 or not (noted or "learning_rate" in self._config.overridden):
+            return
+        if self._fixed_rate(epoch) is None:
+            self._restart = epoch, rate
+        elif (fixed := self._fixed_rate(epoch)) != rate:
+            others = "'learning_rates', pretraining, '#config' or the learning_rate_file"
+            warn_all([f"learning_rate is now {rate:g}, but {others} gives epoch {epoch} the rate {fixed:g}"])
 
     def epoch_rate(self, epoch: int) -> float:
         """Follows from the settings and from what earlier epochs recorded."""
@@ -109,6 +128,8 @@ class Schedule:
         if epoch in given or epoch == 1 or settings.learning_rate_control == "constant":
             unset = settings.learning_rate is None and epoch < min(given, default=math.inf)
             return 1.0 if unset and self._dynamic else settings.rate_of(epoch)
+        if self._restart and self._restart[0] == epoch:
+            return self._restart[1]
         return self._history.planned_rates.get(epoch)
 
     def _base_rate(self, epoch: int) -> float:

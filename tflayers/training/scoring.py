@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from tflayers.compiler.plan import Objective
+from tflayers.compiler.plan import Objective, Plan
 from tflayers.config.loading import Config
+from tflayers.datasets.base import Record
+from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error
+from tflayers.layers.edit_distance import EditDistance
+from tflayers.layers.losses.ctc import Ctc
+from tflayers.metrics import EditCounts
 from tflayers.runtime.feeding import Batch
+from tflayers.runtime.hypotheses import Hypothesis, Search, gives_labels
+from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import Network, infeasible_report
 from tflayers.runtime.objective import objectives_of, ports_of, scores_of
 from tflayers.runtime.program import named
 from tflayers.training.display import Display
+from tflayers.training.error_rates import ErrorRates
 from tflayers.training.reading import Reader
 from tflayers.training.trainer import BatchScore, as_tuples
 
@@ -108,30 +116,70 @@ class Tally:
         ]
 
 
-def scoring_reader(config: Config, name: str, *, search: bool = False, earlier: Reader | None = None) -> Reader:
+def scoring_reader(
+    config: Config, name: str, expected: DataDescription | None = None, *, search: bool = False
+) -> Reader:
     plan = config.search_plan if search else config.plan
     if search and not plan.objectives:
         raise Error("search has no loss. Give the decide layer 'loss': 'edit_distance' and a 'target'.")
-    return Reader(config, name, ports_of(objectives_of(plan, for_training=False)), search=search, earlier=earlier)
+    return Reader(config, name, ports_of(objectives_of(plan, for_training=False)), expected, search=search)
 
 
 def score_dataset(net: Network, reader: Reader, display: Display) -> dict[str, float]:
     plan = net.search_plan if reader.search else net.plan
     objectives = objectives_of(plan, for_training=False)
-    program = net.program(
-        ("scores", reader.search),
-        plan,
-        ports_of(objectives),
-        lambda lowering: as_tuples(scores_of(lowering, objectives)),
-    )
+    decoders = {place: found for place, one in enumerate(objectives) if (found := _decoder(plan, one, reader))}
+
+    def finish(lowering: Lowering) -> object:
+        return as_tuples(scores_of(lowering, objectives)), [search.finish(lowering) for search, _ in decoders.values()]
+
+    program = net.program(("scores", reader.search, *decoders), plan, ports_of(objectives), finish)
     tally = Tally(objectives)
     with (whole := reader.whole_pass(display, chunks=not reader.search)) as batches:
-        for index, (batch, _) in enumerate(batches):
-            tally.add([BatchScore(*score) for score in program(batch, (net.seed, -1 - index))], batch)
+        for index, (batch, records) in enumerate(batches):
+            results, decoded = program(batch, (net.seed, -1 - index))
+            scores = [BatchScore(*score) for score in results]
+            for (place, (search, rates)), arrays in zip(decoders.items(), decoded, strict=True):
+                if reader.search or _has_unknown(rates, records):
+                    scores[place] = _recounted(scores[place], rates, records, search.read(arrays, batch.size))
+            tally.add(scores, batch)
             whole.note = f"score {tally.score:.4f}"
     for report in tally.reports():
         display.warn(report)
-    return tally.results(reader.name)
+    by_layer = {search.layer: rates.words.rate for search, rates in decoders.values() if reader.search}
+    words = {f"{reader.name}_word_error": by_layer.get("output", rate) for rate in list(by_layer.values())[:1]}
+    return tally.results(reader.name) | words
+
+
+def _decoder(plan: Plan, objective: Objective, reader: Reader) -> tuple[Search, ErrorRates] | None:
+    """For a label error rate that the graph cannot count: it knows neither unknown labels nor `tflayers search`."""
+    loss, key = objective.loss, plan.targets.get(objective.path)
+    if key is None or not (reader.search or ((spelling := reader.spelling_of(key)) and spelling.unknown is not None)):
+        return None
+    if isinstance(loss, Ctc) and loss.merges_repeats and not _collapses_target(loss):
+        beam = None if reader.search else loss.beam_width
+        search = Search(plan, objective.path, beam, greedy=beam == 1)
+    elif isinstance(loss, EditDistance) and gives_labels(plan, objective.output):
+        search = Search(plan, objective.path)
+    else:
+        return None
+    return search, ErrorRates(reader, key, search.end_label)
+
+
+def _collapses_target(loss: Ctc) -> bool:
+    return loss.target_collapse_repeated or bool(loss.ctc_opts and loss.ctc_opts.preprocess_collapse_repeated)
+
+
+def _has_unknown(rates: ErrorRates, records: Sequence[Record]) -> bool:
+    return any(rates.spelling and (record.arrays[rates.key] == rates.spelling.unknown).any() for record in records)
+
+
+def _recounted(
+    score: BatchScore, rates: ErrorRates, records: Sequence[Record], found: Sequence[Sequence[Hypothesis]]
+) -> BatchScore:
+    pairs = zip(records, found, strict=True)
+    counts = sum((rates.add(record, beam[0].labels if beam else []) for record, beam in pairs), EditCounts())
+    return replace(score, errors=counts.errors, error_count=counts.length)
 
 
 def spell_scores(scores: Mapping[str, float]) -> str:
