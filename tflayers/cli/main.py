@@ -18,7 +18,7 @@ from tflayers import __version__
 from tflayers.errors import Error
 from tflayers.lazy import without_collecting
 from tflayers.training.cluster import find_cluster
-from tflayers.training.display import Display, print_if_possible
+from tflayers.training.display import Display, drop_output, print_if_possible
 
 _OVERRIDES = "Any setting of the config can be replaced with `++key value`, as in `++num_epochs 3`."
 
@@ -193,12 +193,11 @@ def run_command(command: Callable[[], int | None]) -> int:
 
 
 def _drop_what_cannot_be_written() -> None:
-    """Python would try again as it exits, and then change the exit status."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
         except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            drop_output(stream)
 
 
 def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:

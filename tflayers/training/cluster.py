@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -18,17 +20,62 @@ _EXAMPLE = '{"cluster": {"worker": ["host-a:2222", "host-b:2222"]}, "task": {"ty
 class Cluster:
     """Worker 0 is the chief: it alone reads and writes the model's files."""
 
-    addresses: tuple[str, ...] = ("",)
+    addresses: tuple[str, ...] = ("",)  # each is host:port. Slurm names no ports, so its tasks have port 0.
     worker: int = 0
+    job: str = ""  # tells apart jobs that have the same addresses
 
     @property
     def size(self) -> int:
         return len(self.addresses)
 
     @property
+    def hosts(self) -> list[str]:
+        return [address.rpartition(":")[0] for address in self.addresses]
+
+    @property
+    def has_ports(self) -> bool:
+        return not self.addresses[0].endswith(":0")
+
+    @property
     def on_this_host(self) -> list[int]:
-        hosts = [address.rpartition(":")[0] for address in self.addresses]
+        hosts = self.hosts
         return [index for index, host in enumerate(hosts) if host == hosts[self.worker]]
+
+    def spell(self) -> str:
+        return ", ".join(address.removesuffix(":0") for address in self.addresses)
+
+
+def needs_server(cluster: Cluster, *, trusted_network: bool) -> bool:
+    """Whether the workers must use TensorFlow's server. Unless the network is trusted, that is refused."""
+    if cluster.size == 1:
+        return False
+    hosts = list(dict.fromkeys(cluster.hosts))
+    if len(hosts) > 1 and not (cluster.has_ports and all(map(_is_this_host, hosts))):
+        reason = f"the workers are on several hosts ({listing(hosts)})"
+    elif not hasattr(socket, "AF_UNIX"):
+        reason = "this system has no Unix sockets for the workers"
+    else:
+        return False
+    if not trusted_network:
+        raise Error(
+            f"{reason}, so each would run TensorFlow's server. That listens on all network interfaces without "
+            "authentication, and whoever reaches it can run code as you. If only people you trust can reach these "
+            "hosts, set trusted_network = True. Otherwise train on one host, where 'num_devices' needs no server."
+        )
+    return True
+
+
+def _is_this_host(host: str) -> bool:
+    """Only an address of its own can be bound. Nothing listens on it."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return False
+    for family, kind, _, _, address in found:
+        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+            probe.bind(address)
+            return True
+    return False
 
 
 def find_cluster(environment: Mapping[str, str]) -> Cluster:
@@ -58,7 +105,7 @@ def _from_tf_config(text: str) -> Cluster:
             raise Error(f"{show(address)} is no address such as 'host-a:2222'")
     if len(set(addresses)) < len(addresses):
         raise Error("two workers have the same address. Give each its own port.")
-    return Cluster(addresses, index + len(jobs.get("chief", [])) * (job == "worker"))
+    return Cluster(addresses, index + len(jobs.get("chief", [])) * (job == "worker"), str(given.get("job", "")))
 
 
 def _from_slurm(environment: Mapping[str, str]) -> Cluster:
@@ -69,15 +116,14 @@ def _from_slurm(environment: Mapping[str, str]) -> Cluster:
             count, _, repeats = part.removesuffix(")").partition("(x")
             counts += [int(count)] * _within_limit(int(repeats or 1))
         _within_limit(sum(counts))
-        # Jobs that share a node must not share ports. These lie below the ones that Linux hands out itself.
-        first_port = 20000 + (int(environment["SLURM_JOB_ID"]) + int(environment.get("SLURM_STEP_ID", 0))) % 750 * 16
+        job = f"{environment['SLURM_JOB_ID']}.{environment.get('SLURM_STEP_ID', 0)}"
         tasks = [(host, task) for host, count in zip(hosts, counts, strict=True) for task in range(count)]
         own = tasks.index((hosts[int(environment["SLURM_NODEID"])], int(environment["SLURM_LOCALID"])))
     except KeyError as error:
         raise Error(f"{error.args[0]} is missing. Start the workers with srun, or set TF_CONFIG.") from None
     except (ValueError, IndexError):
         raise Error("its list of nodes, its tasks per node and this task's place disagree. Set TF_CONFIG.") from None
-    return Cluster(tuple(f"{host}:{first_port + task}" for host, task in tasks), own)
+    return Cluster(tuple(f"{host}:0" for host, _ in tasks), own, job)
 
 
 def expand_hosts(text: str) -> list[str]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import errno
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TextIO, TypeAlias
+from typing import Any, TextIO, TypeAlias, cast
 
 from tflayers.errors import Error
 
@@ -62,6 +63,49 @@ def print_if_possible(line: str, stream: TextIO) -> None:
         raise
     except OSError:
         pass
+
+
+@contextmanager
+def surviving_lost_output(is_stopping: Callable[[], bool]) -> Iterator[None]:
+    """Within it, a closed terminal fails nobody's `print`, so the run gets to its checkpoint.
+
+    A closed pipe, as in `tf-train CONFIG | head`, still ends the run unless that is stopping anyway.
+    """
+    out, err = (stream and _SurvivingStream(stream, is_stopping) for stream in (sys.stdout, sys.stderr))
+    with contextlib.redirect_stdout(cast(TextIO, out)), contextlib.redirect_stderr(cast(TextIO, err)):
+        yield
+
+
+class _SurvivingStream:
+    def __init__(self, stream: TextIO, is_stopping: Callable[[], bool]) -> None:
+        self._stream, self._is_stopping = stream, is_stopping
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._dropping_if_lost():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._dropping_if_lost():
+            self._stream.flush()
+
+    @contextmanager
+    def _dropping_if_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno != errno.EIO and not (error.errno == errno.EPIPE and self._is_stopping()):
+                raise
+            drop_output(self._stream)
+
+
+def drop_output(stream: TextIO) -> None:
+    """Python would otherwise write what is pending again as it exits, and then change the exit status."""
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), stream.fileno())
 
 
 class _Times:

@@ -105,7 +105,8 @@ class Epoch:
             if self._failure and position.skipped == position.batches:
                 raise self._failure
             return False
-        number = max(offer.signal for offer in offers)
+        if number := max(offer.signal for offer in offers):
+            stop.signal = number
         if number or offers[0].save_is_due:
             self._save()
         if number:

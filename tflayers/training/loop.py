@@ -6,7 +6,7 @@ import io
 import os
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import partial
 
@@ -18,15 +18,17 @@ from tflayers.runtime.network import Network
 from tflayers.runtime.objective import objectives_of, ports_of
 from tflayers.training.checkpoints import Snapshot, network_of, shapes_of, share_progress
 from tflayers.training.chief import Chief, in_charge
-from tflayers.training.cluster import Cluster, find_cluster
-from tflayers.training.display import Display, clock
+from tflayers.training.cluster import Cluster, find_cluster, needs_server
+from tflayers.training.display import Display, clock, surviving_lost_output
 from tflayers.training.epoch import Epoch
 from tflayers.training.figures import spell_figures
 from tflayers.training.measures import with_exp
+from tflayers.training.one_host import on_one_host
 from tflayers.training.reading import Reader
-from tflayers.training.replicas import ALONE, replicas_of
+from tflayers.training.replicas import ALONE, Replicas, in_one_process
 from tflayers.training.resuming import Position, into_stage
 from tflayers.training.scoring import score_dataset, spell_scores
+from tflayers.training.several_hosts import on_several_hosts
 from tflayers.training.stopping import StopRequest, Terminated, handling
 from tflayers.training.trainer import NonFiniteLoss, Trainer
 
@@ -42,8 +44,11 @@ def train(config: Config, display: Display) -> None:
         if settings.num_epochs is None:
             raise Error("the setting 'num_epochs' is missing. Add one, such as num_epochs = 10.")
     cluster = find_cluster(os.environ)
+    with_server = needs_server(cluster, trusted_network=settings.trusted_network)
     with config.active(), nullcontext() if cluster.worker else in_charge(config, display) as chief:
-        _Run(config, settings.num_epochs, chief, display if chief else _Silent(io.StringIO())).run(cluster)
+        stop, display = StopRequest(), display if chief else _Silent(io.StringIO())
+        with surviving_lost_output(lambda: bool(stop.signal)):
+            _Run(config, settings.num_epochs, chief, display, stop).run(cluster, with_server)
 
 
 class _Silent(Display):
@@ -59,18 +64,20 @@ class _Silent(Display):
 class _Run:
     """Every worker goes the same way through it. `chief` is None on all but worker 0."""
 
-    def __init__(self, config: Config, num_epochs: int, chief: Chief | None, display: Display) -> None:
+    def __init__(
+        self, config: Config, num_epochs: int, chief: Chief | None, display: Display, stop: StopRequest
+    ) -> None:
         self._config, self._num_epochs, self._chief, self._display = config, num_epochs, chief, display
-        self._replicas, self._stop = ALONE, StopRequest()
+        self._replicas, self._stop = ALONE, stop
         self._readers: dict[str, tuple[Config, Reader]] = {}
         self._snapshot: Snapshot | None = None  # on the chief, what the next trainer starts from
         self._resumed_from: str | None = None
 
-    def run(self, cluster: Cluster) -> None:
+    def run(self, cluster: Cluster, with_server: bool) -> None:
         chief = self._chief
         has_work = chief is None or self._prepare(chief)
         if has_work or cluster.size > 1:
-            with replicas_of(self._config.settings, cluster) as self._replicas:
+            with self._replicas_of(cluster, with_server) as self._replicas:
                 position = Position(**self._replicas.by_chief(self._resume))
                 with handling(self._stop):
                     self._train_from(position)
@@ -83,6 +90,12 @@ class _Run:
         elif chief:
             done = f"{chief.history.checkpoint(last)} exists, and " if (last := chief.history.last_epoch) else ""
             self._display.say(f"Nothing to do: {done}num_epochs is {self._num_epochs}.")
+
+    def _replicas_of(self, cluster: Cluster, with_server: bool) -> AbstractContextManager[Replicas]:
+        """Waits for the other workers. Within it, the loss of one is an `Error`."""
+        if cluster.size == 1:
+            return nullcontext(in_one_process(self._config.settings))
+        return (on_several_hosts if with_server else on_one_host)(self._config.settings, cluster)
 
     def _prepare(self, chief: Chief) -> bool:
         """All that needs no TensorFlow. Returns whether there is anything to do."""
@@ -151,8 +164,9 @@ class _Run:
     def _trainer(self, stage: Config) -> Trainer:
         settings, snapshot = stage.settings, self._snapshot
         params = snapshot.params if snapshot else {name: np.zeros(shape) for name, shape in shapes_of(stage).items()}
-        with self._replicas.scope():  # which gives all workers the chief's values
+        with self._replicas.scope():
             net = network_of(stage, params)
+        self._replicas.copy_from_chief(net.variables.values())
         trainer = Trainer(
             net,
             stage.optimizer,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from tflayers.errors import Error
 from tflayers.training.cluster import find_cluster
-from tflayers.training.stopping import handling
+from tflayers.training.stopping import SIGNALS, handling
 
 _MAX_WORKERS = 256
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -32,21 +32,26 @@ def launch(count: int, argv: Sequence[str]) -> int:
         raise Error(f"--workers must be from 1 to {_MAX_WORKERS}, not {count}")
     if find_cluster(os.environ).size > 1:
         raise Error("--workers starts workers itself, but TF_CONFIG or srun has made this process one. Leave it out.")
-    addresses = [f"127.0.0.1:{port}" for port in _free_ports(count)]
+    if not hasattr(socket, "AF_UNIX"):
+        raise Error("--workers needs Unix sockets to keep the workers off the network. Use 'num_devices', or WSL.")
+    job = secrets.token_hex(16)
     workers: list[subprocess.Popen[bytes]] = []
     signals: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
-        # As SIGTERM, which may come twice: a terminal sends Ctrl-C to the workers too.
+        # A terminal sends Ctrl-C to the workers too, and a second one would not wait. So that goes on as SIGTERM.
         signals.append(number)
         for worker in workers:
-            worker.kill() if signals.count(signal.SIGINT) > 1 else worker.terminate()
+            if signals.count(signal.SIGINT) > 1:
+                worker.kill()
+            else:
+                worker.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
 
     try:
         with handling(pass_on):
             for index in range(count):
                 command = [sys.executable, "-P", "-c", _WORKER, *argv]
-                workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=_environment(addresses, index)))
+                workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=_environment(job, count, index)))
             if signals:
                 pass_on(signal.SIGTERM, None)
             failed = _first_to_fail(workers)
@@ -59,7 +64,7 @@ def launch(count: int, argv: Sequence[str]) -> int:
     status = workers[failed].returncode
     if signals and status != 2:
         return 128 + signals[0]
-    if status in (2, 128 + signal.SIGINT, 128 + signal.SIGTERM):  # it has said why
+    if status in (2, *(128 + number for number in SIGNALS)):  # it has said why
         return status
     how = (
         f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
@@ -91,20 +96,12 @@ def _first_to_fail(workers: Sequence[subprocess.Popen[bytes]]) -> int | None:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        try:
-            servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        except OSError as error:
-            raise Error(f"--workers needs ports on the loopback interface: {error.strerror}") from None
-        return [server.getsockname()[1] for server in servers]
-
-
-def _environment(addresses: Sequence[str], index: int) -> dict[str, str]:
+def _environment(job: str, count: int, index: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    tf_config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
+    addresses = [f"localhost:{number + 1}" for number in range(count)]  # only names: on one host no port is opened
+    tf_config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}, "job": job}
     return {
-        "TF_NUM_INTRAOP_THREADS": str(max(cores // len(addresses), 1)),
+        "TF_NUM_INTRAOP_THREADS": str(max(cores // count, 1)),
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "TF_CONFIG": json.dumps(tf_config),
