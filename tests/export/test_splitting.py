@@ -51,7 +51,7 @@ def test_a_split_batch_gives_the_same(parts, tmp_path):
     "mixing",
     [
         {"class": "reduce_batch", "mode": "sum", "axes": "T"},
-        {"class": "eval", "eval": "source(0) - tf.reduce_max(source(0), 0, keepdims=True)"},
+        {"class": "eval", "eval": "source(0) - tf.reduce_max(source(0), 0, keepdims=True)", "mixes_sequences": True},
     ],
     ids=["reduce_batch", "eval"],
 )

@@ -114,17 +114,18 @@ def test_mistakes_name_the_layer_and_the_option(formula, message):
 
 
 @pytest.mark.parametrize(
-    ("formula", "message"),
+    ("formula", "mixes", "message"),
     [
-        ("source(0)[:, 1:]", "size 3 on axis 1, where the template .* has 4.*out_type"),
-        ("tf.concat([source(0)] * 2, 1)", "size 8 on axis 1"),
-        ("source(0)[:2]", "size 2 on axis 0"),
-        (lambda source: without_shape(source(0)[..., :1]), "size 1 on axis 2"),
-        (lambda source: without_shape(source(0)[0]), "failed on the batch"),
-        ("tf.reshape(source(0), [5, -1, 3])", "failed on the batch"),
+        ("source(0)[:, 1:]", None, "size 3 on axis 1, where the template .* has 4.*out_type"),
+        ("tf.concat([source(0)] * 2, 1)", None, "size 8 on axis 1"),
+        ("source(0)[:2]", True, "size 2 on axis 0"),
+        (lambda source: without_shape(source(0)[..., :1]), None, "size 1 on axis 2"),
+        (lambda source: without_shape(source(0)[0]), False, "failed on the batch"),
+        ("tf.reshape(source(0), [5, -1, 3])", False, "failed on the batch"),
+        ("tf.debugging.check_numerics(source(0) / 0, 'no')", None, "failed on the batch"),
     ],
 )
-def test_wrong_shapes_that_only_a_run_shows(formula, message):
-    net = compiled(formula)
+def test_wrong_shapes_that_only_a_run_shows(formula, mixes, message):
+    net = compiled(formula, mixes_sequences=mixes)
     with pytest.raises(tflayers.Error, match=f"layer 'output'.*{message}"):
         net.run(SEQS)

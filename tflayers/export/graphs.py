@@ -88,6 +88,7 @@ def trace_graph(
         if node.op in _PYTHON_OPS:
             raise Error(f"the node {name!r} calls Python, so plain TensorFlow could not run it. Use TensorFlow ops.")
         node.device = ""
+        node.attr.pop("_gradient_op_type", None)  # a name in this process, of which loading would warn
     if target.converted and (noisy := _readers(graph_def, SEED_NODE)):
         raise traced.refusal(noisy[0], "it draws random numbers outside training")
     return traced

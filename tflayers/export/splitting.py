@@ -79,11 +79,12 @@ def _uses_per_frame(node: Node) -> float:
 
 
 def _is_independent(node: Node) -> bool:
-    """Users' own code may mix the sequences."""
+    """A user's layer class may mix the sequences. A formula does only if it says so, or has no batch in its result."""
     layer = node.layer
     if layer is None:
         return True
     if isinstance(layer, CombineLayer):
-        return is_builtin(type(layer)) and layer.reads_along() is not None
+        apart = layer.reads_along() is not None or (batch_dim in node.out.dims and not layer.mixes_sequences)
+        return is_builtin(type(layer)) and apart
     has_function = any(callable(value) and not isinstance(value, Parsed) for value in vars(layer).values())
     return is_builtin(type(layer)) and not has_function and not isinstance(layer, ReduceBatchLayer)

@@ -93,6 +93,11 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
     with_bias: bool = option("Adds a bias for each feature.", default=False)
     eval: Formula | None = option("See [Formulas](networks.md#formulas).", default=None)
     eval_locals: Mapping[str, Any] | None = option("Further names for `eval`.", default=None)
+    mixes_sequences: bool | None = option(
+        "True gives `eval` the whole padded batch, as mixup needs. False runs it on each sequence alone. By default it "
+        "runs alone too, but is refused if it works along the batch axis.",
+        default=None,
+    )
     eval_for_output_loss: bool = option("No effect: no layer has a loss signal of its own.", default=False)
 
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
@@ -102,10 +107,17 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
                     "the option 'eval' is missing. Give an expression such as \"source(0) * 2\", or a function."
                 )
             self.eval.check(self.eval_locals or {}, len(sources))
+            if self.mixes_sequences and ctx.in_loop:
+                raise Error(
+                    "option 'mixes_sequences': inside a rec layer, the batch holds steps or hypotheses. "
+                    "Move the layer out of the loop."
+                )
             out = formula_template(ctx, sources, lambda: self.common(ctx, sources))
         else:
-            if self.eval is not None or self.eval_locals:
-                raise Error(f"the options 'eval' and 'eval_locals' need kind 'eval', not {self.kind!r}")
+            if self.eval is not None or self.eval_locals or self.mixes_sequences is not None:
+                raise Error(
+                    f"the options 'eval', 'eval_locals' and 'mixes_sequences' need kind 'eval', not {self.kind!r}"
+                )
             need_same_dtype(sources)
             out = self.common(ctx, sources)
             if self.kind.startswith("logical") != (out.dtype == "bool"):
@@ -133,7 +145,10 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
         )
 
     def build(self, ctx: BuildContext, *sources: Value) -> Value:
-        y = self._folded(ctx, sources) if self.eval is None else self.eval.build(ctx, sources, self.eval_locals or {})
+        if self.eval is None:
+            y = self._folded(ctx, sources)
+        else:
+            y = self.eval.build(ctx, sources, self.eval_locals or {}, mixes_sequences=self.mixes_sequences)
         if self.with_bias:
             y = y.like(y.tensor + ctx.value(ctx.param("b"), [feature_of(ctx.out)[0]]).spread_over(y.dims))
         return y

@@ -15,12 +15,22 @@ from tflayers.layers.core.expressions import parse_expression
 from tflayers.layers.core.fitting import fitted
 from tflayers.layers.core.operands import safe_operand
 from tflayers.layers.core.value import Value
+from tflayers.layers.formula_function import FormulaFunction
 from tflayers.layers.formula_noise import seeded_noise
 from tflayers.layers.formula_scope import View, data_view, expression_globals, layer_view
-from tflayers.layers.formula_syntax import check_names, check_source_index, is_elementwise, is_tame, sources_read
+from tflayers.layers.formula_syntax import (
+    check_names,
+    check_source_index,
+    has_computed_divisor,
+    is_elementwise,
+    is_tame,
+    sources_read,
+)
+from tflayers.layers.kernels.unpadded import on_real_frames
 from tflayers.lazy import tf
 from tflayers.options import Mismatch, Parsed
-from tflayers.tensor import Data
+from tflayers.tensor import Data, batch_dim
+from tflayers.tensor.data import dynamic_dims
 from tflayers.tensor.matching import broadcast, match_dims
 from tflayers.users_code import run_users_code
 
@@ -47,19 +57,37 @@ class Formula(Parsed):
         """Whether it provably treats each value by itself, and so may run on packed frames."""
         return self.tree is not None and is_elementwise(self.tree, names)
 
-    def build(self, ctx: BuildContext, sources: Sequence[Value], names: Mapping[str, Any]) -> Value:
-        common = _common([x.data for x in sources], ctx.out)
+    def build(
+        self, ctx: BuildContext, sources: Sequence[Value], names: Mapping[str, Any], *, mixes_sequences: bool | None
+    ) -> Value:
+        templates = [x.data for x in sources]
+        common = _common(templates, ctx.out)
         with located("option 'eval'"):
             if self.tree is not None and self.is_elementwise(names) and common and common.dims == ctx.out.dims:
                 return self._in_any_layout(ctx, self.tree, sources, names)
-            padded = [ctx.geo.masked(ctx.geo.padded(x)) for x in sources]
-            return self._in_logical_order(replace(ctx, packed=False), common, padded, names)
+            function = FormulaFunction(
+                replace(ctx, packed=False),
+                templates,
+                lambda inner, own: self._in_logical_order(inner, common, own, names),
+            )
+            padded = [ctx.geo.padded(x) for x in sources]
+            if mixes_sequences or batch_dim not in ctx.out.dims:
+                return function.on_whole_batch(padded)
+            return function.by_the_alone_rule(padded, check_mixing=mixes_sequences is None)
 
     def _in_any_layout(
         self, ctx: BuildContext, tree: ast.expr, sources: Sequence[Value], names: Mapping[str, Any]
     ) -> Value:
         """An element-wise formula cannot tell in which order its axes come, nor what the padding holds."""
         order, tame = ctx.order_for(sources, ctx.out), is_tame(tree, names)
+        has_integers = any(x.tensor.dtype.is_integer for x in sources)
+        if has_integers and dynamic_dims(ctx.out) and has_computed_divisor(tree, names):
+            # No value in the padding is safe then: a whole number divided by 0 stops the run.
+            def compute(inner: BuildContext, frames: Sequence[Value]) -> Value:
+                result = self._run(inner, lambda i: frames[i].spread_over(order), names)
+                return inner.value(fitted(inner, result, order, stretch=False), order)
+
+            return on_real_frames(ctx, [ctx.matched(x, ctx.out) for x in sources], compute)
 
         def source(i: int) -> tf.Tensor:
             return ctx.aligned(sources[i], ctx.out, order) if tame else safe_operand(ctx, sources[i], order)
@@ -71,7 +99,7 @@ class Formula(Parsed):
 
     def _in_logical_order(
         self, ctx: BuildContext, common: Data | None, sources: Sequence[Value], names: Mapping[str, Any]
-    ) -> Value:
+    ) -> tf.Tensor:
         def source(i: int, auto_convert: bool = True, enforce_batch_major: bool = False, as_data: bool = False) -> Any:
             check_source_index(i, len(sources))
             data = common if auto_convert and common else sources[i].data
@@ -79,8 +107,7 @@ class Formula(Parsed):
             tensor = ctx.aligned(sources[i], data, data.dims)
             return data_view(ctx, tensor, data) if as_data else tensor
 
-        tensor = fitted(ctx, self._run(ctx, source, names), ctx.out.dims, stretch=True)
-        return ctx.guarded(ctx.value(tensor, ctx.out.dims))
+        return self._run(ctx, source, names)
 
     def _run(self, ctx: BuildContext, source: Callable[..., Any], names: Mapping[str, Any]) -> tf.Tensor:
         def run() -> tf.Tensor:

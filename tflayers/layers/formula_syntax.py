@@ -78,3 +78,14 @@ def is_tame(node: ast.expr, names: Mapping[str, Any]) -> bool:
     if isinstance(node, ast.UnaryOp):
         return is_tame(node.operand, names)
     return not isinstance(node, ast.Call) or _source_index(node) is not None
+
+
+def has_computed_divisor(tree: ast.expr, names: Mapping[str, Any]) -> bool:
+    """Whether an element-wise formula has a divisor or an exponent that is neither a number nor a plain source."""
+    operands = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Mod | ast.Pow):
+            operands.append(node.right)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("floordiv", "floormod", "pow")):
+            operands += node.args[1:]
+    return any(not _is_number(node, names) and _source_index(node) is None for node in operands)

@@ -19,7 +19,7 @@ OPSET = 18
 
 _GIVE_BOOL = "Equal Less LessOrEqual Greater GreaterOrEqual IsNaN IsInf".split()
 _GIVE_INT64 = "Shape Size ArgMax ArgMin NonZero".split()
-_FOLDED = "Add Cast Concat Gather Mul Reshape Slice Split Squeeze Sub Transpose Unsqueeze".split()
+_FOLDED = "Add Cast Concat Gather Mul Range Reshape Slice Split Squeeze Sub Transpose Unsqueeze".split()
 
 
 class Unsupported(Exception):
