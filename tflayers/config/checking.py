@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from tflayers.config.pretraining import Pretrain
 from tflayers.config.problems import Problems
 from tflayers.config.schedule_settings import ScheduleSettings
 from tflayers.config.settings import FIXES, IGNORED, UNSUPPORTED, WARNED, NetworkSettings, Settings
@@ -16,16 +18,26 @@ from tflayers.options import convert_option, field_types
 KNOWN = (*Settings.fields, *UNSUPPORTED, *WARNED, *IGNORED)
 
 _NEAR_MISS = 0.85
+_OF_THE_RUN = (
+    "device model num_epochs random_seed task start_epoch save_interval num_devices trusted_network "
+    "worker_timeout_seconds"
+)
 _FOR_THE_WHOLE_RUN = frozenset(
-    {*NetworkSettings.fields, *ScheduleSettings.fields, "device", "model", "num_epochs", "random_seed", "task"}
-    - {"learning_rate"}
+    {*NetworkSettings.fields, *ScheduleSettings.fields, *_OF_THE_RUN.split()} - {"learning_rate"}
 )
 
 _OF_ANY_CONTROL = (
     "newbob_learning_rate_decay newbob_learning_rate_growth learning_rate_decay learning_rate_growth min_learning_rate "
-    "learning_rate_control_error_measure learning_rate_control_min_num_epochs_per_new_lr "
-    "learning_rate_control_relative_error_relative_lr"
+    "learning_rate_control_error_measure learning_rate_control_min_num_epochs_per_new_lr"
 )
+_OF_RELATIVE_CONTROL = (
+    "newbob_relative_error_threshold newbob_relative_error_div_by_old learning_rate_control_relative_error_relative_lr"
+)
+_SECOND_NAMES = {
+    "newbob_learning_rate_decay": "learning_rate_decay",
+    "newbob_learning_rate_growth": "learning_rate_growth",
+}
+_REPLACED_BY = {"network": "get_network", **dict.fromkeys(("num_inputs", "num_outputs", "sparse_input"), "extern_data")}
 _OF_MULTI_EPOCH = "newbob_multi_num_epochs newbob_multi_update_interval newbob_relative_error_grow_threshold"
 
 
@@ -55,6 +67,8 @@ def idle_settings(settings: Settings) -> list[str]:
     control, optimizer = settings.learning_rate_control, settings.optimizer
     relative = control not in ("constant", "newbob_abs")
     with_control = f"with learning_rate_control = {control!r}"
+    pretrain = settings.pretrain if isinstance(settings.pretrain, Pretrain) else Pretrain()
+    own_ordering = _own_ordering(settings)
     needs = [
         ("adam nadam", optimizer is None, "beside 'optimizer'"),
         ("nadam", not settings.adam, "beside 'adam'"),
@@ -65,22 +79,57 @@ def idle_settings(settings: Settings) -> list[str]:
             "with this optimizer",
         ),
         (
-            "pretrain_learning_rate pretrain_repetitions pretrain_construction_algo",
+            "pretrain_learning_rate pretrain_repetitions pretrain_construction_algo use_learning_rate_control_always",
             settings.pretrain,
             "without 'pretrain'",
         ),
-        ("num_inputs num_outputs sparse_input", settings.extern_data is None, "beside 'extern_data'"),
+        ("pretrain_repetitions", not pretrain.repetitions, "beside the options of 'pretrain'"),
+        ("pretrain_construction_algo", not pretrain.construction_algo, "beside the options of 'pretrain'"),
+        (
+            "pretrain_learning_rate",
+            not settings.use_learning_rate_control_always,
+            "beside 'use_learning_rate_control_always'",
+        ),
+        ("batching", own_ordering in (None, settings.batching), "because the dataset 'train' has its own order"),
         (_OF_ANY_CONTROL, control != "constant", with_control),
-        ("newbob_relative_error_threshold newbob_relative_error_div_by_old", relative, with_control),
+        (_OF_RELATIVE_CONTROL, relative, with_control),
         ("newbob_error_threshold", control == "newbob_abs", with_control),
         (_OF_MULTI_EPOCH, control == "newbob_multi_epoch", with_control),
+        *(
+            (name, vars(settings)[first] in (None, vars(settings)[name]), f"beside {first!r}")
+            for name, first in _SECOND_NAMES.items()
+        ),
     ]
-    idle: dict[str, list[str]] = {}
+    causes: dict[str, str] = {}
     for names, has_effect, cause in needs:
         for name in () if has_effect else names.split():
             if vars(settings)[name] != Settings.fields[name].default:
-                idle.setdefault(cause, []).append(name)
+                causes.setdefault(name, cause)
+    if (pretrain.construction_algo or settings.pretrain_construction_algo) not in ("from_output", "from_input"):
+        ends = [name for name in ("output_layers", "input_layers") if vars(pretrain)[name] != vars(Pretrain())[name]]
+        causes |= dict.fromkeys(ends, "in 'pretrain' with this construction_algo")
+    return [*_without_effect(causes), *_idle_in_datasets(settings)]
+
+
+def _without_effect(causes: Mapping[str, str]) -> list[str]:
+    idle = {cause: [name for name in causes if causes[name] == cause] for cause in causes.values()}
     return [f"{listing(names)} {'have' if names[1:] else 'has'} no effect {cause}" for cause, names in idle.items()]
+
+
+def _own_ordering(settings: Settings) -> str | None:
+    """None if the setting `batching` decides, or may: a plain function can return any dataset."""
+    if (train := settings.train) is None or (callable(train) and not inspect.isgeneratorfunction(train)):
+        return None
+    from tflayers.datasets.factory import own_ordering  # here, because it brings every reader
+
+    return own_ordering(train, settings.batching)
+
+
+def _idle_in_datasets(settings: Settings) -> Iterator[str]:
+    for name, options in _named_datasets(settings, Problems()).items():
+        from tflayers.datasets.factory import idle_dataset_options  # here, because it brings every reader
+
+        yield from (f"dataset {name!r}: {text}" for text in idle_dataset_options(options, settings.ordering_of(name)))
 
 
 def missing(names: Mapping[str, Any], notes: Collection[str]) -> list[str]:
@@ -93,7 +142,14 @@ def missing(names: Mapping[str, Any], notes: Collection[str]) -> list[str]:
 
 
 def skipped(names: Mapping[str, Any]) -> list[str]:
-    return [f"the setting {name!r} is not supported, and is skipped" for name in _active(WARNED, names)]
+    """Also those that another replaces. The config's `Settings` cannot tell these: they hold what was made of both."""
+    replaced = {
+        name: f"beside {other!r}"
+        for name, other in _REPLACED_BY.items()
+        if names.get(other) is not None and _active({name: (False, {})}, names)
+    }
+    unsupported = [f"the setting {name!r} is not supported, and is skipped" for name in _active(WARNED, names)]
+    return unsupported + _without_effect(replaced)
 
 
 def refused(names: Mapping[str, Any]) -> list[str]:
@@ -120,7 +176,7 @@ def _active(table: Mapping[str, tuple[object, ...]], names: Mapping[str, Any]) -
     def is_off(value: object, off: tuple[object, ...]) -> bool:
         return value is None or (isinstance(value, int | float | str | dict | list) and value in off)
 
-    return [name for name, off in table.items() if name not in Settings.fields and not is_off(names.get(name), off)]
+    return [name for name, off in table.items() if not is_off(names.get(name), off)]
 
 
 def read_settings(names: Mapping[str, Any], problems: Problems, only: Collection[str] = Settings.fields) -> Settings:
@@ -142,18 +198,23 @@ def read_settings(names: Mapping[str, Any], problems: Problems, only: Collection
     return Settings(**values)
 
 
-def read_datasets(settings: Settings, problems: Problems) -> dict[str, Any]:
+def _named_datasets(settings: Settings, problems: Problems) -> dict[str, Any]:
     datasets = {name: options for name in ("train", "dev", "eval") if (options := vars(settings)[name]) is not None}
     for name, options in (settings.eval_datasets or {}).items():
         if name == "train" or name in datasets:
             problems.add(f"setting 'eval_datasets': the name {name!r} is taken. Use another, such as 'devtrain'.")
         else:
             datasets[name] = options
+    return datasets
+
+
+def read_datasets(settings: Settings, problems: Problems) -> dict[str, Any]:
+    datasets = _named_datasets(settings, problems)
     for name, options in datasets.items():
         from tflayers.datasets.factory import check_dataset_options  # here, because it brings every reader
 
         with problems.collecting(f"dataset {name!r}"):
-            check_dataset_options(options)
+            check_dataset_options(options, settings.ordering_of(name))
     with problems.collecting("setting 'batching'"):
         Ordering.parse(settings.batching)
     return datasets

@@ -40,3 +40,7 @@ class DataSettings(Options):
     forward_callback: Any = option(
         "Gets each sequence's outputs in `tflayers forward`: a [callback](data.md#your-own-output).", default=None
     )
+
+    def ordering_of(self, dataset: str) -> str:
+        """The `seq_ordering` of the dataset with that name, if it has none of its own."""
+        return self.batching if dataset == "train" else "sorted"

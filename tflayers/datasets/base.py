@@ -18,6 +18,7 @@ from tflayers.datasets.ordering import Ints, Ordering, seeded
 from tflayers.errors import Error, show, suggest
 
 if TYPE_CHECKING:
+    from tflayers.datasets.common_options import IndexedOptions
     from tflayers.datasets.vocabulary import Vocabulary
 
 Array: TypeAlias = NDArray[Any]
@@ -62,6 +63,8 @@ class Dataset(ABC):
     """If False, `lengths` are estimates."""
     seq_ordering: str = "default"
     partition_epoch: int = 1
+    order_options: tuple[IndexedOptions, ...] = ()
+    """Its seeds, filters by epoch and lengths for sorting: its own first, then those of a part that controls it."""
 
     def __init__(self, *, seq_ordering: str = "default", partition_epoch: int = 1) -> None:
         Ordering.parse(seq_ordering)

@@ -37,6 +37,11 @@ class CommonOptions(Spec):
     min_chunk_size: Count | None = option("Takes the place of the setting.", default=None)
     context_window: ContextWindow = option("Takes the place of the setting.", default=None)
 
+    @property
+    def draws_noise(self) -> bool:
+        """Whether the seed can matter for more than the order."""
+        return False
+
     def description(self) -> DataDescription | None:
         """As far as the options tell it. None if the dataset must be opened."""
         return None
@@ -51,11 +56,10 @@ class CommonOptions(Spec):
 class IndexedOptions(CommonOptions):
     """Those of a dataset whose sequences can be read in any order."""
 
-    paths: ClassVar[tuple[str, ...]] = ("seq_list_filter_file",)
-    # The lengths are known without that file.
-    without_effect: ClassVar[tuple[str, ...]] = (*CommonOptions.without_effect, "seq_order_seq_lens_file")
+    paths: ClassVar[tuple[str, ...]] = ("seq_list_filter_file", "seq_order_seq_lens_file")
 
     seq_ordering: str | None = option("The order of the sequences.", default=None)
+    seq_order_seq_lens_file: Any = option("A dict from tag to the length that the order goes by.", default=None)
     seq_list_filter_file: Any = option("Keeps only the tags that it lists.", default=None)
     unique_seq_tags: bool = option("Keeps only the first sequence of each tag.", default=False)
     fixed_random_subset: Count | Fraction | None = option("Keeps this many sequences, or this share.", default=None)
@@ -71,6 +75,11 @@ class IndexedOptions(CommonOptions):
                 Ordering.parse(given["seq_ordering"])
         except Error as error:
             yield str(error)
+
+    def idle(self) -> Iterable[str]:
+        yield from super().idle()
+        if not self.fixed_random_subset:
+            yield from self.left_idle("fixed_random_subset_seed", "without 'fixed_random_subset'")
 
     def tag_files(self) -> dict[str, Any]:
         """The options that name a list of tags to keep."""

@@ -12,7 +12,8 @@ from tflayers.datasets.common_options import CommonOptions, IndexedOptions
 from tflayers.datasets.description import DataDescription
 from tflayers.datasets.iterables import ListDataset, ListOptions, Stream, StreamOptions, is_source
 from tflayers.datasets.lm import LmDataset, LmOptions
-from tflayers.datasets.meta import ORDER_OPTIONS, MetaDataset, MetaOptions
+from tflayers.datasets.meta import MetaDataset, MetaOptions
+from tflayers.datasets.meta_parts import PASSED_TO_CONTROL, OptionTree, idle_options, part_mistakes
 from tflayers.datasets.ogg_zip import OggZipDataset, OggZipOptions
 from tflayers.datasets.options import Problems, collected, file_paths
 from tflayers.datasets.selection import selected
@@ -69,9 +70,32 @@ _UNSUPPORTED_CLASSES = {
 }
 
 
-def check_dataset_options(options: Any) -> None:
+def check_dataset_options(options: Any, default_ordering: str = "default") -> None:
     """Raise an `Error` with a line for each mistake that shows without opening a file or calling a function."""
-    parsed_options(options)
+    _checked_tree(options, default_ordering)
+
+
+def idle_dataset_options(options: Any, default_ordering: str) -> list[str]:
+    """A sentence for each option that is set, but that another leaves without effect."""
+    return list(idle_options(_checked_tree(options, default_ordering), default_ordering))
+
+
+def own_ordering(options: Any, default_ordering: str) -> str | None:
+    """The order that a dataset keeps whatever the default is, as far as it shows without calling a function."""
+    tree = _checked_tree(options, default_ordering)
+    return "default" if isinstance(tree.own, StreamOptions) else tree.order().get("seq_ordering")
+
+
+def _checked_tree(options: Any, default_ordering: str) -> OptionTree:
+    parsed, parts, problems = parsed_options(options), {}, list[str]()
+    if isinstance(parsed, MetaOptions):
+        for name in parsed.used_parts:
+            with collected(problems, f"its dataset {name!r}"):
+                parts[name] = _checked_tree(parsed.datasets[name], default_ordering)
+    tree = OptionTree(parsed or options, parts)
+    if problems := problems or list(part_mistakes(tree, default_ordering)):
+        raise Problems(problems)
+    return tree
 
 
 def parsed_options(options: Any, depth: int = 0) -> CommonOptions | None:
@@ -95,9 +119,7 @@ def parsed_options(options: Any, depth: int = 0) -> CommonOptions | None:
         for part_name, part in parts.items():
             found: list[str] = []
             with collected(found):
-                own = parsed_options(part, depth + 1)
-                if own and (own.context_window or (own.chunking and own.chunking.size)):
-                    raise Error("give 'chunking' and 'context_window' to the MetaDataset itself.")
+                parsed_options(part, depth + 1)
             problems += [f"its dataset {show(part_name)}: {line}" for line in found]
     if problems:
         raise Problems(problems)
@@ -145,13 +167,17 @@ def resolved(options: Any) -> Any:
 
 
 def _open_parts(parsed: MetaOptions, given: Mapping[str, Any], default_ordering: str) -> dict[str, Dataset]:
-    control, parts = parsed.seq_order_control_dataset, {}
-    for name in dict.fromkeys([*(name for name, _ in parsed.data_map.values()), *filter(None, [control])]):
+    control, parts, datasets = parsed.seq_order_control_dataset, {}, {}
+    for name in parsed.used_parts:
         with located(f"its dataset {name!r}"):
-            options = resolved(parsed.datasets[name])
+            datasets[name] = resolved(parsed.datasets[name])
+    _checked_tree({**given, "datasets": datasets}, default_ordering)  # only now is it known what the functions give
+    own = OptionTree(parsed, {}).order()
+    for name, options in datasets.items():
+        with located(f"its dataset {name!r}"):
             if name == control and not isinstance(options, Dataset):
                 options = options if isinstance(options, Mapping) else {"class": "IterableDataset", "source": options}
-                options = {**options, **{key: given[key] for key in ORDER_OPTIONS if given.get(key) is not None}}
+                options = {**options, **{key: given[key] for key in PASSED_TO_CONTROL if key in own}}
             part = dataset_from_options(options, default_ordering=default_ordering)
             if not isinstance(part, Dataset):
                 raise Error("an iterable cannot be looked up by tag. Give a list, or write it with `tflayers dump`.")

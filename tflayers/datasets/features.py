@@ -57,6 +57,9 @@ class AudioOptions(Spec):
         if isinstance(count, int) and count > most:
             yield f"'num_feature_filters' is at most {most} for {kind!r} features, not {count}."
 
+    def idle(self) -> Iterable[str]:
+        return self.left_idle("window_len step_len", "on 'raw' features") if self.features == "raw" else ()
+
     def named_files(self) -> list[str]:
         return [os.fspath(one) for one in (self.norm_mean, self.norm_std_dev) if isinstance(one, str | os.PathLike)]
 

@@ -128,6 +128,15 @@ def read_stored_tags(path: str) -> Any:
     return parse_literal(text, path) if is_literal(text) else list(filter(None, map(str.strip, text.split("\n"))))
 
 
+def read_lengths(path: str) -> dict[str, int]:
+    stored = read_stored_tags(path)
+    if not isinstance(stored, Mapping) or not all(
+        isinstance(tag, str) and type(length) is int and 0 <= length < 2**62 for tag, length in stored.items()
+    ):
+        raise Error(f"{path}: the file must hold a dict from tag to length, not {show(stored)}.")
+    return dict(stored)
+
+
 def tag_list(stored: object, path: str) -> list[str]:
     if not isinstance(stored, list | tuple) or not stored or not all(isinstance(tag, str) for tag in stored):
         raise Error(f"{path}: the file must list sequence tags, one a line, but holds {show(stored)}.")

@@ -67,6 +67,18 @@ class LmOptions(IndexedOptions):
     def keys(self) -> tuple[str, ...]:
         return ("data", "delayed") if self.add_delayed_seq_data else ("data",)
 
+    @property
+    def splits_into_words(self) -> bool:
+        own = self.parse_orth_opts and self.parse_orth_opts.word_based
+        return self.word_based if own is None else bool(own)
+
+    def idle(self) -> Iterable[str]:
+        yield from super().idle()
+        if self.splits_into_words:
+            yield from self.left_idle("word_end_symbol", "with 'word_based'")
+        else:
+            yield from self.left_idle("word_based", "beside that in 'parse_orth_opts'")
+
     def description(self) -> DataDescription:
         vocabulary = _Symbols(self).vocabulary if self.orth_vocab is None else opened(self.orth_vocab)
         return DataDescription(dict.fromkeys(self.keys, vocabulary.spelling))
@@ -89,7 +101,7 @@ class _Symbols:
 
     def __init__(self, options: LmOptions) -> None:
         self._spelling = spelling = options.parse_orth_opts or SymbolOptions()
-        self._words = options.word_based if spelling.word_based is None else spelling.word_based
+        self._words = options.splits_into_words
         self._word_end = None if self._words else options.word_end_symbol
         self._removed = re.compile(f"[{re.escape(spelling.remove_chars)}]" if spelling.remove_chars else "(?!)")
         self._special = re.compile(r"\[[^\[\]]*\]")

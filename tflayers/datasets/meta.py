@@ -17,8 +17,6 @@ from tflayers.datasets.text_files import composed
 from tflayers.errors import Error, located, show, suggest
 from tflayers.options import option
 
-ORDER_OPTIONS = ("seq_ordering", "partition_epoch")
-
 
 class MetaOptions(IndexedOptions):
     paths = (*IndexedOptions.paths, "seq_list_file")
@@ -44,10 +42,11 @@ class MetaOptions(IndexedOptions):
         for where, name in (named | {"'seq_order_control_dataset'": control}).items():
             if isinstance(name, str) and name not in parts:
                 yield f"{where} names the unknown dataset {show(name)}. {suggest(name, map(str, parts))}"
-        if isinstance(control, str) and isinstance(part := parts.get(control), Mapping):
-            for name in ORDER_OPTIONS:
-                if None not in (given.get(name), part.get(name)) and given[name] != part[name]:
-                    yield f"{name!r} differs from that of {control!r}, which controls the order. Remove one."
+
+    @property
+    def used_parts(self) -> list[str]:
+        control = filter(None, [self.seq_order_control_dataset])
+        return list(dict.fromkeys([*(name for name, _ in self.data_map.values()), *control]))
 
 
 class MetaDataset(Dataset):
@@ -66,6 +65,7 @@ class MetaDataset(Dataset):
         self._controlled = options.seq_order_control_dataset is not None
         self._lead = options.seq_order_control_dataset or self._map.get("data", next(iter(self._map.values())))[0]
         self._rows = self._matched(options)
+        self.order_options = parts[self._lead].order_options if self._controlled else ()
 
     def _matched(self, options: MetaOptions) -> dict[str, Ints]:
         """For each part, its index of each of our sequences."""

@@ -24,11 +24,9 @@ _MAX_SECONDS = 10**6
 
 
 class OggZipOptions(RecordingOptions):
-    # The list and the folder are found under any name.
-    without_effect = (*RecordingOptions.without_effect, "resolve_symlink_for_name")
-
     path: Any = option("Give the zip file, or a list of them.")
     content_name: str | None = option("The name of the list and the folder within the zip.", default=None)
+    resolve_symlink_for_name: bool = option("For a link, that name is by default its target's.", default=False)
     zip_audio_files_have_name_as_prefix: bool = option("Whether the audio is in that folder.", default=True)
 
 
@@ -69,7 +67,7 @@ class _Archive:
 
     def recordings(self, options: OggZipOptions) -> Iterator[Recording]:
         members = set(self._zip.namelist())
-        name = self._content_name(members, options.content_name)
+        name = self._content_name(members, options)
         listing = f"{self.path}/{name}.txt"
         with located(self.path), self.member(f"{name}.txt") as file:
             text = text_of(unpacked(file), f"{name}.txt")
@@ -91,8 +89,10 @@ class _Archive:
                 transcript = _field(entry, "text", str, needed=False)
             yield Recording(tag, member, transcript, seconds, place)
 
-    def _content_name(self, members: set[str], given: str | None) -> str:
-        name = given or os.path.splitext(os.path.basename(self.path))[0]
+    def _content_name(self, members: set[str], options: OggZipOptions) -> str:
+        given, path = options.content_name, self.path
+        path = os.path.realpath(path) if options.resolve_symlink_for_name else path
+        name = given or os.path.splitext(os.path.basename(path))[0]
         if f"{name}.txt" in members:
             return name
         lists = [member for member in members if member.endswith(".txt") and "/" not in member]

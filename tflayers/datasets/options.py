@@ -122,11 +122,19 @@ class Spec(Options, Parsed):
                 if given is not None or field.required:  # None stands for the default, unless it means something
                     raise
         elif name in cls.refused:
-            if given is not None and not (isinstance(given, int | str | dict) and given == cls.refused[name]):
+            if given is not None and not (isinstance(given, int | float | str | dict) and given == cls.refused[name]):
                 raise Error(f"the option {name!r} is not supported. {cls.advice.get(name, 'Remove it.')}")
         elif name not in cls.without_effect:
             raise Error(f"unknown option {show(name)}. {suggest(name, ['class', *cls.fields, *cls.without_effect])}")
         return {}
+
+    def idle(self) -> Iterable[str]:
+        """A sentence for each option that is set, but that another leaves without effect, as it does in RETURNN."""
+        return [text for value in vars(self).values() if isinstance(value, Spec) for text in value.idle()]
+
+    def left_idle(self, names: str, cause: str) -> list[str]:
+        changed = [name for name in names.split() if vars(self)[name] not in (None, self.fields[name].default)]
+        return [f"the option {name!r} has no effect {cause}" for name in changed]
 
     def named_files(self) -> list[str]:
         """The paths that these options name. Functions are called."""

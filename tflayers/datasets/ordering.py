@@ -54,6 +54,10 @@ class Ordering:
             return Ordering(kind, seqs_per_bin=int(argument[1:]))
         return Ordering(kind, num_bins=int(argument))
 
+    @property
+    def goes_by_length(self) -> bool:
+        return self.kind in ("sorted", "sorted_reverse", *_BINNED)
+
     def arrange(self, lengths: Ints, rng: np.random.Generator) -> Ints:
         """Each index of `lengths` once, in this order."""
         count = len(lengths)

@@ -99,8 +99,10 @@ def planned(
         return
     owners, batch_seed = None, seed
     if rules.cutter.keys:
+        repeats = any(options.fixed_random_seed is not None for options in dataset.order_options)
+        batch_seed = seed * 2**20 + ((epoch - 1) % dataset.partition_epoch + 1 if repeats else epoch)
         dataset = _Pieces(dataset, order, rules.cutter, epoch, seed)
-        owners, order, batch_seed = dataset.owners, np.arange(len(dataset)), seed * 2**20 + epoch
+        owners, order = dataset.owners, np.arange(len(dataset))
     admitted = order[np.broadcast_to(rules.admits(lambda key: np.asarray(dataset.lengths(key))[order]), order.shape)]
     counts.seen, counts.left_out = len(order), len(order) - len(admitted)
 

@@ -29,6 +29,15 @@ class RecordingOptions(IndexedOptions):
     targets_post_process: Callable[[str], str] | None = option("Changes each transcript first.", default=None)
     segment_file: Any = option("Keeps only the tags that it lists.", default=None)
 
+    @property
+    def draws_noise(self) -> bool:
+        return self.audio is not None and self.audio.pre_process is not None
+
+    def idle(self) -> Iterable[str]:
+        yield from super().idle()
+        if self.targets is None:
+            yield from self.left_idle("targets_post_process", "without 'targets'")
+
     def tag_files(self) -> dict[str, Any]:
         return {**super().tag_files(), "segment_file": self.segment_file}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,25 +10,25 @@ import numpy as np
 from tflayers.datasets.base import Array, Dataset
 from tflayers.datasets.common_options import IndexedOptions
 from tflayers.datasets.description import DataDescription
-from tflayers.datasets.label_files import read_tags
-from tflayers.datasets.options import file_paths
-from tflayers.datasets.ordering import Ints
+from tflayers.datasets.label_files import read_lengths, read_tags
+from tflayers.datasets.options import file_paths, one_path
+from tflayers.datasets.ordering import Ints, Ordering, seeded
 from tflayers.datasets.text_files import composed
-from tflayers.errors import Error, show
+from tflayers.errors import Error, located, show
 
 
 def selected(dataset: Dataset, options: IndexedOptions) -> Dataset:
     """`dataset` itself, if no option asks for more than its order."""
     filters = (options.unique_seq_tags, options.fixed_random_subset, options.epoch_wise_filter)
-    reseeded = options.fixed_random_seed is not None or options.random_seed_offset
-    return Selection(dataset, options) if reseeded or any((*filters, *options.tag_files().values())) else dataset
+    reordered = options.fixed_random_seed is not None or options.random_seed_offset or options.seq_order_seq_lens_file
+    return Selection(dataset, options) if reordered or any((*filters, *options.tag_files().values())) else dataset
 
 
 class Selection(Dataset):
     def __init__(self, whole: Dataset, options: IndexedOptions) -> None:
         super().__init__(seq_ordering=whole.seq_ordering, partition_epoch=whole.partition_epoch)
         self.keys, self.labels, self.vocabularies = whole.keys, whole.labels, whole.vocabularies
-        self.exact_lengths = whole.exact_lengths
+        self.exact_lengths, self.order_options = whole.exact_lengths, (options, *whole.order_options)
         self._whole, self._options = whole, options
         self._indices = _kept(whole, options)
 
@@ -59,11 +60,32 @@ class Selection(Dataset):
         return self._whole.sorting_lengths()[self._indices]
 
     def full_order(self, full_epoch: int = 1, seed: int = 0) -> Ints:
-        return super().full_order(*self._options.noise_seed(full_epoch, seed))
+        for options in self.order_options:
+            full_epoch, seed = options.noise_seed(full_epoch, seed)
+        ordering = Ordering.parse(self.seq_ordering)
+        if ordering.goes_by_length and self._listed_lengths is not None:
+            return ordering.arrange(self._listed_lengths, seeded(seed, full_epoch))
+        return super().full_order(full_epoch, seed)
+
+    @functools.cached_property
+    def _listed_lengths(self) -> Ints | None:
+        """Read only for an order by length. No other needs the file, which may be missing then."""
+        if not (file := next(filter(None, (one.seq_order_seq_lens_file for one in self.order_options)), None)):
+            return None
+        path = one_path(file, "seq_order_seq_lens_file")
+        with located("option 'seq_order_seq_lens_file'"):
+            lengths = {composed(tag): length for tag, length in read_lengths(path).items()}
+            try:
+                return np.array([lengths[composed(self.tag(index))] for index in range(len(self))], np.int64)
+            except KeyError as error:
+                raise Error(
+                    f"{path} lacks the tag {show(error.args[0])}. Add it, or remove the option to sort by the data."
+                ) from None
 
     def epoch_order(self, epoch: int, seed: int) -> Ints:
         order = super().epoch_order(epoch, seed)
-        for (first, last), rule in (self._options.epoch_wise_filter or {}).items():
+        filters = [options.epoch_wise_filter or {} for options in reversed(self.order_options)]
+        for (first, last), rule in (entry for one in filters for entry in one.items()):
             if rule.max_mean_len and (first or 1) <= epoch and (last in (None, -1) or epoch <= (last or 0)):
                 order = order[_shortest(self.sorting_lengths()[order], rule.max_mean_len)]
         return order

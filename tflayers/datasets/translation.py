@@ -18,7 +18,7 @@ from tflayers.datasets.options import one_path
 from tflayers.datasets.ordering import Ints
 from tflayers.datasets.text_files import no_such_file, read_lines
 from tflayers.datasets.vocabulary import Vocabulary
-from tflayers.errors import Error, located, show
+from tflayers.errors import Error, listing, located, show
 from tflayers.options import option
 
 _SIDES = {"data": "source", "classes": "target"}
@@ -36,6 +36,13 @@ class TranslationOptions(IndexedOptions):
     source_only: bool = option("Reads no targets.", default=False)
     search_without_reference: bool = option("Reads no targets, but their vocabulary.", default=False)
     unknown_label: str | Mapping[str, str | None] | None = option("For all keys, or by key.", default=None)
+
+    @classmethod
+    def conflicts(cls, given: Mapping[str, Any]) -> Iterable[str]:
+        yield from super().conflicts(given)
+        for key in by_key if isinstance(by_key := given.get("unknown_label"), Mapping) else ():
+            if key not in _SIDES:
+                yield f"'unknown_label' names the key {show(key)}, but the keys are {listing(_SIDES)}."
 
     def vocabularies(self) -> dict[str, Vocabulary]:
         keys = ["data"] if self.source_only else _SIDES
