@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, TypeAlias
 
 from tflayers.errors import Error, listing, located, show
@@ -51,6 +51,7 @@ def parse_optimizer(given: object, epsilon: float | None = None, momentum: float
         name = options["class"].lower().removesuffix("optimizer")
         if (cls := OPTIMIZERS.get(_OTHER_CLASS_NAMES.get(name, name))) is None:
             raise Error(f"the class {show(options['class'])} is not supported. Choose from {listing(OPTIMIZERS)}.")
+        _refuse_two_names(options)
         values = {_OTHER_OPTION_NAMES.get(key, key): value for key, value in options.items() if key != "class"}
         if issubclass(cls, Adam):
             if "betas" in values:
@@ -59,8 +60,16 @@ def parse_optimizer(given: object, epsilon: float | None = None, momentum: float
                 values.setdefault("epsilon", epsilon)
             if cls is not AdamW and "weight_decay" in values:
                 raise Error(f"the class {name!r} has no option 'weight_decay'. Use 'adamw'.")
-        elif name != "gradientdescent":  # RETURNN's has no momentum
-            values.setdefault("momentum", momentum)
+        else:
+            values.setdefault("momentum", 0.0 if name == "gradientdescent" else momentum)  # RETURNN's has none
             if not values["momentum"] and (name == "momentum" or values.get("nesterov")):
                 raise Error("it needs a 'momentum' above 0, such as 0.9. Without one, use the class 'sgd' alone.")
         return from_mapping(cls, values)
+
+
+def _refuse_two_names(options: Iterable[str]) -> None:
+    given: dict[str, str] = {}
+    for key in options:
+        for name in ("beta1", "beta2") if key == "betas" else (_OTHER_OPTION_NAMES.get(key, key),):
+            if given.setdefault(name, key) != key:
+                raise Error(f"{given[name]!r} and {key!r} both give {name!r}. Remove one.")

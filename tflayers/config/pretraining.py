@@ -68,6 +68,10 @@ class Pretrain(Options):
 
 class Pretraining:
     def __init__(self, network: Mapping[str, Any], how: Pretrain, algorithm: Algorithm, repeat: Repetitions) -> None:
+        if len(how.output_layers) > 1 and algorithm in ("from_output", "from_input"):
+            raise Error(
+                f"{algorithm!r} takes one of 'output_layers'. For more, give a function as 'construction_algo'."
+            )
         if callable(algorithm):
             steps = [*_constructed(network, algorithm), network]
         elif algorithm == "no_network_modifications":

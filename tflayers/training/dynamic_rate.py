@@ -29,8 +29,8 @@ class DynamicRate:
             signature = inspect.signature(function)
             self.named = list(signature.parameters)
             takes_all = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
-            self._taken = [name for name in offered if takes_all or name in signature.parameters]
-            signature.bind(**dict.fromkeys(self._taken))
+            self.taken = [name for name in offered if takes_all or name in signature.parameters]
+            signature.bind(**dict.fromkeys(self.taken))
         except (TypeError, ValueError) as error:
             raise Error(f"{_PLACE}: it cannot be called ({error}). It gets {listing(offered)}, by keyword.") from None
 
@@ -53,7 +53,7 @@ class DynamicRate:
     def _call(self, *values: Any) -> Any:
         arguments = dict(zip(_DTYPES, values, strict=True))
         arguments["network"] = View("network", global_train_step=values[0], get_config=current_config)
-        return self._function(**{name: arguments[name] for name in self._taken})
+        return self._function(**{name: arguments[name] for name in self.taken})
 
     def _in_python(self, values: tuple[float, ...]) -> Any:
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tflayers.compiler.infer import warn_all
 from tflayers.compiler.plan import Plan
@@ -14,7 +14,7 @@ from tflayers.datasets.description import DataDescription, label_difference
 from tflayers.errors import Error, closest, listing, located, show
 from tflayers.runtime.feeding import Array
 from tflayers.runtime.stored import StoredArrays
-from tflayers.training.history import checkpoint_prefix
+from tflayers.training.history import History, checkpoint_prefix
 from tflayers.training.record import read_record
 
 
@@ -49,11 +49,30 @@ def preloads_for_use(config: Config) -> bool:
 
 def check_preloading(config: Config, *, first_epoch: bool, training: bool = True) -> None:
     """What can be told without TensorFlow."""
+    settings = config.settings
+    if training and settings.load and settings.import_model_train_epoch1 and not History(config.model).epochs:
+        raise Error(
+            f"{config.path}: 'load' and 'import_model_train_epoch1' both say where training starts. Remove one."
+        )
     for place, entry in _entries(config, first_epoch=first_epoch, training=training).items():
         with located(f"{config.path}: {place}"):
             if not os.path.isfile(index := f"{checkpoint_prefix(entry.filename)}.index"):
                 raise Error(f"there is no checkpoint {os.fspath(entry.filename)}: the file {index} is missing")
             _stored_names(entry, _shapes(config))
+        warn_all(f"{config.path}: {place}: {text}" for text in _idle_names(config, entry))
+
+
+def _idle_names(config: Config, entry: Preload) -> Iterator[str]:
+    """A misspelt name would let a parameter be loaded that was meant to be skipped, or be mapped."""
+    for option in ("ignore_params", "ignore_params_prefixes", "var_name_mapping"):
+        for given in sorted(vars(entry)[option] or ()):
+            names = (name for stage in config.stages() for name in _shapes(stage))
+            spelled = (one for name in names for one in (name, _without_prefix(entry, name)))
+            if not any(
+                one.startswith(given) if option == "ignore_params_prefixes" else one == given for one in spelled
+            ):
+                hint = f" Did you mean {near!r}?" if (near := closest(given, _shapes(config))) else ""
+                yield f"{show(given)} in {option!r} fits no parameter, so it has no effect.{hint}"
 
 
 def check_preloaded_labels(config: Config, data: DataDescription, *, first_epoch: bool, training: bool = True) -> None:

@@ -58,6 +58,9 @@ class Schedule:
         self._config, self._settings, self._history = config, config.settings, history
         self._dynamic = DynamicRate(function) if (function := config.settings.dynamic_learning_rate) else None
         self._running: tuple[int, float] | None = None
+        control = self._settings.learning_rate_control
+        if self._dynamic and control != "constant" and "learning_rate" not in self._dynamic.taken:
+            warn_all([f"the control {control!r} has no effect, because dynamic_learning_rate takes no 'learning_rate'"])
         last = history.last_epoch
         self._restart: tuple[int, float] | None = None
         with located(config.path):
