@@ -6,10 +6,14 @@ import contextlib
 import glob
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tflayers.errors import Error
+
+_unfinished: list[str] = []
+_observers: list[Callable[[], None]] = []
 
 
 def sync(path: str) -> None:
@@ -26,6 +30,50 @@ def scratch_name(name: str) -> str:
     return f".{name}.unfinished"
 
 
+def unfinished() -> list[str]:
+    """The prefixes of the temporary files that are being written, for a clean-up that no `finally` can do."""
+    return list(_unfinished)
+
+
+def mark_unfinished(prefix: str) -> None:
+    _unfinished.append(prefix)
+    for observer in _observers:
+        observer()
+
+
+def unmark_unfinished(prefix: str) -> None:
+    with contextlib.suppress(ValueError):
+        _unfinished.remove(prefix)
+    for observer in _observers:
+        observer()
+
+
+@contextmanager
+def observing_unfinished(observer: Callable[[], None]) -> Iterator[None]:
+    """Within it, `observer` is called whenever `unfinished()` has changed."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
+def remove_unfinished(prefix: str) -> None:
+    for leftover in glob.glob(f"{glob.escape(prefix)}*"):
+        (shutil.rmtree if os.path.isdir(leftover) and not os.path.islink(leftover) else os.remove)(leftover)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[str]:
+    """A folder among the system's temporary files."""
+    with tempfile.TemporaryDirectory(prefix="tflayers-") as folder:
+        mark_unfinished(folder)
+        try:
+            yield folder
+        finally:
+            unmark_unfinished(folder)
+
+
 @contextmanager
 def scratch_prefix(path: str) -> Iterator[str]:
     """A hidden name beside `path`. Whatever starts with it is removed afterwards, and before, if a crash left it."""
@@ -33,21 +81,18 @@ def scratch_prefix(path: str) -> Iterator[str]:
     scratch = os.path.join(folder, scratch_name(name))
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise Error(f"{path} cannot be written: it is a device or a pipe. Name a file.")
-
-    def clear() -> None:
-        for leftover in glob.glob(f"{glob.escape(scratch)}*"):
-            (shutil.rmtree if os.path.isdir(leftover) and not os.path.islink(leftover) else os.remove)(leftover)
-
+    mark_unfinished(scratch)
     try:
         os.makedirs(folder, exist_ok=True)
-        clear()
+        remove_unfinished(scratch)
         yield scratch
         sync(folder)
     except OSError as error:
         raise Error(f"{path} cannot be written: {error.strerror or error}") from error
     finally:
         with contextlib.suppress(OSError):
-            clear()
+            remove_unfinished(scratch)
+        unmark_unfinished(scratch)
 
 
 def commit(scratch: str, path: str) -> None:

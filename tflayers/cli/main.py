@@ -118,6 +118,12 @@ def _resolved(name: str) -> Any:
     return pkgutil.resolve_name(f"tflayers.cli.{name}")
 
 
+def _reporting_lack_of_memory() -> contextlib.AbstractContextManager[None]:
+    from tflayers.training.out_of_memory import reporting_lack_of_memory  # here, because `check` need not wait for it
+
+    return reporting_lack_of_memory()
+
+
 def _add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", nargs="+", metavar="CONFIG", help="several run one after the other")
 
@@ -153,7 +159,7 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
             for message in () if is_silent else config.warnings:
                 Display().warn(message)
         command = _resolved(args.command)
-        with config.active(), without_collecting() if further else contextlib.nullcontext():
+        with config.active(), without_collecting() if further else _reporting_lack_of_memory():
             if getattr(args, "output", None) is not None and args.command == "commands:dump":
                 config.refuse_overwriting(args.output)
             elif getattr(args, "output", None) is not None:
@@ -176,6 +182,9 @@ def run_command(command: Callable[[], int | None]) -> int:
             sys.stdout.flush()
     except Error as error:
         print_if_possible("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), sys.stderr)
+        return 2
+    except MemoryError:
+        print_if_possible("error: there is not enough memory.", sys.stderr)
         return 2
     except KeyboardInterrupt:
         print_if_possible("Interrupted. Every finished epoch and file is kept.", sys.stderr)

@@ -14,6 +14,7 @@ from tflayers.runtime.feeding import Batch
 from tflayers.training.chief import Chief
 from tflayers.training.display import Display
 from tflayers.training.figures import Figures, count_frames, spell_figures
+from tflayers.training.out_of_memory import note_batches
 from tflayers.training.reading import Reader
 from tflayers.training.resuming import Position
 from tflayers.training.scoring import Tally
@@ -116,7 +117,9 @@ class Epoch:
             stop_by(number)
 
         trainer.learning_rate = offers[0].rate
+        note_batches(batches, training=True)
         score = self._learn(batches, count)
+        note_batches([])
         position.batches += count
         position.fraction = max((offer.fraction for offer in offers if offer.fraction is not None), default=None)
         norm = None if score is None else trainer.gradient_norm

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import time
@@ -24,6 +25,7 @@ from tflayers.training.epoch import Epoch
 from tflayers.training.figures import spell_figures
 from tflayers.training.measures import with_exp
 from tflayers.training.one_host import on_one_host
+from tflayers.training.out_of_memory import reporting_lack_of_memory
 from tflayers.training.reading import Reader
 from tflayers.training.replicas import ALONE, Replicas, in_one_process
 from tflayers.training.resuming import Position, into_stage
@@ -47,7 +49,7 @@ def train(config: Config, display: Display) -> None:
     with_server = needs_server(cluster, trusted_network=settings.trusted_network)
     with config.active(), nullcontext() if cluster.worker else in_charge(config, display) as chief:
         stop, display = StopRequest(), display if chief else _Silent(io.StringIO())
-        with surviving_lost_output(lambda: bool(stop.signal)):
+        with surviving_lost_output(lambda: bool(stop.signal)), reporting_lack_of_memory():
             _Run(config, settings.num_epochs, chief, display, stop).run(cluster, with_server)
 
 
@@ -146,13 +148,15 @@ class _Run:
 
     def _train_from(self, position: Position) -> None:
         trainer: Trainer | None = None
+        stage = self._config
         self._start, self._start_epoch = time.monotonic(), position.epoch - 1 + (position.fraction or 0.0)
         for epoch in range(position.epoch, self._num_epochs + 1):
-            stage = self._config.stage(epoch)
+            before, stage = stage, self._config.stage(epoch)
             with stage.active():
-                if trainer is not None and stage is not (before := self._config.stage(epoch - 1)):
+                if trainer is not None and stage is not before:
                     self._replicas.by_chief(partial(self._change_stage, before, stage, trainer))
                     trainer = None
+                    gc.collect()  # graphs are cycles, and Python cannot see how much memory their kernels hold
                 trainer = trainer or self._trainer(stage)
                 self._train_epoch(stage, trainer, position if position.epoch == epoch else Position(epoch))
 
