@@ -34,6 +34,8 @@ NETWORK = classifier(batch_norm=True, L2=0.1) | {
         "loss_opts": {"use_normalized_loss": True},
     },
     "watched": {"class": "softmax", "from": "hidden", "loss": "ce", "loss_scale": 0},
+    "offset": {"class": "variable", "shape": (2,), "init": 1.0},
+    "penalty": {"class": "activation", "from": "offset", "activation": "square", "loss": "as_is"},
 }
 # Five batches of 2, 2, 2, 2 and 1 sequences, which two replicas join into 4, 4 and 1.
 JOINED = f"""
@@ -58,12 +60,12 @@ def dynamic_learning_rate(*, learning_rate, global_train_step, **others):
         os.kill(int(pathlib.Path("victim").rename("killed").read_text()), signal.SIGKILL)
     return learning_rate
 """
-# Holds the run in its second step, so that a test can look at it or stop it.
+# Holds the run in one of its first steps, so that a test can look at it or stop it.
 PAUSING = """
 import os, time
 
 def dynamic_learning_rate(*, learning_rate, global_train_step, **others):
-    if global_train_step == 1:
+    if global_train_step in (1, 4):
         open("paused", "w").close()
         while not os.path.exists("go"):
             time.sleep(0.05)
@@ -205,7 +207,10 @@ def test_tasks_on_one_node_open_no_port_and_may_have_several_devices(single, joi
 
 
 def test_two_hosts_take_the_same_step_on_a_trusted_network(single, joined, hosts, start):
-    Path("config.py").write_text(CONFIG + JOINED + PAUSING + "trusted_network = True")
+    # The second host gets the parameters and the optimizer's state in several blocks, after a first epoch on one.
+    small_blocks = "from tflayers.training import several_hosts; several_hosts._BLOCK_WORDS = 7\n"
+    assert train_main(["config.py", "++max_seqs", "4", "++num_epochs", "1"]) == 0
+    Path("config.py").write_text(CONFIG + JOINED + PAUSING + small_blocks + "trusted_network = True")
     command = [*TF_TRAIN, "config.py", "++device", "cpu"]
     workers = [start(host.command(*command), slurm_task(hosts, task)) for task, host in enumerate(hosts)]
     wait_for_pause(*workers)

@@ -28,7 +28,8 @@ class Replicas:
 
     def scope(self) -> AbstractContextManager[object]:
         """Variables made within it are mirrored on this worker's devices."""
-        return contextlib.nullcontext() if self.strategy is None else self.strategy.scope()
+        # One device needs no mirror, for which the strategy of several hosts keeps a kernel even after it is gone.
+        return self.strategy.scope() if self.strategy and self.devices > 1 else contextlib.nullcontext()
 
     def gathered(self, value: _T) -> list[_T]:
         """Each worker's `value`, which must be plain JSON data."""

@@ -25,6 +25,7 @@ from tflayers.training.stopping import handling
 
 _T = TypeVar("_T")
 _WORDS = 64  # of 8 bytes, from each worker in one exchange. A collective op takes one shape only.
+_BLOCK_WORDS = 2**17  # in one exchange of variables
 
 
 @contextmanager
@@ -43,6 +44,7 @@ class _ServerReplicas(Replicas):
     def __init__(self, strategy: tf.distribute.Strategy, cluster: Cluster) -> None:
         super().__init__(strategy, cluster.worker, cluster.size)
         self._sum = _summing(strategy, (cluster.size, _WORDS))
+        self._sum_block = _summing(strategy, (_BLOCK_WORDS,))
 
     def gathered(self, value: _T) -> list[_T]:
         text, received = json.dumps(value).encode(), [b""] * self.workers
@@ -56,10 +58,17 @@ class _ServerReplicas(Replicas):
                 return list(map(json.loads, received))
 
     def copy_from_chief(self, variables: Iterable[tf.Variable]) -> None:
-        for variable in variables:
-            with self.scope():  # in which a variable starts from the chief's value
-                chiefs = tf.Variable(variable.numpy(), trainable=False)
-            variable.assign(chiefs.numpy())
+        """Adds zeros to the chief's bytes. TensorFlow's own broadcast would keep a new kernel for each variable."""
+        arrays = [(variable, np.asarray(variable.numpy())) for variable in variables]
+        ends = np.cumsum([0, *(array.nbytes for _, array in arrays)])
+        blocks = np.zeros((-(-ends[-1] // (8 * _BLOCK_WORDS)), _BLOCK_WORDS), np.int64)
+        parts = np.split(blocks.reshape(-1).view(np.uint8), ends[1:])[:-1]
+        for (_, array), part in () if self.worker else zip(arrays, parts, strict=True):
+            part[:] = array.reshape(-1).view(np.uint8)
+        for block in blocks:
+            block[:] = self._sum_block(tf.constant(block)).numpy()
+        for (variable, array), part in zip(arrays, parts, strict=True):
+            variable.assign(part.copy().view(array.dtype).reshape(array.shape))
 
 
 def _summing(strategy: tf.distribute.Strategy, shape: tuple[int, ...]) -> Any:
