@@ -115,6 +115,8 @@ def gradients_add_up_over_sequences(case):
 
     loss, gradients = net.gradients(seqs)
     alone = [net.gradients([seq]) for seq in seqs]
+    if tflayers.batch_dim not in net.plan.layers["cost"].dims:  # such a loss counts once a step
+        alone = alone[:1]
     assert loss == pytest.approx(sum(one for one, _ in alone), rel=1e-4, abs=1e-4)
     for name, gradient in gradients.items():
         assert np.isfinite(gradient).all()

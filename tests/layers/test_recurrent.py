@@ -61,11 +61,9 @@ def test_the_written_gradient_equals_the_automatic_one(order, reverse):
             ]
 
         def gradients(run):
-            with tf.GradientTape() as tape:
-                tape.watch(sources)
-                c, h = run()
-                loss = tf.reduce_sum(tf.sin(3 * h)) + tf.reduce_sum(tf.cos(steps.last(initial[0], c)))
-            return [tf.convert_to_tensor(one) for one in tape.gradient(loss, sources)]
+            c, h = run()
+            loss = tf.reduce_sum(tf.sin(3 * h)) + tf.reduce_sum(tf.cos(steps.last(initial[0], c)))
+            return [tf.convert_to_tensor(one) for one in tf.gradients(loss, sources)]
 
         return (
             gradients(lambda: lstm(steps, inputs, weights, initial, order, gradient=True)),
@@ -109,7 +107,8 @@ def test_first_values():
         "e": rec(recurrent_weights_init=3.0),
         "output": {"class": "copy", "from": list("abcde")},
     }
-    plan = tflayers.infer(network, EXTERN)
+    with pytest.warns(tflayers.NetworkWarning, match="layer 'b'.*'forward_weights_init' has no effect"):
+        plan = tflayers.infer(network, EXTERN)
     assert {
         name.replace("/rec", ""): np.unique(one.spec.init.draw(name, one.spec.shape, "float32", 1)).item()
         for name, one in plan.parameters.items()

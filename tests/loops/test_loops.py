@@ -84,7 +84,7 @@ def test_a_trained_first_output():
     unit = {"output": add("data", "prev:output", initial_output="var", loss="as_is")}
     net = tflayers.compile({"output": loop(unit)}, {"data": {"dim": 2}})
     gradients = net.gradients([{"data": np.ones((n, 2))} for n in (3, 1)])[1]
-    assert {name: value.tolist() for name, value in gradients.items()} == {"output/rec/output/initial_output": [4, 4]}
+    assert {name: value.tolist() for name, value in gradients.items()} == {"output/rec/output/init_output_var": [4, 4]}
 
 
 def test_a_loop_without_a_source_runs_until_each_sequence_ends():

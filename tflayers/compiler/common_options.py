@@ -90,10 +90,13 @@ class CommonOptions(Options):
     control_dependencies_on_output: Callable[..., Any] | None = option(
         "Takes `layer`, whose `output.placeholder` is the result, and returns ops to run with it.", default=None
     )
-    name_scope: str | None = option("Stands for the layer's name in its parameters' names.", default=None)
+    name_scope: str | None = option(
+        "Stands for the layer's name in its parameters' names, and for the `rec` that follows it.", default=None
+    )
     param_device: Literal["CPU", "GPU"] | None = option("Where the parameters live.", default=None)
     initial_output: bool | float | str | None = option(
-        'In a loop, what `prev:` gives at the first step: a number (by default 0), a layer, or "var" for a parameter.',
+        'In a loop, what `prev:` gives at the first step: a number (by default 0), a layer, or "var" for the parameter '
+        "`init_<layer>_var`. A `cumsum` starts from it, also outside a loop.",
         default=None,
     )
     collocate_with: str | tuple[str, ...] | None = option(

@@ -23,6 +23,7 @@ class Ref(NamedTuple):
     part: str | None = None
     view: Literal["previous", "step", "index", "stacked"] | None = None  # how it is seen across a loop's border
     loop: str | None = None
+    held: bool = False  # as it is seen from outside a masked_computation in a loop: unchanged on the skipped steps
 
 
 @dataclass(eq=False)
@@ -41,7 +42,6 @@ class Entry:
     spec: Any
     scope: Scope
     parent: Entry | None
-    param_scope: str
     branch: str | None = None
     inner: Scope | None = None
     branches: dict[str, Entry] = field(default_factory=dict)
@@ -56,6 +56,15 @@ class Entry:
     def is_premasked(self) -> bool:
         """Whether it is a masked_computation whose source has only the frames to keep."""
         return self.class_name == "masked_computation" and bool(self.get("masked_from")) and self.scope.loop is None
+
+    @property
+    def adds_initial_output(self) -> bool:
+        """Whether `initial_output` is where a running sum starts, in a loop and outside."""
+        return self.class_name == "cumsum" and self.get("initial_output") is not None
+
+    @property
+    def masked_unit(self) -> Entry | None:
+        return self.inner.entries["output"] if self.inner is not None and _is_masked(self.inner) else None
 
     @property
     def loop_path(self) -> str | None:
@@ -98,6 +107,7 @@ class Table:
         self.keys = keys
         self.entries: dict[str, Entry] = {}
         self.registered: dict[str, Entry] = {}
+        self.resolved: set[Ref] = set()  # what the entries that were parsed so far refer to
         self.top = self._add_scope(network, None, 0)
 
     def _add_scope(self, network: Mapping[Any, Any], owner: Entry | None, depth: int) -> Scope:
@@ -112,13 +122,7 @@ class Table:
                 raise Error(f"the network's entry {name!r} is not supported. Remove it.")
             if name not in _REMARKS:
                 path = f"{owner.path}/{name}" if owner else name
-                own_scope = spec.get("name_scope") if isinstance(spec, Mapping) else None
-                own_scope = own_scope if isinstance(own_scope, str) else name
-                outer = owner.param_scope + "/rec" * owner.is_loop if owner and not own_scope.startswith("/") else ""
-                param_scope = f"{outer}/{own_scope.strip('/')}".strip("/")
-                scope.entries[name] = self._add(
-                    Entry(path, spec, scope, owner, param_scope, owner.branch if owner else None), depth
-                )
+                scope.entries[name] = self._add(Entry(path, spec, scope, owner, owner.branch if owner else None), depth)
         return scope
 
     def _add(self, entry: Entry, depth: int) -> Entry:
@@ -142,18 +146,16 @@ class Table:
         elif entry.class_name == "masked_computation" and isinstance(entry.get("unit"), Mapping):
             entry.inner = Scope(entry, entry.scope.loop)
             self._add_sources(entry, entry.inner)
-            unit = Entry(f"{entry.path}/unit", entry.get("unit"), entry.inner, entry, entry.param_scope, entry.branch)
+            unit = Entry(f"{entry.path}/unit", entry.get("unit"), entry.inner, entry, entry.branch)
             entry.inner.entries["output"] = self._add(unit, depth + 1)
         elif entry.class_name == "cond":
             for name in ("true_layer", "false_layer"):
                 if isinstance(spec := entry.get(name), Mapping):
                     path = f"{entry.path}/{name}"
-                    entry.branches[name] = self._add(
-                        Entry(path, spec, entry.scope, entry, entry.param_scope, path), depth + 1
-                    )
+                    entry.branches[name] = self._add(Entry(path, spec, entry.scope, entry, path), depth + 1)
         elif entry.class_name == "while_loop" and isinstance(entry.get(BODY), Mapping):
             path, spec = f"{entry.path}/{BODY}", {"class": "subnetwork", "from": [], "subnetwork": entry.get(BODY)}
-            body = Entry(path, spec, entry.scope, entry, entry.param_scope, path, shown_as=entry)
+            body = Entry(path, spec, entry.scope, entry, path, shown_as=entry)
             entry.branches[BODY] = self._add(body, depth + 1)
             self._add_carried(entry, body)
         return entry
@@ -170,7 +172,7 @@ class Table:
         }
         for key, spec in specs.items():
             path, spec = f"{body.path}/data:{key}", {"class": None, "key": key, **spec}
-            source = Entry(path, spec, loop.scope, loop, "", body.path, shown_as=loop, layer_class=Carried)
+            source = Entry(path, spec, loop.scope, loop, body.path, shown_as=loop, layer_class=Carried)
             body.inner.sources[key] = self.entries[path] = source
 
     def _add_sources(self, entry: Entry, inner: Scope) -> None:
@@ -184,10 +186,14 @@ class Table:
             groups |= {name: [name] for name in sources if isinstance(name, str) and name not in groups}
         for key, names in groups.items():
             spec = {"class": "copy", "from": names, **options}
-            source = Entry(f"{entry.path}/data:{key}", spec, entry.scope, entry, "", entry.branch, shown_as=entry)
+            source = Entry(f"{entry.path}/data:{key}", spec, entry.scope, entry, entry.branch, shown_as=entry)
             inner.sources[key] = self.entries[source.path] = source
 
     def resolve(self, scope: Scope, name: str) -> Ref:
+        self.resolved.add(ref := self._resolve(scope, name))
+        return ref
+
+    def _resolve(self, scope: Scope, name: str) -> Ref:
         loop = scope.loop
         while name.startswith("base:"):
             if scope.owner is None:
@@ -198,10 +204,10 @@ class Table:
                 raise Error(f"{name!r} has a meaning only inside a loop")
             if name == ":i":
                 return Ref(scope.loop.path, view="index", loop=scope.loop.path)
-            now = self.resolve(scope, name.removeprefix("prev:")) if name.count("prev:") == 1 else None
+            now = self._resolve(scope, name.removeprefix("prev:")) if name.count("prev:") == 1 else None
             if now is None or now.view is not None or self.loop_of(now.path) is not scope.loop:
                 raise Error(f"{name!r} must name a layer of the loop. Copy the value to one, and take 'prev:' of that.")
-            return now._replace(view="previous", loop=scope.loop.path)
+            return now._replace(view="previous", loop=scope.loop.path, held=False)
         is_key = name not in scope.entries and (name == "data" or name.startswith("data:"))
         ref = self.resolve_key(scope, name.partition(":")[2] or "data") if is_key else self._layer(scope, name)
         home = self.loop_of(ref.path)
@@ -213,13 +219,13 @@ class Table:
         return self.entries[path].scope.loop if path in self.entries else None
 
     def _layer(self, scope: Scope, name: str) -> Ref:
-        head, slash, rest = name.partition("/")
+        (head, slash, rest), held = name.partition("/"), False
         while slash and head in scope.entries and (inner := scope.entries[head].inner):
             if _is_masked(inner):
-                inner = inner.entries["output"].inner or inner
+                inner, held = inner.entries["output"].inner or inner, held or inner.loop is not None
             scope, (head, slash, rest) = inner, rest.partition("/")
         if head in scope.entries:
-            return Ref(scope.entries[head].path, rest if slash else None)
+            return Ref(scope.entries[head].path, rest if slash else None, held=held)
         if scope.owner is not None and head in _around(scope).entries:
             hint = f"Did you mean 'base:{head}'?"
         elif head in self.keys:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tflayers.compiler.entries import Entry, Ref, Table, input_path
 from tflayers.compiler.extern_data import read_extern_data
+from tflayers.compiler.idle_options import idle_option_warnings
 from tflayers.compiler.passes import Passes
 from tflayers.compiler.plan import Plan, template_of
 from tflayers.compiler.templates import TemplatePass
@@ -82,7 +83,8 @@ def make_plan(
     needed = passes.run(roots)
     # What nothing needs comes last, so that it cannot give a Dim its lengths before a needed layer does.
     notes = [f"{table.entries[path].place}: {text}" for path in needed for text in passes.inferred[path].warnings]
-    notes += passes.run_spare()
+    mistakes = passes.run_spare()
+    notes += [*idle_option_warnings(passes, needed), *mistakes]
     return _assemble(passes, inputs, needed, notes, search)
 
 
@@ -109,11 +111,11 @@ def _assemble(passes: Passes, inputs: Mapping[str, Data], needed: list[str], not
     entries, templates = passes.table.entries, passes.templates
     named = {}
     for ref, port in list(templates.ports.items()):
-        if ref.view is None and ref.path in passes.param_names:
+        if ref.view is None and not ref.held and ref.path in passes.param_names:
             if (loop := entries[ref.path].scope.loop) is None:
                 named[ref] = port
             elif ref.part is None and entries[ref.path].branch is None:
-                named[ref] = templates.stacked(port, loop.path)
+                named[ref] = templates.stacked(templates.ports.get(ref._replace(held=True), port), loop.path)
     nodes = tuple(
         replace(node, params={name: passes.param_names.get(node.path, {}).get(name, "") for name in node.params})
         if node.params
@@ -156,5 +158,8 @@ def _assemble(passes: Passes, inputs: Mapping[str, Data], needed: list[str], not
         differs_in_search=any(
             entry.get("only_on_search") or entry.get("loss_only_on_non_search") or entry.is_loop
             for entry in entries.values()
+        ),
+        former_param_names=MappingProxyType(
+            {name: one.former_name for name, one in passes.parameters.items() if one.former_name != name}
         ),
     )

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tflayers.compiler.entries import Entry, Ref
+from tflayers.compiler.initial_outputs import start_from
 from tflayers.compiler.objectives import add_objective
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Loop, Node, Port
-from tflayers.compiler.templates import INITIAL_PART, Inferred, TemplatePass
+from tflayers.compiler.templates import Inferred, TemplatePass
 from tflayers.errors import Error, listing, located
-from tflayers.layers.core.checks import need_fits_dtype, need_same_dtype, need_subset, with_batch
-from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.checks import with_batch
 from tflayers.layers.loop import LoopLayer, Previous
+from tflayers.layers.masked import Held
 from tflayers.layers.out_type import OutType
 from tflayers.layers.search import ChoiceLayer
 from tflayers.tensor import Data, batch_dim
@@ -26,37 +27,35 @@ from tflayers.tensor.matching import match_dims
 _MAX_SWEEPS = 12
 
 
-def add_loop(templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEntry]) -> dict[str, Inferred]:
+def add_loop(
+    templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEntry], *, search: bool
+) -> dict[str, Inferred]:
     """`unit` holds the needed entries, each after those that it reads in the same step."""
     with located(loop.entry.place):
-        templates.loops[loop.entry.path] = _timing(templates, loop, unit)
+        templates.loops[loop.entry.path] = _timing(templates, loop, unit, search=search)
     previous = list(dict.fromkeys(ref for parsed in unit for ref in parsed.all_refs if ref.view == "previous"))
-    results = _settled(templates, unit, previous)
+    first_node, results = len(templates.nodes), _settled(templates, unit, previous)
     for ref in previous:
         with located(_place(unit, ref)):
-            _close_cycle(templates, ref)
+            _close_cycle(templates, results, ref)
+    _start_held(templates, results, first_node)
     with located(loop.entry.place):
         _finish(templates, loop, unit)
     for parsed in unit:
         with located(parsed.entry.place):
-            add_objective(templates, parsed, results[parsed.entry.path])
+            add_objective(templates, parsed, results[parsed.entry.path], search=search)
     return results
 
 
-def loop_warnings(loop: ParsedEntry) -> list[str]:
-    assert isinstance(loop.layer, LoopLayer) and loop.entry.inner is not None
-    if loop.frames is None or loop.layer.max_seq_len is None or "end" in loop.entry.inner.entries:
-        return []
-    return ["the loop has the frames of its source, so the option 'max_seq_len' has no effect. Remove it."]
-
-
-def _timing(templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEntry]) -> Loop:
+def _timing(templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEntry], *, search: bool) -> Loop:
     layer, path = loop.layer, loop.entry.path
     assert isinstance(layer, LoopLayer)
     choices = [parsed for parsed in unit if isinstance(parsed.layer, ChoiceLayer)]
     forced = [parsed.sources[0] for parsed in unit if parsed.entry.class_name == "choice" and parsed not in choices]
     has_end = any(parsed.entry.path == f"{path}/end" for parsed in unit)
-    ends_by_itself = choices and (has_end or layer.max_seq_len is not None)
+    # A choice that cheats has nothing to keep in the beam once its target has ended.
+    cheats = any(parsed.entry.get("cheating") for parsed in choices)
+    ends_by_itself = search and choices and not cheats and (has_end or layer.max_seq_len is not None)
     targets = [loop.size_target, loop.target, *forced, *(parsed.target for parsed in choices)]
     given = [loop.frames] if ends_by_itself else [loop.frames, *targets]
     frames = next((templates.port(Ref(ref.path, ref.part)) for ref in given if ref is not None), None)
@@ -65,8 +64,9 @@ def _timing(templates: TemplatePass, loop: ParsedEntry, unit: Sequence[ParsedEnt
     with located("option 'from'"):
         templates.need_no_hypotheses(frames)
         frames_time = frames and find_axis(templates.data(frames), "T")
-    time = frames_time if frames_time is not None and not (choices and has_end) else owned_dim(None, path, "steps")
-    return Loop(layer, loop.entry.place, time, frames, frames_time, free=frames is None or bool(choices))
+    may_end_early = has_end and (bool(choices) or not any(targets))
+    time = frames_time if frames_time is not None and not may_end_early else owned_dim(None, path, "steps")
+    return Loop(layer, loop.entry.place, time, frames, frames_time, free=time != frames_time or bool(choices))
 
 
 def _settled(templates: TemplatePass, unit: Sequence[ParsedEntry], previous: Sequence[Ref]) -> dict[str, Inferred]:
@@ -123,7 +123,8 @@ def _guess(templates: TemplatePass, parsed: ParsedEntry) -> Data | None:
     size = parsed.common.n_out or declared.dim or (parsed.common.out_dim and parsed.common.out_dim.dimension)
     size, path = size or (target and target.dim), parsed.entry.path
     if size:
-        feature = owned_dim(size, path, "feature")
+        own = parsed.common.out_dim
+        feature = own if own is not None and own.dimension == size else owned_dim(size, path, "feature")
         sparse = declared.sparse or (isinstance(parsed.layer, ChoiceLayer) and parsed.layer.prunes)
         return Data(path, [batch_dim], sparse_dim=feature) if sparse else Data(path, [batch_dim, feature])
     if declared.shape is not None and None not in declared.shape:
@@ -184,24 +185,22 @@ def _add_previous(templates: TemplatePass, ref: Ref, template: Data) -> None:
     templates.ports[ref] = Port(len(templates.nodes) - 1)
 
 
-def _close_cycle(templates: TemplatePass, ref: Ref) -> None:
+def _close_cycle(templates: TemplatePass, results: Mapping[str, Inferred], ref: Ref) -> None:
     """Ties a `prev:` to its layer, and to that layer's first value."""
-    parsed, index = templates.added[ref.path], templates.ports[ref].node
-    mask = parsed.mask and templates.port(parsed.mask)
-    if parsed.entry.get("initial_output") is None and parsed.entry.inner is not None:
-        parsed = templates.added[parsed.entry.inner.entries["output"].path]
-    given, node = parsed.entry.get("initial_output") if ref.part is None else None, templates.nodes[index]
-    first = given and (Ref(parsed.entry.path, INITIAL_PART) if given == "var" else parsed.initial)
-    if ref.part is not None and parsed.entry.get("initial_state") not in (None, 0, "zeros"):
-        raise Error("reading the state of its previous step is not supported together with 'initial_state'")
-    if first:
-        if templates.nodes[(port := templates.port(first)).node].loop is not None:
-            raise Error(f"option 'initial_output': {given!r} changes from step to step. Name a layer outside the loop.")
-        need_subset(templates.data(port), node.out, "initial_output")
-        need_same_dtype([node.out, templates.data(port)])
-        node = replace(node, layer=Previous(initial=LayerRef("initial")), refs={LayerRef("initial"): port})
-    else:
-        value = float(given == "ones") if isinstance(given, str) else given or 0
-        need_fits_dtype(value, node.out, "initial_output")
-        node = replace(node, layer=Previous(initial=value))
-    templates.nodes[index] = replace(node, mask=mask, feedback=templates.port(Ref(ref.path, ref.part)))
+    index, mask = templates.ports[ref].node, templates.mask(templates.added[ref.path])
+    start_from(templates, results, index, ref)
+    templates.nodes[index] = replace(
+        templates.nodes[index], mask=mask, feedback=templates.port(Ref(ref.path, ref.part))
+    )
+
+
+def _start_held(templates: TemplatePass, results: Mapping[str, Inferred], first_node: int) -> None:
+    """Gives each value that a mask holds the one that it has until the mask is first true."""
+    held_views = {port.node: ref for ref, port in templates.ports.items() if ref.held and ref.view is None}
+    for index, node in enumerate(templates.nodes[first_node:], first_node):
+        if isinstance(node.layer, Held):
+            parsed = templates.added[node.path]
+            ref = held_views.get(index) or (Ref(node.path) if parsed.entry.masked_unit else parsed.sources[0])
+            if ref.path in results and (index in held_views or len(parsed.sources) == 1):
+                with located(node.place):
+                    start_from(templates, results, index, ref)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tflayers.compiler.entries import Ref
 from tflayers.compiler.parsing import ParsedEntry
-from tflayers.compiler.plan import Objective, Port
+from tflayers.compiler.plan import Node, Objective, Port
 from tflayers.compiler.templates import Inferred, TemplatePass
 from tflayers.errors import Error, located
 from tflayers.layers.activation import ActivationLayer
@@ -17,9 +17,10 @@ from tflayers.layers.losses.ctc import Ctc
 from tflayers.layers.nesting import SubnetworkLayer
 from tflayers.layers.sampled_loss import SamplingLoss
 from tflayers.layers.search import Best, CtcLabels, DecideLayer
+from tflayers.tensor import batch_dim
 
 
-def add_objective(templates: TemplatePass, parsed: ParsedEntry, result: Inferred) -> None:
+def add_objective(templates: TemplatePass, parsed: ParsedEntry, result: Inferred, *, search: bool) -> None:
     """For an entry of a loop, the whole unit must have been added: its loss is taken outside, over all steps."""
     if parsed.loss is None:
         return
@@ -27,6 +28,8 @@ def add_objective(templates: TemplatePass, parsed: ParsedEntry, result: Inferred
     loop = parsed.entry.scope.loop
     # Hypotheses have no loss, and outside search a `decide` only repeats its target.
     has_beam = templates.nodes[output.node].beam or (loop and templates.loops[loop.path].choice is not None)
+    if has_beam and not search and parsed.common.loss_scale:
+        raise Error("a choice with 'search': True leaves hypotheses here, which have no loss. Remove one of the two.")
     if not has_beam and (
         not isinstance(parsed.layer, DecideLayer) or isinstance(templates.nodes[output.node].layer, Best)
     ):
@@ -41,7 +44,9 @@ def add_objective(templates: TemplatePass, parsed: ParsedEntry, result: Inferred
 def _objective(
     templates: TemplatePass, parsed: ParsedEntry, loss: Loss, result: Inferred, output: Port, target: Port | None
 ) -> Objective:
-    loop = parsed.entry.loop_path
+    # What has no batch axis is the same at every step, and counts once.
+    ports = [output] if target is None or not loss.needs_target else [output, target]
+    loop = parsed.entry.loop_path if any(batch_dim in templates.data(port).dims for port in ports) else None
 
     def outside(port: Port) -> Port:
         return port if loop is None else templates.stacked(port, loop)
@@ -49,18 +54,28 @@ def _objective(
     node, output = templates.nodes[output.node], outside(output)
     if target is not None and templates.nodes[target.node].loop is not None:
         target = outside(target)
-    while isinstance(node.layer, CopyLayer | SubnetworkLayer | LoopLayer | Stacked):
+    finishing: list[Node] = []
+    while node.finishes or isinstance(node.layer, CopyLayer | SubnetworkLayer | LoopLayer | Stacked):
+        finishing += [node] * node.finishes
         loop = node.layer.loop if isinstance(node.layer, Stacked) else loop
         node = templates.nodes[node.sources[0].node]
     activation = "identity" if isinstance(node.layer, Weighted) else None
     if isinstance(node.layer, ActivationLayer):
         activation = node.layer.activation.text if node.layer.activation else "identity"
-    has_logits = loss.reads_logits and activation in ("softmax", "log_softmax", "exp")
+    has_logits = loss.reads_logits(activation)
     ctx = InferContext(parsed.entry.path, templates.behavior_version)
+    if any(one.params for one in finishing):
+        if has_logits or isinstance(loss, SamplingLoss):
+            ctx.warn("the loss reads the logits, so it does not train the 'batch_norm' after them. Remove that option.")
+        else:
+            activation = None
     target = target if loss.needs_target else None
     with located(f"loss {loss.class_name!r}"):
         agreements = loss.check(ctx, templates.data(output), target and templates.data(target), activation)
         logits = outside(node.sources[0]) if has_logits else None
+        for one in reversed(finishing):  # the logits need the output's dims
+            if logits is not None and one.layer is not None and one.out.dims != templates.data(one.sources[0]).dims:
+                logits = templates.step(parsed, result, one.layer, [logits], one.refs, Wanted())[0]
         if isinstance(loss, SamplingLoss) and target is not None:
             # A node beside the entry's linear one, with the same source and parameters.
             linear = templates.nodes[node.sources[0].node] if isinstance(node.layer, ActivationLayer) else node
@@ -78,7 +93,7 @@ def _objective(
         parsed.entry.path,
         parsed.entry.place,
         loss,
-        parsed.common.loss_scale * loss.scale,
+        parsed.common.loss_scale * loss.scale if loss.is_trained else 0.0,
         output,
         logits,
         activation != "exp",

@@ -4,37 +4,50 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from tflayers.compiler.common_options import Reuse
 from tflayers.compiler.entries import Entry
+from tflayers.compiler.param_scopes import param_scope
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Parameter
+from tflayers.compiler.templates import Inferred
 from tflayers.errors import Error, suggest
 from tflayers.layers.core.infer_context import ParamSpec
 from tflayers.layers.nesting import LoadOnInit, SubnetworkLayer
 
 
+class _Declaration(NamedTuple):
+    entry: Entry
+    spec: ParamSpec
+    name: str
+    # The name that checkpoints once had. Its end does not depend on any layer's name or `name_scope`, so
+    # `reuse_params` pairs parameters by it.
+    former: str
+
+
 class ParameterPass:
-    def __init__(self, parsed: Mapping[str, ParsedEntry], declared: Mapping[str, Mapping[str, ParamSpec]]) -> None:
+    def __init__(self, parsed: Mapping[str, ParsedEntry], inferred: Mapping[str, Inferred]) -> None:
         self._parsed = parsed
-        self._declared = declared
-        self._by_name: dict[str, tuple[Entry, ParamSpec]] = {}
-        for path, specs in declared.items():
-            for name, spec in specs.items():
-                self._by_name.setdefault(_joined(parsed[path].entry, name), (parsed[path].entry, spec))
+        self._declared = {path: _declarations(parsed[path].entry, result) for path, result in inferred.items()}
+        self._by_name: dict[str, _Declaration] = {}
+        self._by_former: dict[str, _Declaration] = {}
+        for declarations in self._declared.values():
+            for one in declarations.values():
+                self._by_name.setdefault(one.name, one)
+                self._by_former.setdefault(one.former, one)
 
     def names(self, path: str) -> dict[str, str]:
         """For each parameter of an entry, the name that it is stored under."""
         entry, names = self._parsed[path].entry, {}
-        for name, spec in self._declared[path].items():
-            trail = [_joined(entry, name)]
-            user = entry
-            while (shared := self._shared_with(user, trail[-1])) is not None:
-                if shared in trail:
-                    raise Error(f"option 'reuse_params' goes in a circle: {' -> '.join([*trail, shared])}")
-                trail.append(shared)
-                user = self._by_name[shared][0]
-            if (shape := self._by_name[trail[-1]][1].shape) != spec.shape:
+        for name, user in self._declared[path].items():
+            trail, spec = [user.name], user.spec
+            while (shared := self._shared_with(user)) is not None:
+                if shared.name in trail:
+                    raise Error(f"option 'reuse_params' goes in a circle: {' -> '.join([*trail, shared.name])}")
+                trail.append(shared.name)
+                user = shared
+            if (shape := self._by_name[trail[-1]].spec.shape) != spec.shape:
                 raise Error(f"it needs {name!r} of shape {spec.shape}, but shares {trail[-1]!r} of shape {shape}")
             names[name] = trail[-1]
         for key in self._parsed[path].owners:
@@ -45,13 +58,14 @@ class ParameterPass:
         return names
 
     def parameter(self, name: str) -> Parameter:
-        entry, spec = self._by_name[name]
+        entry, spec, _, former = self._by_name[name]
         family = self._family(entry)
         stored_as = None
         for parsed in family:
             if isinstance(parsed.layer, SubnetworkLayer) and (load := parsed.layer.load_on_init) is not None:
                 load = load if isinstance(load, LoadOnInit) else LoadOnInit(filename=load)
-                stored_as = os.fspath(load.filename), load.params_prefix + _relative(parsed.entry, name)
+                names = _relative(param_scope(parsed.entry), name), _former_relative(parsed.entry, former)
+                stored_as = os.fspath(load.filename), tuple(load.params_prefix + one for one in names)
         return Parameter(
             spec,
             entry.path,
@@ -59,31 +73,47 @@ class ParameterPass:
             l2=0.0 if spec.statistic else sum(parsed.common.L2 or 0.0 for parsed in family),
             device=next((parsed.common.param_device for parsed in family if parsed.common.param_device), None),
             stored_as=stored_as,
+            former_name=former,
         )
 
     def _family(self, entry: Entry) -> list[ParsedEntry]:
         """The options of the entries around one hold for it too."""
         return [self._parsed[outer.path] for outer in entry.family if outer.path in self._parsed]
 
-    def _shared_with(self, entry: Entry, full_name: str) -> str | None:
-        parsed = next((parsed for parsed in self._family(entry) if parsed.owners), None)
+    def _shared_with(self, user: _Declaration) -> _Declaration | None:
+        parsed = next((parsed for parsed in self._family(user.entry) if parsed.owners), None)
         if parsed is None:
             return None
-        name = _relative(parsed.entry, full_name)
+        name = _former_relative(parsed.entry, user.former)
         may_create = isinstance(parsed.common.reuse_params, Reuse) and parsed.common.reuse_params.auto_create_missing
         if name not in parsed.owners and None not in parsed.owners and not may_create:
             raise Error(f"option 'reuse_params': the map lacks {name!r}. Map it to None, or set auto_create_missing.")
         owner = parsed.owners.get(name, parsed.owners.get(None))
-        if owner is None or (may_create and _joined(owner, name) not in self._by_name):
+        if owner is None:
             return None
-        if _joined(owner, name) not in self._by_name:
+        shared = self._by_former.get(_joined(param_scope(owner, former=True), name))
+        if shared is None and not may_create:
             raise Error(f"option 'reuse_params': the layer {owner.path!r} has no parameter {name!r}. Use a 'map'.")
-        return _joined(owner, name)
+        return shared
 
 
-def _joined(entry: Entry, name: str) -> str:
-    return f"{entry.param_scope}/{name}" if entry.param_scope else name
+def _declarations(entry: Entry, result: Inferred) -> dict[str, _Declaration]:
+    if not result.params:
+        return {}
+    scope, former = param_scope(entry), param_scope(entry, former=True)
+    return {
+        name: _Declaration(entry, spec, _joined(scope, result.stored_names[name]), _joined(former, name))
+        for name, spec in result.params.items()
+    }
 
 
-def _relative(entry: Entry, full_name: str) -> str:
-    return full_name.removeprefix(f"{entry.param_scope}/")
+def _joined(scope: str, name: str) -> str:
+    return f"{scope}/{name}" if scope else name
+
+
+def _relative(scope: str, full_name: str) -> str:
+    return full_name.removeprefix(f"{scope}/")
+
+
+def _former_relative(entry: Entry, former_name: str) -> str:
+    return _relative(param_scope(entry, former=True), former_name)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse, ReuseOne
 from tflayers.compiler.entries import Entry, Ref, Table, stepped
+from tflayers.compiler.users_dims import with_changed_dims
 from tflayers.errors import Error, closest, listing, located, show, suggest
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
 from tflayers.layers.external import UNRUNNABLE_LOSSES, UnrunnableLoss
@@ -19,6 +20,7 @@ from tflayers.layers.losses import LOSSES, Loss
 from tflayers.layers.nesting import Branch, CondLayer
 from tflayers.layers.search import TARGET, ChoiceLayer
 from tflayers.options import convert_option, from_mapping, known_options
+from tflayers.tensor import Dim
 from tflayers.tensor.axes import Axes
 
 # Classes of the dialect that we know of, so that they get a refusal and not a guess at a misspelling.
@@ -31,6 +33,7 @@ _EXTRA = re.compile(r"^extra(\.\w+)*:")
 class ParsedEntry:
     entry: Entry
     layer: Layer
+    written: Layer  # `layer`, unless this mode puts another in its place
     common: CommonOptions
     input: InputOptions
     loss: Loss | None
@@ -46,13 +49,13 @@ class ParsedEntry:
     unrunnable: str | None = None  # what it needs that cannot run
     frames: Ref | None = None  # for a loop: its source
     limits: Mapping[LayerRef, Ref] = field(default_factory=dict)  # for a loop: the layers in `max_seq_len`
-    mask: Ref | None = None  # inside a masked_computation: its mask
-    initial: Ref | None = None  # inside a loop: the layer that `initial_output` names
+    masks: tuple[Ref, ...] = ()  # of each masked_computation that holds it, from the innermost on
+    initial: Ref | None = None  # the layer that `initial_output` names
 
     @property
     def same_step_refs(self) -> list[Ref]:
         """What its nodes read."""
-        optional = (ref for ref in (self.size_target, self.mask) if ref)
+        optional = (ref for ref in (self.size_target, *self.masks) if ref)
         return [*self.sources, *self.refs.values(), *self.lengths_from, *optional]
 
     @property
@@ -62,6 +65,12 @@ class ParsedEntry:
             *self.limits.values(),
             *(ref for ref in (self.target, self.frames, self.initial, self.loss_count) if ref),
         ]
+
+    def with_dims(self, change: Callable[[Dim], Dim]) -> ParsedEntry:
+        options = self.layer, self.common, self.input
+        if (changed := with_changed_dims(options, change)) is options:
+            return self
+        return replace(self, layer=changed[0], common=changed[1], input=changed[2])
 
 
 def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -> ParsedEntry:
@@ -85,6 +94,9 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
     layer = cls(**{name: spec.pop(name) for name in cls.fields if name in spec})
     input_options = InputOptions(**{name: spec.pop(name) for name in InputOptions.fields if name in spec})
     common = CommonOptions(**spec)
+    norm_options = {} if isinstance(common.batch_norm, bool) else vars(common.batch_norm)
+    if named := [name for name, value in norm_options.items() if isinstance(value, LayerRef)]:
+        raise Error(f"option 'batch_norm': {named[0]!r} cannot name a layer here. Use the class batch_norm.")
 
     extra = [name for name in (entry.path.rpartition("/")[2],) if _EXTRA.match(name)]
 
@@ -102,11 +114,13 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
     sources = tuple(resolve("from", _with_part(name, layer.source_part())) for name in names)
     loss = _loss(entry, common)
     around = entry.scope.loop and entry.scope.loop.get("target")
-    needs_target = (loss is not None and loss.needs_target) or (isinstance(layer, ChoiceLayer) and not search)
+    needs_target = (loss is not None and loss.needs_target) or (
+        isinstance(layer, ChoiceLayer) and not (search or layer.search)
+    )
     key = (common.target[0] if isinstance(common.target, tuple) else common.target) or (
         (around if isinstance(around, str) else default_target) if needs_target else None
     )
-    notes = _idle_options(common)
+    notes, written = [], layer
     try:
         target = resolve_target("target", key) if key else None
     except Error as error:
@@ -124,7 +138,7 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
         input_options = InputOptions()
     elif not sources and cls.takes != "none":
         raise Error("option 'from' is empty, but this class needs a source")
-    elif isinstance(layer, ChoiceLayer) and entry.scope.loop and not (search and layer.search is not False):
+    elif isinstance(layer, ChoiceLayer) and entry.scope.loop and not (search if layer.search is None else layer.search):
         if target is None:
             raise Error("with 'search': False, the option 'target' is needed")
         layer, sources = CopyLayer(), (target if table.loop_of(target.path) else stepped(target, entry.scope),)
@@ -146,6 +160,7 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
     return ParsedEntry(
         entry,
         layer,
+        written,
         common,
         input_options,
         loss,
@@ -172,15 +187,6 @@ def _in_branch(table: Table, entry: Entry, ref: Branch) -> Ref:
         return table.resolve(branch.inner, ref.member)
 
 
-def _idle_options(common: CommonOptions) -> list[str]:
-    notes = []
-    if common.loss is None and (common.loss_opts or common.loss_scale != 1):
-        notes.append("'loss_opts' and 'loss_scale' have no effect without 'loss'")
-    if isinstance(common.reuse_params, str) and (common.L2 or not common.trainable):
-        notes.append(f"'L2' and 'trainable' have no effect on shared parameters. Give them to {common.reuse_params!r}.")
-    return notes
-
-
 def _loop_refs(table: Table, entry: Entry, layer: Layer) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if isinstance(layer, LoopLayer) and entry.inner is not None:
@@ -190,16 +196,15 @@ def _loop_refs(table: Table, entry: Entry, layer: Layer) -> dict[str, Any]:
                 ref: table.resolve(entry.inner, ref.name)
                 for ref in (layer.max_seq_len.refs if layer.max_seq_len else ())
             }
-    masked = next(
-        (outer for outer in entry.family if outer is not entry and outer.class_name == "masked_computation"), None
-    )
-    is_source = masked is not None and entry.shown_as is masked and not masked.is_premasked
-    # Outside a loop the mask selects the source's frames. Inside, it holds the unit's state.
-    if masked is not None and isinstance(masked.get("mask"), str) and (is_source or masked.scope.loop is not None):
-        with located("option 'mask'"):
-            found["mask"] = table.resolve(masked.scope, masked.get("mask"))
+    for masked in (outer for outer in entry.family if outer is not entry and outer.masked_unit):
+        is_source = entry.shown_as is masked and not masked.is_premasked
+        # Outside a loop the mask selects the source's frames. Inside, it holds the unit's state.
+        if isinstance(masked.get("mask"), str) and (is_source or masked.scope.loop is not None):
+            with located("option 'mask'"):
+                found["masks"] = (*found.get("masks", ()), table.resolve(masked.scope, masked.get("mask")))
     initial = entry.get("initial_output")
-    if entry.scope.loop is not None and isinstance(initial, str) and initial not in ("zeros", "ones", "var"):
+    has_use = entry.scope.loop is not None or entry.adds_initial_output
+    if has_use and isinstance(initial, str) and initial not in ("zeros", "ones", "var"):
         with located("option 'initial_output'"):
             found["initial"] = table.resolve(entry.scope, initial)
     return found

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tflayers.compiler.entries import Table
 from tflayers.compiler.graphs import in_dependency_order, reachable
-from tflayers.compiler.loops import add_loop, loop_warnings
+from tflayers.compiler.loops import add_loop
 from tflayers.compiler.objectives import add_objective
 from tflayers.compiler.parameters import ParameterPass
 from tflayers.compiler.parsing import ParsedEntry, parse_entry
 from tflayers.compiler.plan import Parameter
 from tflayers.compiler.templates import Inferred, TemplatePass
 from tflayers.errors import Error, located
+from tflayers.tensor.rewriting import pairing_by_size
 
 _MAX_WARNED_MISTAKES = 20  # finding a suggestion takes time in proportion to the network
 
@@ -77,7 +78,8 @@ class Passes:
 
     def _parse(self, path: str) -> None:
         with located(self.table.entries[path].place):
-            self.parsed[path] = parse_entry(self.table, self.table.entries[path], self.default_target, self.search)
+            parsed = parse_entry(self.table, self.table.entries[path], self.default_target, self.search)
+        self.parsed[path] = parsed if self.templates.keeps_dims_apart else parsed.with_dims(pairing_by_size)
 
     def _wants(self, path: str) -> list[str]:
         """Every entry that must be in the plan with this one, in any order."""
@@ -86,10 +88,11 @@ class Passes:
         entry = parsed.entry
         others = [entry.scope.loop, *parsed.owners.values()]
         if entry.is_loop and entry.inner is not None:
+            choices = [one for one in entry.inner.entries.values() if one.class_name == "choice"]
             has_length = (
-                parsed.frames
-                or parsed.target
-                or any(one.class_name == "choice" for one in entry.inner.entries.values())
+                parsed.target
+                or parsed.size_target
+                or any(one.get("target") or not one.get("search") for one in choices)
             )
             others.append(entry.inner.entries.get("end") if self.search or not has_length else None)
         return [*self._read_by(path), *(other.path for other in others if other is not None)]
@@ -117,16 +120,15 @@ class Passes:
             )
             if cycles:
                 raise self._cycle_error(cycles[0], "Read one of them with 'prev:'.")
-            self.inferred |= add_loop(self.templates, self.parsed[path], [self.parsed[inner] for inner in order])
+            members = [self.parsed[inner] for inner in order]
+            self.inferred |= add_loop(self.templates, self.parsed[path], members, search=self.search)
         with located(self.table.entries[path].place):
             result = self.templates.add(self.parsed[path])
-            add_objective(self.templates, self.parsed[path], result)
-        if path in self.units:
-            result.warnings.extend(loop_warnings(self.parsed[path]))
+            add_objective(self.templates, self.parsed[path], result, search=self.search)
         self.inferred[path] = result
 
     def _sharing(self) -> ParameterPass:
-        return ParameterPass(self.parsed, {path: result.params for path, result in self.inferred.items()})
+        return ParameterPass(self.parsed, self.inferred)
 
     def _name_params(self, sharing: ParameterPass, path: str) -> None:
         with located(self.table.entries[path].place):

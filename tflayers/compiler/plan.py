@@ -39,6 +39,7 @@ class Node:
     after: tuple[int, ...] = ()  # nodes that give lengths which no source brings along
     branch: str | None = None  # the path of the cond branch that holds it
     params: Mapping[str, str] = field(default_factory=dict)  # its own name for a parameter -> the network's
+    finishes: bool = False  # whether a common option has put it after its layer's activation
 
     loop: str | None = None  # the loop at whose every step it has another value
     keeps_state: bool = False
@@ -102,7 +103,8 @@ class Parameter:
     trainable: bool
     l2: float
     device: str | None
-    stored_as: tuple[str, str] | None  # for `load_on_init`: a checkpoint, and the name in it
+    stored_as: tuple[str, tuple[str, ...]] | None  # for `load_on_init`: a checkpoint, and the names to try in it
+    former_name: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,7 +128,7 @@ class Plan:
     dim_origins: Mapping[Dim, str]
     differs_in_search: bool
     # A parameter's name -> the name that older checkpoints have for it. Only for those that were renamed.
-    former_param_names: Mapping[str, str] = field(default_factory=dict)
+    former_param_names: Mapping[str, str]
 
     def __repr__(self) -> str:
         return f"Plan({len(self.layers)} layers, {self.num_params:,} parameters)"

@@ -8,20 +8,22 @@ from dataclasses import dataclass, field, replace
 
 from tflayers.compiler.common_options import CommonOptions
 from tflayers.compiler.entries import Ref, input_path
+from tflayers.compiler.param_scopes import has_name_scope, layer_name
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Loop, Node, Objective, Port, template_of
+from tflayers.compiler.users_dims import with_changed_dims
 from tflayers.errors import Error, listing, located, show, suggest
 from tflayers.layers.activation import Dropout
 from tflayers.layers.combine import CombineLayer
-from tflayers.layers.constants import VariableLayer
-from tflayers.layers.core.checks import feature_of
+from tflayers.layers.constants import ConstantLayer, LearnedStart
+from tflayers.layers.core.checks import feature_of, need_same_dtype, need_subset
 from tflayers.layers.core.infer_context import Declared, InferContext, ParamSpec, Wanted
 from tflayers.layers.core.layer import Layer, LayerRef, is_builtin
 from tflayers.layers.core.value import without
 from tflayers.layers.external import Unrunnable
 from tflayers.layers.joining import JoinFeatures, WithDependencies
 from tflayers.layers.loop import Stacked, StepIndex, StepOf, stacked_template, step_template
-from tflayers.layers.masked import KeptFrames, KeptLabels
+from tflayers.layers.masked import Held, KeptFrames, KeptLabels
 from tflayers.layers.norm import BatchNormLayer
 from tflayers.layers.out_type import OutType
 from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
@@ -29,10 +31,12 @@ from tflayers.layers.search import Best, DecideLayer
 from tflayers.options import convert_option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims, renamed, spell
-from tflayers.tensor.dim import leaves, plain
+from tflayers.tensor.dim import leaves, plain, sized
+from tflayers.tensor.rewriting import pairing_by_size, substituted
 from tflayers.users_code import run_users_code
 
-INITIAL_PART = ":initial"
+_MASK = LayerRef("mask")
+_Mark = tuple[int, dict[Ref, Port], dict[Dim, int], dict[Dim, str], dict[Dim, Dim]]
 
 
 @dataclass
@@ -40,6 +44,8 @@ class Inferred:
     """What one entry declared, apart from its nodes."""
 
     params: dict[str, ParamSpec] = field(default_factory=dict)
+    stored_names: dict[str, str] = field(default_factory=dict)  # of `params`, below the entry's scope
+    keeps_state: bool = False
     gaps: dict[Dim, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     objective: Objective | None = None
@@ -48,10 +54,14 @@ class Inferred:
 class TemplatePass:
     def __init__(self, inputs: Mapping[str, Data], behavior_version: int) -> None:
         self.behavior_version = behavior_version
+        self.keeps_dims_apart = behavior_version >= 16
+        inputs = inputs if self.keeps_dims_apart else with_changed_dims(inputs, pairing_by_size)
         self.nodes: list[Node] = []
         self.ports: dict[Ref, Port] = {}
         self.dim_nodes: dict[Dim, int] = {}
         self.dim_origins: dict[Dim, str] = {}
+        # A Dim is immutable, so a `Dim(None)` that names a static axis is replaced in all later layers.
+        self.sized_dims: dict[Dim, Dim] = {}
         self.loops: dict[str, Loop] = {}
         self.added: dict[str, ParsedEntry] = {}
         # A key whose dim is an expression comes after the keys that give its lengths.
@@ -63,16 +73,22 @@ class TemplatePass:
 
     def add(self, parsed: ParsedEntry) -> Inferred:
         """Everything that the entry needs must have been added."""
+        parsed = parsed.with_dims(self._with_sizes) if self.sized_dims else parsed
         result, common, options, layer = (
             Inferred(warnings=list(parsed.warnings)),
             parsed.common,
             parsed.input,
-            parsed.layer,
+            parsed.layer if parsed.entry.scope.loop is None else parsed.layer.in_loop(),
         )
         self.added[parsed.entry.path] = parsed
 
         def step(layer: Layer, *sources: Port, refs: Mapping[LayerRef, Port] | None = None) -> Port:
             return self.step(parsed, result, layer, sources, refs or {}, Wanted())[0]
+
+        def finish(layer: Layer, port: Port, refs: Mapping[LayerRef, Port] | None = None) -> Port:
+            port = step(layer, port, refs=refs)
+            self.nodes[port.node] = replace(self.nodes[port.node], finishes=True)
+            return port
 
         sources = [self.port(ref) for ref in parsed.sources]
         if parsed.layer.takes == "joined":
@@ -92,12 +108,11 @@ class TemplatePass:
                 )
                 noise = Dropout(rate=options.dropout, noise_shape=shape, on_forward=options.dropout_on_forward)
                 source = step(noise, source)
-            if parsed.mask is not None and parsed.entry.shown_as is not None and self.has(parsed.mask):
-                mask = LayerRef("mask")
+            if parsed.entry.shown_as is not None and (mask := self.mask(parsed)) is not None:
                 if parsed.entry.scope.loop is None:
-                    source = step(KeptFrames(mask=mask), source, refs={mask: self.port(parsed.mask)})
+                    source = step(KeptFrames(mask=_MASK), source, refs={_MASK: mask})
                 elif self.data(source).sparse:
-                    source = step(KeptLabels(mask=mask), source, refs={mask: self.port(parsed.mask)})
+                    source = step(KeptLabels(mask=_MASK), source, refs={_MASK: mask})
             sources = [source]
         if isinstance(layer, DecideLayer) and self.nodes[sources[0].node].beam is not None:
             layer = Best(length_normalization=layer.length_normalization)
@@ -106,40 +121,74 @@ class TemplatePass:
         main, declared = self.step(parsed, result, layer, sources, refs, self._wanted(parsed, target))
 
         port, out = main, self.data(main)
+        result.keeps_state = declared.keeps_state
+        if parsed.entry.adds_initial_output:
+            if not isinstance(first := self.initial_output(parsed, result, out), Port):
+                first = step(convert_option("initial_output", {"value": first, "dtype": out.dtype}, ConstantLayer))
+            need_subset(self.data(first), out, "initial_output")
+            need_same_dtype([out, self.data(first)])
+            port = step(CombineLayer(kind="add"), port, first)
         renames = dict(declared.renames)
         if common.out_dim is not None and common.out_dim not in (*out.dims, out.sparse_dim):
             renames[declared.out_dim_for or feature_of(out)[0]] = common.out_dim
         for follower in parsed.layer.followers():
             port = step(follower, port)
         if common.control_dependencies_on_output is not None:
-            port = step(WithDependencies(function=common.control_dependencies_on_output), port)
+            port = finish(WithDependencies(function=common.control_dependencies_on_output), port)
         if parsed.unrunnable:
             port = step(Unrunnable(what=parsed.unrunnable), port)
         if renames:
-            port = step(Relabel(pairs=renames), port)
+            port = finish(Relabel(pairs=renames), port)
         if parsed.size_target is not None and not parsed.entry.is_loop:
             base = LayerRef("size_target")
-            port = step(ReinterpretDataLayer(size_base=base), port, refs={base: self.port(parsed.size_target)})
+            port = finish(ReinterpretDataLayer(size_base=base), port, {base: self.port(parsed.size_target)})
         if common.batch_norm:
-            port = step(BatchNormLayer() if common.batch_norm is True else common.batch_norm, port)
+            port = finish(BatchNormLayer() if common.batch_norm is True else common.batch_norm, port)
         _check_output(
-            common,
+            with_changed_dims(common, self._with_sizes) if self.sized_dims else common,
             self.data(port),
             follows_out_type=isinstance(parsed.layer, CombineLayer) and parsed.layer.kind == "eval",
         )
-        if common.initial_output == "var" and parsed.entry.scope.loop is not None:
-            start = VariableLayer(shape=without(out.dims, batch_dim, *dynamic_dims(out)), param_name="initial_output")
-            self.ports[Ref(parsed.entry.path, INITIAL_PART)] = step(start)
-        self.ports[Ref(parsed.entry.path)] = port
-        self.ports |= {Ref(parsed.entry.path, part): Port(main.node, part) for part in declared.sub_outputs}
+        entry = parsed.entry
+        ports = {Ref(entry.path): port} | {
+            Ref(entry.path, part): Port(main.node, part) for part in declared.sub_outputs
+        }
+        self.ports |= ports
+        if entry.scope.loop and not entry.shown_as and not entry.branch and (mask := self.mask(parsed)) is not None:
+            for ref, own in ports.items():
+                self.ports[ref._replace(held=True)] = step(Held(mask=_MASK), own, refs={_MASK: mask})
         return result
 
-    def mark(self) -> tuple[int, dict[Ref, Port], dict[Dim, int], dict[Dim, str]]:
-        """What `undo` returns to."""
-        return len(self.nodes), dict(self.ports), dict(self.dim_nodes), dict(self.dim_origins)
+    def mask(self, parsed: ParsedEntry) -> Port | None:
+        """True where every masked_computation around the entry runs."""
+        masks = [self.port(ref) for ref in parsed.masks if self.has(ref)]
+        if len(masks) < 2:
+            return next(iter(masks), None)
+        if (ref := Ref(f"{parsed.entry.path}:mask")) not in self.ports:
+            self.ports[ref] = self.step(parsed, Inferred(), CombineLayer(kind="logical_and"), masks, {}, Wanted())[0]
+        return self.ports[ref]
 
-    def undo(self, mark: tuple[int, dict[Ref, Port], dict[Dim, int], dict[Dim, str]]) -> None:
-        count, self.ports, self.dim_nodes, self.dim_origins = mark
+    def initial_output(self, parsed: ParsedEntry, result: Inferred, out: Data) -> float | Port:
+        """The value of that option, for an entry whose output is `out`. The parameter of "var" is added here."""
+        given = parsed.entry.get("initial_output")
+        if parsed.initial is not None:
+            return self.port(parsed.initial)
+        if given != "var":
+            return float(given == "ones") if isinstance(given, str) else given or 0
+        if (ref := Ref(f"{parsed.entry.path}:initial")) not in self.ports:
+            start = LearnedStart(shape=without(out.dims, batch_dim, *dynamic_dims(out)))
+            self.ports[ref] = self.step(parsed, result, start, (), {}, Wanted())[0]
+        return self.ports[ref]
+
+    def _with_sizes(self, dim: Dim) -> Dim:
+        return substituted(dim, self.sized_dims)
+
+    def mark(self) -> _Mark:
+        """What `undo` returns to."""
+        return len(self.nodes), dict(self.ports), dict(self.dim_nodes), dict(self.dim_origins), dict(self.sized_dims)
+
+    def undo(self, mark: _Mark) -> None:
+        count, self.ports, self.dim_nodes, self.dim_origins, self.sized_dims = mark
         del self.nodes[count:]
 
     def has(self, ref: Ref) -> bool:
@@ -153,13 +202,15 @@ class TemplatePass:
         """A node that shows a value across a loop's border is added when it is first read."""
         if ref in self.ports:
             return self.ports[ref]
+        if ref.held and ref.view is None:  # a guess of a loop's first sweep
+            return self.port(ref._replace(held=False))
         if ref.view is None or ref.loop is None:
-            parts = [other.part for other in self.ports if other.path == ref.path and other.part and not other.view]
+            parts = {other.part for other in self.ports if other.path == ref.path and other.part and not other.view}
             raise Error(f"the layer {ref.path!r} has no sub-layer {ref.part!r}. {suggest(ref.part, parts)}")
         if ref.view == "index":
             node = Node(":i", "':i'", StepIndex(), Data(":i", [batch_dim], "int32"), loop=ref.loop)
         else:
-            whole = self.port(Ref(ref.path, ref.part))
+            whole = self.port(Ref(ref.path, ref.part, held=ref.held))
             if ref.view == "stacked":
                 return self.stacked(whole, ref.loop)
             self.need_no_hypotheses(whole)
@@ -220,11 +271,17 @@ class TemplatePass:
             if not isinstance(out, Data):
                 raise Error(f"infer() must return a Data, not {show(out)}")
         declared = ctx.declared
+        if declared.sizes:
+            for dim, size in declared.sizes.items():
+                self.sized_dims[dim] = sized(dim, size) if self.keeps_dims_apart else pairing_by_size(sized(dim, size))
+            return self.step(parsed, result, with_changed_dims(layer, self._with_sizes), sources, refs, wanted)
         if 0 in out.shape:
             raise Error(f"the output {out} has an axis of size 0")
         if dynamic_dims(out) and batch_dim not in out.dims:
             raise Error(f"the output {out} has a dynamic axis, so it needs the batch axis too")
         result.params |= declared.params
+        for name in declared.params:
+            result.stored_names[name] = layer.stored_name(name, layer_name(entry), has_name_scope=has_name_scope(entry))
         result.warnings += declared.warnings
         for dim, gap in declared.gaps.items():
             result.gaps[plain(dim)] = max(gap, result.gaps.get(plain(dim), 0))
@@ -255,7 +312,7 @@ class TemplatePass:
             loop=loop.path if loop and varies else None,
             keeps_state=declared.keeps_state,
             hoistable=declared.hoistable,
-            mask=self.port(parsed.mask) if parsed.mask and declared.keeps_state else None,
+            mask=self.mask(parsed) if declared.keeps_state else None,
             beam=beams[0] if beams and not isinstance(layer, Best) else None,
         )
         brought = [*templates, *inputs.values(), *map(self.data, givers)]

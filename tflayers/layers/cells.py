@@ -63,6 +63,9 @@ class Unit(Options):
     parts: ClassVar[tuple[str, ...]] = ("c", "h")
     """The state's parts, in the dialect's order. Each is as wide as the output."""
 
+    has_input_weights: ClassVar[bool] = False
+    """Whether the input has a matrix of its own, and shares no `kernel` with the state."""
+
     def declare(self, ctx: InferContext, spec: Spec) -> None:
         raise NotImplementedError
 
@@ -73,6 +76,8 @@ class Unit(Options):
 
 class NativeLstm(Unit):
     """`W`, `W_re` and `b`, with the gates in the order cell input, input, forget, output. No forget bias."""
+
+    has_input_weights = True
 
     rec_weight_dropout: Rate = option("The share of `W_re` set to zero in training, once a batch.", default=0.0)
     gate_order: Literal["jifo", "ifjo", "ijfo"] = option('Another order. "j" is the cell input.', default="jifo")
@@ -166,6 +171,7 @@ class Gru(Unit):
 class LayerNormLstm(Unit):
     """`W_ff`, `W_re`, and `gamma_…` and `beta_…` for each norm. The gates are in the order of the standard LSTM."""
 
+    has_input_weights = True
     unsupported = (
         *("activation", "dropout", "dropout_h", "dropout_seed", "forget_bias", "hidden_norm", "is_training"),
         *("norm_gain", "norm_shift", "with_concat"),

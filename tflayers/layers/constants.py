@@ -78,6 +78,9 @@ class VariableLayer(Builtin, name="variable"):
     def _name(self, path: str) -> str:
         return self.param_name or path.rpartition("/")[2]
 
+    def stored_name(self, name: str, layer_name: str, *, has_name_scope: bool) -> str:
+        return self.param_name or layer_name
+
     def infer(self, ctx: InferContext) -> Data:
         dims = _dims_of(ctx, self.shape)
         if not all(dim.is_static() for dim in dims):
@@ -90,6 +93,15 @@ class VariableLayer(Builtin, name="variable"):
 
     def build(self, ctx: BuildContext) -> tf.Tensor:
         return ctx.filled_out(ctx.param(self._name(ctx.path)), ctx.out.dims)
+
+
+class LearnedStart(VariableLayer):
+    """The parameter behind `"initial_output": "var"`."""
+
+    param_name: str = option("Its name within the layer.", default="initial_output")
+
+    def stored_name(self, name: str, layer_name: str, *, has_name_scope: bool) -> str:
+        return f"init_{layer_name}_var"
 
 
 class LengthLayer(Builtin, name="length"):

@@ -11,6 +11,7 @@ from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, own_axes, per_axis
 from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
@@ -24,6 +25,7 @@ from tflayers.tensor.axes import Axes
 from tflayers.tensor.data import spell
 from tflayers.tensor.dim import owned_dim
 
+_ZEROS = Initializer.parse(0.0)
 _WIDE_GAP = 4  # frames; fewer cost less than moving the sequences apart and back
 
 
@@ -150,6 +152,9 @@ class ConvLayer(Spatial, Weighted, name="conv"):
         dims = self.spatial_dims(x, len(self.filter_size), "filter_size")
         return make_windows(dims, self.filter_size, self.strides, self.dilation_rate, self.padding)
 
+    def idle_options(self) -> dict[str, str]:
+        return self.idle_for(self.filter, "filter", self.with_bias)
+
     def _has_bias(self, behavior_version: int) -> bool:
         return behavior_version >= 10 if self.with_bias is None else self.with_bias
 
@@ -168,6 +173,10 @@ class ConvLayer(Spatial, Weighted, name="conv"):
             ctx.param("W", shape, self.forward_weights_init)
         else:
             given_weights(ctx, self.filter, self.filter_axes, shape, "filter")
+        if self.with_bias is None and not (
+            self.bias or self._has_bias(ctx.behavior_version) or self.bias_init == _ZEROS
+        ):
+            ctx.warn("the option 'bias_init' has no effect below behavior_version 10, unless 'with_bias' is True.")
         self.declare_bias(ctx, "bias", outputs, wanted=self._has_bias(ctx.behavior_version))
         return out
 

@@ -6,7 +6,14 @@ from collections.abc import Collection, Sequence
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_fits_dtype, need_int, need_subset, own_axis, with_batch_if_dynamic
+from tflayers.layers.core.checks import (
+    need_fits_dtype,
+    need_int,
+    need_subset,
+    own_axis,
+    with_batch_if_dynamic,
+    with_features_last,
+)
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
@@ -65,7 +72,10 @@ def _batch_first(dims: Sequence[Dim]) -> list[Dim]:
 
 
 class GatherLayer(Builtin, name="gather"):
-    """Reads an axis at given positions. Their own axes take its place. A position out of range stops the run."""
+    """Reads an axis at given positions. Their own axes take its place. A position out of range stops the run.
+
+    The axes that the positions share with the source come first. The features are then the last static axis.
+    """
 
     axis: Axes = option("The axis to read.")
     position: Offset | LayerRef = option("One position, or a layer of them.")
@@ -88,8 +98,9 @@ class GatherLayer(Builtin, name="gather"):
         if fixed < 0 or (dim.dimension is not None and fixed >= dim.dimension):
             raise Error(f"option 'position' is {fixed}, outside the axis {dim}. To count from the end, use slice.")
         new = _index_dims(ctx, self.position, x, dim, "position")
-        dims = swapped(x.dims, dim, *new)
-        return x.with_dims(_batch_first(dims) if batch_dim in new else dims)
+        shared = () if isinstance(self.position, int) else _paired(ctx.input(self.position), x, dim).values()
+        dims = sorted(swapped(x.dims, dim, *new), key=lambda one: one not in shared)
+        return with_features_last(x, _batch_first(dims) if batch_dim in new else dims)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim = own_axis(x.data, self.axis)
@@ -137,6 +148,8 @@ class SliceNdLayer(Builtin, name="slice_nd"):
         dims = swapped(x.dims, dim, *starts, new)
         time = new if dim == x.time_dim and new.is_dynamic() else None
         out = x.with_dims(_batch_first(dims), feature_dim=new if dim == x.feature_dim else None, time_dim=time)
+        if dim != x.feature_dim:
+            out = out.with_dims(out.dims, feature_dim=with_features_last(x, out.dims).feature_dim)
         return with_batch_if_dynamic(out)
 
     def _slice_dim(self, path: str) -> Dim:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import feature_of, need_same_dtype, own_axis, with_new_axis
+from tflayers.layers.core.checks import feature_of, need_same_dtype, own_axis, with_features_last, with_new_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
@@ -156,7 +156,7 @@ class StackLayer(Builtin, name="stack"):
         need_same_dtype(sources)
         common, new = broadcast(sources), ctx.new_dim(len(sources), "stacked")
         ctx.rename([new], self.out_spatial_dim, "out_spatial_dim")
-        return with_new_axis(common, new, self.axis)
+        return with_features_last(common, with_new_axis(common, new, self.axis).dims)
 
     def reads_along(self, *sources: Data) -> Collection[Dim]:
         return []

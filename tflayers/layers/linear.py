@@ -12,7 +12,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.layer import LayerRef, idle_if
 from tflayers.layers.core.value import Value, as_rows, without
 from tflayers.layers.kernels.spacing import narrowed, spaced_projection
 from tflayers.lazy import tf
@@ -36,6 +36,15 @@ class Weighted(Activated):
         elif wanted:
             ctx.param(name, (size,), self.bias_init)
 
+    def idle_for(self, weights: LayerRef | None, option: str, with_bias: bool | None) -> dict[str, str]:
+        """`idle_options` of a layer whose `option` names the layer `weights`."""
+        return (
+            idle_if(weights, f"with {option!r}", "forward_weights_init")
+            | idle_if(not weights, f"without {option!r}", f"{option}_axes")
+            | idle_if(with_bias is False, "without a bias", "bias_init")
+            | idle_if(self.bias, "with 'bias'", "bias_init", *["with_bias"] * (with_bias is False))
+        )
+
     def bias_tensor(self, ctx: BuildContext, name: str) -> tf.Tensor | None:
         return ctx.input(self.bias).tensor if self.bias else ctx.param(name) if name in ctx.param_names else None
 
@@ -48,7 +57,7 @@ def given_weights(
     with located(f"option {option!r}"):
         need_float32(x)
         if axes is not None and (len(axes) != len(x.dims) or set(axes) != set(x.dims)):
-            raise Error(f"{x.name!r} is {x}, so its axes cannot be {spell(axes)}")
+            raise Error(f"{x.name!r} is {x}, so '{option}_axes' cannot be {spell(axes)}")
         if tuple(dim.dimension for dim in axes or x.dims) != shape:
             raise Error(f"{x.name!r} is {spell(axes or x.dims)}, but must have the shape {shape}, and no batch")
 
@@ -99,6 +108,9 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
             given_weights(ctx, self.weights, self.weights_axes, shape, "weights")
         self.declare_bias(ctx, "b", outputs, wanted=self.with_bias)
         return out
+
+    def idle_options(self) -> dict[str, str]:
+        return self.idle_for(self.weights, "weights", self.with_bias)
 
     def reads_along(self, x: Data) -> Collection[Dim]:
         return [] if x.sparse else [feature_of(x)[0]]

@@ -68,7 +68,7 @@ class LoopLayer(Builtin):
     """Runs a network once for each step. [Loops and search](loops.md) explains it.
 
     The steps are the frames of `from`. Without a source they are those of `target`, and in search they go on until the
-    unit's layer `end` is true. The parameters are under `<layer>/rec/`.
+    unit's layer `end` is true. The parameters are under `<layer>/rec/`, or right under a `name_scope`.
     """
 
     class_name = "rec"

@@ -7,10 +7,10 @@ from typing import Any
 
 from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import with_batch
+from tflayers.layers.core.checks import need_fits_dtype, with_batch
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, LayerRef, State
+from tflayers.layers.core.layer import Builtin, Layer, LayerRef, State
 from tflayers.layers.core.value import Value, scalar, swapped
 from tflayers.layers.kernels.gathering import gather_along
 from tflayers.lazy import tf
@@ -31,20 +31,24 @@ def _mask_over(ctx: BuildContext, mask: Value) -> tf.Tensor:
     return ctx.geo.masked(ctx.geo.batched(mask)).starting_with(batch_dim).tensor
 
 
-class _Holding(Builtin):
+class Held(Builtin):
     """Inside a loop: the source where the mask is true, and otherwise what the layer gave last."""
 
-    mask: LayerRef = option("A bool for each frame, or inside a loop for each step.")
-    initial_output: float | bool | None = option("What it gives before the mask was ever true.", default=None)
+    mask: LayerRef = option("A bool for each step.")
+    initial: float | bool | LayerRef = option("What it gives before the mask was ever true.", default=0.0)
 
-    def _infer_step(self, ctx: InferContext, x: Data) -> Data:
+    def infer(self, ctx: InferContext, x: Data) -> Data:
         _check_mask(ctx.input(self.mask), [])
         ctx.keeps_state(hoistable=False)
         return with_batch(x)
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
-        first = scalar(self.initial_output or 0, tf.as_dtype(x.dtype))
-        return {"held": ctx.filled_out(first, ctx.order_for([], ctx.out))}
+        order = ctx.order_for([], ctx.out)
+        if isinstance(self.initial, LayerRef):
+            first = ctx.aligned(ctx.geo.padded(ctx.input(self.initial)), ctx.out, order)
+        else:
+            first = scalar(self.initial, tf.as_dtype(x.dtype))
+        return {"held": ctx.filled_out(first, order)}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
         order = ctx.order_for([], ctx.out)
@@ -52,19 +56,24 @@ class _Holding(Builtin):
         return ctx.value(held, order), {"held": held}
 
 
-class MaskedComputationLayer(_Holding, name="masked_computation"):
+class _Masked(Builtin):
+    mask: LayerRef = option("A bool for each frame, or inside a loop for each step.")
+
+    def in_loop(self) -> Layer:
+        return Held(mask=self.mask)
+
+
+class MaskedComputationLayer(_Masked, name="masked_computation"):
     """Runs a layer on the frames where the mask is true. The output has only those frames.
 
-    Inside a loop, the unit's state and the output stay as they are on the other steps.
+    Inside a loop, the unit's state, the output and the sub-layers stay as they are on the other steps. Until the mask
+    is first true, the output is the `initial_output` of this layer, or else that of the unit.
     """
 
     unsupported = ("in_spatial_dim", "out_spatial_dim")
 
     unit: Mapping[str, Any] = option("The layer's dict. It sees the source as `data`, and owns the parameters.")
     masked_from: str | None = option("Outside a loop: the source with its frames already selected.", default=None)
-
-    def infer(self, ctx: InferContext, x: Data) -> Data:
-        return self._infer_step(ctx, x) if ctx.in_loop else x
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x
@@ -107,12 +116,19 @@ class KeptLabels(Builtin):
         return ctx.value(tf.where(keep, labels, tf.zeros_like(labels)), order)
 
 
-class UnmaskLayer(_Holding, name="unmask"):
-    """Undoes `masked_computation`: each frame gets the result of the last frame at which the mask was true."""
+class UnmaskLayer(_Masked, name="unmask"):
+    """Undoes `masked_computation`: each frame gets the result of the last frame at which the mask was true.
+
+    Inside a loop, the steps before the first such frame get the initial output of the source.
+    """
+
+    initial_output: float | bool | None = option(
+        "Outside a loop, what the frames before the first such frame get. Inside, what `prev:` starts from.",
+        default=None,
+    )
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        if ctx.in_loop:
-            return self._infer_step(ctx, x)
+        need_fits_dtype(self.initial_output or 0, x, "initial_output")
         with located("option 'mask'"):
             time = find_axis(ctx.input(self.mask), "T")
         _check_mask(ctx.input(self.mask), [time])

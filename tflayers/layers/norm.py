@@ -12,7 +12,7 @@ from tflayers.layers.core.checks import feature_of, need_float32, need_subset, o
 from tflayers.layers.core.geometry import Geometry
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, as_rows, without
 from tflayers.layers.kernels.layer_norm import layer_norm
@@ -93,6 +93,9 @@ class NormLayer(Builtin, name="norm"):
         given = {name: ctx.matched(ctx.input(ref), x.data) for name, ref in self._layers().items()}
         return _normalised(ctx, x, self.reads_along(x.data), self.epsilon, _own_params(ctx, dims) | given)
 
+    def idle_options(self) -> dict[str, str]:
+        return idle_if(True not in (self.scale, self.bias), "without parameters", "param_shape")
+
     def _layers(self) -> dict[str, LayerRef]:
         return {name: ref for name, ref in (("scale", self.scale), ("bias", self.bias)) if isinstance(ref, LayerRef)}
 
@@ -168,6 +171,10 @@ class BatchNormLayer(Builtin, name="batch_norm"):
     fused: bool = option("No effect: the compiler chooses the ops.", default=True)
     fused_bn: bool = option("No effect: the compiler chooses the ops.", default=True)
 
+    def idle_options(self) -> dict[str, str]:
+        idle = idle_if(self.gamma or not self.use_std, "without the parameter 'gamma'", "gamma_init")
+        return idle | idle_if(self.beta or not self.use_shift, "without the parameter 'beta'", "beta_init")
+
     def _version(self, behavior_version: int) -> int:
         return (2 if behavior_version >= 12 else 0) if self.param_version is None else self.param_version
 
@@ -178,6 +185,10 @@ class BatchNormLayer(Builtin, name="batch_norm"):
     def _prefix(self, path: str, behavior_version: int) -> str:
         name = path.rpartition("/")[2]
         return "batch_norm/" + (f"{name}_{name}_output_", "", "v2_")[self._version(behavior_version)]
+
+    def stored_name(self, name: str, layer_name: str, *, has_name_scope: bool) -> str:
+        _, of_version_0, kind = name.rpartition("_output_")
+        return f"batch_norm/{layer_name}_{layer_name}_output_{kind}" if of_version_0 else name
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_float32(x)

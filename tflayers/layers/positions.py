@@ -10,7 +10,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, need_number, need_subset
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import Builtin, LayerRef, State
+from tflayers.layers.core.layer import Builtin, LayerRef, State, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.linear import given_weights, weights_of
@@ -138,6 +138,9 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
             return table
         time = find_axis(x, "T")
         return Data(x.name, [batch_dim, time, ctx.distinct(time, [time]), feature], time_dim=time)
+
+    def idle_options(self) -> dict[str, str]:
+        return idle_if(self.fixed or self.weights, "without a parameter", "forward_weights_init")
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         return Reach(constant_parts=True)  # only the table streams

@@ -11,7 +11,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, own_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import Builtin, LayerRef, State
+from tflayers.layers.core.layer import Builtin, LayerRef, State, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.padded_scanning import PaddedSteps
@@ -58,12 +58,14 @@ class Recurrent(Builtin):
     layout = "own"
     units: ClassVar[Mapping[str, type[Unit]]] = UNITS
 
-    unit: UnitName = option("The kind of cell, in any case. Its parameters are under `rec/`.")
+    unit: UnitName = option(
+        "The kind of cell, in any case. Its parameters are under `rec/`, or right under a `name_scope`."
+    )
     unit_opts: Mapping[str, Any] | None = option("The unit's own options.", default=None)
     direction: Literal[1, -1] | None = option("With -1, each sequence is read from its own end.", default=1)
     initial_state: Start | Mapping[Literal["c", "h"], Start] | tuple[Start, ...] | None = option(
         'A number or a layer for each part of the state: `{"c": …, "h": …}`, or a list in that order. '
-        "One number serves all parts. By default zeros.",
+        "One number serves all parts. By default zeros. In a loop, `prev:` starts from it too.",
         default=None,
     )
     input_projection: bool = option(
@@ -145,14 +147,32 @@ class Recurrent(Builtin):
         y = self._from(ctx, [state[part] for part in self._unit().parts], x)
         return y, {part: ctx.sub_values[part].tensor for part in state}
 
+    def idle_options(self) -> dict[str, str]:
+        forward, recurrent = self.forward_weights_init, self.recurrent_weights_init
+        differ = recurrent is not None and forward is not None and forward != recurrent
+        has_forward = self.input_projection and self._unit().has_input_weights
+        return (
+            idle_if(not self.recurrent_weights, "without 'recurrent_weights'", "recurrent_weights_axes")
+            | idle_if(differ and self.recurrent_weights, "with 'recurrent_weights'", "recurrent_weights_init")
+            | idle_if(
+                differ and not has_forward, "beside 'recurrent_weights_init' in this unit", "forward_weights_init"
+            )
+        )
+
+    def stored_name(self, name: str, layer_name: str, *, has_name_scope: bool) -> str:
+        return name.removeprefix("rec/") if has_name_scope else name
+
+    def initial_parts(self, part: str | None) -> tuple[float | LayerRef, ...]:
+        starts = self._starts(self._unit())
+        return tuple(starts.values()) if part == "state" else (starts[part or "h"],)
+
     def first_state(self, ctx: BuildContext, x: Data) -> State:
-        def tensor(start: Start) -> tf.Tensor:
+        def tensor(start: float | LayerRef) -> tf.Tensor:
             if isinstance(start, LayerRef):
                 if start not in ctx.inputs or ctx.input(start).data.shape != (ctx.out.dim,):
                     raise Error(f"option 'initial_state': {start.name!r} is inside the loop. Use a 'base:' layer.")
                 return ctx.geo.batched(ctx.input(start)).starting_with(batch_dim).tensor
-            number = float(start == "ones") if isinstance(start, str) else start
-            return tf.fill([ctx.geo.batch_size, ctx.out.dim], number)
+            return tf.fill([ctx.geo.batch_size, ctx.out.dim], start)
 
         return {part: tensor(start) for part, start in self._starts(self._unit()).items()}
 
@@ -205,7 +225,11 @@ class Recurrent(Builtin):
                 )
         return x.dim
 
-    def _starts(self, unit: Unit) -> dict[str, Start]:
+    def _starts(self, unit: Unit) -> dict[str, float | LayerRef]:
+        given = self._given_starts(unit)
+        return {part: float(start == "ones") if isinstance(start, str) else start for part, start in given.items()}
+
+    def _given_starts(self, unit: Unit) -> dict[str, Start]:
         given, parts = self.initial_state, unit.parts
         if isinstance(given, LayerRef):
             given = (given,)

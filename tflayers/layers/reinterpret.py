@@ -21,7 +21,7 @@ from tflayers.tensor.rewriting import unaliased
 
 
 def relabel_template(ctx: InferContext, x: Data, pairs: Mapping[Dim, Dim], *, cut: bool = False) -> Data:
-    """`x` with new dims for old ones. A dynamic dim that nothing defines yet gets the old one's lengths."""
+    """`x` with new dims for old ones. A `Dim(None)` that nothing defines yet gets the old one's size or lengths."""
     for old, new in pairs.items():
         if batch_dim in (old, new):
             raise Error("the batch dim cannot be replaced, nor replace another")
@@ -29,6 +29,8 @@ def relabel_template(ctx: InferContext, x: Data, pairs: Mapping[Dim, Dim], *, cu
             raise Error(f"{new!r} cannot be replaced and replace another axis at once. Use two layers.")
         if new.is_dynamic() and leaves(new) == [new] and new not in ctx.known_dims:
             ctx.declared.new_dims.append(new)
+            if old.dimension is not None:
+                ctx.declared.sizes[new] = old.dimension
         elif old.dimension and new.dimension and (old.dimension < new.dimension if cut else plain(old) != plain(new)):
             raise Error(f"the axis {old} of {x} cannot become {new!r}: the sizes differ")
     return with_batch_if_dynamic(x.replacing(pairs))

@@ -20,7 +20,7 @@ from tflayers.layers.core.checks import (
     with_new_axis,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import Builtin, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, sizes, swapped, without
 from tflayers.layers.kernels.gathering import gather_along, length_like, positions_like
@@ -108,7 +108,10 @@ class SqueezeLayer(Builtin, name="squeeze"):
 
 
 class SplitDimsLayer(Builtin, name="split_dims"):
-    """Splits one axis into several. The last of them varies fastest."""
+    """Splits one axis into several. The last of them varies fastest.
+
+    Split features go to the last new axis, unless `dims` holds their own Dim beside axes of size 1.
+    """
 
     axis: Axes = option("The axis to split.")
     dims: tuple[Annotated[int, Limit("a size from 1, or -1", lambda n: n == -1 or 0 < n <= 2**30)] | Dim, ...] = option(
@@ -118,6 +121,9 @@ class SplitDimsLayer(Builtin, name="split_dims"):
         "Pads the axis until it divides. By default, if it is dynamic.", default=None
     )
     pad_value: float = option("What it is padded with.", default=0)
+
+    def idle_options(self) -> dict[str, str]:
+        return idle_if(self.pad_to_multiples is False, "without 'pad_to_multiples'", "pad_value")
 
     def _split(self, path: str, x: Data) -> tuple[Dim, list[Dim], int | None]:
         """The old dim, the new ones, and which of those takes what remains."""
@@ -145,7 +151,8 @@ class SplitDimsLayer(Builtin, name="split_dims"):
         need_fits_dtype(self.pad_value, x, "pad_value")
         if rest is not None and isinstance(own := self.dims[rest], Dim):
             ctx.rename([new[rest]], own, "dims")
-        feature, time = new[-1] if dim == x.feature_dim else None, new[rest or 0] if dim == x.time_dim else None
+        feature = None if dim != x.feature_dim else dim if dim in self.dims and dim in new else new[-1]
+        time = new[rest or 0] if dim == x.time_dim else None
         return x.with_dims(swapped(x.dims, dim, *new), feature_dim=feature, time_dim=time)
 
     def reads_along(self, x: Data) -> Collection[Dim]:

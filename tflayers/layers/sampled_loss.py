@@ -9,7 +9,7 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, Layer, LayerRef
+from tflayers.layers.core.layer import Builtin, Layer, LayerRef, idle_if
 from tflayers.layers.core.value import Value, as_rows, without
 from tflayers.layers.linear import LinearLayer
 from tflayers.layers.losses import LOSSES, Loss, Prediction, Score
@@ -44,6 +44,14 @@ class SamplingLoss(Loss, name="sampling_loss"):
         if not target.sparse or len(target.shape) > 1:
             raise Error(f"the target {target.name!r} {target} must be class indices, one a frame. Declare it sparse.")
         return LOSSES["ce"]().check(ctx, output, target, "softmax")
+
+    def idle_options(self) -> dict[str, str]:
+        sampling = ("num_sampled", "sampler", "nce_loss", "nce_log_norm_term", "remove_accidental_hits")
+        return {
+            **super().idle_options(),
+            **idle_if(not self.nce_loss, "without 'nce_loss'", "nce_log_norm_term"),
+            **idle_if(self.use_full_softmax, "with 'use_full_softmax'", *sampling),
+        }
 
     def scorer(self, layer: Layer | None, sources: Sequence[Data]) -> FrameScores:
         """The layer that scores in place of `layer`, so that training never computes all logits."""

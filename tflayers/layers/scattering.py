@@ -8,7 +8,7 @@ from typing import Literal
 
 from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_int, need_number, own_axes, own_axis
+from tflayers.layers.core.checks import need_int, need_number, own_axes, own_axis, with_features_last
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value, swapped, without
@@ -144,9 +144,7 @@ class SwapAxesLayer(Builtin, name="swap_axes"):
         with located("option 'axis2'"):
             second = find_axis(x, self.axis2)
         dims = [{first: second, second: first}.get(dim, dim) for dim in x.dims]
-        if x.sparse or x.feature_dim != Data(x.name, x.dims, time_dim=x.time_dim).feature_dim:
-            return x.with_dims(dims)
-        return Data(x.name, dims, x.dtype, time_dim=x.time_dim)
+        return with_features_last(x, dims)
 
     def reads_along(self, x: Data) -> Collection[Dim]:
         return []

@@ -12,7 +12,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32
 from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
 from tflayers.layers.core.value import Value
 from tflayers.layers.formula_noise import seeded_noise
 from tflayers.layers.formula_scope import View, data_view, view_of_layer
@@ -38,9 +38,13 @@ class ChoiceLayer(Builtin, name="choice"):
     )
     length_normalization: bool = option("Ranks hypotheses by their score for each step.", default=True)
     prob_scale: float = option("Multiplies each step's log-probabilities.", default=1.0)
-    search: bool | None = option("If False, it gives the target's label in search too.", default=None)
+    search: bool | None = option(
+        "If False, it gives the target's label in search too. If True, it always searches.", default=None
+    )
     cheating: bool | Literal["exclusive"] | None = option(
-        'Keeps the target\'s labels as the last hypothesis. With "exclusive", no other repeats it.', default=False
+        'Keeps the target\'s labels as the last hypothesis, and stops where they do. With "exclusive", no other '
+        "repeats it.",
+        default=False,
     )
     base_beam_score_scale: float = option("Multiplies a hypothesis's score so far.", default=1.0)
     random_sample_scale: float = option("Adds that much Gumbel noise: 1 samples the labels.", default=0.0)
@@ -66,6 +70,15 @@ class ChoiceLayer(Builtin, name="choice"):
         if ctx.wanted.target_size not in (None, size):
             raise Error(f"the source {x.name!r} has {size} classes, but the target has {ctx.wanted.target_size}")
         return Data(x.name, [batch_dim], sparse_dim=classes)
+
+    def idle_options(self) -> dict[str, str]:
+        scales = ("prob_scale", "base_beam_score_scale", "random_sample_scale")
+        others = ("length_normalization", "cheating", "keep_beams", "custom_score_combine", "explicit_search_sources")
+        return (
+            idle_if(self.custom_score_combine, "with 'custom_score_combine'", *scales)
+            | idle_if(not self.custom_score_combine, "without 'custom_score_combine'", "explicit_search_sources")
+            | idle_if(self.search is False or not self.prunes, "on a choice that never searches", *scales, *others)
+        )
 
     @property
     def prunes(self) -> bool:

@@ -9,7 +9,7 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_fits_dtype, need_float, own_axis
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import Builtin, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, swapped, without
 from tflayers.layers.kernels.gathering import positions_like
@@ -91,6 +91,9 @@ class ShiftAxisLayer(Builtin, name="shift_axis"):
     pad: bool = option("Fills the positions that become free. If False, they are cut.", default=True)
     pad_value: float | bool = option("What they are filled with.", default=0)
     adjust_size_info: bool = option("After a shift to the left, a dynamic axis gets shorter.", default=True)
+
+    def idle_options(self) -> dict[str, str]:
+        return idle_if(not self.pad, "without 'pad'", "pad_value", "adjust_size_info")
 
     def _out_dim(self, dim: Dim) -> Dim:
         shorter = not self.pad or (self.adjust_size_info and self.amount < 0 and dim.is_dynamic())

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from tflayers.errors import Error
 from tflayers.layers.conv import PerAxis, Sizes, Spatial, channels_of, in_order
@@ -20,7 +20,7 @@ from tflayers.layers.linear import Weighted, given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import Count, option
 from tflayers.tensor import Data, Dim, batch_dim
-from tflayers.tensor.dim import alias
+from tflayers.tensor.dim import alias, leaves, plain
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,27 @@ class Stretch:
     extra: int  # the output's frames beyond T * stride
     out_dim: Dim
     options: tuple[str, int, int | None]  # the padding, `remove_padding` and `output_padding` that give those
+    fitted: bool = False  # whether `out_dim` is the user's, with lengths of its own
 
     @property
     def overhang(self) -> int:
         return max(self.size - self.stride, 0)
+
+    @property
+    def can_fit(self) -> bool:
+        """Whether the options leave the output's length open: a strided conv gives T frames for several lengths."""
+        return self.options[1:] == (0, None)
+
+    @property
+    def undone(self) -> Dim:
+        """What the conv that this one transposes makes of `out_dim`."""
+        return (self.out_dim - (self.size - 1 if self.options[0] == "valid" else 0)).ceildiv_right(self.stride)
+
+    def crop_for(self, length: Any, out_length: Any, maximum: Callable[[Any, int], Any]) -> Any:
+        """The conv's padding on the left. With "same", it depends on the length that the conv reads."""
+        if not self.fitted or self.options[0] != "same":
+            return self.crop
+        return maximum((length - 1) * self.stride + self.size - out_length, 0) // 2
 
 
 def make_stretches(
@@ -72,6 +89,8 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
     """The transpose of a convolution over 1 to 3 axes, which upsamples.
 
     Parameters: `W_native_transposed_conv` (the filter's axes, out, in; for one axis, a 1 follows it) and `bias`.
+    A Dim in `out_spatial_dims` that has its lengths already gives them to the output, so the layer can undo a strided
+    conv or pool of any length.
     """
 
     unsupported = ("filter_perm",)
@@ -91,16 +110,33 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
     filter: LayerRef | None = option("A layer to use instead of the parameter.", default=None)
     filter_axes: tuple[Dim, ...] | None = option("Its Dims, in the order: the filter's axes, out, in.", default=None)
 
-    def _stretches(self, x: Data) -> list[Stretch]:
+    def idle_options(self) -> dict[str, str]:
+        return self.idle_for(self.filter, "filter", self.with_bias)
+
+    @property
+    def _own_dims(self) -> tuple[Dim, ...]:
+        return (self.out_spatial_dims,) if isinstance(self.out_spatial_dims, Dim) else self.out_spatial_dims or ()
+
+    def _stretches(self, x: Data, known: Collection[Dim]) -> list[Stretch]:
+        """Those of `out_spatial_dims` that are `known` have their lengths already."""
         dims = self.spatial_dims(x, len(self.filter_size), "filter_size")
-        return make_stretches(
+        stretches = make_stretches(
             dims, self.filter_size, self.strides, self.padding, self.remove_padding, self.output_padding
         )
+        for axis, (one, own) in enumerate(zip(stretches, self._own_dims, strict=False)):
+            if own in known and one.can_fit and own.is_static() == one.dim.is_static():
+                stretches[axis] = replace(one, out_dim=own, fitted=plain(own) != plain(one.out_dim))
+        return stretches
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        stretches = self._stretches(x)
+        stretches = self._stretches(x, [dim for dim in self._own_dims if ctx.known_dims.keys() >= set(leaves(dim))])
         _, inputs = channels_of(x, [stretch.dim for stretch in stretches])
         for stretch in stretches:
+            if stretch.fitted and stretch.dim.dimension != stretch.undone.dimension:
+                raise Error(
+                    f"option 'out_spatial_dims': this conv makes {stretch.undone} frames of {stretch.out_dim!r}, but "
+                    f"the source has {stretch.dim}. Give the axis a new Dim."
+                )
             ctx.keep_apart(stretch.dim, -(-stretch.overhang // stretch.stride))
         out = self.slid(ctx, x, {stretch.dim: stretch.out_dim for stretch in stretches}, ctx.out_feature())
         outputs = feature_of(out)[1]
@@ -113,13 +149,19 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
         return out
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        for one in self._stretches(x):
+        for one in self._stretches(x, ctx.out.dims):
+            if one.dim == ctx.time and one.fitted:
+                return Reach.everything("its frames depend on the length of 'out_spatial_dims'. Remove that option.")
             if one.dim == ctx.time:
                 return Reach(before=one.size - 1 - one.crop, after=one.crop, factor=one.stride, extra=one.extra)
         return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        stretches = {stretch.dim: stretch for stretch in self._stretches(x.data)}
+        stretches = {stretch.dim: stretch for stretch in self._stretches(x.data, ctx.out.dims)}
+        for one in stretches.values():
+            if one.fitted and one.dim.is_dynamic():
+                undone = f"this conv of the Dim {one.out_dim.name!r}"
+                ctx.require_same_lengths(one.dim, one.undone, "the source", undone, "Give the axis a new Dim.")
         channels, out_channels = feature_of(x.data)[0], feature_of(ctx.out)[0]
         kernel = weights_of(ctx, self.filter, self.filter_axes, "W_native_transposed_conv")
         kernel = tf.squeeze(kernel, [1]) if len(stretches) == 1 and self.filter is None else kernel
@@ -155,8 +197,9 @@ def _cropped(geo: Geometry, y: Value, stretch: Stretch) -> Value:
     """Cuts each sequence's own output from the full one."""
     dim, out_dim = stretch.dim, stretch.out_dim
     if out_dim.dimension is not None:
-        end = stretch.crop + out_dim.dimension
-        tensor = nonempty(y.tensor, y.axis(dim), end)[(*[slice(None)] * y.axis(dim), slice(stretch.crop, end))]
+        crop = stretch.crop_for(dim.dimension, out_dim.dimension, max)
+        end = crop + out_dim.dimension
+        tensor = nonempty(y.tensor, y.axis(dim), end)[(*[slice(None)] * y.axis(dim), slice(crop, end))]
         shape = [out_dim.dimension if other == dim else n for other, n in zip(y.dims, tensor.shape, strict=True)]
         return y.like(tf.ensure_shape(tensor, shape), swapped(y.dims, dim, out_dim))
     y = y.starting_with(batch_dim, dim)
@@ -164,5 +207,6 @@ def _cropped(geo: Geometry, y: Value, stretch: Stretch) -> Value:
     row = source.starts // source.columns if y.packed else tf.range(geo.batch_size)
     start = row * sizes(y.tensor)[1] + (source.starts - row * source.columns) * stretch.stride
     length = geo.lengths(dim) * stretch.stride + stretch.overhang
-    index = tf.where(to.real, to.position + stretch.crop, -1)
+    crop = stretch.crop_for(geo.lengths(dim), geo.lengths(out_dim), tf.maximum)
+    index = tf.where(to.real, to.position + (crop if isinstance(crop, int) else to.spread(crop)), -1)
     return y.like(geo.take(y.tensor, to.spread(start), to.spread(length), index, 0), swapped(y.dims, dim, out_dim))

@@ -17,7 +17,7 @@ from tflayers.lazy import tf
 from tflayers.runtime.searching import FreeRunning
 from tflayers.runtime.space import Space, building, scope_name
 from tflayers.runtime.unrolling import Unrolled
-from tflayers.tensor import Dim
+from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims, outer_order
 
 
@@ -80,7 +80,9 @@ class Lowering:
             score = objective.loss.build(ctx, prediction, objective.target and self._space.value(objective.target))
             if objective.count is None:
                 return score
-            count = total_of(ctx, self._space.value(objective.count), once=objective.loss.count_once)
+            counted = self._space.value(objective.count)
+            follows_loss = objective.loss.counts_once(value.data) and batch_dim not in counted.dims
+            count = total_of(ctx, counted, once=objective.loss.count_once or follows_loss)
             own_errors = isinstance(objective.loss, Ctc)  # they are a rate of labels, whatever the score is of
             return replace(score, count=count, error_count=(score.error_count if own_errors else None))
 

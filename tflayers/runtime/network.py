@@ -64,12 +64,14 @@ class Network:
         self.plan, self.search_plan, self.seed, self.packing = plan, search_plan, seed, packing
         self.target = target_for([plan, search_plan], disabled)
         parameters = {**search_plan.parameters, **plan.parameters}
-        values = _first_values(parameters, seed) if params is None else params
+        values = first_values(parameters, seed) if params is None else params
         self.variables: dict[str, tf.Variable] = {}
         with tf.init_scope():
             for name, parameter in parameters.items():
                 with tf.device(parameter.device) if parameter.device else contextlib.nullcontext():
                     self.variables[name] = tf.Variable(np.asarray(values[name], parameter.spec.dtype), trainable=False)
+        former = {**search_plan.former_param_names, **plan.former_param_names}
+        self._renamed = [(old, new) for new, old in former.items() if old not in parameters]
         self._programs: dict[object, Program] = {}
         self._steps: dict[tuple[str, ...], TracedStep] = {}
         self._calls = itertools.count(1)
@@ -79,11 +81,13 @@ class Network:
         return {name: np.array(variable.numpy()) for name, variable in self.variables.items()}
 
     def set_params(self, arrays: Mapping[str, Any]) -> None:
-        """Sets the parameters named. If one does not fit, none is changed."""
+        """Sets the parameters named, also by their former names. If one does not fit, none is changed."""
         if not isinstance(arrays, Mapping):
             raise Error(f"set_params takes a dict from name to array, not {show(arrays)}")
+        former = {old for old, _ in self._renamed}
+        current = {name: value for name, value in arrays.items() if name not in former}
         checked = {}
-        for name, value in arrays.items():
+        for name, value in ({new: arrays[old] for old, new in self._renamed if old in arrays} | current).items():
             if name not in self.variables:
                 raise Error(f"the network has no parameter {show(name)}. {suggest(name, self.variables)}")
             variable = self.variables[name]
@@ -186,7 +190,7 @@ def infeasible_report(objective: Objective, count: int, first: str) -> str:
     )
 
 
-def _first_values(parameters: Mapping[str, Parameter], seed: int) -> dict[str, Array]:
+def first_values(parameters: Mapping[str, Parameter], seed: int) -> dict[str, Array]:
     open_checkpoint = functools.cache(StoredArrays)
     values = {}
     for name, parameter in parameters.items():
@@ -196,6 +200,8 @@ def _first_values(parameters: Mapping[str, Parameter], seed: int) -> dict[str, A
                 values[name] = spec.init.draw(name, spec.shape, spec.dtype, seed)
             else:
                 with located("option 'load_on_init'"):
-                    prefix, stored_name = parameter.stored_as
-                    values[name] = open_checkpoint(prefix).read_matching({stored_name: spec.shape})[stored_name]
+                    prefix, names = parameter.stored_as
+                    stored = open_checkpoint(prefix)
+                    stored_name = next((one for one in names if one in stored.shapes), names[0])
+                    values[name] = stored.read_matching({stored_name: spec.shape})[stored_name]
     return values

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
 import math
 import numbers
@@ -26,7 +27,7 @@ class Dim:
     when their expressions are, after constants are folded: `(2 + time) - 2 == time`.
     """
 
-    __slots__ = ("__weakref__", "_key", "_least", "_operands", "_plain", "_rule", "dimension", "name")
+    __slots__ = ("__weakref__", "_by_user", "_key", "_least", "_operands", "_plain", "_rule", "dimension", "name")
 
     dimension: int | None
     name: str
@@ -35,6 +36,7 @@ class Dim:
     _operands: tuple[Dim, ...]
     _least: int  # the value when every leaf is 0
     _plain: Dim | None
+    _by_user: bool  # whether it is made of dims that a user created, and so pairs with no other such dim by size
 
     _frontend: ClassVar[Any] = None  # it owns the lengths of a model's dims, and sets this as it loads
 
@@ -52,7 +54,7 @@ class Dim:
         if dimension is not None and not has_lengths and not (_is_int(dimension) and dimension >= 0):
             raise Error(f"a Dim's size is a whole number from 0, or None for a dynamic one; got {show(dimension)}")
         size = None if dimension is None or has_lengths else int(dimension)
-        _fill(self, size, "unnamed" if name is None else str(name), os.urandom(16), "leaf", (), 0, None)
+        _fill(self, size, "unnamed" if name is None else str(name), os.urandom(16), "leaf", (), 0, None, by_user=True)
         if has_lengths:
             Dim._frontend.set_lengths(self, dimension)
 
@@ -134,7 +136,8 @@ class Dim:
         raise AttributeError("a Dim is immutable")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _make, (self.dimension, self.name, self._key, self._rule, self._operands, self._least, self._plain)
+        values = self.dimension, self.name, self._key, self._rule, self._operands, self._least, self._plain
+        return functools.partial(_make, by_user=self._by_user), values
 
     def __deepcopy__(self, memo: object) -> Dim:
         return self
@@ -154,6 +157,11 @@ def owned_dim(size: int | None, owner: str, role: str) -> Dim:
 def alias(dim: Dim, owner: str) -> Dim:
     """Another axis with the lengths of `dim`, for a tensor that would otherwise have `dim` twice."""
     return _make(dim.dimension, f"{dim.name}'", _digest("alias", dim._key, owner), "alias", (dim,), 0, None)
+
+
+def sized(dim: Dim, size: int) -> Dim:
+    """What stands for a `Dim(None)` that a user has given to a static axis."""
+    return _make(size, dim.name, _digest("sized", dim._key, size), "leaf", (), 0, None, by_user=dim._by_user)
 
 
 def constant_dim(size: int) -> Dim:
@@ -221,16 +229,17 @@ def _digest(*parts: object) -> bytes:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
 
 
-def _fill(dim: Dim, *values: object) -> None:
+def _fill(dim: Dim, *values: object, by_user: bool) -> None:
+    object.__setattr__(dim, "_by_user", by_user)
     for slot, value in zip(
         ("dimension", "name", "_key", "_rule", "_operands", "_least", "_plain"), values, strict=True
     ):
         object.__setattr__(dim, slot, value)
 
 
-def _make(*values: object) -> Dim:
+def _make(*values: object, by_user: bool = False) -> Dim:
     dim = object.__new__(Dim)
-    _fill(dim, *values)
+    _fill(dim, *values, by_user=by_user)
     return dim
 
 
@@ -251,7 +260,8 @@ def _derived(rule: Staircase | _Operator, operands: tuple[Dim, ...]) -> Dim:
     simpler = None
     if size is None and (parts := tuple(map(plain, operands))) != operands:
         simpler = _rebuilt(rule, parts)
-    return _make(size, name, _digest(rule, *(part._key for part in operands)), rule, operands, least, simpler)
+    key, by_user = _digest(rule, *(part._key for part in operands)), all(part._by_user for part in operands)
+    return _make(size, name, key, rule, operands, least, simpler, by_user=by_user)
 
 
 def _rebuilt(rule: Staircase | _Operator, operands: tuple[Dim, ...]) -> Dim:

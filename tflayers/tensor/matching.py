@@ -10,7 +10,10 @@ from tflayers.tensor.dim import Dim, batch_dim, leaves, plain
 
 
 def match_dims(data: Data, target: Data) -> dict[Dim, Dim]:
-    """Each dim of `data` that has a partner in `target`. Static dims pair up by size, features with features first."""
+    """Each dim of `data` that has a partner in `target`.
+
+    Static dims pair up by size, features with features first, unless a user has created both.
+    """
     rules: list[Callable[[Dim, Dim], bool]] = [
         lambda a, b: a == b,
         lambda a, b: (a == data.feature_dim) == (b == target.feature_dim) and _same_lengths(a, b),
@@ -56,6 +59,11 @@ def clash(first: Data, second: Data, first_dim: Dim, second_dim: Dim) -> Error:
     """The error for two axes that should be one."""
     if first_dim.is_dynamic() != second_dim.is_dynamic():
         fix = "To get every pair of both axes, set allow_broadcast_all_sources."
+    elif first_dim.is_static() and first_dim.dimension == second_dim.dimension:
+        fix = (
+            f"From behavior_version 16, {first_dim!r} and {second_dim!r} are different axes. Use one Dim for both, or "
+            "for every pair of both set allow_broadcast_all_sources."
+        )
     elif first_dim.is_static():
         fix = "Give both the same size, for example with n_out."
     elif leaves(first_dim) == leaves(second_dim):
@@ -67,7 +75,9 @@ def clash(first: Data, second: Data, first_dim: Dim, second_dim: Dim) -> Error:
 
 
 def _same_lengths(a: Dim, b: Dim) -> bool:
-    return a.dimension == b.dimension and (a.is_static() or plain(a) == plain(b))
+    if a.is_static():
+        return a.dimension == b.dimension and not (a._by_user and b._by_user)
+    return plain(a) == plain(b)
 
 
 def _inserted(data: Data, dim: Dim, *, is_feature: bool) -> Data:

@@ -13,7 +13,16 @@ def detached(dim: Dim) -> Dim:
     if dim == batch_dim:
         return batch_dim
     simpler = dim._plain and detached(dim._plain)
-    return _make(dim.dimension, dim.name, dim._key, dim._rule, tuple(map(detached, dim._operands)), dim._least, simpler)
+    operands = tuple(map(detached, dim._operands))
+    return _make(dim.dimension, dim.name, dim._key, dim._rule, operands, dim._least, simpler, by_user=dim._by_user)
+
+
+def pairing_by_size(dim: Dim) -> Dim:
+    """An equal dim that pairs with every other of its size, as users' dims do below behavior_version 16."""
+    if not dim._by_user or not dim.is_static():
+        return dim
+    operands = tuple(map(pairing_by_size, dim._operands))
+    return _make(dim.dimension, dim.name, dim._key, dim._rule, operands, dim._least, dim._plain)
 
 
 def unaliased(dim: Dim) -> Dim:

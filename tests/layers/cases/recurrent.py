@@ -182,7 +182,7 @@ CASES = [
         NATIVE,
         others={
             # Their parameters go by the output's name, where the laws look for them.
-            "fw": _rec("lstm", initial_state=[0.5, -1], name_scope="output"),
+            "fw": _rec("lstm", initial_state=[0.5, -1], name_scope="output/rec"),
             "bw": _rec("lstm", initial_state=[0.5, -1], direction=-1, reuse_params="fw"),
         },
     ),

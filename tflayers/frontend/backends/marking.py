@@ -47,7 +47,7 @@ def loss_node(backend: LayersBackend, loss: Loss, assigned: list[Ref]) -> Node:
             count.holding(backend.constant(1, count))
     else:
         layer, reads = {"from": ref, "loss": "as_is"}, [ref]
-        options |= {"as_error": loss.as_error or None, "once": not crosses_batch(loss.values.dims) or None}
+        options |= {"as_error": loss.as_error or None, "once": not crosses_batch(loss.values.dims)}
     if count is not None:
         options |= {"count": backend.ref(count), "count_once": not crosses_batch(count.dims) or None}
         reads.append(backend.ref(count))

@@ -143,6 +143,14 @@ def dtype_of(value: Any) -> str:
         raise Error(f"{show(value)} must be a number, a bool, or an array of them") from None
 
 
+def with_features_last(x: Data, dims: Sequence[Dim]) -> Data:
+    """`x` with other dims. If its features are its last static axis, the result's are too, as in RETURNN."""
+    out = x.with_dims(dims)
+    if x.sparse or x.feature_dim != Data(x.name, x.dims, time_dim=x.time_dim).feature_dim:
+        return out
+    return Data(x.name, dims, x.dtype, time_dim=out.time_dim)
+
+
 def with_new_axis(x: Data, new: Dim, axis: int | None) -> Data:
     """`x` with `new` at `axis`: by default last, but before features that are last."""
     if axis is None:

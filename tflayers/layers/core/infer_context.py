@@ -46,6 +46,7 @@ class Declared:
     new_dims: list[Dim] = field(default_factory=list)
     renames: dict[Dim, Dim] = field(default_factory=dict)
     out_dim_for: Dim | None = None
+    sizes: dict[Dim, int] = field(default_factory=dict)  # for each `Dim(None)` that was given to a static axis
     keeps_state: bool = False
     hoistable: bool = True
     gaps: dict[Dim, int] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -111,9 +111,30 @@ class Layer(Options):
         """For a `Reach` that resumes: as `step`, but on one or more frames of one sequence, which has no padding."""
         raise Error(f"the reach of {type(self).__name__} resumes, so it must define resume()")
 
+    def idle_options(self) -> Mapping[str, str]:
+        """The options that the others leave without effect, each with words to follow "has no effect"."""
+        return {}
+
+    def in_loop(self) -> Layer:
+        """The layer that takes this one's place in the unit of a loop."""
+        return self
+
+    def initial_parts(self, part: str | None) -> tuple[float | LayerRef, ...]:
+        """For such a layer: its output or sub-output before the first step, as equal pieces of the features."""
+        return ()
+
+    def stored_name(self, name: str, layer_name: str, *, has_name_scope: bool) -> str:
+        """What checkpoints call a parameter that `infer` declared, below the layer's scope."""
+        return name
+
     def followers(self) -> tuple[Layer, ...]:
         """Layers to apply to the output, such as an activation."""
         return ()
+
+
+def idle_if(condition: object, where: str, *names: str) -> dict[str, str]:
+    """A part of the result of `idle_options`."""
+    return dict.fromkeys(names, where) if condition else {}
 
 
 def is_builtin(cls: type[Layer]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -43,7 +43,6 @@ class Loss(Options):
 
     class_name: ClassVar[str]
     needs_target: ClassVar[bool] = True
-    reads_logits: ClassVar[bool] = False
     extra_classes: ClassVar[int] = 0
 
     scale: float = option("Multiplies the loss, as `loss_scale` does.", default=1.0)
@@ -55,6 +54,24 @@ class Loss(Options):
         super().__init_subclass__()
         if name is not None:
             cls.class_name, LOSSES[name] = name, cls
+
+    @property
+    def is_trained(self) -> bool:
+        """If not, it is only reported."""
+        return True
+
+    def idle_options(self) -> Mapping[str, str]:
+        """As for a layer."""
+        idle = {} if self.count else {"count_once": "without 'count'"}
+        return idle | ({"scale": "on a loss that is only reported"} if self.scale and not self.is_trained else {})
+
+    def counts_once(self, output: Data) -> bool:
+        """Whether it counts once a step, like L2, however many sequences and replicas the step has."""
+        return batch_dim not in output.dims
+
+    def reads_logits(self, activation: str | None) -> bool:
+        """Whether it is given what comes before that last activation of its layer."""
+        return False
 
     def check(self, ctx: InferContext, output: Data, target: Any, activation: str | None) -> list[tuple[Dim, Dim]]:
         """Refuses what does not fit. Returns the pairs of dims whose lengths each batch must show to agree."""
@@ -69,7 +86,7 @@ def masked_total(ctx: BuildContext, x: Value) -> tf.Tensor:
 
 
 def total_of(ctx: BuildContext, x: Value, *, once: bool) -> tf.Tensor:
-    """A value without a batch counts once for each sequence, as it would alone, unless it is to count `once`."""
+    """A value without a batch counts for each sequence, unless it is to count `once` for the joined batch."""
     total = masked_total(ctx, ctx.geo.batched(x))
     return total * share_of_batch(ctx) if once else total
 
@@ -79,11 +96,22 @@ def share_of_batch(ctx: BuildContext) -> tf.Tensor:
     return 1 / tf.maximum(ctx.trace.summed_over_replicas(tf.cast(ctx.geo.batch_size, tf.float32)), 1)
 
 
-def frame_count(ctx: BuildContext, dims: Sequence[Dim]) -> tf.Tensor:
+def frame_count(ctx: BuildContext, dims: Sequence[Dim], *, once: bool) -> tf.Tensor:
     per_sequence = math.prod(
         (ctx.geo.length(dim) for dim in without(dims, batch_dim)), start=ctx.lengths(constant_dim(1))
     )
-    return tf.cast(tf.reduce_sum(per_sequence), tf.float32)
+    count = tf.cast(tf.reduce_sum(per_sequence), tf.float32)
+    return count * share_of_batch(ctx) if once else count
+
+
+def has_logits(activation: str | None, *, said_log_space: bool) -> bool:
+    """Where an option says that the layer gives logarithms, the loss takes its word, and skips no softmax."""
+    return activation == "log_softmax" or (activation in ("softmax", "exp") and not said_log_space)
+
+
+def warn_if_probabilities(ctx: InferContext, activation: str | None, option: str) -> None:
+    if activation in ("softmax", "exp"):
+        ctx.warn(f"the loss's option {option!r} has it read the result of {activation} as logarithms. Remove one.")
 
 
 def warn_if_no_probabilities(ctx: InferContext, activation: str | None, loss: str) -> None:

@@ -10,7 +10,14 @@ from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.value import Value
 from tflayers.layers.kernels.ctc import as_sparse, ctc_decode, ctc_loss, repeats
-from tflayers.layers.losses.base import Loss, Prediction, Score, warn_if_no_probabilities
+from tflayers.layers.losses.base import (
+    Loss,
+    Prediction,
+    Score,
+    has_logits,
+    warn_if_no_probabilities,
+    warn_if_probabilities,
+)
 from tflayers.lazy import tf
 from tflayers.options import Options, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -29,7 +36,6 @@ class Ctc(Loss, name="ctc"):
     A target that cannot fit its frames is counted and reported, and adds 0 to the loss and the gradient.
     """
 
-    reads_logits = True
     extra_classes = 1
     unsupported = ("auto_clip_target_len", "use_viterbi")
 
@@ -46,6 +52,9 @@ class Ctc(Loss, name="ctc"):
     def merges_repeats(self) -> bool:
         return self.ctc_opts is None or self.ctc_opts.ctc_merge_repeated
 
+    def reads_logits(self, activation: str | None) -> bool:
+        return has_logits(activation, said_log_space=self.output_in_log_space)
+
     def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         need_float32(output)
         if not target.sparse or len(target.dims) != 2 or batch_dim not in target.dims:
@@ -60,7 +69,9 @@ class Ctc(Loss, name="ctc"):
             )
         if self.beam_width > 1 and not self.merges_repeats:
             raise Error("a 'beam_width' above 1 needs 'ctc_merge_repeated'. Set it to 1.")
-        if not self.output_in_log_space:
+        if self.output_in_log_space:
+            warn_if_probabilities(ctx, activation, "output_in_log_space")
+        else:
             warn_if_no_probabilities(ctx, activation, "ctc")
         return []
 

@@ -17,14 +17,15 @@ from tflayers.layers.losses.base import (
     Prediction,
     Score,
     frame_count,
+    has_logits,
     masked_total,
-    share_of_batch,
     total_of,
     warn_if_no_probabilities,
+    warn_if_probabilities,
 )
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Rate, option
-from tflayers.tensor import Data, Dim
+from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims
 from tflayers.tensor.dim import plain
 from tflayers.tensor.matching import match_dims
@@ -38,6 +39,9 @@ class _FrameWise(Loss):
         pairs = match_dims(
             target, output.with_dims(without(output.dims, output.feature_dim)) if target.sparse else output
         )
+        wanted, own = target.feature_dim, output.feature_dim
+        if wanted and own and own.is_static() and wanted.dimension == own.dimension and own not in pairs.values():
+            pairs.setdefault(wanted, own)  # a loss compares features with features, whichever Dims they have
         spare = [dim for dim in output.dims if dim not in pairs.values() and dim != output.feature_dim]
         for dim in target.dims:
             partner = next((other for other in spare if dim.is_dynamic() or other.is_dynamic()), None)
@@ -87,8 +91,12 @@ class _FrameWise(Loss):
     def _score(self, ctx: BuildContext, x: Value, losses: tf.Tensor, wrong: tf.Tensor | None = None) -> Score:
         """Sums `losses`, which has the axes of `x` without its features."""
         dims = without(x.dims, x.data.feature_dim)
-        errors = None if wrong is None else masked_total(ctx, x.like(wrong, dims))
-        return Score(masked_total(ctx, x.like(losses, dims)), frame_count(ctx, dims), errors)
+        once = batch_dim not in dims
+
+        def total(values: tf.Tensor) -> tf.Tensor:
+            return total_of(ctx, x.like(values, dims), once=True) if once else masked_total(ctx, x.like(values, dims))
+
+        return Score(total(losses), frame_count(ctx, dims, once=once), None if wrong is None else total(wrong))
 
 
 def _over_features(x: Value, values: tf.Tensor, reduce: Callable[..., tf.Tensor]) -> tf.Tensor:
@@ -98,16 +106,18 @@ def _over_features(x: Value, values: tf.Tensor, reduce: Callable[..., tf.Tensor]
 class CrossEntropy(_FrameWise, name="ce"):
     """Cross entropy against class indices or distributions. The error counts frames whose best class is wrong."""
 
-    reads_logits = True
     unsupported = ("label_smoothing_gaussian", "safe_log_opts", "debug_dump")
 
     label_smoothing: Rate = option("Moves that much probability from the label to the other classes.", default=0.0)
     focal_loss_factor: NonNegative = option("Weighs a frame by (1 - p(label)) to this power.", default=0.0)
     fake_upper_bound: NonNegative | None = option("Caps each frame's loss, but not its gradient.", default=None)
     input_type: Literal["prob", "log_prob", "logits"] = option(
-        "What the layer gives, if it does not end in softmax or log_softmax.", default="prob"
+        "What the layer gives. A layer that ends in log_softmax needs none.", default="prob"
     )
     use_fused: bool = option("No effect: the compiler chooses the ops.", default=True)
+
+    def reads_logits(self, activation: str | None) -> bool:
+        return has_logits(activation, said_log_space=self.input_type != "prob")
 
     def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         agreements = super().check(ctx, output, target, activation)
@@ -118,6 +128,8 @@ class CrossEntropy(_FrameWise, name="ce"):
             )
         if self.input_type == "prob":
             warn_if_no_probabilities(ctx, activation, "ce")
+        else:
+            warn_if_probabilities(ctx, activation, "input_type")
         return agreements
 
     def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
@@ -198,8 +210,17 @@ class AsIs(Loss, name="as_is"):
 
     needs_target = False
 
-    as_error: bool = option("Reports it as an error too. With a scale of 0, it is not trained on.", default=False)
-    once: bool = option("Whether the layer holds one value for the batch, not for each sequence.", default=False)
+    as_error: bool = option("Reports it as an error, and does not train on it.", default=False)
+    once: bool | None = option(
+        "Whether it counts once a step, not for each sequence. By default, if it has no batch axis.", default=None
+    )
+
+    @property
+    def is_trained(self) -> bool:
+        return not self.as_error
+
+    def counts_once(self, output: Data) -> bool:
+        return super().counts_once(output) if self.once is None else self.once
 
     def check(self, ctx: InferContext, output: Data, target: None, activation: str | None) -> list[tuple[Dim, Dim]]:
         need_number(output)
@@ -207,5 +228,6 @@ class AsIs(Loss, name="as_is"):
 
     def build(self, ctx: BuildContext, prediction: Prediction, target: None) -> Score:
         x = prediction.value
-        total, count = total_of(ctx, x, once=self.once), frame_count(ctx, dynamic_dims(x.data))
-        return Score(total, count * share_of_batch(ctx) if self.once else count, total if self.as_error else None)
+        once = self.counts_once(x.data)
+        total = total_of(ctx, x, once=once)
+        return Score(total, frame_count(ctx, dynamic_dims(x.data), once=once), total if self.as_error else None)
