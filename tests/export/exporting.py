@@ -8,7 +8,7 @@ import tflayers
 from tests.networks import EXTERN_DATA
 from tflayers.compiler.infer import make_plans
 from tflayers.export.formats import FORMATS
-from tflayers.export.freezing import Request
+from tflayers.export.freezing import Request, freeze
 from tflayers.export.graphs import all_nodes
 from tflayers.export.verified import export
 from tflayers.runtime.network import Network
@@ -29,6 +29,13 @@ def exported(folder, net, form, layers=("output",), **options):
     path = folder / f"model{FORMATS[form].suffix}"
     export(net, Request(layers, **options), FORMATS[form], str(path))
     return tflayers.load_frozen(path), path
+
+
+def unchecked(folder, net, form, layers=("output",)):
+    """The loaded export, without the comparison, which takes no NaN."""
+    path = folder / f"model{FORMATS[form].suffix}"
+    FORMATS[form].write(freeze(net, Request(layers), FORMATS[form].target), str(path))
+    return tflayers.load_frozen(path)
 
 
 def ops_of(graph):

@@ -71,6 +71,9 @@ def trace_graph(
         feeds = {name: tf.compat.v1.placeholder(spec.dtype, spec.shape, name) for name, spec in inputs.items()}
         with tf.name_scope("tflayers"):
             seed = tf.identity(tf.random.uniform([2], maxval=2**56, dtype=tf.int64), _leaf(SEED_NODE))
+            if not target.converted:
+                # A session forgets the shape of what is fed, and a conv of unknown rank makes oneDNN abort the process.
+                feeds = {name: tf.ensure_shape(feed, feed.shape) for name, feed in feeds.items()}
             results, checks = build(feeds, seed)
             description = {"format_version": FORMAT_VERSION, **description}
             description["checks"] = ["?".join(check.parts) for check in checks]

@@ -85,7 +85,10 @@ class ReduceLayer(Builtin, name="reduce"):
         x = ctx.geo.masked(x, neutral) if dynamic else ctx.guarded(x) if self.mode == "prod" else x
         axes, y = [x.axis(dim) for dim in dims], x.like(x.tensor, without(x.dims, *dims))
         if self.mode.startswith("arg"):
-            y = y.like(getattr(tf, self.mode)(nonempty(x.tensor, axes[0]), axes[0], output_type=tf.int32))
+            tensor, dtype = nonempty(x.tensor, axes[0]), x.tensor.dtype
+            if ctx.geo.target.converted and dtype.is_floating:  # to TensorFlow, the worst number ties with infinity
+                tensor = tf.maximum(tensor, dtype.min) if self.mode == "argmax" else tf.minimum(tensor, dtype.max)
+            y = y.like(getattr(tf, self.mode)(tensor, axes[0], output_type=tf.int32))
         elif self.mode in ("mean", "avg"):
             count = math.prod(length_like(ctx.geo, dim, y) for dim in dims)
             y = y.like(tf.reduce_sum(x.tensor, axes) / tf.cast(tf.maximum(count, 1), x.tensor.dtype))

@@ -7,8 +7,7 @@ import io
 import json
 import os
 import re
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,11 @@ import numpy as np
 
 from tflayers.errors import Error
 from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
+from tflayers.export.formats.litert_functions import ERROR_FUNCTIONS, FOR_FLOAT32
 from tflayers.export.formats.litert_substitutes import with_substitutes
 from tflayers.export.formats.tensorflow import SavedModel
 from tflayers.export.graphs import DESCRIPTION_NODE, Graph, all_nodes
+from tflayers.files import scratch_folder
 from tflayers.layers.core.target import LITERT
 from tflayers.lazy import stderr_muted, tf
 from tflayers.runtime.feeding import Array
@@ -33,14 +34,12 @@ class LiteRt(Format):
     reserved = SavedModel.reserved
 
     def write(self, graph: Graph, path: str) -> None:
-        with tempfile.TemporaryDirectory() as folder, stderr_muted(), contextlib.redirect_stdout(io.StringIO()):
-            saved = os.path.join(folder, "model")
-            SavedModel().write(replace(graph, graph_def=with_substitutes(graph.graph_def)), saved)
-            try:
-                converter = tf.lite.TFLiteConverter.from_saved_model(saved, ["serving_default"])
-                content = converter.convert()
-            except Exception as error:  # the converter's own class is private
-                raise _refusal(graph, str(error)) from error
+        try:
+            content = _converted(graph, FOR_FLOAT32)
+        except Error:
+            if not any(node.op in ERROR_FUNCTIONS for _, node in all_nodes(graph.graph_def)):
+                raise
+            content = _converted(graph, FOR_FLOAT32 | ERROR_FUNCTIONS)
         Path(path).write_bytes(_described(content, graph))
 
     def load(self, path: str) -> Loaded:
@@ -48,6 +47,16 @@ class LiteRt(Format):
 
     def starts(self, head: bytes) -> bool:
         return head[4:] == b"TFL3"
+
+
+def _converted(graph: Graph, functions: Mapping[str, Callable[[tf.Tensor], tf.Tensor]]) -> bytes:
+    with scratch_folder() as folder, stderr_muted(), contextlib.redirect_stdout(io.StringIO()):
+        saved = os.path.join(folder, "model")
+        SavedModel().write(replace(graph, graph_def=with_substitutes(graph.graph_def, functions)), saved)
+        try:
+            return bytes(tf.lite.TFLiteConverter.from_saved_model(saved, ["serving_default"]).convert())
+        except Exception as error:  # the converter's own class is private
+            raise _refusal(graph, str(error)) from error
 
 
 def _described(content: bytes, graph: Graph) -> bytes:

@@ -10,12 +10,15 @@ from typing import Any
 from tflayers.lazy import tf
 
 
-def with_substitutes(graph_def: tf.compat.v1.GraphDef) -> tf.compat.v1.GraphDef:
+def with_substitutes(
+    graph_def: tf.compat.v1.GraphDef, for_float32: Mapping[str, Callable[..., tf.Tensor]]
+) -> tf.compat.v1.GraphDef:
+    """`for_float32` has further ones, for ops of one argument."""
     graph_def, functions = copy.deepcopy(graph_def), dict[object, Any]()
     for nodes in (graph_def.node, *(function.node_def for function in graph_def.library.function)):
         by_name, replaced = {node.name: node for node in nodes}, set()
         for node in nodes:
-            if (found := _substitute_for(node, by_name)) is not None:
+            if (found := _substitute_for(node, by_name, for_float32)) is not None:
                 function, arguments, inputs = found
                 node.input[:] = [*node.input[:inputs], *(source for source in node.input if source[0] == "^")]
                 dtypes = [node.attr["T"].type] * inputs
@@ -42,9 +45,20 @@ def _call(node: tf.compat.v1.NodeDef, function: Any, dtypes: list[int]) -> None:
 
 
 def _substitute_for(
-    node: tf.compat.v1.NodeDef, by_name: Mapping[str, tf.compat.v1.NodeDef]
+    node: tf.compat.v1.NodeDef,
+    by_name: Mapping[str, tf.compat.v1.NodeDef],
+    for_float32: Mapping[str, Callable[..., tf.Tensor]],
 ) -> tuple[Callable[..., tf.Tensor], tuple[object, ...], int] | None:
     """A function, its first arguments, and how many of the op's inputs follow."""
+    if node.op in for_float32 and node.attr["T"].type == tf.float32:
+        return for_float32[node.op], (), 1
+    if node.op == "MaxPool" or (node.op == "AvgPool3D" and node.attr["padding"].s == b"VALID"):
+        window, strides = (tuple(node.attr[name].list.i) for name in ("ksize", "strides"))
+        if node.op == "AvgPool3D":
+            return _mean_pool, (window, strides), 1
+        return _max_pool, (window, strides, node.attr["padding"].s.decode()), 1
+    if node.op == "DivNoNan":
+        return _divide_no_nan, (), 2
     if node.op == "EnsureShape":
         shape = tf.TensorShape(node.attr["shape"].shape)
         return _with_shape, (tuple(shape.as_list()) if shape.rank else (),), 1
@@ -90,6 +104,25 @@ def _expanded(axes: tuple[int, ...], x: tf.Tensor) -> tf.Tensor:
 def _minimum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """The converter would fuse a clip of integers into a Relu6, which takes none."""
     return tf.where(x < y, x, y)
+
+
+def _max_pool(window: tuple[int, ...], strides: tuple[int, ...], padding: str, x: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's never gives -inf."""
+    return tf.maximum(tf.raw_ops.MaxPool(input=x, ksize=window, strides=strides, padding=padding), x.dtype.min)
+
+
+def _mean_pool(window: tuple[int, ...], strides: tuple[int, ...], x: tf.Tensor) -> tf.Tensor:
+    """LiteRT has none over three axes, so it takes one axis after the other."""
+    for axis, (size, stride) in enumerate(zip(window, strides, strict=True)):
+        if size > 1 or stride > 1:
+            cuts = ((*[slice(None)] * axis, slice(at, at + 1 - size or None, stride)) for at in range(size))
+            x = functools.reduce(tf.add, [x[cut] for cut in cuts]) / size
+    return x
+
+
+def _divide_no_nan(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """The converter's own fails to broadcast five axes."""
+    return tf.where(tf.equal(y, 0), tf.zeros([], x.dtype), x / y)
 
 
 def _with_shape(shape: tuple[int | None, ...], x: tf.Tensor) -> tf.Tensor:

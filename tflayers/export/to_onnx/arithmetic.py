@@ -11,8 +11,8 @@ import numpy as np
 from tflayers.export.to_onnx.builder import RULES, Attributes, Builder, Tensor, translates
 
 _SAME_NAME = (
-    "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Elu Equal Erf Exp Floor Greater IsInf Less Log Mul Neg "
-    "Pow Reciprocal Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh Softmax LogSoftmax Relu Div"
+    "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Elu Equal Erf Exp Floor Greater IsInf Less Log Neg "
+    "Pow Reciprocal Round Selu Sign Sin Sinh Softsign Sqrt Sub Tan Tanh Softmax LogSoftmax Relu Div"
 ).split()
 _ONE_OP = dict(zip(_SAME_NAME, _SAME_NAME, strict=True)) | {
     "AddV2": "Add",
@@ -55,6 +55,20 @@ def _one_op(b: Builder, at: Attributes, *inputs: Tensor) -> Tensor:
     return b(_ONE_OP[at["op"]], *inputs)
 
 
+@translates("Sigmoid")
+def _sigmoid(b: Builder, at: Attributes, x: Tensor) -> Tensor:
+    """ONNX Runtime's own loses the digits of small results and is 0 from -18 down, which a logarithm would show."""
+    y = b("Reciprocal", b("Add", b.like(x, 1), b("Exp", b("Neg", x))))
+    b.sigmoids[y.name] = x.name
+    return y
+
+
+@translates("Mul")
+def _multiply(b: Builder, at: Attributes, x: Tensor, y: Tensor) -> Tensor:
+    is_swish = b.sigmoids.get(y.name) == x.name  # which a runtime fuses, and of which nobody takes the logarithm
+    return b("Mul", x, b("Sigmoid", x) if is_swish else y)
+
+
 def _zero_where_zero(b: Builder, y: Tensor, result: Tensor) -> Tensor:
     return b("Where", b("Equal", y, b.like(y, 0)), b.like(y, 0), result)
 
@@ -73,6 +87,14 @@ def _near_zero(b: Builder, at: Attributes, x: Tensor) -> Tensor:
     second, third = (b.like(x, factor) for factor in ((-1 / 2, 1 / 3) if is_log else (1 / 2, 1 / 6)))
     near = b("Mul", x, b("Add", one, b("Mul", x, b("Add", second, b("Mul", x, third)))))
     return b("Where", b("Less", b("Abs", x), b.like(x, 0.02)), near, far)
+
+
+@translates("Softplus")
+def _softplus(b: Builder, at: Attributes, x: Tensor) -> Tensor:
+    if x.dtype == np.float32:
+        return b("Softplus", x)
+    # For other types ONNX Runtime takes log(1 + exp(x)), which overflows.
+    return b("Add", b("Relu", x), _near_zero(b, {"op": "Log1p"}, b("Exp", b("Neg", b("Abs", x)))))
 
 
 @translates("FloorDiv")

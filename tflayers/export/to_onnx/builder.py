@@ -55,6 +55,7 @@ class Builder:
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     constants: dict[str, Array] = field(default_factory=dict)  # of all subgraphs too
     scope: str = ""  # the name of the op that is being translated
+    sigmoids: dict[str, str] = field(default_factory=dict)  # by the name of each, that of its argument
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     _small: dict[object, Tensor] = field(default_factory=dict)
 

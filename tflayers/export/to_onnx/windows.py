@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +20,21 @@ def _channels_last(b: Builder, y: Tensor, rank: int) -> Tensor:
     return b("Transpose", y, perm=[0, *range(2, rank), 1])
 
 
-def _sliding(at: Attributes) -> dict[str, Any]:
-    dilated = {"dilations": at["dilations"][1:-1]} if max(at.get("dilations", [1])) > 1 else {}
-    return {"strides": at["strides"][1:-1], "auto_pad": "SAME_UPPER" if at["padding"] == "SAME" else "VALID", **dilated}
+def _sliding(at: Attributes, x: Tensor, window: Sequence[int | None] = ()) -> dict[str, Any]:
+    strides, rates = at["strides"][1:-1], at.get("dilations", [1] * x.rank)[1:-1]
+    sliding = {"strides": strides, **({"dilations": rates} if max(rates) > 1 else {})}
+    if at["padding"] != "SAME":
+        return sliding | {"auto_pad": "VALID"}
+    # ONNX Runtime's own "SAME" takes no dilation, and goes below 0 for a stride beyond the window.
+    lengths, totals = (x.shape or ())[1:-1], []
+    for length, size, stride, rate in zip(lengths, window, strides, rates, strict=True):
+        if size is not None and (length is not None or stride == 1 or size == 1):
+            totals.append(max((size - 1) * rate - ((length or 1) - 1) % stride, 0))
+    if len(totals) == len(strides):
+        return sliding | {"pads": [*(total // 2 for total in totals), *(total - total // 2 for total in totals)]}
+    if max(rates) > 1 or any(stride > (size or 1) for size, stride in zip(window, strides, strict=True)):
+        raise Unsupported("it slides with a dilation or with gaps, and with a padding that depends on the length")
+    return sliding | {"auto_pad": "SAME_UPPER"}
 
 
 def _filters(b: Builder, kernel: Tensor, rank: int) -> Tensor:
@@ -35,7 +48,8 @@ def _conv(b: Builder, at: Attributes, x: Tensor, kernel: Tensor) -> Tensor:
         raise Unsupported("the number of its channels depends on the data")
     if at["op"] == "DepthwiseConv2dNative":
         kernel, inputs = b.reshape(kernel, [*(size or 0 for size in window), 1, -1]), 1
-    y = b("Conv", _channels_first(b, at, x), _filters(b, kernel, x.rank), group=x.shape[-1] // inputs, **_sliding(at))
+    sliding = _sliding(at, x, window)
+    y = b("Conv", _channels_first(b, at, x), _filters(b, kernel, x.rank), group=x.shape[-1] // inputs, **sliding)
     return _channels_last(b, y, x.rank)
 
 
@@ -43,7 +57,7 @@ def _conv(b: Builder, at: Attributes, x: Tensor, kernel: Tensor) -> Tensor:
 def _transposed_conv(b: Builder, at: Attributes, shape: Tensor, kernel: Tensor, x: Tensor) -> Tensor:
     if at["padding"] != "VALID":
         raise Unsupported("it calls a transposed convolution with padding")
-    y = b("ConvTranspose", _channels_first(b, at, x), _filters(b, kernel, x.rank), **_sliding(at))
+    y = b("ConvTranspose", _channels_first(b, at, x), _filters(b, kernel, x.rank), **_sliding(at, x))
     y = _channels_last(b, y, x.rank)
     # A stride beyond the filter leaves frames at the end that nothing is added to.
     return b("Pad", y, b.joined([0] * x.rank, b("Sub", b.long(shape), b("Shape", y))))
@@ -52,7 +66,11 @@ def _transposed_conv(b: Builder, at: Attributes, shape: Tensor, kernel: Tensor, 
 @translates("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D")
 def _pool(b: Builder, at: Attributes, x: Tensor) -> Tensor:
     op = "MaxPool" if at["op"].startswith("Max") else "AveragePool"
-    return _channels_last(b, b(op, _channels_first(b, at, x), kernel_shape=at["ksize"][1:-1], **_sliding(at)), x.rank)
+    window = at["ksize"][1:-1]
+    y = b(op, _channels_first(b, at, x), kernel_shape=window, **_sliding(at, x, window))
+    if op == "MaxPool":  # TensorFlow's never gives -inf
+        y = b("Max", y, b.like(x, float(np.finfo(x.dtype).min)))
+    return _channels_last(b, y, x.rank)
 
 
 class Complex(NamedTuple):

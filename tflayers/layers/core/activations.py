@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -16,7 +17,17 @@ from tflayers.options import Mismatch, Parsed, convert_option
 def safe_log(x: tf.Tensor, eps: float = 1e-20, use_fake_grad: bool = True) -> tf.Tensor:
     """log(max(x, eps)). With `use_fake_grad`, the gradient also passes where x was raised to eps."""
     raised = tf.maximum(x, eps)
-    return tf.math.log(tf.stop_gradient(raised) + (x - tf.stop_gradient(x)) if use_fake_grad else raised)
+    if not use_fake_grad:
+        return tf.math.log(raised)
+    finite = tf.clip_by_value(x, raised.dtype.min, raised.dtype.max)  # inf - inf would be NaN
+    return tf.math.log(tf.stop_gradient(raised) + (finite - tf.stop_gradient(finite)))
+
+
+def _gelu(x: tf.Tensor, approximate: bool = False) -> tf.Tensor:
+    if not approximate:
+        return tf.nn.gelu(x)
+    # TensorFlow's starts with 0.5 * x. If other ops have that too, ONNX Runtime's fusion breaks the model.
+    return x * (0.5 * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 
 
 # Finite input gives a finite value and gradient, so these may run on whatever the padding holds.
@@ -27,7 +38,7 @@ _TAME: dict[str, Callable[..., tf.Tensor]] = {
     "leaky_relu": lambda x, **opts: tf.nn.leaky_relu(x, **opts),
     "elu": lambda x: tf.nn.elu(x),
     "selu": lambda x: tf.nn.selu(x),
-    "gelu": lambda x, **opts: tf.nn.gelu(x, **opts),
+    "gelu": _gelu,
     "swish": lambda x: x * tf.sigmoid(x),
     "silu": lambda x: x * tf.sigmoid(x),
     "tanh": lambda x: tf.tanh(x),
