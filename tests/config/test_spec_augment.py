@@ -74,3 +74,31 @@ network["output"] = {"class": "combine", "kind": "mul", "from": ["source", "one"
         assert len(set(kept)) > 2 and 0 < min(kept) <= max(kept) < net.gradients(batch)[0]
         for lengths in ([1], [0, 0], [5] * width):  # fewer frames than masks; as many rows as features
             assert trainer.step([{"data": np.ones((n, width))} for n in lengths]) < max(sum(lengths) * width, 1)
+
+
+def test_it_masks_each_sequence_within_its_own_length(load):
+    more = """
+network = {"source": network["source"], "one": {"class": "variable", "shape": (), "init": 1}}
+network["output"] = {"class": "combine", "kind": "mul", "from": ["source", "one"], "loss": "as_is"}
+"""
+    config = load(SPEC_AUGMENT.replace("{IMPORT}", "import tensorflow as tf") + more)
+    width = sequences([1])[0]["data"].shape[1]
+    with config.active():
+        trainer = tflayers.Trainer(Network(config.plan, config.search_plan, 1), "sgd", learning_rate=0)
+        # There is one mask in time at least, and it has only one frame to fall on.
+        assert trainer.step([{"data": np.ones((1, width))}] * 5 + [{"data": np.zeros((500, width))}]) == 0
+
+
+def test_it_runs_on_tensorflows_own_names_too():
+    """Their noise differs from run to run, so no trial could show that the sequences stay apart."""
+    names = {"tf": tf.compat.v1, "where_bc": tf.where, "network": {"hidden": {}}}
+    exec(SPEC_AUGMENT.replace("{IMPORT}", "").replace("from TFUtil import where_bc", ""), names)
+
+    def augmented(source, self):
+        return names["transform"](source(0, as_data=True), self.network)
+
+    network = {"source": {"class": "eval", "eval": augmented}}
+    network["output"] = {"class": "linear", "from": "source", "n_out": 1, "forward_weights_init": 1, "loss": "as_is"}
+    with pytest.warns(tflayers.NetworkWarning, match="does not follow from random_seed"):
+        trainer = tflayers.Trainer(tflayers.compile(network, {"data": {"dim": 4}}))
+    assert 0 < trainer.step([{"data": np.ones((20, 4))}] * 2) < 160

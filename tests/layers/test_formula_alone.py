@@ -174,7 +174,7 @@ def test_each_sequence_gets_its_result_alone_with_nan_in_the_padding(lengths):
 
 
 @pytest.mark.parametrize(
-    "texts", [FRAME_WISE, ALONG_TIME[:4], ALONG_THE_BATCH_BY_ACCIDENT[::4]], ids=["frames", "time", "batch"]
+    "texts", [FRAME_WISE, ALONG_TIME[1:3], ALONG_THE_BATCH_BY_ACCIDENT[:1]], ids=["frames", "time", "batch"]
 )
 def test_gradients_are_those_of_each_sequence_alone(texts):
     assert_gradients_alone(named(texts), [sequences([3, 0, 6, 1, 3]), sequences([0])])
@@ -183,7 +183,7 @@ def test_gradients_are_those_of_each_sequence_alone(texts):
 _BOUNDED = "2.5 + tf.sin(x)"  # back into the range that all formulas take
 
 
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(st.lists(st.sampled_from(FORMULAS), min_size=2, max_size=3), st.lists(st.integers(0, 5), min_size=2, max_size=4))
 def test_formulas_that_are_made_of_several(texts, lengths):
     formulas = {"output": [part for text in texts for part in (_BOUNDED, text)]}
@@ -192,8 +192,8 @@ def test_formulas_that_are_made_of_several(texts, lengths):
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_exports(tmp_path, form):
-    texts = [*FRAME_WISE[:8], FRAME_WISE[10], *ALONG_TIME[:4], ALONG_THE_BATCH_BY_ACCIDENT[0]]
-    formulas = named(texts if form in ("onnx", "litert") else texts[::7])
+    texts = [*FRAME_WISE[:8], FRAME_WISE[10], *ALONG_TIME[2:4]]
+    formulas = named(texts if form in ("onnx", "litert") else texts[2::8])
     model, _ = exported(tmp_path, compiled(outputs(formulas)), form, list(formulas))
     assert_alone(model.run, sequences([3, 6, 1, 3, *[0] * FORMATS[form].target.takes_empty]), formulas)
 

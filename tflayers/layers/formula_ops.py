@@ -91,8 +91,9 @@ _DIVIDING = "Div FloorDiv FloorMod Mod Pow TruncateDiv TruncateMod"
 def _elementwise(op: Op, *inputs: Tracked) -> Axes:
     divides_integers = op.type in _DIVIDING.split() and tf.as_dtype(op.attribute("T").type).is_integer
     op.found.may_fail_on_padding |= divides_integers or op.type == "CheckNumerics"
-    if op.type == "Select" and len({len(x.known_axes) for x in inputs}) > 1:  # a vector selects rows
-        raise Untraceable
+    if op.type == "Select" and (axes := inputs[0].axes) is not None and len(axes) == 1:  # a vector selects rows
+        rows = Tracked((*axes, *[ONE] * (len(inputs[1].known_axes) - 1)), inputs[0].is_data)
+        inputs = (rows, *inputs[1:])
     if all(x.axes is not None for x in inputs) or not any(x.is_data for x in inputs):
         return op.broadcast(x.known_axes for x in inputs)
     # However a mask or noise was made, it leaves each sequence's values where they are.

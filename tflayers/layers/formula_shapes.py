@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ def _sliced(op: Op, x: Any, begin: Any, end: Any, strides: Any) -> Any:
 
 
 # Arithmetic that a `Size` lacks raises a TypeError.
-_COMPUTED: dict[str, Callable[..., Any]] = {
+_COMPUTED: dict[str, Any] = {
     "Identity": lambda op, x: x,
     "Cast": lambda op, x: x,
     "Pack": lambda op, *xs: np.stack(xs, op.attribute("axis").i),
