@@ -132,10 +132,7 @@ def test_the_written_conv_gradients_equal_tensorflows(window, padding, outputs):
     sources = [tf.constant(rng.standard_normal(shape), tf.float32) for shape in ((2, 5, 4, 8), (*window, 8, outputs))]
 
     def gradients(convolve):
-        with tf.GradientTape() as tape:
-            tape.watch(sources)
-            y = tf.sin(convolve(*sources, padding))
-        return tape.gradient(y, sources)
+        return tf.function(lambda *xs: tf.gradients(tf.sin(convolve(*xs, padding)), xs), autograph=False)(*sources)
 
     wanted = gradients(lambda x, kernel, padding: tf.nn.conv2d(x, kernel, 1, padding))
     for got, want in zip(gradients(conv_gradients.conv2d), wanted, strict=True):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tflayers.training.running import train
     from tflayers.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Data",
     "Dim",

@@ -20,7 +20,7 @@ import pytest
 
 import tflayers
 import tflayers.frontend as rf
-from tests.inert_settings import INERT
+from tests.inert_options import INERT
 from tests.networks import EXTERN_DATA, classifier, linear, sequences
 from tests.training.records import history_with
 from tests.training.runs import checkpoints, stored
@@ -524,6 +524,26 @@ def test_a_combination_that_would_drop_an_option_is_refused(settings, message):
 def test_a_network_cannot_change_what_is_read_once_for_a_run(changes):
     with pytest.raises(Error, match=f"'#config' cannot change the setting '{next(iter(changes))}'"):
         config_of({"network": {"output": OUTPUT, "#config": changes}})
+
+
+@pytest.mark.parametrize(
+    ("entry", "name"),
+    [
+        ({"dims": [batch_dim, TIME, FEATURES], "dim_tags": [batch_dim, FEATURES]}, "dim_tags"),
+        ({"dims": [batch_dim, TIME, FEATURES], "shape": (None, 5)}, "shape"),
+        ({"dims": [batch_dim, TIME, FEATURES], "batch_dim_axis": 1}, "batch_dim_axis"),
+        ({"dims": [batch_dim, FEATURES, CLASSES], "feature_dim": FEATURES, "feature_dim_axis": 2}, "feature_dim_axis"),
+        ({"dim": 4, "sparse": False, "sparse_dim": CLASSES}, "sparse_dim"),
+        ({"dim": 4, "sparse": True, "feature_dim": FEATURES}, "feature_dim"),
+    ],
+)
+def test_entries_of_extern_data_that_contradict_each_other_are_refused(entry, name):
+    with pytest.raises(Error, match=f"extern_data 'data': .*'{name}'"):
+        template(entry)
+
+
+def test_extern_data_may_have_no_time_axis():
+    assert template({"dim": 3, "time_dim_axis": None})[-1] == "None"
 
 
 # Settings that another leaves without effect

@@ -15,7 +15,7 @@ import pytest
 import sentencepiece
 
 from tests.datasets.helpers import Lengths, contents, tone
-from tests.inert_settings import INERT
+from tests.inert_options import INERT
 from tflayers import Error
 from tflayers.config.loading import config_from_settings
 from tflayers.datasets import SimpleHDFWriter, Vocabulary, factory, lm, open_dataset, vocabulary

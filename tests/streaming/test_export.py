@@ -130,5 +130,5 @@ def test_the_manual(tmp_path, monkeypatch, capsys):
     assert main(["inspect", "step.onnx"]) == 0
     assert "frames that conv reads again" in capsys.readouterr().out
     Path("config.py").write_text(Path("config.py").read_text().replace("same_static", "same"))
-    assert main(["export", "config.py", "--streaming", "-o", "no.pb"]) == 2
+    assert main(["export", "config.py", "--streaming", "-o", "no.pb", "++allow_mismatch", "['network']"]) == 2
     assert (capsys.readouterr().err, Path("no.pb").exists()) == (f"error: {refusal}", False)

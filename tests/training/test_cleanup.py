@@ -24,17 +24,37 @@ def kept(scores, cleanup, **settings):
     ("last", "epochs"), [(24, [5, 10, 20, 23, 24]), (90, [10, 20, 40, 80, 89, 90]), (126, [20, 40, 80, 125, 126])]
 )
 def test_milestones_get_sparser(last, epochs):
+    assert kept([{"dev_score": -epoch} for epoch in range(last)], {"keep_best_n": 1}) == epochs
+
+
+def test_epoch_by_epoch_the_same_ones_stay():
     config = config_of(cleanup_old_models={"keep_best_n": 1})
-    for epoch in range(1, last + 1):
-        touch_checkpoint(f"out/net.{epoch:03}")
-    remove_old_checkpoints(config, History.of(config))
-    assert History.of(config).epochs == epochs
+    for epoch in range(1, 165):
+        (history := History.of(config)).record(epoch, {"dev_score": -epoch})
+        touch_checkpoint(history.checkpoint(epoch))
+        remove_old_checkpoints(config, history := History.of(config))
+        if epoch == 24:
+            assert history.epochs == [5, 10, 20, 23, 24]
+    assert history.epochs == [20, 40, 80, 160, 163, 164]
+
+
+def test_an_epoch_without_a_score_stays():
+    scores = [{}, {"train_score": 1}, {"dev_score": 3}, {"dev_score": float("nan")}, {"dev_score": 2}, {"dev_score": 1}]
+    assert kept(scores, NOTHING) == [1, 2, 6]
+
+
+def test_the_best_by_every_score_stay_and_of_equals_both_ends():
+    scores = [
+        {"train_score": train, "dev_score": dev} for train, dev in ((5, 1), (5, 1), (5, 1), (0, 2), (5, 2), (5, 2))
+    ]
+    assert kept(scores, NOTHING | {"keep_best_n": 1}) == [1, 3, 4, 6]
 
 
 @pytest.mark.parametrize(
     ("cleanup", "epochs"),
     [
         (False, [1, 2, 3, 4, 5, 6, 7]),
+        ({}, [1, 2, 3, 4, 5, 6, 7]),
         (NOTHING, [3, 7]),
         (NOTHING | {"keep_best_n": 1}, [3, 5, 7]),
         (NOTHING | {"keep_last_n": 3, "keep": {1, 99}}, [1, 3, 5, 6, 7]),

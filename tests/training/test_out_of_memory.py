@@ -11,7 +11,7 @@ import pytest
 import tflayers
 from tests.experiment import CONFIG
 from tests.training.runs import ENVIRONMENT
-from tflayers.cli.main import train_main
+from tflayers.cli.main import main, train_main
 from tflayers.training import reading
 
 # It fails once the file "full" exists.
@@ -96,6 +96,18 @@ def test_pythons_memory_error_is_one_message(experiment, monkeypatch, capsys):
     monkeypatch.setattr(reading, "make_batch", refuse)
     assert train_main(["config.py"]) == 2
     assert re.fullmatch(r"error: there is not enough memory\. Give .*\n", capsys.readouterr().err)
+
+
+@on_linux
+def test_forward_names_the_sequence_and_leaves_no_file_even_if_the_allocator_aborts(hungry, capsys):
+    assert train_main(["config.py"]) == 0
+    arguments = ["forward", "config.py", "-o", "out.hdf", "++max_seqs", "1"]
+    status, errors = failing("aborted", "main", *arguments)
+    assert (status, hidden_files()) == (2, [])
+    assert re.search(f"^error: {ALONE} into shorter ones.*\n\\Z", errors, re.MULTILINE)
+    Path("full").write_text("exhausted")
+    assert (main(arguments), hidden_files(), Path("out.hdf").exists()) == (2, [], False)
+    assert re.fullmatch(f"error: {ALONE} into shorter ones.*\nout.hdf was not written.\n", capsys.readouterr().err)
 
 
 @on_linux

@@ -194,9 +194,9 @@ def test_a_misspelt_key_shows_before_training(setting):
 def test_a_stage_keeps_the_open_dataset():
     reader = reader_of(seqs := counting(1, 2))
     stage = config_of(seqs, max_seqs=1)
-    later = reader.for_stage(stage, ports_of(stage.plan.objectives))
+    later = Reader(stage, "train", ports_of(stage.plan.objectives), earlier=reader)
     assert (later.dataset is reader.dataset, len(epoch_of(later))) == (True, 2)
-    assert epoch_of(reader.for_stage(config_of(counting(1)), ports_of(stage.plan.objectives))) == [[[1]]]
+    assert epoch_of(Reader(config_of(counting(1)), "train", ports_of(stage.plan.objectives), earlier=reader)) == [[[1]]]
 
 
 def test_a_dump_holds_every_part_of_a_partitioned_dataset(given_as, tmp_path):

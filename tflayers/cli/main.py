@@ -146,7 +146,6 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
             _resolved(args.command)(args)
             return None
         overrides |= {"task": args.task} if getattr(args, "task", None) else {}
-        args.overridden = overrides.keys()
         args.for_workers = [*(f"++{key}={text}" for key, text in overrides.items()), "--", *args.config]
         with without_collecting():
             from tflayers.config.loading import load_config
@@ -160,10 +159,10 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
                 Display().warn(message)
         command = _resolved(args.command)
         with config.active(), without_collecting() if further else _reporting_lack_of_memory():
-            if getattr(args, "output", None) is not None and args.command == "commands:dump":
-                config.refuse_overwriting(args.output)
-            elif getattr(args, "output", None) is not None:
-                _resolved("commands:refuse_overwriting")(config, args.output, getattr(args, "checkpoint", None))
+            if getattr(args, "output", None) is not None:
+                from tflayers.training.protected_files import refuse_overwriting
+
+                refuse_overwriting(config, args.output, getattr(args, "checkpoint", None))
             status: int | None = command(config, args)
         return status
 

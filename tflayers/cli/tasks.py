@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import pprint
-import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -15,7 +14,7 @@ from tflayers.cli.check import task_refusal
 from tflayers.cli.commands import forward_dataset, say_error_rates, searched_layer
 from tflayers.config.loading import Config
 from tflayers.errors import Error
-from tflayers.files import commit, scratch_prefix
+from tflayers.files import commit, scratch_folder, scratch_prefix
 from tflayers.runtime.hypotheses import Search
 from tflayers.training import workers
 from tflayers.training.checkpoints import load_network
@@ -96,7 +95,7 @@ def _search(chosen: Chosen) -> None:
     if path := _output(chosen, settings.search_output_file):
         with scratch_prefix(path) as probe:  # an unwritable folder should not cost the search
             open(probe, "wb").close()
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         found = os.path.join(folder, "hypotheses.jsonl")
         errors = search_to_file(chosen, dataset, how, found, _WHOLE_BEAM if has_beam else 1, display)
         with open(found, encoding="utf-8") as file:

@@ -8,9 +8,10 @@ from typing import Any
 from tflayers.compiler.inference import decided
 from tflayers.compiler.plan import Node, Plan, Port
 from tflayers.errors import show
-from tflayers.fingerprint import fingerprint, recorded_options, same_fingerprint
+from tflayers.fingerprint import fingerprint, same_fingerprint
 from tflayers.layers.activation import Dropout
-from tflayers.layers.core.layer import Layer, LayerRef, is_builtin
+from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.core.layer import LayerRef
 from tflayers.layers.joining import CopyLayer, WithDependencies
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.nesting import SubnetworkLayer, Taken
@@ -73,21 +74,20 @@ def _entry(plan: Plan, node: Node) -> tuple[dict[str, Any], dict[str, list[Port]
             return {key: without_refs(name, item) for key, item in given.items()}
         return [without_refs(name, item) for item in given] if isinstance(given, list | tuple) else given
 
-    options = {name: without_refs(name, given) for name, given in recorded_options(layer).items()}
-    options |= _own_code(layer)
+    options = {
+        name: without_refs(name, given)
+        for name, given in layer.recorded_options().items()
+        if not isinstance(given, Initializer)  # the checkpoint has replaced the first values
+    }
     inputs["state"] = [node.refs[ref] for ref in layer.further_refs()]
     entry = {
         "name": node.path,
         "class": layer.class_name or type(layer).__name__.lower(),
         "shape": list(node.out.shape),
         "options": {name: fingerprint(given, axis_name) for name, given in options.items()},
-        **({"params": list(node.params.values())} if node.params else {}),
+        **({"params": sorted(node.params.values())} if node.params else {}),
     }
     return entry, {role: [port for port in ports if port is not None] for role, ports in inputs.items()}
-
-
-def _own_code(layer: Layer) -> dict[str, Any]:
-    return {} if is_builtin(type(layer)) else {"build()": type(layer).build}
 
 
 def network_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
@@ -106,10 +106,11 @@ def network_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> 
             rewired.setdefault(*_rewiring(reader, old | {"part": old_part}, new | {"part": new_part}))
         elif (old_place, new_place) not in seen:
             seen.add((old_place, new_place))
+            name = reader if "prev" in new["inputs"] else new["name"]
             if difference := _node_difference(old, new):
-                found.setdefault(new["name"], difference)
+                found.setdefault(name, difference)
             for role, values in new["inputs"].items():
-                todo += [(new["name"], *pair) for pair in zip(old["inputs"].get(role, ()), values, strict=False)]
+                todo += [(name, *pair) for pair in zip(old["inputs"].get(role, ()), values, strict=False)]
     return rewired | found
 
 

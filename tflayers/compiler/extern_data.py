@@ -77,4 +77,10 @@ def _template(key: str, entry: object) -> Data:
     for own, dim in shared.items():
         if own.dimension != dim.dimension:
             raise Error(f"option 'same_dim_tags_as': the axis {own} of {data} cannot be {dim!r}")
-    return data.replacing(shared)
+    data = data.replacing(shared) if shared else data  # that would bring back a time or feature axis that is None
+    if source.dims is not None and source.dim_tags not in (None, source.dims):
+        raise Error("'dims' and 'dim_tags' are two names of one option, but differ. Remove one.")
+    if source.shape not in (None, data.shape):
+        raise Error(f"its 'shape' does not agree with {data}. Correct or remove it.")
+    source.check(data)
+    return data

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, cast
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from tflayers.compiler.infer import make_plan, make_plans
 from tflayers.compiler.plan import Plan
@@ -27,6 +29,7 @@ from tflayers.users_code import run_users_code
 _CHECKED_EPOCHS = 2000
 _CHECKED_NETWORKS = 32
 _CHECKED_FAILURES = 8
+_KEPT_STAGES = _CHECKED_NETWORKS + 8
 
 _OTHER_SETTINGS = [name for name in Settings.fields if name not in NetworkSettings.fields]
 
@@ -97,11 +100,6 @@ class Config:
                 raise Error(f"there is no dataset {show(text)}. {suggest(text, self.datasets)}")
             return setting, run_users_code(show(text), lambda: eval(text, dict(self.names)))
 
-    def refuse_overwriting(self, path: str) -> None:
-        from tflayers.training.protected_files import refuse_overwriting
-
-        refuse_overwriting(self, path)
-
 
 def load_config(
     path: str | os.PathLike[str] | Sequence[str],
@@ -133,7 +131,7 @@ class _NoPlan:
 
 
 class _Stages:
-    """Makes a `Config` for each different network, once."""
+    """Makes a `Config` for each different network, and remembers it while it is recent or in use."""
 
     def __init__(self, path: str, script: Script) -> None:
         self.path, self.script = path, script
@@ -141,8 +139,9 @@ class _Stages:
         self.overridden: Collection[str] = ()
         self.checked_epochs: list[int] = []
         self._names: dict[str, Any] = {}
-        self._made: list[tuple[EpochNetwork, Config]] = []
-        self._by_epoch: dict[int, Config] = {}
+        self._made = WeakKeyDictionary[Config, EpochNetwork]()
+        self._by_epoch = WeakValueDictionary[int, Config]()
+        self._recent = deque[Config](maxlen=_KEPT_STAGES)
 
     def load(
         self, overrides: Mapping[str, Any], data_only: bool, further_checks: Callable[[Config, Problems], None] | None
@@ -160,12 +159,17 @@ class _Stages:
                 self._config = config = self._main(problems, notes)
                 notes += self._unsupported(config, problems)
                 notes += [] if problems.errors else checking.idle_settings(config.settings)
-                self._made = [(network, made) for network, made in self._made if made is config]
+                self._made = WeakKeyDictionary(
+                    {made: network for made, network in self._made.items() if made is config}
+                )
+                self._recent.clear()
                 if further_checks:
                     further_checks(config, problems)
             problems.raise_any()
         self._config = replace(config, warnings=tuple(f"{self.path}: {note}" for note in dict.fromkeys(notes)))
-        self._made = [(network, self._config if made is config else made) for network, made in self._made]
+        self._made = WeakKeyDictionary(
+            {self._config if made is config else made: network for made, network in self._made.items()}
+        )
         self._by_epoch.clear()
         return self._config
 
@@ -173,13 +177,13 @@ class _Stages:
         if self.networks is None:
             return self._config
         epoch = max(1, min(epoch, self.networks.last_change or epoch))
-        if epoch not in self._by_epoch:
+        if (stage := self._by_epoch.get(epoch)) is None:
             problems = Problems()
             with located(f"{self.path}: epoch {epoch}"), self.script.active({}):
                 stage = self._stage(self.networks.of_epoch(epoch), problems)
                 problems.raise_any()
             self._by_epoch[epoch] = stage
-        return self._by_epoch[epoch]
+        return stage
 
     def _notes(self, overrides: Mapping[str, Any]) -> list[str]:
         notes = checking.near_misses(self._names, {*self.script.own_variables(), *overrides})
@@ -238,7 +242,7 @@ class _Stages:
     def _unsupported(self, config: Config, problems: Problems) -> list[str]:
         """What training needs and cannot have is a problem. The rest is returned, for warnings."""
         settings, scan = config.settings, self.script.unsupported_in
-        plans = [stage.plan for _, stage in self._made]
+        plans = [stage.plan for stage in self._made]
         needed = [node.layer for plan in plans for node in plan.nodes if node.path in plan.layers]
         problems.add(*scan([*needed, *(vars(settings)[name] for name in _OTHER_SETTINGS)]))
         has_plan = isinstance(config.plan, Plan)
@@ -255,7 +259,7 @@ class _Stages:
 
     def _stage(self, network: EpochNetwork, problems: Problems, *, with_search: bool = True) -> Config:
         """Without search it takes half the time. Such a stage is dropped once the config is loaded."""
-        if known := next((config for other, config in reversed(self._made) if other.is_like(network)), None):
+        if known := next((config for config, other in self._newest_first() if other.is_like(network)), None):
             return known
         own = Problems()
         names = self._names | dict(network.changes)
@@ -265,9 +269,13 @@ class _Stages:
             names["extern_data"] = extern_data_of(checking.read_settings(names, Problems()))
         config = self._made_of(checking.read_settings(names, own), network, own, with_search)
         if isinstance(config.plan, Plan) and not own.errors:
-            self._made.append((network, config))
+            self._made[config] = network
+            self._recent.append(config)
         problems.take(own)
         return config
+
+    def _newest_first(self) -> list[tuple[Config, EpochNetwork]]:
+        return list(self._made.items())[::-1]
 
     def _made_of(
         self, settings: Settings, network: EpochNetwork | None, problems: Problems, with_search: bool = False
@@ -284,7 +292,7 @@ class _Stages:
     def _plans(
         self, settings: Settings, network: EpochNetwork, problems: Problems, with_search: bool
     ) -> tuple[Plan, Plan] | None:
-        for other, config in reversed(self._made):
+        for config, other in self._newest_first():
             if replace(network, changes=other.changes, copy_param_mode=other.copy_param_mode).is_like(other):
                 return config.plan, config.search_plan
         first = None

@@ -16,7 +16,7 @@ import numpy as np
 from tflayers.datasets import hdf_layout as layout
 from tflayers.datasets.base import Array, KeyInfo
 from tflayers.errors import Error
-from tflayers.files import commit
+from tflayers.files import commit, mark_unfinished, unmark_unfinished
 
 BUFFER_BYTES = 8 * 2**20
 _BYTES_PER_BUFFERED_ARRAY = 200  # the Python objects, which outweigh a tiny sequence
@@ -50,6 +50,7 @@ class HDFOutput:
             raise Error(f"{name}: this exists and is not a file. Give the name of the file to write.")
         self._temporary = self.path.with_name(f".{self.path.name[:50]}.{secrets.token_hex(4)}.tmp")
         self._handle: h5py.File | None = None
+        mark_unfinished(str(self._temporary))
         with self._writing():
             # Without a chunk cache a full disk shows at once, and not in a destructor, where it cannot be caught.
             self._handle = h5py.File(self._temporary, "x", rdcc_nbytes=0)
@@ -75,6 +76,7 @@ class HDFOutput:
             self._complete(self._handle, keys)
             self._handle = None
             commit(str(self._temporary), str(path))
+        unmark_unfinished(str(self._temporary))
 
     def discard(self) -> None:
         handle, self._handle = self._handle, None
@@ -83,6 +85,7 @@ class HDFOutput:
                 handle.close()
         with contextlib.suppress(OSError):
             self._temporary.unlink()
+        unmark_unfinished(str(self._temporary))
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -57,7 +57,7 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
     input_projection: bool = option(
         "If False, the source holds the queries, keys and values, and there is no `QKV`.", default=True
     )
-    attention_dropout: Rate = option("Dropout on the attention weights.", default=0.0)
+    attention_dropout: Rate = option("Dropout on the attention weights.", default=0.0, recorded=False)
     key_shift: TableRef | None = option("A `relative_positional_encoding` layer, added to each key.", default=None)
     forward_weights_init: Initializer = option("The weights' first values.", default="glorot_uniform")
 

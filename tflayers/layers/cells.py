@@ -79,7 +79,9 @@ class NativeLstm(Unit):
 
     has_input_weights = True
 
-    rec_weight_dropout: Rate = option("The share of `W_re` set to zero in training, once a batch.", default=0.0)
+    rec_weight_dropout: Rate = option(
+        "The share of `W_re` set to zero in training, once a batch.", default=0.0, recorded=False
+    )
     gate_order: Literal["jifo", "ifjo", "ijfo"] = option('Another order. "j" is the cell input.', default="jifo")
 
     def declare(self, ctx: InferContext, spec: Spec) -> None:

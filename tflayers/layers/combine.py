@@ -98,7 +98,9 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
         "runs alone too, but is refused if it works along the batch axis.",
         default=None,
     )
-    eval_for_output_loss: bool = option("No effect: no layer has a loss signal of its own.", default=False)
+    eval_for_output_loss: bool = option(
+        "No effect: no layer has a loss signal of its own.", default=False, recorded=False
+    )
 
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
         if self.kind == "eval":

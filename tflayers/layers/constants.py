@@ -112,7 +112,7 @@ class LengthLayer(Builtin, name="length"):
     axis: Axes = option("The axis to measure.", default="T")
     dtype: DType = option("The result's dtype.", default="int32")
     add_time_axis: bool = option("Adds a time axis of size 1.", default=False)
-    sparse: bool = option("No effect, as in RETURNN: lengths are no classes.", default=False)
+    sparse: bool = option("No effect, as in RETURNN: lengths are no classes.", default=False, recorded=False)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dims = [batch_dim] if own_axis(x, self.axis).is_dynamic() else []

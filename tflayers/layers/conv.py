@@ -58,7 +58,7 @@ class Spatial(Builtin):
         "The axes to slide over. By default all but batch and features, in their order.", default=None
     )
     out_spatial_dims: Dim | tuple[Dim, ...] | None = option("Your own Dims for the output's axes.", default=None)
-    use_time_mask: bool = option("No effect: padding is always masked.", default=True)
+    use_time_mask: bool = option("No effect: padding is always masked.", default=True, recorded=False)
 
     def spatial_dims(self, x: Data, count: int, size_option: str) -> tuple[Dim, ...]:
         with located("option 'in_spatial_dims'"):
@@ -130,7 +130,7 @@ class ConvLayer(Spatial, Weighted, name="conv"):
     input_split_feature_dim: PositiveInt | None = option(
         "Splits the features into a spatial axis and that many features.", default=None
     )
-    auto_use_channel_first: bool = option("No effect: the compiler chooses the layout.", default=True)
+    auto_use_channel_first: bool = option("No effect: the compiler chooses the layout.", default=True, recorded=False)
 
     def _prepared(self, path: str, x: Data) -> Data:
         """The input after the `input_*` options, which all reshape it with the features last."""

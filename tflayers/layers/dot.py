@@ -43,7 +43,7 @@ class DotLayer(Builtin, name="dot"):
     add_var2_if_empty: bool | None = option(
         "Adds an axis of size 1 if `var2` is empty. By default, below behavior_version 3.", default=None
     )
-    use_mask: bool = option("No effect: padding never counts.", default=True)
+    use_mask: bool = option("No effect: padding never counts.", default=True, recorded=False)
 
     def _product(self, path: str, behavior_version: int, a: Data, b: Data) -> _Product:
         old = behavior_version < 3 and self.reduce is None

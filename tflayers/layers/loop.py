@@ -83,7 +83,9 @@ class LoopLayer(Builtin):
     optimize_move_layers_out: bool = option("Hoists what no cycle holds. The results are the same.", default=True)
     back_prop: bool | None = option("If False, no gradient flows into the loop.", default=None)
     direction: Literal[1] = option("A network runs forwards only.", default=1)
-    cheating: bool | str | None = option("No effect, as in RETURNN: it is an option of the choice.", default=None)
+    cheating: bool | str | None = option(
+        "No effect, as in RETURNN: it is an option of the choice.", default=None, recorded=False
+    )
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         return Reach()

@@ -53,7 +53,7 @@ class SoftmaxOverSpatialLayer(_Ranged, name="softmax_over_spatial"):
     axis: Axes | None = option("The axis to normalise over. By default time.", default=None)
     energy_factor: float | None = option("Multiplies the source first.", default=None)
     log_space: bool = option("Gives the logarithm.", default=False)
-    use_time_mask: bool | None = option("No effect: padding never counts.", default=True)
+    use_time_mask: bool | None = option("No effect: padding never counts.", default=True, recorded=False)
 
     def _dim(self, x: Data) -> Dim:
         return own_axis(x, "T" if self.axis is None else self.axis)

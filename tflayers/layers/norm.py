@@ -147,12 +147,20 @@ class BatchNormLayer(Builtin, name="batch_norm"):
     layout = "own"
 
     epsilon: NonNegative = option("Added to the variance.", default=1e-3)
-    momentum: Share | None = option("The new batch's weight in the running statistics: 0.99, 0.1.", default=None)
-    update_sample_only_in_training: bool = option("No effect: only training updates the statistics.", default=True)
-    delay_sample_update: bool | None = option(
-        "With `use_sample`, training uses the running statistics from before the step: False, True.", default=None
+    momentum: Share | None = option(
+        "The new batch's weight in the running statistics: 0.99, 0.1.", default=None, recorded=False
     )
-    param_version: Literal[0, 1, 2] | None = option("The parameters' names and shapes: 0, 2.", default=None)
+    update_sample_only_in_training: bool = option(
+        "No effect: only training updates the statistics.", default=True, recorded=False
+    )
+    delay_sample_update: bool | None = option(
+        "With `use_sample`, training uses the running statistics from before the step: False, True.",
+        default=None,
+        recorded=False,
+    )
+    param_version: Literal[0, 1, 2] | None = option(
+        "The parameters' names and shapes: 0, 2.", default=None, recorded=False
+    )
     use_shift: bool = option("Whether to add `beta`.", default=True)
     use_std: bool = option("Whether to multiply by `gamma`.", default=True)
     use_sample: Share = option("The running statistics' weight in training.", default=0.0)
@@ -166,10 +174,10 @@ class BatchNormLayer(Builtin, name="batch_norm"):
     variance: LayerRef | None = option("The same for the variance.", default=None)
     gamma: LayerRef | None = option("A layer to use instead of that parameter.", default=None)
     beta: LayerRef | None = option("A layer to use instead of that parameter.", default=None)
-    axes: Axes | None = option("Checked only: the feature axis, or all the others.", default=None)
-    masked_time: bool = option("No effect: padding never counts.", default=True)
-    fused: bool = option("No effect: the compiler chooses the ops.", default=True)
-    fused_bn: bool = option("No effect: the compiler chooses the ops.", default=True)
+    axes: Axes | None = option("Checked only: the feature axis, or all the others.", default=None, recorded=False)
+    masked_time: bool = option("No effect: padding never counts.", default=True, recorded=False)
+    fused: bool = option("No effect: the compiler chooses the ops.", default=True, recorded=False)
+    fused_bn: bool = option("No effect: the compiler chooses the ops.", default=True, recorded=False)
 
     def idle_options(self) -> dict[str, str]:
         idle = idle_if(self.gamma or not self.use_std, "without the parameter 'gamma'", "gamma_init")

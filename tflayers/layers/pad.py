@@ -46,7 +46,9 @@ class PadLayer(Builtin, name="pad"):
     mode: Mode = option("What the new frames hold.", default="constant")
     value: float | bool | None = option('The value for "constant". By default 0.', default=None)
     out_dims: Dim | tuple[Dim, ...] | None = option("Your own Dims for the padded axes.", default=None)
-    handle_dynamic_dims: bool | None = option("No effect: a sequence is always padded at its own end.", default=True)
+    handle_dynamic_dims: bool | None = option(
+        "No effect: a sequence is always padded at its own end.", default=True, recorded=False
+    )
 
     def _amounts(self, x: Data) -> dict[Dim, tuple[Amount, Amount]]:
         dims = own_axes(x, self.axes)

@@ -27,7 +27,7 @@ class PoolLayer(Spatial, name="pool"):
     padding: Padding = option("See [Padding](networks.md#padding).", default="valid")
     strides: PerAxis | None = option("The step between windows. By default `pool_size`.", default=None)
     dilation_rate: PerAxis = option("The step within a window.", default=1)
-    use_channel_first: bool = option("No effect: the compiler chooses the layout.", default=True)
+    use_channel_first: bool = option("No effect: the compiler chooses the layout.", default=True, recorded=False)
 
     def _windows(self, x: Data) -> list[Window]:
         dims = self.spatial_dims(x, len(self.pool_size), "pool_size")

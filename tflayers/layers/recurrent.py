@@ -190,6 +190,10 @@ class Recurrent(Builtin):
             return unit.cell(ctx, x, weights_of(ctx, self.recurrent_weights, self.recurrent_weights_axes, ""))
         return unit.cell(ctx, x)
 
+    def recorded_options(self) -> dict[str, Any]:
+        name = next(name for name, kind in self.units.items() if kind is self.units[self.unit])
+        return super().recorded_options() | {"unit": name, "unit_opts": self._unit()}
+
     def _unit(self) -> Unit:
         with located(f"option 'unit_opts' of the unit {self.unit!r}"):
             return from_mapping(self.units[self.unit], self.unit_opts or {})
@@ -259,8 +263,8 @@ class RecLayer(Recurrent, name="rec"):
     max_seq_len: None = option("Only for a network as the unit.", default=None)
     cheating: Literal[False] = option("Only for a network as the unit.", default=False)
     include_eos: Literal[False] = option("Only for a network as the unit.", default=False)
-    back_prop: Literal[True] | None = option("Gradients always pass through.", default=None)
-    optimize_move_layers_out: bool | None = option("No effect on a cell.", default=None)
+    back_prop: Literal[True] | None = option("Gradients always pass through.", default=None, recorded=False)
+    optimize_move_layers_out: bool | None = option("No effect on a cell.", default=None, recorded=False)
 
 
 class RnnCellLayer(Recurrent, name="rnn_cell"):

@@ -47,7 +47,7 @@ class ReduceLayer(Builtin, name="reduce"):
     axis: Axes | None = option("The same as `axes`.", default=None)
     keep_dims: bool = option("Keeps each reduced axis, with size 1.", default=False)
     enforce_batch_dim_axis: Count | None = option("Where the batch is when `axes` holds numbers.", default=None)
-    use_time_mask: bool | None = option("No effect: padding never counts.", default=True)
+    use_time_mask: bool | None = option("No effect: padding never counts.", default=True, recorded=False)
 
     def reads_along(self, x: Data) -> Sequence[Dim]:
         return own_axes(with_batch_at(x, self.enforce_batch_dim_axis), one_of(axes=self.axes, axis=self.axis))
@@ -185,7 +185,7 @@ class TopKLayer(Builtin, name="top_k"):
     axis: Axes = option("The axis to choose from. A sequence shorter than k gives all that it has.")
     k: PositiveInt = option("How many to keep.")
     k_dim: Dim | None = option("Your own Dim for the new axis, on a static axis.", default=None)
-    sorted: bool = option("No effect: the result is always sorted.", default=True)
+    sorted: bool = option("No effect: the result is always sorted.", default=True, recorded=False)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_number(x)

@@ -98,7 +98,8 @@ class ChoiceLayer(Builtin, name="choice"):
     def _custom(
         self, ctx: BuildContext, combine: Callable[..., Any], so_far: tf.Tensor, log_probs: tf.Tensor, over: tf.Tensor
     ) -> tf.Tensor:
-        values = [ctx.input(ref).arranged(ctx.input(ref).data.dims) for ref in self.explicit_search_sources or ()]
+        values = [ctx.geo.masked(ctx.input(ref)) for ref in self.explicit_search_sources or ()]
+        values = [x.arranged(x.data.dims) for x in values]
         sources = [View("a search source", name=x.data.name, output=data_view(ctx, x.tensor, x.data)) for x in values]
         shape = [-1, self.beam_size, log_probs.shape[1]]
         arguments = {

@@ -111,7 +111,7 @@ class StftLayer(Builtin, name="stft"):
     fft_size: PositiveInt | None = option("The transform's size. By default `frame_size`.", default=None)
     in_spatial_dims: Axes = option("The axis of the samples.", default="T")
     out_spatial_dims: Dim | tuple[Dim, ...] | None = option("Your own Dim for the frames.", default=None)
-    use_time_mask: bool = option("No effect: no frame reads padding.", default=True)
+    use_time_mask: bool = option("No effect: no frame reads padding.", default=True, recorded=False)
 
     def _window(self, x: Data) -> Window:
         return Window(own_axis(x, self.in_spatial_dims), self.frame_size, self.frame_shift)

@@ -83,6 +83,7 @@ def _costs(plan: Plan, record: tf.compat.v1.RunMetadata) -> tuple[Counter[Place]
         for op in device.node_stats:
             scopes = re.findall(r"\bn(\d+)_", op.node_name)
             kind = op.timeline_label.partition(" = ")[2].partition("(")[0]
+            kind = re.sub("^_Mkl(Native)?", "", kind)  # oneDNN's kernel for that op
             place = Place(plan.nodes[int(scopes[-1])].path if scopes else "", kind, "gradients/" in op.node_name)
             nanoseconds[place] += op.op_end_rel_nanos - op.op_start_rel_nanos
             allocated[place] += sum(memory.total_bytes for memory in op.memory)

@@ -164,7 +164,9 @@ class Program:
     def _explained(self, error: tf.errors.OpError, batches: Sequence[Batch]) -> Error:
         names = "; ".join(map(named, batches))
         if isinstance(error, tf.errors.ResourceExhaustedError):
-            return Error(f"there is not enough memory for the batch of {names}. Lower batch_size.")
+            if max(batch.size for batch in batches) == 1:
+                return Error(f"there is not enough memory for {names}, even in a batch of its own. Cut it shorter.")
+            return Error(f"there is not enough memory for the batch of {names}. Run fewer sequences at once.")
         scopes = re.findall(r"\{\{node [^}]*?\bn(\d+)_", error.message)
         place = self._plan.nodes[int(scopes[-1])].place if scopes else "the network"
         return Error(f"{place} failed on the batch of {names}: {cause_of(error)}")

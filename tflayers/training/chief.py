@@ -46,7 +46,7 @@ class Chief:
         self.history, self._partials = History.of(config), Partials(config.model)
         self._schedule = Schedule(config, self.history)
         self._needs_progress = self._schedule.follows_progress
-        self._data = DataDescription()
+        self.data = DataDescription()  # what the model's inputs and targets mean
         self._record: tuple[Config, ModelRecord] | None = None
 
     def check_start(self) -> None:
@@ -61,7 +61,7 @@ class Chief:
 
     def check_record(self, data: DataDescription, *, will_train: bool) -> None:
         """Stops if the checkpoint to go on from is another model's. `data` describes the training set."""
-        config, last, self._data = self._config, self.history.last_epoch, data
+        config, last, self.data = self._config, self.history.last_epoch, data
         known, is_partial = self._resumable(), bool(self._partials.of_epoch(last + 1))
         prefix = known[-1] if known else checkpoint_prefix(config.settings.load or "")
         stage = config.stage(last + is_partial)
@@ -70,7 +70,7 @@ class Chief:
             record = read_record(prefix) if prefix else None
         if not record:
             return
-        self._data = record.data | data
+        self.data = record.data | data
         if stage.datasets.get("train") is not config.stage(last + 1).datasets.get("train"):
             data = data_of_config(stage)
         if check_record(prefix, record, stage, data):
@@ -83,12 +83,12 @@ class Chief:
 
     def _record_of(self, epoch: int) -> ModelRecord:
         if self._record is None or self._record[0] is not self._config.stage(epoch):
-            self._record = (stage := self._config.stage(epoch)), ModelRecord.of(stage, self._data)
+            self._record = (stage := self._config.stage(epoch)), ModelRecord.of(stage, self.data)
         return self._record[1]
 
     def begin_stage(self, epoch: int, data: DataDescription) -> None:
         """Takes the record before any of the network's functions has run, and perhaps changed what it reads."""
-        self._data, self._record = self._data | data, None
+        self.data, self._record = self.data | data, None
         self._record_of(epoch)
 
     def _resumable(self) -> list[str]:

@@ -21,6 +21,7 @@ class ErrorRates:
         self.labels, self.words = EditCounts(), EditCounts()
 
     def text(self, labels: Sequence[int]) -> str:
+        labels = self._without_end(labels)
         return self.spelling.text(labels) if self.spelling else " ".join(map(str, labels))
 
     def add(self, record: Record, hypothesis: Sequence[int]) -> EditCounts:
@@ -28,14 +29,14 @@ class ErrorRates:
         found, (labels, text) = self._without_end(hypothesis), self._reference(record)
         counts = edit_counts(found, labels)
         self.labels += counts
-        self.words += edit_counts(_words(self.text(found)), _words(text))
+        self.words += edit_counts(_words(self.text(hypothesis)), _words(text))
         return counts
 
     def _reference(self, record: Record) -> tuple[list[int], str]:
         stored = record.arrays[self.key].tolist()
         labels, transcript = self._without_end(stored), self._reader.transcript(record, self.key)
         if (spelling := self.spelling) is None:
-            return labels, self.text(labels)
+            return labels, self.text(stored)
         if transcript is not None and len(labels) < len(stored):
             transcript = transcript.rstrip().removesuffix(spelling.joined(spelling.names(stored[-1:])))
         if transcript is not None and _words(transcript) == _words(spelling.text(labels)):

@@ -76,7 +76,7 @@ class _Events:
         os.makedirs(folder, exist_ok=True)
         # Absolute, so that TensorFlow cannot take the name for a remote file system.
         name = os.path.join(os.path.abspath(folder), f"events.out.tfevents.{time.time():.6f}.{os.getpid()}")
-        self.writer = tf.io.TFRecordWriter(name)
+        self.writer = tf.io.TFRecordWriter(os.fsencode(name))
         self._write(file_version="brain.Event:2")
         # This makes TensorBoard forget what an earlier run wrote from that step on. An epoch's last step stays.
         self._write(step=first.step + first.ends_epoch, session_log={"status": "START"})

@@ -22,6 +22,7 @@ from tflayers.training.chief import Chief, in_charge
 from tflayers.training.cluster import Cluster, find_cluster, needs_server
 from tflayers.training.display import Display, clock, surviving_lost_output
 from tflayers.training.epoch import Epoch
+from tflayers.training.expected_data import data_of_config
 from tflayers.training.figures import spell_figures
 from tflayers.training.measures import with_exp
 from tflayers.training.one_host import on_one_host
@@ -33,6 +34,7 @@ from tflayers.training.scoring import score_dataset, spell_scores
 from tflayers.training.several_hosts import on_several_hosts
 from tflayers.training.stopping import StopRequest, Terminated, handling
 from tflayers.training.trainer import NonFiniteLoss, Trainer
+from tflayers.training.unknown_labels import report_unknown_labels
 
 
 def train(config: Config, display: Display) -> None:
@@ -103,14 +105,22 @@ class _Run:
         """All that needs no TensorFlow. Returns whether there is anything to do."""
         last = chief.history.last_epoch
         unscored = self._unscored(chief)
-        if last < self._num_epochs:
-            chief.check_start()
-            stage = self._config.stage(last + 1)
-            for name in dict.fromkeys(("train", *stage.datasets)):
-                self._reader(stage, name)
-            with stage.active():
-                self._reader(stage, "train").check_training(last + 1)
-        return last < self._num_epochs or bool(unscored)
+        if last >= self._num_epochs:
+            chief.check_record(data_of_config(self._config.stage(last)), will_train=False)
+            return bool(unscored)
+        chief.check_start()
+        stage = self._config.stage(last + 1)
+        train = self._reader(stage, "train")
+        chief.check_record(train.expected, will_train=True)
+        with stage.active():
+            readers = [self._reader(stage, name) for name in stage.datasets]
+            train.check_training(last + 1)
+            for reader in readers:
+                for line in report_unknown_labels(reader, stage.settings.max_unknown_share):
+                    self._display.say(line)
+            if note := train.batch_size_note():
+                self._display.warn(note)
+        return True
 
     def _unscored(self, chief: Chief) -> list[str]:
         """A run that ended between a checkpoint and its scores left them out."""
@@ -125,7 +135,8 @@ class _Run:
             with located(stage.path):
                 ports = ports_of(objectives_of(stage.plan, for_training=name == "train"))
             with stage.active():
-                reader = reader.for_stage(stage, ports) if reader else Reader(stage, name, ports)
+                expected = self._chief.data if self._chief and name != "train" else None
+                reader = Reader(stage, name, ports, expected, earlier=reader)
             self._readers[name] = stage, reader
         return reader
 
@@ -157,6 +168,8 @@ class _Run:
                     self._replicas.by_chief(partial(self._change_stage, before, stage, trainer))
                     trainer = None
                     gc.collect()  # graphs are cycles, and Python cannot see how much memory their kernels hold
+                if trainer is None and self._chief:
+                    self._chief.begin_stage(epoch, self._reader(stage, "train").expected)
                 trainer = trainer or self._trainer(stage)
                 self._train_epoch(stage, trainer, position if position.epoch == epoch else Position(epoch))
 

@@ -31,6 +31,7 @@ from tflayers.runtime.feeding import Batch, Seq, make_batch
 from tflayers.runtime.program import input_signatures
 from tflayers.training.display import Display
 from tflayers.training.expected_data import Relabeling, data_of_config, match_dataset
+from tflayers.training.out_of_memory import note_batches
 
 _SAMPLED_OF_A_STREAM = 100
 
@@ -43,7 +44,7 @@ def open_named(
         raise Error(f"{config.path} has no dataset {show(name)}. {suggest(name, config.datasets)}")
     with located(f"dataset {name!r}"):
         options = resolved(config.datasets[name])
-        ordering = config.settings.batching if name == "train" else "sorted"
+        ordering = config.settings.ordering_of(name)
         dataset = dataset_from_options(options, default_ordering=ordering, vocabularies=vocabularies)
         if isinstance(dataset, Dataset) and not len(dataset):
             raise Error("it has no sequences")
@@ -64,7 +65,10 @@ class Reader:
         also: Sequence[str] = (),
         earlier: Reader | None = None,
     ) -> None:
-        """`expected` is by default what the config says. The keys in `also` are read too, where they exist."""
+        """`expected` is by default what the config says. The keys in `also` are read too, where they exist.
+
+        The dataset of an `earlier` stage's reader stays open, unless this stage has its own.
+        """
         self.name, self.search, self._settings = name, search, config.settings
         self._vocabularies = vocabularies_of(config.settings.extern_data)
         self._given = config.datasets.get(name), config.settings.batching
@@ -96,10 +100,6 @@ class Reader:
             self._relabelings = match_dataset(config, self.expected, self._own, infos, [*templates, *also])
         if doubtful := [key for key, one in self._relabelings.items() if not one.is_complete]:
             deque(self.sample_records(self.size or 0, doubtful), 0)  # now, and not after an epoch
-
-    def for_stage(self, config: Config, ports: Sequence[Port], expected: DataDescription | None = None) -> Reader:
-        """The reader for another network, which keeps this one's dataset unless the stage has its own."""
-        return Reader(config, self.name, ports, expected, search=self.search, earlier=self)
 
     @property
     def size(self) -> int | None:
@@ -285,6 +285,8 @@ class WholePass:
     def _run(self) -> Generator[tuple[Batch, list[Record]], None, None]:
         with self._display.fractions(self._title) as report, prefetched(self._batches) as batches:
             for batch, records in batches:
+                note_batches([batch])
                 yield batch, records
+                note_batches([])
                 self.count += batch.size
                 report(records[-1].fraction, f"{self.count:,} sequences, {self.note}".rstrip(", "))

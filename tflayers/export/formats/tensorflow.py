@@ -106,7 +106,7 @@ class SavedModel(Format):
                 "serving_default": _signature(graph.inputs, graph.outputs),
                 "description": _signature({}, {DESCRIPTION_NODE: tf.TensorSpec([], tf.string)}),
             }
-            builder = v1.saved_model.Builder(os.path.abspath(path))
+            builder = v1.saved_model.Builder(os.fsencode(os.path.abspath(path)))
             builder.add_meta_graph_and_variables(session, [tf.saved_model.SERVING], signatures)
             builder.save()
 
@@ -153,7 +153,7 @@ class _BySignature(Loaded):
     def __init__(self, path: str, description: Mapping[str, Any]) -> None:
         with _any_names():
             # Absolute, so that TensorFlow cannot take a name such as "gs://x" for a remote file system.
-            self._model = tf.saved_model.load(os.path.abspath(path))
+            self._model = tf.saved_model.load(os.fsencode(os.path.abspath(path)))
         self.description = description
         self._has_noise = any(op.name == SEED_NODE for op in self._model.graph.get_operations())
 

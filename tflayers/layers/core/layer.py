@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from tflayers.errors import Error
+from tflayers.fingerprint import recorded_options
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.options import Mismatch, Options, Parsed
 from tflayers.tensor import Data, Dim
@@ -126,6 +127,10 @@ class Layer(Options):
     def stored_name(self, name: str, layer_name: str, *, has_name_scope: bool) -> str:
         """What checkpoints call a parameter that `infer` declared, below the layer's scope."""
         return name
+
+    def recorded_options(self) -> dict[str, Any]:
+        """What a checkpoint notes of the layer, so that a change which would alter its results is noticed."""
+        return recorded_options(self) | ({} if is_builtin(type(self)) else {"build()": type(self).build})
 
     def followers(self) -> tuple[Layer, ...]:
         """Layers to apply to the output, such as an activation."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
+from tflayers.layers.kernels.custom_gradient import with_custom_gradient
 from tflayers.lazy import tf
 
 # With fewer inputs, the windows' copy is small. With more outputs, the product that follows it outweighs it.
@@ -36,7 +37,7 @@ def conv2d(x: tf.Tensor, kernel: tf.Tensor, padding: str) -> tf.Tensor:
 
         return tf.nn.conv2d(x, kernel, 1, padding), gradients
 
-    return tf.custom_gradient(with_gradient)(x, kernel)
+    return with_custom_gradient(with_gradient, x, kernel)
 
 
 def _kernel_gradient(padded: tf.Tensor, given: tf.Tensor, height: int, width: int) -> tf.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tflayers.layers.kernels.custom_gradient import with_custom_gradient
 from tflayers.lazy import tf
 
 
@@ -25,7 +26,7 @@ def layer_norm(rows: tf.Tensor, scale: tf.Tensor, bias: tf.Tensor, epsilon: floa
 
         return tf.nn.bias_add(normal * scale, bias), gradients
 
-    return tf.custom_gradient(with_gradient)(rows, scale, bias) if gradient else with_gradient(rows, scale, bias)[0]
+    return with_custom_gradient(with_gradient, rows, scale, bias) if gradient else with_gradient(rows, scale, bias)[0]
 
 
 def _row_means(rows: tf.Tensor) -> tf.Tensor:

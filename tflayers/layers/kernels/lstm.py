@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tflayers.layers.kernels.custom_gradient import with_custom_gradient
 from tflayers.layers.kernels.scanning import Steps, joined, scan_to_lists
 from tflayers.layers.kernels.spacing import narrowed, spaced_width, widened
 from tflayers.lazy import tf
@@ -51,7 +52,7 @@ def lstm(
 
         return [joined(c, size), joined(h, size)], gradients
 
-    return list(tf.custom_gradient(with_gradient)(inputs, weights, *initial))
+    return list(with_custom_gradient(with_gradient, inputs, weights, *initial))
 
 
 def _multiplier(steps: Steps, weights: tf.Tensor, columns: int) -> Callable[[tf.Tensor], tf.Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tflayers.layers.core.geometry import Frames, Geometry, nonempty
+from tflayers.layers.kernels.custom_gradient import with_custom_gradient
 from tflayers.lazy import tf
 
 
@@ -46,4 +47,4 @@ def moved(rows: tf.Tensor, there: Route, back: Route | None) -> tf.Tensor:
     def with_gradient(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         return there(x), lambda gradient: back(tf.convert_to_tensor(gradient))
 
-    return tf.custom_gradient(with_gradient)(rows)
+    return with_custom_gradient(with_gradient, rows)
