@@ -134,6 +134,8 @@ def test_checkpoints_that_cannot_be_used(experiment, capsys):
     assert train_main(["config.py", "++num_epochs", "1"]) == 0
     Path("wider.py").write_text(CONFIG.replace("'n_out': 4", "'n_out': 5"))
     assert train_main(["wider.py"]) == 2
+    assert "layer 'hidden': its shape was (None, 4) and is (None, 5)" in capsys.readouterr().err
+    assert train_main(["wider.py", "++allow_mismatch", "['network']"]) == 2
     assert "'hidden/W' is (3, 3, 4) there, and (3, 3, 5) in the network" in capsys.readouterr().err
     assert train_main(["config.py", "++optimizer", "{'class': 'sgd', 'momentum': 0.5}"]) == 0
     assert "no state for this optimizer" in capsys.readouterr().err

@@ -11,6 +11,7 @@ from tflayers import Error
 from tflayers.config.checking import KNOWN
 from tflayers.config.loading import config_from_settings, load_config
 from tflayers.config.settings import Settings
+from tflayers.training.protected_files import refuse_overwriting
 
 
 def test_no_behavior_version_means_0(load):
@@ -178,9 +179,9 @@ def test_datasets_load_without_a_network(tmp_path):
     path.write_text("dev = {'class': 'HDFDataset', 'files': ['a.hdf']}\ntruncation = 5")
     config = load_config(path, data_only=True)
     assert list(config.datasets) == ["dev"]
-    config.refuse_overwriting("b.hdf")
+    refuse_overwriting(config, "b.hdf")
     with pytest.raises(Error, match="is the config"):
-        config.refuse_overwriting(str(path))
+        refuse_overwriting(config, str(path))
 
 
 DENSE, SPARSE = ((None, 4), 4, False), ((None,), 3, True)

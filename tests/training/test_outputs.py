@@ -15,8 +15,9 @@ from tflayers.errors import Error
 from tflayers.runtime.hypotheses import Search
 from tflayers.training.aligning import align_to_hdf, best_path
 from tflayers.training.checkpoints import load_network
+from tflayers.training.choosing import Chosen
 from tflayers.training.display import Display
-from tflayers.training.forward import forward_to_callback, forward_to_hdf
+from tflayers.training.forward import forward_to_callback, forward_to_hdf, main_output
 from tflayers.training.scoring import Tally, score_dataset, scoring_reader
 from tflayers.training.searching import search_to_file
 
@@ -45,7 +46,9 @@ def display(monkeypatch):
 
 def test_a_stream_is_searched_and_scored_with_progress(tmp_path, display, capsys):
     config = config_of()
-    counts = search_to_file(config, None, "dev", Search(config.search_plan, "ctc"), str(tmp_path / "out"), 1, display)
+    counts = search_to_file(
+        Chosen(config, None, None), "dev", Search(config.search_plan, "ctc"), str(tmp_path / "out"), 1, display
+    )
     lines = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert [(line["tag"], line["hypotheses"][0]["text"]) for line in lines] == [
         ("long", "unit"),
@@ -58,10 +61,15 @@ def test_a_stream_is_searched_and_scored_with_progress(tmp_path, display, capsys
 
 
 def test_the_only_output_is_forwarded_whatever_its_name(tmp_path, display):
-    assert forward_to_hdf(config_of(), None, "dev", None, str(tmp_path / "out.hdf"), display) == 3
+    assert (
+        forward_to_hdf(
+            Chosen(config := config_of(), None, None), "dev", main_output(config), str(tmp_path / "out.hdf"), display
+        )
+        == 3
+    )
     assert [seq["data"].argmax(1).tolist() for seq in HDFDataset(tmp_path / "out.hdf")] == [f for f, _ in SEQS.values()]
     with pytest.raises(Error, match=r"no layer 'output'. Choose one of 'a', 'b' with --layer"):
-        forward_to_hdf(config_of({"a": CTC, "b": CTC}), None, "dev", None, str(tmp_path / "out.hdf"), display)
+        main_output(config_of({"a": CTC, "b": CTC}))
 
 
 @pytest.mark.parametrize("form", ["class", "instance", "factory", "function"])
@@ -81,7 +89,10 @@ def test_the_forward_callback(form, display):
     forms = {"class": Mine, "instance": Mine(), "factory": lambda: Mine()}
     callback = forms.get(form, lambda tag, arrays: Mine().process_seq(seq_tag=tag, outputs=arrays))
     network = {name: {"class": "copy", "from": "data", "is_output_layer": True} for name in "ab"}
-    assert forward_to_callback(config_of(network, forward_callback=callback), None, "dev", None, display) == 3
+    assert (
+        forward_to_callback(Chosen(config_of(network, forward_callback=callback), None, None), "dev", None, display)
+        == 3
+    )
     each = [(tag, ["a", "b"], (len(frames), 3), 9) for tag, (frames, _) in SEQS.items()]
     assert calls == (each if form == "function" else [{}, *each, "finished"])
 
@@ -89,19 +100,19 @@ def test_the_forward_callback(form, display):
 def test_a_failing_callback_names_the_sequence(display):
     with pytest.raises(Error, match="sequence 'long': 'forward_callback' failed with KeyError: 'output'"):
         forward_to_callback(
-            config_of(forward_callback=lambda tag, outputs: outputs["output"]), None, "dev", None, display
+            Chosen(config_of(forward_callback=lambda tag, outputs: outputs["output"]), None, None), "dev", None, display
         )
 
 
 def test_alignments_are_written_and_infeasible_targets_reported(tmp_path, display, capsys):
-    assert align_to_hdf(config_of(), None, "dev", None, str(tmp_path / "out.hdf"), display) == 2
+    assert align_to_hdf(Chosen(config_of(), None, None), "dev", None, str(tmp_path / "out.hdf"), display) == 2
     written = HDFDataset(tmp_path / "out.hdf")
     assert {written.tag(i): written[i]["data"].tolist() for i in (0, 1)} == {"long": [0, 0, 2, 1], "other": [1, 2, 1]}
     assert written.labels["data"] == ["un@@", "it", "<blank>"]
     assert written[0]["score"] == pytest.approx([-4 * math.log1p(2 * math.exp(-9))], rel=1e-4)
     assert "sequence 'short': left out, because its target is infeasible" in capsys.readouterr().err
     with pytest.raises(Error, match=r"several layers have the loss 'ctc'. Choose from 'a', 'b'"):
-        align_to_hdf(config_of({"a": CTC, "b": CTC}), None, "dev", None, "unwritten", display)
+        align_to_hdf(Chosen(config_of({"a": CTC, "b": CTC}), None, None), "dev", None, "unwritten", display)
 
 
 @given(st.integers(0, 5), st.lists(st.integers(0, 1), max_size=3), st.booleans(), st.integers(0, 99))

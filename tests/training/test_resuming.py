@@ -193,7 +193,7 @@ def test_a_damaged_checkpoint_names_the_one_before(unbroken, stateful, capsys, s
 def test_a_checkpoint_that_does_not_fit_lists_both_sides(unbroken, stateful, capsys):
     shutil.copytree(unbroken[1]["net.003.index 1"], "out")
     Path("config.py").write_text((CONFIG + STATEFUL).replace("'hidden'", "'inner'"))
-    assert train_main(["config.py"]) == 2
+    assert train_main(["config.py", "++allow_mismatch", "['network']"]) == 2
     message = capsys.readouterr().err
     assert "'inner/W' is missing there, and (3, 3, 4) in the network" in message
     assert "'hidden/W' is (3, 3, 4) there, and not in the network" in message

@@ -18,7 +18,7 @@ import numpy as np
 from tflayers.errors import Error
 from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
 from tflayers.export.graphs import DESCRIPTION_NODE, SEED_NODE, Graph, all_nodes
-from tflayers.files import commit, scratch_name, sync
+from tflayers.files import commit, scratch_folder, scratch_name, sync
 from tflayers.layers.core.target import STORED
 from tflayers.lazy import tf
 from tflayers.runtime.feeding import Array
@@ -151,9 +151,11 @@ def _signature(inputs: Mapping[str, tf.TensorSpec], outputs: Mapping[str, tf.Ten
 
 class _BySignature(Loaded):
     def __init__(self, path: str, description: Mapping[str, Any]) -> None:
-        with _any_names():
+        with _any_names(), scratch_folder() as folder:
             # Absolute, so that TensorFlow cannot take a name such as "gs://x" for a remote file system.
-            self._model = tf.saved_model.load(os.fsencode(os.path.abspath(path)))
+            if not (path := os.path.abspath(path)).isprintable():  # it fails on a name that is not UTF-8
+                os.symlink(path, path := os.path.join(folder, "model"))
+            self._model = tf.saved_model.load(path)
         self.description = description
         self._has_noise = any(op.name == SEED_NODE for op in self._model.graph.get_operations())
 
