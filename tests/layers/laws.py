@@ -24,7 +24,7 @@ from tflayers.tensor.data import outer_order
 class _Poison(Layer, name="test_poison"):
     """Puts the worst value of its dtype into the padding."""
 
-    layout = "uniform"
+    input_format = "uniform"
 
     def reads_along(self, x):
         return []

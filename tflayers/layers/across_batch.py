@@ -25,7 +25,7 @@ class ReduceBatchLayer(Builtin, name="reduce_batch"):
     On several devices, a "sum" or "mean" of floats without a dynamic axis is that of the joined batch.
     """
 
-    layout = "own"
+    input_format = "own"
 
     mode: Literal["sum", "mean", "max", "min", "prod", "any", "all"] = option("The reduction.")
     axes: Axes = option("The axes to reduce besides the batch.", default=())

@@ -43,7 +43,7 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
     whose columns are the query, key and value of the first head, then those of the second, and so on.
     """
 
-    layout = "own"
+    input_format = "own"
     unsupported = ("initial_state", "restrict_state_to_last_seq", "state_var_lengths")
 
     num_heads: PositiveInt = option("The number of heads. It must divide `total_key_dim` and `n_out`.")

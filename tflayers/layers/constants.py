@@ -107,7 +107,7 @@ class LearnedStart(VariableLayer):
 class LengthLayer(Builtin, name="length"):
     """Each sequence's length on an axis."""
 
-    layout = "own"
+    input_format = "own"
 
     axis: Axes = option("The axis to measure.", default="T")
     dtype: DType = option("The result's dtype.", default="int32")
@@ -132,7 +132,7 @@ class LengthLayer(Builtin, name="length"):
 class RangeInAxisLayer(Builtin, name="range_in_axis"):
     """0, 1, 2, ... along one axis of the source."""
 
-    layout = "own"
+    input_format = "own"
     unsupported = ("unbroadcast", "keepdims")
 
     axis: Axes = option("The axis to count along.")

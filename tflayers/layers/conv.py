@@ -52,7 +52,7 @@ Padding: TypeAlias = PaddingName | Count | tuple[Count, ...]
 class Spatial(Builtin):
     """A layer that slides over spatial axes."""
 
-    layout = "own"
+    input_format = "own"
 
     in_spatial_dims: Axes | None = option(
         "The axes to slide over. By default all but batch and features, in their order.", default=None

@@ -29,7 +29,7 @@ from tflayers.users_code import run_users_code
 class CopyLayer(Builtin, name="copy"):
     """Its source. Several sources are joined on the feature axis, as for most layers."""
 
-    layout = "own"
+    input_format = "own"
 
     extra_deps: tuple[LayerRef, ...] = option("Layers that the network must then hold too.", default=())
 
@@ -47,7 +47,7 @@ class DropoutLayer(CopyLayer, name="dropout"):
 class WithDependencies(Builtin):
     """What the common option `control_dependencies_on_output` puts after a layer."""
 
-    layout = "logical"
+    input_format = "logical"
 
     function: Callable[..., Any] = option("Gives the ops.")
 

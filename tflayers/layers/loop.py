@@ -72,7 +72,7 @@ class LoopLayer(Builtin):
     """
 
     class_name = "rec"
-    layout = "own"
+    input_format = "own"
     unsupported = ("axis", "initial_state", "unroll", "use_global_rec_step_offset")
 
     unit: Mapping[str, Any] = option("The network. Its `output`, over all steps, is this layer's.")

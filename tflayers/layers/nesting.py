@@ -33,7 +33,7 @@ class LoadOnInit(Options):
 class SubnetworkLayer(Builtin, name="subnetwork"):
     """A network as a layer. Its layers see the source as `data`, and the layers around it as `base:<name>`."""
 
-    layout = "own"
+    input_format = "own"
 
     subnetwork: Mapping[str, Any] = option("The network. Its `output` is this layer's; others are `<layer>/<name>`.")
     concat_sources: bool = option("If False, the sources are `data:0`, `data:1`, ... instead of one.", default=True)
@@ -59,7 +59,7 @@ class CondLayer(Builtin, name="cond"):
     """Runs one of two layers. Both own their parameters, under this layer's name."""
 
     takes = "none"
-    layout = "own"
+    input_format = "own"
 
     condition: LayerRef = option("A layer that gives one bool for the whole batch.")
     true_layer: LayerRef = option("A layer's dict or name.")
@@ -129,7 +129,7 @@ class Taken(Builtin):
     """What an export has for a `cond` or `switch` that is decided. Its sources are the output, then each part."""
 
     takes = "each"
-    layout = "own"
+    input_format = "own"
 
     parts: Mapping[str, Data] = option("The templates of the sub-layers.")
 

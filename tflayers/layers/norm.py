@@ -144,7 +144,7 @@ class BatchNormLayer(Builtin, name="batch_norm"):
     statistics change in training only. Where a default differs, the first value holds below behavior_version 12.
     """
 
-    layout = "own"
+    input_format = "own"
 
     epsilon: NonNegative = option("Added to the variance.", default=1e-3)
     momentum: Share | None = option(

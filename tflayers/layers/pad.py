@@ -37,7 +37,7 @@ class PadLayer(Builtin, name="pad"):
     The modes are NumPy's constant, reflect, symmetric, edge and wrap, for any amount. An empty sequence gets zeros.
     """
 
-    layout = "own"
+    input_format = "own"
 
     axes: Axes = option("The axes to pad.")
     padding: Amount | tuple[Amount, Amount] | tuple[tuple[Amount, Amount], ...] = option(

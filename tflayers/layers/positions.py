@@ -116,7 +116,7 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
     `-clipping` to `clipping`; in a loop, that is also the output. Parameter: `encoding_matrix`, unless `fixed`.
     """
 
-    layout = "own"  # only the source's lengths are read
+    input_format = "own"  # only the source's lengths are read
     unsupported = ("query_spatial_dim", "key_value_spatial_dim", "query_offset")
 
     clipping: Count = option("Greater distances share the encoding of this one.", default=16)

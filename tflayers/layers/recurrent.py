@@ -55,7 +55,7 @@ Start: TypeAlias = float | Literal["zeros", "ones"] | StateRef
 class Recurrent(Builtin):
     """What `rec` and `rnn_cell` share."""
 
-    layout = "own"
+    input_format = "own"
     units: ClassVar[Mapping[str, type[Unit]]] = UNITS
 
     unit: UnitName = option(

@@ -59,7 +59,7 @@ def relabel(ctx: BuildContext, x: Value, pairs: Mapping[Dim, Dim], *, cut: bool 
 class Relabel(Builtin):
     """What the compiler puts after a layer whose output dims the user names."""
 
-    layout = "own"
+    input_format = "own"
 
     pairs: Mapping[Dim, Dim] = option("The new dim for each old one.")
 
@@ -76,7 +76,7 @@ class Relabel(Builtin):
 class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
     """Gives the source other lengths, dims, axis roles or classes."""
 
-    layout = "own"
+    input_format = "own"
     unsupported = ("switch_axes", "batch_dim_base")
 
     size_base: LayerRef | None = option("Takes this layer's time dim, and cuts to its length.", default=None)

@@ -65,7 +65,7 @@ class ExpandDimsLayer(Builtin, name="expand_dims"):
 class TransposeLayer(Builtin, name="transpose"):
     """Sets the logical order of the axes. As an output, it leaves the network in that order, after the batch."""
 
-    layout = "own"
+    input_format = "own"
 
     perm: Axes = option("Every axis but the batch, in the new order.")
 

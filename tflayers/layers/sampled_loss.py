@@ -106,7 +106,7 @@ class SamplingLoss(Loss, name="sampling_loss"):
 class FrameScores(Builtin):
     """For each frame of a linear layer's source: its loss, and 1 if its best class is wrong. It shares `W` and `b`."""
 
-    layout = "own"
+    input_format = "own"
 
     loss: SamplingLoss = option("The loss.")
     linear: LinearLayer = option("The layer that has it.")

@@ -142,7 +142,7 @@ class ChoiceLayer(Builtin, name="choice"):
 class DecideLayer(Builtin, name="decide"):
     """Each sequence's best hypothesis. Outside search, a copy."""
 
-    layout = "own"
+    input_format = "own"
 
     length_normalization: bool = option("Divides each score by the hypothesis's length first.", default=False)
 
@@ -160,7 +160,7 @@ class Best(DecideLayer):
 class CtcLabels(Builtin):
     """The sub-layer `labels` of a layer with the loss "ctc": the best labels of a prefix beam search."""
 
-    layout = "logical"
+    input_format = "logical"
 
     in_log_space: bool = option("Whether the source holds logits, and not probabilities.")
     greedy: bool = option(

@@ -31,7 +31,7 @@ def slice_range(dim: Dim, start: int | None, end: int | None, step: int) -> tupl
 class SliceLayer(Builtin, name="slice"):
     """Python's `x[start:end:step]` on one axis. Negative positions count from each sequence's own end."""
 
-    layout = "own"
+    input_format = "own"
 
     axis: Axes = option("The axis to slice.")
     slice_start: Offset | None = option("The first position.", default=None)
@@ -84,7 +84,7 @@ class SliceLayer(Builtin, name="slice"):
 class ShiftAxisLayer(Builtin, name="shift_axis"):
     """Shifts along an axis."""
 
-    layout = "own"
+    input_format = "own"
 
     axis: Axes = option("The axis to shift along.")
     amount: Offset = option("How far: to the right if positive, to the left if negative.")
@@ -121,7 +121,7 @@ class ShiftAxisLayer(Builtin, name="shift_axis"):
 class ResizeLayer(Builtin, name="resize"):
     """Upsamples an axis by a whole factor."""
 
-    layout = "own"
+    input_format = "own"
     unsupported = ("fill_dropout",)
 
     axis: Axes = option("The axis to lengthen.")

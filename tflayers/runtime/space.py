@@ -132,12 +132,12 @@ class Space:
         """The node's output (under None) and sub-outputs, each checked against its template."""
         layer = node.layer
         assert layer is not None
-        packed = layer.layout != "own" and _should_pack(node, layer, sources, list(inputs.values()))
+        packed = layer.input_format != "own" and _should_pack(node, layer, sources, list(inputs.values()))
 
         def prepared(x: Value) -> Value:
-            if layer.layout != "own":
+            if layer.input_format != "own":
                 x = self.geo.packed(x) if packed else self.geo.padded(x)
-            return self.geo.masked(x).arranged(x.data.dims) if layer.layout == "logical" else x
+            return self.geo.masked(x).arranged(x.data.dims) if layer.input_format == "logical" else x
 
         ctx = self.context(node, packed=packed, inputs={ref: prepared(x) for ref, x in inputs.items()})
         sources = list(map(prepared, sources))
@@ -172,7 +172,7 @@ def _should_pack(node: Node, layer: Layer, sources: list[Value], others: list[Va
     if along is None or any(not other.is_static() for other in along):
         return False
     varying = [x.data for x in values if not all(other.is_static() for other in x.dims)]
-    if layer.layout == "logical" and any(data.dims[:2] != (batch_dim, data.time_dim) for data in (*varying, node.out)):
+    if layer.input_format == "logical" and any(data.dims[:2] != (batch_dim, data.time_dim) for data in (*varying, node.out)):
         return False
     return bool(varying) and all(plain(packable_dim(data.dims) or batch_dim) == plain(dim) for data in varying)
 

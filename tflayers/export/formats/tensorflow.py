@@ -106,9 +106,10 @@ class SavedModel(Format):
                 "serving_default": _signature(graph.inputs, graph.outputs),
                 "description": _signature({}, {DESCRIPTION_NODE: tf.TensorSpec([], tf.string)}),
             }
-            builder = v1.saved_model.Builder(os.fsencode(os.path.abspath(path)))
-            builder.add_meta_graph_and_variables(session, [tf.saved_model.SERVING], signatures)
-            builder.save()
+            with _plain_path(path) as plain:
+                builder = v1.saved_model.Builder(plain)
+                builder.add_meta_graph_and_variables(session, [tf.saved_model.SERVING], signatures)
+                builder.save()
 
     def load(self, path: str) -> Loaded:
         return _BySignature(path, self.describe(path))
@@ -149,13 +150,22 @@ def _signature(inputs: Mapping[str, tf.TensorSpec], outputs: Mapping[str, tf.Ten
     return tf.compat.v1.saved_model.build_signature_def(infos(inputs), infos(outputs), method)
 
 
+@contextmanager
+def _plain_path(folder: str) -> Iterator[str]:
+    """TensorFlow takes "gs://x" for a remote file system, and fails on a name that is not UTF-8."""
+    if (path := os.path.abspath(folder)).isprintable():
+        yield path
+        return
+    os.makedirs(path, exist_ok=True)
+    with scratch_folder() as links:
+        os.symlink(path, link := os.path.join(links, "model"))
+        yield link
+
+
 class _BySignature(Loaded):
     def __init__(self, path: str, description: Mapping[str, Any]) -> None:
-        with _any_names(), scratch_folder() as folder:
-            # Absolute, so that TensorFlow cannot take a name such as "gs://x" for a remote file system.
-            if not (path := os.path.abspath(path)).isprintable():  # it fails on a name that is not UTF-8
-                os.symlink(path, path := os.path.join(folder, "model"))
-            self._model = tf.saved_model.load(path)
+        with _any_names(), _plain_path(path) as plain:
+            self._model = tf.saved_model.load(plain)
         self.description = description
         self._has_noise = any(op.name == SEED_NODE for op in self._model.graph.get_operations())
 

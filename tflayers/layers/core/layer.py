@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tflayers.layers.core.build_context import BuildContext
     from tflayers.layers.core.infer_context import InferContext
 
-Layout = Literal["logical", "uniform", "own"]
+InputFormat = Literal["logical", "uniform", "own"]
 
 State = dict[str, Any]
 """Tensors whose first axis is the batch. An axis that starts at size 0 may grow from step to step."""
@@ -47,7 +47,7 @@ class Layer(Options):
     takes: ClassVar[Literal["joined", "each", "pairs", "none"]] = "joined"
     """How `from` reaches the layer: as one source, joined on the feature axis; one by one; or not at all."""
 
-    layout: ClassVar[Layout] = "logical"
+    input_format: ClassVar[InputFormat] = "logical"
     """What `build` is given. "logical": axes in the template's order, and zeros in the padding. "uniform": axes in
     any order, anything in the padding, and all values padded or all packed. "own": values as they come."""
 
@@ -149,4 +149,4 @@ def is_builtin(cls: type[Layer]) -> bool:
 class Builtin(Layer):
     """A layer that masks for itself, and only where it must."""
 
-    layout: ClassVar[Layout] = "uniform"
+    input_format: ClassVar[InputFormat] = "uniform"
