@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tflayers import Error
-from tflayers.datasets.audio import read_wav
+from tflayers.datasets.audio.log_mel import read_wav
 from tflayers.errors import located
 
 RATE = 8000

@@ -11,7 +11,7 @@ from typing import Any
 import tflayers
 from network_defs.digit_strings import RATE
 from tflayers.cli.main import run_command
-from tflayers.datasets.audio import read_wav
+from tflayers.datasets.audio.log_mel import read_wav
 from tflayers.errors import located
 
 _CHUNK = RATE // 10

@@ -1,12 +1,14 @@
 import ast
+import graphlib
+from collections import Counter
 from pathlib import Path
 
 import tflayers
 
 PACKAGE = Path(tflayers.__file__).parent
 # A part may import those after it.
-ORDER = "__main__ cli export training runtime config frontend compiler layers datasets fingerprint tensor".split()
-ORDER += "metrics options users_code files errors lazy".split()
+ORDER = "__main__ cli api export inference training reporting checkpoints decoding runtime config frontend".split()
+ORDER += "compiler layers datasets fingerprint tensor metrics options users_code files errors lazy".split()
 
 
 def imports(path):
@@ -34,15 +36,47 @@ def test_imports_run_one_way():
     assert upward == []
 
 
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def imports_that_run(node):
+    """Those under `if TYPE_CHECKING` are for annotations only."""
+    if isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports_that_run(child)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    trees = {module_name(path): ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
+    graph = {
+        module: {name if name in trees else name.rpartition(".")[0] for name in imports_that_run(tree)} & trees.keys()
+        for module, tree in trees.items()
+    }
+    assert "tflayers.errors" in graph["tflayers.options"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the modules
+
+
+def test_no_class_name_is_defined_twice():
+    classes = (node for path in PACKAGE.rglob("*.py") for node in ast.parse(path.read_text(encoding="utf-8")).body)
+    counts = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
+    assert counts["Layer"] == 1
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
 def test_tensorflow_comes_through_the_lazy_module_and_only_where_it_may():
     direct = {part for part, path in parts() for name in imports(path) if name.split(".")[0] in ("tensorflow", "keras")}
     lazy = {part for part, path in parts() for name in imports(path) if name == "tflayers.lazy.tf"}
-    assert (direct, lazy) == ({"lazy"}, {"layers", "runtime", "training", "export"})
+    assert (direct, lazy) == ({"lazy"}, {"layers", "runtime", "checkpoints", "reporting", "training", "export"})
 
 
 def test_only_the_loader_imports_the_stand_ins():
-    users = {path for _, path in parts() for name in imports(path) if name.startswith("tflayers.config.compat")}
-    assert {path for path in users if path.parent.name != "compat"} == {PACKAGE / "config" / "running.py"}
+    users = {path for _, path in parts() for name in imports(path) if name.startswith("tflayers.config.returnn")}
+    assert {path for path in users if path.parent.name != "returnn"} == {PACKAGE / "config" / "script.py"}
 
 
 def test_every_public_name_resolves():

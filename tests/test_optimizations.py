@@ -14,13 +14,13 @@ from tests.export.exporting import assert_same, exported, ops_of, trained
 from tests.layers import laws
 from tests.layers.running import stack
 from tests.networks import EXTERN_DATA, classifier, conv, linear, sequences
+from tflayers.checkpoints.io import network_of
 from tflayers.config.loading import load_config
-from tflayers.export.freezing import Request, freeze
+from tflayers.export.freezing import ExportRequest, freeze
 from tflayers.layers.core.target import Optimization, Target
 from tflayers.layers.kernels import conv_gradients
 from tflayers.lazy import tf
-from tflayers.runtime.network import Network
-from tflayers.training.checkpoints import network_of
+from tflayers.runtime.network import CompiledNetwork
 
 assert laws  # it registers the layer class test_poison
 
@@ -65,7 +65,7 @@ def both_ways(name, network):
     """The same parameters, with the optimisation and without. They are small enough to keep an LSTM stable."""
     params = {key: array / max(array.shape[0] / 16, 1) for key, array in trained(network).get_params().items()}
     plan = tflayers.infer(network, EXTERN_DATA)
-    nets = [Network(plan, plan, 1, params=params, disabled=disabled) for disabled in ([], [name])]
+    nets = [CompiledNetwork(plan, plan, 1, params=params, disabled=disabled) for disabled in ([], [name])]
     for net in nets:  # whatever this machine is
         net.target = Target(net.target.name, disabled=net.target.disabled)
     return nets
@@ -97,7 +97,7 @@ def test_loss_and_gradients_stay(name, network):
 @pytest.mark.parametrize(("name", "network"), IN_EXPORTS, ids=[name for name, _ in IN_EXPORTS])
 def test_an_export_stays(name, network, tmp_path):
     fast, plain = both_ways(name, network)
-    assert ops_of(freeze(fast, Request(["output"]))) != ops_of(freeze(plain, Request(["output"])))
+    assert ops_of(freeze(fast, ExportRequest(["output"]))) != ops_of(freeze(plain, ExportRequest(["output"])))
     model, _ = exported(tmp_path, fast, "frozen")
     for seqs in BATCHES:
         assert_same(model.run(seqs), plain.run(seqs))
@@ -163,7 +163,7 @@ def test_the_passes_of_an_export_can_be_switched_off():
 
     def norms(*disabled):
         net = tflayers.compile(network, EXTERN_DATA, disabled_optimizations=disabled)
-        return ops_of(freeze(net, Request(["output"])))["Rsqrt"]
+        return ops_of(freeze(net, ExportRequest(["output"])))["Rsqrt"]
 
     # While the other side of the cond reads the first layer too, nothing can be folded into it.
     assert [norms(), norms("fold_batch_norm"), norms("resolve_train_flag")] == [0, 1, 1]

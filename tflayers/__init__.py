@@ -9,12 +9,12 @@ from tflayers.errors import Error, NetworkWarning
 from tflayers.tensor import Data, Dim, batch_dim, single_step_dim
 
 if TYPE_CHECKING:
-    from tflayers.compiler.infer import infer
+    from tflayers.api.network import compile
+    from tflayers.api.train import train
+    from tflayers.compiler.build_plan import infer
     from tflayers.export.frozen_model import load_frozen
     from tflayers.export.streaming import load_streaming
     from tflayers.layers import Layer
-    from tflayers.runtime.network import compile
-    from tflayers.training.running import train
     from tflayers.training.trainer import Trainer
 
 __version__ = "0.2.0"
@@ -37,11 +37,11 @@ __all__ = [
 _ON_FIRST_ACCESS = {
     "Layer": "tflayers.layers",
     "Trainer": "tflayers.training.trainer",
-    "compile": "tflayers.runtime.network",
-    "infer": "tflayers.compiler.infer",
+    "compile": "tflayers.api.network",
+    "infer": "tflayers.compiler.build_plan",
     "load_frozen": "tflayers.export.frozen_model",
     "load_streaming": "tflayers.export.streaming",
-    "train": "tflayers.training.running",
+    "train": "tflayers.api.train",
 }
 
 

@@ -28,7 +28,7 @@ _MAX_SHOWN = 200
 
 def fingerprint(value: object, axis_name: Callable[[Dim], Any]) -> Any:
     """A `Dim` has no identity that lasts, so `axis_name` says what stands for it."""
-    plain = _Walk(axis_name).plain(value, 0)
+    plain = _Fingerprinter(axis_name).plain(value, 0)
     return plain if isinstance(plain, dict | str) or len(json.dumps(plain)) <= _MAX_SHOWN else _digest(plain)
 
 
@@ -92,7 +92,7 @@ def _steps(code: CodeType) -> Iterator[dis.Instruction]:
             yield step
 
 
-class _Walk:
+class _Fingerprinter:
     def __init__(self, axis_name: Callable[[Dim], Any]) -> None:
         self._axis_name = axis_name
         self._open: set[int] = set()

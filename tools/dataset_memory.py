@@ -48,9 +48,9 @@ def write_corpus(folder: Path, count: int, seconds: int) -> None:
 def peak_megabytes(kind: str, folder: Path, count: int, seconds: int) -> list[float]:
     """The peak of this process after an epoch of batches, and then after a dump."""
     from tflayers.config.loading import config_from_settings
-    from tflayers.training.display import Display
-    from tflayers.training.dumping import dump_to_hdf
-    from tflayers.training.reading import Reader
+    from tflayers.inference.dump import dump_to_hdf
+    from tflayers.reporting.display import Display
+    from tflayers.training.data_loader import DataLoader
 
     audio = {"features": "log_mel_filterbank", "num_feature_filters": _DIM}
     options: dict[str, dict[str, Any]] = {
@@ -61,7 +61,7 @@ def peak_megabytes(kind: str, folder: Path, count: int, seconds: int) -> list[fl
     }
     train = {"class": kind, **options[kind]}
     config = config_from_settings({"network": _NETWORK, "extern_data": {"data": {"dim": _DIM}}, "train": train})
-    with Reader(config, "train", [config.plan.port("output")]).training_batches(1) as batches:
+    with DataLoader(config, "train", [config.plan.port("output")]).training_batches(1) as batches:
         assert sum(batch.size for batch, _ in batches) == count
     after_epoch = _peak()
     with tempfile.TemporaryDirectory() as scratch:

@@ -16,7 +16,7 @@ import numpy as np
 
 import tflayers
 from tflayers.compiler.plan import Plan
-from tflayers.layers.external import UnrunnableLoss
+from tflayers.layers.unsupported import UnrunnableLoss
 from tflayers.tensor.dim import evaluate
 
 _SIZE_OPTIONS = ("n_out", "total_key_dim", "groups", "dim", "dims", "shape")

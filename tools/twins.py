@@ -13,7 +13,7 @@ import numpy as np
 import tflayers
 from network_defs import spelling_conformer, spelling_modules
 from tflayers.config.loading import load_config
-from tflayers.runtime.network import Network
+from tflayers.runtime.network import CompiledNetwork
 
 _IN_A_BLOCK = {
     "_first_0": "norms.0",
@@ -48,7 +48,7 @@ def for_modules(arrays: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def twins() -> tuple[Network, Network]:
+def twins() -> tuple[CompiledNetwork, CompiledNetwork]:
     """The dict's network and the modules', with the same weights."""
     configs = (load_config(str(recipe.__file__)).settings for recipe in (spelling_conformer, spelling_modules))
     as_dict, as_modules = (tflayers.compile(config.network, config.extern_data) for config in configs)

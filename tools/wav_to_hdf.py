@@ -7,7 +7,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from tflayers.datasets.wav_folder import DEFAULT_MAX_MEGABYTES, wav_to_hdf
+from tflayers.datasets.audio.wav_folder import DEFAULT_MAX_MEGABYTES, wav_to_hdf
 from tflayers.errors import Error, listing
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tflayers.compiler.common_options import CommonOptions, InputOptions
-from tflayers.compiler.extern_data import Source
-from tflayers.config.optimizer_options import OPTIMIZERS
+from tflayers.compiler.extern_data import DataKeyOptions
 from tflayers.config.pretraining import Pretrain
-from tflayers.config.schedule_settings import Cleanup, Preload
-from tflayers.config.settings import IGNORED, UNSUPPORTED, WARNED, Settings
+from tflayers.config.settings.optimizers import OPTIMIZERS
+from tflayers.config.settings.schedule import Cleanup, Preload
+from tflayers.config.settings.schema import IGNORED, UNSUPPORTED, WARNED, Settings
 from tflayers.layers.core.activations import FUNCTIONS
 from tflayers.layers.core.initializers import NAMED, Initializer
 from tflayers.layers.core.layer import LAYERS, is_builtin
@@ -85,7 +85,7 @@ def settings_page() -> str:
         _table(Settings, "Setting"),
         "## extern_data",
         "Each key has a dict of these options. By default a key is [batch, time, dim], or [batch, time] if sparse.",
-        _table(Source),
+        _table(DataKeyOptions),
         "## Optimizers",
         *_sections(OPTIMIZERS),
         "## pretrain",

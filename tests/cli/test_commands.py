@@ -11,10 +11,10 @@ import pytest
 import tflayers
 from tests.experiment import CONFIG, DEV_LENGTHS, write_experiment
 from tests.networks import sequences
+from tflayers.checkpoints.io import load_network
 from tflayers.cli.main import main, train_main
 from tflayers.config.loading import load_config
 from tflayers.datasets import HDFDataset
-from tflayers.training.checkpoints import load_network
 
 DEV = sequences(DEV_LENGTHS, seed=1)
 MORE_LAYERS = """

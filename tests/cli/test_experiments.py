@@ -15,8 +15,8 @@ from tests.experiment import CONFIG, DEV_LENGTHS, write_experiment, write_hdf
 from tests.networks import EXTERN_DATA, classifier, sequences
 from tflayers.cli.main import main, train_main
 from tflayers.datasets import HDFDataset
-from tflayers.runtime.stored import StoredArrays
-from tflayers.training import workers
+from tflayers.runtime.checkpoint_reader import CheckpointReader
+from tflayers.training.distributed import launcher
 
 DECODER = """
 network["beam"] = {"class": "rec", "from": "output", "target": "classes", "only_on_search": True, "unit": {
@@ -51,7 +51,7 @@ def evaluated(capsys, *arguments):
 
 def test_a_run_from_python(run):
     assert (run.best_epoch, run.checkpoint, list(run.scores)) == (2, "out/net.002", [1, 2, 3])
-    np.testing.assert_array_equal(run.load().get_params()["hidden/W"], StoredArrays("out/net.002").read("hidden/W"))
+    np.testing.assert_array_equal(run.load().get_params()["hidden/W"], CheckpointReader("out/net.002").read("hidden/W"))
     (log,) = Path("logs").iterdir()
     assert re.fullmatch(r"\d{4}(-\d\d){5}", log.name)
     assert "epoch 3/3: train_score" in log.read_text()
@@ -69,7 +69,7 @@ def test_a_run_from_settings_starts_from_an_imported_model(run):
 def test_average(run, capsys):
     for arguments, epochs in ((["--best", "2"], "12"), (["--epochs", "1,3"], "13"), (["--epochs", "1-2", "3"], "123")):
         assert main(["average", "config.py", "-o", "out/mean", *arguments]) == 0
-        mean, parts = StoredArrays("out/mean"), [StoredArrays(f"out/net.00{epoch}") for epoch in epochs]
+        mean, parts = CheckpointReader("out/mean"), [CheckpointReader(f"out/net.00{epoch}") for epoch in epochs]
         for name in run.load().plan.params:
             np.testing.assert_allclose(mean.read(name), np.mean([one.read(name) for one in parts], 0), rtol=1e-5)
         assert mean.read("global_step") == parts[-1].read("global_step")
@@ -151,7 +151,7 @@ def test_align(run):
 
 def test_workers_get_the_same_arguments(run, monkeypatch):
     calls = []
-    monkeypatch.setattr(workers, "launch", lambda *arguments: calls.append(arguments) or 7)
+    monkeypatch.setattr(launcher, "launch", lambda *arguments: calls.append(arguments) or 7)
     assert train_main("--workers 2 config.py ++num_epochs 3".split()) == 7
     ((count, arguments),) = calls
     assert (count, train_main(arguments)) == (2, 0)

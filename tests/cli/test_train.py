@@ -12,9 +12,11 @@ import pytest
 
 from tests.experiment import CONFIG, write_hdf
 from tests.networks import sequences
+from tflayers.checkpoints import io as checkpoints
 from tflayers.cli.main import main, train_main
 from tflayers.lazy import tf
-from tflayers.training import checkpoints, display, loop
+from tflayers.reporting import display
+from tflayers.training import train_loop
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -71,7 +73,7 @@ def test_death_while_saving_loses_no_earlier_epoch(experiment, monkeypatch, mome
 
     with monkeypatch.context() as patch:
         if moment == "before the scores":
-            patch.setattr(loop, "score_dataset", die)
+            patch.setattr(train_loop, "score_dataset", die)
         else:
             patch.setattr(
                 checkpoints, "commit", lambda old, new: die() if new.endswith("index") else os.replace(old, new)
@@ -172,8 +174,8 @@ def test_progress_shows_elapsed_and_remaining_time(monkeypatch, terminal):
     monkeypatch.setattr(display, "_SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
-    with display.Display(stream).progress("epoch [1]", 4) as advance:
-        advance(1, "score 2")
+    with display.Display(stream).fractions("epoch [1]") as report:
+        report(0.25, "score 2")
     assert re.search(r"epoch \[1\].*25%.*elapsed.*remaining.*score 2", stream.getvalue())
     assert ("\x1b" in stream.getvalue()) == terminal
 

@@ -25,23 +25,23 @@ from tests.networks import EXTERN_DATA, classifier, linear, sequences
 from tests.training.records import history_with
 from tests.training.runs import checkpoints, stored
 from tflayers import Dim, Error, NetworkWarning, batch_dim
+from tflayers.checkpoints.cleanup import remove_old_checkpoints
+from tflayers.checkpoints.history import History
+from tflayers.checkpoints.preloading import check_preloading, preloaded
 from tflayers.cli.main import main, train_main
-from tflayers.compiler.extern_data import Source
+from tflayers.compiler.extern_data import DataKeyOptions
 from tflayers.config.loading import config_from_settings
-from tflayers.config.optimizer_options import OPTIMIZERS
 from tflayers.config.pretraining import Pretrain, Repeated
-from tflayers.config.schedule_settings import Cleanup, Preload
-from tflayers.config.settings import FIXES, IGNORED, UNSUPPORTED, WARNED, Settings
+from tflayers.config.settings.optimizers import OPTIMIZERS
+from tflayers.config.settings.schedule import Cleanup, Preload
+from tflayers.config.settings.schema import FIXES, IGNORED, UNSUPPORTED, WARNED, Settings
 from tflayers.datasets import HDFDataset
 from tflayers.lazy import tf
 from tflayers.options import Options, field_types
+from tflayers.reporting.display import Display
 from tflayers.runtime.objective import ports_of
-from tflayers.training.cleanup import remove_old_checkpoints
-from tflayers.training.display import Display
-from tflayers.training.history import History
-from tflayers.training.preloading import check_preloading, preloaded
-from tflayers.training.reading import Reader
-from tflayers.training.schedule import Schedule
+from tflayers.training.data_loader import DataLoader
+from tflayers.training.schedule import LearningRateSchedule
 
 OUTPUT = {"class": "softmax", "from": "data", "loss": "ce"}
 TRAIN, DEV = sequences((5, 2, 7, 3, 6, 4)), sequences((3, 4, 2), seed=1)
@@ -100,14 +100,14 @@ def networks(settings):
 
 def batches(settings):
     config = config_of({"dev": DEV} | settings)
-    train, dev = (Reader(config, name, ports_of(config.plan.objectives)) for name in ("train", "dev"))
+    train, dev = (DataLoader(config, name, ports_of(config.plan.objectives)) for name in ("train", "dev"))
     with train.training_batches(1) as training, dev.whole_pass(Display(io.StringIO())) as scoring:
         return [[array.tolist() for array in batch.arrays] for stream in (training, scoring) for batch, _ in stream]
 
 
 def rates(settings):
     config = config_of({"dev": DEV, "learning_rate": 1.0} | settings)
-    schedule, result = Schedule(config, history := History.of(config)), []
+    schedule, result = LearningRateSchedule(config, history := History.of(config)), []
     for epoch, score in enumerate([3.0, 2.5, 2.48, 2.2, 2.25, 2.1, 2.09, 2.0, 2.01, 1.995, 1.99, 2.2, 2.3], 1):
         result.append(schedule.epoch_rate(epoch))
         history.scores[epoch] = {"learning_rate": result[-1], "dev_score": score, "dev_error": 1 / epoch}
@@ -378,7 +378,7 @@ OWNERS = {
         each(within(kept, "cleanup_old_models", {"keep": []}), keep_last_n=1, keep_best_n=1, keep=[3]),
     ),
     "extern_data": (
-        Source,
+        DataKeyOptions,
         {
             **each(template, {"dim": 3}, dim=5, dtype="float64", sparse=True, shape=(3,), batch_dim_axis=1),
             **each(template, {"dim": 3}, dims=[batch_dim, FEATURES], dim_tags=[batch_dim, FEATURES]),

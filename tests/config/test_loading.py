@@ -8,9 +8,9 @@ import pytest
 
 from tests.experiment import CONFIG
 from tflayers import Error
-from tflayers.config.checking import KNOWN
 from tflayers.config.loading import config_from_settings, load_config
-from tflayers.config.settings import Settings
+from tflayers.config.settings.schema import Settings
+from tflayers.config.settings.validation import KNOWN
 from tflayers.training.protected_files import refuse_overwriting
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tflayers import Error
 from tflayers.cli.main import train_main
-from tflayers.config.looking_ahead import turning_points
+from tflayers.config.network_changes import turning_points
 from tflayers.config.pretraining import Pretrain, Pretraining
 
 GROWING = """

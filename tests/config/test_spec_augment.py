@@ -7,7 +7,7 @@ import tflayers
 from tests.networks import sequences
 from tflayers.cli.main import main, train_main
 from tflayers.lazy import tf
-from tflayers.runtime.network import Network
+from tflayers.runtime.network import CompiledNetwork
 
 SPEC_AUGMENT = """
 def _mask(x, axis, first, widest):
@@ -67,7 +67,7 @@ network["output"] = {"class": "combine", "kind": "mul", "from": ["source", "one"
     config = load(SPEC_AUGMENT.replace("{IMPORT}", line) + more)
     width = sequences([1])[0]["data"].shape[1]
     with config.active():
-        net = Network(config.plan, config.search_plan, 1)
+        net = CompiledNetwork(config.plan, config.search_plan, 1)
         trainer = tflayers.Trainer(net, "sgd", learning_rate=0)
         batch = [{"data": np.ones((20, width))}] * 7
         kept = [trainer.step(batch) for _ in range(4)]
@@ -84,7 +84,7 @@ network["output"] = {"class": "combine", "kind": "mul", "from": ["source", "one"
     config = load(SPEC_AUGMENT.replace("{IMPORT}", "import tensorflow as tf") + more)
     width = sequences([1])[0]["data"].shape[1]
     with config.active():
-        trainer = tflayers.Trainer(Network(config.plan, config.search_plan, 1), "sgd", learning_rate=0)
+        trainer = tflayers.Trainer(CompiledNetwork(config.plan, config.search_plan, 1), "sgd", learning_rate=0)
         # There is one mask in time at least, and it has only one frame to fall on.
         assert trainer.step([{"data": np.ones((1, width))}] * 5 + [{"data": np.zeros((500, width))}]) == 0
 

@@ -8,7 +8,7 @@ import pytest
 
 import tflayers
 from tflayers import Error
-from tflayers.config.compat import helpers, modules
+from tflayers.config.returnn import helpers, modules
 from tflayers.lazy import tf
 
 IMPORTS = """

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.datasets.helpers import wav_bytes
-from tflayers.datasets import audio, log_mel, read_wav
+from tflayers.datasets import log_mel, read_wav
+from tflayers.datasets.audio import log_mel as audio
 from tflayers.errors import Error
 
 PCM16 = struct.pack("<4h", -32768, 0, 16384, 8192)

@@ -18,13 +18,14 @@ from tests.datasets.helpers import Lengths, contents, tone
 from tests.inert_options import INERT
 from tflayers import Error
 from tflayers.config.loading import config_from_settings
-from tflayers.datasets import SimpleHDFWriter, Vocabulary, factory, lm, open_dataset, vocabulary
-from tflayers.datasets.common_options import CommonOptions, EpochFilter, IndexedOptions
-from tflayers.datasets.features import AudioOptions
+from tflayers.datasets import SimpleHDFWriter, Vocabulary, factory, open_dataset
+from tflayers.datasets.audio.features import AudioOptions
+from tflayers.datasets.common_options import DatasetOptions, EpochFilter, IndexedOptions
 from tflayers.datasets.iterables import ListOptions
-from tflayers.datasets.lm import SymbolOptions
-from tflayers.datasets.options import Spec
-from tflayers.training.reading import Reader
+from tflayers.datasets.options import DictOptions
+from tflayers.datasets.text import lm, vocabulary
+from tflayers.datasets.text.lm import SymbolOptions
+from tflayers.training.data_loader import DataLoader
 
 LENGTHS = (5, 9, 2, 12, 7, 3, 11, 4, 8, 6, 10, 1)
 TAGS = [f"line-{index % 11}" for index in range(12)]  # the last repeats the first
@@ -136,7 +137,7 @@ def config_of(train, **settings):
 def batches(train, epochs=(1, 2), **settings):
     """What training gets, with the progress that it shows."""
     config, seen = config_of(train, **settings), []
-    reader = Reader(config, "train", [config.plan.port("output")])
+    reader = DataLoader(config, "train", [config.plan.port("output")])
     for epoch in epochs:
         with reader.training_batches(epoch) as stream:
             seen.append([([array.tolist() for array in batch.arrays], done) for batch, done in stream])
@@ -216,7 +217,7 @@ def value_of(case):
 @pytest.mark.parametrize("kind", CORPORA)
 def test_a_common_option(kind, name):
     corpus, given = CORPORA[kind], {name: value_of(COMMON[name])}
-    if corpus is STREAM and name not in CommonOptions.fields:
+    if corpus is STREAM and name not in DatasetOptions.fields:
         with pytest.raises(Error, match=f"'{name}'"):
             batches(corpus | given)
     elif f"{kind}.{name}" in INERT or (corpus is not STREAM and f"Dataset.{name}" in INERT):
@@ -440,14 +441,14 @@ def each(names_of):
 
 
 def own_fields(cls):
-    return [name for name in cls.fields if not issubclass(cls, CommonOptions) or name not in IndexedOptions.fields]
+    return [name for name in cls.fields if not issubclass(cls, DatasetOptions) or name not in IndexedOptions.fields]
 
 
 def test_every_class_and_option_has_a_case():
     def final(cls):
         return {one for child in cls.__subclasses__() for one in final(child)} or {cls}
 
-    assert final(Spec) <= OWNERS.keys()
+    assert final(DictOptions) <= OWNERS.keys()
     assert factory._CLASSES.keys() == DATASETS.keys() <= CORPORA.keys()
     assert vocabulary._CLASSES.keys() == VOCABULARIES.keys()
     assert COMMON.keys() == IndexedOptions.fields.keys()

@@ -112,7 +112,7 @@ def test_more_files_than_may_be_open(write):
     hdf, zips = ([shutil.copy(f"0.{kind}", f"{n + 1}.{kind}") for n in range(limit + 5)] for kind in ("hdf", "zip"))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
     try:
-        with mock.patch("tflayers.datasets.hdf.MEMORY_BUDGET", 0):
+        with mock.patch("tflayers.datasets.hdf.dataset.MEMORY_BUDGET", 0):
             assert sum(len(seq["data"]) for seq in open_dataset({**HDF, "files": hdf})) == 6 * len(hdf)
         assert sum(len(seq["data"]) for seq in open_dataset({"class": "OggZipDataset", "path": zips})) == 2 * len(zips)
     finally:

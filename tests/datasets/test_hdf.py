@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from tests.datasets.helpers import write_small
-from tflayers.datasets import HDFDataset, SimpleHDFWriter, hdf
+from tflayers.datasets import HDFDataset, SimpleHDFWriter
 from tflayers.datasets.base import KeyInfo
+from tflayers.datasets.hdf import dataset as hdf
 from tflayers.errors import Error
 
 RETURNN_FILES = [

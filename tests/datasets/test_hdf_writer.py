@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.datasets.helpers import write_small
-from tflayers.datasets import HDFDataset, SimpleHDFWriter, hdf_output
+from tflayers.datasets import HDFDataset, SimpleHDFWriter
 from tflayers.datasets.base import KeyInfo
+from tflayers.datasets.hdf import output_file
 from tflayers.errors import Error
 
 TAGS = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=5)
@@ -33,7 +34,7 @@ def contents(path):
 def test_round_trip(tmp_path, batches, buffer_bytes):
     path, rng, expected = tmp_path / "out.hdf", np.random.default_rng(0), []
     with (
-        mock.patch.object(hdf_output, "BUFFER_BYTES", buffer_bytes),
+        mock.patch.object(output_file, "BUFFER_BYTES", buffer_bytes),
         SimpleHDFWriter(path, 2, extra_type={"classes": (3, 1, "int32")}) as writer,
     ):
         for batch in batches:

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tflayers.datasets.bpe import Merges
-from tflayers.datasets.label_files import label_ids, read_label_ids
+from tflayers.datasets.text.bpe import Merges
+from tflayers.datasets.text.label_files import label_ids, read_label_ids
 from tflayers.errors import Error
 
 SPACES = " \t\x0b\x0c\x1c\x85\xa0\u2003\u2028\u2029\u3000"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.datasets.helpers import tone
 from tflayers.datasets import open_dataset
-from tflayers.datasets.manifests import entries
+from tflayers.datasets.audio.manifests import entries
 from tflayers.errors import Error
 
 JOINED, APART = "r\u00e9sum\u00e9", "re\u0301sume\u0301"

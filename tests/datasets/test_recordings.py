@@ -8,8 +8,9 @@ import pytest
 import soundfile
 
 from tests.datasets.helpers import contents, tone
-from tflayers.datasets import log_mel, open_dataset, read_wav, recordings
-from tflayers.datasets.features import AudioOptions, Features
+from tflayers.datasets import log_mel, open_dataset, read_wav
+from tflayers.datasets.audio import recordings
+from tflayers.datasets.audio.features import AudioOptions, Features
 from tflayers.errors import Error
 
 TARGETS = {"class": "CharacterTargets", "labels": list('ab ,"')}

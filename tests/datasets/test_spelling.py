@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tflayers.datasets import Vocabulary
-from tflayers.datasets.spelling import Spelling
+from tflayers.datasets.text.spelling import Spelling
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.datasets.helpers import SAVED_FORMS
-from tflayers.datasets import text_files
-from tflayers.datasets.label_files import read_label_ids, read_tags
-from tflayers.datasets.literals import dicts_of_list
-from tflayers.datasets.text_files import lines_of, read_lines
+from tflayers.datasets.text import files as text_files
+from tflayers.datasets.text.files import lines_of, read_lines
+from tflayers.datasets.text.label_files import read_label_ids, read_tags
+from tflayers.datasets.text.literals import dicts_of_list
 from tflayers.errors import Error
 
 

@@ -13,10 +13,10 @@ from tests.layers.cases import CASES
 from tests.networks import classifier, conv, linear, sequences
 from tflayers import Error
 from tflayers.export.formats import FORMATS, load
-from tflayers.export.freezing import Request, freeze
-from tflayers.export.verified import export
+from tflayers.export.freezing import ExportRequest, freeze
+from tflayers.export.verification import export
 from tflayers.lazy import tf
-from tflayers.runtime.feeding import make_batch
+from tflayers.runtime.batch import make_batch
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "v2"
 
@@ -44,7 +44,9 @@ def test_a_frozen_loop_wants_no_variable_and_runs_at_other_batch_sizes_and_lengt
 
 def test_each_target_gets_its_own_lowering(tmp_path):
     net = trained(RECURRENT)
-    frozen, litert = (ops_of(freeze(net, Request(["output"]), FORMATS[form].target)) for form in ("frozen", "litert"))
+    frozen, litert = (
+        ops_of(freeze(net, ExportRequest(["output"]), FORMATS[form].target)) for form in ("frozen", "litert")
+    )
     assert frozen["BlockLSTMV2"] == 2 and not [op for op in frozen if "Var" in op]
     assert litert["StatelessWhile"] == 3 and not [op for op in litert if op.startswith(("Block", "TensorList", "TopK"))]
     ops = Counter(node.op_type for node in onnx.load(exported(tmp_path, net, "onnx")[1]).graph.node)
@@ -57,7 +59,7 @@ _NOT_IN_CONFORMANCE = ("while_loop", "scatter", "scatter_nd", "transpose", "edit
 @pytest.mark.parametrize("case", [case for case in CASES if case.layer["class"] in _NOT_IN_CONFORMANCE], ids=str)
 def test_further_layers_in_onnx_also_with_empty_sequences(tmp_path, case):
     net, graph_path = trained(case.network, case.extern_data, case.behavior_version), str(tmp_path / "model.onnx")
-    FORMATS["onnx"].write(freeze(net, Request(["output"]), FORMATS["onnx"].target), graph_path)
+    FORMATS["onnx"].write(freeze(net, ExportRequest(["output"]), FORMATS["onnx"].target), graph_path)
     assert_same(tflayers.load_frozen(graph_path).run(case.sequences()), net.run(case.sequences()))
 
 
@@ -116,7 +118,7 @@ def test_a_sequence_that_is_too_short_for_litert_is_not_compared_and_not_run(tmp
     valid = {"padding": "valid", "strides": 2}
     net, path = trained({"first": conv("data", **valid), "output": conv("first", **valid)}), tmp_path / "model.tflite"
     samples = make_batch(net.forward_program(["output"], search=False).inputs, sequences([5, 20, 0]))
-    export(net, Request(["output"]), FORMATS["litert"], str(path), samples)
+    export(net, ExportRequest(["output"]), FORMATS["litert"], str(path), samples)
     with pytest.raises(Error, match="sequence 1: 'data_lengths' is 6, but LiteRT needs at least 7"):
         tflayers.load_frozen(path).run(sequences([7, 6]))
 
@@ -142,7 +144,7 @@ def test_a_saved_model_replaces_only_an_export_and_only_when_it_is_right(tmp_pat
     (path / "notes.txt").write_text("mine")
     for place, message in ((path, "holds 'notes.txt'"), (path / "notes.txt", "is a file")):
         with pytest.raises(Error, match=message):
-            export(net, Request(["output"]), FORMATS["saved-model"], str(place))
+            export(net, ExportRequest(["output"]), FORMATS["saved-model"], str(place))
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -10,10 +10,10 @@ import tflayers
 from tests.experiment import DEV_LENGTHS
 from tests.networks import EXTERN_DATA, classifier, conv, linear, sequences
 from tflayers import Error
-from tflayers.export import graphs
+from tflayers.export import traced_graph
 from tflayers.export.formats import FORMATS
-from tflayers.export.freezing import Request, freeze
-from tflayers.export.verified import export
+from tflayers.export.freezing import ExportRequest, freeze
+from tflayers.export.verification import export
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -34,7 +34,7 @@ print(json.dumps([output.numpy().tolist(), lengths.numpy().tolist(), nothing.sha
 
 def exported(tmp_path, network, layers=("output",), extern_data=EXTERN_DATA):
     net = tflayers.compile(network, extern_data)
-    export(net, Request(layers), FORMATS["frozen"], str(tmp_path / "model.pb"))
+    export(net, ExportRequest(layers), FORMATS["frozen"], str(tmp_path / "model.pb"))
     return net, tflayers.load_frozen(tmp_path / "model.pb")
 
 
@@ -56,7 +56,7 @@ def test_plain_tensorflow_runs_it_whatever_the_padding_holds(tmp_path):
 
 
 def test_it_holds_no_variable_noise_or_target():
-    graph_def = freeze(tflayers.compile(classifier(dropout=0.5), EXTERN_DATA), Request(["output"])).graph_def
+    graph_def = freeze(tflayers.compile(classifier(dropout=0.5), EXTERN_DATA), ExportRequest(["output"])).graph_def
     assert [node.name for node in graph_def.node if node.op == "Placeholder"] == ["data", "data_lengths"]
     assert not [node.op for node in graph_def.node if "Var" in node.op or "Random" in node.op]
 
@@ -121,9 +121,9 @@ def test_files_that_cannot_be_loaded(tmp_path, monkeypatch):
         (tmp_path / "model.pb").write_bytes(content)
         with pytest.raises(Error, match=r"model.pb is damaged"):
             tflayers.load_frozen(tmp_path / "model.pb")
-    monkeypatch.setattr(graphs, "FORMAT_VERSION", 3)
+    monkeypatch.setattr(traced_graph, "FORMAT_VERSION", 3)
     (tmp_path / "model.pb").write_bytes(
-        freeze(tflayers.compile(classifier(), EXTERN_DATA), Request(["output"])).graph_def.SerializeToString()
+        freeze(tflayers.compile(classifier(), EXTERN_DATA), ExportRequest(["output"])).graph_def.SerializeToString()
     )
     with pytest.raises(Error, match="format version 3"):
         tflayers.load_frozen(tmp_path / "model.pb")

@@ -14,7 +14,7 @@ from tests.export.exporting import exported, ops_of, trained
 from tflayers import Dim, batch_dim
 from tflayers.cli.main import main, train_main
 from tflayers.export.formats import FORMATS
-from tflayers.export.freezing import Request, freeze
+from tflayers.export.freezing import ExportRequest, freeze
 
 CONFIG = """
 import tflayers.frontend as rf
@@ -106,6 +106,6 @@ def test_batch_norm_is_folded_into_the_module_before_it(tmp_path, first):
 
     extern_data = {"data": {"dims": [batch_dim, time, feature]}}
     net = trained(rf.to_network(lambda **_: Model(), step, extern_data, behavior_version=24), extern_data)
-    assert ops_of(freeze(net, Request(["output"], skipped_passes=["fold_batch_norm"])))["Rsqrt"] == 1
-    assert ops_of(freeze(net, Request(["output"])))["Rsqrt"] == 0
+    assert ops_of(freeze(net, ExportRequest(["output"], skipped_passes=["fold_batch_norm"])))["Rsqrt"] == 1
+    assert ops_of(freeze(net, ExportRequest(["output"])))["Rsqrt"] == 0
     exported(tmp_path, net, "frozen")

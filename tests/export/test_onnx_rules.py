@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tflayers.export.graphs import trace_graph
 from tflayers.export.to_onnx.builder import RULES
 from tflayers.export.to_onnx.translation import translate
+from tflayers.export.traced_graph import trace_graph
 from tflayers.layers.core.target import ONNX
 from tflayers.lazy import tf
 

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 import tflayers
 from tests.export.exporting import assert_same, exported, trained
 from tests.networks import EXTERN_DATA, conv, linear, sequences
-from tflayers.export import splitting
+from tflayers.export import batch_splitting
+from tflayers.export.batch_splitting import GraphCost
 from tflayers.export.formats import tensorflow
-from tflayers.export.splitting import Work
 
 LENGTHS = (5, 0, 30, 16, 1, 29, 12)
 
@@ -16,7 +16,7 @@ LENGTHS = (5, 0, 30, 16, 1, 29, 12)
 @pytest.fixture
 def parts(monkeypatch):
     """On three cores, with no work too little. It collects the sizes of each run's parts."""
-    monkeypatch.setattr(splitting, "_LEAST_PART", 1)
+    monkeypatch.setattr(batch_splitting, "_LEAST_PART", 1)
     monkeypatch.setattr(tensorflow, "_usable_cores", lambda: 3)
     seen, run_parts = [], tensorflow._InSession.run_parts
 
@@ -30,7 +30,7 @@ def parts(monkeypatch):
 
 def work_of(network):
     plan = tflayers.infer(network, EXTERN_DATA)
-    return Work.of(plan, [plan.port("output")])
+    return GraphCost.of(plan, [plan.port("output")])
 
 
 def test_a_split_batch_gives_the_same(parts, tmp_path):
@@ -78,11 +78,11 @@ def test_the_work_of_a_network():
         way: {"class": "rec", "from": "a", "unit": "lstm", "n_out": 2, "direction": int(way)} for way in ("1", "-1")
     }
     network = {"a": conv("data", strides=2), **both, "output": linear(list(both), 5)}
-    assert work_of(network) == Work(True, (3 * 3 * 4 + 2 * (4 + 2) * 8 + 4 * 5) // 2, 2, 2, lanes=2)
+    assert work_of(network) == GraphCost(True, (3 * 3 * 4 + 2 * (4 + 2) * 8 + 4 * 5) // 2, 2, 2, lanes=2)
 
 
 def test_threads_share_an_op_only_if_it_is_large():
-    small, large = Work(True, 500_000, 40, 0, 1), Work(True, 2_000_000, 6, 0, 1)
+    small, large = GraphCost(True, 500_000, 40, 0, 1), GraphCost(True, 2_000_000, 6, 0, 1)
     assert small.parts([175], 2) == [[0]] and large.parts([175], 2) is None
     assert small.parts([900, 800, 100], 2) == [[0], [1, 2]]
     assert small.parts([3000, 100, 100], 2) is None  # one core would wait
@@ -90,6 +90,6 @@ def test_threads_share_an_op_only_if_it_is_large():
 
 @given(st.lists(st.integers(0, 500), min_size=1, max_size=20), st.integers(2, 8), st.sampled_from([1, 2]))
 def test_the_parts_hold_each_sequence_once(lengths, cores, lanes):
-    parts = Work(True, 10**5, 1000, 0, lanes).parts(lengths, cores)
+    parts = GraphCost(True, 10**5, 1000, 0, lanes).parts(lengths, cores)
     assert sorted(row for part in parts for row in part) == list(range(len(lengths)))
     assert all(parts) and len(parts) <= -(-cores // lanes)

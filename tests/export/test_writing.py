@@ -11,10 +11,10 @@ from tests.networks import linear, sequences
 from tflayers import Error
 from tflayers.export.comparison import compare
 from tflayers.export.formats import FORMATS, written
-from tflayers.export.freezing import Request, freeze
+from tflayers.export.freezing import ExportRequest, freeze
 from tflayers.export.streaming import export_step
-from tflayers.export.verified import export
-from tflayers.runtime.feeding import make_batch
+from tflayers.export.verification import export
+from tflayers.runtime.batch import make_batch
 
 
 @pytest.mark.parametrize("write", [export, export_step])
@@ -29,7 +29,7 @@ def test_the_logarithm_of_quiet_frequencies_may_round_in_another_way(tmp_path, w
     tone = np.round(np.sin(np.arange(2000) * 0.1) * 2**14)[:, None]
     samples = make_batch(net.forward_program(layers, search=False).inputs, [{"data": tone}])
     before = net.get_params()
-    assert write(net, Request(layers), FORMATS["onnx"], str(tmp_path / "model.onnx"), samples) > 1e-3
+    assert write(net, ExportRequest(layers), FORMATS["onnx"], str(tmp_path / "model.onnx"), samples) > 1e-3
     np.testing.assert_equal(net.get_params(), before)
 
 
@@ -66,7 +66,7 @@ def test_a_saved_model_touches_nothing_outside_a_folder_that_exists(tmp_path):
     """It may be a disk of its own, or lie in a folder that cannot be written."""
     net, form, folder = trained({"output": linear("data")}), FORMATS["saved-model"], tmp_path / "model"
     (folder / ".saved_model.pb.unfinished").mkdir(parents=True)  # as a crash leaves it
-    with written(freeze(net, Request(["output"])), form, str(folder)):
+    with written(freeze(net, ExportRequest(["output"])), form, str(folder)):
         assert os.listdir(tmp_path) == ["model"]
     assert os.listdir(folder) == ["saved_model.pb"]
     assert_same(tflayers.load_frozen(folder).run(sequences()), net.run(sequences()))

@@ -7,7 +7,7 @@ import numpy as np
 import tflayers
 import tflayers.frontend as rf
 from tflayers import Dim, batch_dim
-from tflayers.frontend.session import new_session, within
+from tflayers.frontend.core.session import new_session, within
 
 time, other_time = Dim(None, name="time"), Dim(None, name="other_time")
 feat, classes, hidden = Dim(4, name="feat"), Dim(5, name="classes"), Dim(6, name="hidden")

@@ -12,8 +12,8 @@ import tflayers.frontend as rf
 from tests.frontend.cases import CASES
 from tests.frontend.running import EXTERN_DATA, Model, marking
 from tflayers.cli.main import main, train_main
-from tflayers.cli.source import network_source
 from tflayers.config.loading import config_from_settings, load_config
+from tflayers.config.network_source import network_source
 from tflayers.datasets import HDFDataset, SimpleHDFWriter
 
 CONFIG = """

@@ -14,7 +14,7 @@ from tests.frontend.cases import CASES
 from tests.frontend.running import EXTERN_DATA, Compiled, Eager, sequences
 from tests.layers import laws
 from tflayers import batch_dim
-from tflayers.frontend.backends.graph import mapped
+from tflayers.frontend.backends.layer_graph import mapped
 
 assert laws  # it registers the layer class test_poison
 

@@ -10,14 +10,14 @@ import pytest
 import tflayers
 from tests.layers.case import source_name
 from tests.streaming.chunks import pieces
+from tflayers.compiler.build_plan import make_plans
 from tflayers.compiler.extern_data import read_extern_data
-from tflayers.compiler.infer import make_plans
 from tflayers.layers import Layer
 from tflayers.layers.core.layer import LAYERS
 from tflayers.layers.core.value import without
 from tflayers.lazy import tf
 from tflayers.options import field_types
-from tflayers.runtime.network import Network
+from tflayers.runtime.network import CompiledNetwork
 from tflayers.tensor.data import outer_order
 
 
@@ -32,7 +32,7 @@ class _Poison(Layer, name="test_poison"):
     def build(self, ctx, x):
         dtype = x.tensor.dtype
         worst = np.nan if dtype.is_floating else True if dtype.is_bool else dtype.max
-        return x.like(tf.where(ctx.geo.real(x), x.tensor, tf.constant(worst, dtype)))
+        return x.like(tf.where(ctx.layout.real(x), x.tensor, tf.constant(worst, dtype)))
 
 
 class _PackedPoison(_Poison, name="test_packed_poison"):
@@ -50,7 +50,7 @@ class _Reversed(_Poison, name="test_reversed"):
 
 
 def _compiled(case, network, packing):
-    net = Network(*make_plans(network, case.extern_data, case.behavior_version), seed=1, packing=packing)
+    net = CompiledNetwork(*make_plans(network, case.extern_data, case.behavior_version), seed=1, packing=packing)
     rng = np.random.default_rng(1)
     values = {name: rng.standard_normal(shape) for name, shape in net.plan.params.items()}
     net.set_params({name: np.abs(value) + 0.5 if "variance" in name else value for name, value in values.items()})

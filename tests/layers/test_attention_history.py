@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import tflayers
 from tests.export.exporting import assert_same, exported
 from tests.streaming.chunks import assert_streams, noise, randomised
-from tflayers.compiler.graphs import reachable
+from tflayers.compiler.traversal import reachable
 from tflayers.export.formats import FORMATS
-from tflayers.export.freezing import Request, constants
+from tflayers.export.freezing import ExportRequest, constants
 from tflayers.export.streaming import export_step
 from tflayers.layers.core.target import IN_PROCESS, LITERT, ONNX, STORED
 from tflayers.lazy import tf
@@ -69,7 +69,7 @@ def test_the_gradient_is_the_slope_of_the_reference():
 
 def test_a_stream_takes_long_chunks(tmp_path):
     assert_streams(net_with(20), {"data": noise(120, 3)}, [[1000], [7, 50, 0, 1]])
-    export_step(net_with(20), Request(["output"]), FORMATS["onnx"], str(tmp_path / "step"))
+    export_step(net_with(20), ExportRequest(["output"]), FORMATS["onnx"], str(tmp_path / "step"))
     stream, x = tflayers.load_streaming(tmp_path / "step").stream(), noise(120, 3)
     got = np.concatenate([stream.push(x[:7]), stream.push(x[7:]), stream.finish()])
     np.testing.assert_allclose(got, reference(x, net_with(20).get_params(), 20), atol=1e-5)

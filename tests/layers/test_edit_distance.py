@@ -3,7 +3,7 @@ import pytest
 
 import tflayers
 from tests.layers.cases.edit_distance import LABELS
-from tflayers.runtime.feeding import make_batch
+from tflayers.runtime.batch import make_batch
 from tflayers.runtime.objective import ports_of, scores_of
 
 LOSS = {"output": {"class": "copy", "from": "data", "loss": "edit_distance", "target": "classes"}}

@@ -13,8 +13,8 @@ import tflayers
 from tests.export.exporting import assert_same, exported, ops_of, trained
 from tests.streaming.chunks import assert_streams
 from tflayers.export.formats import FORMATS
-from tflayers.export.freezing import Request, freeze
-from tflayers.layers.formula_scope import expression_globals
+from tflayers.export.freezing import ExportRequest, freeze
+from tflayers.layers.formula.scope import expression_globals
 from tflayers.lazy import tf
 
 EXTERN_DATA = {"data": {"dim": 4}}
@@ -201,7 +201,7 @@ def test_exports(tmp_path, form):
 def test_only_a_formula_that_reads_other_frames_gets_a_loop():
     def has_loop(*texts):
         net = compiled(outputs(formulas := named(texts)))
-        return any("While" in op for op in ops_of(freeze(net, Request(list(formulas)))))
+        return any("While" in op for op in ops_of(freeze(net, ExportRequest(list(formulas)))))
 
     assert not has_loop(*FRAME_WISE, "tf.nn.dropout(x, 0.5) + tf.random.normal(tf.shape(x))")
     assert has_loop(ALONG_TIME[0])

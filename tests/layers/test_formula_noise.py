@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tflayers
-from tflayers.layers.formula_tensorflow import TensorFlowNames
+from tflayers.layers.formula.tf_names import TensorFlowNames
 from tflayers.lazy import tf as real
 
 DRAWS = (

@@ -8,7 +8,7 @@ import pytest
 import tflayers
 from tflayers.errors import NetworkWarning
 from tflayers.layers.losses import LOSSES
-from tflayers.runtime.feeding import make_batch
+from tflayers.runtime.batch import make_batch
 from tflayers.runtime.objective import ports_of, scores_of
 from tflayers.training.trainer import BatchScore, as_tuples
 

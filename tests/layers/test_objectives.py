@@ -8,7 +8,7 @@ import pytest
 import tflayers
 from tests.networks import EXTERN_DATA, linear, sequences
 from tflayers import Dim
-from tflayers.runtime.feeding import check_sequences, make_batch
+from tflayers.runtime.batch import check_sequences, make_batch
 from tflayers.runtime.objective import ports_of, scores_of
 
 OFFSET = {"class": "variable", "shape": [2], "init": [1, 3]}

@@ -6,12 +6,12 @@ import pytest
 
 import tflayers
 from tests.layers.cases.recurrent import gru, native, unrolled
-from tflayers.export.freezing import Request, freeze
-from tflayers.layers.core.geometry import Geometry
+from tflayers.export.freezing import ExportRequest, freeze
+from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.kernels.lstm import lstm, lstm_step
-from tflayers.layers.kernels.scanning import Steps, joined, scan_to_lists
+from tflayers.layers.kernels.packed_scan import PackedSteps, joined, scan_to_lists
 from tflayers.lazy import tf
-from tflayers.runtime.feeding import make_batch
+from tflayers.runtime.batch import make_batch
 from tflayers.runtime.program import Program
 
 EXTERN = {"data": {"dim": 3}, "speaker": {"shape": (2,)}}
@@ -46,9 +46,9 @@ def test_the_written_gradient_equals_the_automatic_one(order, reverse):
     @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)], autograph=False)
     def both(lengths):
         size, time = tf.size(lengths), tflayers.Dim(name="time")
-        geo, count = Geometry(size, {}, "never"), tf.reduce_sum(lengths)
-        geo.set_lengths(time, lengths)
-        steps = Steps.along(geo, time, reverse=reverse)
+        layout, count = SequenceLayout(size, {}, "never"), tf.reduce_sum(lengths)
+        layout.set_lengths(time, lengths)
+        steps = PackedSteps.along(layout, time, reverse=reverse)
         shapes = [[count, 12], [3, 12], [size, 3], [size, 3]]
         inputs, weights, *initial = sources = [tf.random.stateless_normal(s, [n, 0]) for n, s in enumerate(shapes)]
 
@@ -166,7 +166,7 @@ def test_the_layer_norm_lstm_has_finite_gradients_from_a_state_of_zeros():
 def test_a_frozen_lstm_runs_in_plain_tensorflow_at_any_batch_size_and_length(tmp_path):
     network = {"fw": rec(), "output": {**rec("gru", direction=-1), "from": "fw"}}
     net = tflayers.compile(network, {"data": {"dim": 3}})
-    (tmp_path / "model.pb").write_bytes(freeze(net, Request(["output"])).graph_def.SerializeToString())
+    (tmp_path / "model.pb").write_bytes(freeze(net, ExportRequest(["output"])).graph_def.SerializeToString())
     batches = {}
     for n, lengths in enumerate([(5,), (2, 0, 9, 4), (0, 0)]):
         seqs = [{"data": seq["data"]} for seq in sequences(*lengths)]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tflayers
-from tflayers.layers.sampled_loss import SamplingLoss
+from tflayers.layers.losses.sampled import SamplingLoss
 from tflayers.lazy import tf
 
 EXTERN = {"data": {"dim": 1}, "classes": {"dim": 3, "sparse": True}}

@@ -13,7 +13,7 @@ from tests.layers import sliding_reference as ref
 from tests.layers.running import column, compiled, outputs, refusal, stack
 from tflayers import Dim, batch_dim
 from tflayers.lazy import tf
-from tflayers.runtime.feeding import make_batch
+from tflayers.runtime.batch import make_batch
 
 
 @st.composite

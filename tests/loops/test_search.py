@@ -11,13 +11,13 @@ import tflayers
 from tests.experiment import CONFIG
 from tests.loops.decoders import EXTERN_DATA, decoder, sequences
 from tflayers import Error
+from tflayers.checkpoints.io import load_network
 from tflayers.cli.main import main, train_main
 from tflayers.config.loading import load_config
 from tflayers.datasets import SimpleHDFWriter
-from tflayers.layers.formula_tensorflow import TensorFlowNames
+from tflayers.layers.formula.tf_names import TensorFlowNames
 from tflayers.lazy import tf
 from tflayers.metrics import ctc_beam_search, edit_counts, edit_distance
-from tflayers.training.checkpoints import load_network
 
 
 def forced_scores(net, seq, all_labels):

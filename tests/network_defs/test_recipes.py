@@ -12,7 +12,7 @@ import pytest
 import tflayers
 from network_defs import demo, digits, lexicon, phone_lm, pronunciation_attention, spelling_blstm, spelling_conformer
 from tflayers.cli.main import main, train_main
-from tflayers.datasets.wav_folder import wav_to_hdf
+from tflayers.datasets.audio.wav_folder import wav_to_hdf
 from tools import twins
 
 ROOT = Path(__file__).parents[2]

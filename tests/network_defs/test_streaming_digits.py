@@ -5,9 +5,9 @@ import numpy as np
 from network_defs import digit_strings, listen, streaming_digits
 from tests.streaming.chunks import randomised
 from tflayers.cli.main import main, train_main
-from tflayers.datasets.audio import read_wav
+from tflayers.datasets.audio.log_mel import read_wav
 from tflayers.metrics import greedy_ctc
-from tflayers.runtime.stored import StoredArrays
+from tflayers.runtime.checkpoint_reader import CheckpointReader
 
 
 def write_wav(path, samples, rate=8000):
@@ -35,7 +35,7 @@ def test_listen_prints_what_the_offline_network_finds(tmp_path, monkeypatch, cap
     assert listen.main(["digits.pb", "string.wav"]) == 0
     times, _, digits = zip(*map(str.split, capsys.readouterr().out.splitlines()), strict=True)
     net = randomised(streaming_digits.network, streaming_digits.extern_data)
-    net.set_params(StoredArrays(f"{streaming_digits.model}.001").read_matching(net.plan.params))
+    net.set_params(CheckpointReader(f"{streaming_digits.model}.001").read_matching(net.plan.params))
     (offline,) = net.run([{"data": read_wav((tmp_path / "string.wav").read_bytes())[0]}])
     assert list(map(int, digits)) == list(greedy_ctc(offline["output"]))
     assert float(times[0]) < float(times[-1]) <= 1

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tests.options.observing import COLUMNS, ROWS, STEPS, TIME
 from tflayers import Dim, batch_dim
-from tflayers.compiler.graphs import reachable
+from tflayers.compiler.traversal import reachable
 
 CHECKPOINT = "start"  # in the working directory, with "output/W" and "old/output/W"
 ONE, TWO, THREE, FOUR, NEW = Dim(1), Dim(2), Dim(3), Dim(4), Dim(None)

@@ -7,9 +7,9 @@ import numpy as np
 
 from tests.layers.case import Case
 from tflayers import Dim, Error, batch_dim
-from tflayers.compiler.infer import make_plans
-from tflayers.runtime.feeding import check_sequences, make_batch
-from tflayers.runtime.network import Network, first_values
+from tflayers.compiler.build_plan import make_plans
+from tflayers.runtime.batch import check_sequences, make_batch
+from tflayers.runtime.network import CompiledNetwork, first_values
 from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
 
 TIME, STEPS = Dim(None, name="time"), Dim(None, name="steps")
@@ -62,7 +62,7 @@ class Observed:
             name: np.random.default_rng(zlib.crc32(name.encode())).uniform(-1, 1, shape) + 2 * ("variance" in name)
             for name, shape in {**self.search_plan.params, **self.plan.params}.items()
         }
-        return Network(self.plan, self.search_plan, 1, params=values)
+        return CompiledNetwork(self.plan, self.search_plan, 1, params=values)
 
     def _run(self, plan, ports, finish, **modes):
         program = self._net.program(finish, plan, ports, finish, **modes)

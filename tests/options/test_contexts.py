@@ -6,8 +6,8 @@ from tests.inert_options import INERT
 from tests.options.cases import LAYER_OPTIONS, OTHERS, copy, layer_of, network_of
 from tests.options.observing import EXTERN_DATA
 from tflayers import Dim, Error, NetworkWarning, infer
+from tflayers.compiler.build_plan import make_plans
 from tflayers.compiler.common_options import CommonOptions, InputOptions
-from tflayers.compiler.infer import make_plans
 
 VALUES = {
     "dropout": 0.5,

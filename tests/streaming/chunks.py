@@ -4,13 +4,13 @@ import itertools
 
 import numpy as np
 
-from tflayers.compiler.infer import make_plans
-from tflayers.runtime.network import Network
+from tflayers.compiler.build_plan import make_plans
+from tflayers.runtime.network import CompiledNetwork
 
 
 def randomised(network, extern_data):
     """Untraced, and with no parameter left at 0."""
-    net, rng = Network(*make_plans(network, extern_data, 24), seed=1), np.random.default_rng(1)
+    net, rng = CompiledNetwork(*make_plans(network, extern_data, 24), seed=1), np.random.default_rng(1)
     net.set_params({name: value + rng.uniform(0.05, 0.2, value.shape) for name, value in net.get_params().items()})
     return net
 

@@ -15,7 +15,7 @@ from tests.streaming.networks import AUDIO, FEATURES, SEVERAL_KEYS, conv
 from tests.test_docs import blocks
 from tflayers.cli.main import main, train_main
 from tflayers.export.formats import FORMATS
-from tflayers.export.freezing import Request
+from tflayers.export.freezing import ExportRequest
 from tflayers.export.streaming import export_step, freeze_step
 from tflayers.layers import Layer, Reach
 from tflayers.layers.core.target import STORED
@@ -26,7 +26,7 @@ PAGE = "docs/streaming.md"
 
 def exported(net, folder, form="frozen", layers=("output",)):
     path = str(folder / "step")
-    assert export_step(net, Request(layers), FORMATS[form], path) < 1e-4
+    assert export_step(net, ExportRequest(layers), FORMATS[form], path) < 1e-4
     return tflayers.load_streaming(path)
 
 
@@ -47,7 +47,7 @@ def test_an_export_streams(name, extern_data, form, tmp_path):
 
 def test_batch_norm_is_folded_and_complex_state_is_refused(tmp_path):
     net = randomised(networks.RECOGNIZER, AUDIO)
-    assert "Rsqrt" not in {node.op for node in freeze_step(net, Request(["front"]), STORED).graph_def.node}
+    assert "Rsqrt" not in {node.op for node in freeze_step(net, ExportRequest(["front"]), STORED).graph_def.node}
     network = {"late": {"class": "window", "from": "spectrum", "window_size": 2}}
     network |= {"spectrum": networks.RECOGNIZER["spectrum"], "output": networks.RECOGNIZER["power"] | {"from": "late"}}
     with pytest.raises(tflayers.Error, match="the frames that late reads again are complex"):

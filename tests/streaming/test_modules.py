@@ -6,9 +6,9 @@ import tflayers
 import tflayers.frontend as rf
 from tests.streaming.chunks import assert_streams, noise, randomised
 from tflayers import Dim, batch_dim
-from tflayers.compiler.streaming import plan_stream
+from tflayers.compiler.streaming.plan import plan_stream
 from tflayers.export.formats import FORMATS
-from tflayers.export.freezing import Request
+from tflayers.export.freezing import ExportRequest
 from tflayers.export.streaming import export_step
 
 TIME, WIDTH = Dim(None, name="time"), Dim(4, name="width")
@@ -54,7 +54,7 @@ def test_a_model_streams_and_its_step_becomes_onnx(tmp_path):
     net = randomised(network_of(rf.CausalSelfAttention), EXTERN_DATA)
     for samples in (0, 150):
         assert_streams(net, {"data": noise(samples)}, [[0, 3, 20], [1000]])
-    assert export_step(net, Request(["output"]), FORMATS["onnx"], str(tmp_path / "step.onnx")) < 1e-4
+    assert export_step(net, ExportRequest(["output"]), FORMATS["onnx"], str(tmp_path / "step.onnx")) < 1e-4
 
 
 @pytest.mark.parametrize("attention", [rf.SelfAttention, rf.RelPosSelfAttention])

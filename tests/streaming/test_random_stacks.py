@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.streaming.chunks import assert_streams, noise, pieces, randomised
 from tests.streaming.networks import FEATURES, add, attention, conv
-from tflayers.compiler.flows import Flows
+from tflayers.compiler.streaming.receptive_field import Flows
 
 SIZE, STEP, AMOUNT = st.integers(1, 5), st.integers(1, 3), st.integers(0, 3)
 PADDING = st.sampled_from(["valid", "same_static", "centered", 1, 3])

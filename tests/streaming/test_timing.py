@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tflayers.compiler.timing import INPUT_FRAMES, Timing, common_timing
+from tflayers.compiler.streaming.timing import INPUT_FRAMES, Timing, common_timing
 from tflayers.layers import Reach
 from tflayers.tensor.dim import evaluate
 

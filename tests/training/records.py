@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from tests.networks import EXTERN_DATA, classifier
+from tflayers.checkpoints.history import History
 from tflayers.config.loading import config_from_settings
-from tflayers.training.history import History
 
 DATASET = {"class": "HDFDataset", "files": ["unread.hdf"]}
 

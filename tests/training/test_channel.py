@@ -18,9 +18,9 @@ import pytest
 from tests.training.hosts import two_hosts
 from tests.training.runs import ENVIRONMENT
 from tflayers import Error
-from tflayers.training import channel, meeting
-from tflayers.training.cluster import Cluster
-from tflayers.training.meeting import private_channel
+from tflayers.training.distributed import channel, rendezvous
+from tflayers.training.distributed.cluster import Cluster
+from tflayers.training.distributed.rendezvous import private_channel
 
 
 def new_job(size):
@@ -47,7 +47,7 @@ def names(own):
 
 @pytest.fixture
 def without_linux(monkeypatch):
-    monkeypatch.setattr(meeting, "_HAS_ABSTRACT_SOCKETS", False)
+    monkeypatch.setattr(rendezvous, "_HAS_ABSTRACT_SOCKETS", False)
     monkeypatch.delattr(os, "memfd_create", raising=False)
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long for a socket's name
         monkeypatch.setattr(tempfile, "tempdir", folder)
@@ -107,7 +107,7 @@ def test_whatever_is_no_worker_is_dropped():
     with ThreadPoolExecutor() as pool:
         chief = pool.submit(as_worker, cluster, 0, names)
         for sent in (b"", b"GET / HTTP/1.1\r\n", b"\0\0\0\2\x80\4", b"\0\0\0\2[]", b"\0\0\0\0017"):
-            with connected(meeting._private_address(cluster)) as stranger:
+            with connected(rendezvous._private_address(cluster)) as stranger:
                 channel.receive(stranger)
                 stranger.sendall(sent)
         assert "another worker 0 is waiting" in as_worker(cluster, 0, names)
@@ -118,14 +118,14 @@ def test_whatever_is_no_worker_is_dropped():
 ANOTHER_USER = """
 import os, sys
 from tflayers.training import meeting
-from tflayers.training.cluster import Cluster
+from tflayers.training.distributed.cluster import Cluster
 
 cluster = Cluster(("node:0",) * 2, int(sys.argv[2]), sys.argv[1])
-address = meeting._private_address(cluster)
-meeting._private_address, meeting._is_another_users = lambda cluster: address, lambda connection: False
+address = rendezvous._private_address(cluster)
+rendezvous._private_address, rendezvous._is_another_users = lambda cluster: address, lambda connection: False
 os.setuid(65534)
 print(flush=True)
-with meeting.private_channel(cluster, 60):
+with rendezvous.private_channel(cluster, 60):
     pass
 """
 
@@ -147,7 +147,7 @@ def test_another_users_process_is_no_worker(worker):
 def test_elsewhere_the_socket_is_a_file_in_a_closed_folder(without_linux):
     cluster = new_job(2)
     with contextlib.closing(socket.socket(socket.AF_UNIX)) as killed:
-        killed.bind(meeting._private_address(cluster))
+        killed.bind(rendezvous._private_address(cluster))
     assert on_each(2, lambda own: own.summed(np.ones(1), 0).tolist(), cluster) == [[2], [2]]
     assert (list(without_linux.iterdir()), without_linux.stat().st_mode & 0o777) == ([], 0o700)
     without_linux.chmod(0o755)
@@ -159,14 +159,14 @@ SEVERAL_JOBS = """
 import socket, threading, time
 from concurrent.futures import ThreadPoolExecutor
 from tflayers.training import meeting
-from tflayers.training.cluster import Cluster
+from tflayers.training.distributed.cluster import Cluster
 
-meeting._ports_for = lambda cluster, ports: list(ports)
+rendezvous._ports_for = lambda cluster, ports: list(ports)
 all_running = threading.Barrier(6, timeout=60)
 
 def task(job, worker):
     time.sleep(0.3 * worker)
-    with meeting.with_ports(Cluster(("10.0.0.1:0",) * 2, worker, job), 60) as cluster:
+    with rendezvous.with_ports(Cluster(("10.0.0.1:0",) * 2, worker, job), 60) as cluster:
         all_running.wait()
         with socket.create_server(("", int(cluster.addresses[worker].split(":")[1]))):
             all_running.wait()

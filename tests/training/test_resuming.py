@@ -11,8 +11,8 @@ import pytest
 from tests.experiment import CONFIG, write_experiment
 from tests.training.runs import ENVIRONMENT, TF_TRAIN, checkpoints, logged, scores, stored
 from tflayers.cli.main import train_main
-from tflayers.training import loop
-from tflayers.training.resuming import Position
+from tflayers.training import train_loop
+from tflayers.training.resuming import EpochPosition
 from tflayers.training.trainer import Trainer
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -282,7 +282,7 @@ def test_the_noise_of_a_users_layer_resumes_and_a_stop_while_scoring_is_told(exp
     Path("config.py").write_text(CONFIG + OWN_NOISE)
     assert train_main(["config.py", "++model", "straight/net"]) == 0
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(loop, "score_dataset", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(train_loop, "score_dataset", lambda *_: signal.raise_signal(signal.SIGTERM))
         train_main(["config.py"])
     assert "Stopped while scoring epoch 1" in capsys.readouterr().out
     assert train_main(["config.py"]) == 0
@@ -290,5 +290,5 @@ def test_the_noise_of_a_users_layer_resumes_and_a_stop_while_scoring_is_told(exp
 
 
 def test_options_that_a_position_does_not_know_do_not_count_as_changed():
-    position = Position(1, batching={"old": "1", "same": "2", "changed": "3"})
+    position = EpochPosition(1, batching={"old": "1", "same": "2", "changed": "3"})
     assert position.changed({"new": "0", "same": "2", "changed": "4"}) == ["changed"]

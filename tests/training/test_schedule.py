@@ -7,14 +7,14 @@ import pytest
 from tests.networks import classifier
 from tests.training.records import config_of, history_with, touch_checkpoint
 from tflayers import Error, NetworkWarning
+from tflayers.checkpoints.history import History
+from tflayers.checkpoints.score_names import measure_of, with_exp
 from tflayers.config.loading import load_config
 from tflayers.lazy import tf
+from tflayers.reporting.display import Display
 from tflayers.training.chief import in_charge
-from tflayers.training.display import Display
-from tflayers.training.history import History
-from tflayers.training.measures import measure_of, with_exp
-from tflayers.training.resuming import Position
-from tflayers.training.schedule import Schedule
+from tflayers.training.resuming import EpochPosition
+from tflayers.training.schedule import LearningRateSchedule
 
 SCORES = [3.0, 2.5, 2.48, 2.2, 2.25, 2.1, 2.09, 2.0, 2.01, 1.995, 1.9, 1.93]
 ERRORS = [0.5, 0.5, 0.4, 0.41, 0.35, 0.3, 0.3, 0.28, 0.29, 0.2, 0.19, 0.195]
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("experiment")
 
 def rates(scores, **settings):
     config = config_of(**settings)
-    schedule, result = Schedule(config, history := History.of(config)), []
+    schedule, result = LearningRateSchedule(config, history := History.of(config)), []
     for epoch, one in enumerate([*scores, {}], 1):
         result.append(schedule.epoch_rate(epoch))
         history.scores[epoch] = {"learning_rate": result[-1], **one}
@@ -154,20 +154,20 @@ def test_a_rate_that_was_planned_or_edited_in_returnns_file_counts():
     history.save_rate_file()
     text = Path("rates").read_text()
     Path("rates").write_text(text.replace("2: EpochData(learningRate=1.0", "2: EpochData(learningRate=0.6"))
-    assert Schedule(config, History.of(config)).epoch_rate(3) == 0.3
+    assert LearningRateSchedule(config, History.of(config)).epoch_rate(3) == 0.3
     Path("rates").write_text(text.rstrip("}\n") + "3: EpochData(learningRate=0.7, error={}),\n}")
-    assert Schedule(config, History.of(config)).epoch_rate(3) == 0.7
+    assert LearningRateSchedule(config, History.of(config)).epoch_rate(3) == 0.7
 
 
 def test_a_lost_record_of_rates_is_reported():
     touch_checkpoint("out/net.007")
     config = config_of(**NEWBOB, learning_rate_file="gone")
     with pytest.warns(NetworkWarning, match="gone has no rate for epoch 7"):
-        assert Schedule(config, History.of(config)).epoch_rate(8) == 1
+        assert LearningRateSchedule(config, History.of(config)).epoch_rate(8) == 1
 
 
 def step_rates(config):
-    schedule = Schedule(config, History.of(config))
+    schedule = LearningRateSchedule(config, History.of(config))
     with config.active():
         return [schedule.step_rate(*moment) for moment in ((1, 0, 0.0), (1, 5, 0.5), (3, 20, 2.25))]
 
@@ -221,5 +221,9 @@ def test_a_bad_rate_names_the_setting(function, message):
 def test_a_rate_that_follows_a_progress_which_is_unknown_warns_once(capsys):
     config = config_of(dynamic_learning_rate=lambda epoch_continuous: epoch_continuous)
     with in_charge(config, Display()) as chief:
-        assert [chief.step_rate(Position(2, fraction=fraction), 0) for fraction in (0.5, None, None)] == [1.5, 1, 1]
+        assert [chief.step_rate(EpochPosition(2, fraction=fraction), 0) for fraction in (0.5, None, None)] == [
+            1.5,
+            1,
+            1,
+        ]
     assert capsys.readouterr().err.count("'complete_frac'") == 1

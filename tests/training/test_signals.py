@@ -10,7 +10,7 @@ import pytest
 from tests.experiment import CONFIG
 from tests.training.runs import checkpoints
 from tflayers.cli.main import train_main
-from tflayers.training import stopping
+from tflayers.training import signals
 
 pty = pytest.importorskip("pty")
 
@@ -80,8 +80,8 @@ def test_a_hangup_takes_the_output_with_it(experiment, monkeypatch, output, befo
 def test_a_system_without_these_signals_has_the_others(monkeypatch):
     monkeypatch.delattr(signal, "SIGHUP")
     monkeypatch.delattr(signal, "SIGUSR1")
-    module = importlib.util.module_from_spec(stopping.__spec__)
-    stopping.__spec__.loader.exec_module(module)
+    module = importlib.util.module_from_spec(signals.__spec__)
+    signals.__spec__.loader.exec_module(module)
     with module.handling(request := module.StopRequest()):
         signal.raise_signal(signal.SIGTERM)
     assert request.signal == signal.SIGTERM

@@ -4,8 +4,8 @@ import pytest
 import tflayers
 from tests.networks import EXTERN_DATA, classifier, sequences
 from tflayers import Error
-from tflayers.config.optimizer_options import Adam, Nadam, Sgd
-from tflayers.config.training_settings import TrainingSettings
+from tflayers.config.settings.optimizers import Adam, Nadam, Sgd
+from tflayers.config.settings.training import TrainingSettings
 from tflayers.lazy import tf
 
 

@@ -21,8 +21,8 @@ from tests.training.hosts import two_hosts
 from tests.training.runs import ENVIRONMENT, TF_TRAIN, checkpoints, logged, scores, stored
 from tflayers import Error
 from tflayers.cli.main import train_main
-from tflayers.training.cluster import Cluster, expand_hosts, find_cluster, needs_server
-from tflayers.training.replicas import own_gpus
+from tflayers.training.distributed.cluster import Cluster, expand_hosts, find_cluster, needs_server
+from tflayers.training.distributed.replicas import own_gpus
 
 NETWORK = classifier(batch_norm=True, L2=0.1) | {
     # Nothing but the order of the sums decides which of the two batch norms a worker comes to first.

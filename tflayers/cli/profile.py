@@ -1,36 +1,50 @@
-"""The command `profile`."""
+"""`tflayers profile`."""
 
 from __future__ import annotations
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Mapping
 
-from tflayers.cli.table import printable
+from tflayers.checkpoints.io import load_network
+from tflayers.cli.common import active_config
+from tflayers.cli.config_argument import add_config
 from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
-from tflayers.export import verified
+from tflayers.export import verification
+from tflayers.inference.outputs import main_output
 from tflayers.options import PositiveInt, convert_option
+from tflayers.reporting.layer_table import printable
 from tflayers.runtime import profiling
-from tflayers.runtime.feeding import make_batch
+from tflayers.runtime.batch import make_batch
 from tflayers.runtime.profiling import Cost, Place
 from tflayers.runtime.program import input_signatures
-from tflayers.training.checkpoints import load_network
-from tflayers.training.forward import main_output
-from tflayers.training.reading import Reader
+from tflayers.training.data_loader import DataLoader
 
 
-def profile(config: Config, args: Namespace) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--epoch", type=int, metavar="N", help="take that epoch's network")
+    parser.add_argument("--forward", action="store_true", help="time inference instead of a training step")
+    parser.add_argument("--ops", action="store_true", help="a line for each kind of TensorFlow op, not for each layer")
+
+
+def run(args: Namespace) -> None:
+    with active_config(args) as config:
+        _profile(config, args)
+
+
+def _profile(config: Config, args: Namespace) -> None:
     epoch = convert_option("--epoch", args.epoch, PositiveInt | None)
     stage = config if epoch is None else config.stage(epoch)
     with stage.active():
         layers = [main_output(stage)] if args.forward or not stage.plan.objectives else None
         ports = profiling.profiled_ports(stage.plan, layers)
         if "train" in stage.datasets:
-            with Reader(stage, "train", ports).training_batches(epoch or 1) as batches:
+            with DataLoader(stage, "train", ports).training_batches(epoch or 1) as batches:
                 batch, _ = next(batches)
         else:
-            batch = make_batch(input_signatures(stage.plan, ports), verified.random_sequences(stage.plan, ports))
+            batch = make_batch(input_signatures(stage.plan, ports), verification.random_sequences(stage.plan, ports))
         costs = profiling.profile(load_network(stage, None), batch, layers, stage.settings.mixed_precision or None)
     what = "the first batch of training" if "train" in stage.datasets else "random data"
     print(f"{'Inference' if layers else 'The loss and its gradients'} on {what}, {batch.size:,} sequences:\n")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tflayers.datasets.vocabulary import Vocabulary, VocabularyOptions, opened
+from tflayers.datasets.text.vocabulary import Vocabulary, VocabularyOptions, opened
 from tflayers.errors import Error, located, show
 from tflayers.layers.out_type import OutType
 from tflayers.options import from_mapping, option
@@ -14,7 +14,7 @@ from tflayers.tensor.data import renamed
 from tflayers.tensor.dim import owned_dim
 
 
-class Source(OutType):
+class DataKeyOptions(OutType):
     """One entry of `extern_data`."""
 
     vocab: Vocabulary | VocabularyOptions | None = option(
@@ -45,7 +45,7 @@ def vocabularies_of(extern_data: object) -> dict[str, Vocabulary]:
     for key, entry in extern_data.items() if isinstance(extern_data, Mapping) else ():
         if isinstance(entry, Mapping) and entry.get("vocab") is not None:
             with located(f"extern_data {key!r}"):
-                source = from_mapping(Source, entry)
+                source = from_mapping(DataKeyOptions, entry)
                 assert source.vocab is not None
                 vocabulary = vocabularies[key] = opened(source.vocab)
                 size = source.dim or (source.sparse_dim and source.sparse_dim.dimension)
@@ -64,10 +64,10 @@ def _template(key: str, entry: object) -> Data:
         entry = {"dim": entry[0], "sparse": entry[1] == 1}
     if not isinstance(entry, Mapping):
         raise Error(f'an entry is a dict such as {{"dim": 40}}, not {show(entry)}')
-    source = from_mapping(Source, entry)
+    source = from_mapping(DataKeyOptions, entry)
     if source.vocab is not None:
         size = source.dim or (None if source.sparse_dim else opened(source.vocab).num_labels)
-        source = from_mapping(Source, {"sparse": True, **entry, "dim": size})
+        source = from_mapping(DataKeyOptions, {"sparse": True, **entry, "dim": size})
     if not source.sparse and (source.dims, source.dim_tags, source.shape, source.dim, source.sparse_dim) == (None,) * 5:
         raise Error("give 'dim', 'shape' or 'dims'")
     data = source.applied_to(

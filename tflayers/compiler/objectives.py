@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from tflayers.compiler.entries import Ref
+from tflayers.compiler.layer_table import Ref
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Node, Objective, Port
-from tflayers.compiler.templates import Inferred, TemplatePass
+from tflayers.compiler.shape_inference import Inferred, ShapeInference
 from tflayers.errors import Error, located
 from tflayers.layers.activation import ActivationLayer
-from tflayers.layers.core.infer_context import InferContext, Wanted
-from tflayers.layers.joining import CopyLayer
+from tflayers.layers.concat import CopyLayer
+from tflayers.layers.containers import SubnetworkLayer
+from tflayers.layers.core.infer_context import InferContext, OutputHints
 from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer, Stacked
 from tflayers.layers.losses.base import Loss
 from tflayers.layers.losses.ctc import Ctc
-from tflayers.layers.nesting import SubnetworkLayer
-from tflayers.layers.sampled_loss import SamplingLoss
-from tflayers.layers.search import Best, CtcLabels, DecideLayer
+from tflayers.layers.losses.sampled import SamplingLoss
+from tflayers.layers.search import BestHypothesis, CtcLabels, DecideLayer
 from tflayers.tensor import batch_dim
 
 
-def add_objective(templates: TemplatePass, parsed: ParsedEntry, result: Inferred, *, search: bool) -> None:
+def add_objective(templates: ShapeInference, parsed: ParsedEntry, result: Inferred, *, search: bool) -> None:
     """For an entry of a loop, the whole unit must have been added: its loss is taken outside, over all steps."""
     if parsed.loss is None:
         return
@@ -31,7 +31,7 @@ def add_objective(templates: TemplatePass, parsed: ParsedEntry, result: Inferred
     if has_beam and not search and parsed.common.loss_scale:
         raise Error("a choice with 'search': True leaves hypotheses here, which have no loss. Remove one of the two.")
     if not has_beam and (
-        not isinstance(parsed.layer, DecideLayer) or isinstance(templates.nodes[output.node].layer, Best)
+        not isinstance(parsed.layer, DecideLayer) or isinstance(templates.nodes[output.node].layer, BestHypothesis)
     ):
         try:
             result.objective = _objective(templates, parsed, parsed.loss, result, output, target)
@@ -42,7 +42,7 @@ def add_objective(templates: TemplatePass, parsed: ParsedEntry, result: Inferred
 
 
 def _objective(
-    templates: TemplatePass, parsed: ParsedEntry, loss: Loss, result: Inferred, output: Port, target: Port | None
+    templates: ShapeInference, parsed: ParsedEntry, loss: Loss, result: Inferred, output: Port, target: Port | None
 ) -> Objective:
     # What has no batch axis is the same at every step, and counts once.
     ports = [output] if target is None or not loss.needs_target else [output, target]
@@ -75,18 +75,18 @@ def _objective(
         logits = outside(node.sources[0]) if has_logits else None
         for one in reversed(finishing):  # the logits need the output's dims
             if logits is not None and one.layer is not None and one.out.dims != templates.data(one.sources[0]).dims:
-                logits = templates.step(parsed, result, one.layer, [logits], one.refs, Wanted())[0]
+                logits = templates.step(parsed, result, one.layer, [logits], one.refs, OutputHints())[0]
         if isinstance(loss, SamplingLoss) and target is not None:
             # A node beside the entry's linear one, with the same source and parameters.
             linear = templates.nodes[node.sources[0].node] if isinstance(node.layer, ActivationLayer) else node
             own_layer = linear.layer if linear.path == parsed.entry.path else None
             scorer = loss.scorer(own_layer, list(map(templates.data, linear.sources)))
-            sources, wanted = list(map(outside, linear.sources)), Wanted(dim=linear.out.feature_dim)
+            sources, wanted = list(map(outside, linear.sources)), OutputHints(dim=linear.out.feature_dim)
             logits = templates.step(parsed, result, scorer, sources, {scorer.target: target}, wanted)[0]
     if isinstance(loss, Ctc) and loop is None and loss.merges_repeats:
         decoder = CtcLabels(in_log_space=has_logits or loss.output_in_log_space)
         templates.ports[Ref(parsed.entry.path, "labels")] = templates.step(
-            parsed, result, decoder, [logits or output], {}, Wanted()
+            parsed, result, decoder, [logits or output], {}, OutputHints()
         )[0]
     result.warnings += ctx.declared.warnings
     return Objective(

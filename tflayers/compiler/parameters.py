@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tflayers.compiler.common_options import Reuse
-from tflayers.compiler.entries import Entry
+from tflayers.compiler.layer_table import LayerEntry
 from tflayers.compiler.param_scopes import param_scope
 from tflayers.compiler.parsing import ParsedEntry
-from tflayers.compiler.plan import Parameter
-from tflayers.compiler.templates import Inferred
+from tflayers.compiler.plan import ParamInfo
+from tflayers.compiler.shape_inference import Inferred
 from tflayers.errors import Error, suggest
+from tflayers.layers.containers import LoadOnInit, SubnetworkLayer
 from tflayers.layers.core.infer_context import ParamSpec
-from tflayers.layers.nesting import LoadOnInit, SubnetworkLayer
 
 
 class _Declaration(NamedTuple):
-    entry: Entry
+    entry: LayerEntry
     spec: ParamSpec
     name: str
     # The name that checkpoints once had. Its end does not depend on any layer's name or `name_scope`, so
@@ -57,7 +57,7 @@ class ParameterPass:
             raise Error("option 'reuse_params': this layer has no parameters. Remove it.")
         return names
 
-    def parameter(self, name: str) -> Parameter:
+    def parameter(self, name: str) -> ParamInfo:
         entry, spec, _, former = self._by_name[name]
         family = self._family(entry)
         stored_as = None
@@ -66,7 +66,7 @@ class ParameterPass:
                 load = load if isinstance(load, LoadOnInit) else LoadOnInit(filename=load)
                 names = _relative(param_scope(parsed.entry), name), _former_relative(parsed.entry, former)
                 stored_as = os.fspath(load.filename), tuple(load.params_prefix + one for one in names)
-        return Parameter(
+        return ParamInfo(
             spec,
             entry.path,
             trainable=not spec.statistic and all(parsed.common.trainable for parsed in family),
@@ -76,7 +76,7 @@ class ParameterPass:
             former_name=former,
         )
 
-    def _family(self, entry: Entry) -> list[ParsedEntry]:
+    def _family(self, entry: LayerEntry) -> list[ParsedEntry]:
         """The options of the entries around one hold for it too."""
         return [self._parsed[outer.path] for outer in entry.family if outer.path in self._parsed]
 
@@ -97,7 +97,7 @@ class ParameterPass:
         return shared
 
 
-def _declarations(entry: Entry, result: Inferred) -> dict[str, _Declaration]:
+def _declarations(entry: LayerEntry, result: Inferred) -> dict[str, _Declaration]:
     if not result.params:
         return {}
     scope, former = param_scope(entry), param_scope(entry, former=True)
@@ -115,5 +115,5 @@ def _relative(scope: str, full_name: str) -> str:
     return full_name.removeprefix(f"{scope}/")
 
 
-def _former_relative(entry: Entry, former_name: str) -> str:
+def _former_relative(entry: LayerEntry, former_name: str) -> str:
     return _relative(param_scope(entry, former=True), former_name)

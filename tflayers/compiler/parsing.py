@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse, ReuseOne
-from tflayers.compiler.entries import Entry, Ref, Table, stepped
-from tflayers.compiler.users_dims import with_changed_dims
+from tflayers.compiler.dim_substitution import with_changed_dims
+from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, stepped
 from tflayers.errors import Error, closest, listing, located, show, suggest
+from tflayers.layers.concat import CopyLayer
+from tflayers.layers.containers import Branch, CondLayer
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
-from tflayers.layers.external import UNRUNNABLE_LOSSES, UnrunnableLoss
-from tflayers.layers.joining import CopyLayer
 from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
-from tflayers.layers.nesting import Branch, CondLayer
 from tflayers.layers.search import TARGET, ChoiceLayer
+from tflayers.layers.unsupported import UNRUNNABLE_LOSSES, UnrunnableLoss
 from tflayers.options import convert_option, from_mapping, known_options
 from tflayers.tensor import Dim
 from tflayers.tensor.axes import Axes
@@ -31,7 +31,7 @@ _EXTRA = re.compile(r"^extra(\.\w+)*:")
 
 @dataclass(frozen=True)
 class ParsedEntry:
-    entry: Entry
+    entry: LayerEntry
     layer: Layer
     written: Layer  # `layer`, unless this mode puts another in its place
     common: CommonOptions
@@ -41,7 +41,9 @@ class ParsedEntry:
     refs: Mapping[LayerRef, Ref]
     target: Ref | None
     size_target: Ref | None
-    owners: Mapping[str | None, Entry | None]  # parameter name, or None for all -> the layer that it is shared with
+    owners: Mapping[
+        str | None, LayerEntry | None
+    ]  # parameter name, or None for all -> the layer that it is shared with
 
     warnings: tuple[str, ...] = ()
     lengths_from: tuple[Ref, ...] = ()
@@ -73,7 +75,7 @@ class ParsedEntry:
         return replace(self, layer=changed[0], common=changed[1], input=changed[2])
 
 
-def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -> ParsedEntry:
+def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, search: bool) -> ParsedEntry:
     cls, spec = _layer_class(entry), dict(entry.spec)
     del spec["class"]
     names, axes = _source_names(cls, spec.pop("from", None if cls.takes == "none" else "data"))
@@ -177,7 +179,7 @@ def parse_entry(table: Table, entry: Entry, default_target: str, search: bool) -
     )
 
 
-def _in_branch(table: Table, entry: Entry, ref: Branch) -> Ref:
+def _in_branch(table: LayerTable, entry: LayerEntry, ref: Branch) -> Ref:
     branch = entry.branches[ref.name]
     if ref.member is None:
         return Ref(branch.path)
@@ -187,7 +189,7 @@ def _in_branch(table: Table, entry: Entry, ref: Branch) -> Ref:
         return table.resolve(branch.inner, ref.member)
 
 
-def _loop_refs(table: Table, entry: Entry, layer: Layer) -> dict[str, Any]:
+def _loop_refs(table: LayerTable, entry: LayerEntry, layer: Layer) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if isinstance(layer, LoopLayer) and entry.inner is not None:
         found["frames"] = Ref(entry.inner.sources["data"].path) if "data" in entry.inner.sources else None
@@ -214,7 +216,7 @@ def _with_part(name: str, part: str | None) -> str:
     return name if part is None else f"{name}/{part}"
 
 
-def _layer_class(entry: Entry) -> type[Layer]:
+def _layer_class(entry: LayerEntry) -> type[Layer]:
     if entry.layer_class is not None:
         return entry.layer_class
     if not isinstance(entry.spec, Mapping):
@@ -245,7 +247,7 @@ def _source_names(cls: type[Layer], given: object) -> tuple[tuple[str, ...], tup
     return items, ()
 
 
-def _loss(entry: Entry, common: CommonOptions) -> Loss | None:
+def _loss(entry: LayerEntry, common: CommonOptions) -> Loss | None:
     if common.loss is None:
         return None
     if common.loss in UNRUNNABLE_LOSSES:
@@ -268,7 +270,7 @@ def _owner_names(common: CommonOptions) -> dict[str | None, str | None]:
     }
 
 
-def _owner(table: Table, ref: Ref) -> Entry:
+def _owner(table: LayerTable, ref: Ref) -> LayerEntry:
     if ref.path not in table.entries or ref.part is not None:
         raise Error(f"option 'reuse_params': {ref.path!r} is no layer with parameters")
     return table.entries[ref.path]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tflayers.compiler.graphs import reachable
+from tflayers.compiler.traversal import reachable
 from tflayers.errors import Error, show, suggest
 from tflayers.layers.combine import CompareLayer
 from tflayers.layers.core.infer_context import ParamSpec
@@ -97,7 +97,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Parameter:
+class ParamInfo:
     spec: ParamSpec
     layer: str
     trainable: bool
@@ -123,7 +123,7 @@ class Plan:
     targets: Mapping[str, str | None]  # layer -> the extern_data key of its target, or None if that is a layer
     loops: Mapping[str, Loop]
     objectives: tuple[Objective, ...]
-    parameters: Mapping[str, Parameter]
+    parameters: Mapping[str, ParamInfo]
     gaps: Mapping[Dim, int]
     dim_origins: Mapping[Dim, str]
     differs_in_search: bool

@@ -10,18 +10,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from tflayers.compiler.infer import make_plan, make_plans
+from tflayers.compiler.build_plan import make_plan, make_plans
 from tflayers.compiler.plan import Plan
-from tflayers.config import checking
-from tflayers.config.data_settings import DataSettings
-from tflayers.config.layer_mistakes import data_mistakes, has_unrunnable, layer_mistakes
-from tflayers.config.looking_ahead import turning_points
-from tflayers.config.networks import EpochNetwork, Networks, extern_data_of
-from tflayers.config.optimizer_options import Adam, Sgd
-from tflayers.config.problems import Problems
-from tflayers.config.running import Script
-from tflayers.config.settings import NetworkSettings, Settings
-from tflayers.config.task_settings import TaskSettings
+from tflayers.config.epoch_networks import EpochNetwork, Networks, extern_data_of
+from tflayers.config.layer_errors import extern_data_errors, has_unrunnable, layer_errors
+from tflayers.config.network_changes import turning_points
+from tflayers.config.problems import ErrorList
+from tflayers.config.script import Script
+from tflayers.config.settings import validation
+from tflayers.config.settings.data import DataSettings
+from tflayers.config.settings.optimizers import Adam, Sgd
+from tflayers.config.settings.schema import NetworkSettings, Settings
+from tflayers.config.settings.tasks import TaskSettings
 from tflayers.errors import Error, located, show, suggest
 from tflayers.users_code import run_users_code
 
@@ -73,7 +73,7 @@ class Config:
 
     def refuse_unread(self, keys: Iterable[str]) -> None:
         with located(self.path):
-            (problems := Problems()).add(*map(checking.unknown_keyword, self._stages.unread(keys)))
+            (problems := ErrorList()).add(*map(validation.unknown_keyword, self._stages.unread(keys)))
             problems.raise_any()
 
     @property
@@ -106,7 +106,7 @@ def load_config(
     overrides: Mapping[str, Any] | None = None,
     *,
     data_only: bool = False,
-    further_checks: Callable[[Config, Problems], None] | None = None,
+    further_checks: Callable[[Config, ErrorList], None] | None = None,
 ) -> Config:
     """Several files run one after the other. With `data_only`, only the datasets are read, and there is no plan.
 
@@ -144,21 +144,21 @@ class _Stages:
         self._recent = deque[Config](maxlen=_KEPT_STAGES)
 
     def load(
-        self, overrides: Mapping[str, Any], data_only: bool, further_checks: Callable[[Config, Problems], None] | None
+        self, overrides: Mapping[str, Any], data_only: bool, further_checks: Callable[[Config, ErrorList], None] | None
     ) -> Config:
-        problems, self.overridden = Problems(), frozenset(overrides)
+        problems, self.overridden = ErrorList(), frozenset(overrides)
         with located(self.path), self.script.active({}):
             has_run = self.script.run(problems)
             self._names = dict(self.script.names)
             notes = self._notes(overrides)
             if not has_run:
-                problems.add(*checking.refused(self._names), *self.script.unsupported_in_functions())
+                problems.add(*validation.refused(self._names), *self.script.unsupported_in_functions())
             elif data_only:
                 config = self._for_data(problems)
             else:
                 self._config = config = self._main(problems, notes)
                 notes += self._unsupported(config, problems)
-                notes += [] if problems.errors else checking.idle_settings(config.settings)
+                notes += [] if problems.errors else validation.idle_settings(config.settings)
                 self._made = WeakKeyDictionary(
                     {made: network for made, network in self._made.items() if made is config}
                 )
@@ -178,7 +178,7 @@ class _Stages:
             return self._config
         epoch = max(1, min(epoch, self.networks.last_change or epoch))
         if (stage := self._by_epoch.get(epoch)) is None:
-            problems = Problems()
+            problems = ErrorList()
             with located(f"{self.path}: epoch {epoch}"), self.script.active({}):
                 stage = self._stage(self.networks.of_epoch(epoch), problems)
                 problems.raise_any()
@@ -186,22 +186,22 @@ class _Stages:
         return stage
 
     def _notes(self, overrides: Mapping[str, Any]) -> list[str]:
-        notes = checking.near_misses(self._names, {*self.script.own_variables(), *overrides})
-        return [*notes, *map(checking.idle_override, self.unread(overrides)), *checking.skipped(self._names)]
+        notes = validation.near_misses(self._names, {*self.script.own_variables(), *overrides})
+        return [*notes, *map(validation.idle_override, self.unread(overrides)), *validation.skipped(self._names)]
 
     def unread(self, keys: Iterable[str]) -> list[str]:
         """Those that are no settings, and that the config cannot notice."""
-        return [key for key in keys if key not in checking.KNOWN and not self.script.can_see(key)]
+        return [key for key in keys if key not in validation.KNOWN and not self.script.can_see(key)]
 
-    def _for_data(self, problems: Problems) -> Config:
+    def _for_data(self, problems: ErrorList) -> Config:
         files = "model learning_rate_file log tf_log_dir preload_from_files import_model_train_epoch1".split()
         only = {*DataSettings.fields, *TaskSettings.fields, *files, "random_seed", "extern_data"}
-        return self._made_of(checking.read_settings(self._names, problems, only), None, problems)
+        return self._made_of(validation.read_settings(self._names, problems, only), None, problems)
 
-    def _main(self, problems: Problems, notes: Sequence[str]) -> Config:
+    def _main(self, problems: ErrorList, notes: Sequence[str]) -> Config:
         """The config as it is loaded. The later stages are checked too."""
-        settings = checking.read_settings(self._names, problems)
-        problems.add(*checking.refused(self._names), *checking.missing(self._names, notes))
+        settings = validation.read_settings(self._names, problems)
+        problems.add(*validation.refused(self._names), *validation.missing(self._names, notes))
         network = EpochNetwork(settings.network, {}, "ifpossible")
         with problems.collecting():
             has_model = settings.get_model is not None and (settings.extern_data or settings.num_outputs)
@@ -213,22 +213,22 @@ class _Stages:
         self._check_ahead(settings.num_epochs, problems)
         return config
 
-    def _check_ahead(self, num_epochs: int | None, problems: Problems) -> None:
+    def _check_ahead(self, num_epochs: int | None, problems: ErrorList) -> None:
         if (networks := self.networks) is None:
             return
 
-        def network_or_failure(epoch: int) -> EpochNetwork | Problems:
-            with (failure := Problems()).collecting():
+        def network_or_failure(epoch: int) -> EpochNetwork | ErrorList:
+            with (failure := ErrorList()).collecting():
                 return networks.of_epoch(epoch)
             return failure
 
-        def alike(a: EpochNetwork | Problems, b: EpochNetwork | Problems) -> bool:
+        def alike(a: EpochNetwork | ErrorList, b: EpochNetwork | ErrorList) -> bool:
             return isinstance(a, EpochNetwork) and isinstance(b, EpochNetwork) and a.is_like(b)
 
         last = min(num_epochs or networks.last_change or 1, networks.last_checked or _CHECKED_EPOCHS, _CHECKED_EPOCHS)
         seen, failures = set(problems.errors), 0
         for epoch, network in turning_points(network_or_failure, last, alike):
-            found = network if isinstance(network, Problems) else Problems()
+            found = network if isinstance(network, ErrorList) else ErrorList()
             if isinstance(network, EpochNetwork):
                 self._stage(network, found, with_search=False)
                 self.checked_epochs.append(epoch)
@@ -239,7 +239,7 @@ class _Stages:
             if found is network or failures >= _CHECKED_FAILURES or len(self.checked_epochs) > _CHECKED_NETWORKS:
                 return
 
-    def _unsupported(self, config: Config, problems: Problems) -> list[str]:
+    def _unsupported(self, config: Config, problems: ErrorList) -> list[str]:
         """What training needs and cannot have is a problem. The rest is returned, for warnings."""
         settings, scan = config.settings, self.script.unsupported_in
         plans = [stage.plan for stage in self._made]
@@ -248,7 +248,7 @@ class _Stages:
         has_plan = isinstance(config.plan, Plan)
         cannot_run = []
         if has_plan and (problems.errors or has_unrunnable(config.plan) or has_unrunnable(config.search_plan)):
-            cannot_run = layer_mistakes(settings.network, settings.extern_data, settings.target)
+            cannot_run = layer_errors(settings.network, settings.extern_data, settings.target)
         in_functions = [*scan([settings.network]), *self.script.unsupported_in_functions()]
         if problems.errors:
             problems.add(*cannot_run, *in_functions)
@@ -257,17 +257,17 @@ class _Stages:
         cannot_run = [text for text in cannot_run if not any(note.startswith(text) for note in notes)]
         return [*notes, *cannot_run, *(f"{text} (Training does not need it.)" for text in in_functions)]
 
-    def _stage(self, network: EpochNetwork, problems: Problems, *, with_search: bool = True) -> Config:
+    def _stage(self, network: EpochNetwork, problems: ErrorList, *, with_search: bool = True) -> Config:
         """Without search it takes half the time. Such a stage is dropped once the config is loaded."""
         if known := next((config for config, other in self._newest_first() if other.is_like(network)), None):
             return known
-        own = Problems()
+        own = ErrorList()
         names = self._names | dict(network.changes)
-        own.add(*checking.refused_changes(network.changes, self._names), *checking.refused(names))
+        own.add(*validation.refused_changes(network.changes, self._names), *validation.refused(names))
         names["network"] = network.layers
         with own.collecting():
-            names["extern_data"] = extern_data_of(checking.read_settings(names, Problems()))
-        config = self._made_of(checking.read_settings(names, own), network, own, with_search)
+            names["extern_data"] = extern_data_of(validation.read_settings(names, ErrorList()))
+        config = self._made_of(validation.read_settings(names, own), network, own, with_search)
         if isinstance(config.plan, Plan) and not own.errors:
             self._made[config] = network
             self._recent.append(config)
@@ -278,9 +278,9 @@ class _Stages:
         return list(self._made.items())[::-1]
 
     def _made_of(
-        self, settings: Settings, network: EpochNetwork | None, problems: Problems, with_search: bool = False
+        self, settings: Settings, network: EpochNetwork | None, problems: ErrorList, with_search: bool = False
     ) -> Config:
-        datasets, optimizer = checking.read_datasets(settings, problems), cast(Any, Sgd())
+        datasets, optimizer = validation.read_datasets(settings, problems), cast(Any, Sgd())
         with problems.collecting():
             optimizer = settings.chosen_optimizer()
         plans = network and self._plans(settings, network, problems, with_search)
@@ -290,7 +290,7 @@ class _Stages:
         return Config(self.path, settings, plan, search_plan, optimizer, datasets, (), names, changes, mode, self)
 
     def _plans(
-        self, settings: Settings, network: EpochNetwork, problems: Problems, with_search: bool
+        self, settings: Settings, network: EpochNetwork, problems: ErrorList, with_search: bool
     ) -> tuple[Plan, Plan] | None:
         for config, other in self._newest_first():
             if replace(network, changes=other.changes, copy_param_mode=other.copy_param_mode).is_like(other):
@@ -305,7 +305,7 @@ class _Stages:
                 return plan, plan
         except Error as error:
             first = str(error)
-        problems.add(*data_mistakes(settings.extern_data))
+        problems.add(*extern_data_errors(settings.extern_data))
         if settings.network is not None:
-            problems.add(*layer_mistakes(settings.network, settings.extern_data, settings.target, first))
+            problems.add(*layer_errors(settings.network, settings.extern_data, settings.target, first))
         return None

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tflayers.config.settings import Settings
+from tflayers.config.settings.schema import Settings
 from tflayers.errors import Error, located, show
 from tflayers.options import convert_option, field_types
 from tflayers.users_code import describe_failure

@@ -10,7 +10,7 @@ from tflayers.errors import Error
 _MAX_LISTED = 100
 
 
-class Problems:
+class ErrorList:
     def __init__(self) -> None:
         self.errors: list[str] = []
         self.echo: str | None = None  # a message that holds this only repeats an earlier problem
@@ -19,7 +19,7 @@ class Problems:
     def add(self, *texts: str) -> None:
         self.errors += [text for text in dict.fromkeys(texts) if self._is_new(text)]
 
-    def take(self, other: Problems) -> None:
+    def take(self, other: ErrorList) -> None:
         self._cause = self._cause or other._cause
         self.add(*other.errors)
 

@@ -6,13 +6,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tflayers.datasets.audio import log_mel, read_wav
+    from tflayers.datasets.audio.log_mel import log_mel, read_wav
     from tflayers.datasets.base import Dataset
     from tflayers.datasets.callback import ForwardCallback
     from tflayers.datasets.factory import open_dataset
-    from tflayers.datasets.hdf import HDFDataset
-    from tflayers.datasets.hdf_writer import SimpleHDFWriter
-    from tflayers.datasets.vocabulary import Vocabulary
+    from tflayers.datasets.hdf.dataset import HDFDataset
+    from tflayers.datasets.hdf.writer import SimpleHDFWriter
+    from tflayers.datasets.text.vocabulary import Vocabulary
 
 __all__ = [
     "Dataset",
@@ -29,12 +29,12 @@ __all__ = [
 _MODULES = {
     "Dataset": "base",
     "ForwardCallback": "callback",
-    "HDFDataset": "hdf",
-    "SimpleHDFWriter": "hdf_writer",
-    "Vocabulary": "vocabulary",
-    "log_mel": "audio",
+    "HDFDataset": "hdf.dataset",
+    "SimpleHDFWriter": "hdf.writer",
+    "Vocabulary": "text.vocabulary",
+    "log_mel": "audio.log_mel",
     "open_dataset": "factory",
-    "read_wav": "audio",
+    "read_wav": "audio.log_mel",
 }
 
 

@@ -19,7 +19,7 @@ from tflayers.errors import Error, show, suggest
 
 if TYPE_CHECKING:
     from tflayers.datasets.common_options import IndexedOptions
-    from tflayers.datasets.vocabulary import Vocabulary
+    from tflayers.datasets.text.vocabulary import Vocabulary
 
 Array: TypeAlias = NDArray[Any]
 
@@ -39,7 +39,7 @@ class KeyInfo:
         return f"{self.dtype} {'labels' if self.sparse else 'values'} of shape {self.shape}"
 
 
-class Record(NamedTuple):
+class Example(NamedTuple):
     """A sequence, or a chunk of one, that has been read."""
 
     position: int

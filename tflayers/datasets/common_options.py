@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, TypeAlias
 
-from tflayers.datasets.cutting import Chunking, ContextWindow
+from tflayers.datasets.chunking import Chunking, ContextWindow
 from tflayers.datasets.description import DataDescription
-from tflayers.datasets.options import Spec
+from tflayers.datasets.options import DictOptions
 from tflayers.datasets.ordering import Ordering
 from tflayers.errors import Error
 from tflayers.options import Count, Limit, NonNegative, PositiveInt, Seed, option
@@ -16,13 +16,13 @@ from tflayers.options import Count, Limit, NonNegative, PositiveInt, Seed, optio
 Fraction: TypeAlias = Annotated[float, Limit("a number from 0 to below 1", lambda x: 0 <= x < 1)]
 
 
-class EpochFilter(Spec):
+class EpochFilter(DictOptions):
     without_effect = ("use_new_filter",)
 
     max_mean_len: NonNegative | None = option("The shortest sequences are kept, up to this mean.", default=None)
 
 
-class CommonOptions(Spec):
+class DatasetOptions(DictOptions):
     without_effect: ClassVar[tuple[str, ...]] = ("use_cache_manager", "cache_byte_size", "name")
     refused: ClassVar[Mapping[str, object]] = MappingProxyType(
         {"chunking_variance": 0, "repeat_epoch": 1, "shuffle_frames_of_nseqs": 0, "window": 1}
@@ -53,7 +53,7 @@ class CommonOptions(Spec):
         return epoch, seed + self.random_seed_offset
 
 
-class IndexedOptions(CommonOptions):
+class IndexedOptions(DatasetOptions):
     """Those of a dataset whose sequences can be read in any order."""
 
     paths: ClassVar[tuple[str, ...]] = ("seq_list_filter_file", "seq_order_seq_lens_file")

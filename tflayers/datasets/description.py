@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tflayers.datasets.spelling import Spelling
+from tflayers.datasets.text.spelling import Spelling
 from tflayers.errors import show
 
 if TYPE_CHECKING:
-    from tflayers.datasets.vocabulary import Vocabulary
+    from tflayers.datasets.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,19 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tflayers.datasets.audio_files import AudioDataset, AudioFileOptions
+from tflayers.datasets.audio.dataset import AudioDataset, AudioFileOptions
+from tflayers.datasets.audio.ogg_zip import OggZipDataset, OggZipOptions
 from tflayers.datasets.base import Dataset
-from tflayers.datasets.common_options import CommonOptions, IndexedOptions
+from tflayers.datasets.common_options import DatasetOptions, IndexedOptions
 from tflayers.datasets.description import DataDescription
-from tflayers.datasets.iterables import ListDataset, ListOptions, Stream, StreamOptions, is_source
-from tflayers.datasets.lm import LmDataset, LmOptions
+from tflayers.datasets.iterables import IterableDataset, IterableOptions, ListDataset, ListOptions, is_source
 from tflayers.datasets.meta import MetaDataset, MetaOptions
-from tflayers.datasets.meta_parts import PASSED_TO_CONTROL, OptionTree, idle_options, part_mistakes
-from tflayers.datasets.ogg_zip import OggZipDataset, OggZipOptions
-from tflayers.datasets.options import Problems, collected, file_paths
-from tflayers.datasets.selection import selected
-from tflayers.datasets.translation import TranslationDataset, TranslationOptions
-from tflayers.datasets.vocabulary import Vocabulary
+from tflayers.datasets.meta_parts import PASSED_TO_CONTROL, OptionTree, idle_options, part_errors
+from tflayers.datasets.options import OptionErrors, collected, file_paths
+from tflayers.datasets.subset import selected
+from tflayers.datasets.text.lm import LmDataset, LmOptions
+from tflayers.datasets.text.translation import TranslationDataset, TranslationOptions
+from tflayers.datasets.text.vocabulary import Vocabulary
 from tflayers.errors import Error, listing, located, show, suggest
 from tflayers.options import option
 
@@ -36,21 +36,21 @@ class HDFOptions(IndexedOptions):
 
 
 def _open_hdf(options: HDFOptions) -> Dataset:
-    from tflayers.datasets.hdf import HDFDataset  # here, because h5py is slow to import
+    from tflayers.datasets.hdf.dataset import HDFDataset  # here, because h5py is slow to import
 
     return HDFDataset(options.files)
 
 
-_CLASSES: dict[str, type[CommonOptions]] = {
+_CLASSES: dict[str, type[DatasetOptions]] = {
     "HDFDataset": HDFOptions,
     "OggZipDataset": OggZipOptions,
     "AudioDataset": AudioFileOptions,
     "LmDataset": LmOptions,
     "TranslationDataset": TranslationOptions,
     "MetaDataset": MetaOptions,
-    "IterableDataset": StreamOptions,
+    "IterableDataset": IterableOptions,
 }
-_OPENERS: dict[type[CommonOptions], Any] = {
+_OPENERS: dict[type[DatasetOptions], Any] = {
     HDFOptions: _open_hdf,
     OggZipOptions: OggZipDataset,
     AudioFileOptions: AudioDataset,
@@ -83,7 +83,7 @@ def idle_dataset_options(options: Any, default_ordering: str) -> list[str]:
 def own_ordering(options: Any, default_ordering: str) -> str | None:
     """The order that a dataset keeps whatever the default is, as far as it shows without calling a function."""
     tree = _checked_tree(options, default_ordering)
-    return "default" if isinstance(tree.own, StreamOptions) else tree.order().get("seq_ordering")
+    return "default" if isinstance(tree.own, IterableOptions) else tree.order().get("seq_ordering")
 
 
 def _checked_tree(options: Any, default_ordering: str) -> OptionTree:
@@ -93,22 +93,22 @@ def _checked_tree(options: Any, default_ordering: str) -> OptionTree:
             with collected(problems, f"its dataset {name!r}"):
                 parts[name] = _checked_tree(parsed.datasets[name], default_ordering)
     tree = OptionTree(parsed or options, parts)
-    if problems := problems or list(part_mistakes(tree, default_ordering)):
-        raise Problems(problems)
+    if problems := problems or list(part_errors(tree, default_ordering)):
+        raise OptionErrors(problems)
     return tree
 
 
-def parsed_options(options: Any, depth: int = 0) -> CommonOptions | None:
+def parsed_options(options: Any, depth: int = 0) -> DatasetOptions | None:
     """None for a `Dataset`, which has its own."""
     if isinstance(options, Dataset):
         return None
     if is_source(options):
-        return (ListOptions if isinstance(options, list | tuple) else StreamOptions).parse({"source": options})
+        return (ListOptions if isinstance(options, list | tuple) else IterableOptions).parse({"source": options})
     if not isinstance(options, Mapping):
         raise Error(f"a dataset is a dict such as {{'class': 'HDFDataset', 'files': [...]}}, not {show(options)}.")
     name = _class_name(options)
     kind = _CLASSES[name]
-    if kind is StreamOptions and isinstance(options.get("source"), list | tuple):
+    if kind is IterableOptions and isinstance(options.get("source"), list | tuple):
         kind = ListOptions
     problems: list[str] = []
     with collected(problems, name):
@@ -122,25 +122,25 @@ def parsed_options(options: Any, depth: int = 0) -> CommonOptions | None:
                 parsed_options(part, depth + 1)
             problems += [f"its dataset {show(part_name)}: {line}" for line in found]
     if problems:
-        raise Problems(problems)
+        raise OptionErrors(problems)
     return parsed
 
 
-def open_dataset(options: Any) -> Dataset | Stream:
+def open_dataset(options: Any) -> Dataset | IterableDataset:
     """Opens anything that a config may give as a dataset. Iterating over the result gives each sequence once."""
     return dataset_from_options(options, default_ordering="default")
 
 
 def dataset_from_options(
     options: Any, *, default_ordering: str, vocabularies: Mapping[str, Vocabulary] | None = None
-) -> Dataset | Stream:
+) -> Dataset | IterableDataset:
     """A `Dataset` is returned as it is, with its own ordering. `vocabularies` are for text that Python code gives."""
     parsed = parsed_options(options)
     if parsed is None:
         assert isinstance(options, Dataset)
         return options
-    if isinstance(parsed, StreamOptions):
-        return Stream(parsed, vocabularies or {})
+    if isinstance(parsed, IterableOptions):
+        return IterableDataset(parsed, vocabularies or {})
     assert isinstance(parsed, IndexedOptions)
     ordering, parts = parsed.seq_ordering or default_ordering, parsed.partition_epoch
     dataset: Dataset
@@ -159,8 +159,8 @@ def dataset_from_options(
 
 def resolved(options: Any) -> Any:
     """What a function returns, if that is a dataset's dict or a `Dataset`. Anything else is left as it is."""
-    if callable(options) and isinstance(parsed := parsed_options(options), StreamOptions):
-        result = Stream(parsed, {}).start()
+    if callable(options) and isinstance(parsed := parsed_options(options), IterableOptions):
+        result = IterableDataset(parsed, {}).start()
         if isinstance(result, Dataset) or (isinstance(result, Mapping) and "class" in result):
             return result
     return options
@@ -191,7 +191,7 @@ def describe_dataset(options: Any) -> DataDescription:
     if isinstance(parsed, MetaOptions):
         parts = {name: describe_dataset(parsed.datasets[name]) for name in dict(parsed.data_map.values())}
         return DataDescription.of_parts(parts, parsed.data_map)
-    if isinstance(parsed, ListOptions | StreamOptions):
+    if isinstance(parsed, ListOptions | IterableOptions):
         return DataDescription()
     return (parsed and parsed.description()) or open_dataset(options).description()
 

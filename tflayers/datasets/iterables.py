@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.datasets.base import Array, Dataset, KeyInfo, Record
-from tflayers.datasets.common_options import CommonOptions, IndexedOptions
+from tflayers.datasets.base import Array, Dataset, Example, KeyInfo
+from tflayers.datasets.common_options import DatasetOptions, IndexedOptions
 from tflayers.datasets.description import DataDescription
 from tflayers.datasets.ordering import Ints
-from tflayers.datasets.vocabulary import Vocabulary
+from tflayers.datasets.text.vocabulary import Vocabulary
 from tflayers.errors import Error, listing, located, show
 from tflayers.options import option
 from tflayers.users_code import run_users_code
@@ -41,7 +41,7 @@ class ListOptions(IndexedOptions):
             )
 
 
-class StreamOptions(CommonOptions):
+class IterableOptions(DatasetOptions):
     source: Any = option("Give an iterable of dicts, or a function that returns one.")
     seq_ordering: str | None = option("An iterable keeps its own order.", default=None)
 
@@ -79,10 +79,10 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return named | (dict.fromkeys(_OFFERED, takes_all[0]) if takes_all else {})
 
 
-class Stream:
+class IterableDataset:
     """Sequences that come in their own order, anew for each pass. Their number need not be known."""
 
-    def __init__(self, options: StreamOptions, vocabularies: Mapping[str, Vocabulary]) -> None:
+    def __init__(self, options: IterableOptions, vocabularies: Mapping[str, Vocabulary]) -> None:
         self._options, self.vocabularies = options, vocabularies
         self.labels = {key: vocabulary.labels for key, vocabulary in vocabularies.items()}
         self._last_result: object = None
@@ -123,7 +123,7 @@ class Stream:
         *,
         epoch: int | None = None,
         seed: int = 0,
-    ) -> Iterator[Record]:
+    ) -> Iterator[Example]:
         """A whole pass, or one epoch of it. Without `keys`, all that hold numbers are read."""
         parts = 1 if epoch is None else self._options.partition_epoch
         passes_done, part = divmod((epoch or 1) - 1, parts)
@@ -138,7 +138,7 @@ class Stream:
                     arrays = {key: _array(item, key, self.vocabularies) for key in wanted}
                     arrays |= {key: _array(item, key, self.vocabularies) for key in optional if key in item}
                     fraction = _progress(item, min((position + 1) / total, 1.0) if total else None)
-                yield Record(position, tag, origin, arrays, fraction)
+                yield Example(position, tag, origin, arrays, fraction)
 
     def _guarded(self, items: Any) -> Iterator[Any]:
         if not is_source(items) or _is_function(items):

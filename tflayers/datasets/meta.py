@@ -10,10 +10,10 @@ import numpy as np
 from tflayers.datasets.base import Array, Dataset
 from tflayers.datasets.common_options import IndexedOptions
 from tflayers.datasets.description import DataDescription
-from tflayers.datasets.label_files import read_stored_tags, tag_list
 from tflayers.datasets.options import one_path
 from tflayers.datasets.ordering import Ints
-from tflayers.datasets.text_files import composed
+from tflayers.datasets.text.files import composed
+from tflayers.datasets.text.label_files import read_stored_tags, tag_list
 from tflayers.errors import Error, located, show, suggest
 from tflayers.options import option
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tflayers.datasets.base import Dataset
-from tflayers.datasets.common_options import CommonOptions
-from tflayers.datasets.iterables import StreamOptions
+from tflayers.datasets.common_options import DatasetOptions
+from tflayers.datasets.iterables import IterableOptions
 from tflayers.datasets.meta import MetaOptions
 
 PASSED_TO_CONTROL = ("seq_ordering", "partition_epoch")
@@ -18,7 +18,7 @@ _ORDER_OPTIONS = (*PASSED_TO_CONTROL, "epoch_wise_filter", "seq_order_seq_lens_f
 class OptionTree(NamedTuple):
     """A dataset's options, or the dataset where it was given open, with the same for each part that it uses."""
 
-    own: CommonOptions | Dataset
+    own: DatasetOptions | Dataset
     parts: Mapping[str, OptionTree]
 
     @property
@@ -28,11 +28,11 @@ class OptionTree(NamedTuple):
     @property
     def is_known(self) -> bool:
         """False while the order is up to a function that has not been called."""
-        return not isinstance(self.own, StreamOptions) and (self.control is None or self.control.is_known)
+        return not isinstance(self.own, IterableOptions) and (self.control is None or self.control.is_known)
 
     @property
     def draws_noise(self) -> bool:
-        own = isinstance(self.own, CommonOptions) and self.own.draws_noise
+        own = isinstance(self.own, DatasetOptions) and self.own.draws_noise
         return own or any(part.draws_noise for part in self.parts.values())
 
     def order(self) -> dict[str, Any]:
@@ -43,11 +43,11 @@ class OptionTree(NamedTuple):
         return (self.control.order() if self.control else {}) | own
 
 
-def part_mistakes(tree: OptionTree, default_ordering: str) -> Iterator[str]:
+def part_errors(tree: OptionTree, default_ordering: str) -> Iterator[str]:
     if not isinstance(tree.own, MetaOptions):
         return
     for name, (own, _) in tree.parts.items():
-        if isinstance(own, CommonOptions):
+        if isinstance(own, DatasetOptions):
             cutting = {**vars(own), "chunking": own.chunking and own.chunking.size}
             for option in filter(cutting.get, ("chunking", "min_chunk_size", "context_window")):
                 yield f"its dataset {name!r}: give {option!r} not to a part, but to the MetaDataset itself."
@@ -64,7 +64,7 @@ def part_mistakes(tree: OptionTree, default_ordering: str) -> Iterator[str]:
 
 
 def idle_options(tree: OptionTree, default_ordering: str) -> Iterator[str]:
-    yield from tree.own.idle() if isinstance(tree.own, CommonOptions) else ()
+    yield from tree.own.idle() if isinstance(tree.own, DatasetOptions) else ()
     for name, option in _unheeded(tree, default_ordering):
         yield f"its dataset {name!r}: the option {option!r} has no effect, because the MetaDataset follows another"
     for name, part in tree.parts.items():

@@ -59,7 +59,7 @@ def one_path(file: object, name: str) -> str:
     return first
 
 
-class Problems(Error):
+class OptionErrors(Error):
     """Several mistakes, one a line."""
 
     def __init__(self, lines: Iterable[str]) -> None:
@@ -69,16 +69,16 @@ class Problems(Error):
 
 @contextmanager
 def collected(problems: list[str], place: str = "") -> Iterator[None]:
-    """Adds an `Error` to `problems` instead of raising it. Each line of `Problems` gets `place` in front."""
+    """Adds an `Error` to `problems` instead of raising it. Each line of `OptionErrors` gets `place` in front."""
     try:
         yield
-    except Problems as error:
+    except OptionErrors as error:
         problems += [f"{place}: {line}" if place else line for line in error.lines]
     except Error as error:
         problems.append(str(error))
 
 
-class Spec(Options, Parsed):
+class DictOptions(Options, Parsed):
     """A dict of options whose mistakes are all reported at once."""
 
     expected = "a dict"
@@ -102,7 +102,7 @@ class Spec(Options, Parsed):
             if field.required and name not in value:
                 problems.append(f"the option {name!r} is missing. {field.doc}")
         if problems := problems + list(cls.conflicts(value)):
-            raise Problems(problems)
+            raise OptionErrors(problems)
         return cls(**values)
 
     @classmethod
@@ -130,7 +130,7 @@ class Spec(Options, Parsed):
 
     def idle(self) -> Iterable[str]:
         """A sentence for each option that is set, but that another leaves without effect, as it does in RETURNN."""
-        return [text for value in vars(self).values() if isinstance(value, Spec) for text in value.idle()]
+        return [text for value in vars(self).values() if isinstance(value, DictOptions) for text in value.idle()]
 
     def left_idle(self, names: str, cause: str) -> list[str]:
         changed = [name for name in names.split() if vars(self)[name] not in (None, self.fields[name].default)]
@@ -139,4 +139,6 @@ class Spec(Options, Parsed):
     def named_files(self) -> list[str]:
         """The paths that these options name. Functions are called."""
         own = [path for name in self.paths if vars(self)[name] for path in file_paths(vars(self)[name], name)]
-        return own + [path for value in vars(self).values() if isinstance(value, Spec) for path in value.named_files()]
+        return own + [
+            path for value in vars(self).values() if isinstance(value, DictOptions) for path in value.named_files()
+        ]

@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from tflayers.errors import Error
-from tflayers.runtime.feeding import Array
-from tflayers.runtime.network import Network
+from tflayers.runtime.batch import Array
+from tflayers.runtime.network import CompiledNetwork
 
 Arrays: TypeAlias = Sequence[Mapping[str, Array]]  # for each sequence, by name
 
@@ -18,7 +18,7 @@ _LAST_BIT = 2.0**-23
 _ROUNDINGS = 32  # an export rounds in each op, and the trial only once
 
 
-def compare(net: Network, run: Callable[[Arrays], Arrays], seqs: Arrays, got: Arrays) -> float:
+def compare(net: CompiledNetwork, run: Callable[[Arrays], Arrays], seqs: Arrays, got: Arrays) -> float:
     """`run` gives the results of `net`, and `got` are the export's. Returns the largest difference."""
     want = run(seqs)
     for name in want[0]:
@@ -53,7 +53,7 @@ def _largest(name: str, got: Arrays, want: Arrays) -> float:
     return largest
 
 
-def _with_last_bits_changed(net: Network, run: Callable[[Arrays], Arrays], seqs: Arrays) -> Arrays:
+def _with_last_bits_changed(net: CompiledNetwork, run: Callable[[Arrays], Arrays], seqs: Arrays) -> Arrays:
     """Shows how much the network magnifies rounding, as the logarithm of a quiet frequency does."""
     rng, params = np.random.default_rng(0), net.get_params()
 

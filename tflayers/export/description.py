@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from tflayers.compiler.plan import Plan, Port
-from tflayers.datasets.spelling import Spelling
+from tflayers.datasets.text.spelling import Spelling
 from tflayers.errors import Error, show
 from tflayers.layers.loop import Stacked
 from tflayers.layers.recurrent import Recurrent
-from tflayers.runtime.feeding import Signature
+from tflayers.runtime.batch import Signature
 from tflayers.tensor import Data, Dim
 from tflayers.tensor.data import dynamic_dims, outer_order
 from tflayers.tensor.dim import evaluate, leaves
@@ -40,7 +40,7 @@ class Endpoint:
         return {**vars(self.signature), "nodes": self.nodes, "dims": self.dims, "vocabulary": self.vocabulary}
 
 
-class Namer:
+class NodeNamer:
     """Gives each endpoint its nodes. Their names allow few characters, and must differ even without their case."""
 
     def __init__(

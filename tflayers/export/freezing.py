@@ -6,24 +6,24 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tflayers.compiler.inference import Inference, for_inference
+from tflayers.compiler.optimize import InferenceNetwork, for_inference
 from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error, listing
-from tflayers.export.description import Endpoint, Namer, Names, least_lengths
+from tflayers.export.batch_splitting import GraphCost
+from tflayers.export.description import Endpoint, Names, NodeNamer, least_lengths
 from tflayers.export.formats.base import MAX_BYTES
-from tflayers.export.graphs import Graph, Tensors, trace_graph
-from tflayers.export.splitting import Work
+from tflayers.export.traced_graph import Tensors, TracedGraph, trace_graph
 from tflayers.layers.core.build_context import Check
 from tflayers.layers.core.target import STORED, Target
 from tflayers.lazy import tf
-from tflayers.runtime.feeding import Array
-from tflayers.runtime.network import Network
+from tflayers.runtime.batch import Array
+from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.program import lower, tensor_specs
 from tflayers.tensor.data import outer_order
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
     """What to export of a network, in any format."""
 
     layers: Sequence[str]
@@ -31,22 +31,22 @@ class Request:
     names: Names = "tflayers"
     vocabularies: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by key of `extern_data`
     record: Mapping[str, Any] | None = None  # the model record
-    skipped_passes: Collection[str] = ()  # of `tflayers.compiler.inference.PASSES`
+    skipped_passes: Collection[str] = ()  # of `tflayers.compiler.optimize.PASSES`
     reserved: Collection[str] = ()  # names that the format allows no input
 
-    def plan_of(self, net: Network) -> Plan:
+    def plan_of(self, net: CompiledNetwork) -> Plan:
         return net.search_plan if self.search else net.plan
 
 
-def prepared(net: Network, request: Request) -> tuple[Plan, Mapping[str, Array]]:
+def prepared(net: CompiledNetwork, request: ExportRequest) -> tuple[Plan, Mapping[str, Array]]:
     """The plan and the parameters, after the passes for inference."""
     plan = request.plan_of(net)
-    whole = Inference(plan, [plan.port(name) for name in request.layers], net.get_params(), _evaluated)
+    whole = InferenceNetwork(plan, [plan.port(name) for name in request.layers], net.get_params(), _evaluated)
     result = for_inference(whole, {*request.skipped_passes, *net.target.disabled})
     return result.plan, result.params
 
 
-def _evaluated(net: Inference, port: Port) -> Array:
+def _evaluated(net: InferenceNetwork, port: Port) -> Array:
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         params = constants(net.plan, net.plan.needed([port]), net.params)
         lowering = lower(net.plan, [port], [], params, batch_size=tf.constant(1), seed=tf.zeros([2], tf.int64))
@@ -55,11 +55,11 @@ def _evaluated(net: Inference, port: Port) -> Array:
     return array.transpose([outer_order(data).index(dim) for dim in data.dims])
 
 
-def freeze(net: Network, request: Request, target: Target = STORED) -> Graph:
+def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED) -> TracedGraph:
     plan, values = prepared(net, request)
     target = target.without(net.target.disabled)
     ports = [plan.port(name) for name in request.layers]
-    namer = Namer(plan, request.names, request.vocabularies, request.reserved)
+    namer = NodeNamer(plan, request.names, request.vocabularies, request.reserved)
     inputs = [namer.input(key) for key in plan.needed_inputs(ports)]
     if not inputs:
         raise Error(f"there is nothing to export: {listing(request.layers)} reads no data")
@@ -101,7 +101,7 @@ def freeze(net: Network, request: Request, target: Target = STORED) -> Graph:
             "outputs": [endpoint.to_json() for endpoint in outputs],
             "vocabularies": {key: list(request.vocabularies[key]) for key in keys},
             "record": request.record,
-            **({"work": asdict(Work.of(plan, ports))} if target.uses("split_batches") else {}),
+            **({"work": asdict(GraphCost.of(plan, ports))} if target.uses("split_batches") else {}),
             **({} if target.takes_empty else {"least_lengths": least_lengths(plan, ports, read)}),
         }
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tflayers.errors import Error, located, show, suggest
+from tflayers.export.batch_splitting import GraphCost
 from tflayers.export.description import Endpoint, spelled
-from tflayers.export.formats import Loaded, load
+from tflayers.export.formats import LoadedExport, load
 from tflayers.export.formats.base import reading
-from tflayers.export.splitting import Work
 from tflayers.options import convert_option
-from tflayers.runtime.feeding import Array, Batch, Seq, check_sequences, make_batch, unpadded
+from tflayers.runtime.batch import Array, Batch, Seq, check_sequences, make_batch, unpadded
 
 
 def load_frozen(path: str | os.PathLike[str]) -> FrozenModel:
@@ -28,14 +28,14 @@ def load_frozen(path: str | os.PathLike[str]) -> FrozenModel:
 class FrozenModel:
     """An exported network. `tflayers.load_frozen` makes one."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedExport) -> None:
         self._loaded = loaded
         self._inputs, outputs = (
             [Endpoint.from_json(x) for x in self.description[side]] for side in ("inputs", "outputs")
         )
         self.inputs = [one.signature for one in self._inputs]
         self._outputs = {output.signature.name: output for output in outputs}
-        self._work = Work(**self.description["work"]) if "work" in self.description else None
+        self._work = GraphCost(**self.description["work"]) if "work" in self.description else None
 
     @property
     def description(self) -> Mapping[str, Any]:

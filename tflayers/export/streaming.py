@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.compiler.streaming import StreamPlan, plan_stream
+from tflayers.compiler.streaming.plan import StreamPlan, plan_stream
 from tflayers.errors import Error, located, show, suggest
 from tflayers.export.comparison import Arrays, compare
-from tflayers.export.description import Endpoint, Namer, spelled
-from tflayers.export.formats import Format, Loaded, load, written
+from tflayers.export.description import Endpoint, NodeNamer, spelled
+from tflayers.export.formats import Format, LoadedExport, load, written
 from tflayers.export.formats.base import reading
-from tflayers.export.freezing import Request, constants, prepared
-from tflayers.export.graphs import Graph, Tensors, trace_graph
-from tflayers.export.verified import batch_of, random_sequences
+from tflayers.export.freezing import ExportRequest, constants, prepared
+from tflayers.export.traced_graph import Tensors, TracedGraph, trace_graph
+from tflayers.export.verification import batch_of, random_sequences
 from tflayers.layers.core.build_context import Check
 from tflayers.layers.core.target import Target
 from tflayers.lazy import tf
 from tflayers.options import convert_option
-from tflayers.runtime.feeding import Array, Batch, make_batch, unpadded
-from tflayers.runtime.network import Network
+from tflayers.runtime.batch import Array, Batch, make_batch, unpadded
+from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.program import input_signatures
 from tflayers.runtime.streaming.state import Slot, slots_of, trace_for
 from tflayers.runtime.streaming.step import Step
@@ -33,7 +33,7 @@ from tflayers.runtime.streaming.stream import StepFunction, Stream
 KIND = "step"
 
 
-def freeze_step(net: Network, request: Request, target: Target) -> Graph:
+def freeze_step(net: CompiledNetwork, request: ExportRequest, target: Target) -> TracedGraph:
     plan, values = prepared(net, request)
     stream = plan_stream(plan, request.layers)
     slots = slots_of(stream)
@@ -42,7 +42,7 @@ def freeze_step(net: Network, request: Request, target: Target) -> Graph:
             raise Error(f"{name!r} is complex, as no input or output of {target.name} can be. Export its 'abs'.")
     if target.converted and (kept := [slot.holds for slot in slots.values() if slot.dtype == "complex64"]):
         raise Error(f"the {kept[0]} are complex, as no state of {target.name} can be. Take 'abs' right after the stft.")
-    namer = Namer(plan, request.names, request.vocabularies, request.reserved)
+    namer = NodeNamer(plan, request.names, request.vocabularies, request.reserved)
     inputs, outputs = (
         [replace(one, nodes=one.nodes[:1]) for one in side]  # a chunk has no padding, and so no lengths
         for side in (map(namer.input, stream.inputs), map(namer.output, stream.outputs))
@@ -94,7 +94,9 @@ def _timing(stream: StreamPlan, name: str) -> dict[str, Any]:
     return {"layer": name, "receptive_field": field.size, "look_ahead": field.look_ahead, **rate}
 
 
-def export_step(net: Network, request: Request, form: Format, path: str, samples: Batch | None = None) -> float:
+def export_step(
+    net: CompiledNetwork, request: ExportRequest, form: Format, path: str, samples: Batch | None = None
+) -> float:
     """Returns the largest difference from the offline network. Without `samples`, it compares on random sequences."""
     graph = freeze_step(net, replace(request, reserved=form.reserved), form.target)
     plan, layers = net.plan, request.layers
@@ -129,7 +131,7 @@ def _in_chunks(step: _StoredStep, seq: Mapping[str, Array]) -> dict[str, Array]:
 
 
 class _StoredStep(StepFunction):
-    def __init__(self, loaded: Loaded, layers: Sequence[str]) -> None:
+    def __init__(self, loaded: LoadedExport, layers: Sequence[str]) -> None:
         self._loaded, description = loaded, loaded.description
         inputs, outputs = ([Endpoint.from_json(x) for x in description[side]] for side in ("inputs", "outputs"))
         by_name = {one.signature.name: one for one in outputs}
@@ -164,7 +166,7 @@ def load_streaming(path: str | os.PathLike[str]) -> StreamingModel:
 class StreamingModel:
     """An exported step. `tflayers.load_streaming` makes one."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedExport) -> None:
         self._loaded = loaded
         self._layers = _StoredStep(loaded, [entry["name"] for entry in self.description["outputs"]]).outputs
 
@@ -178,7 +180,7 @@ class StreamingModel:
         return spelled(self.description, labels, output)
 
     def stream(self, outputs: str | Sequence[str] | None = None) -> Stream:
-        """As `Network.stream`. By default it gives the first layer that was exported."""
+        """As `CompiledNetwork.stream`. By default it gives the first layer that was exported."""
         outputs = self._layers[0] if outputs is None else outputs
         names = convert_option("outputs", [outputs] if isinstance(outputs, str) else outputs, list[str], "argument")
         return Stream(_StoredStep(self._loaded, names), by_name=not isinstance(outputs, str))

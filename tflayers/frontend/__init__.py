@@ -1,7 +1,29 @@
 """Models as Python modules over named dims. `import tflayers.frontend as rf`; docs/frontend.md is the manual."""
 
 from tflayers.frontend import audio, decoder, encoder, hooks, init, nested
-from tflayers.frontend.attention import (
+from tflayers.frontend import core as core
+from tflayers.frontend import ops as ops
+from tflayers.frontend.core.dims import (
+    dim_match_priority_when_needed,
+    num_elements_of_shape,
+    range_over_dim,
+    sequence_mask,
+    set_lengths,
+)
+from tflayers.frontend.core.module import Functional, Module, ModuleList, Sequential, build_dict, build_from_dict
+from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.run_ctx import get_run_ctx, init_forward_step_run_ctx, init_train_step_run_ctx
+from tflayers.frontend.core.session import (
+    is_executing_eagerly,
+    select_backend,
+    select_backend_torch,
+    set_random_seed,
+    use_mask_default,
+)
+from tflayers.frontend.core.structures import State
+from tflayers.frontend.core.tensor import Tensor, TensorDict
+from tflayers.frontend.network import feed, to_network
+from tflayers.frontend.nn.attention import (
     CausalSelfAttention,
     CausalSelfAttentionState,
     CrossAttention,
@@ -10,10 +32,48 @@ from tflayers.frontend.attention import (
     SelfAttentionBase,
     dot_attention,
 )
-from tflayers.frontend.branching import cond
-from tflayers.frontend.cache import Cache
-from tflayers.frontend.convolution import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
-from tflayers.frontend.creation import (
+from tflayers.frontend.nn.cache import Cache
+from tflayers.frontend.nn.conv import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
+from tflayers.frontend.nn.dropout import (
+    WeightDropout,
+    WeightNoise,
+    dropout,
+    dropout_broadcast_default,
+    weight_dropout,
+    weight_noise,
+)
+from tflayers.frontend.nn.linear import Embedding, Linear, gating
+from tflayers.frontend.nn.lstm import LSTM, LstmState, ZoneoutLSTM
+from tflayers.frontend.nn.normalization import (
+    BatchNorm,
+    GroupNorm,
+    LayerNorm,
+    Normalize,
+    RMSNorm,
+    RunningMean,
+    normalize,
+)
+from tflayers.frontend.nn.positional_encoding import (
+    LearnedRelativePositionalEncoding,
+    relative_positional_encoding,
+    sinusoidal_positional_encoding,
+)
+from tflayers.frontend.ops.concat import concat, concat_features, cum_concat_step, pad, stack
+from tflayers.frontend.ops.cond import cond
+from tflayers.frontend.ops.conv import (
+    conv,
+    make_conv_out_spatial_dims,
+    max_pool,
+    max_pool1d,
+    pool,
+    pool1d,
+    pool2d,
+    pool3d,
+    stft,
+    transposed_conv,
+    window,
+)
+from tflayers.frontend.ops.creation import (
     constant,
     convert_to_tensor,
     copy_to_device,
@@ -27,14 +87,7 @@ from tflayers.frontend.creation import (
     zeros,
     zeros_like,
 )
-from tflayers.frontend.dims import (
-    dim_match_priority_when_needed,
-    num_elements_of_shape,
-    range_over_dim,
-    sequence_mask,
-    set_lengths,
-)
-from tflayers.frontend.elementwise import (
+from tflayers.frontend.ops.elementwise import (
     abs,
     cast,
     ceil,
@@ -88,7 +141,7 @@ from tflayers.frontend.elementwise import (
     tanh,
     where,
 )
-from tflayers.frontend.indexing import (
+from tflayers.frontend.ops.gather import (
     gather,
     one_hot,
     reverse_sequence,
@@ -97,29 +150,9 @@ from tflayers.frontend.indexing import (
     slice,
     sparse_to_dense,
 )
-from tflayers.frontend.joining import concat, concat_features, cum_concat_step, pad, stack
-from tflayers.frontend.linear import Embedding, Linear, gating
-from tflayers.frontend.loops import scan, while_loop
-from tflayers.frontend.losses import cross_entropy, ctc_greedy_decode, ctc_loss, label_smoothing
-from tflayers.frontend.module import Functional, Module, ModuleList, Sequential, build_dict, build_from_dict
-from tflayers.frontend.network import feed, to_network
-from tflayers.frontend.noise import (
-    WeightDropout,
-    WeightNoise,
-    dropout,
-    dropout_broadcast_default,
-    weight_dropout,
-    weight_noise,
-)
-from tflayers.frontend.norms import BatchNorm, GroupNorm, LayerNorm, Normalize, RMSNorm, RunningMean, normalize
-from tflayers.frontend.parameter import Parameter
-from tflayers.frontend.positions import (
-    LearnedRelativePositionalEncoding,
-    relative_positional_encoding,
-    sinusoidal_positional_encoding,
-)
-from tflayers.frontend.recurrence import LSTM, LstmState, ZoneoutLSTM
-from tflayers.frontend.reduction import (
+from tflayers.frontend.ops.loops import scan, while_loop
+from tflayers.frontend.ops.losses import cross_entropy, ctc_greedy_decode, ctc_loss, label_smoothing
+from tflayers.frontend.ops.reduce import (
     cumsum,
     log_softmax,
     matmul,
@@ -138,16 +171,7 @@ from tflayers.frontend.reduction import (
     softmax,
     top_k,
 )
-from tflayers.frontend.run_ctx import get_run_ctx, init_forward_step_run_ctx, init_train_step_run_ctx
-from tflayers.frontend.scattering import masked_scatter, masked_select, pack_padded, pad_packed, scatter
-from tflayers.frontend.session import (
-    is_executing_eagerly,
-    select_backend,
-    select_backend_torch,
-    set_random_seed,
-    use_mask_default,
-)
-from tflayers.frontend.shaping import (
+from tflayers.frontend.ops.reshape import (
     expand_dim,
     expand_dims,
     merge_dims,
@@ -159,21 +183,7 @@ from tflayers.frontend.shaping import (
     squeeze,
     unstack,
 )
-from tflayers.frontend.sliding import (
-    conv,
-    make_conv_out_spatial_dims,
-    max_pool,
-    max_pool1d,
-    pool,
-    pool1d,
-    pool2d,
-    pool3d,
-    stft,
-    transposed_conv,
-    window,
-)
-from tflayers.frontend.structures import State
-from tflayers.frontend.tensor import Tensor, TensorDict
+from tflayers.frontend.ops.scatter import masked_scatter, masked_select, pack_padded, pad_packed, scatter
 
 __all__ = [
     "LSTM",

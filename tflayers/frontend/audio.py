@@ -5,16 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tflayers.frontend.branching import cond
-from tflayers.frontend.creation import convert_to_tensor, random_uniform
-from tflayers.frontend.dims import batched_for, new_dim, range_over_dim, size_of
-from tflayers.frontend.elementwise import abs, cast, combine_bc, compare_bc, maximum, minimum, safe_log, square, where
-from tflayers.frontend.mistakes import checked, mistake
-from tflayers.frontend.reduction import affine, reduce_any
-from tflayers.frontend.run_ctx import get_run_ctx
-from tflayers.frontend.shaping import squeeze
-from tflayers.frontend.sliding import stft
-from tflayers.frontend.tensor import (
+from tflayers.frontend.core.dims import batched_for, new_dim, range_over_dim, size_of
+from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.run_ctx import get_run_ctx
+from tflayers.frontend.core.tensor import (
     Operand,
     Tensor,
     axis_of,
@@ -26,7 +20,23 @@ from tflayers.frontend.tensor import (
     with_dims,
     with_feature,
 )
-from tflayers.layers.signal import mel_filters
+from tflayers.frontend.ops.cond import cond
+from tflayers.frontend.ops.conv import stft
+from tflayers.frontend.ops.creation import convert_to_tensor, random_uniform
+from tflayers.frontend.ops.elementwise import (
+    abs,
+    cast,
+    combine_bc,
+    compare_bc,
+    maximum,
+    minimum,
+    safe_log,
+    square,
+    where,
+)
+from tflayers.frontend.ops.reduce import affine, reduce_any
+from tflayers.frontend.ops.reshape import squeeze
+from tflayers.layers.filterbank import mel_filters
 from tflayers.options import Count, NonNegative, PositiveInt
 from tflayers.tensor import Dim
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend.mistakes import mistake
+from tflayers.frontend.core.errors import mistake
 
 __all__ = ["setup_post_hook_on_method"]
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from tflayers.frontend.creation import random
-from tflayers.frontend.mistakes import checked
-from tflayers.frontend.tensor import Tensor, static_size
+from tflayers.frontend.core.errors import checked
+from tflayers.frontend.core.tensor import Tensor, static_size
+from tflayers.frontend.ops.creation import random
 from tflayers.layers.core.initializers import TRUNCATED_STD
 from tflayers.options import NonNegative
 from tflayers.tensor import Dim

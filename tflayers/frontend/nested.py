@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend.creation import as_number, convert_to_tensor
-from tflayers.frontend.dims import is_ragged, new_dim, size_of, size_tensor, whole_batch
-from tflayers.frontend.elementwise import where
-from tflayers.frontend.indexing import gather
-from tflayers.frontend.mistakes import mistake
-from tflayers.frontend.scattering import masked_scatter, masked_select
-from tflayers.frontend.shaping import resized
-from tflayers.frontend.structures import Path, differing_dims, flattened, need_alike, rebuilt, spell_path
-from tflayers.frontend.tensor import Tensor, as_dims, need_bool, need_int
+from tflayers.frontend.core.dims import is_ragged, new_dim, size_of, size_tensor, whole_batch
+from tflayers.frontend.core.errors import mistake
+from tflayers.frontend.core.structures import Path, differing_dims, flattened, need_alike, rebuilt, spell_path
+from tflayers.frontend.core.tensor import Tensor, as_dims, need_bool, need_int
+from tflayers.frontend.ops.creation import as_number, convert_to_tensor
+from tflayers.frontend.ops.elementwise import where
+from tflayers.frontend.ops.gather import gather
+from tflayers.frontend.ops.reshape import resized
+from tflayers.frontend.ops.scatter import masked_scatter, masked_select
 from tflayers.tensor import Dim, batch_dim
 
 __all__ = ["gather_nested", "mask_nested", "masked_scatter_nested", "masked_select_nested"]

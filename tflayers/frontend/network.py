@@ -10,17 +10,17 @@ import numpy as np
 
 from tflayers.compiler.extern_data import read_extern_data
 from tflayers.errors import Error, show
-from tflayers.frontend.backends.collecting import Network, as_layer_name, collect
-from tflayers.frontend.backends.graph import Node
+from tflayers.frontend.backends.layer_graph import PendingLayer
+from tflayers.frontend.backends.layer_naming import Network, as_layer_name, collect
 from tflayers.frontend.backends.layers import LayersBackend
-from tflayers.frontend.backends.marking import assignments, loss_node, output_node
-from tflayers.frontend.creation import convert_to_tensor
-from tflayers.frontend.dims import has_lengths, set_lengths, size_tensor
-from tflayers.frontend.mistakes import mistake, placed
-from tflayers.frontend.module import Module
-from tflayers.frontend.run_ctx import RunCtx
-from tflayers.frontend.session import eager_backend, new_session, session, within
-from tflayers.frontend.tensor import Tensor, TensorDict, template
+from tflayers.frontend.backends.outputs import assignments, loss_node, output_node
+from tflayers.frontend.core.dims import has_lengths, set_lengths, size_tensor
+from tflayers.frontend.core.errors import mistake, placed
+from tflayers.frontend.core.module import Module
+from tflayers.frontend.core.run_ctx import RunCtx
+from tflayers.frontend.core.session import eager_backend, new_session, session, within
+from tflayers.frontend.core.tensor import Tensor, TensorDict, template
+from tflayers.frontend.ops.creation import convert_to_tensor
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.data import outer_order
 from tflayers.tensor.dim import leaves
@@ -65,8 +65,8 @@ def network_of(
             raise Error(
                 f"{next(iter(backend.assigned)).origin}: get_model assigns to this parameter. Set its 'initial'."
             )
-        outputs: dict[str, Node] = {}
-        losses: dict[str, Node] = {}
+        outputs: dict[str, PendingLayer] = {}
+        losses: dict[str, PendingLayer] = {}
         for name, step in steps.items():
             backend.start_step()
             ctx = own.run_ctx = _run_ctx(backend)

@@ -1,33 +1,32 @@
 """The layer classes, one module a family. Importing this package fills the registry."""
 
 from tflayers.layers import (  # noqa: F401
-    across_batch,
     activation,
     attention,
+    batch_ops,
     combine,
+    concat,
     constants,
+    containers,
     ctc_loss,
     dot,
     edit_distance,
-    external,
-    indexing,
-    joining,
+    filterbank,
+    gather,
     linear,
-    masked,
+    masked_computation,
     masking,
-    nesting,
     norm,
-    positions,
+    positional_encoding,
     recurrent,
     reduce,
     reinterpret,
     reshape,
     run_state,
-    sampled_loss,
-    scattering,
+    scatter,
     search,
-    signal,
     slicing,
+    unsupported,
     while_loop,
 )
 from tflayers.layers.conv import ConvLayer
@@ -36,6 +35,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Layer, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value
+from tflayers.layers.losses import sampled  # noqa: F401
 from tflayers.layers.pad import PadLayer
 from tflayers.layers.pool import PoolLayer
 from tflayers.layers.transposed_conv import TransposedConvLayer

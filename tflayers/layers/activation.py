@@ -13,7 +13,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, Layer
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, swapped
-from tflayers.layers.kernels.noise import dropout_factors
+from tflayers.layers.kernels.dropout import dropout_factors
 from tflayers.lazy import tf
 from tflayers.options import Count, Rate, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -65,7 +65,7 @@ def activate(ctx: BuildContext, x: Value, activation: Activation | None, **opts:
         return ctx.guarded(x.like(activation(ctx.guarded(x).tensor, **opts)))
     maker = x.tensor.op
     if activation.text in _FUSED and maker.type in ("Reshape", "Squeeze") and maker.inputs[0].op.type == "BiasAdd":
-        return x.like(ctx.geo.reshaped(activation(maker.inputs[0], **opts), x.dims, x.packed))
+        return x.like(ctx.layout.reshaped(activation(maker.inputs[0], **opts), x.dims, x.packed))
     return x.like(activation(x.tensor, **opts))
 
 
@@ -161,9 +161,9 @@ class Dropout(Builtin):
         if not (ctx.training or self.on_forward):
             return x
         varying = self._varying(x.data)
-        full = ctx.geo.shape(x.dims, x.packed)
+        full = ctx.layout.shape(x.dims, x.packed)
         shape = tf.convert_to_tensor(
             [n if dim in varying else 1 for dim, n in zip(x.dims, full, strict=True)], tf.int32
         )
-        factors = dropout_factors(ctx.geo.target, shape, self.rate, ctx.seed("dropout"), x.tensor.dtype)
+        factors = dropout_factors(ctx.layout.target, shape, self.rate, ctx.seed("dropout"), x.tensor.dtype)
         return x.like(x.tensor * factors, fill=0 if x.fill == 0 else None)

@@ -15,10 +15,10 @@ from tflayers.layers.core.layer import Builtin, LayerRef, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, as_rows, sizes, without
 from tflayers.layers.kernels.attention_blocks import AttentionBlocks
+from tflayers.layers.kernels.dropout import dropout_factors
 from tflayers.layers.kernels.length_groups import LengthGroups
-from tflayers.layers.kernels.noise import dropout_factors
 from tflayers.layers.linear import project
-from tflayers.layers.positions import is_one_step, table_rows
+from tflayers.layers.positional_encoding import is_one_step, table_rows
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, Rate, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -101,33 +101,35 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         time = find_axis(x.data, "T")
-        x = ctx.geo.leading(x, time)
+        x = ctx.layout.leading(x, time)
         rows = self._projected(ctx, x)
-        if ctx.geo.target.uses("attention_groups") and ctx.geo.target.processor != "gpu" and time.is_dynamic():
+        if ctx.layout.target.uses("attention_groups") and ctx.layout.target.processor != "gpu" and time.is_dynamic():
             return self._in_groups(ctx, rows, time, x.packed)
         dims = (batch_dim, time, constant_dim(rows.shape[1]))
-        projected = ctx.geo.reshaped(rows, dims, x.packed)
+        projected = ctx.layout.reshaped(rows, dims, x.packed)
         # There is no bias, so zeros in the padding stay zeros.
-        qkv = ctx.geo.masked(ctx.geo.padded(x.like(projected, dims, fill=0 if x.fill == 0 else None)))
-        heads = self._heads(ctx, qkv.tensor, width := ctx.geo.width(time))
+        qkv = ctx.layout.masked(ctx.layout.padded(x.like(projected, dims, fill=0 if x.fill == 0 else None)))
+        heads = self._heads(ctx, qkv.tensor, width := ctx.layout.width(time))
         if self.history is not None:
             return self._as_frames(ctx, self._in_blocks(ctx, *heads, self.history))
         position = tf.range(width)
         return self._as_frames(ctx, self._attend(ctx, *heads, position, self._penalty(position, ctx.lengths(time))))
 
     def _in_groups(self, ctx: BuildContext, rows: tf.Tensor, time: Dim, packed: bool) -> Value:
-        geo, results = ctx.geo, []
-        groups = LengthGroups.along(geo, time, self.num_heads, packed=packed, differentiating=ctx.trace.differentiating)
+        layout, results = ctx.layout, []
+        groups = LengthGroups.along(
+            layout, time, self.num_heads, packed=packed, differentiating=ctx.trace.differentiating
+        )
         for number, (group, qkv) in enumerate(zip(groups.groups, groups.split(rows), strict=True)):
             heads, role = self._parts(ctx, qkv), f"attention{number}"
             if self.history is not None:
                 results.append(self._in_blocks(ctx, *heads, self.history, role))
             else:
                 key = "penalty", id(group), self.attention_left_only
-                penalty = geo.once(key, functools.partial(self._penalty, group.position, group.lengths))
+                penalty = layout.once(key, functools.partial(self._penalty, group.position, group.lengths))
                 results.append(self._attend(ctx, *heads, group.position, penalty, role))
         dims = (batch_dim, time, feature_of(ctx.out)[0])
-        return Value(geo.reshaped(groups.joined(results), dims, packed), ctx.out, dims, packed, fill=0)
+        return Value(layout.reshaped(groups.joined(results), dims, packed), ctx.out, dims, packed, fill=0)
 
     def _in_blocks(
         self,
@@ -145,14 +147,14 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
         parts = {"keys": self._key_size, "values": self._value_size(ctx.out)}
-        return {name: tf.zeros([ctx.geo.batch_size, self.num_heads, 0, size]) for name, size in parts.items()}
+        return {name: tf.zeros([ctx.layout.batch_size, self.num_heads, 0, size]) for name, size in parts.items()}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
-        query, key, value = self._heads(ctx, self._projected(ctx, ctx.geo.batched(x).starting_with(batch_dim)), 1)
+        query, key, value = self._heads(ctx, self._projected(ctx, ctx.layout.batched(x).starting_with(batch_dim)), 1)
         keys, values = tf.concat([state["keys"], key], 2), tf.concat([state["values"], value], 2)
         y = self._attend(ctx, query, keys, values, tf.shape(state["keys"])[2:3], None)
         dims = (batch_dim, feature_of(ctx.out)[0])
-        return ctx.value(ctx.geo.reshaped(y, dims, False), dims), self._remembered(keys, values)
+        return ctx.value(ctx.layout.reshaped(y, dims, False), dims), self._remembered(keys, values)
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         if self.attention_left_only:
@@ -163,7 +165,9 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
 
     def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
         time = find_axis(x.data, "T")
-        queries, keys, values = self._heads(ctx, self._projected(ctx, ctx.geo.leading(x, time)), ctx.geo.width(time))
+        queries, keys, values = self._heads(
+            ctx, self._projected(ctx, ctx.layout.leading(x, time)), ctx.layout.width(time)
+        )
         keys, values = tf.concat([state["keys"], keys], 2), tf.concat([state["values"], values], 2)
         if self.history is not None:
             y = self._in_blocks(ctx, queries, keys, values, self.history)
@@ -198,13 +202,13 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
 
     def _as_frames(self, ctx: BuildContext, y: tf.Tensor) -> Value:
         dims = (batch_dim, find_axis(ctx.out, "T"), feature_of(ctx.out)[0])
-        return ctx.value(ctx.geo.reshaped(tf.transpose(y, [0, 2, 1, 3]), dims, False), dims)
+        return ctx.value(ctx.layout.reshaped(tf.transpose(y, [0, 2, 1, 3]), dims, False), dims)
 
     def _heads(
         self, ctx: BuildContext, qkv: tf.Tensor, width: int | tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The scaled queries, the keys and the values, each [batch, head, time, features]."""
-        qkv = tf.reshape(qkv, [ctx.geo.batch_size, width, self.num_heads, qkv.shape[-1] // self.num_heads])
+        qkv = tf.reshape(qkv, [ctx.layout.batch_size, width, self.num_heads, qkv.shape[-1] // self.num_heads])
         return self._parts(ctx, tf.transpose(qkv, [0, 2, 1, 3]))
 
     def _parts(self, ctx: BuildContext, qkv: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -229,7 +233,7 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
             energy += _relative_energy(queries, table.tensor, position, tf.range(sizes(keys)[2]))
         weights = tf.nn.softmax(energy if penalty is None else energy + penalty)
         if ctx.training and (rate := self.attention_dropout):
-            weights *= dropout_factors(ctx.geo.target, tf.shape(weights), rate, ctx.seed(role), weights.dtype)
+            weights *= dropout_factors(ctx.layout.target, tf.shape(weights), rate, ctx.seed(role), weights.dtype)
         return tf.matmul(weights, values)
 
 
@@ -299,7 +303,7 @@ class GenericAttentionLayer(Builtin, name="generic_attention"):
         return Reach.everything("it sums over all frames of 'base'. Use self_attention with 'attention_left_only'.")
 
     def build(self, ctx: BuildContext) -> Value:
-        weights, base = ctx.geo.masked(ctx.input(self.weights)), ctx.geo.masked(ctx.input(self.base))
+        weights, base = ctx.layout.masked(ctx.input(self.weights)), ctx.layout.masked(ctx.input(self.base))
         pairing = self._pairing(ctx.path, weights.data, base.data)
         base_dims = [pairing.base[dim] for dim in base.dims]
         if ones := without(weights.dims, *base_dims, *pairing.out):

@@ -25,7 +25,7 @@ from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.operands import safe_operand
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, scalar
-from tflayers.layers.formula import Formula
+from tflayers.layers.formula.option import Formula
 from tflayers.layers.out_type import formula_template
 from tflayers.lazy import tf
 from tflayers.options import option

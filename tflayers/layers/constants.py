@@ -125,7 +125,7 @@ class LengthLayer(Builtin, name="length"):
         return Reach.everything("the length is known only once the sequence has ended. Count with range_in_axis.")
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
-        length = tf.cast(ctx.geo.length(own_axis(x.data, self.axis)), self.dtype)
+        length = tf.cast(ctx.layout.length(own_axis(x.data, self.axis)), self.dtype)
         return length[..., None] if self.add_time_axis else length
 
 
@@ -147,18 +147,20 @@ class RangeInAxisLayer(Builtin, name="range_in_axis"):
         return Reach(resumes=True) if own_axis(x, self.axis) == ctx.time else Reach(constant_parts=True)
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
-        return {"position": tf.zeros([ctx.geo.batch_size], tf.int32)}
+        return {"position": tf.zeros([ctx.layout.batch_size], tf.int32)}
 
     def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[tf.Tensor, State]:
-        count = ctx.geo.width(ctx.out.dims[-1])
+        count = ctx.layout.width(ctx.out.dims[-1])
         positions = tf.cast(state["position"][:, None] + tf.range(count), self.dtype)
         return positions, {"position": state["position"] + count}
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim = ctx.out.dims[-1]
         if x.packed and dim.is_dynamic():
-            return x.like(tf.cast(ctx.geo.frames(dim, True).position, self.dtype), ctx.out.dims)
-        return ctx.value(ctx.filled_out(tf.cast(tf.range(ctx.geo.width(dim)), self.dtype), ctx.out.dims), ctx.out.dims)
+            return x.like(tf.cast(ctx.layout.frames(dim, True).position, self.dtype), ctx.out.dims)
+        return ctx.value(
+            ctx.filled_out(tf.cast(tf.range(ctx.layout.width(dim)), self.dtype), ctx.out.dims), ctx.out.dims
+        )
 
 
 class RangeFromLengthLayer(Builtin, name="range_from_length"):
@@ -178,5 +180,5 @@ class RangeFromLengthLayer(Builtin, name="range_from_length"):
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         dim = ctx.out.dims[1]
-        ctx.set_lengths(dim, tf.maximum(ctx.geo.batched(x).tensor, 0))
-        return ctx.filled_out(tf.range(ctx.geo.width(dim)), ctx.out.dims)
+        ctx.set_lengths(dim, tf.maximum(ctx.layout.batched(x).tensor, 0))
+        return ctx.filled_out(tf.range(ctx.layout.width(dim)), ctx.out.dims)

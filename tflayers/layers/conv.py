@@ -16,7 +16,7 @@ from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.convolution import convolve, convolve_at_once, takes_same_padding
-from tflayers.layers.kernels.sliding import PaddingName, Window, slide
+from tflayers.layers.kernels.sliding_window import PaddingName, Window, slide
 from tflayers.layers.linear import Weighted, given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import Count, Limit, Mismatch, Parsed, PositiveInt, option
@@ -188,10 +188,10 @@ class ConvLayer(Spatial, Weighted, name="conv"):
             x = x.ending_in(x.data.feature_dim) if x.data.feature_dim else x
             kept = without(x.dims, x.data.feature_dim)
             dims = (*kept, *without(data.dims, *kept))
-            x = Value(ctx.geo.reshaped(x.tensor, dims, x.packed), data, dims, x.packed, x.fill)
+            x = Value(ctx.layout.reshaped(x.tensor, dims, x.packed), data, dims, x.packed, x.fill)
         windows = self._windows(data)
         kernel, bias = weights_of(ctx, self.filter, self.filter_axes, "W"), self.bias_tensor(ctx, "bias")
-        target = ctx.geo.target
+        target = ctx.layout.target
         own = ctx.trace.differentiating and target.uses("conv_gradients") and target.processor == "cpu"
         how = convolve_at_once if target.converted else functools.partial(convolve, own_gradients=own)
 
@@ -203,7 +203,7 @@ class ConvLayer(Spatial, Weighted, name="conv"):
 
         implicit = takes_same_padding(windows, kernel.shape[-2], self.groups)
         channels, out = data.feature_dim, ctx.out.feature_dim
-        return slide(ctx.geo, x, windows, op, channels=channels, out_channels=out, fill=0, implicit_padding=implicit)
+        return slide(ctx.layout, x, windows, op, channels=channels, out_channels=out, fill=0, implicit_padding=implicit)
 
 
 def in_order(kernel: tf.Tensor, axes: list[int]) -> tf.Tensor:

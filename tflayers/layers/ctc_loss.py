@@ -5,9 +5,9 @@ from __future__ import annotations
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, need_int
-from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.ctc import ctc_loss
 from tflayers.lazy import tf
@@ -32,7 +32,7 @@ class CtcLossLayer(Builtin, name="ctc_loss"):
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         feature, classes = feature_of(x.data)
-        x, targets = (ctx.geo.masked(ctx.geo.batched(one)) for one in (x, ctx.input(self.targets)))
+        x, targets = (ctx.layout.masked(ctx.layout.batched(one)) for one in (x, ctx.input(self.targets)))
         x, targets = x.starting_with(batch_dim).ending_in(feature), targets.starting_with(batch_dim)
         blank, labels = self.blank_index % classes, tf.cast(targets.tensor, tf.int32)
         wrong = (labels < 0) | (labels >= classes) | tf.equal(labels, blank)

@@ -99,7 +99,7 @@ class DotLayer(Builtin, name="dot"):
     def build(self, ctx: BuildContext, a: Value, b: Value) -> Value:
         product = self._product(ctx.path, ctx.behavior_version, a.data, b.data)
         if any(dim.is_dynamic() for dim in product.reduced):
-            a, b = ctx.geo.masked(a), ctx.geo.masked(b)
+            a, b = ctx.layout.masked(a), ctx.layout.masked(b)
         second = [product.second[dim] for dim in b.dims]
         letters = dict(zip(dict.fromkeys([batch_dim, *a.dims, *second]), string.ascii_letters[1:], strict=False))
         out = sorted((dim for dim in product.out if dim in letters), key=lambda dim: dim != batch_dim)

@@ -7,14 +7,14 @@ from typing import Any, Self
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_int
-from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef, State
+from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, sizes, swapped, without
-from tflayers.layers.kernels.collecting import scanned
 from tflayers.layers.kernels.ctc import as_sparse
+from tflayers.layers.kernels.step_stack import scanned
 from tflayers.layers.losses import Loss, Prediction, Score
-from tflayers.layers.positions import is_one_step
+from tflayers.layers.positional_encoding import is_one_step
 from tflayers.lazy import tf
 from tflayers.options import Mismatch, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -44,7 +44,7 @@ def _label_axis(x: Data, role: str, fix: str) -> Dim:
 
 def _labels(ctx: BuildContext, x: Value) -> tuple[tf.Tensor, tf.Tensor]:
     """[batch, time] indices, and which of them are real."""
-    x = ctx.geo.padded(x).starting_with(batch_dim)
+    x = ctx.layout.padded(x).starting_with(batch_dim)
     return tf.cast(x.tensor, tf.int32), tf.sequence_mask(ctx.lengths(x.dims[1]), tf.shape(x.tensor)[1])
 
 
@@ -74,14 +74,14 @@ class EditDistanceTableLayer(_AgainstTarget, name="edit_distance_table"):
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         source, target = _labels(ctx, x)[0], _labels(ctx, ctx.input(self.target))[0]
         steps = nonempty(tf.transpose(source), 0)
-        rows = scanned(ctx.geo, lambda row, label: _next_row(row, label, target), steps, _first_row(target))
+        rows = scanned(ctx.layout, lambda row, label: _next_row(row, label, target), steps, _first_row(target))
         return tf.transpose(rows[: tf.shape(source)[1]], [1, 0, 2])
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
         return {"row": _first_row(_labels(ctx, ctx.input(self.target))[0])}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[tf.Tensor, State]:
-        label = tf.cast(ctx.geo.batched(x).tensor, tf.int32)
+        label = tf.cast(ctx.layout.batched(x).tensor, tf.int32)
         row = _next_row(state["row"], label, _labels(ctx, ctx.input(self.target))[0])
         return row, {"row": row}
 
@@ -124,15 +124,15 @@ class OptimalCompletionsLayer(_AgainstTarget, name="optimal_completions"):
     def build(self, ctx: BuildContext, x: Value) -> Value:
         target = ctx.input(self.target).starting_with(batch_dim)
         prefixes, classes = self._axis(x.data, target.data), ctx.out.dims[-1]
-        x = ctx.geo.leading(ctx.geo.masked(x), prefixes)
+        x = ctx.layout.leading(ctx.layout.masked(x), prefixes)
         # No row of a table lies below this. It turns the zeros of `prev:` at the first step into the first row.
-        least = x.like(tf.range(ctx.geo.width(prefixes)), [prefixes]).spread_over(x.dims) - x.tensor[:, :1]
-        rows = tf.where(ctx.geo.real(x), tf.maximum(x.tensor, least), _FAR)
+        least = x.like(tf.range(ctx.layout.width(prefixes)), [prefixes]).spread_over(x.dims) - x.tensor[:, :1]
+        rows = tf.where(ctx.layout.real(x), tf.maximum(x.tensor, least), _FAR)
         # A class costs nothing more after a prefix that the target continues with it, and otherwise 1.
-        count, batch = ctx.geo.width(classes), ctx.geo.batch_size
+        count, batch = ctx.layout.width(classes), ctx.layout.batch_size
         cell = tf.where(_labels(ctx, target)[1], ctx.class_indices(target) + tf.range(batch)[:, None] * count, -1)
         dims = swapped(x.dims, prefixes, classes)
-        matching = ctx.geo.reshaped(tf.math.unsorted_segment_min(rows[:, :-1], cell, batch * count), dims, False)
+        matching = ctx.layout.reshaped(tf.math.unsorted_segment_min(rows[:, :-1], cell, batch * count), dims, False)
         return ctx.value(tf.minimum(matching, tf.reduce_min(rows, 1, keepdims=True) + 1), dims)
 
 

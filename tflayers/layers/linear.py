@@ -14,7 +14,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import LayerRef, idle_if
 from tflayers.layers.core.value import Value, as_rows, without
-from tflayers.layers.kernels.spacing import narrowed, spaced_projection
+from tflayers.layers.kernels.weight_padding import narrowed, spaced_projection
 from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim
@@ -69,7 +69,7 @@ def weights_of(ctx: BuildContext, ref: LayerRef | None, axes: Sequence[Dim] | No
 def project(
     ctx: BuildContext, rows: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None, *, transposed: bool = False
 ) -> tf.Tensor:
-    target = ctx.geo.target
+    target = ctx.layout.target
     # Spacing pays where the weights are constants, which are widened once. In a loop that would be once a step.
     if target.stored and not transposed and ctx.trace.step is None:
         return narrowed(spaced_projection(target, rows, weights, bias), weights.shape[1])
@@ -125,7 +125,7 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
             x = x.ending_in(feature)
             y = project(ctx, as_rows(x.tensor, size), weights, bias, transposed=self.use_transposed_weights)
         dims = (*without(x.dims, x.data.feature_dim), feature_of(ctx.out)[0])
-        return ctx.value(ctx.geo.reshaped(y, dims, x.packed), dims)
+        return ctx.value(ctx.layout.reshaped(y, dims, x.packed), dims)
 
 
 class SoftmaxLayer(LinearLayer, name="softmax"):

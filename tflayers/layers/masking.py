@@ -11,7 +11,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, packable_dim, scalar, without
-from tflayers.layers.kernels.gathering import length_like, positions_like
+from tflayers.layers.kernels.gather import length_like, positions_like
 from tflayers.lazy import tf
 from tflayers.options import Count, Offset, option
 from tflayers.tensor import Data, Dim
@@ -37,7 +37,7 @@ class _Ranged(Builtin):
                 return given
             return tf.cast(ctx.aligned(ctx.input(given), x.data.with_dims(without(x.data.dims, dim)), x.dims), tf.int32)
 
-        position = positions_like(ctx.geo, dim, x)
+        position = positions_like(ctx.layout, dim, x)
         keep = position < length
         if self.start is not None:
             keep &= position >= bound(self.start)
@@ -73,7 +73,7 @@ class SoftmaxOverSpatialLayer(_Ranged, name="softmax_over_spatial"):
         op = tf.nn.log_softmax if self.log_space else tf.nn.softmax
         if dim.is_static() and self.start is None and self.window_start is None:
             return x.like(op(energy))
-        keep = self._kept(ctx, x, dim, length_like(ctx.geo, dim, x))
+        keep = self._kept(ctx, x, dim, length_like(ctx.layout, dim, x))
         # The lowest float, not -inf: a row with nothing to keep then stays finite, and so do its gradients.
         weights = op(tf.where(keep, energy, tf.float32.min))
         y = x.like(tf.where(keep, weights, -1e30 if self.log_space else 0.0))
@@ -107,6 +107,6 @@ class SeqLenMaskLayer(_Ranged, name="seq_len_mask"):
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim = own_axis(x.data, self.axis)
         end = find_axis(ctx.input(self.seq_len_source).data, "T") if self.seq_len_source else dim
-        keep = self._kept(ctx, x, dim, length_like(ctx.geo, end, x))
+        keep = self._kept(ctx, x, dim, length_like(ctx.layout, end, x))
         y = x.like(tf.where(keep, x.tensor, scalar(self.mask_value, x.tensor.dtype)))
         return ctx.guarded(y) if is_huge(self.mask_value) else y

@@ -9,11 +9,11 @@ from typing import Literal
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, need_subset, one_of, own_axes
-from tflayers.layers.core.geometry import Geometry
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value, as_rows, without
 from tflayers.layers.kernels.layer_norm import layer_norm
 from tflayers.layers.linear import given_weights, weights_of
@@ -24,13 +24,13 @@ from tflayers.tensor.axes import Axes, find_axes
 from tflayers.tensor.data import spell
 
 
-def moments(geo: Geometry, x: Value, dims: Sequence[Dim]) -> tuple[tf.Tensor, tf.Tensor]:
+def moments(layout: SequenceLayout, x: Value, dims: Sequence[Dim]) -> tuple[tf.Tensor, tf.Tensor]:
     """Mean and variance over the real positions along `dims`, which keep a size of 1."""
     axes = [x.axis(dim) for dim in dims]
     if not any(dim.is_dynamic() for dim in dims):
         mean = tf.reduce_mean(x.tensor, axes, keepdims=True)
         return mean, tf.reduce_mean(tf.math.squared_difference(x.tensor, tf.stop_gradient(mean)), axes, keepdims=True)
-    x, real = geo.masked(x), tf.cast(geo.real(x), x.tensor.dtype)
+    x, real = layout.masked(x), tf.cast(layout.real(x), x.tensor.dtype)
     count = tf.reduce_sum(real, axes, keepdims=True) * math.prod(dim.dimension or 1 for dim in dims)
     share = 1 / tf.maximum(count, 1)
     mean = tf.reduce_sum(x.tensor, axes, keepdims=True) * share
@@ -44,10 +44,10 @@ def batch_moments(ctx: BuildContext, x: Value, dims: Sequence[Dim]) -> tuple[tf.
     `dims` hold the batch and every dynamic dim.
     """
     if ctx.trace.replica is None:
-        return *moments(ctx.geo, x, dims), tf.reduce_any(ctx.geo.real(x))
+        return *moments(ctx.layout, x, dims), tf.reduce_any(ctx.layout.real(x))
     axes, summed = [x.axis(dim) for dim in dims], ctx.trace.summed_over_replicas
     kept = [1 if dim in dims else dim.dimension for dim in x.dims]
-    x, real = ctx.geo.masked(x), tf.cast(ctx.geo.real(x), x.tensor.dtype)
+    x, real = ctx.layout.masked(x), tf.cast(ctx.layout.real(x), x.tensor.dtype)
     sums = [tf.reduce_sum(one, axes) for one in (x.tensor, tf.broadcast_to(real, tf.shape(x.tensor)))]
     total, count = tf.unstack(summed(tf.reshape(tf.stack(sums), [2, *kept])))
     share = 1 / tf.maximum(tf.stop_gradient(count), 1)
@@ -125,12 +125,12 @@ def _own_params(ctx: BuildContext, dims: Sequence[Dim]) -> dict[str, Value]:
 
 def _normalised(ctx: BuildContext, x: Value, dims: Sequence[Dim], epsilon: float, affine: dict[str, Value]) -> Value:
     is_usual = [tuple(dims), *(one.dims for one in affine.values())] == [x.dims[-1:]] * 3
-    if is_usual and epsilon and (size := dims[0].dimension) and ctx.geo.target.uses("layer_norm_kernel"):
+    if is_usual and epsilon and (size := dims[0].dimension) and ctx.layout.target.uses("layer_norm_kernel"):
         scale, bias = affine["scale"].tensor, affine["bias"].tensor
         rows = layer_norm(as_rows(x.tensor, size), scale, bias, epsilon, gradient=ctx.trace.differentiating)
-        return x.like(ctx.geo.reshaped(rows, x.dims, x.packed))
+        return x.like(ctx.layout.reshaped(rows, x.dims, x.packed))
     x = x if epsilon else ctx.guarded(x)
-    mean, variance = moments(ctx.geo, x, dims)
+    mean, variance = moments(ctx.layout, x, dims)
     y = x.like((x.tensor - mean) * tf.math.rsqrt(variance + epsilon))
     tensor = (y if epsilon else ctx.guarded(y)).tensor
     tensor = tensor * affine["scale"].spread_over(x.dims) if "scale" in affine else tensor
@@ -241,7 +241,7 @@ class BatchNormLayer(Builtin, name="batch_norm"):
         momentum, own_weight = self._shares(ctx.behavior_version, training=ctx.training)
         feature, size = feature_of(x.data)
         prefix = self._prefix(ctx.path, ctx.behavior_version)
-        x = (ctx.geo.padded(x) if own_weight and not ctx.training else x).ending_in(feature)
+        x = (ctx.layout.padded(x) if own_weight and not ctx.training else x).ending_in(feature)
 
         def stored(name: str) -> tf.Tensor:
             return tf.reshape(weights_of(ctx, vars(self)[name], None, prefix + name), [size])
@@ -255,7 +255,7 @@ class BatchNormLayer(Builtin, name="batch_norm"):
                 for (name, old), new in zip(dict(later).items(), own, strict=True):
                     later[name] = old + step * (tf.stop_gradient(tf.reshape(new, [size])) - old)
             else:  # "the batch" is each sequence by itself
-                own = list(moments(ctx.geo, x, without(x.dims, feature, batch_dim)))
+                own = list(moments(ctx.layout, x, without(x.dims, feature, batch_dim)))
             mean, variance = (
                 own_weight * own[0] + (1 - own_weight) * mean,
                 own_weight * own[1] + (1 - own_weight) * variance,

@@ -15,12 +15,12 @@ from tflayers.layers.core.checks import (
     own_axis,
     with_batch_if_dynamic,
 )
-from tflayers.layers.core.geometry import Geometry
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value, scalar, swapped, without
-from tflayers.layers.kernels.gathering import length_like, positions_like
+from tflayers.layers.kernels.gather import length_like, positions_like
 from tflayers.lazy import tf
 from tflayers.options import Count, option
 from tflayers.tensor import Data, Dim
@@ -85,11 +85,11 @@ class PadLayer(Builtin, name="pad"):
         while todo:
             # An axis waits if it would become the Dim that another still is. Axes only grow, so one is always free.
             dim = next(dim for dim, (left, right) in todo.items() if left + dim + right not in without(x.dims, dim))
-            x = padded(ctx.geo, x, dim, *todo.pop(dim), self.mode, self.value or 0)
+            x = padded(ctx.layout, x, dim, *todo.pop(dim), self.mode, self.value or 0)
         return x
 
 
-def padded(geo: Geometry, x: Value, dim: Dim, left: Amount, right: Amount, mode: str, value: float) -> Value:
+def padded(layout: SequenceLayout, x: Value, dim: Dim, left: Amount, right: Amount, mode: str, value: float) -> Value:
     out_dim = left + dim + right
     if out_dim == dim:
         return x
@@ -111,7 +111,7 @@ def padded(geo: Geometry, x: Value, dim: Dim, left: Amount, right: Amount, mode:
         at %= period
         return tf.where(at < length, at, period - at - int(mode == "symmetric"))
 
-    return geo.remap(x, dim, out_dim, rule, fill=value)
+    return layout.remap(x, dim, out_dim, rule, fill=value)
 
 
 class _Affix(Builtin):
@@ -138,10 +138,10 @@ class _Affix(Builtin):
         dim = own_axis(x.data, self.axis)
         left, right = (self.repeat, 0) if at_start else (0, self.repeat)
         if not isinstance(affix, LayerRef):
-            return padded(ctx.geo, x, dim, left, right, "constant", affix)
-        y = padded(ctx.geo, x, dim, left, right, "constant", 0)
-        position = positions_like(ctx.geo, dim + self.repeat, y)
-        is_new = position < self.repeat if at_start else position >= length_like(ctx.geo, dim, y)
+            return padded(ctx.layout, x, dim, left, right, "constant", affix)
+        y = padded(ctx.layout, x, dim, left, right, "constant", 0)
+        position = positions_like(ctx.layout, dim + self.repeat, y)
+        is_new = position < self.repeat if at_start else position >= length_like(ctx.layout, dim, y)
         frame = ctx.aligned(ctx.input(affix), x.data.with_dims(without(x.data.dims, dim)), y.dims)
         return y.like(tf.where(is_new, frame, y.tensor))
 

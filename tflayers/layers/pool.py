@@ -13,7 +13,7 @@ from tflayers.layers.core.checks import need_float
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, scalar, sizes
-from tflayers.layers.kernels.sliding import Window, slide, taps
+from tflayers.layers.kernels.sliding_window import Window, slide, taps
 from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data
@@ -55,7 +55,14 @@ class PoolLayer(Spatial, name="pool"):
             implicit = mode == "max" and _is_native(source.tensor, windows)
             fill = -math.inf if mode == "max" else 0
             return slide(
-                ctx.geo, source, windows, op, channels=channels, out_channels=None, fill=fill, implicit_padding=implicit
+                ctx.layout,
+                source,
+                windows,
+                op,
+                channels=channels,
+                out_channels=None,
+                fill=fill,
+                implicit_padding=implicit,
             )
 
         def real_share() -> tf.Tensor:

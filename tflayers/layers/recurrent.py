@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from tflayers.errors import Error, located, show
-from tflayers.layers.cells import Cell, Gru, LayerNormLstm, NativeLstm, Spec, StandardLstm, Unit, ZoneoutLstm
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, own_axis
 from tflayers.layers.core.infer_context import InferContext
@@ -14,9 +13,10 @@ from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
-from tflayers.layers.kernels.padded_scanning import PaddedSteps
-from tflayers.layers.kernels.scanning import Steps
+from tflayers.layers.kernels.packed_scan import PackedSteps
+from tflayers.layers.kernels.padded_scan import PaddedSteps
 from tflayers.layers.linear import given_weights, weights_of
+from tflayers.layers.rnn_cells import Cell, CellSpec, Gru, LayerNormLstm, NativeLstm, StandardLstm, Unit, ZoneoutLstm
 from tflayers.lazy import tf
 from tflayers.options import from_mapping, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -102,7 +102,7 @@ class Recurrent(Builtin):
             axes = self.recurrent_weights_axes
             given_weights(ctx, self.recurrent_weights, axes, (size, 4 * size), "recurrent_weights")
         owned = self.input_projection, self.recurrent_weights is None
-        unit.declare(ctx, Spec(self._input_size(x, size, unit), size, *inits, *owned))
+        unit.declare(ctx, CellSpec(self._input_size(x, size, unit), size, *inits, *owned))
         for part, start in self._starts(unit).items():
             if isinstance(start, LayerRef):
                 _check_start(ctx.input(start), part, size)
@@ -118,22 +118,24 @@ class Recurrent(Builtin):
         return self._from(ctx, list(self.first_state(ctx, x.data).values()), x)
 
     def _from(self, ctx: BuildContext, initial: Sequence[tf.Tensor], x: Value) -> Value:
-        geo, time, unit = ctx.geo, ctx.out.time_dim, self._unit()
+        layout, time, unit = ctx.layout, ctx.out.time_dim, self._unit()
         assert time is not None
-        x = geo.leading(_readable(ctx, x), time)
-        if geo.target.converted:
-            return self._on_padded(ctx, initial, geo.packed(x), time)
-        steps = Steps.along(geo, time, reverse=self.direction == -1)
+        x = layout.leading(_readable(ctx, x), time)
+        if layout.target.converted:
+            return self._on_padded(ctx, initial, layout.packed(x), time)
+        steps = PackedSteps.along(layout, time, reverse=self.direction == -1)
         mode = {"differentiating": ctx.trace.differentiating}
-        rows = self._cell(ctx, steps.rows_of(x.tensor, geo.frames(time, x.packed), **mode)).over(steps, initial, **mode)
+        rows = self._cell(ctx, steps.rows_of(x.tensor, layout.frames(time, x.packed), **mode)).over(
+            steps, initial, **mode
+        )
         self._give_parts(ctx, {part: steps.last(initial[n], rows[n]) for n, part in enumerate(unit.parts)})
         packed, dims = time.is_dynamic(), (batch_dim, time, feature_of(ctx.out)[0])
-        return Value(steps.grid_of(rows[-1], geo.frames(time, packed), **mode), ctx.out, dims, packed, fill=0)
+        return Value(steps.grid_of(rows[-1], layout.frames(time, packed), **mode), ctx.out, dims, packed, fill=0)
 
     def _on_padded(self, ctx: BuildContext, initial: Sequence[tf.Tensor], x: Value, time: Dim) -> Value:
-        unit, columns = self._unit(), ctx.geo.frames(time, x.packed).columns
+        unit, columns = self._unit(), ctx.layout.frames(time, x.packed).columns
         cell = self._cell(ctx, tf.reshape(x.tensor, [-1, *x.tensor.shape[2:]]))
-        steps = PaddedSteps(ctx.geo, ctx.lengths(time), columns, reverse=self.direction == -1)
+        steps = PaddedSteps(ctx.layout, ctx.lengths(time), columns, reverse=self.direction == -1)
         y, last = steps.run(cell.advance, cell.inputs, list(initial), cell.standard)
         self._give_parts(ctx, dict(zip(unit.parts, last, strict=True)))
         return Value(y, ctx.out, (batch_dim, time, feature_of(ctx.out)[0]), x.packed)
@@ -171,14 +173,14 @@ class Recurrent(Builtin):
             if isinstance(start, LayerRef):
                 if start not in ctx.inputs or ctx.input(start).data.shape != (ctx.out.dim,):
                     raise Error(f"option 'initial_state': {start.name!r} is inside the loop. Use a 'base:' layer.")
-                return ctx.geo.batched(ctx.input(start)).starting_with(batch_dim).tensor
-            return tf.fill([ctx.geo.batch_size, ctx.out.dim], start)
+                return ctx.layout.batched(ctx.input(start)).starting_with(batch_dim).tensor
+            return tf.fill([ctx.layout.batch_size, ctx.out.dim], start)
 
         return {part: tensor(start) for part, start in self._starts(self._unit()).items()}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
         unit = self._unit()
-        cell = self._cell(ctx, ctx.geo.batched(_readable(ctx, x)).starting_with(batch_dim).tensor)
+        cell = self._cell(ctx, ctx.layout.batched(_readable(ctx, x)).starting_with(batch_dim).tensor)
         results = cell.advance(cell.inputs, [state[part] for part in unit.parts])
         state = dict(zip(unit.parts, results, strict=False))
         self._give_parts(ctx, state)

@@ -20,12 +20,12 @@ from tflayers.layers.core.checks import (
     with_batch,
     with_batch_at,
 )
-from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, State
 from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, scalar, without
-from tflayers.layers.kernels.gathering import length_like
+from tflayers.layers.kernels.gather import length_like
 from tflayers.lazy import tf
 from tflayers.options import Count, PositiveInt, option
 from tflayers.tensor import Data, Dim
@@ -82,20 +82,20 @@ class ReduceLayer(Builtin, name="reduce"):
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = self.reads_along(x.data)
         dynamic, neutral = [dim for dim in dims if dim.is_dynamic()], NEUTRAL.get(self.mode, 0)
-        x = ctx.geo.masked(x, neutral) if dynamic else ctx.guarded(x) if self.mode == "prod" else x
+        x = ctx.layout.masked(x, neutral) if dynamic else ctx.guarded(x) if self.mode == "prod" else x
         axes, y = [x.axis(dim) for dim in dims], x.like(x.tensor, without(x.dims, *dims))
         if self.mode.startswith("arg"):
             tensor, dtype = nonempty(x.tensor, axes[0]), x.tensor.dtype
-            if ctx.geo.target.converted and dtype.is_floating:  # to TensorFlow, the worst number ties with infinity
+            if ctx.layout.target.converted and dtype.is_floating:  # to TensorFlow, the worst number ties with infinity
                 tensor = tf.maximum(tensor, dtype.min) if self.mode == "argmax" else tf.minimum(tensor, dtype.max)
             y = y.like(getattr(tf, self.mode)(tensor, axes[0], output_type=tf.int32))
         elif self.mode in ("mean", "avg"):
-            count = math.prod(length_like(ctx.geo, dim, y) for dim in dims)
+            count = math.prod(length_like(ctx.layout, dim, y) for dim in dims)
             y = y.like(tf.reduce_sum(x.tensor, axes) / tf.cast(tf.maximum(count, 1), x.tensor.dtype))
         else:
             y = y.like(getattr(tf, f"reduce_{self.mode}")(x.tensor, axes))
             if dynamic and math.isinf(neutral):
-                count = math.prod(length_like(ctx.geo, dim, y) for dim in dynamic)
+                count = math.prod(length_like(ctx.layout, dim, y) for dim in dynamic)
                 y = ctx.guarded(y.like(tf.where(count > 0, y.tensor, scalar(0, y.tensor.dtype))))
         if not self.keep_dims:
             return y
@@ -122,7 +122,7 @@ class ReduceOutLayer(Builtin, name="reduce_out"):
     def build(self, ctx: BuildContext, x: Value) -> Value:
         old, new = feature_of(x.data)[0], feature_of(ctx.out)[0]
         dims = (*without(x.dims, old), new)
-        runs = ctx.geo.reshaped(x.ending_in(old).tensor, (*dims, constant_dim(self.num_pieces)), x.packed)
+        runs = ctx.layout.reshaped(x.ending_in(old).tensor, (*dims, constant_dim(self.num_pieces)), x.packed)
         return x.like(getattr(tf, f"reduce_{'mean' if self.mode == 'avg' else self.mode}")(runs, -1), dims)
 
 
@@ -175,7 +175,7 @@ class CumsumLayer(Builtin, name="cumsum"):
         dim = own_axis(x.data, self.axis)
         if self.additional_left_summand_per_element:
             x = x.like(x.tensor + scalar(self.additional_left_summand_per_element, x.tensor.dtype))
-        x = ctx.geo.masked(x) if self.reverse and dim.is_dynamic() else x
+        x = ctx.layout.masked(x) if self.reverse and dim.is_dynamic() else x
         return x.like(tf.cumsum(x.tensor, x.axis(dim), reverse=self.reverse))
 
 
@@ -204,12 +204,12 @@ class TopKLayer(Builtin, name="top_k"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim, new = own_axis(x.data, self.axis), ctx.out.dims[-1]
-        x = (ctx.geo.masked(x, -math.inf) if dim.is_dynamic() else x).ending_in(dim)
+        x = (ctx.layout.masked(x, -math.inf) if dim.is_dynamic() else x).ending_in(dim)
         tensor = x.tensor
         if dim.is_dynamic():  # the op needs k values to choose from
-            widths = [[0, 0]] * (len(x.dims) - 1) + [[0, tf.maximum(self.k - ctx.geo.width(dim), 0)]]
+            widths = [[0, 0]] * (len(x.dims) - 1) + [[0, tf.maximum(self.k - ctx.layout.width(dim), 0)]]
             tensor = tf.pad(tensor, widths, constant_values=scalar(-math.inf, tensor.dtype))
         values, indices = tf.math.top_k(tensor, self.k)
-        dims, width = (*x.dims[:-1], new), ctx.geo.width(new)
+        dims, width = (*x.dims[:-1], new), ctx.layout.width(new)
         ctx.sub_values["indices"] = x.like(indices[..., :width], dims)
         return ctx.guarded(x.like(values[..., :width], dims)) if dim.is_dynamic() else x.like(values, dims)

@@ -44,7 +44,7 @@ def relabel(ctx: BuildContext, x: Value, pairs: Mapping[Dim, Dim], *, cut: bool 
             x = x.like(x.tensor, swapped(x.dims, old, new), fill=x.fill)
             continue
         elif plain(unaliased(old)) == plain(unaliased(new)):  # each packs its frames in its own way
-            x = ctx.geo.padded(x)
+            x = ctx.layout.padded(x)
             x = x.like(x.tensor, swapped(x.dims, old, new), fill=x.fill)
             continue
         elif cut:
@@ -52,7 +52,7 @@ def relabel(ctx: BuildContext, x: Value, pairs: Mapping[Dim, Dim], *, cut: bool 
             ctx.require(have >= want, "the source has ", have, " frames, too few to be cut to the base's ", want, "")
         else:
             ctx.require_same_lengths(old, new, "the result", f"the Dim {new.name!r}", "Give the axis a new Dim.")
-        x = ctx.geo.remap(x, old, new)
+        x = ctx.layout.remap(x, old, new)
     return x
 
 

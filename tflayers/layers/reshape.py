@@ -23,7 +23,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, sizes, swapped, without
-from tflayers.layers.kernels.gathering import gather_along, length_like, positions_like
+from tflayers.layers.kernels.gather import gather_along, length_like, positions_like
 from tflayers.layers.pad import padded
 from tflayers.lazy import tf
 from tflayers.options import Count, Limit, Offset, PositiveInt, option
@@ -172,18 +172,18 @@ class SplitDimsLayer(Builtin, name="split_dims"):
         dims = swapped(x.dims, dim, *new)
         if dim.dimension is not None:
             if missing := math.prod(part.dimension or 0 for part in new) - dim.dimension:
-                x = padded(ctx.geo, x, dim, 0, missing, "constant", self.pad_value)
-            return x.like(ctx.geo.reshaped(x.tensor, dims, x.packed), dims, fill=x.fill)
+                x = padded(ctx.layout, x, dim, 0, missing, "constant", self.pad_value)
+            return x.like(ctx.layout.reshaped(x.tensor, dims, x.packed), dims, fill=x.fill)
         if self.pad_to_multiples is False:
             length, block = ctx.lengths(dim), math.prod(part.dimension or 1 for part in new)
             ctx.require(tf.equal(length % block, 0), "the length ", length, f" does not divide by {block}")
         # A part may be the old dim itself, so the parts go by stand-ins while they are gathered.
         parts = [alias(part, ctx.path) for part in new]
         grid = Value(tf.constant(0), x.data, (batch_dim, *parts))
-        index = tf.zeros([ctx.geo.batch_size, *[1] * len(parts)], tf.int32)
+        index = tf.zeros([ctx.layout.batch_size, *[1] * len(parts)], tf.int32)
         for part in parts:
-            index = index * length_like(ctx.geo, part, grid) + positions_like(ctx.geo, part, grid)
-        y = gather_along(ctx.geo, x, dim, grid.like(index), self.pad_value)
+            index = index * length_like(ctx.layout, part, grid) + positions_like(ctx.layout, part, grid)
+        y = gather_along(ctx.layout, x, dim, grid.like(index), self.pad_value)
         y = y.like(y.tensor, [new[parts.index(other)] if other in parts else other for other in y.dims])
         return ctx.guarded(y) if is_huge(self.pad_value) else y
 
@@ -233,12 +233,12 @@ class MergeDimsLayer(Builtin, name="merge_dims"):
             at = min(map(x.axis, dims))
             tensor = x.arranged([*others[:at], *dims, *others[at:]]).tensor
             out_dims = [*others[:at], merged, *others[at:]]
-            return x.like(ctx.geo.reshaped(tensor, out_dims, x.packed), out_dims, fill=x.fill)
-        x, to = x.starting_with(batch_dim, *dims), ctx.geo.frames(merged, False)
+            return x.like(ctx.layout.reshaped(tensor, out_dims, x.packed), out_dims, fill=x.fill)
+        x, to = x.starting_with(batch_dim, *dims), ctx.layout.frames(merged, False)
         index, rest, width = 0, to.position, 1
         for dim in reversed(dims):  # from a position among real frames to one in the padded array
             length = tf.maximum(ctx.lengths(dim), 1)[:, None]
-            index, rest, width = index + rest % length * width, rest // length, width * ctx.geo.width(dim)
-        flat = tf.reshape(x.tensor, [ctx.geo.batch_size, width, *sizes(x.tensor)[len(dims) + 1 :]])
-        tensor = ctx.geo.take(flat, to.sequence * width, width, tf.where(to.real, index, -1), 0)
+            index, rest, width = index + rest % length * width, rest // length, width * ctx.layout.width(dim)
+        flat = tf.reshape(x.tensor, [ctx.layout.batch_size, width, *sizes(x.tensor)[len(dims) + 1 :]])
+        tensor = ctx.layout.take(flat, to.sequence * width, width, tf.where(to.real, index, -1), 0)
         return x.like(tensor, [batch_dim, merged, *without(others, batch_dim)])

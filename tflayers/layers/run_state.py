@@ -44,5 +44,5 @@ class RandomLayer(Builtin, name="random"):
         return with_batch_if_dynamic(Data(ctx.path, self.shape))
 
     def build(self, ctx: BuildContext) -> tf.Tensor:
-        shape = tf.convert_to_tensor(ctx.geo.shape(ctx.out.dims, False), tf.int32)
+        shape = tf.convert_to_tensor(ctx.layout.shape(ctx.out.dims, False), tf.int32)
         return getattr(tf.random, f"stateless_{self.distribution}")(shape, ctx.seed("random"))

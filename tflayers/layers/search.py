@@ -10,12 +10,12 @@ from tflayers.errors import Error
 from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32
-from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
+from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value
-from tflayers.layers.formula_noise import seeded_noise
-from tflayers.layers.formula_scope import View, data_view, view_of_layer
+from tflayers.layers.formula.random_ops import seeded_noise
+from tflayers.layers.formula.scope import View, data_view, view_of_layer
 from tflayers.layers.kernels.ctc import best_path, ctc_decode
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, option
@@ -98,7 +98,7 @@ class ChoiceLayer(Builtin, name="choice"):
     def _custom(
         self, ctx: BuildContext, combine: Callable[..., Any], so_far: tf.Tensor, log_probs: tf.Tensor, over: tf.Tensor
     ) -> tf.Tensor:
-        values = [ctx.geo.masked(ctx.input(ref)) for ref in self.explicit_search_sources or ()]
+        values = [ctx.layout.masked(ctx.input(ref)) for ref in self.explicit_search_sources or ()]
         values = [x.arranged(x.data.dims) for x in values]
         sources = [View("a search source", name=x.data.name, output=data_view(ctx, x.tensor, x.data)) for x in values]
         shape = [-1, self.beam_size, log_probs.shape[1]]
@@ -108,7 +108,7 @@ class ChoiceLayer(Builtin, name="choice"):
             "scores_base": tf.reshape(so_far, [-1, self.beam_size, 1]),
             "end_flags": tf.reshape(over, [-1, self.beam_size]),
             "t": ctx.trace.step,
-            "batch_dim": ctx.geo.batch_size // self.beam_size,
+            "batch_dim": ctx.layout.batch_size // self.beam_size,
             "scores_beam_in": self.beam_size,
             "base_beam_in": self.beam_size,
         }
@@ -150,7 +150,7 @@ class DecideLayer(Builtin, name="decide"):
         return x
 
 
-class Best(DecideLayer):
+class BestHypothesis(DecideLayer):
     """A `decide` whose source has a beam. The runtime builds it."""
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
@@ -175,11 +175,13 @@ class CtcLabels(Builtin):
         if self.greedy:
             labels, counts = best_path(nonempty(x.tensor, 1), ctx.lengths(x.dims[1]))
             ctx.set_lengths(ctx.out.dims[1], counts)
-            return labels[:, : ctx.geo.width(ctx.out.dims[1])]
-        if ctx.geo.target.converted:
-            raise Error(f"{ctx.geo.target.name} has no op for CTC's beam search. Add --greedy, or use --format frozen.")
+            return labels[:, : ctx.layout.width(ctx.out.dims[1])]
+        if ctx.layout.target.converted:
+            raise Error(
+                f"{ctx.layout.target.name} has no op for CTC's beam search. Add --greedy, or use --format frozen."
+            )
         logits = nonempty(x.tensor if self.in_log_space else safe_log(x.tensor), 1)
         found = ctc_decode(logits, ctx.lengths(x.dims[1]), merge_repeated=True, beam_width=DEFAULT_CTC_BEAM)
-        counts = tf.math.unsorted_segment_sum(tf.ones_like(found.values), found.indices[:, 0], ctx.geo.batch_size)
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(found.values), found.indices[:, 0], ctx.layout.batch_size)
         ctx.set_lengths(ctx.out.dims[1], counts)
-        return tf.ensure_shape(tf.sparse.to_dense(found), [None, None])[:, : ctx.geo.width(ctx.out.dims[1])]
+        return tf.ensure_shape(tf.sparse.to_dense(found), [None, None])[:, : ctx.layout.width(ctx.out.dims[1])]

@@ -12,7 +12,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, swapped, without
-from tflayers.layers.kernels.gathering import positions_like
+from tflayers.layers.kernels.gather import positions_like
 from tflayers.lazy import tf
 from tflayers.options import Limit, Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim
@@ -78,7 +78,7 @@ class SliceLayer(Builtin, name="slice"):
             at = position * abs(step) + (skipped if isinstance(skipped, int) else length_of(skipped))
             return at if step > 0 else length_of(dim) - 1 - at
 
-        return ctx.geo.remap(x, dim, out_dim, rule)
+        return ctx.layout.remap(x, dim, out_dim, rule)
 
 
 class ShiftAxisLayer(Builtin, name="shift_axis"):
@@ -115,7 +115,7 @@ class ShiftAxisLayer(Builtin, name="shift_axis"):
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim = own_axis(x.data, self.axis)
         amount = self.amount if self.pad else min(self.amount, 0)
-        return ctx.geo.remap(x, dim, self._out_dim(dim), lambda position, _: position - amount, fill=self.pad_value)
+        return ctx.layout.remap(x, dim, self._out_dim(dim), lambda position, _: position - amount, fill=self.pad_value)
 
 
 class ResizeLayer(Builtin, name="resize"):
@@ -151,11 +151,15 @@ class ResizeLayer(Builtin, name="resize"):
         out_dim = dim * factor
         if self.kind == "fill":
             fill = self.fill_value or 0
-            return ctx.geo.remap(x, dim, out_dim, lambda at, _: tf.where(at % factor > 0, -1, at // factor), fill=fill)
-        x = ctx.geo.padded(x) if self.kind == "linear" else x
-        y = ctx.geo.remap(x, dim, out_dim, lambda at, _: at // factor)
+            return ctx.layout.remap(
+                x, dim, out_dim, lambda at, _: tf.where(at % factor > 0, -1, at // factor), fill=fill
+            )
+        x = ctx.layout.padded(x) if self.kind == "linear" else x
+        y = ctx.layout.remap(x, dim, out_dim, lambda at, _: at // factor)
         if self.kind != "linear":
             return y
-        ahead = ctx.geo.remap(x, dim, out_dim, lambda at, length_of: tf.minimum(at // factor + 1, length_of(dim) - 1))
-        progress = tf.cast(positions_like(ctx.geo, out_dim, y) % factor, y.tensor.dtype) / factor
+        ahead = ctx.layout.remap(
+            x, dim, out_dim, lambda at, length_of: tf.minimum(at // factor + 1, length_of(dim) - 1)
+        )
+        progress = tf.cast(positions_like(ctx.layout, out_dim, y) % factor, y.tensor.dtype) / factor
         return y.like(y.tensor + (ahead.tensor - y.tensor) * progress)

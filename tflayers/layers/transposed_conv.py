@@ -10,12 +10,12 @@ from tflayers.errors import Error
 from tflayers.layers.conv import PerAxis, Sizes, Spatial, channels_of, in_order
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, per_axis
-from tflayers.layers.core.geometry import Geometry, nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.sequence_layout import SequenceLayout, nonempty
 from tflayers.layers.core.value import Value, sizes, swapped
-from tflayers.layers.kernels.sliding import over_spatial
+from tflayers.layers.kernels.sliding_window import over_spatial
 from tflayers.layers.linear import Weighted, given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import Count, option
@@ -181,19 +181,19 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
             y = tf.nn.conv_transpose(tensor, weights, shape, [one.stride for one in ordered], "VALID")
             return tf.ensure_shape(y, [size if isinstance(size, int) else None for size in shape])
 
-        y = over_spatial(ctx.geo.masked(ctx.geo.packed(x)), list(stretches), channels, op)
+        y = over_spatial(ctx.layout.masked(ctx.layout.packed(x)), list(stretches), channels, op)
         names = {channels: out_channels}
         for stretch in stretches.values():
             # One axis may become the Dim that another still is, so it goes by a stand-in until all are cut.
             taken = stretch.out_dim != stretch.dim and stretch.out_dim in y.dims
             new = alias(stretch.out_dim, ctx.path) if taken else stretch.out_dim
-            y = _cropped(ctx.geo, y, replace(stretch, out_dim=new))
+            y = _cropped(ctx.layout, y, replace(stretch, out_dim=new))
             names[new] = stretch.out_dim
         y = y.like(y.tensor, [names.get(dim, dim) for dim in y.dims]).ending_in(out_channels)
         return y if (bias := self.bias_tensor(ctx, "bias")) is None else y.like(y.tensor + bias)
 
 
-def _cropped(geo: Geometry, y: Value, stretch: Stretch) -> Value:
+def _cropped(layout: SequenceLayout, y: Value, stretch: Stretch) -> Value:
     """Cuts each sequence's own output from the full one."""
     dim, out_dim = stretch.dim, stretch.out_dim
     if out_dim.dimension is not None:
@@ -203,10 +203,10 @@ def _cropped(geo: Geometry, y: Value, stretch: Stretch) -> Value:
         shape = [out_dim.dimension if other == dim else n for other, n in zip(y.dims, tensor.shape, strict=True)]
         return y.like(tf.ensure_shape(tensor, shape), swapped(y.dims, dim, out_dim))
     y = y.starting_with(batch_dim, dim)
-    source, to = geo.frames(dim, y.packed), geo.frames(out_dim, y.packed)
-    row = source.starts // source.columns if y.packed else tf.range(geo.batch_size)
+    source, to = layout.frames(dim, y.packed), layout.frames(out_dim, y.packed)
+    row = source.starts // source.columns if y.packed else tf.range(layout.batch_size)
     start = row * sizes(y.tensor)[1] + (source.starts - row * source.columns) * stretch.stride
-    length = geo.lengths(dim) * stretch.stride + stretch.overhang
-    crop = stretch.crop_for(geo.lengths(dim), geo.lengths(out_dim), tf.maximum)
+    length = layout.lengths(dim) * stretch.stride + stretch.overhang
+    crop = stretch.crop_for(layout.lengths(dim), layout.lengths(out_dim), tf.maximum)
     index = tf.where(to.real, to.position + (crop if isinstance(crop, int) else to.spread(crop)), -1)
-    return y.like(geo.take(y.tensor, to.spread(start), to.spread(length), index, 0), swapped(y.dims, dim, out_dim))
+    return y.like(layout.take(y.tensor, to.spread(start), to.spread(length), index, 0), swapped(y.dims, dim, out_dim))

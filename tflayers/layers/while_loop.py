@@ -6,16 +6,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from tflayers.errors import Error, located
+from tflayers.layers.containers import Branch
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import own_axis, with_batch
-from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, sizes, without
-from tflayers.layers.kernels.collecting import invariant, step_array
-from tflayers.layers.kernels.faults import Faults
-from tflayers.layers.nesting import Branch
+from tflayers.layers.kernels.loop_checks import LoopChecks
+from tflayers.layers.kernels.step_stack import invariant, step_array
 from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -113,7 +113,7 @@ class WhileLoopLayer(Builtin, name="while_loop"):
         return Reach.everything("its steps may read any frame. Use a rec layer, or in a module rf.LSTM.")
 
     def build(self, ctx: BuildContext) -> tf.Tensor:
-        geo, trace, growths, faults = ctx.geo, ctx.trace, self._growths(), Faults()
+        layout, trace, growths, faults = ctx.layout, ctx.trace, self._growths(), LoopChecks()
         starts = {key: ctx.input(LayerRef(first)) for key, (first, _) in self.state.items()}
         steps = ctx.lengths(self.axis) if self.axis not in ctx.new_dims else None
         frames = {key: self._by_step(ctx, ctx.input(ref)) for key, ref in self.frames.items()}
@@ -123,21 +123,21 @@ class WhileLoopLayer(Builtin, name="while_loop"):
             return _order(_grown(starts[key].data, self.growing.get(key, ()), stage))
 
         def carried(x: Value, dims: Sequence[Dim]) -> tf.Tensor:
-            return geo.batched(geo.padded(x)).arranged(dims).tensor
+            return layout.batched(layout.padded(x)).arranged(dims).tensor
 
         def body(step: tf.Tensor, live: tf.Tensor, count: tf.Tensor, *rest: Any) -> list[Any]:
             state, lengths, arrays, failed = rest
             outside = trace.checks, trace.updates, trace.step
             trace.checks, trace.updates, trace.step = [], {}, _nested_step(trace.step, step)
             try:
-                with geo.branch():
+                with layout.branch():
                     for growth, length in zip(growths, lengths, strict=True):
-                        geo.set_lengths(growth[1], length)
+                        layout.set_lengths(growth[1], length)
                     given = {key: (tensor, order(key, 1)) for key, tensor in zip(starts, state, strict=True)}
                     given |= {key: (array.read(step), dims) for key, (array, dims) in frames.items()}
                     values = ctx.run_branch(BODY, given)
                     state = [carried(values[Branch(BODY, self.state[key][1])], order(key, 2)) for key in starts]
-                    lengths = [geo.lengths(growth[2]) for growth in growths]
+                    lengths = [layout.lengths(growth[2]) for growth in growths]
                     written = [
                         carried(values[Branch(BODY, name)], _order(y))
                         for name, y in zip(self.stacked, stacked, strict=True)
@@ -157,11 +157,11 @@ class WhileLoopLayer(Builtin, name="while_loop"):
         start = [
             tf.constant(0),
             live if steps is None else live & (steps > 0),
-            tf.zeros([geo.batch_size], tf.int32),
+            tf.zeros([layout.batch_size], tf.int32),
             [carried(x, order(key, 0)) for key, x in starts.items()],
-            [geo.lengths(growth[0]) for growth in growths],
+            [layout.lengths(growth[0]) for growth in growths],
             arrays,
-            faults.start(geo.batch_size),
+            faults.start(layout.batch_size),
         ]
         row, shapes = tf.TensorShape([None]), [tf.TensorShape([dim.dimension for dim in order(k, 1)]) for k in starts]
         invariants = [tf.TensorShape([]), row, row, shapes, [row] * len(growths), list(map(invariant, arrays))]
@@ -180,28 +180,28 @@ class WhileLoopLayer(Builtin, name="while_loop"):
             if steps is not None:  # the body may have ended every sequence before its frames did
                 tensor = nonempty(tensor, 0, self.axis.dimension) if self.axis.dimension else tensor
                 ctx.require(tf.equal(count, steps), "it took ", count, " steps, but its axis has ", steps, "")
-                missing = geo.width(self.axis) - tf.shape(tensor)[0]
+                missing = layout.width(self.axis) - tf.shape(tensor)[0]
                 tensor = tf.pad(tensor, [[0, missing], *[[0, 0]] * len(_order(y))])
             ctx.sub_values[name] = Value(tensor, y, (self.axis, *_order(y)))
         return count
 
     def _by_step(self, ctx: BuildContext, x: Value) -> tuple[tf.TensorArray, tuple[Dim, ...]]:
         """A sequence that has ended reads a real frame again, which is as harmless to the gradients as that frame."""
-        geo, axis = ctx.geo, own_axis(x.data, self.axis)
-        x = geo.leading(x, axis)
-        lengths, first = geo.lengths(axis), geo.frames(axis, False).starts
-        longest = tf.argmax(nonempty(lengths, 0), output_type=tf.int32) * geo.width(axis)
-        cells = tf.where(lengths > 0, first + tf.minimum(tf.range(geo.width(axis))[:, None], lengths - 1), longest)
+        layout, axis = ctx.layout, own_axis(x.data, self.axis)
+        x = layout.leading(x, axis)
+        lengths, first = layout.lengths(axis), layout.frames(axis, False).starts
+        longest = tf.argmax(nonempty(lengths, 0), output_type=tf.int32) * layout.width(axis)
+        cells = tf.where(lengths > 0, first + tf.minimum(tf.range(layout.width(axis))[:, None], lengths - 1), longest)
         rows, columns, *rest = sizes(x.tensor)
         tensor, dims = tf.gather(tf.reshape(x.tensor, [rows * columns, *rest]), cells), without(x.dims, axis)
-        array = step_array(geo, tensor.dtype, tf.convert_to_tensor(geo.width(axis)), dims)
+        array = step_array(layout, tensor.dtype, tf.convert_to_tensor(layout.width(axis)), dims)
         return array.unstack(tensor), dims
 
 
 def _collector(ctx: BuildContext, y: Data) -> tf.TensorArray:
     """It starts with a step of zeros, because an empty array cannot be stacked."""
     order = _order(y)
-    array = step_array(ctx.geo, y.dtype, 1, order)
+    array = step_array(ctx.layout, y.dtype, 1, order)
     return array.write(0, ctx.filled_out(tf.zeros([], y.dtype), order))
 
 

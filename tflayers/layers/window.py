@@ -8,14 +8,14 @@ from typing import Literal
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import means_loop_time, need_float32, own_axis
-from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, State
 from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.target import LITERT
 from tflayers.layers.core.value import Value, swapped, without
-from tflayers.layers.kernels.gathering import gather_along
-from tflayers.layers.kernels.sliding import Window
+from tflayers.layers.kernels.gather import gather_along
+from tflayers.layers.kernels.sliding_window import Window
 from tflayers.lazy import tf
 from tflayers.options import Count, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -69,7 +69,7 @@ class WindowLayer(Builtin, name="window"):
         return {"window": ctx.filled_out(tf.zeros([], x.dtype), ctx.out.dims)}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
-        window = tf.concat([state["window"][:, 1:], ctx.geo.batched(x).spread_over(ctx.out.dims)], 1)
+        window = tf.concat([state["window"][:, 1:], ctx.layout.batched(x).spread_over(ctx.out.dims)], 1)
         return ctx.value(window, ctx.out.dims), {"window": window}
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
@@ -92,10 +92,10 @@ class WindowLayer(Builtin, name="window"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         window, new, left = self._plan(ctx.path, x.data)
-        index = tf.range(ctx.geo.width(window.out_dim))[:, None] * self.stride + tf.range(-left, window.size - left)
+        index = tf.range(ctx.layout.width(window.out_dim))[:, None] * self.stride + tf.range(-left, window.size - left)
         # The output dim may be the input's own, so the positions go by a stand-in while they are gathered.
         steps = alias(window.out_dim, ctx.path)
-        y = gather_along(ctx.geo, x, window.dim, Value(index, x.data, (steps, new)))
+        y = gather_along(ctx.layout, x, window.dim, Value(index, x.data, (steps, new)))
         y = y.like(y.tensor, swapped(y.dims, steps, window.out_dim))
         return y.starting_with(*x.dims[:2]) if x.packed else y
 
@@ -133,16 +133,16 @@ class StftLayer(Builtin, name="stft"):
         window = self._window(x.data)
         *_, frames, bins = ctx.out.dims
         others = [dim for dim in x.dims if dim in ctx.out.dims and dim != window.dim]
-        samples = ctx.geo.reshaped(x.ending_in(window.dim).tensor, [*others, window.dim], False)
+        samples = ctx.layout.reshaped(x.ending_in(window.dim).tensor, [*others, window.dim], False)
         samples = nonempty(samples, len(others), self.frame_size)
         size = self.fft_size or self.frame_size
-        if ctx.geo.target.converted:  # TensorFlow cuts the frames with a long chain of reshapes
-            if ctx.geo.target.name == LITERT.name and size & (size - 1):
+        if ctx.layout.target.converted:  # TensorFlow cuts the frames with a long chain of reshapes
+            if ctx.layout.target.name == LITERT.name and size & (size - 1):
                 raise Error(f"LiteRT has no transform of size {size}. Train with a power of two as 'fft_size'.")
-            starts = tf.range(ctx.geo.width(frames)) * self.frame_shift
+            starts = tf.range(ctx.layout.width(frames)) * self.frame_shift
             cut = tf.gather(samples, starts[:, None] + tf.range(self.frame_size), axis=len(others))
             return ctx.value(
                 tf.signal.rfft(cut * tf.signal.hann_window(self.frame_size), [size]), [*others, frames, bins]
             )
         spectra = tf.signal.stft(samples, self.frame_size, self.frame_shift, size)
-        return ctx.value(spectra[..., : ctx.geo.width(frames), :], [*others, frames, bins])
+        return ctx.value(spectra[..., : ctx.layout.width(frames), :], [*others, frames, bins])

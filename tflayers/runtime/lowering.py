@@ -12,11 +12,11 @@ from tflayers.layers.loop import Stacked
 from tflayers.layers.losses import Prediction, Score
 from tflayers.layers.losses.base import total_of
 from tflayers.layers.losses.ctc import Ctc
-from tflayers.layers.search import Best
+from tflayers.layers.search import BestHypothesis
 from tflayers.lazy import tf
-from tflayers.runtime.searching import FreeRunning
-from tflayers.runtime.space import Space, building, scope_name
-from tflayers.runtime.unrolling import Unrolled
+from tflayers.runtime.batch_scope import BatchScope, building, scope_name
+from tflayers.runtime.loops.fixed_length import FixedLengthLoop
+from tflayers.runtime.loops.free_running import FreeRunningLoop
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims, outer_order
 
@@ -27,11 +27,11 @@ class Lowering:
     def __init__(
         self, plan: Plan, trace: Trace, feeds: Mapping[str, Sequence[tf.Tensor]], *, zero_padded: bool
     ) -> None:
-        self.plan, self.trace, self.geo = plan, trace, trace.geo
+        self.plan, self.trace, self.layout = plan, trace, trace.layout
         self._feeds, self._zero_padded = feeds, zero_padded
         self._branches: dict[str | None, list[int]] = {}
-        self._space = Space(plan, trace, self._branches)
-        self._loops: dict[str, Unrolled | FreeRunning] = {}
+        self._space = BatchScope(plan, trace, self._branches)
+        self._loops: dict[str, FixedLengthLoop | FreeRunningLoop] = {}
 
     def build(self, ports: Iterable[Port]) -> None:
         for index in self.plan.needed(ports):
@@ -44,7 +44,7 @@ class Lowering:
             elif isinstance(node.layer, Stacked):
                 stacked = self._stacked(node, node.layer.loop)
                 self._home(node).values[Port(index)] = stacked
-            elif isinstance(node.layer, Best):
+            elif isinstance(node.layer, BestHypothesis):
                 search = self._search(self.plan.nodes[node.sources[0].node])
                 with building(index, node):
                     source = search.rows.value(node.sources[0])
@@ -54,7 +54,7 @@ class Lowering:
             elif node.loop is None:
                 self._home(node).build(index)
         for loop in self._loops.values():
-            if isinstance(loop, FreeRunning):
+            if isinstance(loop, FreeRunningLoop):
                 loop.adopt_checks()
 
     def result(self, port: Port, *, zero_padded: bool = False) -> list[tf.Tensor]:
@@ -86,12 +86,12 @@ class Lowering:
             own_errors = isinstance(objective.loss, Ctc)  # they are a rate of labels, whatever the score is of
             return replace(score, count=count, error_count=(score.error_count if own_errors else None))
 
-    def _search(self, node: Node) -> FreeRunning:
+    def _search(self, node: Node) -> FreeRunningLoop:
         search = self._loops[node.beam or ""]
-        assert isinstance(search, FreeRunning)
+        assert isinstance(search, FreeRunningLoop)
         return search
 
-    def _home(self, node: Node) -> Space:
+    def _home(self, node: Node) -> BatchScope:
         return self._space if node.beam is None else self._search(node).rows
 
     def _stacked(self, node: Node, path: str) -> Value:
@@ -100,7 +100,7 @@ class Lowering:
         if path not in self._loops:
             results = [other.sources[0] for _, other in needed if other.layer == node.layer]
             with tf.name_scope("loop"):
-                self._loops[path] = (FreeRunning if loop.free else Unrolled)(self._space, loop)
+                self._loops[path] = (FreeRunningLoop if loop.free else FixedLengthLoop)(self._space, loop)
                 self._loops[path].run(
                     [index for index, other in needed if other.loop == path], list(dict.fromkeys(results))
                 )
@@ -114,17 +114,17 @@ class Lowering:
         # An axis whose lengths another key has given goes by a stand-in until both are compared.
         fed: dict[Dim, Dim] = {}
         for dim, lengths in zip((dim for dim in order if dim.is_dynamic()), all_lengths, strict=True):
-            gives_lengths = dim in node.new_dims and not self.geo.has_lengths(dim)
+            gives_lengths = dim in node.new_dims and not self.layout.has_lengths(dim)
             fed[dim] = dim if gives_lengths else Dim(name=dim.name)
-            self.geo.set_lengths(fed[dim], lengths)
+            self.layout.set_lengths(fed[dim], lengths)
         dims = tuple(fed.get(dim, dim) for dim in order)
         if not self._zero_padded:  # a caller of the frozen graph may pad wider than needed
-            tensor = tensor[tuple(slice(self.geo.width(dim) if dim.is_dynamic() else None) for dim in dims)]
+            tensor = tensor[tuple(slice(self.layout.width(dim) if dim.is_dynamic() else None) for dim in dims)]
         x = Value(tensor, node.out, dims, fill=0 if self._zero_padded else None)
         for dim, own in fed.items():
             if own != dim:
-                have, want = self.geo.lengths(own), self.geo.lengths(dim)
+                have, want = self.layout.lengths(own), self.layout.lengths(dim)
                 shared = f" frames, but the Dim {dim.name!r} that it shares with {ctx.origins(dim)} has "
                 ctx.require(tf.equal(have, want), "it has ", have, shared, want, "")
-                x = self.geo.remap(x, own, dim)
+                x = self.layout.remap(x, own, dim)
         return x

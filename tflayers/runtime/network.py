@@ -1,4 +1,4 @@
-"""`Network`: a plan with values for its parameters."""
+"""`CompiledNetwork`: a plan with values for its parameters."""
 
 from __future__ import annotations
 
@@ -10,46 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.compiler.infer import make_plans, warn_all
-from tflayers.compiler.plan import Objective, Parameter, Plan, Port
-from tflayers.compiler.streaming import plan_stream
+from tflayers.compiler.build_plan import warn_all
+from tflayers.compiler.plan import Objective, ParamInfo, Plan, Port
+from tflayers.compiler.streaming.plan import plan_stream
 from tflayers.errors import Error, located, show, suggest
 from tflayers.layers.core.checks import dtype_of
-from tflayers.layers.core.geometry import Packing
+from tflayers.layers.core.sequence_layout import Packing
 from tflayers.layers.core.target import Optimization
 from tflayers.lazy import tf
-from tflayers.options import Seed, convert_option
-from tflayers.runtime.feeding import Array, Batch, Seq, Signature, check_sequences, make_batch, unpadded
-from tflayers.runtime.hypotheses import Hypothesis, Search
+from tflayers.options import convert_option
+from tflayers.runtime.batch import Array, Batch, Seq, Signature, check_sequences, make_batch, unpadded
+from tflayers.runtime.checkpoint_reader import CheckpointReader
+from tflayers.runtime.devices import target_for
 from tflayers.runtime.lowering import Lowering
-from tflayers.runtime.machine import target_for
 from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
-from tflayers.runtime.program import Program, input_signatures
-from tflayers.runtime.stored import StoredArrays
-from tflayers.runtime.streaming.function import TracedStep
+from tflayers.runtime.program import Program
 from tflayers.runtime.streaming.stream import Stream
+from tflayers.runtime.streaming.traced_step import TracedStep
 
 
-def compile(
-    network: Mapping[str, Any],
-    extern_data: Mapping[str, Any],
-    *,
-    behavior_version: int = 24,
-    random_seed: int = 1,
-    disabled_optimizations: Sequence[Optimization] = (),
-) -> Network:
-    """Infers the network, draws its first parameters, and traces `output` for batches of every shape."""
-    plan, search_plan = make_plans(network, extern_data, behavior_version)
-    warn_all(plan.warnings)
-    disabled = convert_option("disabled_optimizations", disabled_optimizations, tuple[Optimization, ...])
-    net = Network(plan, search_plan, convert_option("random_seed", random_seed, Seed), disabled=disabled)
-    if "output" in plan.layers:
-        net.forward_program(["output"], search=False)
-    return net
-
-
-class Network:
-    """A compiled network. `tflayers.compile` makes one. Sequences are dicts of unpadded arrays."""
+class CompiledNetwork:
+    """Runs a plan. Sequences are dicts of unpadded arrays."""
 
     def __init__(
         self,
@@ -105,21 +86,6 @@ class Network:
         names = convert_option("outputs", [outputs] if isinstance(outputs, str) else outputs, list[str], "argument")
         inputs = self.forward_program(names, search=search).inputs
         return self.run_batch(make_batch(inputs, check_sequences(seqs)), names, search=search)
-
-    def search(
-        self, seqs: Iterable[Seq], layer: str = "output", *, beam_size: int | None = None
-    ) -> list[list[Hypothesis]]:
-        """For each sequence, its hypotheses from the best down. `beam_size` is for a layer with the loss "ctc"."""
-        search = Search(self.search_plan, layer, beam_size)
-        return self.search_batch(
-            search, make_batch(input_signatures(self.search_plan, [search.port]), check_sequences(seqs))
-        )
-
-    def search_batch(self, search: Search, batch: Batch) -> list[list[Hypothesis]]:
-        if not batch.size:
-            return []
-        program = self.program(("search", search.layer, None), self.search_plan, [search.port], search.finish)
-        return search.read(program(batch, self.noise_seed()), batch.size)
 
     def stream(self, outputs: str | Sequence[str] = "output") -> Stream:
         """Starts one sequence that arrives in chunks. For one name it gives arrays, and for a list dicts by name."""
@@ -190,8 +156,8 @@ def infeasible_report(objective: Objective, count: int, first: str) -> str:
     )
 
 
-def first_values(parameters: Mapping[str, Parameter], seed: int) -> dict[str, Array]:
-    open_checkpoint = functools.cache(StoredArrays)
+def first_values(parameters: Mapping[str, ParamInfo], seed: int) -> dict[str, Array]:
+    open_checkpoint = functools.cache(CheckpointReader)
     values = {}
     for name, parameter in parameters.items():
         spec = parameter.spec

@@ -12,8 +12,8 @@ from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import Precision
 from tflayers.lazy import tf
-from tflayers.runtime.feeding import Batch
-from tflayers.runtime.network import Network
+from tflayers.runtime.batch import Batch
+from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
 from tflayers.runtime.program import cause_of, input_signatures, lower, tensor_specs
 
@@ -36,7 +36,7 @@ def profiled_ports(plan: Plan, layers: Sequence[str] | None) -> list[Port]:
 
 
 def profile(
-    net: Network, batch: Batch, layers: Sequence[str] | None = None, mixed_precision: Precision | None = None
+    net: CompiledNetwork, batch: Batch, layers: Sequence[str] | None = None, mixed_precision: Precision | None = None
 ) -> dict[Place, Cost]:
     """The medians for the loss and gradients of a training step, or else for inference of `layers`.
 

@@ -12,10 +12,10 @@ import numpy as np
 from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import Precision, Replica, Trace
-from tflayers.layers.core.geometry import Geometry, Packing
+from tflayers.layers.core.sequence_layout import Packing, SequenceLayout
 from tflayers.layers.core.target import IN_PROCESS, Target
 from tflayers.lazy import tf, without_collecting
-from tflayers.runtime.feeding import Batch, Signature
+from tflayers.runtime.batch import Batch, Signature
 from tflayers.runtime.lowering import Lowering
 
 
@@ -49,8 +49,8 @@ def lower(
     remaining = iter(feeds)
     by_key = {one.name: [next(remaining) for _ in tensor_specs(one)] for one in input_signatures(plan, ports)}
     input_names = {plan.nodes[index].out.name for index in plan.inputs.values()}
-    geo = Geometry(batch_size, plan.gaps, packing, target)
-    trace = Trace(geo, plan.behavior_version, params, plan.dim_origins, input_names, training, differentiating, seed)
+    layout = SequenceLayout(batch_size, plan.gaps, packing, target)
+    trace = Trace(layout, plan.behavior_version, params, plan.dim_origins, input_names, training, differentiating, seed)
     trace.epoch, trace.replica = trace.epoch if epoch is None else epoch, replica
     trace.mixed_precision = mixed_precision
     lowering = Lowering(plan, trace, by_key, zero_padded=zero_padded)

@@ -9,23 +9,31 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from tflayers.checkpoints.cleanup import is_read_by, remove_old_checkpoints
+from tflayers.checkpoints.data_matching import data_of_config
+from tflayers.checkpoints.history import History, checkpoint_prefix
+from tflayers.checkpoints.io import remove_checkpoint
+from tflayers.checkpoints.preloading import check_preloaded_labels, check_preloading
+from tflayers.checkpoints.record import ModelRecord, check_record, read_record
 from tflayers.config.loading import Config
 from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error
 from tflayers.files import scratch_prefix
-from tflayers.runtime.stored import DamagedCheckpoint, StoredArrays
-from tflayers.training.checkpoints import Snapshot, remove_checkpoint, save_checkpoint
-from tflayers.training.cleanup import is_read_by, remove_old_checkpoints
-from tflayers.training.display import Display
-from tflayers.training.expected_data import data_of_config
-from tflayers.training.history import History, checkpoint_prefix
+from tflayers.reporting.display import Display
+from tflayers.reporting.logs import RunLog
+from tflayers.runtime.checkpoint_reader import CheckpointReader, DamagedCheckpoint
 from tflayers.training.locking import locked
-from tflayers.training.logs import RunLog
-from tflayers.training.preloading import check_preloaded_labels, check_preloading
-from tflayers.training.record import ModelRecord, check_record, read_record
-from tflayers.training.resuming import Partials, Position, check_start_epoch, first_snapshot, into_stage, read_snapshot
-from tflayers.training.schedule import Schedule
+from tflayers.training.resuming import (
+    EpochPosition,
+    MidEpochCheckpoints,
+    check_start_epoch,
+    first_snapshot,
+    into_stage,
+    read_snapshot,
+)
+from tflayers.training.schedule import LearningRateSchedule
 from tflayers.training.trainer import Trainer
+from tflayers.training.trainer_state import TrainerState, save_checkpoint
 
 _PROVISIONAL = "tflayers/provisional"  # marks a checkpoint that `save_interval` keeps only while it is the newest
 
@@ -43,8 +51,8 @@ def in_charge(config: Config, display: Display) -> Iterator[Chief]:
 class Chief:
     def __init__(self, config: Config, log: RunLog, display: Display) -> None:
         self._config, self.log, self._display = config, log, display
-        self.history, self._partials = History.of(config), Partials(config.model)
-        self._schedule = Schedule(config, self.history)
+        self.history, self._partials = History.of(config), MidEpochCheckpoints(config.model)
+        self._schedule = LearningRateSchedule(config, self.history)
         self._needs_progress = self._schedule.follows_progress
         self.data = DataDescription()  # what the model's inputs and targets mean
         self._record: tuple[Config, ModelRecord] | None = None
@@ -96,7 +104,7 @@ class Chief:
         whole = [self.history.checkpoint(epoch) for epoch in sorted(self.history.epochs)]
         return whole + self._partials.of_epoch(self.history.last_epoch + 1)
 
-    def read(self, epoch: int, prefix: str) -> tuple[Snapshot, Position | None]:
+    def read(self, epoch: int, prefix: str) -> tuple[TrainerState, EpochPosition | None]:
         with self._telling_how_to_go_on(prefix):
             return read_snapshot(self._config.stage(epoch), prefix, self._display)
 
@@ -111,13 +119,13 @@ class Chief:
             fix = f"Restore it, or move its files to another folder: the same command then {then}."
             raise Error(f"{error} {fix}") from error
 
-    def start(self) -> tuple[Snapshot, Position, str | None]:
+    def start(self) -> tuple[TrainerState, EpochPosition, str | None]:
         """What the next epoch goes on from, and the checkpoint that should hold the optimizer's state for it."""
         last, known = self.history.last_epoch, self._resumable()
         stage, partials = self._config.stage(last + 1), self._partials.of_epoch(last + 1)
         if not known:
             self._partials.remove()
-            return first_snapshot(stage), Position(1), None
+            return first_snapshot(stage), EpochPosition(1), None
         snapshot, position = self.read(last + bool(partials), known[-1])
         self._partials.remove(keep=partials)
         if partials and position:
@@ -125,10 +133,10 @@ class Chief:
             return snapshot, position, known[-1]
         self._display.say(f"Resuming after epoch {last}, from {known[-1]}.")
         if (before := self._config.stage(last)) is stage:
-            return snapshot, Position(last + 1), known[-1]
-        return into_stage(before, stage, snapshot), Position(last + 1), None
+            return snapshot, EpochPosition(last + 1), known[-1]
+        return into_stage(before, stage, snapshot), EpochPosition(last + 1), None
 
-    def step_rate(self, position: Position, step: int) -> float:
+    def step_rate(self, position: EpochPosition, step: int) -> float:
         if position.fraction is None and self._needs_progress:
             self._needs_progress = False
             self._display.warn(
@@ -137,7 +145,7 @@ class Chief:
             )
         return self._schedule.step_rate(position.epoch, step, position.epoch - 1 + (position.fraction or 0.0))
 
-    def save_partial(self, trainer: Trainer, position: Position) -> None:
+    def save_partial(self, trainer: Trainer, position: EpochPosition) -> None:
         with self._telling_what_is_kept():
             self._partials.save(trainer, self._record_of(position.epoch), position)
 
@@ -166,7 +174,7 @@ class Chief:
         before = self.history.last_epoch - 1
         if before in self.history.epochs and before % self._config.settings.save_interval:
             prefix = self.history.checkpoint(before)
-            if not is_read_by(self._config, prefix) and _PROVISIONAL in StoredArrays(prefix).shapes:
+            if not is_read_by(self._config, prefix) and _PROVISIONAL in CheckpointReader(prefix).shapes:
                 remove_checkpoint(prefix)
                 self.history.epochs.remove(before)
         if removed := remove_old_checkpoints(self._config, self.history):

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 from tflayers.config.loading import Config
 from tflayers.errors import Error
-from tflayers.runtime.feeding import Batch
+from tflayers.reporting.display import Display
+from tflayers.reporting.out_of_memory import note_batches
+from tflayers.reporting.throughput import Throughput, count_frames, format_throughput
+from tflayers.runtime.batch import Batch
 from tflayers.training.chief import Chief
-from tflayers.training.display import Display
-from tflayers.training.figures import Figures, count_frames, spell_figures
-from tflayers.training.out_of_memory import note_batches
-from tflayers.training.reading import Reader
-from tflayers.training.resuming import Position
-from tflayers.training.scoring import Tally
-from tflayers.training.stopping import StopRequest, stop_by
+from tflayers.training.data_loader import DataLoader
+from tflayers.training.resuming import EpochPosition
+from tflayers.training.signals import StopRequest, stop_by
 from tflayers.training.trainer import NonFiniteLoss, Trainer
+from tflayers.training.validation import ScoreAccumulator
 
 _BATCHING = (
     "batch_size max_seqs batching chunking min_chunk_size context_window max_seq_length min_seq_length random_seed"
@@ -48,21 +48,21 @@ class Epoch:
         self,
         stage: Config,
         trainer: Trainer,
-        reader: Reader,
-        position: Position,
+        reader: DataLoader,
+        position: EpochPosition,
         chief: Chief | None,
         display: Display,
     ) -> None:
         self._settings, self._trainer, self._replicas = stage.settings, trainer, trainer.replicas
         self._reader, self._chief, self._display = reader, chief, display
-        self.figures, self._tally = Figures(), Tally(trainer.objectives)
+        self.figures, self._tally = Throughput(), ScoreAccumulator(trainer.objectives)
         self._filler: Batch | None = None
         self._failure: NonFiniteLoss | None = None
         self._saved_at, self._saved_batches = time.monotonic(), position.batches
         batching = _batching_of(stage, reader)
         if position.batches and (changed := position.changed(batching)):
             display.warn(f"{changed[0]} has changed, so epoch {position.epoch} reads its data from the start")
-            position, self._saved_batches = Position(position.epoch), 0
+            position, self._saved_batches = EpochPosition(position.epoch), 0
         self._position, position.batching, trainer.epoch = position, batching, position.epoch
         for state in position.tallies[self._replicas.worker :: self._replicas.workers]:
             self._tally.add_state(state)
@@ -75,10 +75,10 @@ class Epoch:
         reading = self._reader.training_batches(position.epoch, skip=skip, worker=share, workers=workers)
         with self._display.fractions(title) as report, reading as stream:
             while self._step(stream, stop):
-                report(position.fraction, f"score {self._tally.score:.4f}, {spell_figures(self.figures.values())}")
+                report(position.fraction, f"score {self._tally.score:.4f}, {format_throughput(self.figures.values())}")
         if not position.batches:
             raise Error(f"epoch {position.epoch} has no batch. Does max_seq_length leave out every sequence?")
-        tally = Tally(self._trainer.objectives)
+        tally = ScoreAccumulator(self._trainer.objectives)
         for state in self._replicas.gathered(self._tally.state()):
             tally.add_state(state)
         for line in self._reader.notes(position.epoch):
@@ -123,7 +123,7 @@ class Epoch:
         position.batches += count
         position.fraction = max((offer.fraction for offer in offers if offer.fraction is not None), default=None)
         norm = None if score is None else trainer.gradient_norm
-        figures = Figures(
+        figures = Throughput(
             sum(offer.frames for offer in offers),
             sum(offer.padded_frames for offer in offers),
             time.monotonic() - start,
@@ -149,7 +149,7 @@ class Epoch:
             self._position.skipped += count
             self._display.warn(f"a batch is skipped: {error}")
             return None
-        tally = Tally(self._trainer.objectives)
+        tally = ScoreAccumulator(self._trainer.objectives)
         for scores, batch in zip(results, batches, strict=True):
             tally.add(scores, batch)
             self._tally.add(scores, batch)
@@ -167,7 +167,7 @@ class Epoch:
             self._saved_at, self._saved_batches = time.monotonic(), position.batches
 
 
-def _batching_of(stage: Config, reader: Reader) -> dict[str, str]:
+def _batching_of(stage: Config, reader: DataLoader) -> dict[str, str]:
     """What decides which batches an epoch has, and which scores. Not the data's paths: a job may get its own copy."""
     values = {name: getattr(stage.settings, name) for name in _BATCHING}
     for name in _BATCHING_OF_A_DATASET:

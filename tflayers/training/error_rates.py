@@ -5,9 +5,9 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Sequence
 
-from tflayers.datasets.base import Record
+from tflayers.datasets.base import Example
 from tflayers.metrics import EditCounts, edit_counts
-from tflayers.training.reading import Reader
+from tflayers.training.data_loader import DataLoader
 
 _LOST = "\0"  # stands for what the vocabulary lacked, and so matches nothing
 
@@ -15,7 +15,7 @@ _LOST = "\0"  # stands for what the vocabulary lacked, and so matches nothing
 class ErrorRates:
     """Sums over the sequences of one key. `end` is the label that stops a decoder, which is no word."""
 
-    def __init__(self, reader: Reader, key: str, end: int | None) -> None:
+    def __init__(self, reader: DataLoader, key: str, end: int | None) -> None:
         self._reader, self.key, self._end = reader, key, end
         self.spelling = reader.spelling_of(key)
         self.labels, self.words = EditCounts(), EditCounts()
@@ -24,7 +24,7 @@ class ErrorRates:
         labels = self._without_end(labels)
         return self.spelling.text(labels) if self.spelling else " ".join(map(str, labels))
 
-    def add(self, record: Record, hypothesis: Sequence[int]) -> EditCounts:
+    def add(self, record: Example, hypothesis: Sequence[int]) -> EditCounts:
         """Returns this sequence's label errors."""
         found, (labels, text) = self._without_end(hypothesis), self._reference(record)
         counts = edit_counts(found, labels)
@@ -32,7 +32,7 @@ class ErrorRates:
         self.words += edit_counts(_words(self.text(hypothesis)), _words(text))
         return counts
 
-    def _reference(self, record: Record) -> tuple[list[int], str]:
+    def _reference(self, record: Example) -> tuple[list[int], str]:
         stored = record.arrays[self.key].tolist()
         labels, transcript = self._without_end(stored), self._reader.transcript(record, self.key)
         if (spelling := self.spelling) is None:

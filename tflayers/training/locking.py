@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tflayers.compiler.infer import warn_all
+from tflayers.compiler.build_plan import warn_all
 from tflayers.errors import Error
 
 if sys.platform == "win32":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping, Sequence
 
-from tflayers.config.optimizer_options import Adam, AdamW, Nadam, Sgd
+from tflayers.config.settings.optimizers import Adam, AdamW, Nadam, Sgd
 from tflayers.lazy import tf
 
 

@@ -9,16 +9,16 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tflayers.checkpoints.history import checkpoint_prefix
+from tflayers.checkpoints.preloading import checkpoints_read_by
 from tflayers.config.loading import Config
+from tflayers.datasets.audio.manifests import AUDIO_ENDINGS
 from tflayers.datasets.factory import dataset_files
-from tflayers.datasets.manifests import AUDIO_ENDINGS
-from tflayers.datasets.vocabulary import VocabularyOptions
+from tflayers.datasets.text.vocabulary import VocabularyOptions
 from tflayers.errors import Error
 from tflayers.fingerprint import constants_of, is_users_function, values_read_by
-from tflayers.runtime.stored import SUFFIXES
-from tflayers.training.history import checkpoint_prefix
-from tflayers.training.logs import log_files
-from tflayers.training.preloading import checkpoints_read_by
+from tflayers.reporting.logs import log_files
+from tflayers.runtime.checkpoint_reader import SUFFIXES
 
 _OF_THE_MODEL = rf"(\.(pretrain\.|partial\.\d+\.)?\d+{SUFFIXES}|\.scores\.json|\.log\.jsonl|\.tensorboard(/.*)?)"
 _MAX_DEPTH = 6

@@ -12,25 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.config.loading import Config
-from tflayers.errors import Error, listing, located
-from tflayers.training.carrying import carried_over
-from tflayers.training.checkpoints import (
-    Snapshot,
+from tflayers.checkpoints.history import History, checkpoint_prefix
+from tflayers.checkpoints.io import (
     network_of,
     open_checkpoint,
     read_params,
-    read_progress,
     remove_checkpoint,
-    save_checkpoint,
     shapes_of,
     unused_params,
 )
-from tflayers.training.display import Display
-from tflayers.training.history import History, checkpoint_prefix
-from tflayers.training.preloading import preloaded
-from tflayers.training.record import ModelRecord
+from tflayers.checkpoints.param_transfer import carried_over
+from tflayers.checkpoints.preloading import preloaded
+from tflayers.checkpoints.record import ModelRecord
+from tflayers.config.loading import Config
+from tflayers.errors import Error, listing, located
+from tflayers.reporting.display import Display
 from tflayers.training.trainer import Trainer
+from tflayers.training.trainer_state import TrainerState, read_progress, save_checkpoint
 
 FORMAT_VERSION = 1
 _POSITION = "tflayers/position"
@@ -38,7 +36,7 @@ _KEPT = 2  # so that there is one to go back to if the newest is damaged
 
 
 @dataclass
-class Position:
+class EpochPosition:
     """How far an epoch has come. It is plain data, and the same on every worker."""
 
     epoch: int
@@ -53,7 +51,7 @@ class Position:
         return [name for name, value in batching.items() if self.batching.get(name, value) != value]
 
 
-class Partials:
+class MidEpochCheckpoints:
     """The checkpoints within an epoch, at `<model>.partial.<epoch>.<batches done>`. Listing needs no TensorFlow."""
 
     def __init__(self, model: str) -> None:
@@ -73,7 +71,7 @@ class Partials:
         found = [int(one[2]) for one in self._files().values() if int(one[1]) == epoch and one[3] == "index"]
         return [self._prefix(epoch, batches) for batches in sorted(found)]
 
-    def save(self, trainer: Trainer, record: ModelRecord, position: Position) -> None:
+    def save(self, trainer: Trainer, record: ModelRecord, position: EpochPosition) -> None:
         prefix = self._prefix(position.epoch, position.batches)
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(position)})
         save_checkpoint(prefix, trainer, record, {_POSITION: np.frombuffer(text.encode(), np.uint8)})
@@ -106,7 +104,7 @@ def check_start_epoch(config: Config, history: History, display: Display) -> Non
     )
 
 
-def read_snapshot(stage: Config, prefix: str, display: Display) -> tuple[Snapshot, Position | None]:
+def read_snapshot(stage: Config, prefix: str, display: Display) -> tuple[TrainerState, EpochPosition | None]:
     """A checkpoint to go on from, with its position if it lies within an epoch."""
     given, stored = preloaded(stage, first_epoch=False), open_checkpoint(prefix, stage)
     # RETURNN saves only what training needs.
@@ -119,21 +117,21 @@ def read_snapshot(stage: Config, prefix: str, display: Display) -> tuple[Snapsho
         params = network_of(stage, None).get_params() | given | params
     # What training changes is never preloaded twice, or a resumed run would differ from an unbroken one.
     changing = {name for name, one in stage.plan.parameters.items() if one.trainable or one.spec.statistic}
-    return Snapshot(params | {name: given[name] for name in given.keys() - changing}, progress), position
+    return TrainerState(params | {name: given[name] for name in given.keys() - changing}, progress), position
 
 
-def _parsed(prefix: str, text: bytes) -> Position:
+def _parsed(prefix: str, text: bytes) -> EpochPosition:
     stored = json.loads(text)
     if (version := stored.pop("format_version")) > FORMAT_VERSION:
         raise Error(f"the checkpoint {prefix} has a position of format version {version}, from a newer tflayers.")
-    return Position(**stored)
+    return EpochPosition(**stored)
 
 
-def first_snapshot(stage: Config) -> Snapshot:
-    return Snapshot(network_of(stage, None).get_params() | preloaded(stage, first_epoch=True))
+def first_snapshot(stage: Config) -> TrainerState:
+    return TrainerState(network_of(stage, None).get_params() | preloaded(stage, first_epoch=True))
 
 
-def into_stage(before: Config, stage: Config, old: Snapshot) -> Snapshot:
+def into_stage(before: Config, stage: Config, old: TrainerState) -> TrainerState:
     """The optimizer's state stays only if all the parameters do."""
     first_values = network_of(stage, None).get_params()
     params = carried_over(old.params, first_values, stage.copy_param_mode, plans=(before.plan, stage.plan))

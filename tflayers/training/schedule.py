@@ -6,24 +6,24 @@ import contextlib
 import math
 from statistics import fmean
 
-from tflayers.compiler.infer import warn_all
+from tflayers.checkpoints.history import History
+from tflayers.checkpoints.score_names import find_key, measure_of
+from tflayers.compiler.build_plan import warn_all
 from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
-from tflayers.config.problems import Problems
+from tflayers.config.problems import ErrorList
 from tflayers.errors import Error, located, show, suggest
-from tflayers.training.dynamic_rate import DynamicRate
-from tflayers.training.history import History
-from tflayers.training.measures import find_key, measure_of
+from tflayers.training.dynamic_learning_rate import DynamicRate
 
 
 def check_schedule(config: Config) -> None:
     """The mistakes that need neither the model's files nor TensorFlow."""
     with located(config.path):
-        add_schedule_mistakes(config, problems := Problems())
+        add_schedule_errors(config, problems := ErrorList())
         problems.raise_any()
 
 
-def add_schedule_mistakes(config: Config, problems: Problems) -> None:
+def add_schedule_errors(config: Config, problems: ErrorList) -> None:
     settings = config.settings
     if settings.dynamic_learning_rate:
         with problems.collecting():
@@ -52,7 +52,7 @@ def _check_measures(config: Config) -> None:
         raise Error(f"no epoch will have the score {show(names[0])}. {suggest(names[0], known)}")
 
 
-class Schedule:
+class LearningRateSchedule:
     def __init__(self, config: Config, history: History) -> None:
         check_schedule(config)
         self._config, self._settings, self._history = config, config.settings, history

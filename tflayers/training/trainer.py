@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.compiler.infer import warn_all
-from tflayers.config.optimizer_options import Adam, Sgd, parse_optimizer
+from tflayers.compiler.build_plan import warn_all
+from tflayers.config.settings.optimizers import Adam, Sgd, parse_optimizer
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import Precision
 from tflayers.layers.losses import Score
 from tflayers.lazy import tf
 from tflayers.options import Count, NonNegative, convert_option
-from tflayers.runtime.feeding import Array, Batch, Seq, check_sequences, make_batch
+from tflayers.runtime.batch import Array, Batch, Seq, check_sequences, make_batch
 from tflayers.runtime.lowering import Lowering
-from tflayers.runtime.network import Network, infeasible_reports
+from tflayers.runtime.network import CompiledNetwork, infeasible_reports
 from tflayers.runtime.objective import objectives_of, ports_of, scores_of
 from tflayers.runtime.program import Program, named
+from tflayers.training.distributed.replicas import ALONE, Replicas
 from tflayers.training.optimizers import apply_updates, assign, global_norm, scaled_down, slot_names, with_noise
-from tflayers.training.outcome import outcome_of
-from tflayers.training.replicas import ALONE, Replicas
+from tflayers.training.step_result import step_result
 
 _SEEDS_APART = 2**40 + 15  # so that each replica has its own dropout
 
@@ -50,7 +50,7 @@ class Trainer:
 
     def __init__(
         self,
-        net: Network,
+        net: CompiledNetwork,
         optimizer: Mapping[str, Any] | str | Sgd | Adam = "adam",
         learning_rate: float = 1e-3,
         *,
@@ -62,7 +62,7 @@ class Trainer:
         mixed_precision: Precision | None = None,
         replicas: Replicas = ALONE,
     ) -> None:
-        if not isinstance(net, Network):
+        if not isinstance(net, CompiledNetwork):
             raise Error(f"a Trainer takes what tflayers.compile returns, not a {type(net).__name__}")
         self.net, self.replicas = net, replicas
         self.learning_rate: float = convert_option("learning_rate", learning_rate, NonNegative)
@@ -105,7 +105,7 @@ class Trainer:
         )
 
     def step(self, seqs: Iterable[Seq]) -> float:
-        """One step on these sequences. Returns the loss before it, as `Network.gradients` defines it.
+        """One step on these sequences. Returns the loss before it, as `CompiledNetwork.gradients` defines it.
 
         If the loss or a gradient is not finite, this raises an `Error` and changes nothing.
         """
@@ -151,7 +151,7 @@ class Trainer:
         self, lowering: Lowering, rate: tf.Tensor, updates_done: tf.Tensor, is_update: tf.Tensor | None = None
     ) -> object:
         scores = scores_of(lowering, self.objectives)
-        loss, gradients, statistics, checks_hold = outcome_of(lowering, self.objectives, scores)
+        loss, gradients, statistics, checks_hold = step_result(lowering, self.objectives, scores)
         gradients |= {name: gradients[name] + so_far for name, so_far in self.accumulated.items()}
         norm = global_norm(gradients)
         finite = [

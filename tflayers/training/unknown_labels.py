@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 
 from tflayers.errors import Error, show
-from tflayers.training.reading import Reader
+from tflayers.training.data_loader import DataLoader
 
 _MAX_SEQUENCES = 20_000
 
 
-def report_unknown_labels(reader: Reader, max_share: float) -> list[str]:
+def report_unknown_labels(reader: DataLoader, max_share: float) -> list[str]:
     """A line for each key that has some. Stops if they are more than `max_share`."""
     spellings = {one.name: found for one in reader.inputs if (found := reader.spelling_of(one.name))}
     spellings = {key: spelling for key, spelling in spellings.items() if spelling.unknown is not None}

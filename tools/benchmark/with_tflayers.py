@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tflayers import Trainer, compile, load_frozen
 from tflayers.export.formats import FORMATS
-from tflayers.export.freezing import Request, freeze
+from tflayers.export.freezing import ExportRequest, freeze
 from tflayers.lazy import import_tensorflow
-from tflayers.runtime.network import Network
+from tflayers.runtime.network import CompiledNetwork
 from tools.benchmark.networks import extern_data_of, network_of
 from tools.benchmark.workload import LEARNING_RATE, Array, Batch, Inference, Training, Weights, Workload
 
@@ -35,7 +35,7 @@ def inference(workload: Workload, weights: Weights) -> Inference:
     net, form = _network(workload, weights), FORMATS["frozen"]
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "frozen.pb"))
-        form.write(freeze(net, Request(["output"], search=workload.name == "search"), form.target), path)
+        form.write(freeze(net, ExportRequest(["output"], search=workload.name == "search"), form.target), path)
         model = load_frozen(path)
 
     def prepare(batch: Batch) -> Callable[[], list[Array]]:
@@ -45,11 +45,11 @@ def inference(workload: Workload, weights: Weights) -> Inference:
     return Inference(_count(net), prepare)
 
 
-def _network(workload: Workload, weights: Weights) -> Network:
+def _network(workload: Workload, weights: Weights) -> CompiledNetwork:
     net = compile(network_of(workload), extern_data_of(workload), disabled_optimizations=workload.disabled)
     net.set_params(weights)
     return net
 
 
-def _count(net: Network) -> int:
+def _count(net: CompiledNetwork) -> int:
     return sum(variable.shape.num_elements() for variable in net.variables.values())

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from tflayers import Error
-from tflayers.compiler.infer import make_plans
+from tflayers.compiler.build_plan import make_plans
 from tflayers.compiler.plan import Plan
 from tflayers.export.formats import FORMATS
-from tflayers.export.freezing import Request, freeze
+from tflayers.export.freezing import ExportRequest, freeze
 from tflayers.layers.core.layer import LAYERS
-from tflayers.runtime.network import Network
+from tflayers.runtime.network import CompiledNetwork
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,12 @@ def problems_of(format_name: str, cases: Iterable[Case], folder: Path) -> dict[s
         for case in cases:
             with np.load(folder / f"{case.name}.npz") as stored:
                 params = {key.removeprefix("param/"): stored[key] for key in stored if key.startswith("param/")}
-            net, path = Network(*case.plans, seed=1, params=params), Path(exports, case.name)
+            net, path = CompiledNetwork(*case.plans, seed=1, params=params), Path(exports, case.name)
             path.parent.mkdir(exist_ok=True)
             try:
-                form.write(freeze(net, Request(case.spec["outputs"], case.spec["search"]), form.target), str(path))
+                form.write(
+                    freeze(net, ExportRequest(case.spec["outputs"], case.spec["search"]), form.target), str(path)
+                )
                 written.append(case.name)
             except Error as error:
                 problems[case.name] = f"is refused: {str(error).partition('. ')[0]}"

@@ -1,7 +1,7 @@
 import numpy as np
 
 from tests.layers.case import Case
-from tests.layers.cases.positions import distances, sinusoids
+from tests.layers.cases.positional_encoding import distances, sinusoids
 from tflayers import Dim
 
 

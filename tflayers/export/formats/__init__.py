@@ -1,27 +1,28 @@
-"""The kinds of file that a `Graph` can become."""
+"""The kinds of file that a `TracedGraph` can become."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from tflayers.errors import Error
-from tflayers.export.formats.base import Format, Loaded, reading
+from tflayers.export.formats.base import Format, LoadedExport, reading
 from tflayers.export.formats.litert import LiteRt
 from tflayers.export.formats.onnx import Onnx
 from tflayers.export.formats.tensorflow import Frozen, SavedModel
-from tflayers.export.graphs import Graph
+from tflayers.export.traced_graph import TracedGraph
 from tflayers.files import scratch_prefix
 
-__all__ = ["FORMATS", "Format", "Loaded", "described", "load", "written"]
+__all__ = ["FORMATS", "Format", "FormatName", "LoadedExport", "described", "load", "written"]
 
+FormatName: TypeAlias = Literal["frozen", "saved-model", "litert", "onnx"]
 FORMATS: dict[str, Format] = {one.name: one for one in (Frozen(), SavedModel(), LiteRt(), Onnx())}
 
 
 @contextmanager
-def written(graph: Graph, form: Format, path: str) -> Iterator[Loaded]:
+def written(graph: TracedGraph, form: Format, path: str) -> Iterator[LoadedExport]:
     """The export, loaded again from a hidden file. It gets its name only if the block ends without an error."""
     form.check_place(path)
     with scratch_prefix(form.replaced(path)) as scratch:
@@ -37,7 +38,7 @@ def written(graph: Graph, form: Format, path: str) -> Iterator[Loaded]:
         form.commit(scratch, path)
 
 
-def load(path: str) -> Loaded:
+def load(path: str) -> LoadedExport:
     """An export of any format, which its content tells."""
     form = format_of(path)
     form.check_installed(to_write=False)

@@ -11,15 +11,15 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from tflayers.errors import Error
-from tflayers.export.graphs import FORMAT_VERSION, Graph
+from tflayers.export.traced_graph import FORMAT_VERSION, TracedGraph
 from tflayers.files import commit
 from tflayers.layers.core.target import Target
-from tflayers.runtime.feeding import Array
+from tflayers.runtime.batch import Array
 
 MAX_BYTES = 2**31 - 1  # a limit of protocol buffers and of flat buffers
 
 
-class Loaded(ABC):
+class LoadedExport(ABC):
     """A file in the runtime that it is meant for."""
 
     description: Mapping[str, Any]
@@ -46,10 +46,10 @@ class Format(ABC):
     reserved: ClassVar[tuple[str, ...]] = ()  # names that no input may have
 
     @abstractmethod
-    def write(self, graph: Graph, path: str) -> None: ...
+    def write(self, graph: TracedGraph, path: str) -> None: ...
 
     @abstractmethod
-    def load(self, path: str) -> Loaded: ...
+    def load(self, path: str) -> LoadedExport: ...
 
     def describe(self, path: str) -> Mapping[str, Any]:
         """It runs nothing of the file."""

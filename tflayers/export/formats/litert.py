@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 
 from tflayers.errors import Error
-from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
+from tflayers.export.formats.base import Format, LoadedExport, read_bytes, read_description
 from tflayers.export.formats.litert_functions import ERROR_FUNCTIONS, FOR_FLOAT32
 from tflayers.export.formats.litert_substitutes import with_substitutes
 from tflayers.export.formats.tensorflow import SavedModel
-from tflayers.export.graphs import DESCRIPTION_NODE, Graph, all_nodes
+from tflayers.export.traced_graph import DESCRIPTION_NODE, TracedGraph, all_nodes
 from tflayers.files import scratch_folder
 from tflayers.layers.core.target import LITERT
 from tflayers.lazy import stderr_muted, tf
-from tflayers.runtime.feeding import Array
+from tflayers.runtime.batch import Array
 
 _ALIGNMENT = 16
 
@@ -33,7 +33,7 @@ class LiteRt(Format):
     runs_with = ("ai_edge_litert",)
     reserved = SavedModel.reserved
 
-    def write(self, graph: Graph, path: str) -> None:
+    def write(self, graph: TracedGraph, path: str) -> None:
         try:
             content = _converted(graph, FOR_FLOAT32)
         except Error:
@@ -42,14 +42,14 @@ class LiteRt(Format):
             content = _converted(graph, FOR_FLOAT32 | ERROR_FUNCTIONS)
         Path(path).write_bytes(_described(content, graph))
 
-    def load(self, path: str) -> Loaded:
+    def load(self, path: str) -> LoadedExport:
         return _InInterpreter(path)
 
     def starts(self, head: bytes) -> bool:
         return head[4:] == b"TFL3"
 
 
-def _converted(graph: Graph, functions: Mapping[str, Callable[[tf.Tensor], tf.Tensor]]) -> bytes:
+def _converted(graph: TracedGraph, functions: Mapping[str, Callable[[tf.Tensor], tf.Tensor]]) -> bytes:
     with scratch_folder() as folder, stderr_muted(), contextlib.redirect_stdout(io.StringIO()):
         saved = os.path.join(folder, "model")
         SavedModel().write(replace(graph, graph_def=with_substitutes(graph.graph_def, functions)), saved)
@@ -59,7 +59,7 @@ def _converted(graph: Graph, functions: Mapping[str, Callable[[tf.Tensor], tf.Te
             raise _refusal(graph, str(error)) from error
 
 
-def _described(content: bytes, graph: Graph) -> bytes:
+def _described(content: bytes, graph: TracedGraph) -> bytes:
     import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
 
@@ -87,7 +87,7 @@ def _description(content: bytes, path: str) -> Mapping[str, Any]:
     return read_description(model.Buffers(entry.Buffer()).DataAsNumpy().tobytes(), path)
 
 
-def _refusal(graph: Graph, log: str) -> Error:
+def _refusal(graph: TracedGraph, log: str) -> Error:
     found = re.search(r"error: (?:loc\((.*?)\): )?(.*)", log)
     place, cause = found.groups("") if found else ("", log)
     if op := re.match(r"'tf\.(\w+)' op is neither a custom op nor a flex op", cause):
@@ -98,7 +98,7 @@ def _refusal(graph: Graph, log: str) -> Error:
     return graph.refusal("/".join(reversed(listed)), " ".join(cause.split())[:300].rstrip("."))
 
 
-class _InInterpreter(Loaded):
+class _InInterpreter(LoadedExport):
     def __init__(self, path: str) -> None:
         from ai_edge_litert.interpreter import Interpreter
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tflayers.errors import Error
-from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
-from tflayers.export.graphs import CHECK_NODE, DESCRIPTION_NODE, Graph
+from tflayers.export.formats.base import Format, LoadedExport, read_bytes, read_description
+from tflayers.export.traced_graph import CHECK_NODE, DESCRIPTION_NODE, TracedGraph
 from tflayers.layers.core.target import ONNX
-from tflayers.runtime.feeding import Array
+from tflayers.runtime.batch import Array
 
 _ONLY_FATAL = 4  # other errors are raised as well, so logging would say them twice
 
@@ -19,19 +19,19 @@ class Onnx(Format):
     name, target, suffix = "onnx", ONNX, ".onnx"
     runs_with, written_with = ("onnxruntime",), ("onnx",)
 
-    def write(self, graph: Graph, path: str) -> None:
+    def write(self, graph: TracedGraph, path: str) -> None:
         from tflayers.export.to_onnx.translation import translate  # it needs the extra
 
         Path(path).write_bytes(translate(graph).SerializeToString(deterministic=True))
 
-    def load(self, path: str) -> Loaded:
+    def load(self, path: str) -> LoadedExport:
         return _InOnnxRuntime(path)
 
     def starts(self, head: bytes) -> bool:
         return head.startswith(b"\x08")  # the first field is a number, where a GraphDef has a node
 
 
-class _InOnnxRuntime(Loaded):
+class _InOnnxRuntime(LoadedExport):
     def __init__(self, path: str) -> None:
         import onnxruntime
 

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from tflayers.errors import Error
-from tflayers.export.formats.base import Format, Loaded, read_bytes, read_description
-from tflayers.export.graphs import DESCRIPTION_NODE, SEED_NODE, Graph, all_nodes
+from tflayers.export.formats.base import Format, LoadedExport, read_bytes, read_description
+from tflayers.export.traced_graph import DESCRIPTION_NODE, SEED_NODE, TracedGraph, all_nodes
 from tflayers.files import commit, scratch_folder, scratch_name, sync
 from tflayers.layers.core.target import STORED
 from tflayers.lazy import tf
-from tflayers.runtime.feeding import Array
+from tflayers.runtime.batch import Array
 from tflayers.runtime.program import cause_of
 
 _MODEL_FILE = "saved_model.pb"
@@ -30,10 +30,10 @@ _MODEL_FILE = "saved_model.pb"
 class Frozen(Format):
     name, target, suffix = "frozen", STORED, ".pb"
 
-    def write(self, graph: Graph, path: str) -> None:
+    def write(self, graph: TracedGraph, path: str) -> None:
         Path(path).write_bytes(graph.graph_def.SerializeToString(deterministic=True))
 
-    def load(self, path: str) -> Loaded:
+    def load(self, path: str) -> LoadedExport:
         return _InSession(path)
 
 
@@ -42,7 +42,7 @@ def _description(graph_def: tf.compat.v1.GraphDef, path: str) -> Mapping[str, An
     return read_description(node.attr["value"].tensor.string_val[0], path)
 
 
-class _InSession(Loaded):
+class _InSession(LoadedExport):
     def __init__(self, path: str) -> None:
         graph_def = tf.compat.v1.GraphDef.FromString(read_bytes(path))
         self.description = _description(graph_def, path)
@@ -98,7 +98,7 @@ class SavedModel(Format):
     name, target, suffix = "saved-model", STORED, ""
     reserved = ("self", *keyword.kwlist)  # once loaded, its inputs are the arguments of a Python function
 
-    def write(self, graph: Graph, path: str) -> None:
+    def write(self, graph: TracedGraph, path: str) -> None:
         v1 = tf.compat.v1
         with tf.Graph().as_default(), v1.Session() as session:
             tf.graph_util.import_graph_def(graph.graph_def, name="")
@@ -111,7 +111,7 @@ class SavedModel(Format):
                 builder.add_meta_graph_and_variables(session, [tf.saved_model.SERVING], signatures)
                 builder.save()
 
-    def load(self, path: str) -> Loaded:
+    def load(self, path: str) -> LoadedExport:
         return _BySignature(path, self.describe(path))
 
     def describe(self, path: str) -> Mapping[str, Any]:
@@ -162,7 +162,7 @@ def _plain_path(folder: str) -> Iterator[str]:
         yield link
 
 
-class _BySignature(Loaded):
+class _BySignature(LoadedExport):
     def __init__(self, path: str, description: Mapping[str, Any]) -> None:
         with _any_names(), _plain_path(path) as plain:
             self._model = tf.saved_model.load(plain)

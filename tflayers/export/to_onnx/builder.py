@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from tflayers.runtime.feeding import Array
+from tflayers.runtime.batch import Array
 
 OPSET = 18
 
@@ -27,7 +27,7 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class OnnxValue:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None = None  # as TensorFlow knows it, so only for the inputs of a rule
@@ -46,7 +46,7 @@ class Tensor:
         return self.value.tolist()
 
 
-Operand: TypeAlias = Tensor | Sequence[int] | None
+Operand: TypeAlias = OnnxValue | Sequence[int] | None
 """Plain numbers are int64, as ONNX takes axes and sizes. None leaves an optional input out."""
 
 
@@ -57,14 +57,14 @@ class Builder:
     scope: str = ""  # the name of the op that is being translated
     sigmoids: dict[str, str] = field(default_factory=dict)  # by the name of each, that of its argument
     _numbers: Iterator[int] = field(default_factory=itertools.count)
-    _small: dict[object, Tensor] = field(default_factory=dict)
+    _small: dict[object, OnnxValue] = field(default_factory=dict)
 
-    def __call__(self, op: str, *inputs: Operand, **attributes: Any) -> Tensor:
+    def __call__(self, op: str, *inputs: Operand, **attributes: Any) -> OnnxValue:
         (result,) = self.several(op, inputs, [_result_type(op, inputs)], **attributes)
         return result
 
-    def several(self, op: str, inputs: Sequence[Operand], dtypes: Sequence[Any], **attributes: Any) -> list[Tensor]:
-        given = [x if x is None or isinstance(x, Tensor) else self.constant(x, np.int64) for x in inputs]
+    def several(self, op: str, inputs: Sequence[Operand], dtypes: Sequence[Any], **attributes: Any) -> list[OnnxValue]:
+        given = [x if x is None or isinstance(x, OnnxValue) else self.constant(x, np.int64) for x in inputs]
         names = [self.new_name() for _ in dtypes]
         node = helper.make_node(op, [x.name if x else "" for x in given], names, names[0], **attributes)
         if op in _FOLDED and all(x is not None and x.value is not None for x in given):
@@ -72,58 +72,58 @@ class Builder:
             results = ReferenceEvaluator(node, opsets={"": OPSET}).run(None, feeds)
             return [self.constant(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
         self.nodes.append(node)
-        return [Tensor(name, np.dtype(dtype)) for name, dtype in zip(names, dtypes, strict=True)]
+        return [OnnxValue(name, np.dtype(dtype)) for name, dtype in zip(names, dtypes, strict=True)]
 
     def new_name(self) -> str:
         return f"{self.scope}:{next(self._numbers)}"
 
-    def constant(self, value: Any, dtype: Any) -> Tensor:
+    def constant(self, value: Any, dtype: Any) -> OnnxValue:
         array = np.asarray(value, dtype)
-        tensor = Tensor(self.new_name(), array.dtype, array.shape, array)
+        tensor = OnnxValue(self.new_name(), array.dtype, array.shape, array)
         if array.size <= 8:
             tensor = self._small.setdefault((array.dtype, array.shape, array.tobytes()), tensor)
         self.constants[tensor.name] = array
         return tensor
 
-    def like(self, x: Tensor, value: float) -> Tensor:
+    def like(self, x: OnnxValue, value: float) -> OnnxValue:
         return self.constant(value, x.dtype)
 
-    def cast(self, x: Tensor, dtype: Any) -> Tensor:
+    def cast(self, x: OnnxValue, dtype: Any) -> OnnxValue:
         if x.dtype == dtype:
             return x
         return self.several("Cast", [x], [dtype], to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))[0]
 
-    def long(self, x: Tensor) -> Tensor:
+    def long(self, x: OnnxValue) -> OnnxValue:
         return self.cast(x, np.int64)
 
-    def vector(self, x: Tensor) -> Tensor:
+    def vector(self, x: OnnxValue) -> OnnxValue:
         """One number or several, as ONNX takes sizes."""
         return self("Reshape", self.long(x), [-1])
 
-    def joined(self, *parts: Operand) -> Tensor:
+    def joined(self, *parts: Operand) -> OnnxValue:
         return self("Concat", *parts, axis=0)
 
-    def reshape(self, x: Tensor, shape: Operand) -> Tensor:
+    def reshape(self, x: OnnxValue, shape: Operand) -> OnnxValue:
         # Without allowzero, a size of 0 would mean "as it was".
         return self("Reshape", x, shape, allowzero=1)
 
-    def size(self, x: Tensor, axis: int) -> Tensor:
+    def size(self, x: OnnxValue, axis: int) -> OnnxValue:
         """As a vector of one number."""
         return self("Shape", x, start=axis, **({} if axis == -1 else {"end": axis + 1}))
 
-    def range(self, count: Tensor) -> Tensor:
+    def range(self, count: OnnxValue) -> OnnxValue:
         return self("Range", self.constant(0, np.int64), self.reshape(count, []), self.constant(1, np.int64))
 
-    def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    def where(self, condition: OnnxValue, yes: OnnxValue, no: OnnxValue) -> OnnxValue:
         if yes.dtype == bool:  # ONNX Runtime has no Where for it
             return self("Or", self("And", condition, yes), self("And", self("Not", condition), no))
         return self("Where", condition, yes, no)
 
     @contextmanager
-    def subgraph(self) -> Iterator[Callable[[Sequence[Tensor], Sequence[Tensor]], onnx.GraphProto]]:
+    def subgraph(self) -> Iterator[Callable[[Sequence[OnnxValue], Sequence[OnnxValue]], onnx.GraphProto]]:
         """Collects the nodes that are added. What it gives makes a graph of them, from its inputs and outputs."""
 
-        def finish(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> onnx.GraphProto:
+        def finish(inputs: Sequence[OnnxValue], outputs: Sequence[OnnxValue]) -> onnx.GraphProto:
             own = [self("Identity", x) for x in outputs]  # an output cannot be an outer value, or come twice
             nodes = needed_nodes(self.nodes, [x.name for x in own])
             return helper.make_graph(nodes, self.new_name(), list(map(info, inputs)), list(map(info, own)))
@@ -139,7 +139,7 @@ class Builder:
         return [numpy_helper.from_array(array, name) for name, array in self.constants.items() if name in read]
 
 
-def info(x: Tensor) -> onnx.ValueInfoProto:
+def info(x: OnnxValue) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(x.name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
 
 
@@ -161,7 +161,9 @@ def _read_by(node: onnx.NodeProto) -> Iterator[str]:
 
 def _result_type(op: str, inputs: Sequence[Operand]) -> Any:
     first = inputs[1 if op == "Where" else 0]
-    return bool if op in _GIVE_BOOL else np.int64 if op in _GIVE_INT64 or not isinstance(first, Tensor) else first.dtype
+    return (
+        bool if op in _GIVE_BOOL else np.int64 if op in _GIVE_INT64 or not isinstance(first, OnnxValue) else first.dtype
+    )
 
 
 Rule: TypeAlias = Callable[..., Any]

@@ -12,12 +12,20 @@ import onnx
 from onnx import helper
 
 from tflayers import __version__
-from tflayers.compiler.graphs import in_dependency_order
-from tflayers.export.graphs import DESCRIPTION_NODE, Graph
-from tflayers.export.to_onnx import arithmetic, arranging  # noqa: F401  (they register their rules)
-from tflayers.export.to_onnx.builder import OPSET, RULES, Attributes, Builder, Tensor, Unsupported, info, needed_nodes
-from tflayers.export.to_onnx.recurrence import recurrence
-from tflayers.export.to_onnx.windows import OF_COMPLEX, ON_EACH_PART, Complex
+from tflayers.compiler.traversal import in_dependency_order
+from tflayers.export.to_onnx.builder import (
+    OPSET,
+    RULES,
+    Attributes,
+    Builder,
+    OnnxValue,
+    Unsupported,
+    info,
+    needed_nodes,
+)
+from tflayers.export.to_onnx.conv_ops import OF_COMPLEX, ON_EACH_PART, Complex
+from tflayers.export.to_onnx.rnn_ops import recurrence
+from tflayers.export.traced_graph import DESCRIPTION_NODE, TracedGraph
 from tflayers.lazy import tf
 
 _IR_VERSION = 8  # the oldest that has the opset, so that older runtimes load the file
@@ -28,18 +36,20 @@ _SECOND_OUTPUTS = ("indices",)  # in a function, an output goes by its name: the
 class _Written:
     """A `tf.TensorArray`, as the items that were written and their indices. Each is in stacked pieces."""
 
-    indices: tuple[Tensor, ...] = ()
-    items: tuple[Tensor, ...] = ()
+    indices: tuple[OnnxValue, ...] = ()
+    items: tuple[OnnxValue, ...] = ()
 
 
-def translate(graph: Graph) -> onnx.ModelProto:
-    walk = _Walk(graph)
+def translate(graph: TracedGraph) -> onnx.ModelProto:
+    walk = _Translator(graph)
     b = walk.builder
-    inputs = {name: Tensor(name, _dtype(graph, name, spec), _shape(spec.shape)) for name, spec in graph.inputs.items()}
+    inputs = {
+        name: OnnxValue(name, _dtype(graph, name, spec), _shape(spec.shape)) for name, spec in graph.inputs.items()
+    }
     results = walk.run(graph.graph_def.node, inputs, list(graph.outputs), "")
     outputs = []
     for (name, spec), result in zip(graph.outputs.items(), results, strict=True):
-        outputs.append(Tensor(name, _dtype(graph, name, spec), _shape(spec.shape)))
+        outputs.append(OnnxValue(name, _dtype(graph, name, spec), _shape(spec.shape)))
         b.nodes.append(helper.make_node("Identity", [result.name], [name], name))
     nodes = needed_nodes(b.nodes, list(graph.outputs))
     borders = [[_border(graph, x) for x in side] for side in (inputs.values(), outputs)]
@@ -54,13 +64,13 @@ def translate(graph: Graph) -> onnx.ModelProto:
     return model
 
 
-def _dtype(graph: Graph, name: str, spec: tf.TensorSpec) -> np.dtype[Any]:
+def _dtype(graph: TracedGraph, name: str, spec: tf.TensorSpec) -> np.dtype[Any]:
     if spec.dtype.is_complex:
         raise graph.refusal("", f"{name!r} is complex, which no input or output can be there. Take its 'abs'")
     return np.dtype(str(spec.dtype.name))
 
 
-def _border(graph: Graph, x: Tensor) -> onnx.ValueInfoProto:
+def _border(graph: TracedGraph, x: OnnxValue) -> onnx.ValueInfoProto:
     """Each dynamic axis has a name of its own. A runtime may take a shared one as a promise of equal sizes."""
     border = info(x)
     for axis, dim in enumerate(border.type.tensor_type.shape.dim):
@@ -69,8 +79,8 @@ def _border(graph: Graph, x: Tensor) -> onnx.ValueInfoProto:
     return border
 
 
-class _Walk:
-    def __init__(self, graph: Graph) -> None:
+class _Translator:
+    def __init__(self, graph: TracedGraph) -> None:
         self.builder, self._graph = Builder(), graph
         self._functions = {function.signature.name: function for function in graph.graph_def.library.function}
 
@@ -147,7 +157,7 @@ class _Walk:
             return recurrence(self.builder, *details, *inputs)
         return self._inlined(at["f"], inputs, name)
 
-    def _branches(self, at: Attributes, inputs: list[Any], name: str) -> list[Tensor]:
+    def _branches(self, at: Attributes, inputs: list[Any], name: str) -> list[OnnxValue]:
         b, (condition, *arguments), branches = self.builder, inputs, {}
         for branch in ("then_branch", "else_branch"):
             with b.subgraph() as finish:
@@ -164,14 +174,14 @@ class _Walk:
         (starts,) = self._inlined(at["cond"], inputs, name)
         with b.subgraph() as finish:
             shapes = [_shape(tf.TensorShape(shape)) for shape in at["output_shapes"]]
-            state = {n: Tensor(b.new_name(), x.dtype, shapes[n]) for n, x in zip(carried, first, strict=True)}
+            state = {n: OnnxValue(b.new_name(), x.dtype, shapes[n]) for n, x in zip(carried, first, strict=True)}
             arguments = [state.get(n, _Written() if n in lists else x) for n, x in enumerate(inputs)]
             results = self._inlined(at["body"], arguments, name, at["output_shapes"])
             (goes_on,) = self._inlined(at["cond"], results, name)
             if not all(isinstance(results[n], _Written) and len(results[n].items) == 1 for n in lists):
                 raise Unsupported("its loop does not write one item to a list in each step")
             stacked = [b("Squeeze", x, [0]) for n in lists for x in (*results[n].indices, *results[n].items)]
-            counters = [Tensor(b.new_name(), np.dtype(dtype), ()) for dtype in (np.int64, bool)]
+            counters = [OnnxValue(b.new_name(), np.dtype(dtype), ()) for dtype in (np.int64, bool)]
             body = finish([*counters, *state.values()], [goes_on, *(results[n] for n in carried), *stacked])
         b.scope = name
         outputs = iter(b.several("Loop", [None, starts, *first], [x.dtype for x in (*first, *stacked)], body=body))
@@ -212,19 +222,19 @@ def _of_list(b: Builder, op: str, inputs: list[Any]) -> Any:
     return whole if op == "Stack" else b("Gather", whole, inputs[1])
 
 
-def _appended(b: Builder, earlier: Any, indices: Tensor, items: Tensor) -> _Written:
+def _appended(b: Builder, earlier: Any, indices: OnnxValue, items: OnnxValue) -> _Written:
     if not isinstance(earlier, _Written):
         raise Unsupported("it overwrites an item of a tf.TensorArray")
     return _Written((*earlier.indices, b("Reshape", indices, [-1])), (*earlier.items, items))
 
 
-def _plain(values: Sequence[Any]) -> list[Tensor]:
-    if not all(isinstance(x, Tensor) for x in values):
+def _plain(values: Sequence[Any]) -> list[OnnxValue]:
+    if not all(isinstance(x, OnnxValue) for x in values):
         raise Unsupported("it carries complex numbers or a list through a loop or a branch")
     return list(values)
 
 
-def _constant(b: Builder, proto: Any) -> Tensor | Complex:
+def _constant(b: Builder, proto: Any) -> OnnxValue | Complex:
     array = tf.make_ndarray(proto)
     if array.dtype.kind == "c":
         return Complex(*(b.constant(part, part.dtype) for part in (array.real, array.imag)))
@@ -236,7 +246,7 @@ def _constant(b: Builder, proto: Any) -> Tensor | Complex:
 def _shaped(x: Any, shape: tuple[int | None, ...] | None) -> Any:
     if isinstance(x, Complex):
         return Complex(*(replace(part, shape=shape) for part in x))
-    return replace(x, shape=shape) if isinstance(x, Tensor) and shape is not None else x
+    return replace(x, shape=shape) if isinstance(x, OnnxValue) and shape is not None else x
 
 
 def _shape(shape: tf.TensorShape) -> tuple[int | None, ...] | None:

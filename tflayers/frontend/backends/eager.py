@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from tflayers.frontend.backend import EagerBackend, Outside
 from tflayers.frontend.backends import eager_kernels
-from tflayers.frontend.backends.eager_geometry import EagerGeometry, at_least, fitted, spread
-from tflayers.frontend.dims import is_per_sequence, masked_finer
-from tflayers.frontend.mistakes import mistake, placed
-from tflayers.frontend.parameter import Parameter
-from tflayers.frontend.reduction import extreme
-from tflayers.frontend.tensor import Operand, Tensor, is_float
+from tflayers.frontend.backends.eager_lengths import EagerLengths, at_least, fitted, spread
+from tflayers.frontend.core.backend import EagerBackend, Outside
+from tflayers.frontend.core.dims import is_per_sequence, masked_finer
+from tflayers.frontend.core.errors import mistake, placed
+from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.tensor import Operand, Tensor, is_float
+from tflayers.frontend.ops.reduce import extreme
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.kernels.sliding import Window
+from tflayers.layers.kernels.sliding_window import Window
 from tflayers.layers.reduce import NEUTRAL
 from tflayers.layers.transposed_conv import Stretch
 from tflayers.tensor import Dim, batch_dim
@@ -57,47 +57,47 @@ class TorchBackend(EagerBackend):
 
     def forget_batch(self) -> None:
         super().__init__()
-        self.geo = EagerGeometry()
+        self.layout = EagerLengths()
         self._implied: set[Dim] = set()  # dims whose lengths nobody gave, and so are as long as the last array
 
     def array(self, x: Tensor) -> Any:
-        return self.geo.read(x).detach().numpy()
+        return self.layout.read(x).detach().numpy()
 
     @contextlib.contextmanager
     def _changed(self, name: str, value: Any) -> Iterator[None]:
-        geo, before = self.geo, getattr(self.geo, name)
-        setattr(geo, name, value)
+        layout, before = self.layout, getattr(self.layout, name)
+        setattr(layout, name, value)
         try:
             yield
         finally:
-            setattr(geo, name, before)
+            setattr(layout, name, before)
 
     def only_for(self, live: Tensor) -> contextlib.AbstractContextManager[None]:
-        own = self.geo.read(live)
-        return self._changed("live", own if self.geo.live is None else own & self.geo.live)
+        own = self.layout.read(live)
+        return self._changed("live", own if self.layout.live is None else own & self.layout.live)
 
     def unmasked(self) -> contextlib.AbstractContextManager[None]:
         return self._changed("masks", False)
 
     def has_lengths(self, leaf: Dim) -> bool:
-        return leaf in self.geo.known
+        return leaf in self.layout.known
 
     def set_lengths(self, leaf: Dim, lengths: Tensor) -> None:
-        values = self.geo.read(lengths).long().clamp(min=0)
+        values = self.layout.read(lengths).long().clamp(min=0)
         self._define(leaf, values if values.ndim else int(values))
 
     def _define(self, leaf: Dim, lengths: Any) -> None:
-        if leaf in self.geo.known:
+        if leaf in self.layout.known:
             self.generation = object()
             self.widths.clear()
         self._implied.discard(leaf)
-        self.geo.known[detached(leaf)] = lengths
+        self.layout.known[detached(leaf)] = lengths
 
     def lengths(self, dim: Dim, out: Tensor) -> torch.Tensor:
-        return torch.as_tensor(self.geo.length(dim), dtype=torch.int32).expand(self.geo.shape(out.dims))
+        return torch.as_tensor(self.layout.length(dim), dtype=torch.int32).expand(self.layout.shape(out.dims))
 
     def positions(self, dim: Dim, out: Tensor) -> torch.Tensor:
-        return torch.arange(self.geo.width(dim), dtype=torch.int32)
+        return torch.arange(self.layout.width(dim), dtype=torch.int32)
 
     def holds(self, raw: Any) -> bool:
         return isinstance(raw, torch.Tensor)
@@ -105,35 +105,35 @@ class TorchBackend(EagerBackend):
     def constant(self, value: Any, out: Tensor) -> torch.Tensor:
         dtype = getattr(torch, out.dtype)
         if isinstance(value, int | float):
-            return torch.full(self.geo.shape(out.dims), value, dtype=dtype)
+            return torch.full(self.layout.shape(out.dims), value, dtype=dtype)
         raw = (value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))).to(dtype)
         if raw.ndim != len(out.dims):
             raise mistake(f"the value has the shape {tuple(raw.shape)}, which is not that of {out}")
-        if batch_dim in out.dims and (size := raw.shape[out.dims.index(batch_dim)]) != self.geo.batch_size:
-            if self.geo.batch_size is not None:
+        if batch_dim in out.dims and (size := raw.shape[out.dims.index(batch_dim)]) != self.layout.batch_size:
+            if self.layout.batch_size is not None:
                 self.forget_batch()
-            self.geo.batch_size = size
+            self.layout.batch_size = size
         for axis, dim in enumerate(out.dims):
             if leaves(dim) == [dim] and (not self.has_lengths(dim) or dim in self._implied):
-                if self.geo.known.get(dim) != raw.shape[axis]:
+                if self.layout.known.get(dim) != raw.shape[axis]:
                     self._define(dim, raw.shape[axis])
                 self._implied.add(detached(dim))
             if not all(map(self.has_lengths, leaves(dim))):
                 raise mistake(f"nothing gives the lengths of {dim!r}. Use rf.feed, or rf.set_lengths.")
-            if raw.shape[axis] < (width := self.geo.width(dim)) or dim.dimension not in (None, raw.shape[axis]):
+            if raw.shape[axis] < (width := self.layout.width(dim)) or dim.dimension not in (None, raw.shape[axis]):
                 raise mistake(f"the value has {raw.shape[axis]} positions along {dim!r}, but needs {width}")
             raw = raw.narrow(axis, 0, width) if raw.shape[axis] > width else raw
         return raw
 
     def random(self, distribution: str, out: Tensor) -> torch.Tensor:
-        raw = torch.empty(self.geo.shape(out.dims))
+        raw = torch.empty(self.layout.shape(out.dims))
         if distribution == "truncated_normal":
             return torch.nn.init.trunc_normal_(raw, generator=self._noise)
         return getattr(raw, f"{distribution}_")(generator=self._noise)
 
     def parameter(self, parameter: Parameter) -> torch.Tensor:
         if parameter.value is None:
-            shape, seed = tuple(self.geo.shape(parameter.dims)), int(self._seeds.integers(2**31))
+            shape, seed = tuple(self.layout.shape(parameter.dims)), int(self._seeds.integers(2**31))
             with placed():
                 start = Initializer.parse(0 if parameter.initializer is None else parameter.initializer)
                 parameter.value = torch.from_numpy(start.draw("", shape, parameter.dtype, seed))
@@ -141,11 +141,11 @@ class TorchBackend(EagerBackend):
 
     def assign(self, parameter: Parameter, value: Tensor) -> None:
         # Not in place: earlier results, and their gradients, still need the old values.
-        self.parameter(parameter).data = self.geo.read(value, parameter.dims).detach().clone()
+        self.parameter(parameter).data = self.layout.read(value, parameter.dims).detach().clone()
 
     def _tidy(self, x: _T, fill: float = 0) -> _T | Tensor:
         """With `fill` in the padding of finer dims too, from where a NaN would reach the gradients."""
-        if not (self.finer and self.geo.masks and isinstance(x, Tensor) and is_float(x.dtype)):
+        if not (self.finer and self.layout.masks and isinstance(x, Tensor) and is_float(x.dtype)):
             return x
         return masked_finer(x, [dim for dim in x.dims if self._varies_along(dim) <= x.dims_set], fill)
 
@@ -154,11 +154,11 @@ class TorchBackend(EagerBackend):
         return own | ({batch_dim} if is_per_sequence(dim) else set())
 
     def unary(self, name: str, x: Tensor, out: Tensor) -> torch.Tensor:
-        return (_FUNCTIONS.get(name) or getattr(torch, name))(self.geo.read(self._tidy(x)))
+        return (_FUNCTIONS.get(name) or getattr(torch, name))(self.layout.read(self._tidy(x)))
 
     def _operand(self, operand: Operand, dtype: str, out: Tensor, fill: float = 0) -> torch.Tensor:
         if isinstance(operand, Tensor):
-            return self.geo.read(operand, out.dims, fill)
+            return self.layout.read(operand, out.dims, fill)
         return torch.tensor(operand, dtype=getattr(torch, dtype))
 
     def binary(self, kind: str, a: Operand, b: Operand, out: Tensor) -> torch.Tensor:
@@ -167,9 +167,9 @@ class TorchBackend(EagerBackend):
         fill = int(divides or kind == "pow")
         first, second = (self._operand(self._tidy(one, fill), dtype, out, fill) for one in (a, b))
         if divides and not is_float(dtype) and dtype != "complex64":
-            self.geo.require_none(second == 0, out.dims, "a whole number is divided by 0")
+            self.layout.require_none(second == 0, out.dims, "a whole number is divided by 0")
             second = torch.where(second == 0, 1, second)
-        return (_FUNCTIONS.get(kind) or getattr(torch, kind))(first, second).expand(self.geo.shape(out.dims))
+        return (_FUNCTIONS.get(kind) or getattr(torch, kind))(first, second).expand(self.layout.shape(out.dims))
 
     def where(self, condition: Tensor, a: Operand, b: Operand, out: Tensor) -> torch.Tensor:
         # The condition is not masked, so that it can fill the padding itself.
@@ -177,85 +177,89 @@ class TorchBackend(EagerBackend):
         return torch.where(chooser, *(self._operand(one, out.dtype, out) for one in (a, b)))
 
     def cast(self, x: Tensor, out: Tensor) -> torch.Tensor:
-        raw = self.geo.read(x)
+        raw = self.layout.read(x)
         return (raw.real if raw.is_complex() else raw).to(getattr(torch, out.dtype))
 
     def broadcast(self, x: Tensor, out: Tensor) -> torch.Tensor:
-        return self.geo.read(x, out.dims).expand(self.geo.shape(out.dims))
+        return self.layout.read(x, out.dims).expand(self.layout.shape(out.dims))
 
     def rename(self, x: Tensor, old: Dim, new: Dim, out: Tensor) -> torch.Tensor:
         order = [batch_dim] if batch_dim in x.dims else []
-        differs = torch.as_tensor(self.geo.length_over(old, order) != self.geo.length_over(new, order))
-        self.geo.require_none(differs, order, f"the lengths of {old!r} and {new!r} differ. Give the axis a new Dim.")
-        return fitted(self.geo.read(x), x.dims.index(old), self.geo.width(new))
+        differs = torch.as_tensor(self.layout.length_over(old, order) != self.layout.length_over(new, order))
+        self.layout.require_none(differs, order, f"the lengths of {old!r} and {new!r} differ. Give the axis a new Dim.")
+        return fitted(self.layout.read(x), x.dims.index(old), self.layout.width(new))
 
     def merge(self, x: Tensor, dims: Sequence[Dim], out: Tensor) -> torch.Tensor:
         order = [part for dim in out.dims for part in ([dim] if dim in x.remaining_dims(dims) else dims)]
-        return self.geo.read(x, order).reshape(self.geo.shape(out.dims))
+        return self.layout.read(x, order).reshape(self.layout.shape(out.dims))
 
     def unmerge(self, x: Tensor, dim: Dim, parts: Sequence[Dim], out: Tensor) -> torch.Tensor:
-        return self.geo.read(x).reshape(self.geo.shape(out.dims))
+        return self.layout.read(x).reshape(self.layout.shape(out.dims))
 
     def _real_frames(self, dim: Dim) -> torch.Tensor:
-        return self.geo.real([batch_dim, dim]).expand(self.geo.shape([batch_dim, dim]))
+        return self.layout.real([batch_dim, dim]).expand(self.layout.shape([batch_dim, dim]))
 
     def join_batch(self, x: Tensor, dim: Dim, joined: Dim, out: Tensor) -> torch.Tensor:
-        raw = self.geo.read(x, [batch_dim, dim, *out.dims[1:]])[self._real_frames(dim)]
+        raw = self.layout.read(x, [batch_dim, dim, *out.dims[1:]])[self._real_frames(dim)]
         if not self.has_lengths(joined):
             self._define(joined, len(raw))
-        elif len(raw) != self.geo.width(joined):
-            raise mistake(f"{x} has {len(raw)} positions to pack, but {joined!r} has {self.geo.width(joined)}")
+        elif len(raw) != self.layout.width(joined):
+            raise mistake(f"{x} has {len(raw)} positions to pack, but {joined!r} has {self.layout.width(joined)}")
         return raw
 
     def split_batch(self, x: Tensor, joined: Dim, dim: Dim, out: Tensor) -> torch.Tensor:
-        raw = self.geo.read(x, [joined, *out.dims[2:]])
-        return raw.new_zeros(self.geo.shape(out.dims)).index_put([self._real_frames(dim)], raw)
+        raw = self.layout.read(x, [joined, *out.dims[2:]])
+        return raw.new_zeros(self.layout.shape(out.dims)).index_put([self._real_frames(dim)], raw)
 
     def concat(self, parts: Sequence[tuple[Tensor, Dim]], out: Tensor) -> torch.Tensor | None:
-        if not all(isinstance(self.geo.length(dim), int) for _, dim in parts[:-1]):
+        if not all(isinstance(self.layout.length(dim), int) for _, dim in parts[:-1]):
             return None
         first, axis = parts[0][0], parts[0][0].dims.index(parts[0][1])
-        raws = [self.geo.read(x, [*first.dims[:axis], dim, *first.dims[axis + 1 :]]) for x, dim in parts]
+        raws = [self.layout.read(x, [*first.dims[:axis], dim, *first.dims[axis + 1 :]]) for x, dim in parts]
         return torch.cat(raws, axis)
 
     def _inside(self, index: torch.Tensor, dim: Dim, order: Sequence[Dim], *, required: bool) -> torch.Tensor:
-        inside = (index >= 0) & (index < self.geo.length_over(dim, order))
+        inside = (index >= 0) & (index < self.layout.length_over(dim, order))
         if required:
-            self.geo.require_none(~inside, order, f"a position is outside the axis {dim!r}")
+            self.layout.require_none(~inside, order, f"a position is outside the axis {dim!r}")
         return inside
 
     def gather(self, x: Tensor, dim: Dim, index: Tensor | int, outside: Outside, out: Tensor) -> torch.Tensor:
-        geo = self.geo
-        at = geo.read(index, out.dims).long() if isinstance(index, Tensor) else torch.full([1] * len(out.dims), index)
+        layout = self.layout
+        at = (
+            layout.read(index, out.dims).long() if isinstance(index, Tensor) else torch.full([1] * len(out.dims), index)
+        )
         if outside == "clip":
-            at = torch.minimum(at, torch.as_tensor(geo.length_over(dim, out.dims) - 1)).clamp(min=0)
+            at = torch.minimum(at, torch.as_tensor(layout.length_over(dim, out.dims) - 1)).clamp(min=0)
         inside = self._inside(at, dim, out.dims, required=outside == "error")
-        raw = fitted(geo.read(x), x.dims.index(dim), geo.width(dim) or 1)
-        taken = raw[tuple(torch.where(inside, at, 0) if own == dim else geo.positions(own, out.dims) for own in x.dims)]
+        raw = fitted(layout.read(x), x.dims.index(dim), layout.width(dim) or 1)
+        taken = raw[
+            tuple(torch.where(inside, at, 0) if own == dim else layout.positions(own, out.dims) for own in x.dims)
+        ]
         fill = torch.tensor(0 if isinstance(outside, str) else outside, dtype=raw.dtype)
-        return torch.where(inside, taken, fill).expand(geo.shape(out.dims))
+        return torch.where(inside, taken, fill).expand(layout.shape(out.dims))
 
     def scatter(
         self, x: Tensor, index: Tensor, dims: Sequence[Dim], new: Dim, mode: str, drop_outside: bool, out: Tensor
     ) -> torch.Tensor:
-        geo, order = self.geo, [*index.dims, *x.remaining_dims(index.dims)]
-        at = geo.read(index, order).long()
-        counts = self._inside(at, new, order, required=not drop_outside) & geo.real(order)
+        layout, order = self.layout, [*index.dims, *x.remaining_dims(index.dims)]
+        at = layout.read(index, order).long()
+        counts = self._inside(at, new, order, required=not drop_outside) & layout.real(order)
         cell = torch.tensor(0)
         for dim in out.dims:
-            cell = cell * geo.width(dim) + (at if dim == new else geo.positions(dim, order))
-        counts = counts.expand(geo.shape(order))
-        cells, values = (one.expand(counts.shape)[counts] for one in (cell, geo.read(x, order)))
-        slots = values.new_full([math.prod(geo.shape(out.dims))], extreme(NEUTRAL.get(mode, 0), x.dtype))
+            cell = cell * layout.width(dim) + (at if dim == new else layout.positions(dim, order))
+        counts = counts.expand(layout.shape(order))
+        cells, values = (one.expand(counts.shape)[counts] for one in (cell, layout.read(x, order)))
+        slots = values.new_full([math.prod(layout.shape(out.dims))], extreme(NEUTRAL.get(mode, 0), x.dtype))
         reached = torch.zeros_like(slots, dtype=torch.bool).index_fill(0, cells, True)
         y = slots.scatter_reduce(0, cells, values, _REDUCTIONS.get(mode, mode))
-        return torch.where(reached, y, 0).reshape(geo.shape(out.dims))
+        return torch.where(reached, y, 0).reshape(layout.shape(out.dims))
 
     def reduce(self, x: Tensor, mode: str, dims: Sequence[Dim], out: Tensor) -> torch.Tensor:
-        neutral, order, shape = NEUTRAL.get(mode, 0), [*out.dims, *dims], self.geo.shape(out.dims)
-        flat = [*shape, math.prod(self.geo.shape(dims))]
-        raw = self.geo.read(x, order, neutral).reshape(flat)
-        count = self.geo.real(order).expand(self.geo.shape(order)).reshape(flat).sum(-1)
+        neutral, order, shape = NEUTRAL.get(mode, 0), [*out.dims, *dims], self.layout.shape(out.dims)
+        flat = [*shape, math.prod(self.layout.shape(dims))]
+        raw = self.layout.read(x, order, neutral).reshape(flat)
+        count = self.layout.real(order).expand(self.layout.shape(order)).reshape(flat).sum(-1)
         if math.isinf(neutral):  # what has no values gives 0, with no infinity on the way
             raw = torch.where(count[..., None] > 0, fitted(raw, -1, flat[-1] or 1), 0)
         y = getattr(torch, _REDUCTIONS.get(mode, mode))(raw, -1)
@@ -263,16 +267,16 @@ class TorchBackend(EagerBackend):
         return y.to(getattr(torch, out.dtype))
 
     def cumsum(self, x: Tensor, dim: Dim, out: Tensor) -> torch.Tensor:
-        return self.geo.read(x).cumsum(x.dims.index(dim), dtype=getattr(torch, x.dtype))
+        return self.layout.read(x).cumsum(x.dims.index(dim), dtype=getattr(torch, x.dtype))
 
     def top_k(self, x: Tensor, dim: Dim, k: int, out: Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        values, indices = self.geo.read(x, [*out.dims[:-1], dim], -math.inf).sort(descending=True, stable=True)
+        values, indices = self.layout.read(x, [*out.dims[:-1], dim], -math.inf).sort(descending=True, stable=True)
         return values[..., :k], indices[..., :k].int()
 
     def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> torch.Tensor:
         letters = dict(zip(dict.fromkeys([*a.dims, *b.dims]), string.ascii_letters, strict=False))
         first, second, result = ("".join(letters[dim] for dim in x.dims) for x in (a, b, out))
-        return torch.einsum(f"{first},{second}->{result}", *(self.geo.read(self._tidy(x)) for x in (a, b)))
+        return torch.einsum(f"{first},{second}->{result}", *(self.layout.read(self._tidy(x)) for x in (a, b)))
 
     def conv(
         self,
@@ -283,13 +287,13 @@ class TorchBackend(EagerBackend):
         bias: Tensor | None,
         out: Tensor,
     ) -> torch.Tensor:
-        return eager_kernels.conv(self.geo, self._tidy(x), in_dim, slides, weights, bias, out)
+        return eager_kernels.conv(self.layout, self._tidy(x), in_dim, slides, weights, bias, out)
 
     def stft(self, x: Tensor, window: Window, fft_length: int, out: Tensor) -> torch.Tensor:
-        return eager_kernels.stft(self.geo, x, window, fft_length, out)
+        return eager_kernels.stft(self.layout, x, window, fft_length, out)
 
     def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> torch.Tensor:
-        return eager_kernels.ctc_loss(self.geo, logits, classes, targets, blank)
+        return eager_kernels.ctc_loss(self.layout, logits, classes, targets, blank)
 
 
 def create() -> TorchBackend:

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.frontend.backend import Growth, Outside, TracingBackend
-from tflayers.frontend.backends.graph import Block, Body, Graph, Node, Ref, mapped
-from tflayers.frontend.creation import dtype_for
-from tflayers.frontend.mistakes import mistake, user_call
-from tflayers.frontend.parameter import Parameter
-from tflayers.frontend.tensor import Operand, Tensor, like, template
-from tflayers.layers.kernels.sliding import Window
+from tflayers.frontend.backends.layer_graph import Block, Body, LayerGraph, PendingLayer, ValueRef, mapped
+from tflayers.frontend.core.backend import Growth, Outside, TracingBackend
+from tflayers.frontend.core.errors import mistake, user_call
+from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.tensor import Operand, Tensor, like, template
+from tflayers.frontend.ops.creation import dtype_for
+from tflayers.layers.kernels.sliding_window import Window
 from tflayers.layers.transposed_conv import Stretch
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.dim import leaves
@@ -38,50 +38,50 @@ class LayersBackend(TracingBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self.graph = Graph()
-        self._parameters: dict[Parameter, Ref] = {}
+        self.graph = LayerGraph()
+        self._parameters: dict[Parameter, ValueRef] = {}
 
     def start_step(self) -> None:
         self.assigned = {}
         self.graph.start_step()
 
-    def ref(self, x: Tensor) -> Ref:
-        if not isinstance(raw := x.raw_tensor, Ref):
+    def ref(self, x: Tensor) -> ValueRef:
+        if not isinstance(raw := x.raw_tensor, ValueRef):
             raise mistake(f"{x} was computed by the eager backend. Make it within get_model or the step.")
         return raw
 
-    def result(self, node: Node, out: Tensor, *, batched: bool, part: str | None = None) -> Ref:
+    def result(self, node: PendingLayer, out: Tensor, *, batched: bool, part: str | None = None) -> ValueRef:
         dims = frozenset(map(self.graph.own, without_batch(out.dims)))
-        return Ref(node, dims, batched or not all(dim.is_static() for dim in out.dims), part)
+        return ValueRef(node, dims, batched or not all(dim.is_static() for dim in out.dims), part)
 
-    def layer(self, kind: str, source: Any, out: Tensor, /, **options: Any) -> Ref:
+    def layer(self, kind: str, source: Any, out: Tensor, /, **options: Any) -> ValueRef:
         """A layer of that class. Options may hold tensors, and those that are None are left out.
 
-        Beside them, `hint` goes into its name, `batched` says what its sources do not, and others are for `Graph.add`.
+        Beside them, `hint` goes into its name, `batched` says what its sources do not, and the graph takes the rest.
         """
         hint, batched = options.pop("hint", kind), options.pop("batched", None)
         how = {name: options.pop(name) for name in ("defines", "noisy", "stays") if name in options}
         if any(dim.dimension == 0 for dim in out.dims):
-            return self.result(Node({}, "void"), out, batched=True)
+            return self.result(PendingLayer({}, "void"), out, batched=True)
         spec = {name: value for name, value in {"class": kind, "from": source, **options}.items() if value is not None}
-        refs: list[Ref] = []
+        refs: list[ValueRef] = []
 
         def as_ref(value: Any) -> Any:
             value = self.ref(value) if isinstance(value, Tensor) else value
-            refs.extend([value] if isinstance(value, Ref) else [])
+            refs.extend([value] if isinstance(value, ValueRef) else [])
             return value
 
         node = self.graph.add(hint, mapped(spec, as_ref), **how)
         return self.result(node, out, batched=any(ref.batched for ref in refs) if batched is None else batched)
 
-    def single(self, x: Tensor) -> Ref:
+    def single(self, x: Tensor) -> ValueRef:
         """A tensor that has no batch, as a layer that has none either."""
         if not (ref := self.ref(x)).batched:
             return ref
         return self.layer("reduce_batch", ref, x, batched=False, mode="any" if x.dtype == "bool" else "max")
 
-    def input(self, key: str, out: Tensor) -> Ref:
-        ref = self.result(Node({"sparse_dim": out.sparse_dim}, key, source=key), out, batched=True)
+    def input(self, key: str, out: Tensor) -> ValueRef:
+        ref = self.result(PendingLayer({"sparse_dim": out.sparse_dim}, key, source=key), out, batched=True)
         for dim in ref.dims:
             if leaves(dim) == [dim]:
                 self.graph.givers.setdefault(dim, ref)
@@ -96,25 +96,25 @@ class LayersBackend(TracingBackend):
         ref = self.layer("range_from_length", lengths, out, hint="new_dim", out_spatial_dim=leaf, defines=[leaf])
         self.graph.givers[self.graph.own(leaf)] = ref
 
-    def _having(self, dim: Dim) -> Ref:
+    def _having(self, dim: Dim) -> ValueRef:
         giver = self.graph.givers.get(dim)
         return giver if giver and dim in giver.dims else self.constant(False, template([dim], "bool"))
 
-    def lengths(self, dim: Dim, out: Tensor) -> Ref:
+    def lengths(self, dim: Dim, out: Tensor) -> ValueRef:
         each = template([batch_dim], "int32")
         ref = self.constant(1, each) if dim == batch_dim else self.layer("length", self._having(dim), each, axis=dim)
         if dim == batch_dim or dim in self.joined:
             return self.layer("reduce_batch", ref, out, batched=False, mode="sum")
         return ref
 
-    def positions(self, dim: Dim, out: Tensor) -> Ref:
+    def positions(self, dim: Dim, out: Tensor) -> ValueRef:
         return self.layer("range_in_axis", self._having(dim), out, hint="positions", axis=dim)
 
     def holds(self, raw: Any) -> bool:
-        return isinstance(raw, Ref) and self.graph.sees(raw)
+        return isinstance(raw, ValueRef) and self.graph.sees(raw)
 
-    def constant(self, value: Any, out: Tensor) -> Ref:
-        if isinstance(value, Ref):
+    def constant(self, value: Any, out: Tensor) -> ValueRef:
+        if isinstance(value, ValueRef):
             if value.dims != set(without_batch(out.dims)):
                 raise mistake(f"the raw tensor has other dims than {out}. Use rf.replace_dim.")
             return value
@@ -127,34 +127,34 @@ class LayersBackend(TracingBackend):
             value = value if value.ndim else value.item()
         return self.layer("constant", None, out, value=value, shape=list(out.dims), dtype=out.dtype)
 
-    def random(self, distribution: str, out: Tensor) -> Ref:
+    def random(self, distribution: str, out: Tensor) -> ValueRef:
         return self.layer("random", None, out, shape=list(out.dims), distribution=distribution, noisy=True)
 
-    def stored(self, parameter: Parameter) -> Ref:
+    def stored(self, parameter: Parameter) -> ValueRef:
         """The parameter as it is when a step begins."""
         if parameter not in self._parameters:
-            node = Node({}, "parameter", origin=parameter.origin, parameter=parameter)
+            node = PendingLayer({}, "parameter", origin=parameter.origin, parameter=parameter)
             self._parameters[parameter] = self.result(node, parameter, batched=False)
         return self._parameters[parameter]
 
-    def parameter(self, parameter: Parameter) -> Ref:
+    def parameter(self, parameter: Parameter) -> ValueRef:
         return self.ref(self.assigned[parameter]) if parameter in self.assigned else self.stored(parameter)
 
     def assign(self, parameter: Parameter, value: Tensor) -> None:
         self.assigned[parameter] = value
 
-    def unary(self, name: str, x: Tensor, out: Tensor) -> Ref:
+    def unary(self, name: str, x: Tensor, out: Tensor) -> ValueRef:
         return self.layer("activation", x, out, hint=name, activation=name)
 
-    def _as_ref(self, operand: Operand, dtype: str) -> Ref:
+    def _as_ref(self, operand: Operand, dtype: str) -> ValueRef:
         return self.ref(operand) if isinstance(operand, Tensor) else self.constant(operand, template([], dtype))
 
-    def _out_shape(self, refs: Sequence[Ref], out: Tensor) -> list[Dim] | None:
+    def _out_shape(self, refs: Sequence[ValueRef], out: Tensor) -> list[Dim] | None:
         """The layers need it only where no source has all the axes."""
         batched, count = any(ref.batched for ref in refs), len(without_batch(out.dims))
         return None if any(len(ref.dims) == count and ref.batched == batched for ref in refs) else list(out.dims)
 
-    def binary(self, kind: str, a: Operand, b: Operand, out: Tensor) -> Ref:
+    def binary(self, kind: str, a: Operand, b: Operand, out: Tensor) -> ValueRef:
         x, other = (a, b) if isinstance(a, Tensor) else (b, a)
         assert isinstance(x, Tensor)
         if not isinstance(other, Tensor) and math.isfinite(other):
@@ -166,19 +166,19 @@ class LayersBackend(TracingBackend):
         refs, layer = [self._as_ref(one, x.dtype) for one in (a, b)], "compare" if kind in _MIRRORED else "combine"
         return self.layer(layer, refs, out, hint=kind, kind=kind, out_shape=self._out_shape(refs, out))
 
-    def where(self, condition: Tensor, a: Operand, b: Operand, out: Tensor) -> Ref:
+    def where(self, condition: Tensor, a: Operand, b: Operand, out: Tensor) -> ValueRef:
         yes, no = (self.ref(one) if isinstance(one, Tensor) else one for one in (a, b))
-        if not isinstance(yes, Ref) and not isinstance(no, Ref) and dtype_for(yes) != out.dtype:
+        if not isinstance(yes, ValueRef) and not isinstance(no, ValueRef) and dtype_for(yes) != out.dtype:
             yes = self._as_ref(yes, out.dtype)
-        shape = self._out_shape([one for one in (self.ref(condition), yes, no) if isinstance(one, Ref)], out)
+        shape = self._out_shape([one for one in (self.ref(condition), yes, no) if isinstance(one, ValueRef)], out)
         return self.layer(
             "switch", None, out, hint="where", condition=condition, true_from=yes, false_from=no, out_shape=shape
         )
 
-    def cast(self, x: Tensor, out: Tensor) -> Ref:
+    def cast(self, x: Tensor, out: Tensor) -> ValueRef:
         return self.layer("cast", x, out, dtype=out.dtype)
 
-    def broadcast(self, x: Tensor, out: Tensor) -> Ref:
+    def broadcast(self, x: Tensor, out: Tensor) -> ValueRef:
         ref, dims = self.ref(x), list(x.dims)
         for dim in sorted(out.remaining_dims(x.dims), key=lambda dim: dim == batch_dim):
             if dim != batch_dim or not ref.batched:
@@ -186,31 +186,31 @@ class LayersBackend(TracingBackend):
                 ref = self.layer("expand_dims", ref, template(dims, x.dtype), axis="spatial", dim=dim)
         return ref
 
-    def rename(self, x: Tensor, old: Dim, new: Dim, out: Tensor) -> Ref:
+    def rename(self, x: Tensor, old: Dim, new: Dim, out: Tensor) -> ValueRef:
         if self.ref(x).is_void:
             return self.constant(False if out.dtype == "bool" else 0, out)
         return self.layer("reinterpret_data", x, out, hint="replace_dim", set_dim_tags={old: new})
 
-    def merge(self, x: Tensor, dims: Sequence[Dim], out: Tensor) -> Ref:
+    def merge(self, x: Tensor, dims: Sequence[Dim], out: Tensor) -> ValueRef:
         return self.layer("merge_dims", x, out, axes=list(dims), keep_order=True)
 
-    def unmerge(self, x: Tensor, dim: Dim, parts: Sequence[Dim], out: Tensor) -> Ref:
+    def unmerge(self, x: Tensor, dim: Dim, parts: Sequence[Dim], out: Tensor) -> ValueRef:
         return self.layer("split_dims", x, out, axis=dim, dims=list(parts))
 
-    def join_batch(self, x: Tensor, dim: Dim, joined: Dim, out: Tensor) -> Ref:
+    def join_batch(self, x: Tensor, dim: Dim, joined: Dim, out: Tensor) -> ValueRef:
         if not self.has_lengths(joined):
             each = template([batch_dim], "int32")
             length = self.lengths(dim, each) if dim.dimension is None else self.constant(dim.dimension, each)
             self.set_lengths(joined, each.holding(length))
         return self.rename(x, dim, joined, out)
 
-    def split_batch(self, x: Tensor, joined: Dim, dim: Dim, out: Tensor) -> Ref:
+    def split_batch(self, x: Tensor, joined: Dim, dim: Dim, out: Tensor) -> ValueRef:
         return self.rename(x, joined, dim, out)
 
-    def concat(self, parts: Sequence[tuple[Tensor, Dim]], out: Tensor) -> Ref:
+    def concat(self, parts: Sequence[tuple[Tensor, Dim]], out: Tensor) -> ValueRef:
         return self.layer("concat", [tuple(part) for part in parts], out)
 
-    def gather(self, x: Tensor, dim: Dim, index: Tensor | int, outside: Outside, out: Tensor) -> Ref:
+    def gather(self, x: Tensor, dim: Dim, index: Tensor | int, outside: Outside, out: Tensor) -> ValueRef:
         fill = None if isinstance(outside, str) else outside
         return self.layer(
             "gather", x, out, axis=dim, position=index, clip_to_valid=outside == "clip" or None, fill_value=fill
@@ -218,25 +218,25 @@ class LayersBackend(TracingBackend):
 
     def scatter(
         self, x: Tensor, index: Tensor, dims: Sequence[Dim], new: Dim, mode: str, drop_outside: bool, out: Tensor
-    ) -> Ref:
+    ) -> ValueRef:
         options = {"axes": list(dims), "out_spatial_dim": new, "filter_invalid_indices": drop_outside or None}
         return self.layer("scatter", x, out, batched=True, position=index, mode=mode, **options)
 
-    def reduce(self, x: Tensor, mode: str, dims: Sequence[Dim], out: Tensor) -> Ref:
+    def reduce(self, x: Tensor, mode: str, dims: Sequence[Dim], out: Tensor) -> ValueRef:
         if self.ref(x).is_void:
             return self.constant(mode == "all" if out.dtype == "bool" else int(mode == "prod"), out)
         if any(dim == batch_dim or dim in self.joined for dim in dims):
             return self.layer("reduce_batch", x, out, hint=mode, batched=False, mode=mode, axes=without_batch(dims))
         return self.layer("reduce", x, out, hint=mode, mode=mode, axes=list(dims))
 
-    def cumsum(self, x: Tensor, dim: Dim, out: Tensor) -> Ref:
+    def cumsum(self, x: Tensor, dim: Dim, out: Tensor) -> ValueRef:
         return self.layer("cumsum", x, out, axis=dim)
 
-    def top_k(self, x: Tensor, dim: Dim, k: int, out: Tensor) -> tuple[Ref, Ref]:
+    def top_k(self, x: Tensor, dim: Dim, k: int, out: Tensor) -> tuple[ValueRef, ValueRef]:
         values = self.layer("top_k", x, out, axis=dim, k=k, k_dim=out.dims[-1] if dim.is_static() else None)
         return values, replace(values, part="indices")
 
-    def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> Ref:
+    def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> ValueRef:
         if self.ref(a).is_void:
             return self.constant(0.0, out)
         var1, var2 = (without_batch(x.remaining_dims(other.dims)) for x, other in ((a, b), (b, a)))
@@ -250,7 +250,7 @@ class LayersBackend(TracingBackend):
         weights: Tensor,
         bias: Tensor | None,
         out: Tensor,
-    ) -> Ref:
+    ) -> ValueRef:
         first, second, *taps = weights.dims
         options: dict[str, Any] = {"filter_size": [one.size for one in slides]}
         if windows := [one for one in slides if isinstance(one, Window)]:
@@ -273,15 +273,15 @@ class LayersBackend(TracingBackend):
             **({"with_bias": False} if bias is None else {"bias": self.single(bias)}),
         )
 
-    def stft(self, x: Tensor, window: Window, fft_length: int, out: Tensor) -> Ref:
+    def stft(self, x: Tensor, window: Window, fft_length: int, out: Tensor) -> ValueRef:
         sizes = {"frame_size": window.size, "frame_shift": window.stride, "fft_size": fft_length}
         return self.layer("stft", x, out, in_spatial_dims=window.dim, **sizes, out_dim=out.dims[-1])
 
-    def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> Ref:
+    def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> ValueRef:
         labels = targets if targets.sparse_dim is None else self.as_classes(targets, targets.sparse_dim)
         return self.layer("ctc_loss", logits, out, in_dim=classes, targets=labels, blank_index=blank)
 
-    def as_classes(self, x: Tensor, classes: Dim) -> Ref:
+    def as_classes(self, x: Tensor, classes: Dim) -> ValueRef:
         """The layers know a tensor's `sparse_dim` only where this tells them."""
         if (ref := self.ref(x)).node.source and ref.node.options.get("sparse_dim") == classes:
             return ref
@@ -309,7 +309,7 @@ class LayersBackend(TracingBackend):
                 self.graph.need_usable(ref)
         return Body(block, refs)
 
-    def cond(self, pred: Tensor, branches: Sequence[tuple[object, Sequence[Tensor]]]) -> list[Ref]:
+    def cond(self, pred: Tensor, branches: Sequence[tuple[object, Sequence[Tensor]]]) -> list[ValueRef]:
         outs = branches[0][1]
         names = ["output", *(f"result{index}" for index in range(1, len(outs)))]
         yes, no = (self._body(block, dict(zip(names, results, strict=True))) for block, results in branches)
@@ -325,8 +325,8 @@ class LayersBackend(TracingBackend):
             for name, out in zip(names, outs, strict=True)
         ]
 
-    def carried(self, key: str, out: Tensor, new_dims: Sequence[Dim]) -> Ref:
-        ref = self.result(Node({}, key, self.graph.block, origin=user_call()[0], source=key), out, batched=True)
+    def carried(self, key: str, out: Tensor, new_dims: Sequence[Dim]) -> ValueRef:
+        ref = self.result(PendingLayer({}, key, self.graph.block, origin=user_call()[0], source=key), out, batched=True)
         self.graph.givers |= dict.fromkeys(map(self.graph.own, new_dims), ref)
         return ref
 
@@ -338,7 +338,7 @@ class LayersBackend(TracingBackend):
         frames: Mapping[str, Tensor],
         stacked: Sequence[Tensor],
         axis: Dim,
-    ) -> tuple[list[Ref], list[Ref]]:
+    ) -> tuple[list[ValueRef], list[ValueRef]]:
         steps = {f"step{index}": y for index, y in enumerate(stacked)}
         results = {"output": going[1], **{f"next_{key}": later for key, (_, later, _) in state.items()}, **steps}
         growing = {key: list(growths) for key, (*_, growths) in state.items() if growths}

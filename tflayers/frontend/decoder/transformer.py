@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend.attention import CausalSelfAttention, CrossAttention
-from tflayers.frontend.blocks import Dropping, FeedForward, Function, Recipe, as_dim, as_function, given, made
-from tflayers.frontend.creation import zeros
-from tflayers.frontend.dims import size_of
-from tflayers.frontend.elementwise import combine_bc
-from tflayers.frontend.indexing import gather
-from tflayers.frontend.linear import Embedding, Linear
-from tflayers.frontend.mistakes import checked, mistake
-from tflayers.frontend.module import Sequential
-from tflayers.frontend.norms import LayerNorm
-from tflayers.frontend.positions import sinusoidal_positional_encoding
-from tflayers.frontend.session import session
-from tflayers.frontend.structures import State
-from tflayers.frontend.tensor import Tensor, static_size
+from tflayers.frontend.core.dims import size_of
+from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.module import Sequential
+from tflayers.frontend.core.session import session
+from tflayers.frontend.core.structures import State
+from tflayers.frontend.core.tensor import Tensor, static_size
+from tflayers.frontend.nn.attention import CausalSelfAttention, CrossAttention
+from tflayers.frontend.nn.blocks import FeedForward, Function, Recipe, WithDropout, as_dim, as_function, given, made
+from tflayers.frontend.nn.linear import Embedding, Linear
+from tflayers.frontend.nn.normalization import LayerNorm
+from tflayers.frontend.nn.positional_encoding import sinusoidal_positional_encoding
+from tflayers.frontend.ops.creation import zeros
+from tflayers.frontend.ops.elementwise import combine_bc
+from tflayers.frontend.ops.gather import gather
 from tflayers.options import Count, Share
 from tflayers.tensor import Dim, single_step_dim
 
@@ -29,7 +29,7 @@ __all__ = ["FeedForward", "TransformerDecoder", "TransformerDecoderLayer"]
 _DEFAULT_DIM = Dim(512, name="decoder")
 
 
-class TransformerDecoderLayer(Dropping):
+class TransformerDecoderLayer(WithDropout):
     """`ff`, `self_att`, `cross_att` and `norm` each take a class, what `rf.build_dict` gives, or a module to copy."""
 
     def __init__(
@@ -85,7 +85,7 @@ class TransformerDecoderLayer(Dropping):
         return x + self._dropped(self.ff(self.ff_layer_norm(x)), self.out_dim), State(self_att=history)
 
 
-class TransformerDecoder(Dropping):
+class TransformerDecoder(WithDropout):
     """From labels to the logits of those that follow, over an axis or one step at a time.
 
     From behavior_version 20, the logits share the embedding, which is scaled by the root of `model_dim`, and the input

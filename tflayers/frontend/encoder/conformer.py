@@ -6,17 +6,17 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tflayers.frontend.attention import RelPosSelfAttention
-from tflayers.frontend.blocks import Dropping, FeedForward, Function, Recipe, as_dim, as_function, given, made
-from tflayers.frontend.convolution import Conv1d, Conv2d
-from tflayers.frontend.elementwise import relu, swish
-from tflayers.frontend.linear import Linear, gating
-from tflayers.frontend.mistakes import checked, mistake
-from tflayers.frontend.module import Module, ModuleList, Sequential
-from tflayers.frontend.norms import BatchNorm, LayerNorm
-from tflayers.frontend.shaping import expand_dim, merge_dims
-from tflayers.frontend.sliding import Sizes, make_conv_out_spatial_dims, max_pool
-from tflayers.frontend.tensor import Tensor, axis_of, need_float, static_size, with_feature
+from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.module import Module, ModuleList, Sequential
+from tflayers.frontend.core.tensor import Tensor, axis_of, need_float, static_size, with_feature
+from tflayers.frontend.nn.attention import RelPosSelfAttention
+from tflayers.frontend.nn.blocks import FeedForward, Function, Recipe, WithDropout, as_dim, as_function, given, made
+from tflayers.frontend.nn.conv import Conv1d, Conv2d
+from tflayers.frontend.nn.linear import Linear, gating
+from tflayers.frontend.nn.normalization import BatchNorm, LayerNorm
+from tflayers.frontend.ops.conv import Sizes, make_conv_out_spatial_dims, max_pool
+from tflayers.frontend.ops.elementwise import relu, swish
+from tflayers.frontend.ops.reshape import expand_dim, merge_dims
 from tflayers.options import Count, Share
 from tflayers.tensor import Dim
 
@@ -113,7 +113,7 @@ class ConformerConvSubsample(Module):
         return with_feature(x, self.out_dim), dims[0]
 
 
-class ConformerEncoderLayer(Dropping):
+class ConformerEncoderLayer(WithDropout):
     """`ff`, `conv_norm`, `self_att` and `norm` each take a class, what `rf.build_dict` gives, or a module to copy."""
 
     def __init__(
@@ -156,7 +156,7 @@ class ConformerEncoderLayer(Dropping):
         return y
 
 
-class ConformerEncoder(Dropping):
+class ConformerEncoder(WithDropout):
     """`input_layer`, which may be None, a projection to `out_dim`, and `num_layers` of `encoder_layer`."""
 
     def __init__(

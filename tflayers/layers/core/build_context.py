@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tflayers.errors import Error, suggest
-from tflayers.layers.core.geometry import Geometry
 from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value
 from tflayers.lazy import tf
 from tflayers.tensor import Data, Dim, batch_dim
@@ -62,7 +62,7 @@ class Replica:
 class Trace:
     """The state that all layers of one traced graph share."""
 
-    geo: Geometry
+    layout: SequenceLayout
     behavior_version: int
     params: Mapping[str, tf.Tensor]
     dim_origins: Mapping[Dim, str]
@@ -112,8 +112,8 @@ class BuildContext:
         return self.trace.training
 
     @property
-    def geo(self) -> Geometry:
-        return self.trace.geo
+    def layout(self) -> SequenceLayout:
+        return self.trace.layout
 
     @property
     def behavior_version(self) -> int:
@@ -135,11 +135,11 @@ class BuildContext:
 
     def lengths(self, dim: Dim) -> tf.Tensor:
         """Each sequence's length on `dim`."""
-        return self.geo.lengths(dim)
+        return self.layout.lengths(dim)
 
     def set_lengths(self, dim: Dim, lengths: tf.Tensor) -> None:
         """Gives the lengths of a dynamic dim from `ctx.new_dim`."""
-        self.geo.set_lengths(dim, tf.ensure_shape(tf.cast(lengths, tf.int32), [None]))
+        self.layout.set_lengths(dim, tf.ensure_shape(tf.cast(lengths, tf.int32), [None]))
 
     def seed(self, role: str = "", *, every_step: bool = True) -> tf.Tensor:
         """A seed for the `tf.random.stateless_*` functions: this layer's own, and new in each step."""
@@ -158,7 +158,7 @@ class BuildContext:
         Use it before and after an op that can turn finite padding into inf or NaN. Outside the padding that does no
         harm, except to the gradients of parameters, which sum 0 * NaN over it.
         """
-        return self.geo.masked(x, fill) if self.trace.differentiating else x
+        return self.layout.masked(x, fill) if self.trace.differentiating else x
 
     def order_for(self, values: Sequence[Value], out: Data) -> tuple[Dim, ...]:
         """An axis order for `out` that spares the first full-sized one of `values` a transpose."""
@@ -182,7 +182,7 @@ class BuildContext:
         """`tensor` broadcast to the full size of the axes `order`."""
         if tensor.shape.is_fully_defined() and tensor.shape.as_list() == [dim.dimension for dim in order]:
             return tensor
-        return tf.broadcast_to(tensor, tf.convert_to_tensor(self.geo.shape(order, self.packed), tf.int32))
+        return tf.broadcast_to(tensor, tf.convert_to_tensor(self.layout.shape(order, self.packed), tf.int32))
 
     def require(self, holds: tf.Tensor, *message: Any) -> None:
         """Stops the run at a sequence for which `holds` is false. `message` is text and per-sequence ints in turn.
@@ -218,7 +218,7 @@ class BuildContext:
 
     def class_indices(self, x: Value) -> tf.Tensor:
         """The indices of the sparse `x`, safe to look up: 0 in the padding, and checked against the class count."""
-        x = self.geo.masked(x)
+        x = self.layout.masked(x)
         index = tf.cast(x.tensor, tf.int32)
         if x.data.name in self.trace.inputs or x.data.dim is None:  # inputs are checked as they are read
             return index
@@ -228,7 +228,7 @@ class BuildContext:
 
     def require_none(self, wrong: Value, message: str) -> None:
         """Stops the run at a sequence where the bool value `wrong` is true on a real frame."""
-        wrong = self.geo.masked(self.geo.batched(self.geo.padded(wrong))).starting_with(batch_dim)
+        wrong = self.layout.masked(self.layout.batched(self.layout.padded(wrong))).starting_with(batch_dim)
         self.require(~tf.reduce_any(wrong.tensor, list(range(1, len(wrong.dims)))), message)
 
     def require_same_lengths(self, a: Dim, b: Dim, a_name: str, b_name: str, fix: str) -> None:

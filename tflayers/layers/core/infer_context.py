@@ -27,7 +27,7 @@ class ParamSpec:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class OutputHints:
     """What the common options say of the output. Layers that can choose follow it; the rest are checked against it."""
 
     size: int | None = None  # n_out, or out_type's dim
@@ -59,7 +59,7 @@ class InferContext:
 
     path: str
     behavior_version: int
-    wanted: Wanted = Wanted()
+    wanted: OutputHints = OutputHints()
     inputs: Mapping[LayerRef, Data] = field(default_factory=dict)
     known_dims: Mapping[Dim, str] = field(default_factory=dict)  # dynamic dim -> what gives its lengths
     in_loop: bool = False  # if so, the templates are those of one step, without the loop's time

@@ -20,6 +20,6 @@ def safe_operand(ctx: BuildContext, x: Value, order: Sequence[Dim]) -> tf.Tensor
     if not (ctx.trace.differentiating or x.tensor.dtype.is_integer):
         return ctx.aligned(x, ctx.out, order)
     if len(dynamic_dims(x.data)) == len(dynamic_dims(ctx.out)):
-        return ctx.aligned(ctx.geo.masked(x, 1), ctx.out, order)
+        return ctx.aligned(ctx.layout.masked(x, 1), ctx.out, order)
     tensor = ctx.aligned(x, ctx.out, order)
-    return tf.where(ctx.geo.real(ctx.value(tensor, order)), tensor, scalar(1, tensor.dtype))
+    return tf.where(ctx.layout.real(ctx.value(tensor, order)), tensor, scalar(1, tensor.dtype))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tflayers.layers.core.geometry import nonempty
+from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import sizes
 from tflayers.lazy import tf
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tflayers.layers.kernels.padded_scanning import reordered
-from tflayers.layers.kernels.scanning import joined
-from tflayers.layers.kernels.spacing import narrowed
+from tflayers.layers.kernels.packed_scan import joined
+from tflayers.layers.kernels.padded_scan import reordered
+from tflayers.layers.kernels.weight_padding import narrowed
 from tflayers.lazy import tf
 
 _STEPS = 24  # more make each step's product larger, and fewer need more calls

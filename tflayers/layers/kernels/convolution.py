@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tflayers.layers.core.value import sizes
 from tflayers.layers.kernels import conv_gradients
-from tflayers.layers.kernels.sliding import Window, taps
+from tflayers.layers.kernels.sliding_window import Window, taps
 from tflayers.lazy import tf
 
 # Beyond this, one op for each group costs more than one for each place in the window.

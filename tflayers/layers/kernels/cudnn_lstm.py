@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tflayers.layers.core.geometry import nonempty
-from tflayers.layers.kernels.moving import Route, moved
-from tflayers.layers.kernels.padded_scanning import reordered
-from tflayers.layers.kernels.scanning import Steps
+from tflayers.layers.core.sequence_layout import nonempty
+from tflayers.layers.kernels.packed_scan import PackedSteps
+from tflayers.layers.kernels.padded_scan import reordered
+from tflayers.layers.kernels.row_permutation import RowPermutation, moved
 from tflayers.lazy import tf
 
 
 def cudnn_lstm(
-    steps: Steps,
+    steps: PackedSteps,
     x: tf.Tensor,
     parameters: Sequence[tf.Tensor],
     initial: Sequence[tf.Tensor],
@@ -29,7 +29,7 @@ def cudnn_lstm(
     c, h = (nonempty(tf.gather(part, steps.order), 0)[None] for part in initial)
     count, place = tf.size(lengths), tf.gather(steps.rank, steps.sequence)
     rows = tf.where(tf.range(count) < steps.sizes[:, None], steps.offsets[:, None] + tf.range(count), -1)
-    to_cells, to_rows = Route.with_holes(tf.reshape(rows, [-1])), Route(steps.step * count + place)
+    to_cells, to_rows = RowPermutation.with_holes(tf.reshape(rows, [-1])), RowPermutation(steps.step * count + place)
     grid = tf.reshape(moved(x, to_cells, to_rows), [tf.size(steps.sizes), count, x.shape[1]])
     y, _, last_c, *_ = tf.raw_ops.CudnnRNNV3(
         input=grid, input_h=h, input_c=c, params=flat, sequence_lengths=lengths, is_training=gradient

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tflayers.layers.core.geometry import Frames, Geometry
-from tflayers.layers.kernels.moving import Route, moved
+from tflayers.layers.core.sequence_layout import Frames, SequenceLayout
+from tflayers.layers.kernels.row_permutation import RowPermutation, moved
 from tflayers.lazy import tf
 from tflayers.tensor import Dim
 from tflayers.tensor.dim import plain
@@ -30,9 +30,9 @@ class Group:
 class LengthGroups:
     """Moves frames between a grid and the groups. There each is [sequences, heads, time, features]."""
 
-    def __init__(self, geo: Geometry, dim: Dim, frames: Frames, heads: int, *, differentiating: bool) -> None:
-        number = _STORED if geo.target.stored else _IN_PROCESS
-        lengths, order = tf.math.top_k(geo.lengths(dim), geo.batch_size)
+    def __init__(self, layout: SequenceLayout, dim: Dim, frames: Frames, heads: int, *, differentiating: bool) -> None:
+        number = _STORED if layout.target.stored else _IN_PROCESS
+        lengths, order = tf.math.top_k(layout.lengths(dim), layout.batch_size)
         # Each group gets about the same share of the work.
         work = tf.square(tf.cast(lengths, tf.float32))
         middles = (tf.cumsum(work) - work / 2) / tf.maximum(tf.reduce_sum(work), 1)
@@ -48,7 +48,7 @@ class LengthGroups:
         for group, start in zip(self.groups, starts, strict=True):
             cell = (tf.reshape(start, [-1, 1, 1]) + group.position) * heads + tf.reshape(head, [-1, 1])
             cells.append(tf.reshape(tf.where(group.position < tf.reshape(group.lengths, [-1, 1, 1]), cell, -1), [-1]))
-        self._in = Route.with_holes(tf.concat(cells, 0))
+        self._in = RowPermutation.with_holes(tf.concat(cells, 0))
 
         sorted_widths, rank = tf.gather(widths, member), tf.math.invert_permutation(order)
         first, width = (
@@ -56,13 +56,13 @@ class LengthGroups:
             for x in (tf.cumsum(sorted_widths * heads, exclusive=True), sorted_widths)
         )
         rows = first + head * width + tf.expand_dims(frames.position, -1)
-        self._out = Route.with_holes(tf.reshape(tf.where(tf.expand_dims(frames.real, -1), rows, -1), [-1]))
+        self._out = RowPermutation.with_holes(tf.reshape(tf.where(tf.expand_dims(frames.real, -1), rows, -1), [-1]))
 
     @staticmethod
-    def along(geo: Geometry, dim: Dim, heads: int, *, packed: bool, differentiating: bool) -> LengthGroups:
-        return geo.once(
+    def along(layout: SequenceLayout, dim: Dim, heads: int, *, packed: bool, differentiating: bool) -> LengthGroups:
+        return layout.once(
             ("length groups", plain(dim), packed, heads),
-            lambda: LengthGroups(geo, dim, geo.frames(dim, packed), heads, differentiating=differentiating),
+            lambda: LengthGroups(layout, dim, layout.frames(dim, packed), heads, differentiating=differentiating),
         )
 
     def split(self, rows: tf.Tensor) -> list[tf.Tensor]:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tflayers.layers.kernels.custom_gradient import with_custom_gradient
-from tflayers.layers.kernels.scanning import Steps, joined, scan_to_lists
-from tflayers.layers.kernels.spacing import narrowed, spaced_width, widened
+from tflayers.layers.kernels.packed_scan import PackedSteps, joined, scan_to_lists
+from tflayers.layers.kernels.weight_padding import narrowed, spaced_width, widened
 from tflayers.lazy import tf
 
 
@@ -29,7 +29,13 @@ def lstm_step(gates: tf.Tensor, c: tf.Tensor, order: str) -> tuple[tf.Tensor, tf
 
 
 def lstm(
-    steps: Steps, inputs: tf.Tensor, weights: tf.Tensor, initial: Sequence[tf.Tensor], order: str, *, gradient: bool
+    steps: PackedSteps,
+    inputs: tf.Tensor,
+    weights: tf.Tensor,
+    initial: Sequence[tf.Tensor],
+    order: str,
+    *,
+    gradient: bool,
 ) -> list[tf.Tensor]:
     """The rows of c and h. `inputs` is the source's share of the gates, and `weights` gives that of h.
 
@@ -55,14 +61,14 @@ def lstm(
     return list(with_custom_gradient(with_gradient, inputs, weights, *initial))
 
 
-def _multiplier(steps: Steps, weights: tf.Tensor, columns: int) -> Callable[[tf.Tensor], tf.Tensor]:
+def _multiplier(steps: PackedSteps, weights: tf.Tensor, columns: int) -> Callable[[tf.Tensor], tf.Tensor]:
     """A product with `weights` that has that many columns."""
-    spaced = widened(weights, spaced_width(steps.geo.target, columns))
+    spaced = widened(weights, spaced_width(steps.layout.target, columns))
     return lambda x: narrowed(tf.matmul(x, spaced), columns)
 
 
 def _forward(
-    steps: Steps, inputs: tf.Tensor, weights: tf.Tensor, initial: Sequence[tf.Tensor], order: str, *, kept: int
+    steps: PackedSteps, inputs: tf.Tensor, weights: tf.Tensor, initial: Sequence[tf.Tensor], order: str, *, kept: int
 ) -> list[tf.TensorArray]:
     """Each step's c and h, and then what the gradient needs."""
     size, columns = weights.shape
@@ -93,7 +99,7 @@ def _gates_gradient(
 
 
 def _backward(
-    steps: Steps, given: Sequence[tf.Tensor], saved: Sequence[tf.TensorArray], weights: tf.Tensor, order: str
+    steps: PackedSteps, given: Sequence[tf.Tensor], saved: Sequence[tf.TensorArray], weights: tf.Tensor, order: str
 ) -> list[tf.Tensor]:
     """From the gradients of the rows of c and h: those of the gates' rows, and of the initial c and h."""
     size, columns = weights.shape

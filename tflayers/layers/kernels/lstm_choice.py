@@ -8,17 +8,23 @@ from collections.abc import Sequence
 from tflayers.layers.kernels.block_lstm import block_lstm
 from tflayers.layers.kernels.cudnn_lstm import cudnn_lstm
 from tflayers.layers.kernels.lstm import lstm
-from tflayers.layers.kernels.padded_scanning import projection_of
-from tflayers.layers.kernels.scanning import Steps
-from tflayers.layers.kernels.spacing import spaced_projection
+from tflayers.layers.kernels.packed_scan import PackedSteps
+from tflayers.layers.kernels.padded_scan import projection_of
+from tflayers.layers.kernels.weight_padding import spaced_projection
 from tflayers.lazy import tf
 
 
 def fastest_lstm(
-    steps: Steps, gates: tf.Tensor, weights: tf.Tensor, initial: Sequence[tf.Tensor], order: str, *, gradient: bool
+    steps: PackedSteps,
+    gates: tf.Tensor,
+    weights: tf.Tensor,
+    initial: Sequence[tf.Tensor],
+    order: str,
+    *,
+    gradient: bool,
 ) -> list[tf.Tensor]:
     """As `lstm`. Where `gates` is a product, that is built again as suits the ops, and so never runs itself."""
-    target = steps.geo.target
+    target = steps.layout.target
     projection, width = projection_of([gates]), gates.shape[1]
     if target.processor == "gpu" and target.uses("cudnn_lstm"):
         # The op always projects its input, so gates that are no plain product go through the identity.

@@ -6,8 +6,8 @@ from tflayers.errors import Error
 from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32
-from tflayers.layers.core.geometry import nonempty
 from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value
 from tflayers.layers.kernels.ctc import as_sparse, ctc_decode, ctc_loss, repeats
 from tflayers.layers.losses.base import (
@@ -77,11 +77,11 @@ class Ctc(Loss, name="ctc"):
 
     def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
         opts = self.ctc_opts or CtcOpts()
-        x = ctx.geo.padded(prediction.value)
+        x = ctx.layout.padded(prediction.value)
         feature, classes = feature_of(x.data)
-        x = ctx.geo.masked(x).starting_with(batch_dim).ending_in(feature)
+        x = ctx.layout.masked(x).starting_with(batch_dim).ending_in(feature)
         logits = nonempty(x.tensor if prediction.is_logits or self.output_in_log_space else safe_log(x.tensor), 1)
-        target = ctx.geo.padded(target).starting_with(batch_dim)
+        target = ctx.layout.padded(target).starting_with(batch_dim)
         labels = ctx.class_indices(target)
         if target.data.dim == classes:  # the target's own classes include the blank
             ctx.require_none(target.like(labels >= classes - 1), f"the target holds the blank, class {classes - 1}")

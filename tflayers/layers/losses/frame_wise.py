@@ -75,9 +75,9 @@ class _FrameWise(Loss):
             else:
                 fix = "A frame-wise loss needs them equal: check the data, and the strides and padding."
                 ctx.require_same_lengths(own, dim, "the output", f"the target {target.data.name!r}", fix)
-                target = ctx.geo.remap(target, dim, own, packed=output.packed)
-        target = ctx.geo.packed(target) if output.packed else ctx.geo.padded(target)
-        return ctx.geo.masked(target).arranged([dim for dim in output.dims if dim in target.dims])
+                target = ctx.layout.remap(target, dim, own, packed=output.packed)
+        target = ctx.layout.packed(target) if output.packed else ctx.layout.padded(target)
+        return ctx.layout.masked(target).arranged([dim for dim in output.dims if dim in target.dims])
 
     def _dense_pair(self, ctx: BuildContext, output: Value, target: Value) -> tuple[Value, tf.Tensor]:
         """The output with its features last, and the target as floats of the same shape."""

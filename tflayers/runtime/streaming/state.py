@@ -6,15 +6,15 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from tflayers.compiler.plan import Port
-from tflayers.compiler.streaming import StreamPlan
+from tflayers.compiler.streaming.plan import StreamPlan
 from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.layer import State
 from tflayers.layers.core.target import IN_PROCESS, Target
 from tflayers.layers.core.value import Value
 from tflayers.lazy import tf
-from tflayers.runtime.space import Space, building
-from tflayers.runtime.streaming.piece import Extent, Piece, chunk_order
-from tflayers.runtime.streaming.resuming import resumed
+from tflayers.runtime.batch_scope import BatchScope, building
+from tflayers.runtime.streaming.chunk_layout import ChunkExtent, ChunkLayout, chunk_order
+from tflayers.runtime.streaming.recurrent_state import resumed
 from tflayers.tensor import Data
 
 POSITION = "position"
@@ -60,8 +60,8 @@ def trace_for(stream: StreamPlan, params: Mapping[str, tf.Tensor], target: Targe
     """Its geometry is that of one frame."""
     plan, one = stream.plan, tf.constant(1)
     names, seed = {data.name for data in stream.inputs.values()}, tf.zeros([2], tf.int64)
-    geo = Piece(lambda _: Extent(one, one), target)
-    return Trace(geo, plan.behavior_version, params, plan.dim_origins, names, False, False, seed)
+    layout = ChunkLayout(lambda _: ChunkExtent(one, one), target)
+    return Trace(layout, plan.behavior_version, params, plan.dim_origins, names, False, False, seed)
 
 
 def _shape(data: Data) -> tuple[int | None, ...]:
@@ -80,4 +80,4 @@ def _first_state(stream: StreamPlan, index: int) -> State:
         names = {name for other in (index, *reads.inner) for name in plan.nodes[other].params.values()}
         dtypes = {name: parameter.spec.dtype for name, parameter in plan.parameters.items()}  # a folded one has none
         params = {name: tf.compat.v1.placeholder(dtypes.get(name, "float32"), plan.params[name]) for name in names}
-        return resumed(Space(plan, trace_for(stream, params), {}, stand_in), node, reads).first_state
+        return resumed(BatchScope(plan, trace_for(stream, params), {}, stand_in), node, reads).first_state

@@ -9,19 +9,19 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
-from tflayers.compiler.flows import Stage, lengths_key, time_of
+from tflayers.compiler.dependencies import given_refs
 from tflayers.compiler.plan import Node, Port
-from tflayers.compiler.reads import given_refs
-from tflayers.compiler.streaming import StreamPlan
-from tflayers.compiler.timing import Timing
+from tflayers.compiler.streaming.plan import StreamPlan
+from tflayers.compiler.streaming.receptive_field import Stage, lengths_key, time_of
+from tflayers.compiler.streaming.timing import Timing
 from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.reach import Reach
 from tflayers.layers.core.value import Value
 from tflayers.lazy import tf
-from tflayers.runtime.space import Space, building
-from tflayers.runtime.streaming.counting import Counts, difference
-from tflayers.runtime.streaming.piece import Extent, Piece, chunk_order
-from tflayers.runtime.streaming.resuming import Outputs, resumed
+from tflayers.runtime.batch_scope import BatchScope, building
+from tflayers.runtime.streaming.chunk_layout import ChunkExtent, ChunkLayout, chunk_order
+from tflayers.runtime.streaming.frame_counts import FrameCounts, difference
+from tflayers.runtime.streaming.recurrent_state import Outputs, resumed
 from tflayers.runtime.streaming.state import POSITION
 from tflayers.tensor import Dim
 from tflayers.tensor.data import outer_order
@@ -44,13 +44,13 @@ class Step:
             self._branches.setdefault(self._plan.nodes[index].branch, []).append(index)
         self._constants: dict[Port, Value] = {}
         self._chunks: dict[tuple[Port, Timing], tf.Tensor] = {}
-        self._spaces: dict[Timing | None, Space] = {}
+        self._spaces: dict[Timing | None, BatchScope] = {}
 
         given = {key: Value(feeds[key], data, outer_order(data)) for key, data in stream.inputs.items()}
         given = {key: x.arranged(chunk_order(x.data)) for key, x in given.items()}
         position = state[POSITION] + tf.cast(tf.shape(given[stream.clock].tensor)[1], tf.int64)
         self.next_state: dict[Hashable, tf.Tensor] = {POSITION: position}
-        self._counts = Counts(tf.concat([state[POSITION], position], 0), last)
+        self._counts = FrameCounts(tf.concat([state[POSITION], position], 0), last)
         for index in stream.nodes:
             with building(index, node := self._plan.nodes[index]):
                 if node.layer is not None:
@@ -76,7 +76,7 @@ class Step:
             holds = ~self._last | tf.equal(have, want)
             self._space(None).context(node).require(holds, "it ends with ", have, " frames, but its Dim has ", want, "")
 
-    def _applied(self, space: Space, index: int) -> Outputs:
+    def _applied(self, space: BatchScope, index: int) -> Outputs:
         node, reads = self._plan.nodes[index], self._flows.reads[index]
         for port in reads.ports:  # now, and not within a branch
             space.value(port)
@@ -89,25 +89,27 @@ class Step:
         self._constants |= {port: x for port, x in ports.items() if self._flows.of[port].is_constant}
         return {port: x for port, x in ports.items() if self._flows.of[port].timing is not None}
 
-    def _space(self, timing: Timing | None) -> Space:
+    def _space(self, timing: Timing | None) -> BatchScope:
         """Frame-wise layers of one timing share a space, so nothing lies between them that the offline graph lacks."""
         if timing not in self._spaces:
             length = tf.constant(0) if timing is None else self._counts.new(timing)
-            extent = Extent(length, tf.maximum(length, 1))
+            extent = ChunkExtent(length, tf.maximum(length, 1))
             self._spaces[timing] = self._piece(lambda _: extent, lambda port: self._chunk(port, timing or Timing()))
         return self._spaces[timing]
 
-    def _piece(self, extent: Callable[[Dim], Extent], frames: Callable[[Port], tf.Tensor], least: int = 1) -> Space:
-        geo = Piece(extent, self._trace.geo.target)
+    def _piece(
+        self, extent: Callable[[Dim], ChunkExtent], frames: Callable[[Port], tf.Tensor], least: int = 1
+    ) -> BatchScope:
+        layout = ChunkLayout(extent, self._trace.layout.target)
 
         def fetch(port: Port) -> Value:
             if port in self._constants:
                 return self._constants[port]
             data, tensor = self._plan.template(port), frames(port)
             order, filler = chunk_order(data), tf.zeros([1, least, *tensor.shape[2:]], tensor.dtype)
-            return Value(tf.concat([tensor, filler], 1)[:, : geo.width(order[1])], data, order, fill=0)
+            return Value(tf.concat([tensor, filler], 1)[:, : layout.width(order[1])], data, order, fill=0)
 
-        return Space(self._plan, replace(self._trace, geo=geo), self._branches, fetch)
+        return BatchScope(self._plan, replace(self._trace, layout=layout), self._branches, fetch)
 
     def _chunk(self, port: Port, timing: Timing) -> tf.Tensor:
         """The port's new frames at `timing`. Where that is slower than its own, the frames wait in the state."""
@@ -131,8 +133,8 @@ class Step:
         start = _first_kept(reach, fed, made) if reach.overlaps else fed
         length = tf.cast(fed[1] - start[0], tf.int32)
         least = max(1, -((reach.extra - 1) // reach.factor))  # for one frame of output
-        source, added = Extent(length, tf.maximum(length, least)), reach.extra + reach.stride - 1
-        out = Extent(*(tf.maximum(n * reach.factor + added, 0) // reach.stride for n in source))
+        source, added = ChunkExtent(length, tf.maximum(length, least)), reach.extra + reach.stride - 1
+        out = ChunkExtent(*(tf.maximum(n * reach.factor + added, 0) // reach.stride for n in source))
         templates = map(self._plan.template, self._flows.reads[index].ports)
         source_dims = {lengths_key(time) for time in map(time_of, templates) if time is not None}
 
@@ -148,7 +150,7 @@ class Step:
         """A step without frames runs the layer on one of zeros, and then keeps the old state."""
         done, count = self._counts.span(stage.fed)[0], self._counts.new(stage.fed)
         width = tf.maximum(count, 1)
-        space = self._piece(lambda _: Extent(width, width), lambda port: self._chunk(port, stage.fed))
+        space = self._piece(lambda _: ChunkExtent(width, width), lambda port: self._chunk(port, stage.fed))
         space.trace.checks = []
         layer = resumed(space, self._plan.nodes[index], self._flows.reads[index])
         state = {name: _either(done > 0, self._state[index, name], x) for name, x in layer.first_state.items()}

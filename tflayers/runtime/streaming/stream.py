@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tflayers.errors import Error, listing
-from tflayers.runtime.feeding import Array, Signature, make_batch
+from tflayers.runtime.batch import Array, Signature, make_batch
 from tflayers.runtime.streaming.state import Slot
 
 

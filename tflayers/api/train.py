@@ -1,0 +1,75 @@
+"""A whole run, for `tf-train` and for `tflayers.train`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tflayers.api.network import Network, load_selected
+from tflayers.checkpoints.history import History
+from tflayers.checkpoints.record import check_record, read_record
+from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
+from tflayers.compiler.build_plan import warn_all
+from tflayers.config.loading import Config, config_from_settings, load_config
+from tflayers.datasets.description import DataDescription
+from tflayers.errors import Error, show
+from tflayers.reporting.display import Display
+from tflayers.training import train_loop
+from tflayers.training.resuming import MidEpochCheckpoints
+from tflayers.training.text_log import logged
+
+__all__ = ["Run", "train"]
+
+DEFAULT_BEHAVIOR_VERSION = 24  # as for `tflayers.compile`. A config file that sets none is 0, as in RETURNN.
+
+
+@dataclass(frozen=True)
+class Run:
+    """The result of `tflayers.train`."""
+
+    best_epoch: int  # by dev score, or else the last
+    checkpoint: str  # that epoch's prefix
+    scores: Mapping[int, Mapping[str, float | None]]  # by epoch; None where one was not finite
+    _config: Config = field(repr=False)
+
+    def load(self, epoch: int | None = None) -> Network:
+        """The network with the parameters of that epoch, or of the best."""
+        history = History.of(self._config)
+        stage = self._config.stage(epoch := history.choose(epoch))
+        if record := read_record(history.checkpoint(epoch)):
+            check_record(history.checkpoint(epoch), record, stage, DataDescription())
+        return load_selected(SelectedCheckpoint(stage, history.checkpoint(epoch), epoch))
+
+
+def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, /, **settings: Any) -> Run:
+    """Does what `tf-train` does, for a config's path or a dict of settings. Keywords replace settings."""
+    if isinstance(config, str | os.PathLike):
+        loaded = load_config(config, settings)
+    elif config is None or isinstance(config, Mapping):
+        given = {**(config or {}), **settings}
+        loaded = config_from_settings({"behavior_version": DEFAULT_BEHAVIOR_VERSION} | given)
+        if given.get("behavior_version") is None:
+            _refuse_unknown_version(loaded)
+    else:
+        raise Error(f"train takes a config's path or a dict of settings, not {show(config)}")
+    loaded.refuse_unread(settings)
+    warn_all(loaded.warnings)
+    with logged(loaded):
+        train_loop.train(loaded, Display())
+    history = History.of(loaded)
+    best = history.choose(None)
+    return Run(best, history.checkpoint(best), history.scores, loaded)
+
+
+def _refuse_unknown_version(config: Config) -> None:
+    """Checkpoints without a record are from a release in which `train` assumed version 0."""
+    history = History.of(config)
+    partials = MidEpochCheckpoints(config.model).of_epoch(history.last_epoch + 1)
+    for prefix in partials[-1:] or [history.checkpoint(history.last_epoch)] * bool(history.epochs):
+        if read_record(prefix) is None:
+            raise Error(
+                f"the checkpoint {prefix} does not say its behavior_version. If it was trained without one, pass "
+                "behavior_version=0 to go on. Otherwise pass the version that it was trained with."
+            )

@@ -1,0 +1,1 @@
+"""Reads, writes, selects, averages and cleans up checkpoints."""

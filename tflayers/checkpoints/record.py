@@ -1,0 +1,106 @@
+"""The model record: what a checkpoint says it is, and how a config differs from that. No TensorFlow."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tflayers.compiler.network_description import describe_network, network_differences
+from tflayers.config.loading import Config
+from tflayers.datasets.description import DataDescription, audio_differences, label_difference
+from tflayers.datasets.text.spelling import Spelling
+from tflayers.errors import Error, show
+from tflayers.runtime.checkpoint_reader import DATA_SUFFIX, DamagedCheckpoint
+
+FORMAT_VERSION = 1
+RECORD = "tflayers/record"
+_START = b'{"model_record": '
+_MAX_BYTES = 2**28
+_MAX_LISTED = 20
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    behavior_version: int
+    network: Mapping[str, Any]
+    data: DataDescription
+
+    @classmethod
+    def of(cls, stage: Config, data: DataDescription) -> ModelRecord:
+        plan = stage.plan
+        layers = list(plan.layers)
+        if stage.settings.get_model is not None:
+            # The frontend numbers its layers. And `forward_step` is often written anew for a trained model.
+            layers = [objective.path for objective in plan.objectives] or layers
+        return cls(plan.behavior_version, describe_network(plan, layers), data.only(list(plan.inputs)))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model_record": FORMAT_VERSION,
+            "behavior_version": self.behavior_version,
+            "labels": {key: spelling.to_json() for key, spelling in self.data.spellings.items()},
+            "audio": self.data.audio,
+            "network": self.network,
+        }
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.to_json()).encode() + b"\n"
+
+    def differences(self, given: ModelRecord) -> dict[str, str]:
+        """How `given` differs, by the name that `allow_mismatch` takes for it."""
+        found = {}
+        if self.behavior_version != given.behavior_version:
+            versions = f"behavior_version={self.behavior_version}, not {given.behavior_version}"
+            found["behavior_version"] = f"it was trained with {versions}"
+        for key, spelling in given.data.spellings.items():
+            if (own := self.data.spellings.get(key)) and (text := label_difference(own.labels, spelling.labels)):
+                found[key] = f"the vocabulary of {key!r} has {text}"
+        for key, settings in given.data.audio.items():
+            if texts := audio_differences(self.data.audio.get(key, {}), settings):
+                found[key] = f"{key!r} has {', and '.join(texts)}"
+        layers = network_differences(self.network, given.network)
+        return {name: f"layer {name!r}: {text}" for name, text in layers.items()} | found
+
+
+def read_record(prefix: str) -> ModelRecord | None:
+    """None for a checkpoint without one. It is the first tensor that is written, so it starts the data file."""
+    try:
+        with open(prefix + DATA_SUFFIX, "rb") as file:
+            if file.read(len(_START)) != _START:
+                return None
+            text = _START + file.readline(_MAX_BYTES)
+    except OSError:  # reading the parameters tells why
+        return None
+    try:
+        stored = json.loads(text)
+        if (version := stored["model_record"]) > FORMAT_VERSION:
+            raise Error(f"the checkpoint {prefix} has a record of version {version}, from a newer tflayers. Upgrade.")
+        spellings = {key: Spelling.from_json(entry) for key, entry in stored["labels"].items()}
+        record = ModelRecord(stored["behavior_version"], stored["network"], DataDescription(spellings, stored["audio"]))
+        network_differences(record.network, record.network)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedCheckpoint(prefix, "its record cannot be read") from error
+    return record
+
+
+def check_record(prefix: str, stored: ModelRecord, stage: Config, data: DataDescription) -> bool:
+    """Stops if the config differs from the checkpoint. Returns whether it does so in a way that it allows."""
+    differences = stored.differences(ModelRecord.of(stage, data))
+    allowed = stage.settings.allow_mismatch
+    others = {"behavior_version", *stage.plan.inputs}
+    refused = {
+        name: text
+        for name, text in differences.items()
+        if name not in allowed and (name in others or "network" not in allowed)
+    }
+    if refused:
+        rest = [f"and {len(refused) - _MAX_LISTED:,} more"] * (len(refused) > _MAX_LISTED)
+        names = list(refused) if len(refused) <= 3 else ["network", *(name for name in refused if name in others)]
+        lines = [f"{stage.path} does not fit the checkpoint {prefix}:", *list(refused.values())[:_MAX_LISTED], *rest]
+        raise Error(
+            "\n  - ".join(lines) + "\nUndo the change, or choose another 'model' to train anew. If the parameters are "
+            f"meant to be used this way, set allow_mismatch = {show([*allowed, *names])}."
+        )
+    return bool(differences)

@@ -1,0 +1,46 @@
+"""The arguments that several commands take, and the config that they name."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint, select_checkpoint
+from tflayers.cli.config_argument import add_config, read_config
+from tflayers.config.loading import Config
+from tflayers.reporting.out_of_memory import reporting_lack_of_memory
+from tflayers.training.protected_files import refuse_overwriting
+
+
+def add_model(parser: ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--epoch", type=int, metavar="N", help="default: the best by dev score")
+    parser.add_argument("--checkpoint", metavar="PREFIX", help="any other checkpoint, such as an average")
+
+
+def add_dataset(parser: ArgumentParser, default: str = "dev") -> None:
+    parser.add_argument("--dataset", default=default, metavar="NAME", help=f"one of the config (default: {default})")
+
+
+def add_output(parser: ArgumentParser, *, required: bool = True) -> None:
+    parser.add_argument("-o", "--output", required=required, metavar="OUT", help="the file to write")
+
+
+@contextmanager
+def active_config(args: Namespace, *, data_only: bool = False, quiet: bool = False) -> Iterator[Config]:
+    """The config, once it is sure that the command's output replaces none of its files."""
+    config = read_config(args, data_only=data_only, quiet=quiet)
+    with config.active(), reporting_lack_of_memory():
+        if getattr(args, "output", None) is not None:
+            refuse_overwriting(config, args.output, getattr(args, "checkpoint", None))
+        yield config
+
+
+@contextmanager
+def trained_model(args: Namespace) -> Iterator[SelectedCheckpoint]:
+    """The checkpoint that the arguments and settings ask for, within its epoch's config."""
+    with active_config(args) as config:
+        selected = select_checkpoint(config, args.epoch, args.checkpoint)
+        with selected.config.active():
+            yield selected

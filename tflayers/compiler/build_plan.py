@@ -1,0 +1,165 @@
+"""From a network dict to its `Plan`."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+from tflayers.compiler.extern_data import read_extern_data
+from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, input_path
+from tflayers.compiler.pipeline import Pipeline
+from tflayers.compiler.plan import Plan, template_of
+from tflayers.compiler.shape_inference import ShapeInference
+from tflayers.compiler.unused_options import idle_option_warnings
+from tflayers.errors import Error, NetworkWarning, closest
+from tflayers.layers.search import CtcLabels
+from tflayers.options import Count, convert_option
+from tflayers.tensor import Data, Dim
+
+MAX_BEHAVIOR_VERSION = 24
+
+
+def infer(
+    network: Mapping[str, Any], extern_data: Mapping[str, Any], *, behavior_version: int = 24, search: bool = False
+) -> Plan:
+    """Every layer's dims and every parameter's shape. Never imports TensorFlow."""
+    plan = make_plan(network, extern_data, behavior_version, search=search)
+    warn_all(plan.warnings)
+    return plan
+
+
+def warn_all(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, NetworkWarning, stacklevel=3)
+
+
+def make_plans(
+    network: object, extern_data: object, behavior_version: int, default_target: str = "classes"
+) -> tuple[Plan, Plan]:
+    """The plan for training and evaluation, and the one for search."""
+    plan = make_plan(network, extern_data, behavior_version, default_target=default_target)
+    if not plan.differs_in_search:
+        return plan, plan
+    for_search = functools.partial(
+        make_plan, network, extern_data, behavior_version, search=True, default_target=default_target
+    )
+    try:
+        return plan, for_search()
+    except Error as error:  # a mistake in a layer with `only_on_search` must not stop training
+        if not any(map(_is_search_only, LayerTable(network, plan.inputs).entries.values())):
+            raise
+        search_plan = for_search(with_search_only=False)
+        others = (text for text in plan.warnings if not text.startswith(str(error)))
+        return replace(plan, warnings=(*others, f"{error} (Search must do without this layer.)")), search_plan
+
+
+def make_plan(
+    network: object,
+    extern_data: object,
+    behavior_version: int,
+    *,
+    search: bool = False,
+    with_search_only: bool = True,
+    default_target: str = "classes",
+) -> Plan:
+    if convert_option("behavior_version", behavior_version, Count, "the") > MAX_BEHAVIOR_VERSION:
+        raise Error(f"behavior_version {behavior_version} is not supported. The highest is {MAX_BEHAVIOR_VERSION}.")
+    inputs = read_extern_data(extern_data)
+    table = LayerTable(network, inputs)
+    roots = [path for path, entry in table.entries.items() if _is_root(entry, search)]
+    if not with_search_only:
+        roots = [path for path in roots if not _is_search_only(table.entries[path])]
+    if not roots and not any(_is_root(entry, not search) for entry in table.entries.values()):
+        near = closest("output", table.top.entries)
+        raise Error(
+            f"the network has no layer 'output', and no loss. {f'Is {near!r} meant for it?' if near else 'Add one.'}"
+        )
+
+    passes = Pipeline(table, ShapeInference(inputs, behavior_version), default_target, search)
+    needed = passes.run(roots)
+    # What nothing needs comes last, so that it cannot give a Dim its lengths before a needed layer does.
+    notes = [f"{table.entries[path].place}: {text}" for path in needed for text in passes.inferred[path].warnings]
+    mistakes = passes.run_spare()
+    notes += [*idle_option_warnings(passes, needed), *mistakes]
+    return _assemble(passes, inputs, needed, notes, search)
+
+
+def _is_search_only(entry: LayerEntry) -> bool:
+    return any(outer.get("only_on_search") for outer in entry.family)
+
+
+def _is_root(entry: LayerEntry, search: bool) -> bool:
+    if entry.branch is not None or (not search and _is_search_only(entry)):
+        return False
+    return bool(
+        entry.path == "output"
+        or entry.get("is_output_layer")
+        or entry.get("only_on_search")
+        or _has_loss(entry, search)
+    )
+
+
+def _has_loss(entry: LayerEntry, search: bool) -> bool:
+    return bool(entry.get("loss")) and not entry.get("loss_only_on_non_search" if search else "only_on_search")
+
+
+def _assemble(passes: Pipeline, inputs: Mapping[str, Data], needed: list[str], notes: list[str], search: bool) -> Plan:
+    entries, templates = passes.table.entries, passes.templates
+    named = {}
+    for ref, port in list(templates.ports.items()):
+        if ref.view is None and not ref.held and ref.path in passes.param_names:
+            if (loop := entries[ref.path].scope.loop) is None:
+                named[ref] = port
+            elif ref.part is None and entries[ref.path].branch is None:
+                named[ref] = templates.stacked(templates.ports.get(ref._replace(held=True), port), loop.path)
+    nodes = tuple(
+        replace(node, params={name: passes.param_names.get(node.path, {}).get(name, "") for name in node.params})
+        if node.params
+        else node
+        for node in templates.nodes
+    )
+    keys = {key: templates.ports[Ref(input_path(key))] for key in inputs}
+    ports = {input_path(key): port for key, port in keys.items()} | ({"data": keys["data"]} if "data" in keys else {})
+    key_at = {input_path(key): key for key in inputs}
+    layers = {data.name: data for data in inputs.values()}
+    classes: dict[str, str] = {}
+    kept = set(needed)
+    for ref, port in named.items():
+        if (entry := entries[ref.path]).shown_as is None and entry.branch is None:
+            name = ref.path if ref.part is None else f"{ref.path}/{ref.part}"
+            ports[name], classes[name] = port, entry.class_name
+            if ref.path in kept and not isinstance(nodes[port.node].layer, CtcLabels):
+                layers[name] = template_of(nodes, port)
+    gaps: dict[Dim, int] = {}
+    for result in passes.inferred.values():
+        gaps |= {dim: max(gap, gaps.get(dim, 0)) for dim, gap in result.gaps.items()}
+    objectives = [passes.inferred[path].objective for path in needed if _has_loss(entries[path], search)]
+    return Plan(
+        layers=MappingProxyType(layers),
+        params=MappingProxyType({name: parameter.spec.shape for name, parameter in passes.parameters.items()}),
+        warnings=tuple(notes),
+        behavior_version=templates.behavior_version,
+        nodes=nodes,
+        ports=MappingProxyType(ports),
+        classes=MappingProxyType(classes),
+        inputs=MappingProxyType({key: port.node for key, port in keys.items()}),
+        targets=MappingProxyType(
+            {path: key_at.get(parsed.target.path) for path, parsed in passes.parsed.items() if parsed.target}
+        ),
+        loops=MappingProxyType(templates.loops),
+        objectives=tuple(objective for objective in objectives if objective is not None),
+        parameters=MappingProxyType(passes.parameters),
+        gaps=MappingProxyType(gaps),
+        dim_origins=MappingProxyType(templates.dim_origins),
+        differs_in_search=any(
+            entry.get("only_on_search") or entry.get("loss_only_on_non_search") or entry.is_loop
+            for entry in entries.values()
+        ),
+        former_param_names=MappingProxyType(
+            {name: one.former_name for name, one in passes.parameters.items() if one.former_name != name}
+        ),
+    )

@@ -1,0 +1,267 @@
+"""The first pass: lays nested dicts out as one flat table of paths, and finds what a name refers to."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from tflayers.compiler.common_options import InputOptions
+from tflayers.errors import Error, show, suggest
+from tflayers.layers.core.layer import LAYERS, Layer
+from tflayers.layers.while_loop import BODY, Carried
+
+MAX_LAYERS = 200_000
+MAX_NESTING = 32
+_REMARKS = ("#info", "#copy_param_mode")  # no layers; the second matters in pretraining alone
+
+
+class Ref(NamedTuple):
+    """An entry or an input by its path, or a sub-output of one."""
+
+    path: str
+    part: str | None = None
+    view: Literal["previous", "step", "index", "stacked"] | None = None  # how it is seen across a loop's border
+    loop: str | None = None
+    held: bool = False  # as it is seen from outside a masked_computation in a loop: unchanged on the skipped steps
+
+
+@dataclass(eq=False)
+class Scope:
+    """The names that the layers of one dict can use."""
+
+    owner: LayerEntry | None
+    loop: LayerEntry | None = None
+    entries: dict[str, LayerEntry] = field(default_factory=dict)
+    sources: dict[str, LayerEntry] = field(default_factory=dict)  # what a subnetwork's "data:<key>" means
+
+
+@dataclass(eq=False)
+class LayerEntry:
+    path: str
+    spec: Any
+    scope: Scope
+    parent: LayerEntry | None
+    branch: str | None = None
+    inner: Scope | None = None
+    branches: dict[str, LayerEntry] = field(default_factory=dict)
+    shown_as: LayerEntry | None = None  # for an entry that the user did not write: the one that it is part of
+    layer_class: type[Layer] | None = None  # for such an entry: a class that has no name
+
+    @property
+    def is_loop(self) -> bool:
+        return self.class_name == "rec" and isinstance(self.get("unit"), Mapping)
+
+    @property
+    def is_premasked(self) -> bool:
+        """Whether it is a masked_computation whose source has only the frames to keep."""
+        return self.class_name == "masked_computation" and bool(self.get("masked_from")) and self.scope.loop is None
+
+    @property
+    def adds_initial_output(self) -> bool:
+        """Whether `initial_output` is where a running sum starts, in a loop and outside."""
+        return self.class_name == "cumsum" and self.get("initial_output") is not None
+
+    @property
+    def masked_unit(self) -> LayerEntry | None:
+        return self.inner.entries["output"] if self.inner is not None and _is_masked(self.inner) else None
+
+    @property
+    def loop_path(self) -> str | None:
+        """The loop that holds it."""
+        return self.scope.loop.path if self.scope.loop else None
+
+    @property
+    def family(self) -> Iterator[LayerEntry]:
+        """The entry and those around it."""
+        entry: LayerEntry | None = self
+        while entry is not None:
+            yield entry
+            entry = entry.parent
+
+    def get(self, option: str) -> Any:
+        return self.spec.get(option) if isinstance(self.spec, Mapping) else None
+
+    @property
+    def class_name(self) -> str:
+        return name.lower() if isinstance(name := self.get("class"), str) else ""
+
+    @property
+    def place(self) -> str:
+        if self.shown_as is not None:
+            return self.shown_as.place
+        place = f"layer {self.path!r} ({self.class_name})" if self.class_name in LAYERS else f"layer {self.path!r}"
+        return f"{origin}: {place}" if (origin := getattr(self.spec, "origin", None)) else place  # from the frontend
+
+
+def input_path(key: str) -> str:
+    return f"data:{key}"
+
+
+class LayerTable:
+    """Every entry of a network by its path."""
+
+    def __init__(self, network: object, keys: Collection[str]) -> None:
+        if not isinstance(network, Mapping):
+            raise Error(f"the network must be a dict of layers, not {show(network)}")
+        self.keys = keys
+        self.entries: dict[str, LayerEntry] = {}
+        self.registered: dict[str, LayerEntry] = {}
+        self.resolved: set[Ref] = set()  # what the entries that were parsed so far refer to
+        self.top = self._add_scope(network, None, 0)
+
+    def _add_scope(self, network: Mapping[Any, Any], owner: LayerEntry | None, depth: int) -> Scope:
+        scope = Scope(owner, owner and (owner if owner.is_loop else owner.scope.loop))
+        for name, spec in network.items():
+            if not isinstance(name, str) or not name or "/" in name or name.startswith(("data:", "base:", "prev:")):
+                where = f"{owner.place}: " if owner else ""
+                raise Error(
+                    f"{where}{show(name)} cannot name a layer. Use text without '/', 'data:', 'base:' or 'prev:'."
+                )
+            if name.startswith("#") and name not in _REMARKS:
+                raise Error(f"the network's entry {name!r} is not supported. Remove it.")
+            if name not in _REMARKS:
+                path = f"{owner.path}/{name}" if owner else name
+                scope.entries[name] = self._add(
+                    LayerEntry(path, spec, scope, owner, owner.branch if owner else None), depth
+                )
+        return scope
+
+    def _add(self, entry: LayerEntry, depth: int) -> LayerEntry:
+        if depth > MAX_NESTING:
+            raise Error(f"layer {show(entry.path)}: networks are nested more than {MAX_NESTING} deep")
+        if len(self.entries) >= MAX_LAYERS:
+            raise Error(f"the network has more than {MAX_LAYERS:,} layers")
+        self.entries[entry.path] = entry
+        if isinstance(key := entry.get("register_as_extern_data"), str):
+            if key in self.registered or key in self.keys:
+                raise Error(f"{entry.place}: option 'register_as_extern_data': the data key {key!r} exists already")
+            self.registered[key] = entry
+        if entry.class_name == "subnetwork" and isinstance(entry.get("subnetwork"), Mapping):
+            entry.inner = self._add_scope(entry.get("subnetwork"), entry, depth + 1)
+            self._add_sources(entry, entry.inner)
+        elif entry.is_loop:
+            if entry.scope.loop is not None or entry.branch is not None:
+                raise Error(f"{entry.place}: a loop inside a loop or a cond is not supported")
+            entry.inner = self._add_scope(entry.get("unit"), entry, depth + 1)
+            self._add_sources(entry, entry.inner)
+        elif entry.class_name == "masked_computation" and isinstance(entry.get("unit"), Mapping):
+            entry.inner = Scope(entry, entry.scope.loop)
+            self._add_sources(entry, entry.inner)
+            unit = LayerEntry(f"{entry.path}/unit", entry.get("unit"), entry.inner, entry, entry.branch)
+            entry.inner.entries["output"] = self._add(unit, depth + 1)
+        elif entry.class_name == "cond":
+            for name in ("true_layer", "false_layer"):
+                if isinstance(spec := entry.get(name), Mapping):
+                    path = f"{entry.path}/{name}"
+                    entry.branches[name] = self._add(LayerEntry(path, spec, entry.scope, entry, path), depth + 1)
+        elif entry.class_name == "while_loop" and isinstance(entry.get(BODY), Mapping):
+            path, spec = f"{entry.path}/{BODY}", {"class": "subnetwork", "from": [], "subnetwork": entry.get(BODY)}
+            body = LayerEntry(path, spec, entry.scope, entry, path, shown_as=entry)
+            entry.branches[BODY] = self._add(body, depth + 1)
+            self._add_carried(entry, body)
+        return entry
+
+    def _add_carried(self, loop: LayerEntry, body: LayerEntry) -> None:
+        """What is ill-formed here is left out: parsing the loop reports it."""
+        assert body.inner is not None
+        state, frames = (given if isinstance(given := loop.get(name), Mapping) else {} for name in ("state", "frames"))
+        specs = {key: {"from": name, "axis": loop.get("axis")} for key, name in frames.items()}
+        specs |= {
+            key: {"from": pair[0], "growing": loop.get("growing")}
+            for key, pair in state.items()
+            if isinstance(pair, list | tuple) and pair
+        }
+        for key, spec in specs.items():
+            path, spec = f"{body.path}/data:{key}", {"class": None, "key": key, **spec}
+            source = LayerEntry(path, spec, loop.scope, loop, body.path, shown_as=loop, layer_class=Carried)
+            body.inner.sources[key] = self.entries[path] = source
+
+    def _add_sources(self, entry: LayerEntry, inner: Scope) -> None:
+        """A subnetwork's sources are copy layers of the enclosing scope."""
+        given = entry.get("masked_from") if entry.is_premasked else entry.spec.get("from", "data")
+        sources = list(given) if isinstance(given, list | tuple) else [given]
+        options = {name: entry.spec[name] for name in InputOptions.fields if name in entry.spec}
+        groups = {"data": sources} if sources else {}
+        if not entry.spec.get("concat_sources", True):
+            groups = {str(i): [name] for i, name in enumerate(sources)}
+            groups |= {name: [name] for name in sources if isinstance(name, str) and name not in groups}
+        for key, names in groups.items():
+            spec = {"class": "copy", "from": names, **options}
+            source = LayerEntry(f"{entry.path}/data:{key}", spec, entry.scope, entry, entry.branch, shown_as=entry)
+            inner.sources[key] = self.entries[source.path] = source
+
+    def resolve(self, scope: Scope, name: str) -> Ref:
+        self.resolved.add(ref := self._resolve(scope, name))
+        return ref
+
+    def _resolve(self, scope: Scope, name: str) -> Ref:
+        loop = scope.loop
+        while name.startswith("base:"):
+            if scope.owner is None:
+                raise Error(f"{name!r} reaches outside the network. 'base:' is for layers of a subnetwork or a loop.")
+            scope, name = _around(scope), name.removeprefix("base:")
+        if name.startswith("prev:") or name == ":i":
+            if scope.loop is None:
+                raise Error(f"{name!r} has a meaning only inside a loop")
+            if name == ":i":
+                return Ref(scope.loop.path, view="index", loop=scope.loop.path)
+            now = self._resolve(scope, name.removeprefix("prev:")) if name.count("prev:") == 1 else None
+            if now is None or now.view is not None or self.loop_of(now.path) is not scope.loop:
+                raise Error(f"{name!r} must name a layer of the loop. Copy the value to one, and take 'prev:' of that.")
+            return now._replace(view="previous", loop=scope.loop.path, held=False)
+        is_key = name not in scope.entries and (name == "data" or name.startswith("data:"))
+        ref = self.resolve_key(scope, name.partition(":")[2] or "data") if is_key else self._layer(scope, name)
+        home = self.loop_of(ref.path)
+        if home is not None and home is not loop:
+            return ref._replace(view="stacked", loop=home.path)
+        return stepped(ref, scope) if is_key and home is None else ref
+
+    def loop_of(self, path: str) -> LayerEntry | None:
+        return self.entries[path].scope.loop if path in self.entries else None
+
+    def _layer(self, scope: Scope, name: str) -> Ref:
+        (head, slash, rest), held = name.partition("/"), False
+        while slash and head in scope.entries and (inner := scope.entries[head].inner):
+            if _is_masked(inner):
+                inner, held = inner.entries["output"].inner or inner, held or inner.loop is not None
+            scope, (head, slash, rest) = inner, rest.partition("/")
+        if head in scope.entries:
+            return Ref(scope.entries[head].path, rest if slash else None, held=held)
+        if scope.owner is not None and head in _around(scope).entries:
+            hint = f"Did you mean 'base:{head}'?"
+        elif head in self.keys:
+            hint = f"Did you mean 'data:{head}'?"
+        else:
+            hint = suggest(head, [*scope.entries, "data"])
+        raise Error(f"unknown layer {show(name)}. {hint}")
+
+    def resolve_key(self, scope: Scope, key: str, *, is_target: bool = False) -> Ref:
+        """The whole value, wherever it is asked for."""
+        known = [*self.keys, *self.registered]
+        while scope.owner is not None:
+            own_key = "data" if key == "source" and scope.owner.is_loop else key
+            if own_key in scope.sources and not (is_target and key in self.keys):
+                return Ref(scope.sources[own_key].path)
+            known += scope.sources
+            scope = scope.owner.scope
+        if key in self.registered:
+            return Ref(self.registered[key].path)
+        if key not in self.keys:
+            raise Error(f"extern_data has no key {show(key)}. {suggest(key, known)}")
+        return Ref(input_path(key))
+
+
+def stepped(ref: Ref, scope: Scope) -> Ref:
+    """Inside a loop, a data key means its current frame."""
+    return ref if scope.loop is None else ref._replace(view="step", loop=scope.loop.path)
+
+
+def _is_masked(scope: Scope) -> bool:
+    return scope.owner is not None and scope.owner.class_name == "masked_computation"
+
+
+def _around(scope: Scope) -> Scope:
+    """What "base:" means. A masked_computation and its unit count as one level."""
+    outer = scope.owner.scope if scope.owner else scope
+    return _around(outer) if _is_masked(outer) else outer

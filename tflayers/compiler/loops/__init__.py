@@ -1,0 +1,1 @@
+"""The passes over the layers inside a loop."""

@@ -1,0 +1,206 @@
+"""Infers the unit of a loop: its time, the templates of its `prev:` layers, and then its entries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tflayers.compiler.layer_table import LayerEntry, Ref
+from tflayers.compiler.loops.initial_outputs import start_from
+from tflayers.compiler.objectives import add_objective
+from tflayers.compiler.parsing import ParsedEntry
+from tflayers.compiler.plan import Loop, Node, Port
+from tflayers.compiler.shape_inference import Inferred, ShapeInference
+from tflayers.errors import Error, listing, located
+from tflayers.layers.core.checks import with_batch
+from tflayers.layers.loop import LoopLayer, Previous
+from tflayers.layers.masked_computation import Held
+from tflayers.layers.out_type import OutType
+from tflayers.layers.search import ChoiceLayer
+from tflayers.tensor import Data, batch_dim
+from tflayers.tensor.axes import find_axis
+from tflayers.tensor.data import renamed
+from tflayers.tensor.dim import owned_dim
+from tflayers.tensor.matching import match_dims
+
+# Each sweep carries templates across one more `prev:`. Published networks need three.
+_MAX_SWEEPS = 12
+
+
+def add_loop(
+    templates: ShapeInference, loop: ParsedEntry, unit: Sequence[ParsedEntry], *, search: bool
+) -> dict[str, Inferred]:
+    """`unit` holds the needed entries, each after those that it reads in the same step."""
+    with located(loop.entry.place):
+        templates.loops[loop.entry.path] = _timing(templates, loop, unit, search=search)
+    previous = list(dict.fromkeys(ref for parsed in unit for ref in parsed.all_refs if ref.view == "previous"))
+    first_node, results = len(templates.nodes), _settled(templates, unit, previous)
+    for ref in previous:
+        with located(_place(unit, ref)):
+            _close_cycle(templates, results, ref)
+    _start_held(templates, results, first_node)
+    with located(loop.entry.place):
+        _finish(templates, loop, unit)
+    for parsed in unit:
+        with located(parsed.entry.place):
+            add_objective(templates, parsed, results[parsed.entry.path], search=search)
+    return results
+
+
+def _timing(templates: ShapeInference, loop: ParsedEntry, unit: Sequence[ParsedEntry], *, search: bool) -> Loop:
+    layer, path = loop.layer, loop.entry.path
+    assert isinstance(layer, LoopLayer)
+    choices = [parsed for parsed in unit if isinstance(parsed.layer, ChoiceLayer)]
+    forced = [parsed.sources[0] for parsed in unit if parsed.entry.class_name == "choice" and parsed not in choices]
+    has_end = any(parsed.entry.path == f"{path}/end" for parsed in unit)
+    # A choice that cheats has nothing to keep in the beam once its target has ended.
+    cheats = any(parsed.entry.get("cheating") for parsed in choices)
+    ends_by_itself = search and choices and not cheats and (has_end or layer.max_seq_len is not None)
+    targets = [loop.size_target, loop.target, *forced, *(parsed.target for parsed in choices)]
+    given = [loop.frames] if ends_by_itself else [loop.frames, *targets]
+    frames = next((templates.port(Ref(ref.path, ref.part)) for ref in given if ref is not None), None)
+    if frames is None and not has_end and layer.max_seq_len is None:
+        raise Error("nothing ends the loop. Give it 'from' or 'target', or a layer 'end', or 'max_seq_len'.")
+    with located("option 'from'"):
+        templates.need_no_hypotheses(frames)
+        frames_time = frames and find_axis(templates.data(frames), "T")
+    may_end_early = has_end and (bool(choices) or not any(targets))
+    time = frames_time if frames_time is not None and not may_end_early else owned_dim(None, path, "steps")
+    return Loop(layer, loop.entry.place, time, frames, frames_time, free=time != frames_time or bool(choices))
+
+
+def _settled(templates: ShapeInference, unit: Sequence[ParsedEntry], previous: Sequence[Ref]) -> dict[str, Inferred]:
+    """Sweeps over the unit until the templates that it assumes for `prev:` are those that it finds.
+
+    The first sweep knows none of them. A layer then goes by the sources that it has, or by its declared size.
+    """
+    assumed: dict[Ref, Data] = {}
+    for _ in range(_MAX_SWEEPS):
+        mark = templates.mark()
+        for ref, template in assumed.items():
+            _add_previous(templates, ref, template)
+        results, mistakes = _sweep(templates, unit)
+        known = [ref for ref in previous if Ref(ref.path, ref.part) in templates.ports]
+        found = {ref: with_batch(templates.data(templates.port(Ref(ref.path, ref.part)))) for ref in known}
+        changed = [ref for ref in found if ref not in assumed or not _alike(found[ref], assumed[ref])]
+        if not changed:
+            if mistakes:
+                raise mistakes[0]
+            if unknown := [ref for ref in previous if ref not in found]:
+                with located(_place(unit, unknown[0])):
+                    if templates.has(Ref(unknown[0].path)):
+                        templates.port(Ref(unknown[0].path, unknown[0].part))
+                    raise Error("its shape depends only on itself one step earlier. Give it 'n_out' or 'out_type'.")
+            return results
+        assumed |= found
+        templates.undo(mark)
+    place, template = _place(unit, changed[0]), assumed[changed[0]]
+    raise Error(f"{place}: it must have one shape at every step, but grows to {template} through its own 'prev:'")
+
+
+def _sweep(templates: ShapeInference, unit: Sequence[ParsedEntry]) -> tuple[dict[str, Inferred], list[Error]]:
+    """Mistakes count only in the last sweep: before, they may come of a template that is still incomplete."""
+    results, mistakes = {}, []
+    for parsed in unit:
+        sources = tuple(filter(templates.has, parsed.sources))
+        complete = all(map(templates.has, parsed.same_step_refs))
+        if complete or (sources and parsed.layer.takes != "pairs" and all(map(templates.has, parsed.refs.values()))):
+            try:
+                with located(parsed.entry.place):
+                    results[parsed.entry.path] = templates.add(parsed if complete else replace(parsed, sources=sources))
+                continue
+            except Error as error:
+                mistakes += [error] if complete else []
+        if (guess := _guess(templates, parsed)) is not None:
+            _add_guess(templates, parsed.entry, guess)
+    return results, mistakes
+
+
+def _guess(templates: ShapeInference, parsed: ParsedEntry) -> Data | None:
+    """The template of an entry that cannot be inferred yet."""
+    declared = parsed.common.out_type if isinstance(parsed.common.out_type, OutType) else OutType()
+    target = parsed.target and templates.has(parsed.target) and templates.data(templates.port(parsed.target))
+    size = parsed.common.n_out or declared.dim or (parsed.common.out_dim and parsed.common.out_dim.dimension)
+    size, path = size or (target and target.dim), parsed.entry.path
+    if size:
+        own = parsed.common.out_dim
+        feature = own if own is not None and own.dimension == size else owned_dim(size, path, "feature")
+        sparse = declared.sparse or (isinstance(parsed.layer, ChoiceLayer) and parsed.layer.prunes)
+        return Data(path, [batch_dim], sparse_dim=feature) if sparse else Data(path, [batch_dim, feature])
+    if declared.shape is not None and None not in declared.shape:
+        return declared.applied_to(Data(path, [batch_dim]), lambda size, role: owned_dim(size, path, role))
+    # A guessed layer has no sub-layers yet.
+    known = (ref for ref in parsed.sources if (ref in templates.ports if ref.part else templates.has(ref)))
+    return next((templates.data(templates.port(ref)) for ref in known), None)
+
+
+def _place(unit: Sequence[ParsedEntry], ref: Ref) -> str:
+    return next(parsed.entry.place for parsed in unit if parsed.entry.path == ref.path)
+
+
+def _alike(a: Data, b: Data) -> bool:
+    same_axes = len(match_dims(a, b)) == len(a.dims) == len(b.dims)
+    return same_axes and (a.dtype, a.sparse, a.dim, a.shape) == (b.dtype, b.sparse, b.dim, b.shape)
+
+
+def _finish(templates: ShapeInference, parsed: ParsedEntry, unit: Sequence[ParsedEntry]) -> None:
+    """Finds what ends a free-running loop, and what prunes its hypotheses."""
+    path = parsed.entry.path
+    loop = templates.loops[path]
+    if not loop.free:
+        return
+    end = templates.port(Ref(f"{path}/end")) if templates.has(Ref(f"{path}/end")) else None
+    if end is not None and ((data := templates.data(end)).dtype != "bool" or data.shape):
+        raise Error(f"the layer 'end' is {data}, but must be one bool for each sequence. Use compare, and squeeze.")
+    pruning = [
+        index
+        for index, node in enumerate(templates.nodes)
+        if isinstance(node.layer, ChoiceLayer) and node.layer.prunes and node.loop == path
+    ]
+    if len(pruning) > 1:
+        raise Error(f"search allows one choice in a loop, not {listing(templates.nodes[i].path for i in pruning)}")
+    limits = {name: templates.port(ref) for name, ref in parsed.limits.items()}
+    for port in limits.values():
+        with located("option 'max_seq_len'"):
+            find_axis(templates.data(port), "T")
+    templates.loops[path] = replace(loop, end=end, choice=next(iter(pruning), None), limits=limits)
+
+
+def _add_guess(templates: ShapeInference, entry: LayerEntry, template: Data) -> None:
+    templates.nodes.append(
+        Node(
+            entry.path,
+            entry.place,
+            None,
+            renamed(template, entry.path),
+            loop=entry.loop_path,
+        )
+    )
+    templates.ports[Ref(entry.path)] = Port(len(templates.nodes) - 1)
+
+
+def _add_previous(templates: ShapeInference, ref: Ref, template: Data) -> None:
+    name = f"prev:{template.name}"
+    templates.nodes.append(Node(name, repr(name), Previous(), renamed(template, name), loop=ref.loop))
+    templates.ports[ref] = Port(len(templates.nodes) - 1)
+
+
+def _close_cycle(templates: ShapeInference, results: Mapping[str, Inferred], ref: Ref) -> None:
+    """Ties a `prev:` to its layer, and to that layer's first value."""
+    index, mask = templates.ports[ref].node, templates.mask(templates.added[ref.path])
+    start_from(templates, results, index, ref)
+    templates.nodes[index] = replace(
+        templates.nodes[index], mask=mask, feedback=templates.port(Ref(ref.path, ref.part))
+    )
+
+
+def _start_held(templates: ShapeInference, results: Mapping[str, Inferred], first_node: int) -> None:
+    """Gives each value that a mask holds the one that it has until the mask is first true."""
+    held_views = {port.node: ref for ref, port in templates.ports.items() if ref.held and ref.view is None}
+    for index, node in enumerate(templates.nodes[first_node:], first_node):
+        if isinstance(node.layer, Held):
+            parsed = templates.added[node.path]
+            ref = held_views.get(index) or (Ref(node.path) if parsed.entry.masked_unit else parsed.sources[0])
+            if ref.path in results and (index in held_views or len(parsed.sources) == 1):
+                with located(node.place):
+                    start_from(templates, results, index, ref)

@@ -1,0 +1,147 @@
+"""What a network computes outside training, as plain data for the model record, and how two of those differ."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tflayers.compiler.optimize import decided
+from tflayers.compiler.plan import Node, Plan, Port
+from tflayers.errors import show
+from tflayers.fingerprint import fingerprint, same_fingerprint
+from tflayers.layers.activation import Dropout
+from tflayers.layers.concat import CopyLayer, WithDependencies
+from tflayers.layers.containers import ChosenBranch, SubnetworkLayer
+from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.loop import LoopLayer
+from tflayers.layers.reinterpret import Relabel
+from tflayers.tensor import Dim
+
+
+def describe_network(plan: Plan, layers: Iterable[str]) -> dict[str, Any]:
+    """`layers` are those whose names last. Below them only the structure counts, and layers that pass values on don't.
+
+    A value is a node's place in the list, followed by the sub-output's name if it is one.
+    """
+    plan = decided(plan, range(len(plan.nodes)))
+    places: dict[int, int] = {}
+    todo: list[int] = []
+
+    def value(port: Port) -> list[Any]:
+        while (source := _passed_on(plan.nodes[port.node], port.part)) is not None:
+            port = source
+        if port.node not in places:
+            places[port.node] = len(todo)
+            todo.append(port.node)
+        return [places[port.node]] + [port.part] * (port.part is not None)
+
+    named = {name: value(plan.ports[name]) for name in layers if name in plan.ports}
+    nodes = []
+    for index in todo:  # which grows meanwhile
+        node = plan.nodes[index]
+        entry, inputs = _entry(plan, node)
+        nodes.append(entry | {"inputs": {role: list(map(value, ports)) for role, ports in inputs.items() if ports}})
+    targets = {one.path: key for one in plan.objectives if (key := plan.targets.get(one.path)) and one.path in named}
+    return {"layers": named, "targets": targets, "nodes": nodes}
+
+
+def _passed_on(node: Node, part: str | None) -> Port | None:
+    """The value that a node only hands on outside training."""
+    layer = node.layer
+    if isinstance(layer, ChosenBranch):
+        return node.sources[[None, *node.parts].index(part)]
+    is_idle_dropout = isinstance(layer, Dropout) and not layer.on_forward
+    is_identity = isinstance(layer, CopyLayer | SubnetworkLayer | LoopLayer | Relabel | WithDependencies)
+    return node.sources[0] if part is None and (is_identity or is_idle_dropout) else None
+
+
+def _entry(plan: Plan, node: Node) -> tuple[dict[str, Any], dict[str, list[Port]]]:
+    """The node itself, and what it reads by role."""
+    if (layer := node.layer) is None:
+        return {"name": node.path, "class": f"data:{node.path}", "shape": list(node.out.shape), "options": {}}, {}
+    inputs: dict[str, list[Port | None]] = {"from": [*node.sources], "mask": [node.mask], "prev": [node.feedback]}
+    axes = [dim for port in node.sources for dim in plan.template(port).dims]
+
+    def axis_name(dim: Dim) -> str:
+        return f"axis {axes.index(dim)}" if dim in axes else f"dim {dim.dimension}"
+
+    def without_refs(name: str, given: Any) -> Any:
+        if isinstance(given, LayerRef):
+            inputs.setdefault(name, []).append(node.refs.get(given))
+            return "a layer"
+        if isinstance(given, Mapping):
+            return {key: without_refs(name, item) for key, item in given.items()}
+        return [without_refs(name, item) for item in given] if isinstance(given, list | tuple) else given
+
+    options = {
+        name: without_refs(name, given)
+        for name, given in layer.recorded_options().items()
+        if not isinstance(given, Initializer)  # the checkpoint has replaced the first values
+    }
+    inputs["state"] = [node.refs[ref] for ref in layer.further_refs()]
+    entry = {
+        "name": node.path,
+        "class": layer.class_name or type(layer).__name__.lower(),
+        "shape": list(node.out.shape),
+        "options": {name: fingerprint(given, axis_name) for name, given in options.items()},
+        **({"params": sorted(node.params.values())} if node.params else {}),
+    }
+    return entry, {role: [port for port in ports if port is not None] for role, ports in inputs.items()}
+
+
+def network_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
+    """By the layer's name in `given`. A layer that only one of them has counts only if a common one reads it."""
+    found = {
+        name: f"its target was {show(stored['targets'][name])} and is {show(key)}"
+        for name, key in given["targets"].items()
+        if stored["targets"].get(name, key) != key
+    }
+    rewired: dict[str, str] = {}
+    todo = [(name, stored["layers"][name], new) for name, new in given["layers"].items() if name in stored["layers"]]
+    seen = set()
+    for reader, (old_place, *old_part), (new_place, *new_part) in todo:  # which grows meanwhile
+        old, new = stored["nodes"][old_place], given["nodes"][new_place]
+        if (old["class"], old_part, old.get("params")) != (new["class"], new_part, new.get("params")):
+            rewired.setdefault(*_rewiring(reader, old | {"part": old_part}, new | {"part": new_part}))
+        elif (old_place, new_place) not in seen:
+            seen.add((old_place, new_place))
+            name = reader if "prev" in new["inputs"] else new["name"]
+            if difference := _node_difference(old, new):
+                found.setdefault(name, difference)
+            for role, values in new["inputs"].items():
+                todo += [(name, *pair) for pair in zip(old["inputs"].get(role, ()), values, strict=False)]
+    return rewired | found
+
+
+def _rewiring(reader: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[str, str]:
+    """Two nodes that stand in the same place, but are not the same."""
+    if old["name"] == new["name"] and old["part"] == new["part"]:
+        if old["class"] != new["class"]:
+            return new["name"], f"it ended in {_step(old)} and ends in {_step(new)}"
+        return new["name"], f"its parameters were {show(old.get('params', []))} and are {show(new.get('params', []))}"
+    before, now = (f"{show('/'.join([one['name'], *one['part']]))} ({one['class']})" for one in (old, new))
+    return reader, f"it read {before} and reads {now}"
+
+
+def _step(node: Mapping[str, Any]) -> str:
+    is_activation = node["class"] == "activation" and "activation" in node["options"]
+    return f"the activation {show(node['options']['activation'])}" if is_activation else show(node["class"])
+
+
+def _node_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    for name in {**old["options"], **new["options"]}:
+        before, now = ([one["options"][name]] if name in one["options"] else [] for one in (old, new))
+        if not same_fingerprint(before, now):
+            if any(isinstance(one, dict) and "function" in one for one in before + now):
+                return f"the code of {name!r}, or a value that it reads, has changed"
+            return f"the option {name!r} was {_shown(before)} and is {_shown(now)}"
+    for role in {**old["inputs"], **new["inputs"]}:
+        before_count, count = (len(one["inputs"].get(role, ())) for one in (old, new))
+        if before_count != count:
+            return f"{role!r} named {before_count} layers and names {count}"
+    return None if old["shape"] == new["shape"] else f"its shape was {tuple(old['shape'])} and is {tuple(new['shape'])}"
+
+
+def _shown(value: list[Any]) -> str:
+    return show(value[0]) if value else "the default"

@@ -1,0 +1,141 @@
+"""Takes each entry through the passes, and decides which mistakes matter."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+from tflayers.compiler.layer_table import LayerTable
+from tflayers.compiler.loops.shape_inference import add_loop
+from tflayers.compiler.objectives import add_objective
+from tflayers.compiler.parameters import ParameterPass
+from tflayers.compiler.parsing import ParsedEntry, parse_entry
+from tflayers.compiler.plan import ParamInfo
+from tflayers.compiler.shape_inference import Inferred, ShapeInference
+from tflayers.compiler.traversal import in_dependency_order, reachable
+from tflayers.errors import Error, located
+from tflayers.tensor.rewriting import pairing_by_size
+
+_MAX_WARNED_MISTAKES = 20  # finding a suggestion takes time in proportion to the network
+
+
+class Pipeline:
+    """Parses, orders and infers entries. Each entry goes through each pass once."""
+
+    def __init__(self, table: LayerTable, templates: ShapeInference, default_target: str, search: bool) -> None:
+        self.table, self.templates, self.default_target, self.search = table, templates, default_target, search
+        self.units: dict[str, list[str]] = {}  # for each loop, the entries of its unit that are needed
+        self.parsed: dict[str, ParsedEntry] = {}
+        self.inferred: dict[str, Inferred] = {}
+        self.param_names: dict[str, dict[str, str]] = {}
+        self.parameters: dict[str, ParamInfo] = {}
+
+    def run(self, roots: Sequence[str]) -> list[str]:
+        """The roots and all that they need, in order. Raises the first mistake."""
+        # An owner of shared parameters is needed too, but not first: it may well read the layer that shares them.
+        needed = reachable(roots, self._wants)
+        for path in self.table.entries:
+            if path in needed and (loop := self.table.loop_of(path)) is not None:
+                self.units.setdefault(loop.path, []).append(path)
+        outermost = map(self._outermost, (*roots, *(path for path in self.table.entries if path in needed)))
+        order, cycles = in_dependency_order(outermost, self._needs)
+        if cycles:
+            raise self._cycle_error(cycles[0])
+        for path in order:
+            self._infer(path)
+        order = list(self.inferred)
+        sharing = self._sharing()
+        for path in order:
+            self._name_params(sharing, path)
+        self.parameters = {name: sharing.parameter(name) for path in order for name in self.param_names[path].values()}
+        return order
+
+    def run_spare(self) -> list[str]:
+        """The same for the other entries. Returns their mistakes."""
+        mistakes: list[Error] = []
+
+        def attempt(step: Callable[[str], object], paths: Iterable[str]) -> None:
+            for path in paths:
+                try:
+                    if len(mistakes) < _MAX_WARNED_MISTAKES:
+                        step(path)
+                except Error as error:
+                    mistakes.append(error)
+
+        attempt(self._parse, [path for path in self.table.entries if path not in self.parsed])
+        # The unit of a loop is inferred as a whole, so what is spare in it is only parsed.
+        spare = {
+            path: None for path, parsed in self.parsed.items() if not (parsed.entry.scope.loop or parsed.entry.is_loop)
+        }
+        order, cycles = in_dependency_order(spare, self._needs)
+        mistakes += map(self._cycle_error, cycles[:1])
+        order = [path for path in order if path in self.parsed and path not in self.inferred and path in spare]
+        attempt(self._infer, (path for path in order if all(map(self.templates.has, self.parsed[path].all_refs))))
+        attempt(
+            functools.partial(self._name_params, self._sharing()), (path for path in order if path in self.inferred)
+        )
+        return list(dict.fromkeys(f"{error} (No output or loss needs this layer.)" for error in mistakes))
+
+    def _parse(self, path: str) -> None:
+        with located(self.table.entries[path].place):
+            parsed = parse_entry(self.table, self.table.entries[path], self.default_target, self.search)
+        self.parsed[path] = parsed if self.templates.keeps_dims_apart else parsed.with_dims(pairing_by_size)
+
+    def _wants(self, path: str) -> list[str]:
+        """Every entry that must be in the plan with this one, in any order."""
+        self._parse(path)
+        parsed = self.parsed[path]
+        entry = parsed.entry
+        others = [entry.scope.loop, *parsed.owners.values()]
+        if entry.is_loop and entry.inner is not None:
+            choices = [one for one in entry.inner.entries.values() if one.class_name == "choice"]
+            has_length = (
+                parsed.target
+                or parsed.size_target
+                or any(one.get("target") or not one.get("search") for one in choices)
+            )
+            others.append(entry.inner.entries.get("end") if self.search or not has_length else None)
+        return [*self._read_by(path), *(other.path for other in others if other is not None)]
+
+    def _read_by(self, path: str, *, same_step: bool = False) -> list[str]:
+        refs = self.parsed[path].all_refs if path in self.parsed else []
+        return [
+            ref.path for ref in refs if ref.path in self.table.entries and not (same_step and ref.view == "previous")
+        ]
+
+    def _outermost(self, path: str) -> str:
+        loop = self.table.loop_of(path)
+        return path if loop is None else loop.path
+
+    def _needs(self, path: str) -> list[str]:
+        """What must come first. A loop and its unit count as one entry."""
+        read = [self._outermost(need) for part in (path, *self.units.get(path, ())) for need in self._read_by(part)]
+        return [need for need in read if need != path] if self.table.entries[path].is_loop else read
+
+    def _infer(self, path: str) -> None:
+        if path in self.units:
+            unit = dict.fromkeys(self.units[path])
+            order, cycles = in_dependency_order(
+                unit, lambda inner: (need for need in self._read_by(inner, same_step=True) if need in unit)
+            )
+            if cycles:
+                raise self._cycle_error(cycles[0], "Read one of them with 'prev:'.")
+            members = [self.parsed[inner] for inner in order]
+            self.inferred |= add_loop(self.templates, self.parsed[path], members, search=self.search)
+        with located(self.table.entries[path].place):
+            result = self.templates.add(self.parsed[path])
+            add_objective(self.templates, self.parsed[path], result, search=self.search)
+        self.inferred[path] = result
+
+    def _sharing(self) -> ParameterPass:
+        return ParameterPass(self.parsed, self.inferred)
+
+    def _name_params(self, sharing: ParameterPass, path: str) -> None:
+        with located(self.table.entries[path].place):
+            self.param_names[path] = sharing.names(path)
+
+    def _cycle_error(self, cycle: list[str], fix: str = "Change a 'from' to break it.") -> Error:
+        names = [repr(path) for path in (*cycle, cycle[0])]
+        shown = names if len(names) <= 12 else [*names[:6], "...", *names[-5:]]
+        place = self.table.entries[cycle[0]].place
+        return Error(f"{place}: it depends on itself in a cycle: {' -> '.join(shown)}. {fix}")

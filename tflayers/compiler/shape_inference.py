@@ -1,0 +1,351 @@
+"""The third pass: infers each entry's template, and spells the entry out as nodes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tflayers.compiler.common_options import CommonOptions
+from tflayers.compiler.dim_substitution import with_changed_dims
+from tflayers.compiler.layer_table import Ref, input_path
+from tflayers.compiler.param_scopes import has_name_scope, layer_name
+from tflayers.compiler.parsing import ParsedEntry
+from tflayers.compiler.plan import Loop, Node, Objective, Port, template_of
+from tflayers.errors import Error, listing, located, show, suggest
+from tflayers.layers.activation import Dropout
+from tflayers.layers.combine import CombineLayer
+from tflayers.layers.concat import JoinFeatures, WithDependencies
+from tflayers.layers.constants import ConstantLayer, LearnedStart
+from tflayers.layers.core.checks import feature_of, need_same_dtype, need_subset
+from tflayers.layers.core.infer_context import Declared, InferContext, OutputHints, ParamSpec
+from tflayers.layers.core.layer import Layer, LayerRef, is_builtin
+from tflayers.layers.core.value import without
+from tflayers.layers.loop import Stacked, StepIndex, StepOf, stacked_template, step_template
+from tflayers.layers.masked_computation import Held, KeptFrames, KeptLabels
+from tflayers.layers.norm import BatchNormLayer
+from tflayers.layers.out_type import OutType
+from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
+from tflayers.layers.search import BestHypothesis, DecideLayer
+from tflayers.layers.unsupported import Unrunnable
+from tflayers.options import convert_option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.data import dynamic_dims, renamed, spell
+from tflayers.tensor.dim import leaves, plain, sized
+from tflayers.tensor.rewriting import pairing_by_size, substituted
+from tflayers.users_code import run_users_code
+
+_MASK = LayerRef("mask")
+_Mark = tuple[int, dict[Ref, Port], dict[Dim, int], dict[Dim, str], dict[Dim, Dim]]
+
+
+@dataclass
+class Inferred:
+    """What one entry declared, apart from its nodes."""
+
+    params: dict[str, ParamSpec] = field(default_factory=dict)
+    stored_names: dict[str, str] = field(default_factory=dict)  # of `params`, below the entry's scope
+    keeps_state: bool = False
+    gaps: dict[Dim, int] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    objective: Objective | None = None
+
+
+class ShapeInference:
+    def __init__(self, inputs: Mapping[str, Data], behavior_version: int) -> None:
+        self.behavior_version = behavior_version
+        self.keeps_dims_apart = behavior_version >= 16
+        inputs = inputs if self.keeps_dims_apart else with_changed_dims(inputs, pairing_by_size)
+        self.nodes: list[Node] = []
+        self.ports: dict[Ref, Port] = {}
+        self.dim_nodes: dict[Dim, int] = {}
+        self.dim_origins: dict[Dim, str] = {}
+        # A Dim is immutable, so a `Dim(None)` that names a static axis is replaced in all later layers.
+        self.sized_dims: dict[Dim, Dim] = {}
+        self.loops: dict[str, Loop] = {}
+        self.added: dict[str, ParsedEntry] = {}
+        # A key whose dim is an expression comes after the keys that give its lengths.
+        for key in sorted(inputs, key=lambda key: any(leaves(dim) != [dim] for dim in dynamic_dims(inputs[key]))):
+            data, place = inputs[key], f"extern_data {key!r}"
+            own = tuple(dim for dim in dynamic_dims(data) if leaves(dim) == [dim])
+            with located(place):
+                self.ports[Ref(input_path(key))] = self._append(Node(key, place, None, data, new_dims=own), repr(key))
+
+    def add(self, parsed: ParsedEntry) -> Inferred:
+        """Everything that the entry needs must have been added."""
+        parsed = parsed.with_dims(self._with_sizes) if self.sized_dims else parsed
+        result, common, options, layer = (
+            Inferred(warnings=list(parsed.warnings)),
+            parsed.common,
+            parsed.input,
+            parsed.layer if parsed.entry.scope.loop is None else parsed.layer.in_loop(),
+        )
+        self.added[parsed.entry.path] = parsed
+
+        def step(layer: Layer, *sources: Port, refs: Mapping[LayerRef, Port] | None = None) -> Port:
+            return self.step(parsed, result, layer, sources, refs or {}, OutputHints())[0]
+
+        def finish(layer: Layer, port: Port, refs: Mapping[LayerRef, Port] | None = None) -> Port:
+            port = step(layer, port, refs=refs)
+            self.nodes[port.node] = replace(self.nodes[port.node], finishes=True)
+            return port
+
+        sources = [self.port(ref) for ref in parsed.sources]
+        if parsed.layer.takes == "joined":
+            source = sources[0] if len(sources) == 1 else step(JoinFeatures(), *sources)
+            if options.in_dim is not None and options.in_dim not in (
+                (x := self.data(source)).feature_dim,
+                x.sparse_dim,
+            ):
+                source = step(ReinterpretDataLayer(set_axes={"F": options.in_dim}), source)
+            if options.dropout:
+                if options.dropout_axis is not None and options.dropout_noise_shape is not None:
+                    raise Error("give 'dropout_axis' or 'dropout_noise_shape', not both")
+                shape = (
+                    options.dropout_noise_shape
+                    if options.dropout_axis is None
+                    else {"*": 1, options.dropout_axis: None}
+                )
+                noise = Dropout(rate=options.dropout, noise_shape=shape, on_forward=options.dropout_on_forward)
+                source = step(noise, source)
+            if parsed.entry.shown_as is not None and (mask := self.mask(parsed)) is not None:
+                if parsed.entry.scope.loop is None:
+                    source = step(KeptFrames(mask=_MASK), source, refs={_MASK: mask})
+                elif self.data(source).sparse:
+                    source = step(KeptLabels(mask=_MASK), source, refs={_MASK: mask})
+            sources = [source]
+        if isinstance(layer, DecideLayer) and self.nodes[sources[0].node].beam is not None:
+            layer = BestHypothesis(length_normalization=layer.length_normalization)
+        refs = {name: self.port(ref) for name, ref in parsed.refs.items()}
+        target = self.port(parsed.target) if parsed.target and self.has(parsed.target) else None
+        main, declared = self.step(parsed, result, layer, sources, refs, self._wanted(parsed, target))
+
+        port, out = main, self.data(main)
+        result.keeps_state = declared.keeps_state
+        if parsed.entry.adds_initial_output:
+            if not isinstance(first := self.initial_output(parsed, result, out), Port):
+                first = step(convert_option("initial_output", {"value": first, "dtype": out.dtype}, ConstantLayer))
+            need_subset(self.data(first), out, "initial_output")
+            need_same_dtype([out, self.data(first)])
+            port = step(CombineLayer(kind="add"), port, first)
+        renames = dict(declared.renames)
+        if common.out_dim is not None and common.out_dim not in (*out.dims, out.sparse_dim):
+            renames[declared.out_dim_for or feature_of(out)[0]] = common.out_dim
+        for follower in parsed.layer.followers():
+            port = step(follower, port)
+        if common.control_dependencies_on_output is not None:
+            port = finish(WithDependencies(function=common.control_dependencies_on_output), port)
+        if parsed.unrunnable:
+            port = step(Unrunnable(what=parsed.unrunnable), port)
+        if renames:
+            port = finish(Relabel(pairs=renames), port)
+        if parsed.size_target is not None and not parsed.entry.is_loop:
+            base = LayerRef("size_target")
+            port = finish(ReinterpretDataLayer(size_base=base), port, {base: self.port(parsed.size_target)})
+        if common.batch_norm:
+            port = finish(BatchNormLayer() if common.batch_norm is True else common.batch_norm, port)
+        _check_output(
+            with_changed_dims(common, self._with_sizes) if self.sized_dims else common,
+            self.data(port),
+            follows_out_type=isinstance(parsed.layer, CombineLayer) and parsed.layer.kind == "eval",
+        )
+        entry = parsed.entry
+        ports = {Ref(entry.path): port} | {
+            Ref(entry.path, part): Port(main.node, part) for part in declared.sub_outputs
+        }
+        self.ports |= ports
+        if entry.scope.loop and not entry.shown_as and not entry.branch and (mask := self.mask(parsed)) is not None:
+            for ref, own in ports.items():
+                self.ports[ref._replace(held=True)] = step(Held(mask=_MASK), own, refs={_MASK: mask})
+        return result
+
+    def mask(self, parsed: ParsedEntry) -> Port | None:
+        """True where every masked_computation around the entry runs."""
+        masks = [self.port(ref) for ref in parsed.masks if self.has(ref)]
+        if len(masks) < 2:
+            return next(iter(masks), None)
+        if (ref := Ref(f"{parsed.entry.path}:mask")) not in self.ports:
+            self.ports[ref] = self.step(parsed, Inferred(), CombineLayer(kind="logical_and"), masks, {}, OutputHints())[
+                0
+            ]
+        return self.ports[ref]
+
+    def initial_output(self, parsed: ParsedEntry, result: Inferred, out: Data) -> float | Port:
+        """The value of that option, for an entry whose output is `out`. The parameter of "var" is added here."""
+        given = parsed.entry.get("initial_output")
+        if parsed.initial is not None:
+            return self.port(parsed.initial)
+        if given != "var":
+            return float(given == "ones") if isinstance(given, str) else given or 0
+        if (ref := Ref(f"{parsed.entry.path}:initial")) not in self.ports:
+            start = LearnedStart(shape=without(out.dims, batch_dim, *dynamic_dims(out)))
+            self.ports[ref] = self.step(parsed, result, start, (), {}, OutputHints())[0]
+        return self.ports[ref]
+
+    def _with_sizes(self, dim: Dim) -> Dim:
+        return substituted(dim, self.sized_dims)
+
+    def mark(self) -> _Mark:
+        """What `undo` returns to."""
+        return len(self.nodes), dict(self.ports), dict(self.dim_nodes), dict(self.dim_origins), dict(self.sized_dims)
+
+    def undo(self, mark: _Mark) -> None:
+        count, self.ports, self.dim_nodes, self.dim_origins, self.sized_dims = mark
+        del self.nodes[count:]
+
+    def has(self, ref: Ref) -> bool:
+        """Whether `port` can answer, if only with a mistake."""
+        return ref in self.ports if ref.view == "previous" else ref.view == "index" or Ref(ref.path) in self.ports
+
+    def data(self, port: Port) -> Data:
+        return template_of(self.nodes, port)
+
+    def port(self, ref: Ref) -> Port:
+        """A node that shows a value across a loop's border is added when it is first read."""
+        if ref in self.ports:
+            return self.ports[ref]
+        if ref.held and ref.view is None:  # a guess of a loop's first sweep
+            return self.port(ref._replace(held=False))
+        if ref.view is None or ref.loop is None:
+            parts = {other.part for other in self.ports if other.path == ref.path and other.part and not other.view}
+            raise Error(f"the layer {ref.path!r} has no sub-layer {ref.part!r}. {suggest(ref.part, parts)}")
+        if ref.view == "index":
+            node = Node(":i", "':i'", StepIndex(), Data(":i", [batch_dim], "int32"), loop=ref.loop)
+        else:
+            whole = self.port(Ref(ref.path, ref.part, held=ref.held))
+            if ref.view == "stacked":
+                return self.stacked(whole, ref.loop)
+            self.need_no_hypotheses(whole)
+            if (x := self.data(whole)).time_dim is None:
+                return whole
+            node = Node(
+                x.name, self.loops[ref.loop].place, StepOf(), step_template(x, x.time_dim), (whole,), loop=ref.loop
+            )
+        self.nodes.append(node)
+        return self.ports.setdefault(ref, Port(len(self.nodes) - 1))
+
+    def need_no_hypotheses(self, port: Port | None) -> None:
+        if port is not None and (beam := self.nodes[port.node].beam) is not None:
+            raise Error(f"a loop cannot run over the hypotheses of {beam!r}. Put a decide layer after them.")
+
+    def stacked(self, port: Port, path: str) -> Port:
+        ref, loop, inner = Ref(str(port.node), port.part, "stacked", path), self.loops[path], self.nodes[port.node]
+        if ref not in self.ports:
+            if loop.time != loop.frames_time:
+                self.dim_nodes.setdefault(loop.time, len(self.nodes))
+                self.dim_origins.setdefault(loop.time, f"layer {path!r}")
+            out, beam = stacked_template(self.data(port), loop.time), None if loop.choice is None else path
+            after = tuple(needed.node for needed in loop.ports)
+            self.nodes.append(Node(inner.path, inner.place, Stacked(loop=path), out, (port,), after=after, beam=beam))
+            self.ports[ref] = Port(len(self.nodes) - 1)
+        return self.ports[ref]
+
+    def _wanted(self, parsed: ParsedEntry, target: Port | None) -> OutputHints:
+        common, out_type = parsed.common, parsed.common.out_type
+        size = common.n_out
+        if size is None and isinstance(out_type, OutType):
+            size = out_type.dim or (
+                out_type.shape[-1] if out_type.shape and not out_type.sparse and parsed.layer.prefers_packed else None
+            )
+        classes = None if target is None else self.data(target).dim
+        target_size = classes and classes + (parsed.loss.extra_classes if parsed.loss else 0)
+        return OutputHints(
+            size, common.out_dim, target_size, out_type, None if common.out_shape is None else tuple(common.out_shape)
+        )
+
+    def step(
+        self,
+        parsed: ParsedEntry,
+        result: Inferred,
+        layer: Layer,
+        sources: Sequence[Port],
+        refs: Mapping[LayerRef, Port],
+        wanted: OutputHints,
+    ) -> tuple[Port, Declared]:
+        inputs = {name: self.data(port) for name, port in refs.items()}
+        entry, loop = parsed.entry, parsed.entry.scope.loop
+        ctx = InferContext(entry.path, self.behavior_version, wanted, inputs, self.dim_origins, loop is not None)
+        templates = [self.data(port) for port in sources]
+        if is_builtin(type(layer)):
+            out = layer.infer(ctx, *templates)
+        else:
+            out = run_users_code("infer()", lambda: layer.infer(ctx, *templates))
+            if not isinstance(out, Data):
+                raise Error(f"infer() must return a Data, not {show(out)}")
+        declared = ctx.declared
+        if declared.sizes:
+            for dim, size in declared.sizes.items():
+                self.sized_dims[dim] = sized(dim, size) if self.keeps_dims_apart else pairing_by_size(sized(dim, size))
+            return self.step(parsed, result, with_changed_dims(layer, self._with_sizes), sources, refs, wanted)
+        if 0 in out.shape:
+            raise Error(f"the output {out} has an axis of size 0")
+        if dynamic_dims(out) and batch_dim not in out.dims:
+            raise Error(f"the output {out} has a dynamic axis, so it needs the batch axis too")
+        result.params |= declared.params
+        for name in declared.params:
+            result.stored_names[name] = layer.stored_name(name, layer_name(entry), has_name_scope=has_name_scope(entry))
+        result.warnings += declared.warnings
+        for dim, gap in declared.gaps.items():
+            result.gaps[plain(dim)] = max(gap, result.gaps.get(plain(dim), 0))
+        givers = [self.port(ref) for ref in parsed.lengths_from]
+        read = [self.nodes[port.node] for port in (*sources, *refs.values(), *givers)]
+        varies = loop is not None and (declared.keeps_state or any(node.loop for node in read))
+        if varies and declared.new_dims:
+            raise Error("inside a loop, a layer cannot make an axis whose lengths depend on values")
+        if declared.keeps_state and entry.branch is not None:
+            raise Error("a layer that keeps state from step to step cannot be in a branch of a cond. Use switch.")
+        beams = list(dict.fromkeys(node.beam for node in read if node.beam is not None))
+        if len(beams) > 1 or (beams and loop is not None):
+            raise Error(
+                f"it reads the hypotheses of {listing(beams)} in another search. Put a decide layer after them."
+            )
+        node = Node(
+            entry.path,
+            entry.place,
+            layer,
+            renamed(out, entry.path),
+            tuple(sources),
+            refs,
+            {part: renamed(data, f"{entry.path}/{part}") for part, data in declared.sub_outputs.items()},
+            tuple(declared.new_dims),
+            tuple(port.node for port in givers),
+            branch=entry.branch,
+            params={name: name for name in declared.params},
+            loop=loop.path if loop and varies else None,
+            keeps_state=declared.keeps_state,
+            hoistable=declared.hoistable,
+            mask=self.mask(parsed) if declared.keeps_state else None,
+            beam=beams[0] if beams and not isinstance(layer, BestHypothesis) else None,
+        )
+        brought = [*templates, *inputs.values(), *map(self.data, givers)]
+        return self._append(node, f"layer {entry.path!r}", brought), declared
+
+    def _append(self, node: Node, origin: str, inputs: Sequence[Data] = ()) -> Port:
+        for dim in node.new_dims:
+            self.dim_nodes.setdefault(dim, len(self.nodes))
+            self.dim_origins.setdefault(dim, origin)
+        brought = {dim for data in inputs for dim in dynamic_dims(data)}
+        if others := [dim for dim in dynamic_dims(node.out) if dim not in brought and dim not in node.new_dims]:
+            known = {*node.new_dims, *(leaf for dim in brought for leaf in leaves(dim))}
+            missing = [leaf for dim in others for leaf in leaves(dim) if leaf not in known]
+            if unknown := [leaf for leaf in missing if leaf not in self.dim_nodes]:
+                raise Error(f"nothing gives the lengths of {unknown[0]!r}. Make it an axis of a key in extern_data.")
+            node = replace(node, after=(*node.after, *(self.dim_nodes[leaf] for leaf in missing)))
+        self.nodes.append(node)
+        return Port(len(self.nodes) - 1)
+
+
+def _check_output(common: CommonOptions, out: Data, *, follows_out_type: bool) -> None:
+    if common.n_out is not None and out.dim not in (None, common.n_out):
+        raise Error(
+            f"option 'n_out' is {common.n_out}, but the output is {out}, whose dim is {out.dim}. Correct or remove it."
+        )
+    if common.out_shape is not None:
+        dims = convert_option("out_shape", list(common.out_shape), tuple[Dim, ...])
+        if Counter(map(plain, without(dims, batch_dim))) != Counter(map(plain, without(out.dims, batch_dim))):
+            raise Error(f"option 'out_shape' is {spell(dims)}, but the output is {out}")
+    if common.out_type is not None and not follows_out_type:
+        if not isinstance(common.out_type, OutType):
+            raise Error("option 'out_type' can be a function for an eval layer only. Remove it.")
+        with located("option 'out_type'"):
+            common.out_type.check(out)

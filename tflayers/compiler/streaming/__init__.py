@@ -1,0 +1,1 @@
+"""Which networks can stream, and with what look-ahead."""

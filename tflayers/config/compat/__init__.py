@@ -1,1 +1,0 @@
-"""Stand-ins for what RETURNN's configs import and use. Only `tflayers.config.running` imports this folder."""

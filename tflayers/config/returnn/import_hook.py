@@ -1,0 +1,153 @@
+"""Leads a config's imports to the stand-ins while it is in use, and leaves no trace afterwards."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FrameType, ModuleType, SimpleNamespace
+from typing import Any
+
+from tflayers.config.returnn import modules
+from tflayers.config.returnn.source_files import SourceFile
+from tflayers.layers.formula.tf_names import PARTS, TensorFlowNames
+from tflayers.lazy import import_tensorflow
+from tflayers.users_code import describe_failure, is_users_file
+
+_python_import = builtins.__import__
+
+
+class Missing:
+    """Takes the place of a refused import and puts up with any use, so that the other mistakes show too."""
+
+    SHOWN = "<refused import>"
+
+    def __getattr__(self, name: str) -> Missing:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **options: Any) -> Missing:
+        return self
+
+    def __mro_entries__(self, bases: object) -> tuple[type, ...]:
+        return (Missing,)
+
+    def __repr__(self) -> str:
+        return self.SHOWN
+
+
+class Imports:
+    """The imports of one config. Those that its top level cannot have are collected in `refused`."""
+
+    def __init__(self, sources: Mapping[str, SourceFile]) -> None:
+        self.sources, self.refused = sources, list[str]()
+        self._read = functools.cache(SourceFile.read)
+        folders = {os.path.dirname(os.path.abspath(path)) for path in sources}
+        own = {root for root in modules.ROOTS for folder in folders if _is_own(folder, root)}
+        self.roots = modules.ROOTS - own
+
+    def source(self, path: str) -> SourceFile:
+        return self.sources.get(path) or self._read(path)
+
+    def __call__(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
+    ) -> Any:
+        """Stands for `__import__`."""
+        frame, root = sys._getframe(0).f_back, name.partition(".")[0]
+        if level or frame is None:
+            return _python_import(name, globals, locals, fromlist or (), level)
+        if root in self.roots:
+            return self._of_returnn(name, fromlist or (), frame)
+        if root == "tensorflow" and self._is_users(frame):
+            return self._of_tensorflow(name, fromlist or (), frame)
+        return self._of_others(name, fromlist or (), frame)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """For the files that a config imports. Its own functions have this `__import__` at any time."""
+        hidden = {name: sys.modules.pop(name) for name in self._loaded()}
+        before, finder = builtins.__import__, _Finder(self.roots)
+        builtins.__import__ = self
+        sys.meta_path.insert(0, finder)
+        try:
+            yield
+        finally:
+            builtins.__import__ = before
+            sys.meta_path.remove(finder)
+            for name in self._loaded():
+                del sys.modules[name]
+            sys.modules.update(hidden)
+
+    def _loaded(self) -> list[str]:
+        return [name for name in list(sys.modules) if name.partition(".")[0] in self.roots]
+
+    def _of_returnn(self, name: str, fromlist: Sequence[str], frame: FrameType) -> Any:
+        module = modules.find(name)
+        if lacking := modules.lacking(name, fromlist):
+            if not self._collects(frame):
+                raise (ImportError if module else ModuleNotFoundError)(" ".join(lacking), name=name)
+            self._refuse(frame, lacking)
+            found = {item: getattr(module, item, Missing()) for item in fromlist}
+            return SimpleNamespace(**found) if fromlist else Missing()
+        return module if fromlist else modules.find(name.partition(".")[0])
+
+    def _of_tensorflow(self, name: str, fromlist: Sequence[str], frame: FrameType) -> Any:
+        root, parts = TensorFlowNames(self.source(frame.f_code.co_filename).tensorflow_version), name.split(".")[1:]
+        if set(parts) <= {*PARTS, "v1", "v2"}:
+            return functools.reduce(getattr, parts, root) if fromlist else root
+        import_tensorflow()  # quietly
+        real = self._of_others(name, fromlist, frame)
+        return real if fromlist else root
+
+    def _of_others(self, name: str, fromlist: Sequence[str], frame: FrameType) -> Any:
+        try:
+            return _python_import(name, fromlist=fromlist)
+        except ImportError as error:
+            if not self._collects(frame):
+                raise
+            self._refuse(frame, [f"the import {name!r} failed with {describe_failure(error)}"])
+            return Missing()
+
+    def _is_users(self, frame: FrameType) -> bool:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        path = frame.f_code.co_filename
+        return path in self.sources or (package not in ("tensorflow", "keras") and is_users_file(path))
+
+    def _collects(self, frame: FrameType) -> bool:
+        source = self.sources.get(frame.f_code.co_filename)
+        return bool(source and frame.f_code.co_name == "<module>" and frame.f_lineno not in source.guarded_lines)
+
+    def _refuse(self, frame: FrameType, texts: Sequence[str]) -> None:
+        self.refused += [f"{self.place(frame.f_code.co_filename, frame.f_lineno)}: {text}" for text in texts]
+
+    def place(self, path: str, line: int) -> str:
+        return f"line {line}" if [*self.sources] == [path] else f"{path}, line {line}"
+
+
+def _is_own(folder: str, root: str) -> bool:
+    """Whether a file beside the config, such as Util.py, is the user's and not part of an old RETURNN."""
+    return os.path.isfile(os.path.join(folder, f"{root}.py")) and not os.path.exists(os.path.join(folder, "TFUtil.py"))
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Serves `importlib`, which does not go through `__import__`."""
+
+    def __init__(self, roots: frozenset[str]) -> None:
+        self.roots = roots
+
+    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        if name.partition(".")[0] not in self.roots:
+            return None
+        if modules.find(name) is None:
+            raise ModuleNotFoundError(modules.refusal(name), name=name)
+        return importlib.machinery.ModuleSpec(name, self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        # The importer returns what it finds here, so ours keeps its own name and spec.
+        sys.modules[module.__name__] = modules.find(module.__name__) or module

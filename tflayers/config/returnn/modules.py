@@ -1,0 +1,114 @@
+"""RETURNN's module names, and what each of them offers here."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+from tflayers.errors import closest
+
+
+def _from(module: str, names: str) -> dict[str, str]:
+    """Each name is ours too, or is written `theirs=ours`. They are resolved on first use."""
+    pairs = (name.partition("=") for name in names.split())
+    return {theirs: f"tflayers{module}:{ours or theirs}" for theirs, _, ours in pairs}
+
+
+_HELPERS = ".config.returnn.helpers"
+_DIMS = _from("", "batch_dim single_step_dim")
+_OLD_DATA = _DIMS | _from(
+    _HELPERS, "Data=template Dim=DimensionTag DimensionTag SpatialDim=spatial_dim FeatureDim=spatial_dim"
+)
+_TF_UTIL = {
+    **_OLD_DATA,
+    **_from(_HELPERS, "where_bc get_shape get_shape_dim dropout nd_indices tile_transposed"),
+    **_from(".layers.formula.scope", "safe_log safe_exp"),
+}
+_UTIL = _from(_HELPERS, "PY3 cf=unchanged py2_utf8_str_to_unicode=unchanged cleanup_env_var_path")
+_VOCABULARY = _from(".datasets", "Vocabulary")
+
+_OFFERED: dict[str, dict[str, str]] = {
+    name: offers
+    for names, offers in (
+        ("Config returnn.config", _from(_HELPERS, "get_global_config")),
+        ("GeneratingDataset returnn.datasets.generating returnn.datasets.util.vocabulary", _VOCABULARY),
+        ("HDFDataset returnn.datasets.hdf", _from(".datasets", "HDFDataset SimpleHDFWriter")),
+        ("Log returnn.log", _from(_HELPERS, "log")),
+        ("Pretrain returnn.pretrain", _from(".config.pretraining", "WrapEpochValue")),
+        ("TFCompat returnn.tf.compat", _from(_HELPERS, "v1 v2")),
+        ("TFUtil returnn.tf.util.basic", _TF_UTIL),
+        ("Util returnn.util returnn.util.basic", _UTIL),
+        ("returnn.forward_iface", _from(".datasets", "ForwardCallbackIface=ForwardCallback")),
+        ("returnn.tensor", _DIMS | _from("", "Dim") | _from(".frontend", "Tensor TensorDict")),
+        ("returnn.tensor.dim", _DIMS | _from("", "Dim")),
+        ("returnn.tf.util.data", _OLD_DATA),
+    )
+    for name in names.split()
+}
+_PACKAGES = {name.rsplit(".", cut)[0] for name in _OFFERED for cut in range(1, name.count(".") + 1)}
+_FRONTEND = "returnn.frontend"
+_FRONTEND_FOLDERS = dict.fromkeys(("attention", "linear"), "nn.") | dict.fromkeys(
+    ("dims", "module", "parameter", "run_ctx"), "core."
+)
+
+# The first parts of RETURNN's module names. Those with nothing on offer get a refusal, and never the real one.
+ROOTS = frozenset(name.partition(".")[0] for name in _OFFERED) | frozenset(
+    "CachedDataset CachedDataset2 Dataset Debug EngineUtil LmDataset MetaDataset NativeOp SprintCache SprintDataset "
+    "TFEngine TFKenLM TFNativeOp TFNetwork TFNetworkLayer TFNetworkRecLayer TFNetworkSigProcLayer TFSprint "
+    "TFUpdater".split()
+)
+
+
+class _StandIn(ModuleType):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__path__ = []
+        self.__all__ = [*_OFFERED.get(name, ())]
+
+    def __getattr__(self, name: str) -> Any:
+        if target := _OFFERED.get(self.__name__, {}).get(name):
+            try:
+                return pkgutil.resolve_name(target)
+            except ImportError as error:
+                raise AttributeError(f"{self.__name__}.{name} cannot be loaded: {error}") from error
+        if (module := find(f"{self.__name__}.{name}")) is None:
+            raise AttributeError(refusal(self.__name__, name))
+        return module
+
+
+_stand_in = functools.cache(_StandIn)
+
+
+def find(name: str) -> ModuleType | None:
+    """Our module for that name of RETURNN's."""
+    if name in _OFFERED or name in _PACKAGES:
+        return _stand_in(name)
+    if f"{name}.".startswith(f"{_FRONTEND}."):
+        part = name.removeprefix(_FRONTEND).removeprefix(".")
+        ours = f"tflayers.frontend.{_FRONTEND_FOLDERS.get(part, '')}{part}".removesuffix(".")
+        try:
+            return importlib.import_module(ours)
+        except ModuleNotFoundError as error:
+            if not f"{ours}.".startswith(f"{error.name}."):
+                raise
+    return None
+
+
+def lacking(module: str, names: Iterable[str]) -> list[str]:
+    """A refusal for each part of `from module import names`, or of `import module`, that is not offered."""
+    found, names = find(module), [name for name in names if name != "*"]
+    if found is None and not names:
+        return [refusal(module)]
+    return [refusal(module, name) for name in names if not (find(f"{module}.{name}") or hasattr(found, name))]
+
+
+def refusal(module: str, name: str | None = None) -> str:
+    what = f"the import '{module}.{name}' is not supported." if name else f"the import {module!r} is not supported."
+    if "NetworkLayer" in module or "RecLayer" in module or module.startswith("returnn.tf.layers"):
+        return f"{what} Write a layer class with tflayers.layers.Layer."
+    near = name and closest(name, _OFFERED.get(module, ()), 0.85)
+    return f"{what} Did you mean {near!r}?" if near and near != name else f"{what} Remove it, or write your own."

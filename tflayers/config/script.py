@@ -1,0 +1,160 @@
+"""Runs a config's files among the stand-ins for RETURNN, and applies `++key value`."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import io
+import os
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tflayers.config.overrides import override_value
+from tflayers.config.problems import ErrorList
+from tflayers.config.returnn import unsupported_imports
+from tflayers.config.returnn.config_object import ConfigObject, Globals
+from tflayers.config.returnn.import_hook import Imports, Missing
+from tflayers.config.returnn.source_files import SourceFile
+from tflayers.errors import Error, located
+from tflayers.layers.formula.scope import CONFIGS
+from tflayers.lazy import set_tensorflow_defaults
+from tflayers.users_code import describe_failure, is_users_file
+
+_MAX_BYTES = 64 * 2**20
+_MODULE = "__tflayers_config__"
+
+
+class Script:
+    """A config's globals, and what its functions need around them. Several files share the one set of globals."""
+
+    def __init__(self, paths: Sequence[str], overrides: Mapping[str, Any]) -> None:
+        self.paths, self._code = paths, list[types.CodeType]()
+        sources = {}
+        for path in paths:
+            with located(path):
+                tree, code = _compiled(path)
+            sources[path] = SourceFile(tree)
+            self._code.append(code)
+        self._imports = Imports(sources)
+        self.files_read: list[str] = []  # while it ran, the modules that it imported included
+        # A real module, so that the annotations of its layer classes can be resolved.
+        self._module = types.ModuleType(_MODULE)
+        self.names: dict[str, Any] = vars(self._module)
+        self._globals = Globals(self.names, overrides, lambda key, text: override_value(key, text, self.names))
+        self._config = ConfigObject(self._globals)
+        self.names |= {"config": self._config, "__builtins__": vars(builtins) | {"__import__": self._imports}}
+
+    @contextmanager
+    def active(self, changes: Mapping[str, Any]) -> Iterator[None]:
+        outer = sys.modules.get(_MODULE)
+        sys.modules[_MODULE] = self._module
+        CONFIGS.append(self._config)
+        try:
+            with self._imports.installed(), self._globals.changed(changes):
+                yield
+        finally:
+            CONFIGS.pop()
+            del sys.modules[_MODULE]
+            if outer is not None:
+                sys.modules[_MODULE] = outer
+
+    def run(self, problems: ErrorList) -> bool:
+        """Whether the files ran to their end."""
+        set_tensorflow_defaults()
+        failures = ErrorList()
+        with failures.collecting(), _noting_reads(self.files_read, self.names["__builtins__"]):
+            for code in self._code:
+                self._execute(code)
+        modules = [
+            vars(module).get("__file__") for module in [*sys.modules.values()] if type(module) is types.ModuleType
+        ]
+        self.files_read += [file for file in modules if isinstance(file, str) and is_users_file(file)]
+        problems.add(*self._imports.refused)
+        problems.take(failures)
+        problems.echo = Missing.SHOWN
+        for key, text in dict(self._globals.texts).items():
+            with problems.collecting():
+                if key in self.names:
+                    del self._globals.texts[key]
+                self.names[key] = override_value(key, text, self.names)
+        self._globals.is_running = False
+        return not failures.errors
+
+    def _execute(self, code: types.CodeType) -> None:
+        self._module.__file__ = os.path.abspath(code.co_filename)
+        # As for a script, files beside it can be imported. They come last, so that none shadows a library.
+        if (folder := os.path.dirname(self._module.__file__)) not in sys.path:
+            sys.path.append(folder)
+        try:
+            exec(code, self.names)
+        except (Exception, SystemExit) as error:
+            raise Error(f"running it failed with {describe_failure(error)}") from error
+
+    def own_variables(self) -> set[str]:
+        """The names that the config reads itself."""
+        return {"config", *self._globals.asked, *_names_read(source.nodes for source in self._imports.sources.values())}
+
+    def can_see(self, key: str) -> bool:
+        """Whether the config can notice `++key`: through `config`, or in a function that runs later."""
+        sources = self._imports.sources.values()
+        in_functions = _names_read(ast.walk(function) for source in sources for function in source.functions)
+        texts = (node.value for source in sources for node in source.nodes if isinstance(node, ast.Constant))
+        quoted = re.compile(rf"(^|\(['\"]){re.escape(key)}($|['\"])")
+        is_quoted = any(isinstance(text, str) and quoted.search(text) for text in texts)
+        return key in self._globals.asked or key in in_functions or is_quoted
+
+    def unsupported_in_functions(self) -> list[str]:
+        return unsupported_imports.in_all_functions(self._imports)
+
+    def unsupported_in(self, values: Iterable[object]) -> list[str]:
+        """What the functions and formulas among `values` need, but cannot have."""
+        return unsupported_imports.in_functions_of(values, self._imports, self.names)
+
+
+@contextmanager
+def _noting_reads(files: list[str], own_builtins: dict[str, Any]) -> Iterator[None]:
+    """NumPy, pathlib and most other libraries read through `open`. An audit hook could never be removed again."""
+    plain_open = builtins.open
+
+    def noting_open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        if "r" in mode and isinstance(file, str | bytes | os.PathLike):
+            files.append(os.path.abspath(os.fsdecode(file)))
+        return plain_open(file, mode, *arguments, **options)
+
+    def install(function: Any) -> None:
+        own_builtins["open"] = vars(builtins)["open"] = vars(io)["open"] = function
+
+    install(noting_open)
+    try:
+        yield
+    finally:
+        install(plain_open)
+
+
+def _names_read(groups: Iterable[Iterable[ast.AST]]) -> set[str]:
+    return {
+        node.id for nodes in groups for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+    }
+
+
+def _compiled(path: str) -> tuple[ast.Module, types.CodeType]:
+    try:
+        with open(path, "rb") as file:
+            source = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise Error(f"the config cannot be read: {error.strerror}") from None
+    if len(source) > _MAX_BYTES:
+        raise Error(f"a config is at most {_MAX_BYTES >> 20} MB. Is this the right file?")
+    try:
+        # Windows editors and shells save UTF-16, which Python itself does not read.
+        text = source.decode("utf-16") if source.startswith((b"\xff\xfe", b"\xfe\xff")) else source
+        tree = ast.parse(text, path)
+        return tree, compile(tree, path, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise Error(f"line {error.lineno or 1}: this is not valid Python: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise Error(f"this is not valid Python: {error}") from None

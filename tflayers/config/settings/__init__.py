@@ -1,0 +1,1 @@
+"""The settings of a config, as typed fields."""

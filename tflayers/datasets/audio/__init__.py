@@ -1,0 +1,1 @@
+"""Audio corpora: decoding, manifests and features."""

@@ -1,0 +1,1 @@
+"""Reading and writing HDF files in RETURNN's layout."""

@@ -1,0 +1,1 @@
+"""Text corpora, vocabularies, and the reader of all text files."""

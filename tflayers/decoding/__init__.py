@@ -1,0 +1,1 @@
+"""From scores to label sequences: scorers, decoders and error rates."""

@@ -1,0 +1,90 @@
+"""How a frozen graph shares the cores.
+
+TensorFlow splits each op among its threads, which for small ops costs more than it saves. By the alone rule the batch
+can be split instead: each core takes some sequences through the whole graph, and waits for no other.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tflayers.compiler.plan import Node, Plan, Port
+from tflayers.layers.batch_ops import ReduceBatchLayer
+from tflayers.layers.combine import CombineLayer
+from tflayers.layers.conv import ConvLayer
+from tflayers.layers.core.layer import is_builtin
+from tflayers.layers.core.value import without
+from tflayers.layers.linear import LinearLayer
+from tflayers.layers.recurrent import Recurrent
+from tflayers.options import Parsed
+from tflayers.tensor import batch_dim
+from tflayers.tensor.dim import evaluate, leaves
+
+# In multiply-adds. Threads within an op pay from a large mean product on, and from a huge one they lose nothing.
+_LARGE_PRODUCT, _HUGE_PRODUCT, _LEAST_PART = 8e6, 3e8, 2e7
+_MOST_IMBALANCE = 1.3
+_FRAMES = 960  # any length that strides divide
+
+
+@dataclass(frozen=True)
+class GraphCost:
+    """What an export says of its matrix products. It is an estimate, on which only the speed depends."""
+
+    independent: bool  # whether no sequence can change another's result
+    per_frame: int  # multiply-adds for each frame of the input
+    products: int  # how many run once
+    step_products: int  # and how many in each step of a loop
+    lanes: int  # the cores that one part keeps busy: two for the directions of recurrent layers
+
+    @staticmethod
+    def of(plan: Plan, ports: Sequence[Port]) -> GraphCost:
+        nodes = [plan.nodes[index] for index in plan.needed(ports)]
+        weighted = [(node, size) for node in nodes if (size := _weights(plan, node))]
+        in_steps = sum(node.loop is not None or isinstance(node.layer, Recurrent) for node, _ in weighted)
+        per_frame = round(sum(size * _uses_per_frame(node) for node, size in weighted))
+        directions = {node.layer.direction or 1 for node in nodes if isinstance(node.layer, Recurrent)}
+        lanes = 1 if any(node.loop is not None for node in nodes) else max(len(directions), 1)
+        return GraphCost(all(map(_is_independent, nodes)), per_frame, len(weighted) - in_steps, in_steps, lanes)
+
+    def parts(self, lengths: Sequence[int], cores: int) -> list[list[int]] | None:
+        """The rows for each thread, whose ops then use no other. None if the ops should share all threads."""
+        work, cores = self.per_frame * sum(lengths), -(-cores // self.lanes)
+        count = max(min(cores, len(lengths), int(work / _LEAST_PART)), 1) if self.independent else 1
+        loads, parts = [0] * count, [list[int]() for _ in range(count)]
+        for row in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+            parts[lightest := loads.index(min(loads))].append(row)
+            loads[lightest] += lengths[row] + 1
+        largest = _HUGE_PRODUCT if max(loads) * cores <= _MOST_IMBALANCE * sum(loads) else _LARGE_PRODUCT
+        return parts if work <= largest * (self.products + self.step_products * max(lengths)) else None
+
+
+def _weights(plan: Plan, node: Node) -> int:
+    """The size of the matrices that it multiplies by, be they its own or other layers."""
+    if not node.sources or plan.template(node.sources[0]).sparse:
+        return 0
+    shapes = [plan.params[name] for name in node.params.values()]
+    if isinstance(node.layer, LinearLayer | ConvLayer | Recurrent):
+        given = (plan.template(port).dims for port in node.refs.values())
+        shapes += [tuple(dim.dimension or 0 for dim in dims) for dims in given]
+    return sum(math.prod(shape) for shape in shapes if sum(size > 1 for size in shape) > 1)
+
+
+def _uses_per_frame(node: Node) -> float:
+    dims, uses = without(node.out.dims, batch_dim, node.out.feature_dim), 1.0
+    for dim in dims:
+        uses *= evaluate(dim, dict.fromkeys(leaves(dim), _FRAMES))
+    return uses if node.loop is not None and not any(dim.is_dynamic() for dim in dims) else uses / _FRAMES
+
+
+def _is_independent(node: Node) -> bool:
+    """A user's layer class may mix the sequences. A formula does only if it says so, or has no batch in its result."""
+    layer = node.layer
+    if layer is None:
+        return True
+    if isinstance(layer, CombineLayer):
+        apart = layer.reads_along() is not None or (batch_dim in node.out.dims and not layer.mixes_sequences)
+        return is_builtin(type(layer)) and apart
+    has_function = any(callable(value) and not isinstance(value, Parsed) for value in vars(layer).values())
+    return is_builtin(type(layer)) and not has_function and not isinstance(layer, ReduceBatchLayer)

@@ -1,0 +1,81 @@
+"""From what a user asks for to a verified export, for `tflayers export` and `Network.export`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from tflayers.checkpoints.record import ModelRecord
+from tflayers.compiler.build_plan import warn_all
+from tflayers.compiler.streaming.plan import plan_stream
+from tflayers.config.loading import Config
+from tflayers.datasets.description import DataDescription
+from tflayers.decoding.search import with_decoded_ctc
+from tflayers.errors import Error
+from tflayers.export import verification
+from tflayers.export.description import Names
+from tflayers.export.formats import FORMATS, FormatName
+from tflayers.export.freezing import ExportRequest
+from tflayers.export.streaming import export_step
+from tflayers.inference.outputs import main_output, searched_layer
+from tflayers.options import Options, option
+from tflayers.runtime.batch import Batch
+from tflayers.runtime.network import CompiledNetwork
+from tflayers.training.data_loader import DataLoader
+
+_COMPARED_SEQUENCES = 8
+
+
+class ExportOptions(Options):
+    format: FormatName | None = option("By default that of the path's ending, or else frozen.", default=None)
+    layers: str | tuple[str, ...] | None = option("The layers to give. By default `output`.", default=None)
+    search: bool = option("Exports the whole search.", default=False)
+    greedy: bool = option("With `search`, CTC takes the best path.", default=False)
+    streaming: bool = option("Exports one step of a stream.", default=False)
+    names: Names = option("How the tensors are called.", default="tflayers")
+
+
+class Exporter:
+    """Making one finds the errors that need no TensorFlow. `config` then has the plans to export."""
+
+    def __init__(self, config: Config, data: DataDescription, path: str, options: ExportOptions) -> None:
+        by_ending = {one.suffix: name for name, one in FORMATS.items() if one.suffix}
+        self._format = FORMATS[options.format or by_ending.get(os.path.splitext(path)[1].lower(), "frozen")]
+        self._path, self._options = path, options
+        self._check_options()
+        plan, default = (config.search_plan, searched_layer) if options.search else (config.plan, main_output)
+        given = [options.layers] if isinstance(options.layers, str) else options.layers
+        layers = list(dict.fromkeys(given or [default(config)]))
+        if options.search:
+            plan = with_decoded_ctc(plan, layers, greedy=options.greedy)
+            config = replace(config, search_plan=plan)
+        ports = [plan.port(name) for name in layers]
+        if options.streaming:
+            plan_stream(plan, layers)
+        self.config = config
+        self.samples: Batch | None = None
+        if "dev" in config.datasets:
+            try:
+                loader = DataLoader(config, "dev", ports, data, search=options.search)
+                self.samples, data = loader.sample(_COMPARED_SEQUENCES), loader.dataset.description() | data
+            except Error as error:  # an export must not need the data
+                warn_all([f"comparing on random sequences, because of {error}"])
+        labels = {key: spelling.labels for key, spelling in data.spellings.items()}
+        record = ModelRecord.of(config, data).to_json()
+        self._request = ExportRequest(layers, options.search, options.names, labels, record)
+
+    def _check_options(self) -> None:
+        options = self._options
+        if options.streaming and options.search:
+            raise Error("a beam search needs the whole sequence. Give --streaming or --search, not both.")
+        if options.streaming and self._format.name == "litert":
+            raise Error("--streaming has no lowering for LiteRT. Use --format frozen, saved-model or onnx.")
+        if options.greedy and not options.search:
+            raise Error("--greedy is a kind of search. Give --search too.")
+        self._format.check_installed()
+        self._format.check_place(self._path)
+
+    def write(self, net: CompiledNetwork) -> float:
+        """Returns the largest difference between the export and `net`."""
+        write = export_step if self._options.streaming else verification.export
+        return write(net, self._request, self._format, self._path, self.samples)

@@ -1,0 +1,66 @@
+"""The layers for what a step has marked and assigned."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tflayers.frontend.backends.layer_graph import PendingLayer, ValueRef
+from tflayers.frontend.backends.layers import LayersBackend, without_batch
+from tflayers.frontend.core.run_ctx import MarkedLoss
+from tflayers.frontend.core.tensor import Tensor, is_int, template
+from tflayers.frontend.ops.reduce import crosses_batch
+from tflayers.tensor import batch_dim
+
+
+def _node(options: dict[str, Any], reads: list[ValueRef], origin: str) -> PendingLayer:
+    return PendingLayer(
+        {name: value for name, value in options.items() if value not in (None, [], {})}, "", None, reads, origin
+    )
+
+
+def output_node(backend: LayersBackend, x: Tensor, origin: str) -> PendingLayer:
+    ref = backend.ref(x)
+    if x.sparse_dim is not None:
+        ref = backend.as_classes(x, x.sparse_dim)
+    elif is_int(x.dtype):
+        ref = backend.layer("reinterpret_data", x, x, hint="as_numbers", set_sparse=False)
+    return PendingLayer({"class": "transpose", "from": ref, "perm": without_batch(x.dims)}, "", None, [ref], origin)
+
+
+def assignments(backend: LayersBackend) -> list[ValueRef]:
+    return [
+        backend.layer("assign", backend.single(value), parameter, variable=backend.stored(parameter))
+        for parameter, value in backend.assigned.items()
+    ]
+
+
+def loss_node(backend: LayersBackend, loss: MarkedLoss, assigned: list[ValueRef]) -> PendingLayer:
+    """`assigned` rides on the loss, so that a training step runs it."""
+    ref, count = backend.ref(loss.values), loss.count
+    options: dict[str, Any] = {"use_normalized_loss": loss.use_normalized_loss or None}
+    if not loss.as_error and (ctc := _as_ctc(ref)):
+        # The loss of the dialect also reports the label error rate, and serves the commands search and align.
+        layer = {"from": ctc["from"], "in_dim": ctc["in_dim"], "loss": "ctc", "target": ("layer:", ctc["targets"])}
+        reads, options["output_in_log_space"] = [ctc["from"], ctc["targets"]], True
+        if count is None:
+            count = template([batch_dim], "int32")
+            count.holding(backend.constant(1, count))
+    else:
+        layer, reads = {"from": ref, "loss": "as_is"}, [ref]
+        options |= {"as_error": loss.as_error or None, "once": not crosses_batch(loss.values.dims)}
+    if count is not None:
+        options |= {"count": backend.ref(count), "count_once": not crosses_batch(count.dims) or None}
+        reads.append(backend.ref(count))
+    scale = 0.0 if loss.as_error else loss.scale
+    layer |= {"loss_opts": {name: value for name, value in options.items() if value is not None}}
+    layer |= {"loss_scale": None if scale == 1 else scale, "extra_deps": assigned}
+    return _node({"class": "copy", **layer}, reads + assigned, loss.origin)
+
+
+def _as_ctc(ref: ValueRef) -> dict[str, Any] | None:
+    options = ref.node.options
+    if options.get("class") != "ctc_loss" or options["from"].node.options.get("class") == "activation":
+        return None
+    blank, targets = options["in_dim"].dimension - 1, options["targets"].node.options
+    labels = targets.get("sparse_dim") or targets.get("set_sparse_dim")
+    return options if options["blank_index"] == blank and labels and labels.dimension in (blank, blank + 1) else None

@@ -1,0 +1,1 @@
+"""Tensors, dims, modules and the backend interface."""

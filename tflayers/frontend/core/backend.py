@@ -1,0 +1,227 @@
+"""What a backend must do. The functions of the frontend have checked the arguments, and compose everything else.
+
+Most methods take `out`, the result's template, and return its raw value. A backend knows the lengths of a dynamic dim
+for each sequence, and never lets padding reach a real position.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+
+from tflayers.layers.kernels.sliding_window import Window
+from tflayers.layers.transposed_conv import Stretch
+from tflayers.tensor import Dim
+
+if TYPE_CHECKING:
+    from tflayers.frontend.core.parameter import Parameter
+    from tflayers.frontend.core.tensor import Operand, Tensor
+
+Raw: TypeAlias = Any
+Outside: TypeAlias = Literal["error", "clip"] | float
+"""What a position out of range does. A number is what it reads."""
+
+
+class Backend(ABC):
+    eager: ClassVar[bool]
+
+    def __init__(self) -> None:
+        # What the frontend knows of dynamic dims. The keys are detached, so that users' dims can be collected.
+        self.per_sequence: dict[Dim, bool] = {}  # False if one length serves the whole batch
+        self.finer: dict[Dim, Tensor] = {}  # lengths that vary within a sequence, of which the backend has the largest
+        self.joined: dict[Dim, Dim] = {}  # a dim that holds the batch -> each sequence's part of it
+        self.widths: dict[Dim, Dim] = {}  # a dim -> the one that is as long as its longest sequence
+        self.given: dict[Dim, Raw] = {}  # the value that a dim's lengths were set from
+        self.counter = itertools.count()  # names new dims alike in each step, so that steps share their layers
+        self.generation = object()  # replaced when a dim gets other lengths
+
+    @abstractmethod
+    def has_lengths(self, leaf: Dim) -> bool: ...
+
+    @abstractmethod
+    def set_lengths(self, leaf: Dim, lengths: Tensor) -> None: ...
+
+    @abstractmethod
+    def lengths(self, dim: Dim, out: Tensor) -> Raw:
+        """For `batch_dim`, the number of sequences."""
+
+    @abstractmethod
+    def positions(self, dim: Dim, out: Tensor) -> Raw: ...
+
+    @abstractmethod
+    def holds(self, raw: Raw) -> bool:
+        """Whether a value that was built earlier can be used here."""
+
+    @abstractmethod
+    def constant(self, value: Any, out: Tensor) -> Raw:
+        """`value` is a number, an array of the shape of `out`, or a value of the backend's own kind."""
+
+    @abstractmethod
+    def random(self, distribution: Literal["uniform", "normal", "truncated_normal"], out: Tensor) -> Raw: ...
+
+    @abstractmethod
+    def parameter(self, parameter: Parameter) -> Raw: ...
+
+    @abstractmethod
+    def assign(self, parameter: Parameter, value: Tensor) -> None: ...
+
+    @abstractmethod
+    def unary(self, name: str, x: Tensor, out: Tensor) -> Raw:
+        """`name` is one of the activations of the layers."""
+
+    @abstractmethod
+    def binary(self, kind: str, a: Operand, b: Operand, out: Tensor) -> Raw:
+        """`kind` is one of `combine` or `compare`. Tensors have one dtype, and a number fits it."""
+
+    @abstractmethod
+    def where(self, condition: Tensor, a: Operand, b: Operand, out: Tensor) -> Raw: ...
+
+    @abstractmethod
+    def cast(self, x: Tensor, out: Tensor) -> Raw: ...
+
+    @abstractmethod
+    def broadcast(self, x: Tensor, out: Tensor) -> Raw:
+        """`out` has the dims of `x` in any order, and perhaps more."""
+
+    @abstractmethod
+    def rename(self, x: Tensor, old: Dim, new: Dim, out: Tensor) -> Raw:
+        """Both dims have lengths, which must agree."""
+
+    @abstractmethod
+    def merge(self, x: Tensor, dims: Sequence[Dim], out: Tensor) -> Raw:
+        """Into their product. Only the first may differ in length between sequences."""
+
+    @abstractmethod
+    def unmerge(self, x: Tensor, dim: Dim, parts: Sequence[Dim], out: Tensor) -> Raw:
+        """All are static."""
+
+    @abstractmethod
+    def join_batch(self, x: Tensor, dim: Dim, joined: Dim, out: Tensor) -> Raw:
+        """Lays the real positions of the batch and `dim` end to end. It gives `joined` its length, if it has none."""
+
+    @abstractmethod
+    def split_batch(self, x: Tensor, joined: Dim, dim: Dim, out: Tensor) -> Raw: ...
+
+    @abstractmethod
+    def concat(self, parts: Sequence[tuple[Tensor, Dim]], out: Tensor) -> Raw | None:
+        """The other dims agree. For dynamic dims it may answer None."""
+
+    @abstractmethod
+    def gather(self, x: Tensor, dim: Dim, index: Tensor | int, outside: Outside, out: Tensor) -> Raw: ...
+
+    @abstractmethod
+    def scatter(
+        self, x: Tensor, index: Tensor, dims: Sequence[Dim], new: Dim, mode: str, drop_outside: bool, out: Tensor
+    ) -> Raw:
+        """`mode` is "sum", "max" or "min". A position that gets no value is 0."""
+
+    @abstractmethod
+    def reduce(self, x: Tensor, mode: str, dims: Sequence[Dim], out: Tensor) -> Raw:
+        """As the layer `reduce`, but `dims` may hold the batch."""
+
+    @abstractmethod
+    def cumsum(self, x: Tensor, dim: Dim, out: Tensor) -> Raw: ...
+
+    @abstractmethod
+    def top_k(self, x: Tensor, dim: Dim, k: int, out: Tensor) -> tuple[Raw, Raw]:
+        """The values and their positions, along the last dim of `out`."""
+
+    @abstractmethod
+    def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> Raw: ...
+
+    @abstractmethod
+    def conv(
+        self,
+        x: Tensor,
+        in_dim: Dim,
+        slides: Sequence[Window] | Sequence[Stretch],
+        weights: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+    ) -> Raw:
+        """With windows, `weights` is [out, in / groups, ...]. With stretches it is transposed, and [in, out, ...]."""
+
+    @abstractmethod
+    def stft(self, x: Tensor, window: Window, fft_length: int, out: Tensor) -> Raw:
+        """`out` ends in the frames and the frequencies."""
+
+    @abstractmethod
+    def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> Raw: ...
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether a branch or a loop's body is being recorded."""
+        return False
+
+    def fused(self, name: str, *arguments: Any) -> Any:
+        """The raw result of the backend's own method `fused_<name>`. Without one, or on None, the frontend composes."""
+        method = getattr(self, f"fused_{name}", None)
+        return method and method(*arguments)
+
+    def unmasked(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, the backend may leave out its masks."""
+        return contextlib.nullcontext()
+
+    def set_seed(self, seed: int) -> None:  # noqa: B027
+        """For a backend that draws its noise itself."""
+
+
+class EagerBackend(Backend):
+    """Its values exist at once, so the frontend runs branches and loops in Python."""
+
+    eager = True
+
+    @abstractmethod
+    def array(self, x: Tensor) -> Any:
+        """The values in NumPy."""
+
+    @abstractmethod
+    def forget_batch(self) -> None:
+        """Afterwards no dim has lengths."""
+
+    @abstractmethod
+    def only_for(self, live: Tensor) -> contextlib.AbstractContextManager[None]:
+        """Inside, a sequence that is not live fails no check."""
+
+
+Growth: TypeAlias = tuple[Dim, Dim, Dim, Dim]
+"""An axis of a loop's state: before the loop, in the body, after one step, and after the loop."""
+
+
+class TracingBackend(Backend):
+    """It records, so the frontend runs each branch and body once, inside a block."""
+
+    eager = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.assigned: dict[Parameter, Tensor] = {}  # what the rest of the step reads instead of a parameter
+
+    @abstractmethod
+    def new_block(self, *, repeats: bool) -> object: ...
+
+    @abstractmethod
+    def inside(self, block: object) -> contextlib.AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def cond(self, pred: Tensor, branches: Sequence[tuple[object, Sequence[Tensor]]]) -> list[Raw]:
+        """`branches` has the block and the results, first for true and then for false."""
+
+    @abstractmethod
+    def carried(self, key: str, out: Tensor, new_dims: Sequence[Dim]) -> Raw:
+        """What the body of the current block is handed. The loop gives `new_dims` their lengths."""
+
+    @abstractmethod
+    def loop(
+        self,
+        block: object,
+        going: tuple[Tensor, Tensor],
+        state: Mapping[str, tuple[Tensor, Tensor, Sequence[Growth]]],
+        frames: Mapping[str, Tensor],
+        stacked: Sequence[Tensor],
+        axis: Dim,
+    ) -> tuple[list[Raw], list[Raw]]:
+        """As the layer `while_loop`, from first and next values. Returns the last state, and the stacked values."""

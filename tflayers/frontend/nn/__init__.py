@@ -1,0 +1,1 @@
+"""Modules with parameters, and the functions that go with them."""

@@ -1,0 +1,340 @@
+"""Scaled dot-product attention with several heads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from tflayers.errors import show
+from tflayers.frontend import init
+from tflayers.frontend.core.dims import is_finer, range_over_dim, size_of, unused_alias
+from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.module import Module
+from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.run_ctx import get_run_ctx
+from tflayers.frontend.core.session import backend, session, setting
+from tflayers.frontend.core.structures import State
+from tflayers.frontend.core.tensor import Tensor, like, need_float, own_axis_of, static_size, with_feature
+from tflayers.frontend.nn.dropout import dropout
+from tflayers.frontend.nn.linear import Linear
+from tflayers.frontend.nn.positional_encoding import LearnedRelativePositionalEncoding, relative_positional_encoding
+from tflayers.frontend.ops.concat import concat, cum_concat_step
+from tflayers.frontend.ops.creation import zeros
+from tflayers.frontend.ops.elementwise import combine_bc, compare_bc, where
+from tflayers.frontend.ops.gather import gather
+from tflayers.frontend.ops.reduce import matmul, softmax
+from tflayers.frontend.ops.reshape import merge_dims, renamed, split, split_dims
+from tflayers.options import PositiveInt, Share
+from tflayers.tensor import Dim, single_step_dim
+
+
+def _broadcasts(given: bool | None) -> bool:
+    return setting("rf_att_dropout_broadcast", session().behavior_version < 19) if given is None else given
+
+
+def _weighted(energy: Tensor, values: Tensor, axis: Dim, rate: float, broadcast: bool | None) -> Tensor:
+    weights = dropout(softmax(energy, axis=axis), rate, axis=axis if _broadcasts(broadcast) else None)
+    y = matmul(weights, values, reduce=axis)
+    return with_feature(y, values.feature_dim if values.feature_dim in y.dims else None)
+
+
+def _energy(query: Tensor, keys: Tensor, key_dim: Dim, scale: float | None = None) -> Tensor:
+    return matmul(query * (static_size(key_dim, "key_dim") ** -0.5 if scale is None else scale), keys, reduce=key_dim)
+
+
+def _up_to(position: Tensor, energy: Tensor, axis: Dim) -> Tensor:
+    visible = compare_bc(range_over_dim(axis), "less_equal", position)
+    return where(visible, energy, -math.inf, allow_broadcast_all_sources=True)
+
+
+def dot_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    *,
+    key_dim: Dim,
+    axis: Dim,
+    att_dropout: float = 0.0,
+    att_dropout_broadcast: bool | None = None,
+    causal_query_spatial_dim: Dim | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """The values' mean along `axis`, weighted by the softmax of the keys' scaled products with the query.
+
+    Along `causal_query_spatial_dim`, which may be `axis`, a query sees the keys up to its own position.
+    """
+    own_axis_of(need_float(keys, "keys"), own_axis_of(need_float(values, "values"), axis))
+    if causal_query_spatial_dim is not None and axis in need_float(query, "query").dims:
+        keys, values, axis = _as_keys(axis, keys, values)
+    energy = _energy(need_float(query, "query"), keys, key_dim, checked("scale", scale, float | None))
+    if causal_query_spatial_dim is not None:
+        own = range_over_dim(own_axis_of(query, causal_query_spatial_dim, "causal_query_spatial_dim"))
+        energy = _up_to(own, energy, axis)
+    return _weighted(energy, values, axis, att_dropout, att_dropout_broadcast)
+
+
+class _Heads(Module):
+    """The dims of the heads, and the projection of their joined results."""
+
+    proj: Linear | None
+
+    def __init__(
+        self,
+        proj_dim: Dim | None,
+        key_dim_total: Dim,
+        value_dim_total: Dim,
+        num_heads: int | Dim,
+        att_dropout: float,
+        att_dropout_broadcast: bool | None,
+    ) -> None:
+        count = checked("num_heads", num_heads.dimension if isinstance(num_heads, Dim) else num_heads, PositiveInt)
+        sizes = static_size(key_dim_total, "key_dim_total"), static_size(value_dim_total, "value_dim_total")
+        if any(size % count for size in sizes):
+            raise mistake(f"'num_heads' is {count}, which must divide the {sizes[0]} keys and the {sizes[1]} values")
+        self.num_heads = num_heads if isinstance(num_heads, Dim) else Dim(count, name="heads")
+        self.key_dim_total, self.value_dim_total = key_dim_total, value_dim_total
+        self.key_dim_per_head = Dim(sizes[0] // count, name="key")
+        self.value_dim_per_head = Dim(sizes[1] // count, name="value")
+        self.out_dim = proj_dim or value_dim_total
+        self.att_dropout = checked("att_dropout", att_dropout, Share)
+        self.att_dropout_broadcast = _broadcasts(checked("att_dropout_broadcast", att_dropout_broadcast, bool | None))
+
+    def _split(self, x: Tensor, dim: Dim, *parts: Dim) -> tuple[Tensor, ...]:
+        """`dim` holds the parts of the first head, then those of the second, and so on."""
+        one_head = sum(parts[1:], parts[0])
+        x = split_dims(x, axis=dim, dims=[self.num_heads, one_head])
+        return split(x, axis=one_head, out_dims=parts) if len(parts) > 1 else (x,)
+
+    def _projected(self, y: Tensor) -> Tensor:
+        return with_feature(y, self.value_dim_total) if self.proj is None else self.proj(y)
+
+    def _attended(self, energy: Tensor, values: Tensor, axis: Dim) -> Tensor:
+        y = _weighted(energy, values, axis, self.att_dropout, self.att_dropout_broadcast)
+        y, _ = merge_dims(y, dims=[self.num_heads, self.value_dim_per_head], out_dim=self.value_dim_total)
+        return self._projected(y)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, *, kv_axis: Dim) -> Tensor:
+        return self._attended(_energy(q, k, self.key_dim_per_head), v, kv_axis)
+
+
+class SelfAttentionBase(_Heads):
+    """`qkv` gives each head's query, key and value in turn. Without a `proj_dim` there is no `proj`."""
+
+    def __init__(
+        self,
+        in_dim: Dim,
+        proj_dim: Dim | None,
+        *,
+        key_dim_total: Dim,
+        value_dim_total: Dim,
+        num_heads: int | Dim,
+        with_bias: bool = True,
+        att_dropout: float = 0.1,
+        att_dropout_broadcast: bool | None = None,
+    ) -> None:
+        super().__init__(proj_dim, key_dim_total, value_dim_total, num_heads, att_dropout, att_dropout_broadcast)
+        self.in_dim, self.qkv_dim_total = in_dim, 2 * key_dim_total + value_dim_total
+        self.qkv = Linear(in_dim, self.qkv_dim_total, with_bias=with_bias)
+        self.proj = None if proj_dim is None else Linear(value_dim_total, proj_dim, with_bias=with_bias)
+
+    def forward_qkv(self, source: Tensor) -> tuple[Tensor, ...]:
+        return self._apart(self.qkv(source))
+
+    def _apart(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        return self._split(
+            qkv, self.qkv_dim_total, self.key_dim_per_head, self.key_dim_per_head, self.value_dim_per_head
+        )
+
+    def _fused(
+        self, source: Tensor, axis: Dim, *, causal: bool = False, table: Tensor | None = None
+    ) -> tuple[Tensor | None, tuple[Tensor, ...]]:
+        """The result, if the backend has one step for it, and in any case the queries, keys and values."""
+        own_axis_of(need_float(source), axis)
+        methods = type(self).forward_qkv, type(self).attention
+        if methods != (SelfAttentionBase.forward_qkv, _Heads.attention) or {"forward_qkv", "attention"} & {*vars(self)}:
+            return None, self.forward_qkv(source)
+        qkv, raw = self.qkv(source), None
+        out = like(
+            qkv, [*qkv.remaining_dims(self.qkv_dim_total), self.value_dim_total], feature_dim=self.value_dim_total
+        )
+        if not is_finer(axis) and not (self.att_dropout and self.att_dropout_broadcast):
+            noise = self.att_dropout, get_run_ctx().is_train_flag_enabled(func=dropout)
+            sizes = self.num_heads.dimension, self.key_dim_total.dimension
+            raw = backend().fused("self_attention", qkv, axis, sizes, causal, noise, table, out)
+        return None if raw is None else self._projected(out.holding(raw)), self._apart(qkv)
+
+
+def _as_keys(axis: Dim, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Dim]:
+    """The keys' frames need a dim of their own, beside that of the queries."""
+    kv_axis = unused_alias(axis, k)
+    return renamed(k, axis, kv_axis), renamed(v, axis, kv_axis), kv_axis
+
+
+class SelfAttention(SelfAttentionBase):
+    """Each frame attends over its whole sequence."""
+
+    def __call__(self, source: Tensor, *, axis: Dim) -> Tensor:
+        y, (q, k, v) = self._fused(source, axis)
+        if y is not None:
+            return y
+        k, v, kv_axis = _as_keys(axis, k, v)
+        return self.attention(q, k, v, kv_axis=kv_axis)
+
+
+class CausalSelfAttentionState(State):
+    """`k_accum` and `v_accum`: the keys and values so far, along `accum_axis`."""
+
+    def __init__(
+        self, *args: Any, k_accum: Tensor | None = None, v_accum: Tensor | None = None, accum_axis: Dim | None = None
+    ) -> None:
+        super().__init__(*args, **{} if args else {"k_accum": k_accum, "v_accum": v_accum, "accum_axis": accum_axis})
+
+
+class CausalSelfAttention(SelfAttentionBase):
+    """Each frame attends to itself and to earlier ones, those in `state` included."""
+
+    def default_initial_state(self, *, batch_dims: Iterable[Dim]) -> CausalSelfAttentionState:
+        none = Dim(0, name="history")
+        outer = [*batch_dims, none, self.num_heads]
+        k, v = (zeros([*outer, dim]) for dim in (self.key_dim_per_head, self.value_dim_per_head))
+        return CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=none)
+
+    def __call__(
+        self, source: Tensor, axis: Dim, *, state: State | None = None
+    ) -> tuple[Tensor, CausalSelfAttentionState]:
+        """`axis` may be `single_step_dim`."""
+        state = self.default_initial_state(batch_dims=[]) if state is None else state
+        if not isinstance(state, dict) or not isinstance(earlier := state.get("accum_axis"), Dim):
+            raise mistake(f"'state' must be what default_initial_state or the last call gave, not {show(state)}")
+        history = state["k_accum"], state["v_accum"]
+        if axis == single_step_dim:
+            q, *new = self.forward_qkv(source)
+            (k, every), (v, _) = (
+                cum_concat_step(x, prev_accum=old, axis=earlier) for x, old in zip(new, history, strict=True)
+            )
+            y = self.attention(q, k, v, kv_axis=every)
+            return y, CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=every)
+        fused, (q, k, v) = (
+            self._fused(source, axis, causal=True) if earlier.dimension == 0 else (None, self.forward_qkv(source))
+        )
+        *new, every = _as_keys(own_axis_of(source, axis), k, v)
+        k, v = new
+        if earlier.dimension != 0:
+            (k, joined), (v, _) = (
+                concat((old, earlier), (x, every), allow_broadcast=True) for x, old in zip(new, history, strict=True)
+            )
+            every = joined
+        if fused is None:
+            own = combine_bc(range_over_dim(axis), "add", size_of(earlier))
+            fused = self._attended(_up_to(own, _energy(q, k, self.key_dim_per_head), every), v, every)
+        return fused, CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=every)
+
+
+class RelPosSelfAttention(SelfAttentionBase):
+    """Self-attention whose keys are shifted by an encoding of their distance to the query.
+
+    By default as in Transformer-XL. With `learnable_pos_emb`, and without `with_linear_pos`, `with_pos_bias` and
+    `separate_pos_emb_per_head`, it is Shaw's, which is one layer.
+    """
+
+    def __init__(
+        self,
+        in_dim: Dim,
+        proj_dim: Dim | None,
+        *,
+        key_dim_total: Dim,
+        value_dim_total: Dim,
+        num_heads: int | Dim,
+        with_bias: bool = True,
+        with_linear_pos: bool = True,
+        with_pos_bias: bool = True,
+        learnable_pos_emb: bool = False,
+        learnable_pos_emb_clipping: int = 16,
+        separate_pos_emb_per_head: bool = True,
+        pos_emb_dropout: float = 0.0,
+        att_dropout: float = 0.1,
+    ) -> None:
+        sizes: dict[str, Any] = {"key_dim_total": key_dim_total, "value_dim_total": value_dim_total}
+        super().__init__(in_dim, proj_dim, **sizes, num_heads=num_heads, with_bias=with_bias, att_dropout=att_dropout)
+        self.separate_pos_emb_per_head = checked("separate_pos_emb_per_head", separate_pos_emb_per_head, bool)
+        self.pos_emb_dropout = checked("pos_emb_dropout", pos_emb_dropout, Share)
+        shift_dim = key_dim_total if separate_pos_emb_per_head else self.key_dim_per_head
+        self.pos_emb_feat_dim = in_dim if with_linear_pos else shift_dim
+        self.linear_pos = Linear(in_dim, shift_dim, with_bias=False) if with_linear_pos else None
+        self.learned_pos_emb: LearnedRelativePositionalEncoding | None = None
+        if learnable_pos_emb:
+            clipping = learnable_pos_emb_clipping
+            self.learned_pos_emb = LearnedRelativePositionalEncoding(self.pos_emb_feat_dim, clipping=clipping)
+        self.pos_bias_u, self.pos_bias_v = (
+            Parameter([self.num_heads, self.key_dim_per_head], initial=init.Glorot()) if with_pos_bias else None
+            for _ in "uv"
+        )
+
+    def __call__(self, source: Tensor, *, axis: Dim) -> Tensor:
+        own_axis_of(need_float(source), axis)
+        is_shaws = self.linear_pos is None and self.pos_bias_u is None and not self.separate_pos_emb_per_head
+        if self.learned_pos_emb is not None and is_shaws and not self.pos_emb_dropout:
+            y, (q, k, v) = self._fused(source, axis, table=self.learned_pos_emb.pos_emb)
+            if y is not None:
+                return y
+        else:
+            q, k, v = self.forward_qkv(source)
+        k, v, kv_axis = _as_keys(axis, k, v)
+        shifts, distance = self._shifts(axis)
+        by_content, by_distance = (
+            _energy(q if bias is None else q + bias, keys, self.key_dim_per_head)
+            for bias, keys in ((self.pos_bias_u, k), (self.pos_bias_v, shifts))
+        )
+        index = combine_bc(combine_bc(range_over_dim(kv_axis), "sub", range_over_dim(axis)), "add", size_of(axis) - 1)
+        return self._attended(by_content + gather(by_distance, indices=index, axis=distance), v, kv_axis)
+
+    def _shifts(self, axis: Dim) -> tuple[Tensor, Dim]:
+        if self.learned_pos_emb is None:
+            shifts, distance = relative_positional_encoding(
+                query_spatial_dim=axis, key_value_spatial_dim=axis, feat_dim=self.pos_emb_feat_dim
+            )
+        else:
+            shifts, distance = self.learned_pos_emb(query_spatial_dim=axis, key_value_spatial_dim=axis)
+        shifts = dropout(shifts, self.pos_emb_dropout)
+        shifts = shifts if self.linear_pos is None else self.linear_pos(shifts)
+        if self.separate_pos_emb_per_head:
+            (shifts,) = self._split(shifts, self.key_dim_total, self.key_dim_per_head)
+        return shifts, distance
+
+
+class CrossAttention(_Heads):
+    """Queries attend over an encoder's frames, which `transform_encoder` prepares once."""
+
+    def __init__(
+        self,
+        encoder_dim: Dim,
+        query_in_dim: Dim,
+        proj_dim: Dim | None,
+        *,
+        key_dim_total: Dim,
+        value_dim_total: Dim,
+        num_heads: int | Dim,
+        with_bias: bool = True,
+        att_dropout: float = 0.1,
+        att_dropout_broadcast: bool | None = None,
+    ) -> None:
+        super().__init__(proj_dim, key_dim_total, value_dim_total, num_heads, att_dropout, att_dropout_broadcast)
+        self.encoder_dim, self.query_in_dim = encoder_dim, query_in_dim
+        self.kv = Linear(encoder_dim, key_dim_total + value_dim_total, with_bias=with_bias)
+        self.q = Linear(query_in_dim, key_dim_total, with_bias=with_bias)
+        self.proj = None if proj_dim is None else Linear(value_dim_total, proj_dim, with_bias=with_bias)
+
+    def transform_encoder(self, encoder: Tensor, *, axis: Dim) -> State:
+        own_axis_of(need_float(encoder, "encoder"), axis)
+        k, v = self._split(self.kv(encoder), self.kv.out_dim, self.key_dim_per_head, self.value_dim_per_head)
+        return State(k=k, v=v, kv_axis=axis)
+
+    def __call__(self, q: Tensor, encoder: State) -> Tensor:
+        if not isinstance(encoder, dict) or not {"k", "v", "kv_axis"} <= encoder.keys():
+            raise mistake(f"'encoder' must be what transform_encoder gave, not {show(encoder)}")
+        (query,) = self._split(self.q(q), self.key_dim_total, self.key_dim_per_head)
+        k, v, axis = encoder["k"], encoder["v"], encoder["kv_axis"]
+        if axis in query.dims:
+            k, v, axis = _as_keys(axis, k, v)
+        return self.attention(query, k, v, kv_axis=axis)

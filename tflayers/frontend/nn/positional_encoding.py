@@ -1,0 +1,98 @@
+"""Encodings of where a frame is: in its sequence, or relative to another frame."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tflayers.frontend import init
+from tflayers.frontend.core.dims import range_over_dim, size_of
+from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.module import Module
+from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.tensor import Operand, Tensor, static_size, with_feature
+from tflayers.frontend.nn.cache import Cache
+from tflayers.frontend.ops.creation import convert_to_tensor
+from tflayers.frontend.ops.elementwise import cast, clip_by_value, combine_bc, sin
+from tflayers.frontend.ops.gather import gather
+from tflayers.options import Count
+from tflayers.tensor import Dim, single_step_dim
+
+_shared = Cache(32)
+
+
+def _sinusoids(position: Operand, feat_dim: Dim, decay: float, dtype: str | None) -> Tensor:
+    """Sines whose frequency falls by the factor `exp(-decay)` from one to the next, and then their cosines."""
+    count, rest = divmod(static_size(feat_dim, "feat_dim"), 2)
+    if rest:
+        raise mistake(f"'feat_dim' is {feat_dim!r}, but must be even, for pairs of a sine and a cosine")
+    rates = convert_to_tensor(np.tile(np.exp(-decay * np.arange(count)), 2), dims=[feat_dim])
+    phases = convert_to_tensor(np.repeat([0, math.pi / 2], count), dims=[feat_dim])
+    return with_feature(cast(sin(combine_bc(position, "mul", rates) + phases), dtype or "float32"), feat_dim)
+
+
+def sinusoidal_positional_encoding(
+    *,
+    spatial_dim: Dim,
+    feat_dim: Dim,
+    offset: int | Tensor | None = None,
+    base: float = 1e4,
+    dtype: str | None = None,
+    device: object = None,
+) -> Tensor:
+    """For the positions from `offset` on. With `single_step_dim`, for the position `offset` alone."""
+    if spatial_dim == single_step_dim and offset is None:
+        raise mistake("with single_step_dim, 'offset' must give the step's position")
+    key = "absolute", spatial_dim, spatial_dim == single_step_dim, feat_dim, offset, base, dtype
+    if (encoding := _shared.get(key)) is None:
+        steps = 0 if spatial_dim == single_step_dim else range_over_dim(spatial_dim)
+        decay = math.log(base) / max(static_size(feat_dim, "feat_dim") // 2 - 1, 1)
+        encoding = _sinusoids(combine_bc(steps, "add", 0 if offset is None else offset), feat_dim, decay, dtype)
+        _shared.set(key, encoding)
+    return encoding  # type: ignore[no-any-return]
+
+
+def _distances(queries: Dim, keys: Dim, query_offset: int | Tensor | None) -> tuple[Tensor, Dim]:
+    """Each distance from a query to a key, in rising order: from the last query to the first key, and so on."""
+    offset = 0 if query_offset is None else query_offset
+    if queries == single_step_dim:  # without an offset, the step is the last key
+        first = 1 - size_of(keys) if isinstance(offset, int) and not offset else -offset
+        return combine_bc(range_over_dim(keys), "add", first), keys
+    dim = (queries - 1 + keys).alias("distance")
+    return combine_bc(range_over_dim(dim), "sub", combine_bc(size_of(queries) - 1, "add", offset)), dim
+
+
+def relative_positional_encoding(
+    *,
+    query_spatial_dim: Dim,
+    key_value_spatial_dim: Dim,
+    feat_dim: Dim,
+    query_offset: int | Tensor | None = 0,
+    dtype: str | None = None,
+    device: object = None,
+) -> tuple[Tensor, Dim]:
+    """Sinusoids of each distance from a query to a key, and their dim. For T frames there are 2T - 1, centred on 0."""
+    is_step = query_spatial_dim == single_step_dim
+    key = "relative", query_spatial_dim, is_step, key_value_spatial_dim, feat_dim, query_offset, dtype
+    distances, dim = _distances(query_spatial_dim, key_value_spatial_dim, query_offset)
+    if (encoding := _shared.get((key, dim))) is None:
+        encoding = _sinusoids(distances, feat_dim, 2 * math.log(1e4) / static_size(feat_dim, "feat_dim"), dtype)
+        _shared.set((key, dim), encoding)
+    return encoding, dim
+
+
+class LearnedRelativePositionalEncoding(Module):
+    """As `relative_positional_encoding`, from the rows of `pos_emb`. Beyond `clipping`, the outer ones serve."""
+
+    def __init__(self, feat_dim: Dim, *, clipping: int = 16) -> None:
+        self.feat_dim, self.clipping = feat_dim, checked("clipping", clipping, Count)
+        self.clipped_spatial_dim = Dim(2 * self.clipping + 1, name="distance")
+        self.pos_emb = Parameter([self.clipped_spatial_dim, feat_dim], initial=init.Glorot())
+
+    def __call__(
+        self, *, query_spatial_dim: Dim, key_value_spatial_dim: Dim, query_offset: int | Tensor | None = None
+    ) -> tuple[Tensor, Dim]:
+        distances, dim = _distances(query_spatial_dim, key_value_spatial_dim, query_offset)
+        rows = clip_by_value(distances, -self.clipping, self.clipping) + self.clipping
+        return with_feature(gather(self.pos_emb, indices=rows, axis=self.clipped_spatial_dim), self.feat_dim), dim

@@ -1,0 +1,197 @@
+"""Records a loop's body, again and again until the templates that it is handed are those that it hands on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tflayers.errors import show
+from tflayers.frontend.core.backend import Growth, TracingBackend
+from tflayers.frontend.core.dims import new_dim, note_lengths, size_tensor
+from tflayers.frontend.core.errors import mistake
+from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.structures import Path, differing_dims, flattened, need_alike, rebuilt, spell_path
+from tflayers.frontend.core.tensor import Tensor, like, replacing, with_dims
+from tflayers.frontend.ops.creation import constant, convert_to_tensor
+from tflayers.frontend.ops.elementwise import cast, common_dtype
+from tflayers.frontend.ops.reduce import reduce_any
+from tflayers.frontend.ops.reshape import resized
+from tflayers.tensor import Dim, batch_dim
+from tflayers.tensor.dim import leaves
+
+Step = Callable[[Any, Any], tuple[Any, list[Tensor]]]
+"""Takes the loop's state and the frames. Returns the next state, and the values to stack."""
+
+_MAX_PASSES = 20
+
+
+def any_per_sequence(live: Tensor) -> Tensor:
+    return reduce_any(live, axis=live.remaining_dims(batch_dim))
+
+
+def check_next(state: Mapping[Path, Any], later: Mapping[Path, Any]) -> dict[Path, Any]:
+    """The next state, with all the dims and the dtype that the state has. It may have more dims, and changed ones."""
+    need_alike(state, later, "the state", "the next state")
+    changed, result = list(differing_dims(state, later)), dict(later)
+    for path, x in state.items():
+        y, name = later[path], spell_path("state", path)
+        if isinstance(x, Tensor) and isinstance(y, Tensor):
+            lost = x.remaining_dims([*y.dims, *(old for at, old, _ in changed if at == path)])
+            gained = y.remaining_dims([batch_dim, *x.dims, *(new for at, _, new in changed if at == path)])
+            if gained and set(lost) - {batch_dim}:
+                raise mistake(
+                    f"{name} is {x}, but after a step {y}. Keep its Dims; for one that grows, put it in the state too."
+                )
+            result[path] = with_dims(cast(y, common_dtype([x, y])), lost)
+        elif isinstance(x, Tensor) or isinstance(y, Tensor) or not (x == y or type(x) is type(y) is Dim):
+            raise mistake(f"{name} is {show(x)}, but after a step {show(y)}. Only tensors and dims can change.")
+    return result
+
+
+@dataclass
+class _StateAxis:
+    """An axis whose lengths change from step to step."""
+
+    first: Dim
+    sizes: Tensor  # the first lengths, with every dim that they come to vary along
+    places: set[Path]
+
+
+class _Loop:
+    """What is known of the state so far. Parameters that the body assigns to are part of it."""
+
+    def __init__(self, tracer: TracingBackend, step: Step, start: Any, xs: Any, axis: Dim) -> None:
+        self.tracer, self.step, self.start, self.xs, self.axis = tracer, step, start, xs, axis
+        self.firsts = flattened(start)
+        self.parameters: list[Parameter] = []
+        self.axes: list[_StateAxis] = []
+        self.frames = {path: x for path, x in flattened(xs).items() if isinstance(x, Tensor)}
+
+    def _key(self, path: Path) -> str:
+        words = [str(key) for key in path if str(key).isidentifier()]
+        return f"{words[-1]}_{list(self.firsts).index(path)}"
+
+    def _seen_as(self, dims: list[Dim], raw_of: Callable[[str, Tensor, list[Dim]], Any]) -> dict[Path, Any]:
+        """The state, with `dims` for its changing axes."""
+        sizes = [like(axis.sizes) for axis in self.axes]
+        for number, (size, dim) in enumerate(zip(sizes, dims, strict=True)):
+            note_lengths(dim, size.holding(raw_of(f"lengths{number}", size, [])))
+            marker = like(size, [dim], dtype="bool")
+            raw_of(f"axis{number}", marker, [dim])
+        state = dict(self.firsts)
+        for path, x in state.items():
+            pairs = {axis.first: dim for axis, dim in zip(self.axes, dims, strict=True) if path in axis.places}
+            if isinstance(x, Dim):
+                state[path] = pairs.get(x, x)
+            elif isinstance(x, Tensor):
+                out = replacing(x, pairs)
+                if all(dim.dimension != 0 for dim in out.dims):
+                    state[path] = out.holding(raw_of(self._key(path), out, []))
+        return state
+
+    def record(self) -> bool:
+        """One pass over the body. Returns whether it has taught nothing new."""
+        tracer, before = self.tracer, self.tracer.assigned
+        self.block = tracer.new_block(repeats=True)
+        self.during = [Dim(name=axis.first.name) for axis in self.axes]
+        try:
+            with tracer.inside(self.block):
+                state = self._seen_as(self.during, tracer.carried)
+                handed = before | {one: state["assigned", n] for n, one in enumerate(self.parameters)}
+                tracer.assigned, frames = dict(handed), flattened(self.xs)
+                for number, (path, x) in enumerate(self.frames.items()):
+                    frame = like(x, x.remaining_dims(self.axis))
+                    frames[path] = frame.holding(tracer.carried(f"frame{number}", frame, []))
+                later, self.stacked = self.step(rebuilt(self.start, state), rebuilt(self.xs, frames))
+                assigned = tracer.assigned
+                self.later = flattened(later) | {
+                    ("assigned", n): assigned[one] for n, one in enumerate(self.parameters)
+                }
+                self.later = check_next(state, self.later)
+                self.going = any_per_sequence(self.later["live",])
+                changes = self._changes(state)
+                sizes = {key: size_tensor(key[1]) for key in changes}
+        finally:
+            tracer.assigned = before
+        known = set(self.parameters)  # a list would compare tensors
+        new = [one for one, value in assigned.items() if handed.get(one) is not value and one not in known]
+        for parameter in new:
+            self.firsts["assigned", len(self.parameters)] = parameter.copy()
+            self.parameters.append(parameter)
+        return not (self._learn(state, changes, sizes) or new)
+
+    def _changes(self, state: Mapping[Path, Any]) -> dict[tuple[Dim, Dim], set[Path]]:
+        """For each dim of the body's state and the dim that follows it, the places where it does."""
+        changes: dict[tuple[Dim, Dim], set[Path]] = {}
+        for path, old, new in differing_dims(state, self.later):
+            changes.setdefault((old, new), set()).add(path)
+        for axis, dim in zip(self.axes, self.during, strict=True):
+            if same := axis.places.difference(*(places for (old, _), places in changes.items() if old == dim)):
+                changes[dim, dim] = same
+        return changes
+
+    def _learn(
+        self, state: Mapping[Path, Any], changes: Mapping[tuple[Dim, Dim], set[Path]], sizes: Mapping[Any, Tensor]
+    ) -> bool:
+        known = dict(zip(self.during, self.axes, strict=True))
+        learnt = len(changes) != len(known)
+        self.axes, self.steps = [], []
+        for old, new in sorted(
+            changes, key=lambda pair: self.during.index(pair[0]) if pair[0] in known else len(known)
+        ):
+            axis = known.get(old) or _StateAxis(old, size_tensor(old), set())
+            wider = with_dims(axis.sizes, sizes[old, new].dims)
+            learnt |= old not in known or wider is not axis.sizes or changes[old, new] != axis.places
+            self.axes.append(_StateAxis(axis.first, wider, changes[old, new]))
+            self.steps.append((new, sizes[old, new]))
+        for path, x in state.items():
+            if isinstance(x, Tensor):
+                y, first = self.later[path], self.firsts[path]
+                gained = y.remaining_dims([*x.dims, *(new for (_, new), places in changes.items() if path in places)])
+                roles = (x.sparse_dim is None and y.sparse_dim) or (
+                    x.feature_dim is None and y.feature_dim in first.dims
+                )
+                if gained or y.dtype != x.dtype or roles:
+                    first = self.firsts[path] = with_dims(cast(first, y.dtype), gained).copy()
+                    first.sparse_dim = first.sparse_dim or y.sparse_dim
+                    first.feature_dim = first.feature_dim or (y.feature_dim if y.feature_dim in first.dims else None)
+                    learnt = True
+        return learnt
+
+    def emit(self) -> tuple[Any, list[Tensor]]:
+        # No layer has an axis of size 0, but a dynamic one may have no frames.
+        starts = [a.first if a.first.dimension != 0 else new_dim(convert_to_tensor(0), a.first.name) for a in self.axes]
+        lasts = [Dim(name=axis.first.name) for axis in self.axes]
+        growths: list[Growth] = list(zip(starts, self.during, (new for new, _ in self.steps), lasts, strict=True))
+        state: dict[str, tuple[Tensor, Tensor, list[Growth]]] = {}
+        for number, (axis, growth) in enumerate(zip(self.axes, growths, strict=True)):
+            with self.tracer.inside(self.block):
+                sizes, marker = with_dims(self.steps[number][1], axis.sizes.dims), constant(False, dims=[growth[2]])
+            state[f"lengths{number}"] = axis.sizes, sizes, []
+            state[f"axis{number}"] = constant(False, dims=[growth[0]]), marker, [growth]
+        for path, x in self.firsts.items():
+            if isinstance(x, Tensor):
+                own = [(axis, growth) for axis, growth in zip(self.axes, growths, strict=True) if path in axis.places]
+                for axis, growth in own:
+                    x = resized(x, axis.first, growth[0])
+                if all(dim.dimension != 0 for dim in x.dims):
+                    state[self._key(path)] = x, self.later[path], [growth for _, growth in own]
+        for y in self.stacked:
+            if not all(map(self.tracer.has_lengths, (leaf for dim in y.dims for leaf in leaves(dim)))):
+                raise mistake(f"y is {y}, which has an axis that changes from step to step. Carry it in the state.")
+        frames = {f"frame{number}": x for number, x in enumerate(self.frames.values())}
+        going = any_per_sequence(self.firsts["live",]), self.going
+        raws, stacked = self.tracer.loop(self.block, going, state, frames, self.stacked, self.axis)
+        by_key = dict(zip(state, raws, strict=True))
+        last = self._seen_as(lasts, lambda key, *_: by_key[key])
+        self.tracer.assigned |= {one: last["assigned", n] for n, one in enumerate(self.parameters)}
+        ys = [like(y, [self.axis, *y.dims]).holding(raw) for y, raw in zip(self.stacked, stacked, strict=True)]
+        return rebuilt(self.start, last), ys
+
+
+def traced_loop(tracer: TracingBackend, step: Step, start: Any, xs: Any, axis: Dim) -> tuple[Any, list[Tensor]]:
+    loop = _Loop(tracer, step, start, xs, axis)
+    if not any(loop.record() for _ in range(_MAX_PASSES)):
+        raise mistake("the state gains a dim in every step. Give 'initial' all the dims that it comes to have.")
+    return loop.emit()

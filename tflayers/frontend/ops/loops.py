@@ -1,0 +1,150 @@
+"""`while_loop` and `scan`. A sequence's state stops changing at its own last step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tflayers.errors import show
+from tflayers.frontend.core.backend import TracingBackend
+from tflayers.frontend.core.dims import is_ragged, is_unset, need_lengths, note_lengths, set_lengths, size_of
+from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.session import backend, eager_backend
+from tflayers.frontend.core.structures import flattened, map_leaves, need_alike, rebuilt, spell_path, with_tensors
+from tflayers.frontend.core.tensor import Tensor, as_dims, broadcast_to, need_bool, need_int, own_axis_of, with_dims
+from tflayers.frontend.nested import mask_nested
+from tflayers.frontend.ops.concat import stack
+from tflayers.frontend.ops.creation import as_number, constant, convert_to_tensor
+from tflayers.frontend.ops.elementwise import cast, combine_bc, compare_bc
+from tflayers.frontend.ops.gather import raw_gather
+from tflayers.frontend.ops.loop_tracing import Step, any_per_sequence, check_next, traced_loop
+from tflayers.frontend.ops.reshape import resized
+from tflayers.options import Count
+from tflayers.tensor import Dim, batch_dim
+
+
+def _truth(value: object) -> Tensor:
+    return need_bool(value if as_number(value) is None else convert_to_tensor(value), "the result of cond")
+
+
+def _held(state: Any, later: Any, live: Tensor) -> Any:
+    """The next state, which for a sequence that has ended is the one that it had."""
+    later = rebuilt(state, check_next(flattened(state), flattened(with_tensors(later))))
+    return mask_nested(later, mask=live, mask_value=state) if live.dims else later
+
+
+def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any) -> Any:
+    """`state = body(state)` while `cond(state)`. Where that has dims, each of their positions stops by itself."""
+    state = with_tensors(initial)
+
+    def step(loop: Any, _: Any) -> tuple[Any, list[Tensor]]:
+        later = _held(loop["state"], body(loop["state"]), loop["live"])
+        return {"state": later, "live": combine_bc(loop["live"], "and", _truth(cond(later)))}, []
+
+    return _run(step, {"state": state, "live": _truth(cond(state))}, None, None, Dim(name="steps"))[0]["state"]
+
+
+def scan(
+    *,
+    spatial_dim: Dim | None = None,
+    cond_dims: Sequence[Dim] | None = None,
+    cond_before_body: bool = True,
+    initial: Any = None,
+    xs: Any = None,
+    ys: Any = None,
+    cond: Callable[[Any, Any], Any] | None = None,
+    body: Callable[[Any, Any], tuple[Any, Any]],
+    max_seq_len: int | Tensor | None = None,
+) -> tuple[Any, Any, Dim]:
+    """Runs `y, state = body(x, state)` for each frame `x` of `xs`, or else while `cond(x, state)`.
+
+    Returns all `y` along the steps' dim, the last state, and that dim. `ys` may give templates that `y` must fit.
+    """
+    axis = Dim(name="steps") if spatial_dim is None else checked("spatial_dim", spatial_dim, Dim)
+    if is_new := is_unset(axis):
+        if xs is not None or (cond is None and max_seq_len is None):
+            raise mistake("nothing gives the steps. Give a 'spatial_dim' that has lengths, or 'cond' and no 'xs'.")
+    elif cond is not None or max_seq_len is not None:
+        raise mistake(f"{axis!r} gives the steps, so leave out 'cond' and 'max_seq_len', or give a new Dim(None)")
+    else:
+        need_lengths([axis])
+    for x in flattened(xs).values():
+        if isinstance(x, Tensor):
+            own_axis_of(x, axis, "spatial_dim")
+    limit = max_seq_len if is_new else size_of(axis)
+    limit = need_int(limit, "max_seq_len") if isinstance(limit, Tensor) else checked("max_seq_len", limit, Count | None)
+    shaped: list[Any] = [None]  # the nesting of y
+
+    def going(state: Any, count: Tensor, *, asks: bool = True) -> Tensor:
+        live = _truth(cond(None, state) if cond is not None and asks else True)
+        return live if limit is None else combine_bc(live, "and", compare_bc(count, "<", limit))
+
+    def step(loop: Any, x: Any) -> tuple[Any, list[Tensor]]:
+        if not isinstance(result := body(x, loop["state"]), tuple | list) or len(result) != 2:
+            raise mistake(f"'body' must return (y, state), not {show(result)}")
+        shaped[0] = y = _fitted(with_tensors(result[0]), ys)
+        state, count = _held(loop["state"], result[1], loop["live"]), loop["count"] + cast(loop["live"], "int32")
+        later = {"state": state, "count": count, "live": combine_bc(loop["live"], "and", going(state, count))}
+        return later, [leaf for leaf in flattened(y).values() if leaf is not None]
+
+    state, zero = with_tensors(initial), convert_to_tensor(0)
+    live = going(state, zero, asks=checked("cond_before_body", cond_before_body, bool))
+    live = with_dims(live, as_dims(cond_dims or (), "cond_dims"))
+    start = {"state": state, "count": constant(0, dims=live.dims), "live": live}
+    last, stacked = _run(step, start, xs, (lambda loop: loop["count"]) if is_new else None, axis)
+    if is_ragged(axis):
+        stacked = [with_dims(y, [batch_dim] if batch_dim in last["live"].dims else []) for y in stacked]
+    results = iter(stacked)
+    return map_leaves(lambda leaf: None if leaf is None else next(results), shaped[0]), last["state"], axis
+
+
+def _fitted(y: Any, templates: Any) -> Any:
+    leaves = flattened(y)
+    if templates is not None:
+        need_alike(wanted := flattened(templates), leaves, "'ys'", "the body's y")
+    for path, leaf in leaves.items():
+        if leaf is not None and not isinstance(leaf, Tensor):
+            raise mistake(f"{spell_path('y', path)} must be a Tensor, not {show(leaf)}")
+        if leaf is not None and templates is not None and isinstance(like := wanted[path], Tensor):
+            if leaf.remaining_dims([batch_dim, *like.dims]) or leaf.dtype != like.dtype:
+                raise mistake(f"{spell_path('y', path)} is {leaf}, but 'ys' says {like}")
+            leaves[path] = broadcast_to(leaf, [*leaf.remaining_dims(like.dims), *like.dims]).copy()
+            leaves[path].sparse_dim = like.sparse_dim or leaf.sparse_dim
+            leaves[path].feature_dim = like.feature_dim or leaf.feature_dim
+    return rebuilt(y, leaves)
+
+
+def _run(
+    step: Step, start: Any, xs: Any, lengths: Callable[[Any], Tensor] | None, axis: Dim
+) -> tuple[Any, list[Tensor]]:
+    """Steps while any of `start["live"]` holds. From the last state, `lengths` gives those of a new `axis`."""
+    if isinstance(tracer := backend(), TracingBackend):
+        last, stacked = traced_loop(tracer, step, start, xs, axis)
+        if lengths is not None:
+            note_lengths(axis, lengths(last))
+        return last, stacked
+    last, steps = start, list[list[Tensor]]()
+
+    def run(live: Tensor) -> tuple[Any, list[Tensor]]:
+        with eager_backend().only_for(live):
+            frames = map_leaves(lambda x: raw_gather(x, axis, len(steps), "clip") if isinstance(x, Tensor) else x, xs)
+            return step(last, frames)
+
+    while eager_backend().array(live := any_per_sequence(last["live"])).any():
+        last, ys = run(live)
+        steps.append(ys)
+    if not steps:  # a step for no sequence shows the dims that the results would have
+        later, ys = run(live)
+        steps.append(ys)
+        last = later if last["live"].dims else last
+    if lengths is not None:
+        set_lengths(axis, lengths(last))
+    return last, [_stacked(ys, axis) for ys in zip(*steps, strict=True)]
+
+
+def _stacked(ys: Sequence[Tensor], axis: Dim) -> Tensor:
+    if any(not y.dims_set <= ys[-1].dims_set for y in ys):
+        raise mistake(f"y has an axis that changes from step to step: {ys[0]} and {ys[-1]}. Carry it in the state.")
+    y, steps = stack(ys)
+    y = resized(y, steps, axis)
+    return broadcast_to(y, [*y.remaining_dims([axis, *ys[-1].dims]), axis, *ys[-1].dims])

@@ -1,0 +1,46 @@
+"""What `tflayers search` does: writes each sequence's hypotheses, and counts their errors."""
+
+from __future__ import annotations
+
+import json
+
+from tflayers.checkpoints.io import load_network
+from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
+from tflayers.decoding.search import Search, search_batch
+from tflayers.files import commit, scratch_prefix
+from tflayers.metrics import EditCounts
+from tflayers.reporting.display import Display
+from tflayers.training.data_loader import DataLoader
+from tflayers.training.error_rates import ErrorRates
+
+
+def search_to_file(
+    chosen: SelectedCheckpoint, dataset: str, search: Search, path: str, nbest: int, display: Display
+) -> dict[str, EditCounts]:
+    """Returns the errors in labels and in words, or nothing if the dataset has no references."""
+    config, key = chosen.config, search.target_key(chosen.config.settings.target)
+    reader = DataLoader(config, dataset, [search.port], chosen.data, search=True, also=[key])
+    rates, has_references = ErrorRates(reader, key, search.end_label), False
+    lines: dict[int, str] = {}
+    with scratch_prefix(path) as scratch, open(scratch, "w", encoding="utf-8") as file:
+        net = load_network(config, chosen.checkpoint)
+        with reader.whole_pass(display) as batches:
+            for batch, records in batches:
+                for record, found in zip(records, search_batch(net, search, batch), strict=True):
+                    entries = [{"text": rates.text(one.labels), **one._asdict()} for one in found[:nbest]]
+                    lines[record.position] = json.dumps({"tag": record.tag, "hypotheses": entries}, ensure_ascii=False)
+                    if key in record.arrays:
+                        rates.add(record, found[0].labels if found else [])
+                        has_references = True
+        file.writelines(f"{lines[index]}\n" for index in sorted(lines))
+        file.close()
+        commit(scratch, path)
+    return {"label": rates.labels, "word": rates.words} if has_references else {}
+
+
+def print_error_rates(errors: dict[str, EditCounts]) -> None:
+    for unit, counts in errors.items():
+        Display().say(
+            f"{unit} error rate {counts.rate:.2%}: {counts.substitutions:,} substitutions, {counts.deletions:,} "
+            f"deletions and {counts.insertions:,} insertions in {counts.length:,} {unit}s"
+        )

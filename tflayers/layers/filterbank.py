@@ -1,0 +1,70 @@
+"""Fixed filters on a spectrum."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import feature_of, need_float32
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.value import Value, as_rows, without
+from tflayers.lazy import tf
+from tflayers.options import NonNegative, PositiveInt, option
+from tflayers.tensor import Data, Dim
+
+_MEL_BREAK_HZ = 700.0
+
+
+class MelFilterbankLayer(Builtin, name="mel_filterbank"):
+    """Sums a spectrum's bins under triangles of height 1, evenly spaced on the mel scale. It takes no logarithm."""
+
+    sampling_rate: PositiveInt = option("The signal's samples a second.", default=16000)
+    fft_size: PositiveInt = option("The transform's size. The source has `fft_size // 2 + 1` bins.", default=1024)
+    nr_of_filters: PositiveInt = option("The number of output features.", default=80)
+    f_min: NonNegative | None = option("Where the first filter starts, in Hz. By default 0.", default=None)
+    f_max: NonNegative | None = option("Where the last one ends. By default half the sampling rate.", default=None)
+
+    @property
+    def _band(self) -> tuple[float, float]:
+        return self.f_min or 0.0, self.sampling_rate / 2 if self.f_max is None else self.f_max
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        if x.dtype == "complex64":
+            raise Error(f"the source {x.name!r} is complex. Put an activation layer with 'abs' before this one.")
+        need_float32(x)
+        feature, bins = feature_of(x)
+        if bins != self.fft_size // 2 + 1:
+            raise Error(
+                f"option 'fft_size' is {self.fft_size}, which gives {self.fft_size // 2 + 1} bins, but the source "
+                f"{x.name!r} {x} has {bins}. Set it to the size of the transform."
+            )
+        low, high = self._band
+        if low >= high:
+            raise Error(f"option 'f_min' is {low:g}, but must be below 'f_max', which is {high:g}")
+        return x.replacing({feature: ctx.new_dim(self.nr_of_filters, "feature")})
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return [feature_of(x)[0]]
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        feature, bins = feature_of(x.data)
+        x = x.ending_in(feature)
+        dims = (*without(x.dims, feature), feature_of(ctx.out)[0])
+        y = tf.matmul(
+            as_rows(x.tensor, bins), mel_filters(self.sampling_rate, self.fft_size, self.nr_of_filters, *self._band)
+        )
+        return ctx.value(ctx.layout.reshaped(y, dims, x.packed), dims, fill=0 if x.fill == 0 else None)
+
+
+def mel_filters(sampling_rate: int, fft_size: int, count: int, low: float, high: float) -> NDArray[np.float32]:
+    """[bins, filters]."""
+    # Even steps in mel, log(1 + f / 700), are even ratios of f + 700.
+    edges = np.geomspace(low + _MEL_BREAK_HZ, high + _MEL_BREAK_HZ, count + 2) - _MEL_BREAK_HZ
+    hertz = np.arange(fft_size // 2 + 1)[:, None] * sampling_rate / fft_size
+    rising, falling = (hertz - edges[:-2]) / np.diff(edges[:-1]), (edges[2:] - hertz) / np.diff(edges[1:])
+    return np.asarray(np.maximum(np.minimum(rising, falling), 0), np.float32)

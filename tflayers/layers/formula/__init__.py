@@ -1,0 +1,1 @@
+"""Users' own expressions and functions in a network, as in the `eval` layer."""

@@ -1,0 +1,144 @@
+"""Computing on some frames only, and spreading the results back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tflayers.errors import Error, located
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import need_fits_dtype, with_batch
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin, Layer, LayerRef, State
+from tflayers.layers.core.sequence_layout import nonempty
+from tflayers.layers.core.value import Value, scalar, swapped
+from tflayers.layers.kernels.gather import gather_along
+from tflayers.lazy import tf
+from tflayers.options import option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import find_axis
+from tflayers.tensor.data import spell
+from tflayers.tensor.dim import alias, owned_dim, plain
+
+
+def _check_mask(mask: Data, dims: Sequence[Dim]) -> None:
+    if mask.dtype != "bool" or set(map(plain, mask.dims)) - {batch_dim} != set(map(plain, dims)):
+        raise Error(f"option 'mask': {mask.name!r} {mask} must be bool, with the axes {spell([batch_dim, *dims])}")
+
+
+def _mask_over(ctx: BuildContext, mask: Value) -> tf.Tensor:
+    """[batch, time], and false in the padding."""
+    return ctx.layout.masked(ctx.layout.batched(mask)).starting_with(batch_dim).tensor
+
+
+class Held(Builtin):
+    """Inside a loop: the source where the mask is true, and otherwise what the layer gave last."""
+
+    mask: LayerRef = option("A bool for each step.")
+    initial: float | bool | LayerRef = option("What it gives before the mask was ever true.", default=0.0)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        _check_mask(ctx.input(self.mask), [])
+        ctx.keeps_state(hoistable=False)
+        return with_batch(x)
+
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
+        order = ctx.order_for([], ctx.out)
+        if isinstance(self.initial, LayerRef):
+            first = ctx.aligned(ctx.layout.padded(ctx.input(self.initial)), ctx.out, order)
+        else:
+            first = scalar(self.initial, tf.as_dtype(x.dtype))
+        return {"held": ctx.filled_out(first, order)}
+
+    def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        order = ctx.order_for([], ctx.out)
+        held = tf.where(ctx.input(self.mask).spread_over(order), x.spread_over(order), state["held"])
+        return ctx.value(held, order), {"held": held}
+
+
+class _Masked(Builtin):
+    mask: LayerRef = option("A bool for each frame, or inside a loop for each step.")
+
+    def in_loop(self) -> Layer:
+        return Held(mask=self.mask)
+
+
+class MaskedComputationLayer(_Masked, name="masked_computation"):
+    """Runs a layer on the frames where the mask is true. The output has only those frames.
+
+    Inside a loop, the unit's state, the output and the sub-layers stay as they are on the other steps. Until the mask
+    is first true, the output is the `initial_output` of this layer, or else that of the unit.
+    """
+
+    unsupported = ("in_spatial_dim", "out_spatial_dim")
+
+    unit: Mapping[str, Any] = option("The layer's dict. It sees the source as `data`, and owns the parameters.")
+    masked_from: str | None = option("Outside a loop: the source with its frames already selected.", default=None)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        return x
+
+
+class KeptFrames(Builtin):
+    """What the compiler puts before the unit of a `masked_computation` outside a loop."""
+
+    mask: LayerRef = option("Which frames to keep.")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        time, mask = find_axis(x, "T"), ctx.input(self.mask)
+        _check_mask(mask, [time])
+        kept = owned_dim(None, mask.name, "kept")  # by the mask's name, so that layers under one mask can be joined
+        ctx.declared.new_dims.append(kept)
+        return with_batch(x.replacing({time: kept}))
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        (kept,) = ctx.new_dims
+        seen = tf.cumsum(tf.cast(nonempty(_mask_over(ctx, ctx.input(self.mask)), 1), tf.int32), 1)
+        ctx.set_lengths(kept, seen[:, -1])
+        wanted = ctx.filled_out(tf.range(ctx.layout.width(kept)), (batch_dim, kept))
+        index = ctx.value(tf.searchsorted(seen, wanted, side="right"), (batch_dim, kept))
+        return gather_along(ctx.layout, x, find_axis(x.data, "T"), index)
+
+
+class KeptLabels(Builtin):
+    """The same inside a loop, where the unit runs at every step: 0 replaces a skipped label, such as a blank."""
+
+    mask: LayerRef = option("Which steps to keep.")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        _check_mask(ctx.input(self.mask), [])
+        return with_batch(x)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        order = ctx.order_for([], ctx.out)
+        labels = ctx.filled_out(ctx.layout.padded(x).spread_over(order), order)
+        keep = ctx.layout.padded(ctx.input(self.mask)).spread_over(order)
+        return ctx.value(tf.where(keep, labels, tf.zeros_like(labels)), order)
+
+
+class UnmaskLayer(_Masked, name="unmask"):
+    """Undoes `masked_computation`: each frame gets the result of the last frame at which the mask was true.
+
+    Inside a loop, the steps before the first such frame get the initial output of the source.
+    """
+
+    initial_output: float | bool | None = option(
+        "Outside a loop, what the frames before the first such frame get. Inside, what `prev:` starts from.",
+        default=None,
+    )
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_fits_dtype(self.initial_output or 0, x, "initial_output")
+        with located("option 'mask'"):
+            time = find_axis(ctx.input(self.mask), "T")
+        _check_mask(ctx.input(self.mask), [time])
+        return with_batch(x.replacing({find_axis(x, "T"): time}))
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        kept, time = find_axis(x.data, "T"), find_axis(ctx.out, "T")
+        seen = tf.cumsum(tf.cast(_mask_over(ctx, ctx.input(self.mask)), tf.int32), 1)
+        have, want = ctx.lengths(kept), tf.reduce_max(nonempty(seen, 1), 1)
+        ctx.require(tf.equal(have, want), "the source has ", have, " frames, but the mask is true on ", want, "")
+        steps = alias(time, ctx.path)
+        y = gather_along(ctx.layout, x, kept, ctx.value(seen - 1, (batch_dim, steps)), self.initial_output or 0)
+        return y.like(y.tensor, swapped(y.dims, steps, time))

@@ -1,0 +1,159 @@
+"""Encodings of where a frame is: in its sequence, or relative to another frame."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.checks import feature_of, need_float32, need_number, need_subset
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.core.layer import Builtin, LayerRef, State, idle_if
+from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.value import Value, without
+from tflayers.layers.linear import given_weights, weights_of
+from tflayers.lazy import tf
+from tflayers.options import Count, Offset, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import find_axis
+from tflayers.tensor.data import dynamic_dims
+
+_LONGEST_TIMESCALE = 1e4
+
+
+def is_one_step(ctx: InferContext, x: Data) -> bool:
+    """Whether the time of `x` is that of the loop around it."""
+    return ctx.in_loop and x.time_dim is None and not dynamic_dims(x)
+
+
+def sinusoids(position: tf.Tensor, size: int) -> tf.Tensor:
+    """For `position` with a last axis of size 1: sines of falling frequency, their cosines, and 0 if `size` is odd."""
+    count = size // 2
+    rates = [math.pow(_LONGEST_TIMESCALE, -index / max(count - 1, 1)) for index in range(count)]
+    position = tf.cast(position, tf.float32)
+    angle = position * tf.constant(rates, tf.float32)
+    return tf.concat([tf.sin(angle), tf.cos(angle), *[tf.zeros_like(position)] * (size % 2)], -1)
+
+
+def table_rows(queries: tf.Tensor, keys: tf.Tensor, rows: int) -> tf.Tensor:
+    """For each pair of positions, its row in a table of relative encodings. The middle row is the distance 0."""
+    return tf.clip_by_value(keys[None, :] - queries[:, None] + rows // 2, 0, rows - 1)
+
+
+class PositionalEncodingLayer(Builtin, name="positional_encoding"):
+    """Sines and cosines of each frame's position, in place of the features or added to them.
+
+    In a loop, the position of a source without time is the number of the step.
+    """
+
+    unsupported = ("axis",)
+
+    add_to_input: bool = option("Adds the encoding to the source. Otherwise `n_out` gives its size.", default=False)
+    constant: Offset = option("From 0 up, the position of every frame.", default=-1)
+    offset: LayerRef | None = option("Added to the positions: a number for each sequence or frame.", default=None)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        frames = without(x.dims, x.feature_dim)
+        if self.add_to_input:
+            need_float32(x)
+            feature = feature_of(x)[0]
+        else:
+            feature = ctx.distinct(ctx.out_feature(), frames)
+        dims = [feature if dim == x.feature_dim else dim for dim in x.dims] if x.feature_dim else [*frames, feature]
+        if self.constant < 0:
+            if is_one_step(ctx, x):
+                ctx.keeps_state()
+                dims = dims if batch_dim in dims else [batch_dim, *dims]
+            else:
+                find_axis(x, "T")
+        out = Data(x.name, dims, feature_dim=feature, time_dim=x.time_dim)
+        if self.offset:
+            need_number(ctx.input(self.offset))
+            need_subset(ctx.input(self.offset), _frames(out), "offset")
+        return out
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        if self.constant >= 0:
+            return self._encoded(ctx, x, tf.constant(self.constant), [])
+        time = find_axis(x.data, "T")
+        return self._encoded(ctx, x, tf.range(ctx.layout.width(time)), [time])
+
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
+        return {"position": tf.zeros([ctx.layout.batch_size], tf.int32)}
+
+    def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        return self._encoded(ctx, x, state["position"], [batch_dim]), {"position": state["position"] + 1}
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach(resumes=self.constant < 0 and x.time_dim == ctx.time)
+
+    def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        time = find_axis(x.data, "T")
+        count = ctx.layout.width(time)
+        y = self._encoded(ctx, x, state["position"][:, None] + tf.range(count), [batch_dim, time])
+        return y, {"position": state["position"] + count}
+
+    def _encoded(self, ctx: BuildContext, x: Value, position: tf.Tensor, dims: Sequence[Dim]) -> Value:
+        feature, size = feature_of(ctx.out)
+        order = (*without(ctx.out.dims, feature), feature)
+        position = ctx.value(tf.cast(position, tf.float32), dims).spread_over(order)
+        if self.offset:
+            position += tf.cast(ctx.aligned(ctx.input(self.offset), _frames(ctx.out), order), tf.float32)
+        signal = sinusoids(position, size)
+        return ctx.value(x.spread_over(order) + signal if self.add_to_input else ctx.filled_out(signal, order), order)
+
+
+def _frames(x: Data) -> Data:
+    return Data(x.name, without(x.dims, x.feature_dim), feature_dim=None)
+
+
+class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encoding"):
+    """An encoding of the distance between each pair of frames, for the `key_shift` of `self_attention`.
+
+    The output is [batch, query time, key time, features]. The sub-layer `table` has one row for each distance from
+    `-clipping` to `clipping`; in a loop, that is also the output. Parameter: `encoding_matrix`, unless `fixed`.
+    """
+
+    input_format = "own"  # only the source's lengths are read
+    unsupported = ("query_spatial_dim", "key_value_spatial_dim", "query_offset")
+
+    clipping: Count = option("Greater distances share the encoding of this one.", default=16)
+    fixed: bool = option("Uses sines and cosines instead of a parameter.", default=False)
+    forward_weights_init: Initializer = option("The table's first values.", default="glorot_uniform")
+    weights: LayerRef | None = option("A layer to use instead of the parameter.", default=None)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        feature, rows = ctx.out_feature(), 2 * self.clipping + 1
+        table = Data(x.name, [ctx.new_dim(rows, "distance"), feature])
+        ctx.sub_output("table", table)
+        if self.weights is not None:
+            if self.fixed:
+                raise Error("give 'fixed' or 'weights', not both")
+            given_weights(ctx, self.weights, None, (rows, feature_of(table)[1]), "weights")
+        elif not self.fixed:
+            ctx.param("encoding_matrix", (rows, feature_of(table)[1]), self.forward_weights_init)
+        if is_one_step(ctx, x):
+            return table
+        time = find_axis(x, "T")
+        return Data(x.name, [batch_dim, time, ctx.distinct(time, [time]), feature], time_dim=time)
+
+    def idle_options(self) -> dict[str, str]:
+        return idle_if(self.fixed or self.weights, "without a parameter", "forward_weights_init")
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach(constant_parts=True)  # only the table streams
+
+    def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
+        rows, size = 2 * self.clipping + 1, feature_of(ctx.out)[1]
+        if self.fixed:
+            table = sinusoids(tf.range(rows)[:, None], size)
+        else:
+            table = weights_of(ctx, self.weights, None, "encoding_matrix")
+        ctx.sub_values["table"] = table = tf.convert_to_tensor(table)
+        if ctx.out.time_dim is None:
+            return table
+        # These ops run only if a layer reads the main output, and self_attention does not.
+        position = tf.range(ctx.layout.width(ctx.out.time_dim))
+        return ctx.filled_out(tf.gather(table, table_rows(position, position, rows)), ctx.out.dims)

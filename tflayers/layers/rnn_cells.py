@@ -1,0 +1,270 @@
+"""The units of `rec` and `rnn_cell`. Each class's fields are its `unit_opts`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from tflayers.errors import Error
+from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.kernels.lstm import lstm_step
+from tflayers.layers.kernels.lstm_choice import fastest_lstm
+from tflayers.layers.kernels.packed_scan import Advance, PackedSteps, joined, scan_to_lists
+from tflayers.layers.kernels.padded_scan import Standard
+from tflayers.lazy import tf
+from tflayers.options import NonNegative, Options, Rate, Share, option
+
+
+@dataclass(frozen=True)
+class CellSpec:
+    """What the layer's options say of a unit's parameters."""
+
+    inputs: int
+    size: int
+    forward_init: Initializer | None
+    recurrent_init: Initializer | None
+    bias_init: Initializer | None
+    projects: bool
+    owns_state_weights: bool
+
+    @property
+    def input_init(self) -> Initializer | str:
+        return self.forward_init or self.recurrent_init or "glorot_uniform"
+
+    @property
+    def state_init(self) -> Initializer | str:
+        """Also for a matrix that holds the rows of both the input and the state."""
+        return self.recurrent_init or self.input_init
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A unit applied to rows of frames. The output is the last result of `advance`."""
+
+    inputs: Sequence[tf.Tensor]  # all the work that needs no state, for each row
+    advance: Advance
+    results: int
+    # A faster way than a scan. Of all results but the output, only each sequence's last row must be right.
+    kernel: Callable[[PackedSteps, Sequence[tf.Tensor]], list[tf.Tensor]] | None = None
+    standard: Standard | None = None
+
+    def over(self, steps: PackedSteps, initial: Sequence[tf.Tensor], *, differentiating: bool) -> list[tf.Tensor]:
+        if self.kernel is not None:
+            return self.kernel(steps, initial)
+        widths = [initial[0].shape[1]] * self.results
+        lists = scan_to_lists(steps, self.advance, self.inputs, initial, widths, differentiating=differentiating)
+        return list(map(joined, lists, widths))
+
+
+class Unit(Options):
+    parts: ClassVar[tuple[str, ...]] = ("c", "h")
+    """The state's parts, in the dialect's order. Each is as wide as the output."""
+
+    has_input_weights: ClassVar[bool] = False
+    """Whether the input has a matrix of its own, and shares no `kernel` with the state."""
+
+    def declare(self, ctx: InferContext, spec: CellSpec) -> None:
+        raise NotImplementedError
+
+    def cell(self, ctx: BuildContext, x: tf.Tensor) -> Cell:
+        """`x` is a matrix of frames, or a vector of class indices."""
+        raise NotImplementedError
+
+
+class NativeLstm(Unit):
+    """`W`, `W_re` and `b`, with the gates in the order cell input, input, forget, output. No forget bias."""
+
+    has_input_weights = True
+
+    rec_weight_dropout: Rate = option(
+        "The share of `W_re` set to zero in training, once a batch.", default=0.0, recorded=False
+    )
+    gate_order: Literal["jifo", "ifjo", "ijfo"] = option('Another order. "j" is the cell input.', default="jifo")
+
+    def declare(self, ctx: InferContext, spec: CellSpec) -> None:
+        if spec.projects:
+            ctx.param("rec/W", (spec.inputs, 4 * spec.size), spec.input_init)
+            ctx.param("rec/b", (4 * spec.size,), spec.bias_init or 0.0)
+        if spec.owns_state_weights:
+            ctx.param("rec/W_re", (spec.size, 4 * spec.size), spec.state_init)
+
+    def cell(self, ctx: BuildContext, x: tf.Tensor, state_weights: tf.Tensor | None = None) -> Cell:
+        if "rec/W" in ctx.param_names:
+            x = _projected(ctx, x, ctx.param("rec/W"), ctx.param("rec/b"))
+        weights = ctx.param("rec/W_re") if state_weights is None else state_weights
+        if ctx.training and (rate := self.rec_weight_dropout):
+            keep = tf.random.stateless_uniform(weights.shape, ctx.seed("rec_weight_dropout", every_step=False)) >= rate
+            weights *= tf.cast(keep, tf.float32) / (1 - rate)
+        return _plain_lstm(ctx, x, weights, self.gate_order)
+
+
+class StandardLstm(Unit):
+    """`lstm_cell/kernel` and `lstm_cell/bias`, with the gates in the order input, cell input, forget, output."""
+
+    unsupported = ("activation", "cell_clip", "num_proj", "proj_clip", "use_peephole", "use_peepholes")
+
+    forget_bias: float = option("Added to the forget gate in every step.", default=1.0)
+
+    def declare(self, ctx: InferContext, spec: CellSpec) -> None:
+        _declare_joined(ctx, spec, "lstm_cell", 4, 0.0)
+
+    def cell(self, ctx: BuildContext, x: tf.Tensor) -> Cell:
+        return _plain_lstm(ctx, *_standard_gates(ctx, x, self.forget_bias), "ijfo")
+
+
+class ZoneoutLstm(Unit):
+    """A standard LSTM in which each value of the state stays as it was: in training by chance, else by that share."""
+
+    zoneout_factor_cell: Share = option("That chance for c.", default=0.0)
+    zoneout_factor_output: Share = option("That chance for h.", default=0.0)
+    use_zoneout_output: bool | None = option(
+        "Whether the output is h after zoneout, not before. By default it is from `behavior_version` 17.", default=None
+    )
+
+    def declare(self, ctx: InferContext, spec: CellSpec) -> None:
+        _declare_joined(ctx, spec, "lstm_cell", 4, 0.0)
+
+    def cell(self, ctx: BuildContext, x: tf.Tensor) -> Cell:
+        gates, weights = _standard_gates(ctx, x, 1.0)
+        factors = (self.zoneout_factor_cell, self.zoneout_factor_output)
+        zoned_output = ctx.behavior_version >= 17 if self.use_zoneout_output is None else self.use_zoneout_output
+        inputs, results = [gates], 2 if zoned_output else 3
+        if ctx.training:
+            for part, factor in zip(self.parts, factors, strict=True):
+                noise = tf.random.stateless_uniform([tf.shape(gates)[0], weights.shape[0]], ctx.seed(f"zoneout_{part}"))
+                inputs.append(tf.cast(noise < factor, tf.float32))
+
+        def advance(now: Sequence[tf.Tensor], state: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+            fresh = lstm_step(tf.matmul(state[1], weights) + now[0], state[0], "ijfo")
+            zoned = [
+                new + share * (old - new) for old, new, share in zip(state, fresh, now[1:] or factors, strict=True)
+            ]
+            return (*zoned, fresh[1])[:results]
+
+        return Cell(inputs, advance, results)
+
+
+class Gru(Unit):
+    """`kernel` and `bias` of `gru_cell/gates` (reset, update) and of `gru_cell/candidate`, which reads the reset h."""
+
+    parts = ("h",)
+    unsupported = ("activation", "bias_initializer", "kernel_initializer")
+
+    def declare(self, ctx: InferContext, spec: CellSpec) -> None:
+        _declare_joined(ctx, spec, "gru_cell/gates", 2, 1.0)
+        _declare_joined(ctx, spec, "gru_cell/candidate", 1, 0.0)
+
+    def cell(self, ctx: BuildContext, x: tf.Tensor) -> Cell:
+        gates, gate_weights = _joined(ctx, x, "gru_cell/gates", 2)
+        candidate, candidate_weights = _joined(ctx, x, "gru_cell/candidate", 1)
+
+        def advance(now: Sequence[tf.Tensor], state: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+            (h,) = state
+            reset, update = tf.split(tf.sigmoid(tf.matmul(h, gate_weights) + now[0]), 2, axis=1)
+            fresh = tf.tanh(tf.matmul(reset * h, candidate_weights) + now[1])
+            return [fresh + update * (h - fresh)]
+
+        return Cell([gates, candidate], advance, 1, standard=Standard("GRU", [gate_weights, candidate_weights], "ruj"))
+
+
+class LayerNormLstm(Unit):
+    """`W_ff`, `W_re`, and `gamma_…` and `beta_…` for each norm. The gates are in the order of the standard LSTM."""
+
+    has_input_weights = True
+    unsupported = (
+        *("activation", "dropout", "dropout_h", "dropout_seed", "forget_bias", "hidden_norm", "is_training"),
+        *("norm_gain", "norm_shift", "with_concat"),
+    )
+
+    global_norm: bool = option("Normalises the input's and the state's share of the gates apart.", default=True)
+    global_norm_joined: bool = option("Normalises their sum.", default=False)
+    per_gate_norm: bool = option("Normalises each gate of their sum.", default=False)
+    cell_norm: bool = option("Normalises c.", default=True)
+    cell_norm_in_output: bool = option("Whether h reads c after that norm, not before.", default=True)
+    variance_epsilon: NonNegative = option("Added to each variance.", default=1e-12)
+
+    def _norms(self) -> dict[str, int]:
+        """Each norm's width, in multiples of the output's."""
+        kinds = {
+            "global_norm": {"input_below": 4, "state_below": 4},
+            "global_norm_joined": {"lstm_in": 4},
+            "per_gate_norm": {f"{gate}_gate": 1 for gate in "ijfo"},
+        }
+        chosen = [kind for kind in kinds if getattr(self, kind)]
+        if len(chosen) > 1:
+            raise Error(f"option 'unit_opts': {chosen[0]!r} and {chosen[1]!r} are both on. Set one of them to False.")
+        return (kinds[chosen[0]] if chosen else {}) | ({"new_c": 1} if self.cell_norm else {})
+
+    def declare(self, ctx: InferContext, spec: CellSpec) -> None:
+        if spec.bias_init is not None:
+            raise Error("option 'bias_init': this unit's shifts always start at 0. Remove it.")
+        ctx.param("rec/W_ff", (spec.inputs, 4 * spec.size), spec.input_init)
+        ctx.param("rec/W_re", (spec.size, 4 * spec.size), spec.state_init)
+        for name, blocks in self._norms().items():
+            ctx.param(f"rec/gamma_{name}", (blocks * spec.size,), 1.0)
+            if name != "state_below":  # its shift would only add to the input's
+                ctx.param(f"rec/beta_{name}", (blocks * spec.size,))
+        if not (self.global_norm or self.global_norm_joined or self.per_gate_norm):
+            ctx.param("rec/bias_ff", (4 * spec.size,))
+
+    def cell(self, ctx: BuildContext, x: tf.Tensor) -> Cell:
+        params = {name.removeprefix("rec/"): ctx.param(name) for name in ctx.param_names if name.startswith("rec/")}
+
+        def norm(name: str, y: tf.Tensor) -> tf.Tensor:
+            if f"gamma_{name}" not in params:
+                return y
+            y -= tf.reduce_mean(y, 1, keepdims=True)
+            y *= tf.math.rsqrt(tf.reduce_mean(y * y, 1, keepdims=True) + self.variance_epsilon)
+            y *= params[f"gamma_{name}"]
+            return y + params[f"beta_{name}"] if f"beta_{name}" in params else y
+
+        def advance(now: Sequence[tf.Tensor], state: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+            gates = norm("lstm_in", now[0] + norm("state_below", tf.matmul(state[1], params["W_re"])))
+            i, j, f, o = (norm(f"{gate}_gate", y) for gate, y in zip("ijfo", tf.split(gates, 4, axis=1), strict=True))
+            raw = tf.sigmoid(f) * state[0] + tf.sigmoid(i) * tf.tanh(j)
+            c = norm("new_c", raw)
+            return c, tf.sigmoid(o) * tf.tanh(c if self.cell_norm_in_output else raw)
+
+        return Cell([norm("input_below", _projected(ctx, x, params["W_ff"], params.get("bias_ff")))], advance, 2)
+
+
+def _projected(ctx: BuildContext, x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+    y = ctx.heavy(tf.matmul, x, weights) if x.dtype.is_floating else tf.gather(weights, x)
+    return y if bias is None else tf.nn.bias_add(y, bias)
+
+
+def _declare_joined(ctx: InferContext, spec: CellSpec, scope: str, blocks: int, bias: float) -> None:
+    ctx.param(f"rec/{scope}/kernel", (spec.inputs + spec.size, blocks * spec.size), spec.state_init)
+    ctx.param(f"rec/{scope}/bias", (blocks * spec.size,), spec.bias_init or bias)
+
+
+def _joined(
+    ctx: BuildContext, x: tf.Tensor, scope: str, blocks: int, shifts: Sequence[float] = ()
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """From a matrix with rows for the input and then for h: the input's product, and the rows for h."""
+    kernel, bias = ctx.param(f"rec/{scope}/kernel"), ctx.param(f"rec/{scope}/bias")
+    size = kernel.shape[1] // blocks
+    for_input, for_state = tf.split(kernel, [kernel.shape[0] - size, size])
+    if any(shifts):
+        bias += tf.constant([shift for shift in shifts for _ in range(size)], tf.float32)
+    return _projected(ctx, x, for_input, bias), for_state
+
+
+def _standard_gates(ctx: BuildContext, x: tf.Tensor, forget_bias: float) -> tuple[tf.Tensor, tf.Tensor]:
+    return _joined(ctx, x, "lstm_cell", 4, (0, 0, forget_bias, 0))
+
+
+def _plain_lstm(ctx: BuildContext, gates: tf.Tensor, weights: tf.Tensor, order: str) -> Cell:
+    def kernel(steps: PackedSteps, initial: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return fastest_lstm(steps, gates, weights, initial, order, gradient=ctx.trace.differentiating)
+
+    return Cell(
+        [gates],
+        lambda now, state: lstm_step(tf.matmul(state[1], weights) + now[0], state[0], order),
+        2,
+        kernel if ctx.layout.target.uses("lstm_kernel") else None,
+        Standard("LSTM", [weights], order),
+    )

@@ -1,0 +1,1 @@
+"""Progress, logs and the HTML report."""

@@ -1,0 +1,103 @@
+"""Reads TensorFlow checkpoints by name."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from tflayers.errors import Error
+from tflayers.lazy import tf
+from tflayers.runtime.batch import Array
+
+INDEX_SUFFIX, DATA_SUFFIX = ".index", ".data-00000-of-00001"
+SUFFIXES = r"\.(index|meta|data-\d{5}-of-\d{5})"
+
+
+class DamagedCheckpoint(Error):
+    """Its files are there and may be read, but their content is wrong."""
+
+    def __init__(self, prefix: str, cause: str) -> None:
+        super().__init__(f"the checkpoint {prefix} is damaged ({cause}).")
+
+
+def files_of(prefix: str) -> list[str]:
+    """The index comes first."""
+    folder, name = os.path.split(prefix)
+    own = filter(re.compile(re.escape(name) + SUFFIXES).fullmatch, os.listdir(folder or "."))
+    return [os.path.join(folder, file) for file in sorted(own, key=lambda file: not file.endswith(INDEX_SUFFIX))]
+
+
+class CheckpointReader:
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        if not os.path.isfile(prefix + INDEX_SUFFIX):
+            raise Error(f"there is no checkpoint {prefix}: the file {prefix}.index is missing")
+        with self._reading():
+            self._reader = tf.train.load_checkpoint(os.fsencode(self._plain_prefix()))
+            self.shapes = {name: tuple(shape) for name, shape in self._reader.get_variable_to_shape_map().items()}
+        self._stored_names: dict[str, str] = {}
+
+    def _plain_prefix(self) -> str:
+        """TensorFlow takes "gs://x" for a remote file system, and "[2026]" for a pattern that no escape can save."""
+        prefix = os.path.abspath(self.prefix)
+        if not re.search(r"[\[\\]", prefix.replace(os.sep, "/")):
+            return prefix
+        self._links = tempfile.TemporaryDirectory(prefix="tflayers-")  # removed with this object
+        link = os.path.join(self._links.name, "checkpoint")
+        for file in files_of(prefix):
+            os.symlink(file, link + file.removeprefix(prefix))
+        return link
+
+    def rename(self, former_names: Mapping[str, str]) -> None:
+        """An array that is there under its former name alone gets today's."""
+        for name, former in former_names.items():
+            if name not in self.shapes and former in self.shapes:
+                self.shapes[name], self._stored_names[name] = self.shapes.pop(former), former
+
+    def read(self, name: str) -> Array:
+        with self._reading():
+            return np.asarray(self._reader.get_tensor(self._stored_names.get(name, name)))
+
+    def read_matching(self, shapes: Mapping[str, tuple[int, ...]], unused: Iterable[str] = ()) -> dict[str, Array]:
+        """`unused` are stored names that the message lists too, since one may be what a missing one was called."""
+        differences = [
+            f"{name!r} is {self.shapes.get(name, 'missing')} there, and {shape} in the network"
+            for name, shape in shapes.items()
+            if self.shapes.get(name) != shape
+        ]
+        if differences:
+            differences += [f"{name!r} is {self.shapes[name]} there, and not in the network" for name in unused]
+            more = f"; and {len(differences) - 20} more" if len(differences) > 20 else ""
+            raise Error(
+                f"the checkpoint {self.prefix} does not fit the network: {'; '.join(differences[:20])}{more}. "
+                "Undo the change, or choose another 'model' to train anew."
+            )
+        return {name: self.read(name) for name in shapes}
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.ResourceExhaustedError:
+            raise
+        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+            raise self._failure(" ".join(str(error).split())) from error
+        except OSError as error:
+            raise Error(f"the checkpoint {self.prefix} cannot be read: {error.strerror}") from error
+
+    def _failure(self, cause: str) -> Error:
+        """Only a checkpoint whose files can all be opened is called damaged."""
+        try:
+            files = files_of(self.prefix)
+            for file in files:
+                open(file, "rb").close()
+        except OSError as error:
+            return Error(f"the checkpoint {self.prefix} cannot be read: {error.filename}: {error.strerror}")
+        if not any(file.rpartition(".")[2].startswith("data-") for file in files):
+            cause = f"the file {self.prefix}{DATA_SUFFIX} is missing"
+        return DamagedCheckpoint(self.prefix, cause)
