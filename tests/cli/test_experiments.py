@@ -16,7 +16,6 @@ from tests.networks import EXTERN_DATA, classifier, sequences
 from tflayers.cli.main import main, train_main
 from tflayers.datasets import HDFDataset
 from tflayers.runtime.checkpoint_reader import CheckpointReader
-from tflayers.training.distributed import launcher
 
 DECODER = """
 network["beam"] = {"class": "rec", "from": "output", "target": "classes", "only_on_search": True, "unit": {
@@ -151,7 +150,7 @@ def test_align(run):
 
 def test_workers_get_the_same_arguments(run, monkeypatch):
     calls = []
-    monkeypatch.setattr(launcher, "launch", lambda *arguments: calls.append(arguments) or 7)
+    monkeypatch.setattr("tflayers.cli.train.launch", lambda *arguments: calls.append(arguments) or 7)
     assert train_main("--workers 2 config.py ++num_epochs 3".split()) == 7
     ((count, arguments),) = calls
     assert (count, train_main(arguments)) == (2, 0)

@@ -6,19 +6,19 @@ import numpy as np
 
 import tflayers
 from tests.networks import EXTERN_DATA
+from tflayers.api.network import Network
 from tflayers.compiler.build_plan import make_plans
 from tflayers.export.formats import FORMATS
 from tflayers.export.freezing import ExportRequest, freeze
 from tflayers.export.traced_graph import all_nodes
 from tflayers.export.verification import export
-from tflayers.runtime.network import CompiledNetwork
 
 CONVERTED = ["onnx", "litert"]
 
 
 def trained(network, extern_data=EXTERN_DATA, behavior_version=24):
     """No parameter has its first value, so that none can be left out unnoticed."""
-    net, rng = CompiledNetwork(*make_plans(network, extern_data, behavior_version), seed=1), np.random.default_rng(0)
+    net, rng = Network(*make_plans(network, extern_data, behavior_version), seed=1), np.random.default_rng(0)
     for name, array in net.get_params().items():
         net.set_params({name: rng.uniform(0.2 if "var" in name else -0.8, 0.8, array.shape)})
     return net

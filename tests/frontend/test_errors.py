@@ -61,7 +61,7 @@ def test_a_mistake_names_its_line(backend, function, message):
     with pytest.raises(tflayers.Error) as raised:
         on(backend, lambda m, data: function(data["data"], data)).run(sequences())
     assert message in str(raised.value)
-    assert f"test_mistakes.py, line {function.__code__.co_firstlineno}" in str(raised.value)
+    assert f"test_errors.py, line {function.__code__.co_firstlineno}" in str(raised.value)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tflayers
+from tflayers.api.network import Network
 from tflayers.compiler.build_plan import make_plans
-from tflayers.runtime.network import CompiledNetwork
 
 
 def stack(layers):
@@ -17,7 +17,7 @@ def stack(layers):
 
 
 def compiled(network, extern_data, packing="auto"):
-    return CompiledNetwork(*make_plans(network, extern_data, 24), seed=1, packing=packing)
+    return Network(*make_plans(network, extern_data, 24), seed=1, packing=packing)
 
 
 def outputs(net, arrays):

@@ -11,6 +11,7 @@ import tflayers
 from tests.experiment import CONFIG
 from tests.loops.decoders import EXTERN_DATA, decoder, sequences
 from tflayers import Error
+from tflayers.api.network import Network
 from tflayers.checkpoints.io import load_network
 from tflayers.cli.main import main, train_main
 from tflayers.config.loading import load_config
@@ -221,7 +222,10 @@ def test_ctc_search_in_the_graph_and_its_export(experiment):
     Path("config.py").write_text(CONFIG.replace("'ce'", "'ctc'"))
     assert train_main(["config.py", "++num_epochs", "1"]) == 0
     assert main(["export", "config.py", "-o", "labels.pb", "--search"]) == 0
-    net, seqs = load_network(load_config("config.py"), "out/net.001"), [{"data": np.eye(3)[:n] * 3} for n in (3, 0, 2)]
+    net, seqs = (
+        load_network(load_config("config.py"), "out/net.001", Network),
+        [{"data": np.eye(3)[:n] * 3} for n in (3, 0, 2)],
+    )
     exported = [result["output"].tolist() for result in tflayers.load_frozen("labels.pb").run(seqs)]
     assert exported == [found[0].labels for found in net.search(seqs)]
     assert any(exported)

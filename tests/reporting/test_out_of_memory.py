@@ -20,7 +20,7 @@ import ctypes, os, pathlib, signal
 import tensorflow as tf
 from tflayers import files
 from tflayers.layers import Layer
-from tflayers.training import watchdog
+from tflayers.reporting import watchdog
 
 watchdog._COUNTERS = os.path.abspath("counters")
 

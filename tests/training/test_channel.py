@@ -117,7 +117,7 @@ def test_whatever_is_no_worker_is_dropped():
 # It knows the socket's name and the greeting, so only its user id tells it from a worker.
 ANOTHER_USER = """
 import os, sys
-from tflayers.training import meeting
+from tflayers.training.distributed import rendezvous
 from tflayers.training.distributed.cluster import Cluster
 
 cluster = Cluster(("node:0",) * 2, int(sys.argv[2]), sys.argv[1])
@@ -158,7 +158,7 @@ def test_elsewhere_the_socket_is_a_file_in_a_closed_folder(without_linux):
 SEVERAL_JOBS = """
 import socket, threading, time
 from concurrent.futures import ThreadPoolExecutor
-from tflayers.training import meeting
+from tflayers.training.distributed import rendezvous
 from tflayers.training.distributed.cluster import Cluster
 
 rendezvous._ports_for = lambda cluster, ports: list(ports)

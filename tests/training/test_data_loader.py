@@ -164,7 +164,9 @@ def test_a_failing_generator_is_shown_with_its_line():
         yield from counting(1, 1)
         yield 1 / 0
 
-    with pytest.raises(Error, match=r"source, after 2 sequences, failed with ZeroDivisionError.*test_reading.py, line"):
+    with pytest.raises(
+        Error, match=r"source, after 2 sequences, failed with ZeroDivisionError.*test_data_loader.py, line"
+    ):
         epoch_of(reader_of(source))
 
 

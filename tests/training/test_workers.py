@@ -208,7 +208,7 @@ def test_tasks_on_one_node_open_no_port_and_may_have_several_devices(single, joi
 
 def test_two_hosts_take_the_same_step_on_a_trusted_network(single, joined, hosts, start):
     # The second host gets the parameters and the optimizer's state in several blocks, after a first epoch on one.
-    small_blocks = "from tflayers.training import several_hosts; several_hosts._BLOCK_WORDS = 7\n"
+    small_blocks = "from tflayers.training.distributed import multi_host; multi_host._BLOCK_WORDS = 7\n"
     assert train_main(["config.py", "++max_seqs", "4", "++num_epochs", "1"]) == 0
     Path("config.py").write_text(CONFIG + JOINED + PAUSING + small_blocks + "trusted_network = True")
     command = [*TF_TRAIN, "config.py", "++device", "cpu"]

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from tflayers.checkpoints.io import load_network
 from tflayers.cli.common import add_model, add_output, trained_model
-from tflayers.export.exporter import Exporter, ExportOptions
+from tflayers.export.exporter import Exporter, ExportOptions, checked_format
 from tflayers.export.formats import FORMATS
 
 
@@ -24,6 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     given = {name: vars(args)[name] for name in ("format", "search", "greedy", "streaming", "names")}
     options = ExportOptions(layers=args.layer, **given)
+    checked_format(args.output, options)
     with trained_model(args) as model:
         exporter = Exporter(model.config, model.data, args.output, options)
         difference = exporter.write(load_network(exporter.config, model.checkpoint))

@@ -14,7 +14,7 @@ from tflayers.decoding.search import with_decoded_ctc
 from tflayers.errors import Error
 from tflayers.export import verification
 from tflayers.export.description import Names
-from tflayers.export.formats import FORMATS, FormatName
+from tflayers.export.formats import FORMATS, Format, FormatName
 from tflayers.export.freezing import ExportRequest
 from tflayers.export.streaming import export_step
 from tflayers.inference.outputs import main_output, searched_layer
@@ -35,14 +35,26 @@ class ExportOptions(Options):
     names: Names = option("How the tensors are called.", default="tflayers")
 
 
+def checked_format(path: str, options: ExportOptions) -> Format:
+    """Finds the errors that need no model."""
+    by_ending = {one.suffix: name for name, one in FORMATS.items() if one.suffix}
+    form = FORMATS[options.format or by_ending.get(os.path.splitext(path)[1].lower(), "frozen")]
+    if options.streaming and options.search:
+        raise Error("a beam search needs the whole sequence. Give --streaming or --search, not both.")
+    if options.streaming and form.name == "litert":
+        raise Error("--streaming has no lowering for LiteRT. Use --format frozen, saved-model or onnx.")
+    if options.greedy and not options.search:
+        raise Error("--greedy is a kind of search. Give --search too.")
+    form.check_installed()
+    form.check_place(path)
+    return form
+
+
 class Exporter:
     """Making one finds the errors that need no TensorFlow. `config` then has the plans to export."""
 
     def __init__(self, config: Config, data: DataDescription, path: str, options: ExportOptions) -> None:
-        by_ending = {one.suffix: name for name, one in FORMATS.items() if one.suffix}
-        self._format = FORMATS[options.format or by_ending.get(os.path.splitext(path)[1].lower(), "frozen")]
-        self._path, self._options = path, options
-        self._check_options()
+        self._format, self._path, self._options = checked_format(path, options), path, options
         plan, default = (config.search_plan, searched_layer) if options.search else (config.plan, main_output)
         given = [options.layers] if isinstance(options.layers, str) else options.layers
         layers = list(dict.fromkeys(given or [default(config)]))
@@ -63,17 +75,6 @@ class Exporter:
         labels = {key: spelling.labels for key, spelling in data.spellings.items()}
         record = ModelRecord.of(config, data).to_json()
         self._request = ExportRequest(layers, options.search, options.names, labels, record)
-
-    def _check_options(self) -> None:
-        options = self._options
-        if options.streaming and options.search:
-            raise Error("a beam search needs the whole sequence. Give --streaming or --search, not both.")
-        if options.streaming and self._format.name == "litert":
-            raise Error("--streaming has no lowering for LiteRT. Use --format frozen, saved-model or onnx.")
-        if options.greedy and not options.search:
-            raise Error("--greedy is a kind of search. Give --search too.")
-        self._format.check_installed()
-        self._format.check_place(self._path)
 
     def write(self, net: CompiledNetwork) -> float:
         """Returns the largest difference between the export and `net`."""

@@ -13,6 +13,7 @@ from onnx import helper
 
 from tflayers import __version__
 from tflayers.compiler.traversal import in_dependency_order
+from tflayers.export.to_onnx import array_ops, math_ops  # noqa: F401  (they register their rules)
 from tflayers.export.to_onnx.builder import (
     OPSET,
     RULES,

@@ -25,7 +25,7 @@ SETTINGS = (
     "rf_dropout_broadcast",
     "rf_att_dropout_broadcast",
 )
-_BACKENDS = {"layers": "fusing", "returnn_layers_tf": "fusing", "torch": "eager"}
+_BACKENDS = {"layers": "fused_layers", "returnn_layers_tf": "fused_layers", "torch": "eager"}
 
 
 @dataclass
