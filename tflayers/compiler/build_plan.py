@@ -16,7 +16,7 @@ from tflayers.compiler.plan import Plan, template_of
 from tflayers.compiler.shape_inference import ShapeInference
 from tflayers.compiler.unused_options import idle_option_warnings
 from tflayers.errors import Error, NetworkWarning, closest
-from tflayers.layers.search import CtcLabels
+from tflayers.layers.losses.ctc import CtcLabels
 from tflayers.options import Count, convert_option
 from tflayers.tensor import Data, Dim
 

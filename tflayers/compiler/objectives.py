@@ -14,9 +14,9 @@ from tflayers.layers.core.infer_context import InferContext, OutputHints
 from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer, Stacked
 from tflayers.layers.losses.base import Loss
-from tflayers.layers.losses.ctc import Ctc
+from tflayers.layers.losses.ctc import Ctc, CtcLabels
 from tflayers.layers.losses.sampled import SamplingLoss
-from tflayers.layers.search import BestHypothesis, CtcLabels, DecideLayer
+from tflayers.layers.search import BestHypothesis, DecideLayer
 from tflayers.tensor import batch_dim
 
 

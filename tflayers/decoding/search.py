@@ -12,8 +12,8 @@ import numpy as np
 from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error, listing
 from tflayers.layers.concat import CopyLayer
-from tflayers.layers.losses.ctc import Ctc
-from tflayers.layers.search import DEFAULT_CTC_BEAM, BestHypothesis, CtcLabels
+from tflayers.layers.losses.ctc import DEFAULT_CTC_BEAM, Ctc, CtcLabels
+from tflayers.layers.search import BestHypothesis
 from tflayers.metrics import ctc_beam_search, greedy_ctc
 from tflayers.options import PositiveInt, convert_option
 from tflayers.runtime.batch import Array, Batch

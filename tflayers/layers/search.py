@@ -12,18 +12,15 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
-from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value
 from tflayers.layers.formula.random_ops import seeded_noise
 from tflayers.layers.formula.scope import View, data_view, view_of_layer
-from tflayers.layers.kernels.ctc import best_path, ctc_decode
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, option
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.data import dynamic_dims
 from tflayers.users_code import run_users_code
 
-DEFAULT_CTC_BEAM = 8
 TARGET = LayerRef("target")  # the current label, for a choice that cheats
 
 
@@ -155,33 +152,3 @@ class BestHypothesis(DecideLayer):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return x.replacing({dim: ctx.new_dim(None, f"best{i or ''}") for i, dim in enumerate(dynamic_dims(x))})
-
-
-class CtcLabels(Builtin):
-    """The sub-layer `labels` of a layer with the loss "ctc": the best labels of a prefix beam search."""
-
-    input_format = "logical"
-
-    in_log_space: bool = option("Whether the source holds logits, and not probabilities.")
-    greedy: bool = option(
-        "Takes the labels of the best path instead, which needs no op of TensorFlow's.", default=False
-    )
-
-    def infer(self, ctx: InferContext, x: Data) -> Data:
-        return Data(x.name, [batch_dim, ctx.new_dim(None, "labels")], sparse_dim=feature_of(x)[0] - 1)
-
-    def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
-        x = x.starting_with(batch_dim).ending_in(feature_of(x.data)[0])
-        if self.greedy:
-            labels, counts = best_path(nonempty(x.tensor, 1), ctx.lengths(x.dims[1]))
-            ctx.set_lengths(ctx.out.dims[1], counts)
-            return labels[:, : ctx.layout.width(ctx.out.dims[1])]
-        if ctx.layout.target.converted:
-            raise Error(
-                f"{ctx.layout.target.name} has no op for CTC's beam search. Add --greedy, or use --format frozen."
-            )
-        logits = nonempty(x.tensor if self.in_log_space else safe_log(x.tensor), 1)
-        found = ctc_decode(logits, ctx.lengths(x.dims[1]), merge_repeated=True, beam_width=DEFAULT_CTC_BEAM)
-        counts = tf.math.unsorted_segment_sum(tf.ones_like(found.values), found.indices[:, 0], ctx.layout.batch_size)
-        ctx.set_lengths(ctx.out.dims[1], counts)
-        return tf.ensure_shape(tf.sparse.to_dense(found), [None, None])[:, : ctx.layout.width(ctx.out.dims[1])]
