@@ -1,18 +1,7 @@
 """Models as Python modules over named dims. `import tflayers.frontend as rf`; docs/frontend.md is the manual."""
 
 from tflayers.frontend import audio, decoder, encoder, hooks, init, nested
-from tflayers.frontend import core as core
-from tflayers.frontend import ops as ops
-from tflayers.frontend.core.dims import (
-    dim_match_priority_when_needed,
-    num_elements_of_shape,
-    range_over_dim,
-    sequence_mask,
-    set_lengths,
-)
-from tflayers.frontend.core.module import Functional, Module, ModuleList, Sequential, build_dict, build_from_dict
-from tflayers.frontend.core.parameter import Parameter
-from tflayers.frontend.core.run_ctx import get_run_ctx, init_forward_step_run_ctx, init_train_step_run_ctx
+from tflayers.frontend.core.dims import dim_match_priority_when_needed
 from tflayers.frontend.core.session import (
     is_executing_eagerly,
     select_backend,
@@ -22,6 +11,7 @@ from tflayers.frontend.core.session import (
 )
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.core.tensor import Tensor, TensorDict
+from tflayers.frontend.methods import connect_methods
 from tflayers.frontend.network import feed, to_network
 from tflayers.frontend.nn.attention import (
     CausalSelfAttention,
@@ -44,6 +34,7 @@ from tflayers.frontend.nn.dropout import (
 )
 from tflayers.frontend.nn.linear import Embedding, Linear, gating
 from tflayers.frontend.nn.lstm import LSTM, LstmState, ZoneoutLSTM
+from tflayers.frontend.nn.module import Functional, Module, ModuleList, Sequential, build_dict, build_from_dict
 from tflayers.frontend.nn.normalization import (
     BatchNorm,
     GroupNorm,
@@ -53,6 +44,7 @@ from tflayers.frontend.nn.normalization import (
     RunningMean,
     normalize,
 )
+from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.nn.positional_encoding import (
     LearnedRelativePositionalEncoding,
     relative_positional_encoding,
@@ -69,27 +61,24 @@ from tflayers.frontend.ops.conv import (
     pool1d,
     pool2d,
     pool3d,
+    reduce_out,
     stft,
     transposed_conv,
     window,
 )
 from tflayers.frontend.ops.creation import (
+    cast,
     constant,
     convert_to_tensor,
     copy_to_device,
     full,
     ones,
     ones_like,
-    random,
-    random_normal,
-    random_truncated_normal,
-    random_uniform,
     zeros,
     zeros_like,
 )
 from tflayers.frontend.ops.elementwise import (
     abs,
-    cast,
     ceil,
     clip_by_value,
     combine,
@@ -141,22 +130,18 @@ from tflayers.frontend.ops.elementwise import (
     tanh,
     where,
 )
-from tflayers.frontend.ops.gather import (
-    gather,
-    one_hot,
-    reverse_sequence,
-    shift_left,
-    shift_right,
-    slice,
-    sparse_to_dense,
-)
+from tflayers.frontend.ops.gather import gather, one_hot, sparse_to_dense
+from tflayers.frontend.ops.lengths import set_lengths
 from tflayers.frontend.ops.loops import scan, while_loop
 from tflayers.frontend.ops.losses import cross_entropy, ctc_greedy_decode, ctc_loss, label_smoothing
+from tflayers.frontend.ops.masks import range_over_dim, sequence_mask
+from tflayers.frontend.ops.matmul import matmul
+from tflayers.frontend.ops.random import random, random_normal, random_truncated_normal, random_uniform
 from tflayers.frontend.ops.reduce import (
     cumsum,
     log_softmax,
-    matmul,
     moments,
+    num_elements_of_shape,
     reduce,
     reduce_all,
     reduce_any,
@@ -166,10 +151,8 @@ from tflayers.frontend.ops.reduce import (
     reduce_max,
     reduce_mean,
     reduce_min,
-    reduce_out,
     reduce_sum,
     softmax,
-    top_k,
 )
 from tflayers.frontend.ops.reshape import (
     expand_dim,
@@ -184,6 +167,11 @@ from tflayers.frontend.ops.reshape import (
     unstack,
 )
 from tflayers.frontend.ops.scatter import masked_scatter, masked_select, pack_padded, pad_packed, scatter
+from tflayers.frontend.ops.slicing import reverse_sequence, shift_left, shift_right, slice
+from tflayers.frontend.ops.top_k import top_k
+from tflayers.frontend.run_ctx import get_run_ctx, init_forward_step_run_ctx, init_train_step_run_ctx
+
+connect_methods()
 
 __all__ = [
     "LSTM",

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tflayers.frontend.core.dims import batched_for, new_dim, range_over_dim, size_of
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.run_ctx import get_run_ctx
+from tflayers.frontend.core.dims import batched_for
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import (
     Operand,
     Tensor,
@@ -22,20 +21,15 @@ from tflayers.frontend.core.tensor import (
 )
 from tflayers.frontend.ops.cond import cond
 from tflayers.frontend.ops.conv import stft
-from tflayers.frontend.ops.creation import convert_to_tensor, random_uniform
-from tflayers.frontend.ops.elementwise import (
-    abs,
-    cast,
-    combine_bc,
-    compare_bc,
-    maximum,
-    minimum,
-    safe_log,
-    square,
-    where,
-)
-from tflayers.frontend.ops.reduce import affine, reduce_any
+from tflayers.frontend.ops.creation import cast, convert_to_tensor
+from tflayers.frontend.ops.elementwise import abs, combine_bc, compare_bc, maximum, minimum, safe_log, square, where
+from tflayers.frontend.ops.lengths import new_dim
+from tflayers.frontend.ops.masks import range_over_dim, size_of
+from tflayers.frontend.ops.matmul import affine
+from tflayers.frontend.ops.random import random_uniform
+from tflayers.frontend.ops.reduce import reduce_any
 from tflayers.frontend.ops.reshape import squeeze
+from tflayers.frontend.run_ctx import get_run_ctx
 from tflayers.layers.filterbank import mel_filters
 from tflayers.options import Count, NonNegative, PositiveInt
 from tflayers.tensor import Dim
@@ -58,10 +52,10 @@ def mel_filterbank(
     """Sums a spectrum's bins under triangles of height 1, evenly spaced on the mel scale."""
     bins, rate = static_size(axis_of(need_float(x, "x"), in_dim, "in_dim"), "in_dim"), sampling_rate
     if (size := checked("fft_length", fft_length or 2 * (bins - 1), PositiveInt)) // 2 + 1 != bins:
-        raise mistake(f"'fft_length' is {size}, which gives {size // 2 + 1} bins, but 'in_dim' is {in_dim!r}")
+        raise user_error(f"'fft_length' is {size}, which gives {size // 2 + 1} bins, but 'in_dim' is {in_dim!r}")
     high = checked("sampling_rate", rate, PositiveInt) / 2 if f_max is None else checked("f_max", f_max, NonNegative)
     if (low := checked("f_min", f_min or 0, NonNegative)) >= high:
-        raise mistake(f"'f_min' is {low:g}, but must be below 'f_max', which is {high:g}")
+        raise user_error(f"'f_min' is {low:g}, but must be below 'f_max', which is {high:g}")
     filters = mel_filters(rate, size, static_size(out_dim, "out_dim"), low, high)
     return with_feature(affine(x, convert_to_tensor(filters, dims=[in_dim, out_dim]), None, in_dim), out_dim)
 
@@ -82,7 +76,7 @@ def log_mel_filterbank_from_raw(
     x = squeeze(x, x.feature_dim) if x.feature_dim is not None and x.feature_dim.dimension == 1 else x
     size, step = int(checked("window_len", window_len, float) * rate), int(checked("step_len", step_len, float) * rate)
     if min(size, step) < 1 or checked("log_base", log_base, float) <= 1:
-        raise mistake("'window_len' and 'step_len' must be at least one sample long, and 'log_base' above 1")
+        raise user_error("'window_len' and 'step_len' must be at least one sample long, and 'log_base' above 1")
     n_fft = n_fft or 1 << (size - 1).bit_length()
     spectra, frames, bins = stft(x, in_spatial_dim=in_spatial_dim, frame_step=step, frame_length=size, fft_length=n_fft)
     power = mel_filterbank(square(abs(spectra)), in_dim=bins, out_dim=out_dim, sampling_rate=rate, fft_length=n_fft)

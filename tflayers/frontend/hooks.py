@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend.core.errors import mistake
+from tflayers.frontend.core.errors import user_error
 
 __all__ = ["setup_post_hook_on_method"]
 
@@ -62,16 +62,18 @@ def change_attribute(obj: Any, attr: str, change: Change, *, prepend: bool = Fal
     try:
         _update(obj, changes)
     except TypeError:
-        raise mistake(f"{show(obj)} cannot be changed: it must be an instance of a class written in Python") from None
+        raise user_error(
+            f"{show(obj)} cannot be changed: it must be an instance of a class written in Python"
+        ) from None
     return Handle(obj, attr, change)
 
 
 def setup_post_hook_on_method(obj: Any, attr: str, hook: Callable[..., Any], *, prepend: bool = False) -> Handle:
     """Calls `hook(obj, args, kwargs, result)` after the method. What it returns, unless None, replaces the result."""
     if not isinstance(attr, str) or not callable(getattr(obj, attr, None)):
-        raise mistake(f"{show(obj)} has no method {show(attr)}")
+        raise user_error(f"{show(obj)} has no method {show(attr)}")
     if not callable(hook):
-        raise mistake(f"the argument 'hook' must be a function, not {show(hook)}")
+        raise user_error(f"the argument 'hook' must be a function, not {show(hook)}")
 
     def hooked(owner: Any, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tflayers.frontend.core.errors import checked
 from tflayers.frontend.core.tensor import Tensor, static_size
-from tflayers.frontend.ops.creation import random
+from tflayers.frontend.ops.random import random
 from tflayers.layers.core.initializers import TRUNCATED_STD
 from tflayers.options import NonNegative
 from tflayers.tensor import Dim

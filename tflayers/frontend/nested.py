@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend.core.dims import is_ragged, new_dim, size_of, size_tensor, whole_batch
-from tflayers.frontend.core.errors import mistake
+from tflayers.frontend.core.dims import has_padding
+from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.structures import Path, differing_dims, flattened, need_alike, rebuilt, spell_path
 from tflayers.frontend.core.tensor import Tensor, as_dims, need_bool, need_int
 from tflayers.frontend.ops.creation import as_number, convert_to_tensor
 from tflayers.frontend.ops.elementwise import where
 from tflayers.frontend.ops.gather import gather
+from tflayers.frontend.ops.lengths import new_dim, whole_batch
+from tflayers.frontend.ops.masks import size_of, size_tensor
 from tflayers.frontend.ops.reshape import resized
 from tflayers.frontend.ops.scatter import masked_scatter, masked_select
 from tflayers.tensor import Dim, batch_dim
@@ -31,7 +33,7 @@ def _with_dims(leaf: Any, pairs: Mapping[Dim, Dim]) -> Any:
 
 def _need_same(path: Path, a: Any, b: Any) -> Any:
     if a is not b and (isinstance(a, Tensor) or isinstance(b, Tensor) or a != b):
-        raise mistake(f"{spell_path('value', path)} is {show(a)} on one side and {show(b)} on the other")
+        raise user_error(f"{spell_path('value', path)} is {show(a)} on one side and {show(b)} on the other")
     return a
 
 
@@ -84,7 +86,7 @@ def _moved(s: Any, move: Callable[[Tensor], Tensor], over: Sequence[Dim], dim_ma
     wide: dict[Dim, Dim] = {}  # what is packed has no sequences, and so no lengths for each, until it has its new dim
     for leaf in leaves.values():
         for dim in leaf.dims if isinstance(leaf, Tensor) else [leaf] if isinstance(leaf, Dim) else ():
-            if dim in over or not is_ragged(dim):
+            if dim in over or not has_padding(dim):
                 continue
             if dim not in dim_map and is_moved(lengths := size_tensor(dim)):
                 dim_map[dim] = new_dim(move(lengths), dim.name)
@@ -100,7 +102,7 @@ def _moved(s: Any, move: Callable[[Tensor], Tensor], over: Sequence[Dim], dim_ma
 def gather_nested(s: Any, *, indices: Tensor, dim_map: dict[Dim, Dim] | None = None) -> Any:
     """`gather` along the indices' `sparse_dim`, on each tensor and each dim's lengths that have it."""
     if (axis := need_int(indices, "indices").sparse_dim) is None:
-        raise mistake(f"{indices} has no sparse_dim to name the axis. Use rf.set_sparse_dim.")
+        raise user_error(f"{indices} has no sparse_dim to name the axis. Use rf.set_sparse_dim.")
     return _moved(s, lambda x: gather(x, indices=indices, axis=axis), [axis], {} if dim_map is None else dim_map)
 
 

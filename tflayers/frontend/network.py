@@ -14,13 +14,15 @@ from tflayers.frontend.backends.layer_graph import PendingLayer
 from tflayers.frontend.backends.layer_naming import Network, as_layer_name, collect
 from tflayers.frontend.backends.layers import LayersBackend
 from tflayers.frontend.backends.outputs import assignments, loss_node, output_node
-from tflayers.frontend.core.dims import has_lengths, set_lengths, size_tensor
-from tflayers.frontend.core.errors import mistake, placed
-from tflayers.frontend.core.module import Module
-from tflayers.frontend.core.run_ctx import RunCtx
+from tflayers.frontend.core.dims import has_lengths
+from tflayers.frontend.core.errors import placed, user_error
 from tflayers.frontend.core.session import eager_backend, new_session, session, within
 from tflayers.frontend.core.tensor import Tensor, TensorDict, template
+from tflayers.frontend.nn.module import Module
 from tflayers.frontend.ops.creation import convert_to_tensor
+from tflayers.frontend.ops.lengths import set_lengths
+from tflayers.frontend.ops.masks import size_tensor
+from tflayers.frontend.run_ctx import RunCtx
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.data import outer_order
 from tflayers.tensor.dim import leaves
@@ -117,7 +119,7 @@ def feed(extern_data: Mapping[str, Any], seqs: Sequence[Mapping[str, Any]]) -> T
     with placed():
         templates = read_extern_data(extern_data)
     if not isinstance(seqs, list | tuple) or not all(isinstance(seq, Mapping) for seq in seqs):
-        raise mistake(f"the sequences must be a list of dicts from key to array, not {show(seqs)}")
+        raise user_error(f"the sequences must be a list of dicts from key to array, not {show(seqs)}")
     backend.forget_batch()
     session().run_ctx = None
     given = [key for key in templates if all(key in seq for seq in seqs)]
@@ -133,13 +135,15 @@ def _padded(key: str, dtype: str, dims: Sequence[Dim], arrays: Sequence[Any]) ->
     """Gives new dims their lengths, and holds the arrays against the others."""
     for number, array in enumerate(arrays):
         if array.ndim != len(dims):
-            raise mistake(f"sequence {number}: {key!r} must have {len(dims)} axes, but has the shape {array.shape}")
+            raise user_error(f"sequence {number}: {key!r} must have {len(dims)} axes, but has the shape {array.shape}")
     shapes = np.array([array.shape for array in arrays], np.int32).reshape(len(arrays), len(dims))
     for dim, lengths in zip(dims, shapes.T, strict=True):
         if not has_lengths(dim) and leaves(dim) == [dim]:
             set_lengths(dim, convert_to_tensor(lengths, dims=[batch_dim]))
         if (wrong := np.flatnonzero(lengths != eager_backend().array(size_tensor(dim)))).size:
-            raise mistake(f"sequence {wrong[0]}: {key!r} has the shape {arrays[wrong[0]].shape}, which {dim!r} has not")
+            raise user_error(
+                f"sequence {wrong[0]}: {key!r} has the shape {arrays[wrong[0]].shape}, which {dim!r} has not"
+            )
     widths = [dim.dimension or width for dim, width in zip(dims, shapes.max(0, initial=0), strict=True)]
     padded = np.zeros([len(arrays), *widths], dtype)
     for row, array in enumerate(arrays):

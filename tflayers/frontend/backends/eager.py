@@ -15,10 +15,11 @@ from torch.nn import functional
 from tflayers.frontend.backends import eager_kernels
 from tflayers.frontend.backends.eager_lengths import EagerLengths, at_least, fitted, spread
 from tflayers.frontend.core.backend import EagerBackend, Outside
-from tflayers.frontend.core.dims import is_per_sequence, masked_finer
-from tflayers.frontend.core.errors import mistake, placed
-from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.dims import is_per_sequence
+from tflayers.frontend.core.errors import placed, user_error
 from tflayers.frontend.core.tensor import Operand, Tensor, is_float
+from tflayers.frontend.nn.parameter import Parameter
+from tflayers.frontend.ops.masks import mask_ragged
 from tflayers.frontend.ops.reduce import extreme
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.kernels.sliding_window import Window
@@ -108,7 +109,7 @@ class TorchBackend(EagerBackend):
             return torch.full(self.layout.shape(out.dims), value, dtype=dtype)
         raw = (value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))).to(dtype)
         if raw.ndim != len(out.dims):
-            raise mistake(f"the value has the shape {tuple(raw.shape)}, which is not that of {out}")
+            raise user_error(f"the value has the shape {tuple(raw.shape)}, which is not that of {out}")
         if batch_dim in out.dims and (size := raw.shape[out.dims.index(batch_dim)]) != self.layout.batch_size:
             if self.layout.batch_size is not None:
                 self.forget_batch()
@@ -119,9 +120,9 @@ class TorchBackend(EagerBackend):
                     self._define(dim, raw.shape[axis])
                 self._implied.add(detached(dim))
             if not all(map(self.has_lengths, leaves(dim))):
-                raise mistake(f"nothing gives the lengths of {dim!r}. Use rf.feed, or rf.set_lengths.")
+                raise user_error(f"nothing gives the lengths of {dim!r}. Use rf.feed, or rf.set_lengths.")
             if raw.shape[axis] < (width := self.layout.width(dim)) or dim.dimension not in (None, raw.shape[axis]):
-                raise mistake(f"the value has {raw.shape[axis]} positions along {dim!r}, but needs {width}")
+                raise user_error(f"the value has {raw.shape[axis]} positions along {dim!r}, but needs {width}")
             raw = raw.narrow(axis, 0, width) if raw.shape[axis] > width else raw
         return raw
 
@@ -144,13 +145,13 @@ class TorchBackend(EagerBackend):
         self.parameter(parameter).data = self.layout.read(value, parameter.dims).detach().clone()
 
     def _tidy(self, x: _T, fill: float = 0) -> _T | Tensor:
-        """With `fill` in the padding of finer dims too, from where a NaN would reach the gradients."""
-        if not (self.finer and self.layout.masks and isinstance(x, Tensor) and is_float(x.dtype)):
+        """With `fill` in the padding of ragged dims too, from where a NaN would reach the gradients."""
+        if not (self.ragged and self.layout.masks and isinstance(x, Tensor) and is_float(x.dtype)):
             return x
-        return masked_finer(x, [dim for dim in x.dims if self._varies_along(dim) <= x.dims_set], fill)
+        return mask_ragged(x, [dim for dim in x.dims if self._varies_along(dim) <= x.dims_set], fill)
 
     def _varies_along(self, dim: Dim) -> set[Dim]:
-        own = {other for leaf in leaves(dim) if leaf in self.finer for other in self.finer[leaf].dims}
+        own = {other for leaf in leaves(dim) if leaf in self.ragged for other in self.ragged[leaf].dims}
         return own | ({batch_dim} if is_per_sequence(dim) else set())
 
     def unary(self, name: str, x: Tensor, out: Tensor) -> torch.Tensor:
@@ -204,7 +205,7 @@ class TorchBackend(EagerBackend):
         if not self.has_lengths(joined):
             self._define(joined, len(raw))
         elif len(raw) != self.layout.width(joined):
-            raise mistake(f"{x} has {len(raw)} positions to pack, but {joined!r} has {self.layout.width(joined)}")
+            raise user_error(f"{x} has {len(raw)} positions to pack, but {joined!r} has {self.layout.width(joined)}")
         return raw
 
     def split_batch(self, x: Tensor, joined: Dim, dim: Dim, out: Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tflayers.frontend.core.errors import mistake
+from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.tensor import Tensor
 from tflayers.frontend.ops.reduce import extreme
 from tflayers.tensor import Dim, batch_dim
@@ -35,7 +35,9 @@ class EagerLengths:
         if dim != batch_dim:
             return evaluate(dim, {leaf: self.known[leaf] for leaf in leaves(dim)}, at_least)
         if self.batch_size is None:
-            raise mistake("nothing gives the number of sequences yet. Use rf.feed, or convert an array with batch_dim.")
+            raise user_error(
+                "nothing gives the number of sequences yet. Use rf.feed, or convert an array with batch_dim."
+            )
         return self.batch_size
 
     def width(self, dim: Dim) -> int:
@@ -69,9 +71,9 @@ class EagerLengths:
         Every operation reads this way, so neither a value nor a gradient ever leaves the padding.
         """
         if not isinstance(raw := x.raw_tensor, torch.Tensor):
-            raise mistake(f"{x} belongs to the layers backend. Make it after rf.select_backend.")
+            raise user_error(f"{x} belongs to the layers backend. Make it after rf.select_backend.")
         if list(raw.shape) != self.shape(x.dims):
-            raise mistake(f"{x} has the shape {tuple(raw.shape)}, from before its dims got other lengths")
+            raise user_error(f"{x} has the shape {tuple(raw.shape)}, from before its dims got other lengths")
         order = x.dims if order is None else order
         raw = spread(raw, x.dims, order)
         real = self.real(order) if fill else spread(self.real(x.dims), x.dims, order)
@@ -87,7 +89,7 @@ class EagerLengths:
             wrong = wrong & (spread(self.live, [batch_dim], dims) if per_sequence else self.live.any())
         if (wrong := wrong.expand(self.shape(dims))).any():
             which = f"sequence {wrong.nonzero()[0, dims.index(batch_dim)]}: " if batch_dim in dims else ""
-            raise mistake(which + message)
+            raise user_error(which + message)
 
 
 def fitted(raw: torch.Tensor, axis: int, width: int, start: int = 0) -> torch.Tensor:

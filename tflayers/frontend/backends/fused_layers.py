@@ -9,8 +9,8 @@ from typing import Any
 from tflayers.frontend.backends.layer_graph import ValueRef
 from tflayers.frontend.backends.layers import LayersBackend, window_options, without_batch
 from tflayers.frontend.core.backend import Outside
-from tflayers.frontend.core.run_ctx import Flag
 from tflayers.frontend.core.tensor import Tensor, like, template
+from tflayers.frontend.run_ctx import Flag
 from tflayers.layers.kernels.sliding_window import Window
 from tflayers.tensor import Dim, batch_dim
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.frontend.core.errors import callers, mistake, user_call
-from tflayers.frontend.core.module import Module
-from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.errors import callers, user_call, user_error
+from tflayers.frontend.nn.module import Module
+from tflayers.frontend.nn.parameter import Parameter
 from tflayers.tensor import Dim
 from tflayers.tensor.dim import leaves
 from tflayers.tensor.rewriting import detached
@@ -168,9 +168,9 @@ class LayerGraph:
 
     def need_usable(self, ref: ValueRef) -> None:
         if not self.sees(ref):
-            raise mistake(
+            raise user_error(
                 f"a tensor from inside a branch or a loop ({ref.node.origin}) is used outside it. "
                 "Return it from the branch, or carry it in the loop's state."
             )
         if ref.is_void:
-            raise mistake("the tensor has an axis of size 0. Such a tensor can only be joined to, or start a loop.")
+            raise user_error("the tensor has an axis of size 0. Such a tensor can only be joined to, or start a loop.")

@@ -10,8 +10,8 @@ from typing import Any
 from tflayers.compiler.traversal import reachable
 from tflayers.errors import Error
 from tflayers.frontend.backends.layer_graph import Block, Body, PendingLayer, ValueRef, around, mapped
-from tflayers.frontend.core.module import Module
-from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.nn.module import Module
+from tflayers.frontend.nn.parameter import Parameter
 
 Network = dict[str, dict[str, Any]]
 

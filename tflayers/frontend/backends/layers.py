@@ -12,9 +12,9 @@ import numpy as np
 
 from tflayers.frontend.backends.layer_graph import Block, Body, LayerGraph, PendingLayer, ValueRef, mapped
 from tflayers.frontend.core.backend import Growth, Outside, TracingBackend
-from tflayers.frontend.core.errors import mistake, user_call
-from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.errors import user_call, user_error
 from tflayers.frontend.core.tensor import Operand, Tensor, like, template
+from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.creation import dtype_for
 from tflayers.layers.kernels.sliding_window import Window
 from tflayers.layers.transposed_conv import Stretch
@@ -47,7 +47,7 @@ class LayersBackend(TracingBackend):
 
     def ref(self, x: Tensor) -> ValueRef:
         if not isinstance(raw := x.raw_tensor, ValueRef):
-            raise mistake(f"{x} was computed by the eager backend. Make it within get_model or the step.")
+            raise user_error(f"{x} was computed by the eager backend. Make it within get_model or the step.")
         return raw
 
     def result(self, node: PendingLayer, out: Tensor, *, batched: bool, part: str | None = None) -> ValueRef:
@@ -116,14 +116,16 @@ class LayersBackend(TracingBackend):
     def constant(self, value: Any, out: Tensor) -> ValueRef:
         if isinstance(value, ValueRef):
             if value.dims != set(without_batch(out.dims)):
-                raise mistake(f"the raw tensor has other dims than {out}. Use rf.replace_dim.")
+                raise user_error(f"the raw tensor has other dims than {out}. Use rf.replace_dim.")
             return value
         if not isinstance(value, int | float):
             value = np.array(value.detach().cpu() if hasattr(value, "requires_grad") else value, out.dtype)
             if not all(dim.is_static() for dim in out.dims):
-                raise mistake(f"an array cannot fill {out}, whose shape changes from batch to batch. Use extern_data.")
+                raise user_error(
+                    f"an array cannot fill {out}, whose shape changes from batch to batch. Use extern_data."
+                )
             if value.shape != tuple(dim.dimension for dim in out.dims):
-                raise mistake(f"the value has the shape {value.shape}, which is not that of {out}")
+                raise user_error(f"the value has the shape {value.shape}, which is not that of {out}")
             value = value if value.ndim else value.item()
         return self.layer("constant", None, out, value=value, shape=list(out.dims), dtype=out.dtype)
 

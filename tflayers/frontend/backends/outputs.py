@@ -6,9 +6,9 @@ from typing import Any
 
 from tflayers.frontend.backends.layer_graph import PendingLayer, ValueRef
 from tflayers.frontend.backends.layers import LayersBackend, without_batch
-from tflayers.frontend.core.run_ctx import MarkedLoss
 from tflayers.frontend.core.tensor import Tensor, is_int, template
 from tflayers.frontend.ops.reduce import crosses_batch
+from tflayers.frontend.run_ctx import MarkedLoss
 from tflayers.tensor import batch_dim
 
 

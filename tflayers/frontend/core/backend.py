@@ -17,8 +17,8 @@ from tflayers.layers.transposed_conv import Stretch
 from tflayers.tensor import Dim
 
 if TYPE_CHECKING:
-    from tflayers.frontend.core.parameter import Parameter
     from tflayers.frontend.core.tensor import Operand, Tensor
+    from tflayers.frontend.nn.parameter import Parameter
 
 Raw: TypeAlias = Any
 Outside: TypeAlias = Literal["error", "clip"] | float
@@ -31,7 +31,7 @@ class Backend(ABC):
     def __init__(self) -> None:
         # What the frontend knows of dynamic dims. The keys are detached, so that users' dims can be collected.
         self.per_sequence: dict[Dim, bool] = {}  # False if one length serves the whole batch
-        self.finer: dict[Dim, Tensor] = {}  # lengths that vary within a sequence, of which the backend has the largest
+        self.ragged: dict[Dim, Tensor] = {}  # lengths that vary within a sequence, of which the backend has the largest
         self.joined: dict[Dim, Dim] = {}  # a dim that holds the batch -> each sequence's part of it
         self.widths: dict[Dim, Dim] = {}  # a dim -> the one that is as long as its longest sequence
         self.given: dict[Dim, Raw] = {}  # the value that a dim's lengths were set from

@@ -1,28 +1,22 @@
-"""The lengths of dims, as tensors.
+"""What the backend knows of the lengths of dims.
 
-A backend knows one length for each sequence. Where lengths vary within a sequence, as between hypotheses, it knows
-their largest, and the frontend masks the rest: such a dim is called finer.
+A backend stores one length for each sequence. A dim is *ragged* if its lengths also vary within a sequence, for example
+between the hypotheses of a beam. The backend then stores the largest, and the frontend masks the rest.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
-import math
-import types
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-import tflayers.frontend as rf
-from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.session import backend
-from tflayers.frontend.core.tensor import Operand, Tensor, as_dims, need_int, template, with_dims
+from tflayers.frontend.core.tensor import Tensor, template, with_dims
 from tflayers.tensor import Dim, batch_dim
-from tflayers.tensor.dim import evaluate, leaves
+from tflayers.tensor.dim import leaves
 from tflayers.tensor.rewriting import detached, substituted, unaliased
 
 _PRIORITY = "in"
-_templates: weakref.WeakKeyDictionary[Dim, Tensor] = weakref.WeakKeyDictionary()  # what a Dim was made from
 
 
 def has_lengths(dim: Dim) -> bool:
@@ -38,11 +32,11 @@ def need_lengths(dims: Iterable[Dim]) -> None:
     for leaf in (leaf for dim in dims for leaf in leaves(dim)):
         if not backend().has_lengths(leaf):
             fix = "Use rf.feed, or Dim(lengths)." if backend().eager else "Make it a dim of a key in extern_data."
-            raise mistake(f"nothing gives the lengths of {leaf!r} here. {fix}")
+            raise user_error(f"nothing gives the lengths of {leaf!r} here. {fix}")
 
 
-def is_finer(dim: Dim) -> bool:
-    return bool(backend().finer) and any(leaf in backend().finer for leaf in leaves(dim))
+def has_ragged_lengths(dim: Dim) -> bool:
+    return bool(backend().ragged) and any(leaf in backend().ragged for leaf in leaves(dim))
 
 
 def is_per_sequence(dim: Dim) -> bool:
@@ -50,8 +44,8 @@ def is_per_sequence(dim: Dim) -> bool:
     return any(backend().per_sequence.get(leaf) for leaf in leaves(dim))
 
 
-def is_ragged(dim: Dim) -> bool:
-    return is_per_sequence(dim) or is_finer(dim)
+def has_padding(dim: Dim) -> bool:
+    return is_per_sequence(dim) or has_ragged_lengths(dim)
 
 
 def batched_for(x: Tensor, dims: Iterable[Dim]) -> Tensor:
@@ -65,79 +59,13 @@ def bound_of(dim: Dim) -> Tensor:
     return out.holding(backend().lengths(dim, out))
 
 
-def size_of(dim: Dim) -> int | Tensor:
-    """The size of a static dim, or else the lengths."""
-    if dim.dimension is not None:
-        return dim.dimension
-    if not is_finer(dim):
-        return bound_of(dim)
-    need_lengths([dim])
-    finer = backend().finer
-    known = {leaf: finer[leaf] if leaf in finer else bound_of(leaf) for leaf in leaves(dim)}
-    common = [other for size in known.values() for other in size.dims]
-    size: Tensor = evaluate(dim, {leaf: with_dims(size, common) for leaf, size in known.items()}, rf.maximum)
-    return size
-
-
-def size_tensor(dim: Dim) -> Tensor:
-    return rf.convert_to_tensor(size_of(dim))
-
-
-def width_of(dim: Dim) -> int | Tensor:
-    size = size_of(dim)
-    return size if isinstance(size, int) else rf.reduce_max(size, axis=size.dims)
-
-
-def set_lengths(dim: Dim, lengths: Tensor | Sequence[int]) -> None:
-    """Gives a new dynamic Dim its lengths: a tensor of whole numbers, or a list with one for each sequence."""
-    if leaves(checked("dim", dim, Dim)) != [dim] or (has_lengths(dim) and not backend().eager):
-        raise mistake(f"{dim!r} has its lengths already. Use a new Dim(None).")
-    if not isinstance(lengths, Tensor):
-        lengths = rf.convert_to_tensor(lengths, dims=[batch_dim])
-    raw, lengths = need_int(lengths, "lengths").raw_tensor, rf.cast(lengths, "int32")
-    backend().set_lengths(dim, rf.reduce_max(lengths, axis=lengths.remaining_dims(batch_dim)))
-    note_lengths(dim, lengths)
-    backend().given[detached(dim)] = raw
-
-
-def _take_lengths(dim: Dim, lengths: Tensor) -> None:
-    """For `Dim(lengths)`. A template gives them once it is assigned a value."""
-    if lengths.raw_tensor is None:
-        lengths.lengths_of += (detached(dim),)
-        _templates[dim] = lengths
-    else:
-        set_lengths(dim, lengths)
-
-
-def _assignable_lengths(dim: Dim) -> Tensor:
-    """For `dyn_size_ext`."""
-    if is_unset(dim) and backend().eager:
-        lengths = _templates[dim].copy_template() if dim in _templates else template([batch_dim], "int32")
-    else:
-        lengths = size_tensor(dim).copy()
-    lengths.lengths_of = (dim,)
-    return lengths
-
-
-def _width_as_number(dim: Dim) -> int | Tensor:
-    width = width_of(dim)
-    return int(width.raw_tensor) if isinstance(width, Tensor) and backend().eager else width
-
-
 def note_lengths(dim: Dim, lengths: Tensor) -> None:
     """Records what the lengths depend on, for a dim whose largest ones the backend has."""
     facts, key = backend(), detached(dim)
     facts.per_sequence[key] = batch_dim in lengths.dims
-    facts.finer.pop(key, None)
+    facts.ragged.pop(key, None)
     if lengths.remaining_dims(batch_dim):
-        facts.finer[key] = lengths
-
-
-def new_dim(lengths: Tensor, name: str, given: Dim | None = None) -> Dim:
-    """A dim with these lengths: `given`, unless that has lengths of its own."""
-    dim = given if given is not None and is_unset(given) else Dim(name=name)
-    set_lengths(dim, lengths)
-    return dim
+        facts.ragged[key] = lengths
 
 
 def by_lengths(dim: Dim) -> Dim:
@@ -147,15 +75,6 @@ def by_lengths(dim: Dim) -> Dim:
         leaf: next(other for other, raw in given.items() if raw is given[leaf]) for leaf in leaves(dim) if leaf in given
     }
     return substituted(dim, twins)
-
-
-def whole_batch(dim: Dim) -> Dim:
-    """A dim that is as long, for every sequence, as `dim` is for the longest."""
-    if not is_ragged(dim):
-        return dim
-    if dim not in backend().widths or not has_lengths(backend().widths[dim]):
-        backend().widths[detached(dim)] = new_dim(rf.convert_to_tensor(width_of(dim)), f"max({dim.name})")
-    return backend().widths[dim]
 
 
 def unused_alias(dim: Dim, *tensors: Tensor) -> Dim:
@@ -172,51 +91,3 @@ def dim_match_priority_when_needed(dim: Dim, *other_dims: Dim) -> Dim:
 def matching(x: Tensor, dim: Dim) -> Dim:
     """What `dim` is called in the weight `x`."""
     return stand_in if isinstance(dim, Dim) and (stand_in := dim.alias(_PRIORITY)) in x.dims else dim
-
-
-def range_over_dim(dim: Dim, *, dtype: str | None = None, device: object = None) -> Tensor:
-    """0, 1, 2, ... along `dim`. As whole numbers, they are indices of that dim."""
-    need_lengths([checked("dim", dim, Dim)])
-    if dim == batch_dim or dim in backend().joined:
-        raise mistake("a sequence has no position in the batch: its result must not depend on its neighbours")
-    out = template([dim], "int32", dim)
-    return rf.cast(out.holding(backend().positions(dim, out)), dtype or "int32")
-
-
-def sequence_mask(dims: Dim | Sequence[Dim], *, device: object = None) -> Tensor:
-    """True where no dim is in its padding."""
-    masks = [
-        rf.compare_bc(range_over_dim(dim), "less", size_of(dim)) for dim in as_dims(dims, "dims") if is_ragged(dim)
-    ]
-    return functools.reduce(lambda a, b: rf.combine_bc(a, "logical_and", b), masks or [rf.convert_to_tensor(True)])
-
-
-def masked_finer(x: Tensor, dims: Iterable[Dim], value: Operand) -> Tensor:
-    """`x` with `value` wherever it is padding along `dims` and the backend cannot know."""
-    finer = [dim for dim in dims if is_finer(dim)]
-    return rf.where(sequence_mask(finer), x, value, allow_broadcast_all_sources=True) if finer else x
-
-
-def num_elements_of_shape(dims: Dim | Sequence[Dim], *, use_mask: bool = True, device: object = None) -> int | Tensor:
-    """The number of real positions. It is one for each sequence, unless `dims` hold the batch or none is dynamic.
-
-    Without `use_mask`, the padding of the whole batch counts too.
-    """
-    dims = as_dims(dims, "dims")
-    if not checked("use_mask", use_mask, bool):
-        return math.prod(map(width_of, dims))
-    if all(dim.is_static() for dim in dims):
-        return math.prod(dim.dimension or 0 for dim in dims)
-    counted = dims if any(map(is_finer, dims)) else [dim for dim in dims if not dim.is_static()]
-    others = math.prod(dim.dimension or 0 for dim in dims if dim not in counted)
-    return rf.reduce_sum(rf.constant(others, dims=counted), axis=counted)
-
-
-Dim._frontend = types.SimpleNamespace(
-    is_tensor=lambda value: isinstance(value, Tensor),
-    set_lengths=_take_lengths,
-    assignable_lengths=_assignable_lengths,
-    width_as_number=_width_as_number,
-    size_tensor=size_tensor,
-    width_of=width_of,
-)

@@ -46,7 +46,7 @@ def user_call() -> tuple[str, str]:
     return "the model", called
 
 
-def mistake(message: object, kind: type[UserError] = UserError) -> UserError:
+def user_error(message: object, kind: type[UserError] = UserError) -> UserError:
     place, called = user_call()
     return kind(f"{place}: {called}: {message}" if called[:1].isalpha() else f"{place}: {message}")
 
@@ -59,7 +59,7 @@ def placed() -> Iterator[None]:
     except UserError:
         raise
     except Error as error:
-        raise mistake(error) from None
+        raise user_error(error) from None
 
 
 def checked(name: str, value: Any, kind: Any) -> Any:

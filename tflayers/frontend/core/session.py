@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tflayers.compiler.build_plan import MAX_BEHAVIOR_VERSION
 from tflayers.errors import show, suggest
-from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.options import Count, Seed
 
 if TYPE_CHECKING:
     from tflayers.frontend.core.backend import Backend, EagerBackend
-    from tflayers.frontend.core.run_ctx import RunCtx
+    from tflayers.frontend.run_ctx import RunCtx
 
 _MASKING = ("conv", "transposed_conv", "pool", "window", "stft", "scatter", "BatchNorm")
 SETTINGS = (
@@ -41,19 +41,21 @@ _sessions: list[Session] = []
 
 def new_session(name: str, behavior_version: int, settings: Mapping[str, Any] | None) -> Session:
     if not isinstance(name, str) or name not in _BACKENDS:
-        raise mistake(f"unknown backend {show(name)}. {suggest(name, ['layers', 'torch'])}")
+        raise user_error(f"unknown backend {show(name)}. {suggest(name, ['layers', 'torch'])}")
     if checked("behavior_version", behavior_version, Count) > MAX_BEHAVIOR_VERSION:
-        raise mistake(f"behavior_version {behavior_version} is not supported. The highest is {MAX_BEHAVIOR_VERSION}.")
+        raise user_error(
+            f"behavior_version {behavior_version} is not supported. The highest is {MAX_BEHAVIOR_VERSION}."
+        )
     given = checked("settings", settings or {}, Mapping[str, Any])
     for key in given:
         if key not in SETTINGS and not key.startswith("rf_use_mask_"):  # users' own functions may ask by their name
-            raise mistake(f"the setting {key!r} is not supported. {suggest(key, SETTINGS)}")
+            raise user_error(f"the setting {key!r} is not supported. {suggest(key, SETTINGS)}")
     try:
         module = importlib.import_module(f"tflayers.frontend.backends.{_BACKENDS[name]}")
     except ImportError as error:
         if error.name != "torch":
             raise
-        raise mistake('the eager backend needs PyTorch. In a clone, run: pip install ".[torch]"') from None
+        raise user_error('the eager backend needs PyTorch. In a clone, run: pip install ".[torch]"') from None
     flags = {key: checked(key, value, bool) for key, value in given.items() if value is not None}
     return Session(module.create(), behavior_version, flags)
 
@@ -70,7 +72,7 @@ def backend() -> Backend:
 
 def eager_backend() -> EagerBackend:
     if not backend().eager:
-        raise mistake('this needs values, which the layers backend has not. Call rf.select_backend("torch") first.')
+        raise user_error('this needs values, which the layers backend has not. Call rf.select_backend("torch") first.')
     return cast("EagerBackend", backend())
 
 

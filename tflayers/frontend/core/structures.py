@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tflayers.errors import show, suggest
-from tflayers.frontend.core.errors import mistake
+from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.tensor import Tensor
-from tflayers.frontend.ops.creation import as_number, convert_to_tensor
 from tflayers.tensor import Dim, batch_dim
 
 _MAX_DEPTH = 100
@@ -49,7 +48,7 @@ def flattened(value: Any, path: Path = ()) -> dict[Path, Any]:
     if (items := _items(value)) is None:
         return {path: value}
     if len(path) > _MAX_DEPTH:
-        raise mistake(f"the value is nested more than {_MAX_DEPTH} deep")
+        raise user_error(f"the value is nested more than {_MAX_DEPTH} deep")
     return {place: leaf for key, item in items for place, leaf in flattened(item, (*path, key)).items()}
 
 
@@ -69,11 +68,6 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return rebuilt(value, {path: function(leaf) for path, leaf in flattened(value).items()})
 
 
-def with_tensors(value: Any) -> Any:
-    """Numbers become tensors, so that they can differ from run to run."""
-    return map_leaves(lambda leaf: leaf if as_number(leaf) is None else convert_to_tensor(leaf), value)
-
-
 def spell_path(name: str, path: Path) -> str:
     return name + "".join(f"[{show(key)}]" for key in path)
 
@@ -81,7 +75,7 @@ def spell_path(name: str, path: Path) -> str:
 def need_alike(a: Mapping[Path, Any], b: Mapping[Path, Any], a_name: str, b_name: str) -> None:
     for own, other, name, other_name in ((a, b, a_name, b_name), (b, a, b_name, a_name)):
         if lacking := [path for path in own if path not in other]:
-            raise mistake(f"{other_name} is not nested as {name} is: it has no {spell_path('value', lacking[0])}")
+            raise user_error(f"{other_name} is not nested as {name} is: it has no {spell_path('value', lacking[0])}")
 
 
 def differing_dims(a: Mapping[Path, Any], b: Mapping[Path, Any]) -> Iterator[tuple[Path, Dim, Dim]]:

@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias
 
-import tflayers.frontend as rf
 from tflayers.errors import show, suggest
-from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import UNSET, DType, Unset, spell
 
 if TYPE_CHECKING:
     from tflayers.frontend.core.backend import Raw
+    from tflayers.frontend.run_ctx import RunCtx
 
 Operand: TypeAlias = "Tensor | bool | int | float"
+
+
+@dataclass(frozen=True)
+class TensorOps:
+    """The ops that the methods of `Tensor` call. They import this module, so `methods.py` hands them in."""
+
+    combine: Callable[[Operand, str, Operand], Tensor]
+    compare: Callable[[Operand, str, Operand], Tensor]
+    neg: Callable[[Tensor], Tensor]
+    logical_not: Callable[[Tensor], Tensor]
+    abs: Callable[[Tensor], Tensor]
+    copy_masked: Callable[[Tensor, Operand, Sequence[Dim]], Tensor]
+    set_lengths: Callable[[Dim, Tensor], None]
+    get_run_ctx: Callable[[], RunCtx]
 
 
 class Tensor:
     """Operators broadcast by dim, so the order of `dims` matters only to `raw_tensor`. A template has none."""
 
+    _ops: ClassVar[TensorOps]
     __array_ufunc__ = None  # so that NumPy's numbers leave the operation to us
     device = "cpu"
     initializer: Any = None  # if a parameter can start from this tensor without computing it
@@ -57,7 +73,7 @@ class Tensor:
     def raw_tensor(self, value: Any) -> None:
         self.holding(None if value is None else backend().constant(value, self))
         for dim in () if value is None else self.lengths_of:
-            rf.set_lengths(dim, self)
+            self._ops.set_lengths(dim, self)
 
     @property
     def feature_dim(self) -> Dim | None:
@@ -66,7 +82,7 @@ class Tensor:
     @feature_dim.setter
     def feature_dim(self, dim: Dim | None) -> None:
         if dim is not None and dim not in self.dims:
-            raise mistake(f"the feature_dim {show(dim)} is no dim of {self}")
+            raise user_error(f"the feature_dim {show(dim)} is no dim of {self}")
         self._feature_dim = dim
 
     def holding(self, raw: Raw) -> Self:
@@ -96,13 +112,13 @@ class Tensor:
     def get_time_dim_tag(self) -> Dim:
         """The first dynamic dim."""
         if (time := next((dim for dim in self.dims if dim.is_dynamic()), None)) is None:
-            raise mistake(f"{self} has no dynamic dim")
+            raise user_error(f"{self} has no dynamic dim")
         return time
 
     def verify_out_shape(self, out_shape: Iterable[Dim]) -> None:
         """Fails unless those are its dims, in any order. Its `sparse_dim` may be among them."""
         if not self.dims_set <= set(dims := as_dims(out_shape, "out_shape")) <= {*self.dims, self.sparse_dim}:
-            raise mistake(f"{spell(dims)} are not the dims of {self}")
+            raise user_error(f"{spell(dims)} are not the dims of {self}")
 
     def copy(self, name: str | None = None) -> Tensor:
         """The same value, whose `feature_dim` and `sparse_dim` can be set apart."""
@@ -118,13 +134,13 @@ class Tensor:
 
     def copy_transpose(self, perm: Sequence[Dim]) -> Tensor:
         if set(dims := checked("perm", perm, tuple[Dim, ...])) != self.dims_set:
-            raise mistake(f"{spell(dims)} are not the dims of {self}")
+            raise user_error(f"{spell(dims)} are not the dims of {self}")
         return broadcast_to(self, dims)
 
     def copy_compatible_to_dims(self, dims: Sequence[Dim]) -> Tensor:
         """In that order, and repeated along those that it lacks."""
         if extra := self.remaining_dims(dims := as_dims(dims, "dims")):
-            raise mistake(f"{spell(dims)} lack {extra[0]!r} of {self}")
+            raise user_error(f"{spell(dims)} lack {extra[0]!r} of {self}")
         return broadcast_to(self, dims)
 
     def copy_compatible_to_dims_raw(self, dims: Sequence[Dim]) -> Raw:
@@ -132,8 +148,7 @@ class Tensor:
 
     def copy_masked(self, mask_value: Operand, *, dims: Sequence[Dim] | None = None) -> Tensor:
         """With that value in the padding of `dims`: by default of all."""
-        mask = rf.sequence_mask(self.dims if dims is None else axes_of(self, dims, "dims"))
-        return rf.where(mask, self, mask_value, allow_broadcast_all_sources=True)
+        return self._ops.copy_masked(self, mask_value, self.dims if dims is None else axes_of(self, dims, "dims"))
 
     def mark_as_loss(
         self,
@@ -150,7 +165,7 @@ class Tensor:
         A score is that sum divided by their number, or by the sum of `custom_inv_norm_factor`. An error is not trained.
         `use_flatten_frames` has no effect: padding never counts.
         """
-        rf.get_run_ctx().mark_as_loss(
+        self._ops.get_run_ctx().mark_as_loss(
             self,
             name,
             scale=scale,
@@ -161,7 +176,7 @@ class Tensor:
 
     def mark_as_output(self, name: str, *, shape: Sequence[Dim] | None = None) -> None:
         """It becomes the layer `name`. `shape` orders its axes: by default batch, dynamic ones, and features last."""
-        rf.get_run_ctx().mark_as_output(self, name, dims=shape)
+        self._ops.get_run_ctx().mark_as_output(self, name, dims=shape)
 
     def mark_as_default_output(self, *, shape: Sequence[Dim] | None = None) -> None:
         self.mark_as_output("output", shape=shape)
@@ -172,13 +187,13 @@ class Tensor:
         return f"Tensor([{dims}], {kind})"
 
     def __bool__(self) -> NoReturn:
-        raise mistake(
+        raise user_error(
             "a Tensor is neither true nor false: one network serves every batch, in training and outside it. "
             "Use rf.cond or rf.where; to test for None, write `is None`."
         )
 
     def __getitem__(self, index: object) -> NoReturn:
-        raise mistake("a Tensor's axes have dims, not places. Use rf.gather or rf.slice.")
+        raise user_error("a Tensor's axes have dims, not places. Use rf.gather or rf.slice.")
 
     def __hash__(self) -> int:
         return id(self)
@@ -187,81 +202,83 @@ class Tensor:
         return self.copy()
 
     def __eq__(self, other: object) -> Any:
-        return rf.compare(self, "equal", other) if isinstance(other, Tensor | int | float) else NotImplemented
+        return self._ops.compare(self, "equal", other) if isinstance(other, Tensor | int | float) else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return rf.compare(self, "not_equal", other) if isinstance(other, Tensor | int | float) else NotImplemented
+        return (
+            self._ops.compare(self, "not_equal", other) if isinstance(other, Tensor | int | float) else NotImplemented
+        )
 
     def __lt__(self, other: Operand) -> Tensor:
-        return rf.compare(self, "less", other)
+        return self._ops.compare(self, "less", other)
 
     def __le__(self, other: Operand) -> Tensor:
-        return rf.compare(self, "less_equal", other)
+        return self._ops.compare(self, "less_equal", other)
 
     def __gt__(self, other: Operand) -> Tensor:
-        return rf.compare(self, "greater", other)
+        return self._ops.compare(self, "greater", other)
 
     def __ge__(self, other: Operand) -> Tensor:
-        return rf.compare(self, "greater_equal", other)
+        return self._ops.compare(self, "greater_equal", other)
 
     def __add__(self, other: Operand) -> Tensor:
-        return rf.combine(self, "add", other)
+        return self._ops.combine(self, "add", other)
 
     def __radd__(self, other: Operand) -> Tensor:
-        return rf.combine(other, "add", self)
+        return self._ops.combine(other, "add", self)
 
     def __sub__(self, other: Operand) -> Tensor:
-        return rf.combine(self, "sub", other)
+        return self._ops.combine(self, "sub", other)
 
     def __rsub__(self, other: Operand) -> Tensor:
-        return rf.combine(other, "sub", self)
+        return self._ops.combine(other, "sub", self)
 
     def __mul__(self, other: Operand) -> Tensor:
-        return rf.combine(self, "mul", other)
+        return self._ops.combine(self, "mul", other)
 
     def __rmul__(self, other: Operand) -> Tensor:
-        return rf.combine(other, "mul", self)
+        return self._ops.combine(other, "mul", self)
 
     def __truediv__(self, other: Operand) -> Tensor:
-        return rf.combine(self, "truediv", other)
+        return self._ops.combine(self, "truediv", other)
 
     def __rtruediv__(self, other: Operand) -> Tensor:
-        return rf.combine(other, "truediv", self)
+        return self._ops.combine(other, "truediv", self)
 
     def __floordiv__(self, other: Operand) -> Tensor:
-        return rf.combine(self, "floordiv", other)
+        return self._ops.combine(self, "floordiv", other)
 
     def __rfloordiv__(self, other: Operand) -> Tensor:
-        return rf.combine(other, "floordiv", self)
+        return self._ops.combine(other, "floordiv", self)
 
     def __mod__(self, other: Operand) -> Tensor:
-        return rf.combine(self, "mod", other)
+        return self._ops.combine(self, "mod", other)
 
     def __rmod__(self, other: Operand) -> Tensor:
-        return rf.combine(other, "mod", self)
+        return self._ops.combine(other, "mod", self)
 
     def __pow__(self, other: Operand) -> Tensor:
-        return rf.combine(self, "pow", other)
+        return self._ops.combine(self, "pow", other)
 
     def __rpow__(self, other: Operand) -> Tensor:
-        return rf.combine(other, "pow", self)
+        return self._ops.combine(other, "pow", self)
 
     def __and__(self, other: Operand) -> Tensor:
-        return rf.combine(self, "logical_and", other)
+        return self._ops.combine(self, "logical_and", other)
 
     def __or__(self, other: Operand) -> Tensor:
-        return rf.combine(self, "logical_or", other)
+        return self._ops.combine(self, "logical_or", other)
 
     __rand__, __ror__ = __and__, __or__
 
     def __neg__(self) -> Tensor:
-        return rf.neg(self)
+        return self._ops.neg(self)
 
     def __invert__(self) -> Tensor:
-        return rf.logical_not(self)
+        return self._ops.logical_not(self)
 
     def __abs__(self) -> Tensor:
-        return rf.abs(self)
+        return self._ops.abs(self)
 
 
 class TensorDict(dict[str, Tensor]):
@@ -272,13 +289,13 @@ class TensorDict(dict[str, Tensor]):
         return self
 
     def __missing__(self, key: str) -> NoReturn:
-        raise mistake(f"there is no key {show(key)}. {suggest(key, self)}")
+        raise user_error(f"there is no key {show(key)}. {suggest(key, self)}")
 
 
 def _need_distinct(dims: Sequence[Dim]) -> None:
     if len(set(dims)) < len(dims):
         twice = next(dim for dim in dims if dims.count(dim) > 1)
-        raise mistake(f"a tensor cannot have {twice!r} twice. Give one axis a new Dim, with rf.replace_dim.")
+        raise user_error(f"a tensor cannot have {twice!r} twice. Give one axis a new Dim, with rf.replace_dim.")
 
 
 def template(dims: Iterable[Dim], dtype: str, sparse_dim: Dim | None = None, feature_dim: Dim | None = None) -> Tensor:
@@ -288,7 +305,9 @@ def template(dims: Iterable[Dim], dtype: str, sparse_dim: Dim | None = None, fea
     out._feature_dim = feature_dim if feature_dim in out.dims else None
     _need_distinct(out.dims)
     if (joined := backend().joined) and sum(dim in joined or dim == batch_dim for dim in out.dims) > 1:
-        raise mistake(f"{out} would hold the batch twice, because a packed dim holds it. Pack both sides, or neither.")
+        raise user_error(
+            f"{out} would hold the batch twice, because a packed dim holds it. Pack both sides, or neither."
+        )
     return out
 
 
@@ -323,7 +342,7 @@ def with_feature(x: Tensor, feature_dim: Dim | None) -> Tensor:
 
 def feature_of(x: Tensor) -> Dim:
     if x.feature_dim is None:
-        raise mistake(f"{x} has no feature_dim. Set it, or name the axis.")
+        raise user_error(f"{x} has no feature_dim. Set it, or name the axis.")
     return x.feature_dim
 
 
@@ -331,9 +350,9 @@ def need_tensor(x: object, name: str = "source") -> Tensor:
     if not isinstance(x, Tensor):
         pair = isinstance(x, tuple) and bool(x) and isinstance(x[0], Tensor)
         hint = "Unpack it: a function that makes an axis returns that too." if pair else "Use rf.convert_to_tensor."
-        raise mistake(f"the argument {name!r} must be a Tensor, not {show(x)}. {hint}")
+        raise user_error(f"the argument {name!r} must be a Tensor, not {show(x)}. {hint}")
     if x.raw_tensor is None:
-        raise mistake(f"the argument {name!r} is the template {x}, which has no value")
+        raise user_error(f"the argument {name!r} is the template {x}, which has no value")
     return x
 
 
@@ -352,28 +371,28 @@ def is_int(dtype: str) -> bool:
 def need_float(x: object, name: str = "source") -> Tensor:
     if not is_float((x := need_tensor(x, name)).dtype):
         fix = "Embed it with rf.Embedding." if x.sparse else "Use rf.cast."
-        raise mistake(f"the argument {name!r} must hold floats, but is {x}. {fix}")
+        raise user_error(f"the argument {name!r} must hold floats, but is {x}. {fix}")
     return x
 
 
 def need_int(x: object, name: str) -> Tensor:
     if not is_int((x := need_tensor(x, name)).dtype):
-        raise mistake(f"the argument {name!r} must hold whole numbers, but is {x}. Use rf.cast.")
+        raise user_error(f"the argument {name!r} must hold whole numbers, but is {x}. Use rf.cast.")
     return x
 
 
 def need_bool(x: object, name: str) -> Tensor:
     if (x := need_tensor(x, name)).dtype != "bool":
-        raise mistake(f"the argument {name!r} must hold bools, but is {x}. Compare it with something.")
+        raise user_error(f"the argument {name!r} must hold bools, but is {x}. Compare it with something.")
     return x
 
 
 def as_dims(given: object, name: str) -> tuple[Dim, ...]:
     dims = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
     if not all(isinstance(dim, Dim) for dim in dims):
-        raise mistake(f"the argument {name!r} must be a Dim or a list of Dims, not {show(given)}")
+        raise user_error(f"the argument {name!r} must be a Dim or a list of Dims, not {show(given)}")
     if len(set(dims)) < len(dims):
-        raise mistake(f"the argument {name!r} holds one Dim twice: {spell(dims)}")
+        raise user_error(f"the argument {name!r} holds one Dim twice: {spell(dims)}")
     return dims
 
 
@@ -382,24 +401,26 @@ def axes_of(x: Tensor, given: object, name: str = "axis") -> tuple[Dim, ...]:
         if dim not in x.dims:
             twin = any(dim.dimension is not None and dim.dimension == other.dimension for other in x.dims)
             hint = " Two Dims are different even at one size: use the same object, or rf.replace_dim." * twin
-            raise mistake(f"the argument {name!r}: {dim!r} is no dim of {x}.{hint}")
+            raise user_error(f"the argument {name!r}: {dim!r} is no dim of {x}.{hint}")
     return dims
 
 
 def axis_of(x: Tensor, given: object, name: str = "axis") -> Dim:
     if len(dims := axes_of(x, given, name)) != 1:
-        raise mistake(f"the argument {name!r} must be one Dim, not {show(given)}")
+        raise user_error(f"the argument {name!r} must be one Dim, not {show(given)}")
     return dims[0]
 
 
 def own_axis_of(x: Tensor, given: object, name: str = "axis") -> Dim:
     """An axis whose positions lie within one sequence."""
     if (dim := axis_of(x, given, name)) == batch_dim or dim in backend().joined:
-        raise mistake(f"the argument {name!r} is {dim!r}, which runs over the sequences. Name an axis of a sequence.")
+        raise user_error(
+            f"the argument {name!r} is {dim!r}, which runs over the sequences. Name an axis of a sequence."
+        )
     return dim
 
 
 def static_size(dim: object, name: str) -> int:
     if not isinstance(dim, Dim) or dim.dimension is None:
-        raise mistake(f"the argument {name!r} must be a static Dim, such as Dim(128, name=...), not {show(dim)}")
+        raise user_error(f"the argument {name!r} must be a static Dim, such as Dim(128, name=...), not {show(dim)}")
     return dim.dimension

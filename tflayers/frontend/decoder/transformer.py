@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend.core.dims import size_of
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.module import Sequential
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import session
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.core.tensor import Tensor, static_size
 from tflayers.frontend.nn.attention import CausalSelfAttention, CrossAttention
 from tflayers.frontend.nn.blocks import FeedForward, Function, Recipe, WithDropout, as_dim, as_function, given, made
 from tflayers.frontend.nn.linear import Embedding, Linear
+from tflayers.frontend.nn.module import Sequential
 from tflayers.frontend.nn.normalization import LayerNorm
 from tflayers.frontend.nn.positional_encoding import sinusoidal_positional_encoding
 from tflayers.frontend.ops.creation import zeros
 from tflayers.frontend.ops.elementwise import combine_bc
 from tflayers.frontend.ops.gather import gather
+from tflayers.frontend.ops.masks import size_of
 from tflayers.options import Count, Share
 from tflayers.tensor import Dim, single_step_dim
 
@@ -61,7 +61,7 @@ class TransformerDecoderLayer(WithDropout):
             self.cross_att = made(attention, "cross_att", encoder_dim=encoder_dim, query_in_dim=out_dim, **heads)
             self.cross_att_layer_norm = made(norm, "norm", out_dim)
         elif cross_att is not None:
-            raise mistake("'cross_att' needs an 'encoder_dim'")
+            raise user_error("'cross_att' needs an 'encoder_dim'")
         self.ff = made(ff, "ff", out_dim, own=given(ff_dim=ff_dim, activation=ff_activation), dropout=dropout)
         self.ff_layer_norm = made(norm, "norm", out_dim)
 
@@ -70,7 +70,7 @@ class TransformerDecoderLayer(WithDropout):
 
     def transform_encoder(self, encoder: Tensor, *, axis: Dim) -> State:
         if self.cross_att is None:
-            raise mistake("the decoder was made without an 'encoder_dim', so it reads no encoder")
+            raise user_error("the decoder was made without an 'encoder_dim', so it reads no encoder")
         return State(cross_att=self.cross_att.transform_encoder(encoder, axis=axis))
 
     def __call__(
@@ -80,7 +80,7 @@ class TransformerDecoderLayer(WithDropout):
         x += self._dropped(attended, self.out_dim)
         if self.cross_att is not None:
             if encoder is None:
-                raise mistake("the argument 'encoder' is missing. Give what transform_encoder returns.")
+                raise user_error("the argument 'encoder' is missing. Give what transform_encoder returns.")
             x += self._dropped(self.cross_att(self.cross_att_layer_norm(x), encoder["cross_att"]), self.out_dim)
         return x + self._dropped(self.ff(self.ff_layer_norm(x)), self.out_dim), State(self_att=history)
 
@@ -136,7 +136,7 @@ class TransformerDecoder(WithDropout):
         self.logits = Linear(model_dim, vocab_dim, with_bias=logits_with_bias)
         can_share = embed_dim in (None, model_dim)
         if share_embedding and not can_share:
-            raise mistake("'share_embedding' needs an embedding of the model_dim. Leave out 'embed_dim'.")
+            raise user_error("'share_embedding' needs an embedding of the model_dim. Leave out 'embed_dim'.")
         if share_embedding or (share_embedding is None and can_share and is_recent and not logits_with_bias):
             self.logits.weight = self.input_embedding.weight
 
@@ -161,9 +161,9 @@ class TransformerDecoder(WithDropout):
     ) -> tuple[Tensor, State]:
         """The logits, and the state for what follows. `spatial_dim` may be `single_step_dim`."""
         if not isinstance(state, dict) or "pos" not in state:
-            raise mistake(f"'state' must be what default_initial_state or the last call gave, not {show(state)}")
+            raise user_error(f"'state' must be what default_initial_state or the last call gave, not {show(state)}")
         if encoder is not None and not isinstance(encoder, dict):
-            raise mistake(f"'encoder' must be what transform_encoder gave, not {show(encoder)}")
+            raise user_error(f"'encoder' must be what transform_encoder gave, not {show(encoder)}")
         x, feature = self.input_embedding(source) * self.input_embedding_scale, self.input_embedding.out_dim
         if self.pos_enc is not None:
             x = combine_bc(x, "add", self.pos_enc(spatial_dim=spatial_dim, feat_dim=feature, offset=state["pos"]))

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.module import Module, ModuleList, Sequential
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import Tensor, axis_of, need_float, static_size, with_feature
 from tflayers.frontend.nn.attention import RelPosSelfAttention
 from tflayers.frontend.nn.blocks import FeedForward, Function, Recipe, WithDropout, as_dim, as_function, given, made
 from tflayers.frontend.nn.conv import Conv1d, Conv2d
 from tflayers.frontend.nn.linear import Linear, gating
+from tflayers.frontend.nn.module import Module, ModuleList, Sequential
 from tflayers.frontend.nn.normalization import BatchNorm, LayerNorm
 from tflayers.frontend.ops.conv import Sizes, make_conv_out_spatial_dims, max_pool
 from tflayers.frontend.ops.elementwise import relu, swish
@@ -79,7 +79,9 @@ class ConformerConvSubsample(Module):
     ) -> None:
         strides = [1] * len(out_dims) if strides is None else strides
         if not 0 < len(out_dims) == len(filter_sizes) == len(strides) >= len(pool_sizes or ()):
-            raise mistake("'out_dims', 'filter_sizes' and 'strides' need one entry for each conv; 'pool_sizes' at most")
+            raise user_error(
+                "'out_dims', 'filter_sizes' and 'strides' need one entry for each conv; 'pool_sizes' at most"
+            )
         self.in_dim, self.pool_sizes = in_dim, list(pool_sizes or ())
         self.activation, self._channel = as_function(activation, "activation"), Dim(1, name="channel")
         channels = [self._channel, *(as_dim(dim, "out_dims") for dim in out_dims)]
@@ -185,7 +187,7 @@ class ConformerEncoder(WithDropout):
         self.input_layer = made(input_layer, "input_layer", in_dim) if isinstance(input_layer, Mapping) else input_layer
         inner = in_dim if self.input_layer is None else getattr(self.input_layer, "out_dim", None)
         if not isinstance(inner, Dim):
-            raise mistake("'in_dim' must be a Dim, and 'input_layer' None or a module that has an out_dim")
+            raise user_error("'in_dim' must be a Dim, and 'input_layer' None or a module that has an out_dim")
         is_needed = self.input_layer is not None or inner != self.out_dim
         self.input_projection = Linear(inner, self.out_dim, with_bias=False) if is_needed else None
         self.pos_enc = None if pos_enc is None else as_function(pos_enc, "pos_enc")

@@ -8,23 +8,25 @@ from typing import Any
 
 from tflayers.errors import show
 from tflayers.frontend import init
-from tflayers.frontend.core.dims import is_finer, range_over_dim, size_of, unused_alias
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.module import Module
-from tflayers.frontend.core.parameter import Parameter
-from tflayers.frontend.core.run_ctx import get_run_ctx
+from tflayers.frontend.core.dims import has_ragged_lengths, unused_alias
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend, session, setting
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.core.tensor import Tensor, like, need_float, own_axis_of, static_size, with_feature
 from tflayers.frontend.nn.dropout import dropout
 from tflayers.frontend.nn.linear import Linear
+from tflayers.frontend.nn.module import Module
+from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.nn.positional_encoding import LearnedRelativePositionalEncoding, relative_positional_encoding
 from tflayers.frontend.ops.concat import concat, cum_concat_step
 from tflayers.frontend.ops.creation import zeros
 from tflayers.frontend.ops.elementwise import combine_bc, compare_bc, where
 from tflayers.frontend.ops.gather import gather
-from tflayers.frontend.ops.reduce import matmul, softmax
+from tflayers.frontend.ops.masks import range_over_dim, size_of
+from tflayers.frontend.ops.matmul import matmul
+from tflayers.frontend.ops.reduce import softmax
 from tflayers.frontend.ops.reshape import merge_dims, renamed, split, split_dims
+from tflayers.frontend.run_ctx import get_run_ctx
 from tflayers.options import PositiveInt, Share
 from tflayers.tensor import Dim, single_step_dim
 
@@ -91,7 +93,7 @@ class _Heads(Module):
         count = checked("num_heads", num_heads.dimension if isinstance(num_heads, Dim) else num_heads, PositiveInt)
         sizes = static_size(key_dim_total, "key_dim_total"), static_size(value_dim_total, "value_dim_total")
         if any(size % count for size in sizes):
-            raise mistake(f"'num_heads' is {count}, which must divide the {sizes[0]} keys and the {sizes[1]} values")
+            raise user_error(f"'num_heads' is {count}, which must divide the {sizes[0]} keys and the {sizes[1]} values")
         self.num_heads = num_heads if isinstance(num_heads, Dim) else Dim(count, name="heads")
         self.key_dim_total, self.value_dim_total = key_dim_total, value_dim_total
         self.key_dim_per_head = Dim(sizes[0] // count, name="key")
@@ -158,7 +160,7 @@ class SelfAttentionBase(_Heads):
         out = like(
             qkv, [*qkv.remaining_dims(self.qkv_dim_total), self.value_dim_total], feature_dim=self.value_dim_total
         )
-        if not is_finer(axis) and not (self.att_dropout and self.att_dropout_broadcast):
+        if not has_ragged_lengths(axis) and not (self.att_dropout and self.att_dropout_broadcast):
             noise = self.att_dropout, get_run_ctx().is_train_flag_enabled(func=dropout)
             sizes = self.num_heads.dimension, self.key_dim_total.dimension
             raw = backend().fused("self_attention", qkv, axis, sizes, causal, noise, table, out)
@@ -206,7 +208,7 @@ class CausalSelfAttention(SelfAttentionBase):
         """`axis` may be `single_step_dim`."""
         state = self.default_initial_state(batch_dims=[]) if state is None else state
         if not isinstance(state, dict) or not isinstance(earlier := state.get("accum_axis"), Dim):
-            raise mistake(f"'state' must be what default_initial_state or the last call gave, not {show(state)}")
+            raise user_error(f"'state' must be what default_initial_state or the last call gave, not {show(state)}")
         history = state["k_accum"], state["v_accum"]
         if axis == single_step_dim:
             q, *new = self.forward_qkv(source)
@@ -332,7 +334,7 @@ class CrossAttention(_Heads):
 
     def __call__(self, q: Tensor, encoder: State) -> Tensor:
         if not isinstance(encoder, dict) or not {"k", "v", "kv_axis"} <= encoder.keys():
-            raise mistake(f"'encoder' must be what transform_encoder gave, not {show(encoder)}")
+            raise user_error(f"'encoder' must be what transform_encoder gave, not {show(encoder)}")
         (query,) = self._split(self.q(q), self.key_dim_total, self.key_dim_per_head)
         k, v, axis = encoder["k"], encoder["v"], encoder["kv_axis"]
         if axis in query.dims:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.module import Module, build_from_dict
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import Tensor, static_size
 from tflayers.frontend.nn.dropout import dropout, dropout_broadcast_default
 from tflayers.frontend.nn.linear import Linear
+from tflayers.frontend.nn.module import Module, build_from_dict
 from tflayers.frontend.ops.elementwise import relu
 from tflayers.options import PositiveInt, Share
 from tflayers.tensor import Dim
@@ -26,10 +26,10 @@ def made(recipe: Recipe, option: str, *args: Any, own: Mapping[str, Any] | None 
     """A new module. Its class gets the arguments in `own`, and those of `offered` that it has."""
     options = dict(recipe) if isinstance(recipe, Mapping) else {"class": recipe}
     if not callable(cls := options.get("class")):
-        raise mistake(f"{option!r} must be a module, its class or what rf.build_dict gives, not {show(recipe)}")
+        raise user_error(f"{option!r} must be a module, its class or what rf.build_dict gives, not {show(recipe)}")
     if not isinstance(cls, type):
         if own:
-            raise mistake(f"{option!r} is made already, so it cannot be given {next(iter(own))!r}")
+            raise user_error(f"{option!r} is made already, so it cannot be given {next(iter(own))!r}")
         return build_from_dict(options) if len(options) > 1 else copy.deepcopy(cls)
     taken = inspect.signature(cls).parameters
     takes_all = any(one.kind == one.VAR_KEYWORD for one in taken.values())
@@ -48,7 +48,7 @@ def as_dim(size: int | Dim, name: str) -> Dim:
 def as_function(function: Any, option: str) -> Any:
     function = build_from_dict(function) if isinstance(function, Mapping) else function
     if not callable(function):
-        raise mistake(f"{option!r} must be a function, such as rf.relu, not {show(function)}")
+        raise user_error(f"{option!r} must be a function, such as rf.relu, not {show(function)}")
     return function
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tflayers.errors import show
 from tflayers.frontend.core.dims import by_lengths
-from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.structures import flattened, map_leaves
 from tflayers.frontend.core.tensor import Tensor, template
@@ -61,7 +61,7 @@ class Cache:
                 dims.extend([] if leaf in dims else [leaf])
                 return Dim, dims.index(leaf), detached(plain(by_lengths(leaf)))
             if not isinstance(leaf, Hashable):
-                raise mistake(f"{show(leaf)} cannot be part of a key, because it has no hash")
+                raise user_error(f"{show(leaf)} cannot be part of a key, because it has no hash")
             return leaf
 
         return tuple((path, part(leaf)) for path, leaf in flattened(key).items()), dims, raws

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from tflayers.frontend import init
 from tflayers.frontend.core.dims import dim_match_priority_when_needed
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.module import Module
-from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import Tensor, as_dims, static_size
+from tflayers.frontend.nn.module import Module
+from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.conv import Paddings, Sizes, Steps, conv, sizes_of, transposed_conv, windows_of
 from tflayers.options import PositiveInt
 from tflayers.tensor import Dim
@@ -34,7 +34,7 @@ class _Filtering(Module):
 
     def _arguments(self, in_spatial_dims: Sequence[Dim]) -> dict[str, Any]:
         if len(dims := as_dims(in_spatial_dims, "in_spatial_dims")) != self.nd:
-            raise mistake(f"'in_spatial_dims' must hold {self.nd} dims, but holds {len(dims)}")
+            raise user_error(f"'in_spatial_dims' must hold {self.nd} dims, but holds {len(dims)}")
         weights = {"filter": self.filter, "filter_size": self.filter_size, "bias": self.bias}
         return {"in_dim": self.in_dim, "out_dim": self.out_dim, "in_spatial_dims": dims, **weights}
 
@@ -55,7 +55,7 @@ class _Conv(_Filtering):
         count = checked("groups", 1 if groups is None else groups, PositiveInt)
         inputs, outputs = static_size(in_dim, "in_dim"), static_size(out_dim, "out_dim")
         if inputs % count or outputs % count:
-            raise mistake(f"'groups' is {groups}, which must divide the {inputs} inputs and the {outputs} outputs")
+            raise user_error(f"'groups' is {groups}, which must divide the {inputs} inputs and the {outputs} outputs")
         windows_of([Dim() for _ in range(self.nd)], filter_size, "filter_size", strides, dilation_rate, padding)
         self.padding, self.strides, self.dilation_rate, self.groups = padding, strides, dilation_rate, groups
         self.filter_in_dim = dim_match_priority_when_needed(in_dim // count, out_dim)

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, TypeVar
 
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.module import Module
-from tflayers.frontend.core.parameter import Parameter
-from tflayers.frontend.core.run_ctx import Flag, get_run_ctx
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend, setting
 from tflayers.frontend.core.tensor import Tensor, axes_of, like, need_float
 from tflayers.frontend.hooks import change_attribute
+from tflayers.frontend.nn.module import Module
+from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.cond import cond
-from tflayers.frontend.ops.creation import random_normal, random_uniform
-from tflayers.frontend.ops.elementwise import cast, maximum
+from tflayers.frontend.ops.creation import cast
+from tflayers.frontend.ops.elementwise import maximum
+from tflayers.frontend.ops.random import random_normal, random_uniform
 from tflayers.frontend.ops.reduce import Axes
+from tflayers.frontend.run_ctx import Flag, get_run_ctx
 from tflayers.options import NonNegative, Share
 from tflayers.tensor import Dim
 
@@ -82,7 +83,7 @@ class WeightNoise:
 def _with_noise(module: _M, param_name: str, noise: WeightDropout | WeightNoise) -> _M:
     if not isinstance(module, Module) or not isinstance(vars(module).get(param_name), Parameter):
         names = [name for name, _ in module.named_parameters(recurse=False)] if isinstance(module, Module) else []
-        raise mistake(f"{module!r} has no parameter {param_name!r}. Its own are {names}.")
+        raise user_error(f"{module!r} has no parameter {param_name!r}. Its own are {names}.")
     change_attribute(module, param_name, lambda _, param: noise(param))
     return module
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from tflayers.frontend import init
 from tflayers.frontend.core.dims import dim_match_priority_when_needed
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.module import Module
-from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import Tensor, axis_of, feature_of, need_float, need_int, static_size, with_feature
+from tflayers.frontend.nn.module import Module
+from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.elementwise import identity, sigmoid
 from tflayers.frontend.ops.gather import gather
-from tflayers.frontend.ops.reduce import affine
+from tflayers.frontend.ops.matmul import affine
 from tflayers.frontend.ops.reshape import split
 from tflayers.tensor import Dim
 
@@ -30,7 +30,7 @@ class Linear(Module):
     def __call__(self, source: Tensor) -> Tensor:
         x = need_float(source)
         if self.out_dim in x.remaining_dims(axis_of(x, self.in_dim, "in_dim")):
-            raise mistake(f"{x} has the out_dim {self.out_dim!r} already. Give one of them a new Dim.")
+            raise user_error(f"{x} has the out_dim {self.out_dim!r} already. Give one of them a new Dim.")
         return with_feature(affine(x, self.weight, self.bias, self.in_dim), self.out_dim)
 
 
@@ -46,7 +46,7 @@ class Embedding(Module):
     def __call__(self, source: Tensor) -> Tensor:
         classes = need_int(source, "source").sparse_dim
         if classes is not None and (classes.dimension or 0) > (self.in_dim.dimension or 0):
-            raise mistake(f"{source} has {classes.dimension} classes, but the in_dim is {self.in_dim!r}")
+            raise user_error(f"{source} has {classes.dimension} classes, but the in_dim is {self.in_dim!r}")
         return with_feature(gather(self.weight, indices=source, axis=self.in_dim), self.out_dim)
 
 

@@ -7,20 +7,21 @@ from typing import Any
 
 from tflayers.errors import show
 from tflayers.frontend import init
-from tflayers.frontend.core.dims import is_finer
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.module import Module
-from tflayers.frontend.core.parameter import Parameter
-from tflayers.frontend.core.run_ctx import get_run_ctx
+from tflayers.frontend.core.dims import has_ragged_lengths
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.core.tensor import Tensor, axis_of, need_float, own_axis_of, static_size, template, with_feature
+from tflayers.frontend.nn.module import Module
+from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.cond import cond
-from tflayers.frontend.ops.creation import random_uniform, zeros
+from tflayers.frontend.ops.creation import zeros
 from tflayers.frontend.ops.elementwise import sigmoid, tanh, where
 from tflayers.frontend.ops.loops import scan
-from tflayers.frontend.ops.reduce import affine
+from tflayers.frontend.ops.matmul import affine
+from tflayers.frontend.ops.random import random_uniform
 from tflayers.frontend.ops.reshape import split
+from tflayers.frontend.run_ctx import get_run_ctx
 from tflayers.options import Share
 from tflayers.tensor import Dim, batch_dim, single_step_dim
 
@@ -55,7 +56,7 @@ class LSTM(Module):
     def __call__(self, source: Tensor, *, state: State, spatial_dim: Dim) -> tuple[Tensor, LstmState]:
         """The outputs along `spatial_dim`, which may be `single_step_dim`, and each sequence's last state."""
         gates, start, weight = self._prepared(source, state, spatial_dim)
-        if spatial_dim != single_step_dim and not is_finer(spatial_dim):
+        if spatial_dim != single_step_dim and not has_ragged_lengths(spatial_dim):
             out = template([batch_dim, spatial_dim, self.out_dim], "float32", None, self.out_dim)
             if raws := backend().fused("lstm", gates, spatial_dim, weight, start.c, start.h, out):
                 c, h = (template([batch_dim, self.out_dim], "float32", None, self.out_dim) for _ in "ch")
@@ -74,7 +75,7 @@ class LSTM(Module):
         if spatial_dim != single_step_dim:
             own_axis_of(x, spatial_dim, "spatial_dim")
         if not isinstance(state, dict) or not all(isinstance(state.get(part), Tensor) for part in "hc"):
-            raise mistake(f"'state' must hold h and c, as default_initial_state gives them, not {show(state)}")
+            raise user_error(f"'state' must hold h and c, as default_initial_state gives them, not {show(state)}")
         for part in "hc":
             axis_of(need_float(state[part], "state"), self.out_dim, "out_dim")
         gates = affine(x, self.ff_weight, self.bias, self.in_dim)
@@ -117,7 +118,7 @@ class ZoneoutLSTM(LSTM):
         self.forget_bias = checked("forget_bias", forget_bias, float)
         self.parts_order = checked("parts_order", parts_order, str).replace("j", "c").replace("g", "c")
         if sorted(self.parts_order) != sorted("ifco"):
-            raise mistake(f"'parts_order' must hold each of i, f, o and c once, not {parts_order!r}")
+            raise user_error(f"'parts_order' must hold each of i, f, o and c once, not {parts_order!r}")
 
     def __call__(self, source: Tensor, *, state: State, spatial_dim: Dim) -> tuple[Tensor, LstmState]:
         gates, start, weight = self._prepared(source, state, spatial_dim)

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tflayers.frontend.core.dims import batched_for, is_finer, num_elements_of_shape
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.module import Module
-from tflayers.frontend.core.parameter import Parameter
-from tflayers.frontend.core.run_ctx import get_run_ctx
+from tflayers.frontend.core.dims import batched_for, has_ragged_lengths
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend, masking
 from tflayers.frontend.core.tensor import Tensor, as_dims, axes_of, axis_of, like, need_float, static_size, with_feature
+from tflayers.frontend.nn.module import Module
+from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.cond import cond
-from tflayers.frontend.ops.elementwise import cast, rsqrt, square, stop_gradient, where
-from tflayers.frontend.ops.reduce import Axes, crosses_batch, moments, reduce_mean
+from tflayers.frontend.ops.creation import cast
+from tflayers.frontend.ops.elementwise import rsqrt, square, stop_gradient, where
+from tflayers.frontend.ops.reduce import Axes, crosses_batch, moments, num_elements_of_shape, reduce_mean
 from tflayers.frontend.ops.reshape import merge_dims, split_dims
+from tflayers.frontend.run_ctx import get_run_ctx
 from tflayers.options import NonNegative, PositiveInt, Share
 from tflayers.tensor import Dim, batch_dim
 
@@ -29,7 +30,7 @@ def _normalised(source: Tensor, axis: Axes, epsilon: float, scale: Tensor | None
     x = need_float(source)
     x = batched_for(x, dims := axes_of(x, axis))
     axes_of(x, () if scale is None else scale.dims, "in_dim")
-    if x.dtype == "float32" and not crosses_batch(dims) and not any(map(is_finer, dims)):
+    if x.dtype == "float32" and not crosses_batch(dims) and not any(map(has_ragged_lengths, dims)):
         out = like(x)
         if (raw := backend().fused("norm", x, dims, epsilon, scale, bias, out)) is not None:
             return out.holding(raw)
@@ -92,7 +93,7 @@ class GroupNorm(_FeatureNorm):
     def __init__(self, in_dim: Dim, *, num_groups: int | Dim, eps: float = 1e-6) -> None:
         count = checked("num_groups", num_groups.dimension if isinstance(num_groups, Dim) else num_groups, PositiveInt)
         if (size := static_size(in_dim, "in_dim")) % count:
-            raise mistake(f"'num_groups' is {count}, which must divide the {size} features")
+            raise user_error(f"'num_groups' is {count}, which must divide the {size} features")
         super().__init__(in_dim, eps, True)
         self.num_groups, self.in_group_dim = Dim(count, name="groups"), Dim(size // count, name="in_group")
 
@@ -150,7 +151,7 @@ class BatchNorm(Module):
 
         def by_itself() -> Tensor:
             if crosses_batch(own := [dim for dim in others if dim != batch_dim]):
-                raise mistake(f"{x} is packed, so a sequence has no statistics of its own. Set track_running_stats.")
+                raise user_error(f"{x} is packed, so a sequence has no statistics of its own. Set track_running_stats.")
             return by(*moments(x, own))
 
         with masking(self.use_mask, "BatchNorm"):
@@ -158,7 +159,7 @@ class BatchNorm(Module):
                 return with_feature(cond(flag, by_batch, by_itself), self.in_dim)
             affine = {"gamma": self.gamma, "beta": self.beta} if self.affine else {}
             weights = {"mean": mean, "variance": variance, **affine}
-            fits = x.dtype == "float32" and crosses_batch(others) and not any(map(is_finer, others))
+            fits = x.dtype == "float32" and crosses_batch(others) and not any(map(has_ragged_lengths, others))
             raws = fits and backend().fused("batch_norm", x, self.in_dim, flag, weights, self.momentum, self.eps)
             if not raws:
                 return with_feature(cond(flag, by_batch, lambda: by(mean, variance)), self.in_dim)

@@ -7,15 +7,15 @@ import math
 import numpy as np
 
 from tflayers.frontend import init
-from tflayers.frontend.core.dims import range_over_dim, size_of
-from tflayers.frontend.core.errors import checked, mistake
-from tflayers.frontend.core.module import Module
-from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import Operand, Tensor, static_size, with_feature
 from tflayers.frontend.nn.cache import Cache
-from tflayers.frontend.ops.creation import convert_to_tensor
-from tflayers.frontend.ops.elementwise import cast, clip_by_value, combine_bc, sin
+from tflayers.frontend.nn.module import Module
+from tflayers.frontend.nn.parameter import Parameter
+from tflayers.frontend.ops.creation import cast, convert_to_tensor
+from tflayers.frontend.ops.elementwise import clip_by_value, combine_bc, sin
 from tflayers.frontend.ops.gather import gather
+from tflayers.frontend.ops.masks import range_over_dim, size_of
 from tflayers.options import Count
 from tflayers.tensor import Dim, single_step_dim
 
@@ -26,7 +26,7 @@ def _sinusoids(position: Operand, feat_dim: Dim, decay: float, dtype: str | None
     """Sines whose frequency falls by the factor `exp(-decay)` from one to the next, and then their cosines."""
     count, rest = divmod(static_size(feat_dim, "feat_dim"), 2)
     if rest:
-        raise mistake(f"'feat_dim' is {feat_dim!r}, but must be even, for pairs of a sine and a cosine")
+        raise user_error(f"'feat_dim' is {feat_dim!r}, but must be even, for pairs of a sine and a cosine")
     rates = convert_to_tensor(np.tile(np.exp(-decay * np.arange(count)), 2), dims=[feat_dim])
     phases = convert_to_tensor(np.repeat([0, math.pi / 2], count), dims=[feat_dim])
     return with_feature(cast(sin(combine_bc(position, "mul", rates) + phases), dtype or "float32"), feat_dim)
@@ -43,7 +43,7 @@ def sinusoidal_positional_encoding(
 ) -> Tensor:
     """For the positions from `offset` on. With `single_step_dim`, for the position `offset` alone."""
     if spatial_dim == single_step_dim and offset is None:
-        raise mistake("with single_step_dim, 'offset' must give the step's position")
+        raise user_error("with single_step_dim, 'offset' must give the step's position")
     key = "absolute", spatial_dim, spatial_dim == single_step_dim, feat_dim, offset, base, dtype
     if (encoding := _shared.get(key)) is None:
         steps = 0 if spatial_dim == single_step_dim else range_over_dim(spatial_dim)

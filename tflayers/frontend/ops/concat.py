@@ -7,22 +7,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import tflayers.frontend as rf
 from tflayers.errors import show
-from tflayers.frontend.core.dims import (
-    batched_for,
-    is_finer,
-    is_ragged,
-    need_lengths,
-    range_over_dim,
-    size_of,
-    whole_batch,
-)
-from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.dims import batched_for, has_padding, has_ragged_lengths, need_lengths
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import Operand, Tensor, axes_of, need_tensor, own_axis_of, replacing, with_dims
-from tflayers.frontend.ops.elementwise import cast, common_dtype
+from tflayers.frontend.ops.creation import cast
+from tflayers.frontend.ops.elementwise import combine_bc, common_dtype, maximum, where
 from tflayers.frontend.ops.gather import take
+from tflayers.frontend.ops.lengths import whole_batch
+from tflayers.frontend.ops.masks import range_over_dim, size_of
 from tflayers.frontend.ops.reshape import expand_dim, renamed, widened
 from tflayers.layers.core.checks import can_hold
 from tflayers.layers.pad import Amount, Mode
@@ -41,15 +35,17 @@ def concat(
     the new dim has one length for the whole batch.
     """
     if not sources or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in sources):
-        raise mistake(f"give pairs of a tensor and its dim, as in rf.concat((a, time), (b, time)), not {show(sources)}")
+        raise user_error(
+            f"give pairs of a tensor and its dim, as in rf.concat((a, time), (b, time)), not {show(sources)}"
+        )
     parts = [(need_tensor(x), own_axis_of(x, dim)) for x, dim in sources]
     if checked("handle_dynamic_dims", handle_dynamic_dims, bool | None) is False:
-        parts = [widened(x, dim) for x, dim in parts] if any(is_ragged(dim) for _, dim in parts[:-1]) else parts
+        parts = [widened(x, dim) for x, dim in parts] if any(has_padding(dim) for _, dim in parts[:-1]) else parts
     common = list(dict.fromkeys(other for x, dim in parts for other in x.remaining_dims(dim)))
     for x, dim in parts:
         lacking = [other for other in common if other not in x.remaining_dims(dim) and other != batch_dim]
         if lacking and (not allow_broadcast or dim in lacking):
-            raise mistake(f"{x} lacks {lacking[0]!r} beside its axis. To repeat it there, set allow_broadcast.")
+            raise user_error(f"{x} lacks {lacking[0]!r} beside its axis. To repeat it there, set allow_broadcast.")
     joined, dtype = functools.reduce(operator.add, (dim for _, dim in parts)), common_dtype([x for x, _ in parts])
     parts = [(x, dim) for x, dim in parts if dim.dimension != 0] or parts[:1]
     parts = [(batched_for(with_dims(cast(x, dtype), common), [joined]), dim) for x, dim in parts]
@@ -62,13 +58,13 @@ def _concatenated(parts: Sequence[tuple[Tensor, Dim]]) -> tuple[Tensor, Dim]:
         return parts[0]
     joined = functools.reduce(operator.add, (dim for _, dim in parts))
     out = replacing(parts[0][0], {parts[0][1]: joined})
-    if not is_finer(joined) and (raw := backend().concat(parts, out)) is not None:
+    if not has_ragged_lengths(joined) and (raw := backend().concat(parts, out)) is not None:
         return out.holding(raw), joined
     position, y = range_over_dim(joined), None
     for x, dim in parts:
         part = take(x, dim, position, 0)
-        y = part if y is None else rf.where(position >= 0, part, y, allow_broadcast_all_sources=True)
-        position = rf.combine_bc(position, "sub", size_of(dim))
+        y = part if y is None else where(position >= 0, part, y, allow_broadcast_all_sources=True)
+        position = combine_bc(position, "sub", size_of(dim))
     assert y is not None
     y.feature_dim = out.feature_dim
     return y, joined
@@ -79,7 +75,7 @@ def concat_features(*sources: Tensor, allow_broadcast: bool = False) -> Tensor:
     pairs = []
     for x in sources:
         if (feature := need_tensor(x).feature_dim) is None:
-            raise mistake(f"{x} has no feature_dim. Set it, or use rf.concat.")
+            raise user_error(f"{x} has no feature_dim. Set it, or use rf.concat.")
         pairs.append((x, feature))
     y, joined = concat(*pairs, allow_broadcast=allow_broadcast)
     y = y.copy()
@@ -122,13 +118,13 @@ def pad(
     amounts = checked("padding", padding, tuple[tuple[Amount, Amount], ...])
     given = [None] * len(dims) if out_dims is None else checked("out_dims", out_dims, tuple[Dim, ...])
     if not len(amounts) == len(given) == len(dims):
-        raise mistake(f"'padding' and 'out_dims' need one entry for each of the {len(dims)} axes")
+        raise user_error(f"'padding' and 'out_dims' need one entry for each of the {len(dims)} axes")
     if value is not None and mode != "constant":
-        raise mistake(f"'value' is for the mode 'constant', not {mode!r}")
+        raise user_error(f"'value' is for the mode 'constant', not {mode!r}")
     new_dims = []
     for dim, (left, right), out_dim in zip(dims, amounts, given, strict=True):
         need_lengths(side for side in (left, right) if isinstance(side, Dim))
-        inside = [one for one in ((left, dim) if right != 0 else (left,)) if isinstance(one, Dim) and is_ragged(one)]
+        inside = [one for one in ((left, dim) if right != 0 else (left,)) if isinstance(one, Dim) and has_padding(one)]
         if checked("handle_dynamic_dims", handle_dynamic_dims, bool | None) is False and inside:
             x, dim = widened(x, dim)
             left, right = (whole_batch(side) if isinstance(side, Dim) else side for side in (left, right))
@@ -143,19 +139,24 @@ def pad(
 def _padded(x: Tensor, dim: Dim, left: Any, right: Any, mode: str, value: Operand) -> Tensor:
     new = left + dim + right
     out = replacing(x := batched_for(x, [new]), {dim: new})
-    is_plain = not isinstance(value, Tensor) and not is_finer(new) and dim.dimension != 0 and can_hold(x.dtype, value)
+    is_plain = (
+        not isinstance(value, Tensor)
+        and not has_ragged_lengths(new)
+        and dim.dimension != 0
+        and can_hold(x.dtype, value)
+    )
     if is_plain and (raw := backend().fused("pad", x, dim, left, right, mode, value, out)) is not None:
         return out.holding(raw)
-    at = rf.combine_bc(range_over_dim(new), "sub", size_of(left) if isinstance(left, Dim) else left)
+    at = combine_bc(range_over_dim(new), "sub", size_of(left) if isinstance(left, Dim) else left)
     length = size_of(dim)
     if mode in ("replicate", "replication"):
-        at = rf.combine_bc(rf.maximum(at, 0), "minimum", length - 1)
+        at = combine_bc(maximum(at, 0), "minimum", length - 1)
     elif mode == "circular":
-        at = rf.combine_bc(at, "mod", rf.maximum(length, 1))
+        at = combine_bc(at, "mod", maximum(length, 1))
     elif mode != "constant":
-        period = rf.maximum(2 * length if mode == "symmetric" else 2 * length - 2, 1)
-        at = rf.combine_bc(at, "mod", period)
-        at = rf.where(at < length, at, period - at - int(mode == "symmetric"))
+        period = maximum(2 * length if mode == "symmetric" else 2 * length - 2, 1)
+        at = combine_bc(at, "mod", period)
+        at = where(at < length, at, period - at - int(mode == "symmetric"))
     y = take(x, dim, at, value).copy()
     y.feature_dim = out.feature_dim
     return y

@@ -7,21 +7,15 @@ from typing import Any
 
 from tflayers.errors import show
 from tflayers.frontend.core.backend import TracingBackend
-from tflayers.frontend.core.dims import has_lengths, new_dim, size_of, size_tensor
-from tflayers.frontend.core.errors import mistake
+from tflayers.frontend.core.dims import has_lengths
+from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.session import backend, eager_backend
-from tflayers.frontend.core.structures import (
-    Path,
-    differing_dims,
-    flattened,
-    need_alike,
-    rebuilt,
-    spell_path,
-    with_tensors,
-)
+from tflayers.frontend.core.structures import Path, differing_dims, flattened, need_alike, rebuilt, spell_path
 from tflayers.frontend.core.tensor import Tensor, broadcast_to, like, need_bool
-from tflayers.frontend.ops.creation import as_number
-from tflayers.frontend.ops.elementwise import cast, common_dims, common_dtype, where
+from tflayers.frontend.ops.creation import as_number, cast, with_tensors
+from tflayers.frontend.ops.elementwise import common_dims, common_dtype, where
+from tflayers.frontend.ops.lengths import new_dim
+from tflayers.frontend.ops.masks import size_of, size_tensor
 from tflayers.frontend.ops.reshape import resized
 from tflayers.tensor import Dim
 
@@ -29,11 +23,11 @@ from tflayers.tensor import Dim
 def cond(pred: bool | Tensor, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
     """The result of one of two functions, which may be nested. `pred` is one bool for the whole batch."""
     if not callable(true_fn) or not callable(false_fn):
-        raise mistake("'true_fn' and 'false_fn' must be functions. Write `lambda: ...`, or use rf.where.")
+        raise user_error("'true_fn' and 'false_fn' must be functions. Write `lambda: ...`, or use rf.where.")
     if isinstance(truth := as_number(pred), bool):
         return true_fn() if truth else false_fn()
     if (pred := need_bool(pred, "pred")).dims:
-        raise mistake(f"'pred' is {pred}, but one branch runs for the whole batch. Use rf.where, or rf.reduce_any.")
+        raise user_error(f"'pred' is {pred}, but one branch runs for the whole batch. Use rf.where, or rf.reduce_any.")
     if isinstance(tracer := backend(), TracingBackend):
         return _traced(tracer, pred, (true_fn, false_fn))
     return with_tensors(true_fn() if eager_backend().array(pred) else false_fn())
@@ -57,7 +51,7 @@ def _traced(tracer: TracingBackend, pred: Tensor, functions: tuple[Callable[[], 
     for path, leaf in (item for side in sides for item in side.items()):
         for dim in leaf.dims if isinstance(leaf, Tensor) else [leaf] if isinstance(leaf, Dim) else ():
             if not has_lengths(dim):
-                raise mistake(
+                raise user_error(
                     f"{_spelt(path)} has {dim!r}, whose lengths a branch makes. Make that Dim before the cond."
                 )
     made: dict[tuple[Dim, Dim], Dim] = {}
@@ -93,5 +87,5 @@ def _is_chosen(path: Path, a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return True
     if isinstance(a, Tensor) or isinstance(b, Tensor) or a != b:
-        raise mistake(f"{_spelt(path)} is {show(a)} in the true branch, but {show(b)} in the false branch")
+        raise user_error(f"{_spelt(path)} is {show(a)} in the true branch, but {show(b)} in the false branch")
     return False

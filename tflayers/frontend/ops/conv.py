@@ -6,16 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import tflayers.frontend as rf
-from tflayers.frontend.core.dims import (
-    batched_for,
-    is_finer,
-    masked_finer,
-    matching,
-    range_over_dim,
-    size_of,
-)
-from tflayers.frontend.core.errors import checked, mistake, placed
+from tflayers.frontend.core.dims import batched_for, has_ragged_lengths, matching
+from tflayers.frontend.core.errors import checked, placed, user_error
 from tflayers.frontend.core.session import backend, masking, session, setting
 from tflayers.frontend.core.tensor import (
     Operand,
@@ -23,6 +15,7 @@ from tflayers.frontend.core.tensor import (
     as_dims,
     axes_of,
     axis_of,
+    feature_of,
     like,
     need_float,
     need_tensor,
@@ -31,8 +24,12 @@ from tflayers.frontend.core.tensor import (
     static_size,
     template,
 )
+from tflayers.frontend.ops.creation import cast, ones
+from tflayers.frontend.ops.elementwise import combine_bc, maximum, where
 from tflayers.frontend.ops.gather import take
-from tflayers.frontend.ops.reshape import renamed
+from tflayers.frontend.ops.masks import mask_ragged, range_over_dim, size_of
+from tflayers.frontend.ops.reduce import reduce, reduce_sum
+from tflayers.frontend.ops.reshape import expand_dims, renamed, split_dims, squeeze
 from tflayers.layers.conv import Extent, Padding, PerAxis, make_windows
 from tflayers.layers.core.checks import per_axis
 from tflayers.layers.kernels.sliding_window import Window
@@ -64,7 +61,7 @@ def windows_of(
     steps = checked("strides", 1 if strides is None else strides, PerAxis)
     rates = checked("dilation_rate", 1 if dilation_rate is None else dilation_rate, PerAxis)
     if not 1 <= len(dims) <= 3:
-        raise mistake(f"'in_spatial_dims' must hold 1 to 3 dims, not {spell(dims)}")
+        raise user_error(f"'in_spatial_dims' must hold 1 to 3 dims, not {spell(dims)}")
     with placed():
         kind = _padding_name(checked("padding", padding, Padding), steps)
         windows = make_windows(dims, sizes_of(size, len(dims), name), steps, rates, kind)
@@ -80,7 +77,7 @@ def _spatial(x: Tensor, given: object) -> list[Dim]:
 def _named(y: Tensor, dims: Sequence[Dim], given: object) -> tuple[Tensor, list[Dim]]:
     own = dims if given is None else as_dims(given, "out_spatial_dims")
     if len(own) != len(dims):
-        raise mistake(f"'out_spatial_dims' must hold {len(dims)} dims, one for each axis")
+        raise user_error(f"'out_spatial_dims' must hold {len(dims)} dims, one for each axis")
     for old, new in zip(dims, own, strict=True):
         y = renamed(y, old, new)
     return y, list(own)
@@ -110,10 +107,10 @@ def _convolved(
 ) -> Tensor:
     spatial = [one.dim for one in slides]
     if axis_of(x, in_dim, "in_dim") in spatial or x.dtype != "float32":
-        raise mistake(f"{x} must be float32, with an 'in_dim' that is not spatial. Add one with rf.expand_dim.")
+        raise user_error(f"{x} must be float32, with an 'in_dim' that is not spatial. Add one with rf.expand_dim.")
     if bias is not None and need_float(bias, "bias").dims != (out_dim,):
-        raise mistake(f"'bias' is {bias}, but must have the one dim {out_dim!r}")
-    x = batched_for(masked_finer(x, spatial, 0), spatial)
+        raise user_error(f"'bias' is {bias}, but must have the one dim {out_dim!r}")
+    x = batched_for(mask_ragged(x, spatial, 0), spatial)
     dims = [*x.remaining_dims([*spatial, in_dim]), *(one.out_dim for one in slides), out_dim]
     out = template(dims, "float32", None, out_dim)
     return out.holding(backend().conv(x, in_dim, slides, weights, bias, out))
@@ -125,7 +122,7 @@ def _filter_in_order(weights: Tensor, first: Dim, second: Dim | None, sizes: Siz
     rest = need_float(weights, "filter").remaining_dims([first, *given, *([second] if second else [])])
     order = [first, *([second] if second else rest[:1]), *given, *(rest if second else rest[1:])]
     if set(order) != weights.dims_set or [dim.dimension for dim in order] != list(wanted):
-        raise mistake(f"'filter' is {weights}, but must have the sizes {list(wanted)}, and the dim {first!r}")
+        raise user_error(f"'filter' is {weights}, but must have the sizes {list(wanted)}, and the dim {first!r}")
     return weights.copy_transpose(order)
 
 
@@ -150,9 +147,9 @@ def conv(
     windows = windows_of(_spatial(x, in_spatial_dims), filter_size, "filter_size", strides, dilation_rate, padding)
     inputs, outputs = static_size(in_dim, "in_dim"), static_size(out_dim, "out_dim")
     if inputs % groups or outputs % groups:
-        raise mistake(f"'groups' is {groups}, which must divide the {inputs} inputs and the {outputs} outputs")
-    if any(is_finer(one.dim) and one.padding == "same" and one.stride > 1 for one in windows):
-        raise mistake('lengths that vary within a sequence need the consistent "same", or "same_static"')
+        raise user_error(f"'groups' is {groups}, which must divide the {inputs} inputs and the {outputs} outputs")
+    if any(has_ragged_lengths(one.dim) and one.padding == "same" and one.stride > 1 for one in windows):
+        raise user_error('lengths that vary within a sequence need the consistent "same", or "same_static"')
     own = matching(need_tensor(filter, "filter"), in_dim)
     own_in = own if groups == 1 and own in filter.dims and own != out_dim else None
     wanted = [outputs, inputs // groups, *(one.size for one in windows)]
@@ -202,8 +199,8 @@ def transposed_conv(
 
 def _framed(x: Tensor, one: Window, window_dim: Dim, left: Operand, fill: Operand) -> Tensor:
     """What each step of a window sees, along `window_dim`."""
-    at = rf.combine_bc(range_over_dim(one.out_dim) * one.stride, "add", range_over_dim(window_dim) * one.dilation)
-    y = take(x, one.dim, rf.combine_bc(at, "sub", left), fill).copy()
+    at = combine_bc(range_over_dim(one.out_dim) * one.stride, "add", range_over_dim(window_dim) * one.dilation)
+    y = take(x, one.dim, combine_bc(at, "sub", left), fill).copy()
     y.feature_dim = one.out_dim if x.feature_dim == one.dim else x.feature_dim
     return y
 
@@ -225,12 +222,12 @@ def pool(
     x, mode = need_float(source), checked("mode", mode, Literal["max", "avg"])
     dims = _spatial(x, in_spatial_dims)
     if nd not in (None, len(dims)):
-        raise mistake(f"it is for {nd} axes, but 'in_spatial_dims' is {spell(dims)}")
+        raise user_error(f"it is for {nd} axes, but 'in_spatial_dims' is {spell(dims)}")
     sizes = sizes_of(pool_size, len(dims), "pool_size")
     windows = windows_of(dims, sizes, "pool_size", sizes if strides is None else strides, dilation_rate, padding)
     out = replacing(x := batched_for(x, dims), {one.dim: one.out_dim for one in windows})
     with masking(use_mask, "pool"):
-        raw = None if any(map(is_finer, dims)) else backend().fused("pool", x, mode, windows, out)
+        raw = None if any(map(has_ragged_lengths, dims)) else backend().fused("pool", x, mode, windows, out)
         y = _pooled(x, mode, windows) if raw is None else out.holding(raw)
     return _named(y, [one.out_dim for one in windows], out_spatial_dims)
 
@@ -238,13 +235,13 @@ def pool(
 def _pooled(x: Tensor, mode: str, windows: Sequence[Window]) -> Tensor:
     count: Operand = 1
     for one in windows:
-        taps, left = Dim(one.size, name="taps"), one.left(size_of(one.dim), rf.maximum)
-        real = rf.reduce_sum(_framed(rf.ones([one.dim]), one, taps, left, 0), axis=taps)
-        x = rf.reduce(
+        taps, left = Dim(one.size, name="taps"), one.left(size_of(one.dim), maximum)
+        real = reduce_sum(_framed(ones([one.dim]), one, taps, left, 0), axis=taps)
+        x = reduce(
             _framed(x, one, taps, left, -math.inf if mode == "max" else 0), mode=mode.replace("avg", "sum"), axis=taps
         )
-        count = rf.combine_bc(count, "mul", real if mode == "max" or one.padding in ("same", "centered") else one.size)
-    return rf.where(count > 0, x, 0.0) if mode == "max" else x / rf.maximum(count, 1)
+        count = combine_bc(count, "mul", real if mode == "max" or one.padding in ("same", "centered") else one.size)
+    return where(count > 0, x, 0.0) if mode == "max" else x / maximum(count, 1)
 
 
 def pool1d(
@@ -293,7 +290,7 @@ def window(
         for name, side in (("window_left", window_left), ("window_right", window_right))
     )
     if padding == "valid" and (left, right) != (None, None):
-        raise mistake("'window_left' and 'window_right' need padding 'same': a 'valid' window starts at its frame")
+        raise user_error("'window_left' and 'window_right' need padding 'same': a 'valid' window starts at its frame")
     left = (
         0
         if padding == "valid"
@@ -304,13 +301,13 @@ def window(
         else size - 1 - right
     )
     if not 0 <= left < size or right not in (None, size - 1 - left):
-        raise mistake(f"'window_left' and 'window_right' must add up to {size - 1}, one less than the window's size")
+        raise user_error(f"'window_left' and 'window_right' must add up to {size - 1}, one less than the window's size")
     with placed():
         one.check("window_dim")
     x = batched_for(x, [one.dim])
     out = like(x, [new for dim in x.dims for new in ((one.out_dim, window_dim) if dim == one.dim else (dim,))])
     with masking(use_mask, "window"):
-        is_plain = not isinstance(pad_value, Tensor) and not pad_value and not is_finer(one.dim)
+        is_plain = not isinstance(pad_value, Tensor) and not pad_value and not has_ragged_lengths(one.dim)
         raw = backend().fused("window", x, one, window_dim, left, out) if is_plain else None
         fill = 0 if pad_value is None else pad_value
         y = _framed(x, one, window_dim, left, fill) if raw is None else out.holding(raw)
@@ -329,23 +326,33 @@ def stft(
     use_mask: bool | None = None,
 ) -> tuple[Tensor, Dim, Dim]:
     """The complex spectrum of each whole frame under a Hann window, the frames' dim, and the frequencies'."""
-    x = rf.cast(need_float(x, "x"), "float32")
+    x = cast(need_float(x, "x"), "float32")
     size, step = checked("frame_length", frame_length, PositiveInt), checked("frame_step", frame_step, PositiveInt)
     one = Window(own_axis_of(x, in_spatial_dim, "in_spatial_dim"), size, step)
     if (fft_length := checked("fft_length", size if fft_length is None else fft_length, PositiveInt)) < size:
-        raise mistake(f"'fft_length' is {fft_length}, but must be at least 'frame_length', {size}")
+        raise user_error(f"'fft_length' is {fft_length}, but must be at least 'frame_length', {size}")
     with placed():
         one.check("frame_length", "pad the signal")
     ones = [dim for dim in x.remaining_dims(one.dim) if dim.dimension == 1]  # a layer would take one for a channel
     for dim in ones:
-        x = rf.squeeze(x, dim)
+        x = squeeze(x, dim)
     bins = Dim(fft_length // 2 + 1, name="frequency")
     x = batched_for(x, [one.dim])
     out = template([*x.remaining_dims(one.dim), one.out_dim, bins], "complex64", None, bins)
     with masking(use_mask, "stft"):
-        y = rf.expand_dims(out.holding(backend().stft(x, one, fft_length, out)), ones)
+        y = expand_dims(out.holding(backend().stft(x, one, fft_length, out)), ones)
     return (
         renamed(renamed(y, bins, out_dim), one.out_dim, out_spatial_dim),
         out_spatial_dim or one.out_dim,
         out_dim or bins,
     )
+
+
+def reduce_out(source: Tensor, *, mode: str, num_pieces: int, out_dim: Dim | None = None) -> Tensor:
+    """Reduces each run of `num_pieces` features to one. With "max", this is maxout."""
+    feature = feature_of(need_tensor(source))
+    pieces = Dim(checked("num_pieces", num_pieces, PositiveInt), name="pieces")
+    out_dim = out_dim or feature // num_pieces
+    y = reduce(split_dims(source, axis=feature, dims=(out_dim, pieces)), mode=mode, axis=pieces)
+    y.feature_dim = out_dim
+    return y

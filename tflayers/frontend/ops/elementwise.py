@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tflayers.errors import show, suggest
-from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import (
     Operand,
@@ -24,10 +24,9 @@ from tflayers.frontend.core.tensor import (
     need_tensor,
     template,
 )
-from tflayers.frontend.ops.creation import as_number, convert_to_tensor, dtype_for
+from tflayers.frontend.ops.creation import as_number, cast, convert_to_tensor, dtype_for
 from tflayers.layers.core.checks import can_hold
 from tflayers.tensor import Dim, batch_dim
-from tflayers.tensor.data import DType
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -38,15 +37,6 @@ _COMPARISONS = {"==": "equal", "!=": "not_equal", "<>": "not_equal", "<": "less"
 _COMPARISONS |= {">": "greater", ">=": "greater_equal"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "truediv": 1, "pow": 1}
 _BY_WIDTH = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64")
-
-
-def cast(tensor: Tensor, dtype: str) -> Tensor:
-    """Floats are cut towards zero."""
-    x, dtype = need_tensor(tensor, "tensor"), checked("dtype", dtype, DType)
-    if x.dtype == dtype:
-        return x
-    out = template(x.dims, dtype, x.sparse_dim if is_int(dtype) else None, x.feature_dim)
-    return out.holding(backend().cast(x, out))
 
 
 def _operand(value: object, name: str) -> Operand:
@@ -73,7 +63,7 @@ def _as_dtype(operand: Operand, dtype: str) -> Operand:
 
 
 def common_dims(operands: Sequence[Operand], allow_all: bool | None) -> list[Dim]:
-    """All dims of the operands. Unless that is allowed, two dims that look like rivals are a mistake."""
+    """All dims of the operands. Unless that is allowed, two dims that look like rivals are an error."""
     tensors = sorted((one for one in operands if isinstance(one, Tensor)), key=lambda x: -len(x.dims))
     dims = list(dict.fromkeys(dim for x in tensors for dim in x.dims))
     for x in [] if allow_all or len(dims) == len(tensors[0].dims) else tensors[1:]:
@@ -81,7 +71,7 @@ def common_dims(operands: Sequence[Operand], allow_all: bool | None) -> list[Dim
             others = tensors[0].remaining_dims([*x.dims, batch_dim])
             rivals = [dim for dim in others if dim.is_static() == own.is_static() or allow_all is False]
             if rivals:
-                raise mistake(
+                raise user_error(
                     f"the dims of {tensors[0]} and {x} clash: {rivals[-1]!r} against {own!r}. If they are one axis, "
                     "use the same Dim, or rf.replace_dim. For every pair of both, use rf.combine_bc or rf.compare_bc."
                 )
@@ -97,7 +87,7 @@ def _result(operands: Sequence[Operand], dims: Sequence[Dim], dtype: str, *, spa
 
 def _prepared(a: object, kind: str, b: object, kinds: dict[str, str]) -> tuple[Operand, str, Operand]:
     if kind not in (*kinds, *kinds.values()):
-        raise mistake(f"unknown kind {show(kind)}. {suggest(kind, dict.fromkeys(kinds.values()))}")
+        raise user_error(f"unknown kind {show(kind)}. {suggest(kind, dict.fromkeys(kinds.values()))}")
     first, second = _operand(a, "a"), _operand(b, "b")
     return first if isinstance(second, Tensor) else convert_to_tensor(first), kinds.get(kind, kind), second
 
@@ -115,7 +105,7 @@ def combine(
     dtype = common_dtype([a, b])
     if kind.startswith("logical") != (dtype == "bool"):
         if dtype != "bool":
-            raise mistake(f"{kind!r} needs bools, not {dtype}. Compare the values with something.")
+            raise user_error(f"{kind!r} needs bools, not {dtype}. Compare the values with something.")
         dtype = "int32"
     dtype = "float32" if kind == "truediv" and is_int(dtype) else dtype
     a, b = _as_dtype(a, dtype), _as_dtype(b, dtype)

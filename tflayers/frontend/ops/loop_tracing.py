@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tflayers.errors import show
 from tflayers.frontend.core.backend import Growth, TracingBackend
-from tflayers.frontend.core.dims import new_dim, note_lengths, size_tensor
-from tflayers.frontend.core.errors import mistake
-from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.dims import note_lengths
+from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.structures import Path, differing_dims, flattened, need_alike, rebuilt, spell_path
 from tflayers.frontend.core.tensor import Tensor, like, replacing, with_dims
-from tflayers.frontend.ops.creation import constant, convert_to_tensor
-from tflayers.frontend.ops.elementwise import cast, common_dtype
+from tflayers.frontend.ops.creation import cast, constant, convert_to_tensor
+from tflayers.frontend.ops.elementwise import common_dtype
+from tflayers.frontend.ops.lengths import new_dim
+from tflayers.frontend.ops.masks import size_tensor
 from tflayers.frontend.ops.reduce import reduce_any
 from tflayers.frontend.ops.reshape import resized
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.dim import leaves
+
+if TYPE_CHECKING:
+    from tflayers.frontend.nn.parameter import Parameter
 
 Step = Callable[[Any, Any], tuple[Any, list[Tensor]]]
 """Takes the loop's state and the frames. Returns the next state, and the values to stack."""
@@ -40,12 +44,12 @@ def check_next(state: Mapping[Path, Any], later: Mapping[Path, Any]) -> dict[Pat
             lost = x.remaining_dims([*y.dims, *(old for at, old, _ in changed if at == path)])
             gained = y.remaining_dims([batch_dim, *x.dims, *(new for at, _, new in changed if at == path)])
             if gained and set(lost) - {batch_dim}:
-                raise mistake(
+                raise user_error(
                     f"{name} is {x}, but after a step {y}. Keep its Dims; for one that grows, put it in the state too."
                 )
             result[path] = with_dims(cast(y, common_dtype([x, y])), lost)
         elif isinstance(x, Tensor) or isinstance(y, Tensor) or not (x == y or type(x) is type(y) is Dim):
-            raise mistake(f"{name} is {show(x)}, but after a step {show(y)}. Only tensors and dims can change.")
+            raise user_error(f"{name} is {show(x)}, but after a step {show(y)}. Only tensors and dims can change.")
     return result
 
 
@@ -179,7 +183,7 @@ class _Loop:
                     state[self._key(path)] = x, self.later[path], [growth for _, growth in own]
         for y in self.stacked:
             if not all(map(self.tracer.has_lengths, (leaf for dim in y.dims for leaf in leaves(dim)))):
-                raise mistake(f"y is {y}, which has an axis that changes from step to step. Carry it in the state.")
+                raise user_error(f"y is {y}, which has an axis that changes from step to step. Carry it in the state.")
         frames = {f"frame{number}": x for number, x in enumerate(self.frames.values())}
         going = any_per_sequence(self.firsts["live",]), self.going
         raws, stacked = self.tracer.loop(self.block, going, state, frames, self.stacked, self.axis)
@@ -193,5 +197,5 @@ class _Loop:
 def traced_loop(tracer: TracingBackend, step: Step, start: Any, xs: Any, axis: Dim) -> tuple[Any, list[Tensor]]:
     loop = _Loop(tracer, step, start, xs, axis)
     if not any(loop.record() for _ in range(_MAX_PASSES)):
-        raise mistake("the state gains a dim in every step. Give 'initial' all the dims that it comes to have.")
+        raise user_error("the state gains a dim in every step. Give 'initial' all the dims that it comes to have.")
     return loop.emit()

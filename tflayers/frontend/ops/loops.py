@@ -7,17 +7,19 @@ from typing import Any
 
 from tflayers.errors import show
 from tflayers.frontend.core.backend import TracingBackend
-from tflayers.frontend.core.dims import is_ragged, is_unset, need_lengths, note_lengths, set_lengths, size_of
-from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.dims import has_padding, is_unset, need_lengths, note_lengths
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend, eager_backend
-from tflayers.frontend.core.structures import flattened, map_leaves, need_alike, rebuilt, spell_path, with_tensors
+from tflayers.frontend.core.structures import flattened, map_leaves, need_alike, rebuilt, spell_path
 from tflayers.frontend.core.tensor import Tensor, as_dims, broadcast_to, need_bool, need_int, own_axis_of, with_dims
 from tflayers.frontend.nested import mask_nested
 from tflayers.frontend.ops.concat import stack
-from tflayers.frontend.ops.creation import as_number, constant, convert_to_tensor
-from tflayers.frontend.ops.elementwise import cast, combine_bc, compare_bc
+from tflayers.frontend.ops.creation import as_number, cast, constant, convert_to_tensor, with_tensors
+from tflayers.frontend.ops.elementwise import combine_bc, compare_bc
 from tflayers.frontend.ops.gather import raw_gather
+from tflayers.frontend.ops.lengths import set_lengths
 from tflayers.frontend.ops.loop_tracing import Step, any_per_sequence, check_next, traced_loop
+from tflayers.frontend.ops.masks import size_of
 from tflayers.frontend.ops.reshape import resized
 from tflayers.options import Count
 from tflayers.tensor import Dim, batch_dim
@@ -63,9 +65,9 @@ def scan(
     axis = Dim(name="steps") if spatial_dim is None else checked("spatial_dim", spatial_dim, Dim)
     if is_new := is_unset(axis):
         if xs is not None or (cond is None and max_seq_len is None):
-            raise mistake("nothing gives the steps. Give a 'spatial_dim' that has lengths, or 'cond' and no 'xs'.")
+            raise user_error("nothing gives the steps. Give a 'spatial_dim' that has lengths, or 'cond' and no 'xs'.")
     elif cond is not None or max_seq_len is not None:
-        raise mistake(f"{axis!r} gives the steps, so leave out 'cond' and 'max_seq_len', or give a new Dim(None)")
+        raise user_error(f"{axis!r} gives the steps, so leave out 'cond' and 'max_seq_len', or give a new Dim(None)")
     else:
         need_lengths([axis])
     for x in flattened(xs).values():
@@ -81,7 +83,7 @@ def scan(
 
     def step(loop: Any, x: Any) -> tuple[Any, list[Tensor]]:
         if not isinstance(result := body(x, loop["state"]), tuple | list) or len(result) != 2:
-            raise mistake(f"'body' must return (y, state), not {show(result)}")
+            raise user_error(f"'body' must return (y, state), not {show(result)}")
         shaped[0] = y = _fitted(with_tensors(result[0]), ys)
         state, count = _held(loop["state"], result[1], loop["live"]), loop["count"] + cast(loop["live"], "int32")
         later = {"state": state, "count": count, "live": combine_bc(loop["live"], "and", going(state, count))}
@@ -92,7 +94,7 @@ def scan(
     live = with_dims(live, as_dims(cond_dims or (), "cond_dims"))
     start = {"state": state, "count": constant(0, dims=live.dims), "live": live}
     last, stacked = _run(step, start, xs, (lambda loop: loop["count"]) if is_new else None, axis)
-    if is_ragged(axis):
+    if has_padding(axis):
         stacked = [with_dims(y, [batch_dim] if batch_dim in last["live"].dims else []) for y in stacked]
     results = iter(stacked)
     return map_leaves(lambda leaf: None if leaf is None else next(results), shaped[0]), last["state"], axis
@@ -104,10 +106,10 @@ def _fitted(y: Any, templates: Any) -> Any:
         need_alike(wanted := flattened(templates), leaves, "'ys'", "the body's y")
     for path, leaf in leaves.items():
         if leaf is not None and not isinstance(leaf, Tensor):
-            raise mistake(f"{spell_path('y', path)} must be a Tensor, not {show(leaf)}")
+            raise user_error(f"{spell_path('y', path)} must be a Tensor, not {show(leaf)}")
         if leaf is not None and templates is not None and isinstance(like := wanted[path], Tensor):
             if leaf.remaining_dims([batch_dim, *like.dims]) or leaf.dtype != like.dtype:
-                raise mistake(f"{spell_path('y', path)} is {leaf}, but 'ys' says {like}")
+                raise user_error(f"{spell_path('y', path)} is {leaf}, but 'ys' says {like}")
             leaves[path] = broadcast_to(leaf, [*leaf.remaining_dims(like.dims), *like.dims]).copy()
             leaves[path].sparse_dim = like.sparse_dim or leaf.sparse_dim
             leaves[path].feature_dim = like.feature_dim or leaf.feature_dim
@@ -144,7 +146,7 @@ def _run(
 
 def _stacked(ys: Sequence[Tensor], axis: Dim) -> Tensor:
     if any(not y.dims_set <= ys[-1].dims_set for y in ys):
-        raise mistake(f"y has an axis that changes from step to step: {ys[0]} and {ys[-1]}. Carry it in the state.")
+        raise user_error(f"y has an axis that changes from step to step: {ys[0]} and {ys[-1]}. Carry it in the state.")
     y, steps = stack(ys)
     y = resized(y, steps, axis)
     return broadcast_to(y, [*y.remaining_dims([axis, *ys[-1].dims]), axis, *ys[-1].dims])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tflayers.frontend.core.dims import is_finer, new_dim, size_tensor
-from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.dims import has_ragged_lengths
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import (
     Operand,
@@ -24,10 +24,13 @@ from tflayers.frontend.core.tensor import (
 )
 from tflayers.frontend.ops.concat import stack
 from tflayers.frontend.ops.elementwise import safe_log, where
-from tflayers.frontend.ops.gather import gather, shift_right, sparse_to_dense
+from tflayers.frontend.ops.gather import gather, sparse_to_dense
+from tflayers.frontend.ops.lengths import new_dim
+from tflayers.frontend.ops.masks import size_tensor
 from tflayers.frontend.ops.reduce import log_softmax, reduce_argmax, reduce_sum
 from tflayers.frontend.ops.reshape import renamed, resized, set_sparse_dim
 from tflayers.frontend.ops.scatter import masked_select
+from tflayers.frontend.ops.slicing import shift_right
 from tflayers.options import Offset, Share
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.dim import owned_dim
@@ -47,7 +50,7 @@ def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_typ
     if len(extra) == len(frames) == 1 and _is_implied(extra[0]):
         target = renamed(target, extra[0], frames[0])
     elif extra and frames:
-        raise mistake(
+        raise user_error(
             f"the target {target} has {extra[0]!r}, which {x} has not. Both need the same Dim for the frames."
         )
     own_axis_of(x, axis)
@@ -56,7 +59,7 @@ def cross_entropy(*, estimated: Tensor, target: Tensor, axis: Dim, estimated_typ
         axis_of(target, axis)
         return -reduce_sum(target * where(target == 0, 0.0, log_probs), axis=axis)  # 0 * -inf counts as 0
     if target.sparse_dim is not None and (target.sparse_dim.dimension or 0) > (axis.dimension or 2**31):
-        raise mistake(f"the target has the classes {target.sparse_dim!r}, but 'axis' is {axis!r}")
+        raise user_error(f"the target has the classes {target.sparse_dim!r}, but 'axis' is {axis!r}")
     return -gather(log_probs, indices=target, axis=axis)
 
 
@@ -79,7 +82,7 @@ def _classes(logits: Tensor, time: Dim, blank_index: int) -> tuple[Dim, int]:
         not -(count := static_size(classes, "logits")) <= checked("blank_index", blank_index, Offset) < count
         or count < 2
     ):
-        raise mistake(f"'blank_index' is {blank_index}, but the logits have {count} classes")
+        raise user_error(f"'blank_index' is {blank_index}, but the logits have {count} classes")
     return classes, blank_index % count
 
 
@@ -105,8 +108,8 @@ def ctc_loss(
             dims = {"input_spatial_dim": frames, "targets_spatial_dim": count}
             losses.append(ctc_loss(logits=with_feature(one, classes), targets=own, blank_index=blank, **dims))  # type: ignore[arg-type]
         return stack(losses, out_dim=extra[0])[0]
-    if is_finer(time) or is_finer(places) or x.dtype != "float32":
-        raise mistake(f"the logits {x} must be float32, and have every dim that their lengths vary along")
+    if has_ragged_lengths(time) or has_ragged_lengths(places) or x.dtype != "float32":
+        raise user_error(f"the logits {x} must be float32, and have every dim that their lengths vary along")
     out = template([batch_dim] if batch_dim in (*x.dims, *labels.dims) else [], "float32")
     x, labels = (with_dims(one, out.dims) for one in (x, labels))
     return out.holding(backend().ctc_loss(x, classes, labels, blank, out))

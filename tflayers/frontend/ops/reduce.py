@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
-import tflayers.frontend as rf
-from tflayers.frontend.core.dims import batched_for, is_finer, masked_finer, matching, num_elements_of_shape, size_of
-from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.dims import batched_for, has_ragged_lengths
+from tflayers.frontend.core.errors import checked
 from tflayers.frontend.core.session import backend, masking
 from tflayers.frontend.core.tensor import (
     Tensor,
     as_dims,
     axes_of,
-    feature_of,
     is_float,
     like,
     need_bool,
@@ -23,9 +21,20 @@ from tflayers.frontend.core.tensor import (
     own_axis_of,
     template,
 )
-from tflayers.frontend.ops.elementwise import cast, common_dtype, exp, is_finite, log, named, stop_gradient, where
+from tflayers.frontend.ops.creation import cast, constant, convert_to_tensor
+from tflayers.frontend.ops.elementwise import (
+    combine,
+    exp,
+    is_finite,
+    log,
+    maximum,
+    named,
+    squared_difference,
+    stop_gradient,
+    where,
+)
+from tflayers.frontend.ops.masks import mask_ragged, size_of
 from tflayers.layers.reduce import NEUTRAL
-from tflayers.options import PositiveInt
 from tflayers.tensor import Dim, batch_dim
 
 Axes = Dim | Sequence[Dim]
@@ -56,20 +65,20 @@ def reduce(source: Tensor, *, mode: str, axis: Axes, use_mask: bool = True) -> T
         x = cast(x, "float32" if mode in ("mean", "logsumexp") else "int32")
     if not dims:
         return x
-    finer = any(map(is_finer, dims))
+    ragged = any(map(has_ragged_lengths, dims))
     with masking(use_mask, "reduce"):
-        if mode == "logsumexp" and (finer or crosses_batch(dims)):
+        if mode == "logsumexp" and (ragged or crosses_batch(dims)):
             shift = _shift(x, dims)
-            total = reduce_sum(exp(masked_finer(x - shift, dims, -math.inf)), axis=dims)
+            total = reduce_sum(exp(mask_ragged(x - shift, dims, -math.inf)), axis=dims)
             return log(where(num_elements_of_shape(dims) > 0, total, 1.0)) + shift
-        if mode == "mean" and finer:
-            return rf.combine(reduce_sum(x, axis=dims), "/", rf.maximum(num_elements_of_shape(dims), 1))
+        if mode == "mean" and ragged:
+            return combine(reduce_sum(x, axis=dims), "/", maximum(num_elements_of_shape(dims), 1))
         neutral = NEUTRAL.get(mode, 0)
-        x = batched_for(masked_finer(x, dims, extreme(neutral, x.dtype)), dims)
+        x = batched_for(mask_ragged(x, dims, extreme(neutral, x.dtype)), dims)
         out = like(x, x.remaining_dims(dims), dtype=None if mode in ("max", "min") else x.dtype)
         out = template(out.dims, "int32", dims[0]) if mode.startswith("arg") else out
         y = out.holding(backend().reduce(x, mode, dims, out))
-        return where(num_elements_of_shape(dims) > 0, y, 0) if finer and mode in ("max", "min") else y
+        return where(num_elements_of_shape(dims) > 0, y, 0) if ragged and mode in ("max", "min") else y
 
 
 class _Reduction(Protocol):
@@ -97,12 +106,12 @@ def _normalised(a: Tensor, axis: Axes, use_mask: bool, *, log_space: bool) -> Te
     x = need_float(a, "a")
     x = batched_for(x, dims := axes_of(x, axis))
     with masking(use_mask, "softmax"):
-        if len(dims) == 1 and x.dtype == "float32" and not crosses_batch(dims) and not is_finer(dims[0]):
+        if len(dims) == 1 and x.dtype == "float32" and not crosses_batch(dims) and not has_ragged_lengths(dims[0]):
             out = like(x)
             if (raw := backend().fused("softmax", x, dims[0], log_space, out)) is not None:
                 return out.holding(raw)
-        shifted = masked_finer(x - _shift(x, dims), dims, -math.inf)
-        total = rf.maximum(reduce_sum(exp(shifted), axis=dims), 1e-30)
+        shifted = mask_ragged(x - _shift(x, dims), dims, -math.inf)
+        total = maximum(reduce_sum(exp(shifted), axis=dims), 1e-30)
         return (shifted - log(total) if log_space else exp(shifted) / total).copy_masked(0)
 
 
@@ -120,108 +129,31 @@ def cumsum(source: Tensor, *, spatial_dim: Dim) -> Tensor:
     return out.holding(backend().cumsum(x, own_axis_of(x, spatial_dim, "spatial_dim"), out))
 
 
-def top_k(
-    source: Tensor, *, axis: Axes, k: int | Tensor | None = None, k_dim: Dim | None = None, sorted: bool = True
-) -> tuple[Tensor, Any, Dim]:
-    """The largest values, their indices, and the new dim. For a list of axes, the indices are a list too.
-
-    The result is always sorted. Without `k_dim`, a sequence shorter than `k` gives all that it has. On static axes,
-    `k` may be a tensor, and `k_dim` dynamic.
-    """
-    x = need_tensor(source)
-    dims = [own_axis_of(x, dim) for dim in axes_of(x, axis)]
-    if isinstance(k, Tensor) and (k_dim is None or rf.core.dims.is_unset(k_dim)):
-        k_dim = rf.core.dims.new_dim(k, "top_k", k_dim)
-    if isinstance(k_dim, Dim) and (k is None or isinstance(k, Tensor)) and k_dim.is_dynamic():
-        if not all(dim.is_static() for dim in dims):
-            raise mistake("along a dynamic axis, 'k' must be a number. Cut the result with rf.slice.")
-        k = math.prod(dim.dimension or 0 for dim in dims)
-        rf.core.dims.need_lengths([k_dim])
-    k = checked("k", k_dim.dimension if isinstance(k, Tensor | None) and isinstance(k_dim, Dim) else k, PositiveInt)
-    if k_dim is not None and checked("k_dim", k_dim, Dim).dimension not in (None, k):
-        raise mistake(f"'k' is {k}, but 'k_dim' is {k_dim!r}")
-    lowest = extreme(-math.inf, x.dtype)
-    x = masked_finer(x, dims, lowest)
-    x, dim = (x, dims[0]) if len(dims) == 1 else rf.ops.reshape.merged_per_sequence(x, dims)
-    if dim.dimension is not None and k > dim.dimension:
-        raise mistake(f"'k' is {k}, but {source} has only {dim.dimension} values there")
-    x, new = batched_for(x, [dim]), dim - (dim - k) if dim.is_dynamic() else Dim(k, name="top_k")
-    out = like(x, [*x.remaining_dims(dim), new], feature_dim=None if x.feature_dim == dim else x.feature_dim)
-    raw_values, raw_indices = backend().top_k(x, dim, k, out)
-    values, indices = out.holding(raw_values), template(out.dims, "int32", dim).holding(raw_indices)
-    if k_dim is not None:
-        fitted: Callable[..., Tensor] = (
-            rf.ops.reshape.resized if k_dim.is_static() != new.is_static() else rf.ops.reshape.renamed
-        )
-        fitted = rf.ops.reshape.renamed if rf.core.dims.is_unset(k_dim) else fitted
-        values, indices, new = fitted(values, new, k_dim), fitted(indices, new, k_dim), k_dim
-    if isinstance(axis, Dim):
-        return values, indices, new
-    each = []
-    for dim in reversed(dims):
-        size = rf.maximum(size_of(dim) if not is_finer(dim) else rf.core.dims.bound_of(dim), 1)
-        each.append(rf.set_sparse_dim(indices % size, dim))
-        indices = indices // size
-    return values, each[::-1], new
-
-
-def matmul(a: Tensor, b: Tensor, *, reduce: Axes, use_mask: bool = True) -> Tensor:
-    """Multiplies, and sums over `reduce`. The other dims broadcast."""
-    a, b = need_tensor(a, "a"), need_tensor(b, "b")
-    dims, dtype = as_dims(reduce, "reduce"), common_dtype([a, b])
-    a, b = cast(a, dtype), cast(b, dtype)
-    if len(dims) == 1 and (y := _fused_affine(a, b, None, dims[0])) is not None:
-        return y
-    # A square weight has a stand-in for the dim that is summed over, and the dim itself as its output.
-    for dim in dims:
-        if matching(b, dim) != dim and matching(a, dim) == dim:
-            a = rf.ops.reshape.renamed(a, axes_of(a, dim, "reduce")[0], matching(b, dim))
-        elif matching(a, dim) != dim and matching(b, dim) == dim:
-            b = rf.ops.reshape.renamed(b, axes_of(b, dim, "reduce")[0], matching(a, dim))
-    dims = axes_of(b, axes_of(a, [matching(a, dim) for dim in dims], "reduce"), "reduce")
-    if not dims or not is_float(dtype) or crosses_batch(dims):
-        return reduce_sum(rf.combine_bc(a, "mul", b), axis=dims, use_mask=use_mask)
-    a, b = batched_for(masked_finer(a, dims, 0), dims), masked_finer(b, dims, 0)
-    kept = dict.fromkeys([*a.remaining_dims(dims), *b.remaining_dims(dims)])
-    feature = next((x.feature_dim for x in (b, a) if x.feature_dim in kept), None)
-    out = template(kept, dtype, None, feature)
-    with masking(use_mask, "matmul"):
-        return out.holding(backend().matmul(a, b, dims, out))
-
-
-def _fused_affine(x: Tensor, weight: Tensor, bias: Tensor | None, dim: Dim) -> Tensor | None:
-    own = matching(weight, dim)
-    outputs = weight.remaining_dims(own)
-    if dim in x.dims and len(weight.dims) == 2 and len(outputs) == 1 and outputs[0] not in x.remaining_dims(dim):
-        out = template([*x.remaining_dims(dim), *outputs], x.dtype, None, outputs[0])
-        if (raw := backend().fused("linear", x, dim, weight, own, bias, out)) is not None:
-            return out.holding(raw)
-    return None
-
-
-def affine(x: Tensor, weight: Tensor, bias: Tensor | None, dim: Dim) -> Tensor:
-    """`matmul(x, weight) + bias` over `dim`, in one step where the backend has that."""
-    if (y := _fused_affine(x, weight, bias, dim)) is not None:
-        return y
-    y = matmul(x, weight, reduce=dim)
-    return y if bias is None else y + bias
-
-
 def moments(x: Tensor, axis: Axes, *, use_mask: bool = True, correction: float = 0) -> tuple[Tensor, Tensor]:
     """The mean, and the variance: the sum of the squared deviations over their number less `correction`."""
     mean = reduce_mean(need_float(x, "x"), axis=axis, use_mask=use_mask)
-    variance = reduce_mean(rf.squared_difference(x, stop_gradient(mean)), axis=axis, use_mask=use_mask)
+    variance = reduce_mean(squared_difference(x, stop_gradient(mean)), axis=axis, use_mask=use_mask)
     if checked("correction", correction, float):
-        count = cast(rf.convert_to_tensor(num_elements_of_shape(axis)), variance.dtype)
+        count = cast(convert_to_tensor(num_elements_of_shape(axis)), variance.dtype)
         variance *= count / where(count > correction, count - correction, 1.0)
     return mean, variance
 
 
-def reduce_out(source: Tensor, *, mode: str, num_pieces: int, out_dim: Dim | None = None) -> Tensor:
-    """Reduces each run of `num_pieces` features to one. With "max", this is maxout."""
-    feature = feature_of(need_tensor(source))
-    pieces = Dim(checked("num_pieces", num_pieces, PositiveInt), name="pieces")
-    out_dim = out_dim or feature // num_pieces
-    y = reduce(rf.split_dims(source, axis=feature, dims=(out_dim, pieces)), mode=mode, axis=pieces)
-    y.feature_dim = out_dim
-    return y
+def width_of(dim: Dim) -> int | Tensor:
+    size = size_of(dim)
+    return size if isinstance(size, int) else reduce_max(size, axis=size.dims)
+
+
+def num_elements_of_shape(dims: Dim | Sequence[Dim], *, use_mask: bool = True, device: object = None) -> int | Tensor:
+    """The number of real positions. It is one for each sequence, unless `dims` hold the batch or none is dynamic.
+
+    Without `use_mask`, the padding of the whole batch counts too.
+    """
+    dims = as_dims(dims, "dims")
+    if not checked("use_mask", use_mask, bool):
+        return math.prod(map(width_of, dims))
+    if all(dim.is_static() for dim in dims):
+        return math.prod(dim.dimension or 0 for dim in dims)
+    counted = dims if any(map(has_ragged_lengths, dims)) else [dim for dim in dims if not dim.is_static()]
+    others = math.prod(dim.dimension or 0 for dim in dims if dim not in counted)
+    return reduce_sum(constant(others, dims=counted), axis=counted)

@@ -7,25 +7,18 @@ import math
 import operator
 from collections.abc import Sequence
 
-import tflayers.frontend as rf
 from tflayers.frontend.core.dims import (
     batched_for,
     bound_of,
     by_lengths,
     has_lengths,
-    is_finer,
-    is_ragged,
+    has_padding,
+    has_ragged_lengths,
     is_unset,
-    masked_finer,
     need_lengths,
-    range_over_dim,
-    set_lengths,
-    size_of,
-    size_tensor,
     unused_alias,
-    whole_batch,
 )
-from tflayers.frontend.core.errors import checked, mistake, placed
+from tflayers.frontend.core.errors import checked, placed, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import (
     Operand,
@@ -38,9 +31,13 @@ from tflayers.frontend.core.tensor import (
     need_tensor,
     own_axis_of,
     replacing,
+    static_size,
     with_dims,
 )
-from tflayers.frontend.ops.gather import raw_gather
+from tflayers.frontend.ops.elementwise import combine_bc, maximum
+from tflayers.frontend.ops.gather import raw_gather, take
+from tflayers.frontend.ops.lengths import new_dim, set_lengths, whole_batch
+from tflayers.frontend.ops.masks import mask_ragged, range_over_dim, size_of, size_tensor
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import spell
 from tflayers.tensor.rewriting import detached, unaliased
@@ -58,7 +55,7 @@ def expand_dim(source: Tensor, dim: Dim) -> Tensor:
 
 def squeeze(source: Tensor, axis: Dim) -> Tensor:
     if own_axis_of(need_tensor(source), axis).dimension != 1:
-        raise mistake(f"{axis!r} is not of size 1. Use rf.gather or rf.merge_dims.")
+        raise user_error(f"{axis!r} is not of size 1. Use rf.gather or rf.merge_dims.")
     return raw_gather(source, axis, 0, "error")
 
 
@@ -73,11 +70,11 @@ def renamed(x: Tensor, old: Dim, new: Dim | None) -> Tensor:
     if new is None or checked("out_dim", new, Dim) == old:
         return x
     if new == batch_dim or (None not in (old.dimension, new.dimension) and old.dimension != new.dimension):
-        raise mistake(f"the axis {old!r} of {x} cannot become {new!r}: the sizes differ")
+        raise user_error(f"the axis {old!r} of {x} cannot become {new!r}: the sizes differ")
     if is_new := is_unset(new):
         set_lengths(new, size_tensor(old))
     need_lengths([new])
-    if is_finer(old) or is_finer(new):  # their largest lengths may differ
+    if has_ragged_lengths(old) or has_ragged_lengths(new):  # their largest lengths may differ
         return resized(x, old, new)
     if batch_dim not in x.dims and not is_new and by_lengths(old) != by_lengths(new):
         x = batched_for(x, [old])  # so that each sequence's lengths are compared
@@ -98,7 +95,7 @@ def widened(x: Tensor, dim: Dim) -> tuple[Tensor, Dim]:
     """`x` with the padding of `dim` as real zeros, along a dim that has one length for the whole batch."""
     wide = whole_batch(dim)
     wide = unused_alias(wide, x) if wide != dim and wide in x.dims else wide
-    return resized(masked_finer(x, [dim], 0), dim, wide), wide
+    return resized(mask_ragged(x, [dim], 0), dim, wide), wide
 
 
 def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
@@ -126,17 +123,17 @@ def _merged(x: Tensor, dims: Sequence[Dim]) -> tuple[Tensor, Dim]:
 
 
 def merged_per_sequence(x: Tensor, dims: Sequence[Dim]) -> tuple[Tensor, Dim]:
-    """With no padding between the real positions. A finer dim counts as long as its largest lengths."""
+    """With no padding between the real positions. A ragged dim counts as long as its largest lengths."""
     bounded = []
     for dim in dims:
-        bounded.append(rf.core.dims.new_dim(bound_of(dim), dim.name) if is_finer(dim) else dim)
+        bounded.append(new_dim(bound_of(dim), dim.name) if has_ragged_lengths(dim) else dim)
         x = resized(x, dim, bounded[-1])
-    if not any(map(is_ragged, bounded[1:])):
+    if not any(map(has_padding, bounded[1:])):
         return _merged(x, bounded)
     merged = _product(bounded)
     position = range_over_dim(merged)
     for dim in reversed(bounded):
-        size = rf.maximum(size_of(dim), 1)
+        size = maximum(size_of(dim), 1)
         x, position = raw_gather(x, dim, position % size, 0), position // size
     return x, merged
 
@@ -147,7 +144,7 @@ def joined_with_batch(x: Tensor, dim: Dim, given: Dim | None, name: str) -> tupl
     if is_new := is_unset(joined):
         backend().joined[detached(joined)] = dim
     elif joined not in backend().joined:
-        raise mistake(f"'out_dim' must be a new Dim(None), or one that packed the batch before, not {joined!r}")
+        raise user_error(f"'out_dim' must be a new Dim(None), or one that packed the batch before, not {joined!r}")
     x = with_dims(x, [batch_dim])
     out = like(x, [joined, *x.remaining_dims([batch_dim, dim])])
     out.holding(backend().join_batch(x, dim, joined, out))
@@ -174,11 +171,11 @@ def merge_dims(source: Tensor, *, dims: Sequence[Dim], out_dim: Dim | None = Non
     own = [own_axis_of(x, dim, "dims") for dim in dims[with_batch:]]
     if with_batch and not own:
         return x, batch_dim
-    if with_batch and (ragged := [dim for dim in x.remaining_dims(dims) if is_ragged(dim)]):
-        raise mistake(
+    if with_batch and (ragged := [dim for dim in x.remaining_dims(dims) if has_padding(dim)]):
+        raise user_error(
             f"the lengths of {ragged[0]!r} need the batch dim. Leave that out: other dims act as a batch too."
         )
-    if any(map(is_ragged, own[not with_batch :])):
+    if any(map(has_padding, own[not with_batch :])):
         for index, dim in enumerate(own):
             x, own[index] = widened(x, dim)
     x, merged = _merged(x, own)
@@ -204,11 +201,11 @@ def split_dims(
         x, axis = split_from_batch(x, axis)
         parts = parts[1:]
     if batch_dim in parts or not parts:
-        raise mistake(f"{own_axis_of(x, axis)!r} cannot be split into {spell(dims)}")
+        raise user_error(f"{own_axis_of(x, axis)!r} cannot be split into {spell(dims)}")
     feature = parts[-1] if x.feature_dim == own_axis_of(x, axis) else x.feature_dim
     out = like(x, (new for dim in x.dims for new in (parts if dim == axis else [dim])), feature_dim=feature)
     if len(unset := [dim for dim in parts if not has_lengths(dim)]) > 1:
-        raise mistake(f"at most one of {spell(parts)} can be a Dim without lengths")
+        raise user_error(f"at most one of {spell(parts)} can be a Dim without lengths")
     if unset:
         set_lengths(unset[0], size_tensor(axis.ceildiv_right(_product([d for d in parts if d not in unset] or [axis]))))
     elif axis.dimension is not None and all(dim.is_static() for dim in parts):
@@ -216,13 +213,13 @@ def split_dims(
         if size == axis.dimension:
             return out.holding(backend().unmerge(x, axis, parts, out))
         if size < axis.dimension or not pad_to_multiples:
-            raise mistake(f"{spell(parts)} make {size}, but the axis is {axis!r}")
+            raise user_error(f"{spell(parts)} make {size}, but the axis is {axis!r}")
     index: Operand = 0
     for dim in parts:  # an axis with one length for the whole batch was merged from the padded array
-        stride = size_of(dim if is_ragged(axis) else whole_batch(dim))
-        index = rf.combine_bc(rf.combine_bc(index, "mul", stride), "add", range_over_dim(dim))
+        stride = size_of(dim if has_padding(axis) else whole_batch(dim))
+        index = combine_bc(combine_bc(index, "mul", stride), "add", range_over_dim(dim))
     assert isinstance(index, Tensor)
-    y = rf.ops.gather.take(x, axis, index, 0 if pad_value is None else pad_value, strict=pad_to_multiples is False)
+    y = take(x, axis, index, 0 if pad_value is None else pad_value, strict=pad_to_multiples is False)
     y = broadcast_to(y, dict.fromkeys([*y.remaining_dims(out.dims), *out.dims])).copy()
     y.feature_dim = feature
     return y
@@ -235,20 +232,20 @@ def split(source: Tensor, *, axis: Dim, out_dims: Sequence[Dim]) -> tuple[Tensor
     outs = [replacing(x, {axis: part}) for part in parts]
     if axis.is_static() and all(part.is_static() for part in parts):
         if sum(part.dimension for part in parts) != axis.dimension:
-            raise mistake(f"the sizes {spell(parts)} do not add up to {axis!r}")
+            raise user_error(f"the sizes {spell(parts)} do not add up to {axis!r}")
         if (raws := backend().fused("split", x, axis, parts)) is not None:
             return tuple(out.holding(raw) for out, raw in zip(outs, raws, strict=True))
     start: Operand = 0
     results = []
     for part, out in zip(parts, outs, strict=True):
-        results.append(raw_gather(x, axis, rf.combine_bc(range_over_dim(part), "add", start), "error").copy())
+        results.append(raw_gather(x, axis, combine_bc(range_over_dim(part), "add", start), "error").copy())
         results[-1].feature_dim = out.feature_dim
         start = start + size_of(part)
     return tuple(results)
 
 
 def unstack(source: Tensor, *, axis: Dim) -> tuple[Tensor, ...]:
-    count = rf.core.tensor.static_size(own_axis_of(need_tensor(source), axis), "axis")
+    count = static_size(own_axis_of(need_tensor(source), axis), "axis")
     return tuple(raw_gather(source, axis, index, "error") for index in range(count))
 
 

@@ -6,20 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-import tflayers.frontend as rf
-from tflayers.frontend.core.dims import (
-    batched_for,
-    is_finer,
-    is_unset,
-    masked_finer,
-    need_lengths,
-    new_dim,
-    range_over_dim,
-    sequence_mask,
-    size_of,
-    unused_alias,
-)
-from tflayers.frontend.core.errors import checked, mistake
+from tflayers.frontend.core.dims import batched_for, bound_of, has_ragged_lengths, is_unset, need_lengths, unused_alias
+from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend, masking
 from tflayers.frontend.core.tensor import (
     Operand,
@@ -35,9 +23,13 @@ from tflayers.frontend.core.tensor import (
     own_axis_of,
     with_dims,
 )
+from tflayers.frontend.ops.creation import cast, convert_to_tensor
+from tflayers.frontend.ops.elementwise import combine_bc, exp, is_finite, log, maximum, stop_gradient, where
 from tflayers.frontend.ops.gather import raw_gather
-from tflayers.frontend.ops.reduce import crosses_batch, extreme
-from tflayers.frontend.ops.reshape import joined_with_batch, merged_per_sequence, renamed, split_from_batch
+from tflayers.frontend.ops.lengths import new_dim
+from tflayers.frontend.ops.masks import mask_ragged, range_over_dim, sequence_mask, size_of
+from tflayers.frontend.ops.reduce import crosses_batch, cumsum, extreme, reduce, reduce_sum
+from tflayers.frontend.ops.reshape import joined_with_batch, merged_per_sequence, renamed, split_dims, split_from_batch
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import spell
 
@@ -46,16 +38,16 @@ _NO_VALUE = {"sum": 0, "mean": 0, "max": -math.inf, "logsumexp": -math.inf, "min
 
 
 def _scattered(x: Tensor, index: Tensor, dims: Sequence[Dim], new: Dim, mode: str, *, drop: bool = False) -> Tensor:
-    if any(map(is_finer, index.dims)):
-        index, drop = masked_finer(index, index.dims, -1), True
+    if any(map(has_ragged_lengths, index.dims)):
+        index, drop = mask_ragged(index, index.dims, -1), True
     index = batched_for(index, [*dims, new])
     if batch_dim in dims:
         own = [dim for dim in dims if dim != batch_dim]
         y = _scattered(x, index, own, new, mode, drop=drop)
         if mode != "sum":
-            reached = _scattered(rf.convert_to_tensor(1), index, own, new, "sum", drop=drop) > 0
-            y = rf.where(reached, y, extreme(_NO_VALUE[mode], y.dtype))
-        return rf.reduce(y, mode=mode, axis=batch_dim)
+            reached = _scattered(convert_to_tensor(1), index, own, new, "sum", drop=drop) > 0
+            y = where(reached, y, extreme(_NO_VALUE[mode], y.dtype))
+        return reduce(y, mode=mode, axis=batch_dim)
     dims_out = [*index.remaining_dims(dims), new, *x.remaining_dims(index.dims)]
     out = like(
         x,
@@ -82,44 +74,44 @@ def scatter(
     """
     x, index, mode = need_tensor(source), need_int(indices, "indices"), checked("mode", mode, _Mode)
     if (out_dim := index.sparse_dim if out_dim is None else out_dim) is None:
-        raise mistake("the argument 'out_dim' is missing, and the indices have no sparse_dim")
+        raise user_error("the argument 'out_dim' is missing, and the indices have no sparse_dim")
     need_lengths(new_dims := as_dims(out_dim, "out_dim"))
     index = with_dims(index, [dim for dim in as_dims(indices_dim, "indices_dim") if dim in x.dims])
     dims = list(axes_of(index, indices_dim, "indices_dim"))
     for joined in [dim for dim in dims if dim in backend().joined]:
         (x, _), (index, part) = split_from_batch(with_dims(x, [joined]), joined), split_from_batch(index, joined)
         dims = [batch_dim, part, *(dim for dim in dims if dim != joined)]
-    x = rf.cast(x, "int32") if x.dtype == "bool" else x
+    x = cast(x, "int32") if x.dtype == "bool" else x
     new = math.prod(new_dims[1:], start=new_dims[0])
     slots = unused_alias(new, x, index) if new in dims else new
     with masking(use_mask, "scatter"):
-        count = _scattered(rf.convert_to_tensor(1), index, dims, slots, "sum")
+        count = _scattered(convert_to_tensor(1), index, dims, slots, "sum")
         if mode in ("sum", "max", "min"):
             y = _scattered(x, index, dims, slots, mode)
         elif mode == "mean":
-            y = _scattered(x, index, dims, slots, "sum") / rf.maximum(count, 1)
+            y = _scattered(x, index, dims, slots, "sum") / maximum(count, 1)
         elif mode == "logsumexp":
-            largest = rf.stop_gradient(_scattered(need_float(x), index, dims, slots, "max"))
-            shift = rf.where(rf.is_finite(largest), largest, 0.0)
-            total = _scattered(rf.exp(x - raw_gather(shift, slots, index, "clip")), index, dims, slots, "sum")
-            y = rf.log(rf.where(count > 0, total, 1.0)) + shift
+            largest = stop_gradient(_scattered(need_float(x), index, dims, slots, "max"))
+            shift = where(is_finite(largest), largest, 0.0)
+            total = _scattered(exp(x - raw_gather(shift, slots, index, "clip")), index, dims, slots, "sum")
+            y = log(where(count > 0, total, 1.0)) + shift
         else:
             dim = own_axis_of(index, dims, "indices_dim")
             is_best = x == raw_gather(_scattered(x, index, dims, slots, "max"), slots, index, "clip")
-            y = _scattered(rf.where(is_best, range_over_dim(dim), 2**31 - 1), index, dims, slots, "min")
+            y = _scattered(where(is_best, range_over_dim(dim), 2**31 - 1), index, dims, slots, "min")
         if fill_value is not None or _NO_VALUE[mode]:
-            y = rf.where(count > 0, y, extreme(_NO_VALUE[mode], y.dtype) if fill_value is None else fill_value)
+            y = where(count > 0, y, extreme(_NO_VALUE[mode], y.dtype) if fill_value is None else fill_value)
     y = renamed(y, slots, new)
-    return y if len(new_dims) == 1 else rf.split_dims(y, axis=new, dims=new_dims)
+    return y if len(new_dims) == 1 else split_dims(y, axis=new, dims=new_dims)
 
 
 def _flat_mask(mask: Tensor, dims: Sequence[Dim], *others: Tensor) -> tuple[Dim, list[Tensor]]:
     """The mask and the other tensors, with one axis for those of `dims` that lie within a sequence."""
     if batch_dim in dims[1:]:
-        raise mistake(f"batch_dim must be the first of 'dims', which is {spell(dims)}")
+        raise user_error(f"batch_dim must be the first of 'dims', which is {spell(dims)}")
     mask = with_dims(mask, dims)
     own = [own_axis_of(mask, dim, "dims") for dim in dims if dim != batch_dim]
-    tensors = [masked_finer(mask, mask.dims, False), *(with_dims(x, dims) for x in others)]
+    tensors = [mask_ragged(mask, mask.dims, False), *(with_dims(x, dims) for x in others)]
     if len(own) == 1:
         return own[0], tensors
     flat, dim = merged_per_sequence(tensors[0], own)
@@ -136,7 +128,7 @@ def masked_select(
     x, dims = need_tensor(tensor, "tensor"), as_dims(dims, "dims")
     axes_of(with_dims(x, need_bool(mask, "mask").dims), dims, "dims")
     if batch_dim in dims and (extra := mask.remaining_dims(dims)):
-        raise mistake(f"to select over the batch, 'dims' must hold every dim of the mask, {extra[0]!r} too")
+        raise user_error(f"to select over the batch, 'dims' must hold every dim of the mask, {extra[0]!r} too")
     dim, (mask, x) = _flat_mask(mask, dims, x)
     joins = batch_dim in dims
     if joins and out_dim in backend().joined:
@@ -144,8 +136,8 @@ def masked_select(
     elif out_dim is not None and not joins and not is_unset(checked("out_dim", out_dim, Dim)):
         kept = out_dim
     else:
-        kept = new_dim(rf.reduce_sum(mask, axis=dim), "selected", None if joins else out_dim)
-    slot = rf.where(mask, rf.cumsum(mask, spatial_dim=dim) - 1, -1)
+        kept = new_dim(reduce_sum(mask, axis=dim), "selected", None if joins else out_dim)
+    slot = where(mask, cumsum(mask, spatial_dim=dim) - 1, -1)
     y = raw_gather(x, dim, _scattered(range_over_dim(dim), slot, [dim], kept, "sum", drop=True), 0)
     return joined_with_batch(y, kept, out_dim, "selected") if joins else (y, kept)
 
@@ -156,18 +148,18 @@ def masked_scatter(
     """The inverse of `masked_select`. Where the mask is false, the result is `backup`, or zero."""
     x, dims = need_tensor(source), as_dims(dims, "dims")
     if crosses_batch([axis_of(x, in_dim, "in_dim")]) != (batch_dim in dims) or in_dim == batch_dim:
-        raise mistake("'dims' must hold batch_dim if, and only if, 'in_dim' was selected or packed over the batch")
+        raise user_error("'dims' must hold batch_dim if, and only if, 'in_dim' was selected or packed over the batch")
     x, kept = split_from_batch(x, in_dim) if batch_dim in dims else (x, in_dim)
     dim, (flat,) = _flat_mask(need_bool(mask, "mask"), dims)
-    slot = rf.where(flat, rf.cumsum(flat, spatial_dim=dim) - 1, -1)
+    slot = where(flat, cumsum(flat, spatial_dim=dim) - 1, -1)
     if [dim] != (own := [one for one in dims if one != batch_dim]):
-        position: Tensor = rf.convert_to_tensor(0)
+        position: Tensor = convert_to_tensor(0)
         for one in own:
-            size = rf.core.dims.bound_of(one) if is_finer(one) else size_of(one)
-            position = rf.combine_bc(rf.combine_bc(position, "mul", size), "add", range_over_dim(one))
+            size = bound_of(one) if has_ragged_lengths(one) else size_of(one)
+            position = combine_bc(combine_bc(position, "mul", size), "add", range_over_dim(one))
         slot = raw_gather(slot, dim, position, -1)
     y = raw_gather(x, kept, slot, 0)
-    return y if backup is None else rf.where(mask, y, backup, allow_broadcast_all_sources=True)
+    return y if backup is None else where(mask, y, backup, allow_broadcast_all_sources=True)
 
 
 def pack_padded(
@@ -176,9 +168,9 @@ def pack_padded(
     """The real positions of `dims` along one dim: `masked_select` without a mask."""
     x = need_tensor(source)
     if enforce_sorted:
-        raise mistake("'enforce_sorted' is not supported: the sequences keep their order. Set it to False.")
+        raise user_error("'enforce_sorted' is not supported: the sequences keep their order. Set it to False.")
     dims = axes_of(x, dims, "dims")
-    if len(dims) == 2 and dims[0] == batch_dim and not is_finer(own_axis_of(x, dims[1], "dims")):
+    if len(dims) == 2 and dims[0] == batch_dim and not has_ragged_lengths(own_axis_of(x, dims[1], "dims")):
         return joined_with_batch(x, dims[1], out_dim, "packed")
     return masked_select(x, mask=sequence_mask(dims), dims=dims, out_dim=out_dim)
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from tflayers.errors import show, suggest
-from tflayers.frontend.core.errors import mistake
-from tflayers.frontend.core.parameter import Parameter
+from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.hooks import Handle, setup_post_hook_on_method
+from tflayers.frontend.nn.parameter import Parameter
 from tflayers.tensor import Dim
 
 
@@ -18,7 +18,7 @@ class Module:
     """Make parameters and modules as attributes in `__init__`, and compute in `__call__`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise mistake(f"{type(self).__name__} cannot be called, because it defines no __call__")
+        raise user_error(f"{type(self).__name__} cannot be called, because it defines no __call__")
 
     def default_initial_state(self, *, batch_dims: Iterable[Dim]) -> State | None:
         """For a module that keeps state: the one before its first step."""
@@ -61,7 +61,7 @@ class Module:
         found: Any = self
         for name in target.split(".") if target else ():
             if not hasattr(found, name):
-                raise mistake(f"{target!r}: {type(found).__name__} has no {name!r}. {suggest(name, vars(found))}")
+                raise user_error(f"{target!r}: {type(found).__name__} has no {name!r}. {suggest(name, vars(found))}")
             found = getattr(found, name)
         return found
 
@@ -129,11 +129,11 @@ class ModuleList(Module):
 
     def __setitem__(self, index: int | str, module: Any) -> None:
         if not callable(module) and not isinstance(module, Parameter):
-            raise mistake(f"{show(module)} is no module and no function")
+            raise user_error(f"{show(module)} is no module and no function")
         key = index if isinstance(index, str) else self._keys[index]
         if key not in self._keys:
             if hasattr(self, key):
-                raise mistake(f"the name {key!r} is taken in {type(self).__name__}. Choose another.")
+                raise user_error(f"the name {key!r} is taken in {type(self).__name__}. Choose another.")
             self._keys.append(key)
         setattr(self, key, module if isinstance(module, Module | Parameter) else Functional(module))
 
@@ -158,7 +158,7 @@ def build_from_dict(d: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
     """An instance of the class in `d`. For a function, that function with the arguments bound."""
     options = dict(d)
     if not callable(make := options.pop("class", None)):
-        raise mistake(f'"class" must be a class or a function, not {show(make)}. Use rf.build_dict.')
+        raise user_error(f'"class" must be a class or a function, not {show(make)}. Use rf.build_dict.')
     if isinstance(make, type):
         return make(*args, **kwargs | options)
     return functools.partial(make, *args, **kwargs | options)

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tflayers.errors import show
-from tflayers.frontend.core.dims import batched_for, is_finer, masked_finer, num_elements_of_shape
-from tflayers.frontend.core.errors import UserTypeError, checked, mistake, user_call
+from tflayers.frontend.core.dims import batched_for, has_ragged_lengths
+from tflayers.frontend.core.errors import UserTypeError, checked, user_call, user_error
 from tflayers.frontend.core.session import backend, session
 from tflayers.frontend.core.tensor import Tensor, TensorDict, as_dims, broadcast_to, need_tensor
-from tflayers.frontend.ops.creation import as_number, constant, convert_to_tensor
-from tflayers.frontend.ops.elementwise import cast, maximum
-from tflayers.frontend.ops.reduce import reduce_sum
+from tflayers.frontend.ops.creation import as_number, cast, constant, convert_to_tensor
+from tflayers.frontend.ops.elementwise import maximum
+from tflayers.frontend.ops.masks import mask_ragged
+from tflayers.frontend.ops.reduce import num_elements_of_shape, reduce_sum
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import spell
 
@@ -44,21 +45,21 @@ class MarkedLoss:
 
 def _real(x: Tensor) -> Tensor:
     """With zeros wherever the backend does not know that it is padding."""
-    return masked_finer(batched_for(x, x.dims), x.dims, False if x.dtype == "bool" else 0)
+    return mask_ragged(batched_for(x, x.dims), x.dims, False if x.dtype == "bool" else 0)
 
 
 def _as_flag(flag: object) -> Flag:
     if isinstance(flag, Tensor) and flag.dtype == "bool" and not flag.dims:
         return flag
     if not isinstance(truth := as_number(flag), bool):
-        raise mistake(f"a train flag is True, False or a bool tensor without dims, not {show(flag)}", UserTypeError)
+        raise user_error(f"a train flag is True, False or a bool tensor without dims, not {show(flag)}", UserTypeError)
     return truth
 
 
 def _need_function(func: object) -> None:
     if not inspect.isfunction(func):
         examples = "such as rf.dropout or rf.BatchNorm.__call__"
-        raise mistake(f"'func' must be a function, {examples}, not {show(func)}", UserTypeError)
+        raise user_error(f"'func' must be a function, {examples}, not {show(func)}", UserTypeError)
 
 
 class RunCtx:
@@ -110,11 +111,11 @@ class RunCtx:
 
     def _need_new(self, x: Tensor, name: str, marked: dict[str, Any]) -> None:
         if not checked("name", name, str) or name in marked:
-            raise mistake(f"the name {name!r} is {'marked already' if name else 'empty'}. Choose another.")
+            raise user_error(f"the name {name!r} is {'marked already' if name else 'empty'}. Choose another.")
         if backend().is_nested or not backend().holds(x.raw_tensor):
-            raise mistake("what is inside a branch or a loop cannot be marked. Return it, and mark it outside.")
+            raise user_error("what is inside a branch or a loop cannot be marked. Return it, and mark it outside.")
         if any(dim.dimension == 0 for dim in x.dims):
-            raise mistake(f"{x} has an axis of size 0, so there is nothing to mark")
+            raise user_error(f"{x} has an axis of size 0, so there is nothing to mark")
 
     def mark_as_loss(
         self,
@@ -131,7 +132,7 @@ class RunCtx:
         x = need_tensor(convert_to_tensor(loss), "loss")
         self._need_new(x, name, self.losses)
         count = None if custom_inv_norm_factor is None else convert_to_tensor(custom_inv_norm_factor)
-        if count is None and any(dim.is_static() or is_finer(dim) for dim in x.dims):
+        if count is None and any(dim.is_static() or has_ragged_lengths(dim) for dim in x.dims):
             count = constant(1, dims=x.dims)
         self.losses[name] = MarkedLoss(
             _real(cast(x, "float32")),
@@ -147,11 +148,11 @@ class RunCtx:
         x = need_tensor(convert_to_tensor(tensor), "tensor")
         self._need_new(x, name, self.outputs)
         if "/" in name or name.startswith(("#", "data:", "base:", "prev:")):
-            raise mistake(f"{name!r} cannot name a layer. Use text without '/', '#', 'data:', 'base:' or 'prev:'.")
+            raise user_error(f"{name!r} cannot name a layer. Use text without '/', '#', 'data:', 'base:' or 'prev:'.")
         usual = sorted(x.dims, key=lambda dim: (dim != batch_dim, dim.is_static(), dim == x.feature_dim))
         order = usual if dims is None else as_dims(dims, "shape")
         if {batch_dim, *order} != {batch_dim, *x.dims}:
-            raise mistake(f"the shape {spell(order)} does not list the dims of {x}")
+            raise user_error(f"the shape {spell(order)} does not list the dims of {x}")
         x = _real(x)
         self.outputs[name] = broadcast_to(x, [*x.remaining_dims(order), *order]).copy()
         self.output_origins[name] = user_call()[0]

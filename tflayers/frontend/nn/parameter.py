@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from tflayers.errors import show
-from tflayers.frontend.core.errors import checked, mistake, placed, user_call
+from tflayers.frontend.core.errors import checked, placed, user_call, user_error
 from tflayers.frontend.core.session import backend, eager_backend, is_executing_eagerly
 from tflayers.frontend.core.tensor import Operand, Tensor, as_dims, broadcast_to, is_float, static_size
 from tflayers.frontend.init import Distribution, ParamInit
-from tflayers.frontend.ops.creation import as_number, convert_to_tensor
-from tflayers.frontend.ops.elementwise import cast
+from tflayers.frontend.ops.creation import as_number, cast, convert_to_tensor
 from tflayers.layers.core.initializers import Initializer
 from tflayers.options import NonNegative
 from tflayers.tensor import Dim
@@ -84,10 +83,10 @@ class Parameter(Tensor):
 
     def _start_from(self, x: Tensor) -> Any:
         if x.remaining_dims(self.dims):
-            raise mistake(f"'initial' is {x}, which has more dims than the parameter {self}")
+            raise user_error(f"'initial' is {x}, which has more dims than the parameter {self}")
         start = eager_backend().array(x) if x.initializer is None and is_executing_eagerly() else x.initializer
         if start is None:
-            raise mistake(f"a parameter cannot start from the computed {x}. Compute it with NumPy, or use rf.init.")
+            raise user_error(f"a parameter cannot start from the computed {x}. Compute it with NumPy, or use rf.init.")
         if not isinstance(start, np.ndarray):
             return start
         start = start.transpose([x.dims.index(dim) for dim in self.dims if dim in x.dims])
@@ -97,7 +96,7 @@ class Parameter(Tensor):
         """The rest of the step reads the new value. A compiled network keeps it after a training step only."""
         x = convert_to_tensor(value, dims=self.dims if as_number(value) is None else None, dtype=self.dtype)
         if extra := x.remaining_dims(self.dims):
-            raise mistake(f"{show(x)} cannot be assigned to {self}. Reduce {extra[0]!r} first.")
+            raise user_error(f"{show(x)} cannot be assigned to {self}. Reduce {extra[0]!r} first.")
         backend().assign(self, broadcast_to(cast(x, self.dtype), self.dims).copy())
 
     def assign_add(self, value: Operand) -> None:
