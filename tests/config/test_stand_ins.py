@@ -98,6 +98,13 @@ found = [rf, frontend, returnn.frontend.encoder.conformer, FeedForward, init]
         load("from returnn.layers import nothing")
 
 
+def test_names_of_the_frontend_come_from_returnns_submodules_too(load):
+    homes = {"attention": "SelfAttention", "dims": "range_over_dim", "linear": "Linear", "module": "Module"}
+    homes |= {"parameter": "Parameter", "run_ctx": "get_run_ctx"}
+    names = load("\n".join(f"from returnn.frontend.{module} import {name}" for module, name in homes.items())).names
+    assert all(names[name] is getattr(tflayers.frontend, name) for name in homes.values())
+
+
 def test_the_helpers():
     x = tf.constant([[1, 2], [3, 4]])
     assert helpers.where_bc([True, False], x, 0).numpy().tolist() == [[1, 0], [3, 0]]

@@ -51,9 +51,8 @@ _OFFERED: dict[str, dict[str, str]] = {
 }
 _PACKAGES = {name.rsplit(".", cut)[0] for name in _OFFERED for cut in range(1, name.count(".") + 1)}
 _FRONTEND = "returnn.frontend"
-_FRONTEND_FOLDERS = dict.fromkeys(("attention", "linear"), "nn.") | dict.fromkeys(
-    ("dims", "module", "parameter", "run_ctx"), "core."
-)
+# RETURNN's submodules whose names `tflayers.frontend` offers itself.
+_IN_FRONTEND = frozenset({"", "attention", "backend", "dims", "linear", "module", "parameter"})
 
 # The first parts of RETURNN's module names. Those with nothing on offer get a refusal, and never the real one.
 ROOTS = frozenset(name.partition(".")[0] for name in _OFFERED) | frozenset(
@@ -89,7 +88,7 @@ def find(name: str) -> ModuleType | None:
         return _stand_in(name)
     if f"{name}.".startswith(f"{_FRONTEND}."):
         part = name.removeprefix(_FRONTEND).removeprefix(".")
-        ours = f"tflayers.frontend.{_FRONTEND_FOLDERS.get(part, '')}{part}".removesuffix(".")
+        ours = "tflayers.frontend" if part in _IN_FRONTEND else f"tflayers.frontend.{part}"
         try:
             return importlib.import_module(ours)
         except ModuleNotFoundError as error:
