@@ -7,8 +7,8 @@ import tflayers
 
 PACKAGE = Path(tflayers.__file__).parent
 # A part may import those after it.
-ORDER = "__main__ cli api export inference training reporting checkpoints decoding runtime config frontend".split()
-ORDER += "compiler layers datasets fingerprint tensor metrics options users_code files errors lazy".split()
+ORDER = "__main__ cli api export inference training reporting checkpoints metrics decoding runtime config".split()
+ORDER += "frontend compiler layers datasets fingerprint tensor options users_code files errors lazy".split()
 
 
 def imports(path):

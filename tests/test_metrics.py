@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tflayers.errors import Error
-from tflayers.metrics import edit_distance, error_rate, greedy_ctc
+from tflayers.metrics import EditCounts, edit_counts, edit_distance, error_rate, greedy_ctc
 
 WORDS = st.text("abc", max_size=7)
 
@@ -33,6 +33,28 @@ def by_definition(a, b):
 @given(WORDS, WORDS)
 def test_edit_distance_follows_its_definition(a, b):
     assert edit_distance(a, b) == by_definition(a, b)
+
+
+@functools.cache
+def all_edits(found, wanted):
+    """The substitutions, deletions and insertions of every alignment."""
+    if not found or not wanted:
+        return {(0, len(wanted), len(found))}
+    return (
+        {(s + (found[0] != wanted[0]), d, i) for s, d, i in all_edits(found[1:], wanted[1:])}
+        | {(s, d + 1, i) for s, d, i in all_edits(found, wanted[1:])}
+        | {(s, d, i + 1) for s, d, i in all_edits(found[1:], wanted)}
+    )
+
+
+@given(WORDS, WORDS)
+def test_among_the_fewest_edits_substitutions_win(found, wanted):
+    best = min(all_edits(found, wanted), key=lambda edits: (sum(edits), -edits[0]))
+    assert edit_counts(found, wanted) == EditCounts(*best, len(wanted))
+
+
+def test_items_with_one_hash_still_differ():
+    assert edit_distance([-1, "a"], [-2, 97]) == 2
 
 
 def test_error_rate_weighs_by_reference_length():

@@ -8,7 +8,8 @@ from typing import Any, cast
 from tflayers.checkpoints.io import load_network
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
 from tflayers.compiler.build_plan import make_plans, warn_all
-from tflayers.decoding.search import Hypothesis, Search, search_batch
+from tflayers.decoding.decoder import Hypothesis
+from tflayers.decoding.search import Search, search_batch
 from tflayers.layers.core.target import Optimization
 from tflayers.options import Seed, convert_option
 from tflayers.runtime.batch import Seq, check_sequences, make_batch

@@ -1,1 +1,8 @@
-"""From scores to label sequences: scorers, decoders and error rates."""
+"""From scores to label sequences: scorers, and the decoders that search with them. NumPy only."""
+
+from tflayers.decoding.beam_search import BeamSearch
+from tflayers.decoding.ctc import CtcBeamSearch, CtcGreedy
+from tflayers.decoding.decoder import Decoder, Hypothesis
+from tflayers.decoding.scorer import Scorer
+
+__all__ = ["BeamSearch", "CtcBeamSearch", "CtcGreedy", "Decoder", "Hypothesis", "Scorer"]

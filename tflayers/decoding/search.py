@@ -5,28 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tflayers.compiler.plan import Plan, Port
+from tflayers.decoding.ctc import CtcBeamSearch, CtcGreedy
+from tflayers.decoding.decoder import Hypothesis
 from tflayers.errors import Error, listing
 from tflayers.layers.concat import CopyLayer
 from tflayers.layers.losses.ctc import DEFAULT_CTC_BEAM, Ctc, CtcLabels
 from tflayers.layers.search import BestHypothesis
-from tflayers.metrics import ctc_beam_search, greedy_ctc
 from tflayers.options import PositiveInt, convert_option
 from tflayers.runtime.batch import Array, Batch
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import CompiledNetwork
-
-
-class Hypothesis(NamedTuple):
-    labels: list[int]
-    score: float
-    """The log-probability; for each step, if the choice normalises by length. 0 for labels without a beam."""
-    cut_off: bool = False
-    """Whether the limit ended it, and not the layer `end`."""
 
 
 def gives_labels(plan: Plan, port: Port) -> bool:
@@ -88,16 +81,15 @@ class Search:
         ]
         beam = len(found) // size
         beams = ([one for one in found[at : at + beam] if one.score != -math.inf] for at in range(0, len(found), beam))
-        return [sorted(hypotheses, key=lambda one: -one.score) for hypotheses in beams]
+        return [sorted(hypotheses, key=lambda one: -(one.score or 0)) for hypotheses in beams]
 
     def _from_ctc(self, scores: Array) -> list[Hypothesis]:
         assert self._ctc is not None and isinstance(self._ctc.loss, Ctc)
         if self._ctc.logits is None and not self._ctc.loss.output_in_log_space:
             scores = np.log(np.maximum(scores, 1e-20))
         log_probs = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
-        if self._greedy:
-            return [Hypothesis(greedy_ctc(log_probs), float(log_probs.max(axis=1).sum()))]
-        return [Hypothesis(*found) for found in ctc_beam_search(log_probs, self._beam_size or DEFAULT_CTC_BEAM)]
+        decoder = CtcGreedy() if self._greedy else CtcBeamSearch(beam_size=self._beam_size or DEFAULT_CTC_BEAM)
+        return decoder.decode([{"log_probs": log_probs}])[0]
 
 
 def search_batch(net: CompiledNetwork, search: Search, batch: Batch) -> list[list[Hypothesis]]:

@@ -6,6 +6,7 @@ import json
 
 from tflayers.checkpoints.io import load_network
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
+from tflayers.decoding.decoder import Hypothesis
 from tflayers.decoding.search import Search, search_batch
 from tflayers.files import commit, scratch_prefix
 from tflayers.metrics import EditCounts
@@ -27,7 +28,7 @@ def search_to_file(
         with reader.whole_pass(display) as batches:
             for batch, records in batches:
                 for record, found in zip(records, search_batch(net, search, batch), strict=True):
-                    entries = [{"text": rates.text(one.labels), **one._asdict()} for one in found[:nbest]]
+                    entries = [_as_json(one, rates.text(one.labels)) for one in found[:nbest]]
                     lines[record.position] = json.dumps({"tag": record.tag, "hypotheses": entries}, ensure_ascii=False)
                     if key in record.arrays:
                         rates.add(record, found[0].labels if found else [])
@@ -36,6 +37,10 @@ def search_to_file(
         file.close()
         commit(scratch, path)
     return {"label": rates.labels, "word": rates.words} if has_references else {}
+
+
+def _as_json(hypothesis: Hypothesis, text: str) -> dict[str, object]:
+    return {"text": text, "labels": hypothesis.labels, "score": hypothesis.score, "cut_off": hypothesis.cut_off}
 
 
 def print_error_rates(errors: dict[str, EditCounts]) -> None:

@@ -11,7 +11,8 @@ from tflayers.compiler.plan import Objective, Plan
 from tflayers.config.loading import Config
 from tflayers.datasets.base import Example
 from tflayers.datasets.description import DataDescription
-from tflayers.decoding.search import Hypothesis, Search, gives_labels
+from tflayers.decoding.decoder import Hypothesis
+from tflayers.decoding.search import Search, gives_labels
 from tflayers.errors import Error
 from tflayers.layers.edit_distance import EditDistance
 from tflayers.layers.losses.ctc import Ctc

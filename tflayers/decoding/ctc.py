@@ -1,0 +1,173 @@
+"""The decoders of CTC, which go frame by frame: the best path, and prefix beam search."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tflayers.decoding.decoder import Decoder, Hypothesis, LabelTree, best_candidates
+from tflayers.decoding.scorer import NO_LABEL, Array, Scorers, Seqs, WeightedScorers
+from tflayers.errors import Error, show
+from tflayers.options import Offset, Options, PositiveInt, option
+
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying by it loses no bits
+
+
+class _CtcDecoder(Options, Decoder):
+    blank: Offset = option("The blank's class. A negative one counts from the end.", default=-1)
+
+    def _log_probs(self, seqs: Seqs) -> list[Array]:
+        arrays: list[Array] = []
+        for index, seq in enumerate(seqs):
+            if not isinstance(seq, Mapping) or "log_probs" not in seq:
+                raise Error(f'sequence {index} must be a dict with the key "log_probs", not {show(seq)}')
+            arrays.append(np.asarray(seq["log_probs"], np.float64))
+            if arrays[-1].ndim != 2 or arrays[-1].shape[1] != arrays[0].shape[1]:
+                wanted = f"(time, {arrays[0].shape[1] if index else 'classes'})"
+                raise Error(f"the scores of one sequence must have the shape {wanted}, not {arrays[-1].shape}.")
+        if arrays and not -(classes := arrays[0].shape[1]) <= self.blank < classes:
+            raise Error(f"the blank is class {self.blank}, but the scores have only {classes} classes.")
+        return arrays
+
+
+class CtcGreedy(_CtcDecoder):
+    """Takes the best class of each frame of a sequence's `"log_probs"`, (time, classes).
+
+    The scorers count wherever a class would start a new label. The model's score is that of this one path.
+    """
+
+    def decode(self, seqs: Seqs, scorers: Scorers = ()) -> list[list[Hypothesis]]:
+        return [
+            self._decoded(log_probs, WeightedScorers(scorers, [seq], log_probs.shape[1]))
+            for seq, log_probs in zip(seqs, self._log_probs(seqs), strict=True)
+        ]
+
+    def _decoded(self, log_probs: Array, scorers: WeightedScorers) -> list[Hypothesis]:
+        blank, row = self.blank % log_probs.shape[1], np.zeros(1, int)
+        path = log_probs.argmax(axis=1)
+        for time, frame in enumerate(log_probs if scorers else ()):
+            unscored = [blank, path[time - 1] if time else blank]
+            totals = frame + scorers.next_scores()[0]
+            totals[unscored] = frame[unscored]
+            path[time] = totals.argmax()
+            if path[time] not in unscored:
+                scorers.advance(row, path[[time]])
+        (frames,) = ((path != blank) & (np.diff(path, prepend=blank) != 0)).nonzero()
+        own, sums = float(log_probs[np.arange(len(path)), path].sum()), scorers.sums_with(row, blank)
+        score = own + float(scorers.total(sums)[0])
+        return [Hypothesis(path[frames].tolist(), score, False, (own, *sums[0].tolist()), frames.tolist())]
+
+
+class CtcBeamSearch(_CtcDecoder):
+    """Prefix beam search on each sequence's `"log_probs"`, (time, classes).
+
+    The model's score of a hypothesis is summed over all of its paths that stayed in the beam.
+    """
+
+    beam_size: PositiveInt = option("The hypotheses kept for each sequence.", default=8)
+
+    def decode(self, seqs: Seqs, scorers: Scorers = ()) -> list[list[Hypothesis]]:
+        found: list[list[Hypothesis]] = [[] for _ in seqs]
+        if not (arrays := self._log_probs(seqs)):
+            return found
+        frames, lengths = np.concatenate(arrays), np.array(list(map(len, arrays)))
+        starts, ends, classes = np.cumsum(lengths) - lengths, set(lengths.tolist()), frames.shape[1]
+        beam = _Prefixes(len(seqs), self.blank % classes, WeightedScorers(scorers, seqs, classes))
+        for time in range(lengths.max() + 1):
+            if time in ends:
+                for index, hypothesis in beam.finish(lengths[beam.owner] == time):
+                    found[index].append(hypothesis)
+            if not len(beam.owner):
+                break
+            with np.errstate(invalid="ignore"):  # a sequence with NaN loses its hypotheses
+                beam.step(frames[starts[beam.owner] + time], time, self.beam_size)
+        return found
+
+
+class _Prefixes:
+    """The hypotheses of all sequences, one a row. A frame costs the same number of NumPy calls for any batch."""
+
+    def __init__(self, count: int, blank: int, scorers: WeightedScorers) -> None:
+        self._blank, self._scorers, self._tree = blank, scorers, LabelTree()
+        self.owner = np.arange(count)
+        # The log-probability of the paths that end in a blank, and of those that end in the last label.
+        self._in_blank, self._in_label = np.zeros(count), np.full(count, -np.inf)
+        self._scored = np.zeros(count)  # the scorers' weighted total
+        self._last, self._node = np.full(count, blank), np.zeros(count, int)
+        # Hashes of the sequence's number and the labels, with and without the last label.
+        self._parent_hash = _hashed(np.zeros(count, np.uint64), self.owner)
+        self._hash = _hashed(self._parent_hash, self._last)
+
+    def step(self, frame: Array, time: int, beam_size: int) -> None:
+        """`frame` has each hypothesis's log-probabilities, and is overwritten."""
+        blank, last, rows = self._blank, self._last, np.arange(len(self.owner))
+        either, repeated = np.logaddexp(self._in_blank, self._in_label), frame[rows, last]
+        in_blank, in_label = either + frame[:, blank], self._in_label + repeated
+        # One candidate for each hypothesis and next label. The same label twice needs a blank in between.
+        candidates = np.add(frame, either[:, None], out=frame)
+        candidates[rows, last] = self._in_blank + repeated
+
+        # A candidate that is already in the beam adds its paths to that hypothesis.
+        children, parents = self._with_parent_in_beam()
+        arriving = candidates[parents, last[children]]
+        candidates[parents, last[children]] = -np.inf
+        # If those are most of its paths, its last label starts only now.
+        is_later = arriving > np.logaddexp(in_blank[children], in_label[children])
+        later = children[is_later]
+        self._node[later] = self._tree.add(self._node[parents[is_later]], last[later], time)
+        in_label[children] = np.logaddexp(in_label[children], arriving)
+
+        # The blank's column stands for the hypothesis as it is.
+        candidates[:, blank] = np.logaddexp(in_blank, in_label)
+        ranks = candidates
+        if self._scorers:
+            scored = self._scorers.next_scores()
+            scored[:, blank] = 0
+            scored += self._scored[:, None]
+            ranks = candidates + scored
+        rows, labels = best_candidates(ranks, self.owner, beam_size)
+
+        self._in_blank, self._in_label = in_blank, in_label
+        self._keep(rows)
+        (new,) = (labels != blank).nonzero()
+        added = labels[new]
+        self._in_blank[new], self._in_label[new] = -np.inf, candidates[rows[new], added]
+        self._last[new], self._node[new] = added, self._tree.add(self._node[new], added, time)
+        self._parent_hash[new] = self._hash[new]
+        self._hash[new] = _hashed(self._hash[new], added)
+        if self._scorers:
+            self._scored = scored[rows, labels]
+        self._scorers.advance(rows, np.where(labels == blank, NO_LABEL, labels))
+
+    def finish(self, is_over: Array) -> list[tuple[int, Hypothesis]]:
+        """Removes those hypotheses. Returns them from the best down, each with its sequence's number."""
+        (rows,), (others,) = is_over.nonzero(), (~is_over).nonzero()
+        own, sums = np.logaddexp(self._in_blank, self._in_label)[rows], self._scorers.sums_with(rows, self._blank)
+        totals, found = own + self._scorers.total(sums), []
+        for at in np.argsort(-totals, kind="stable"):
+            if totals[at] > -np.inf:
+                labels, frames = self._tree.read(int(self._node[rows[at]]))
+                scores = (float(own[at]), *sums[at].tolist())
+                found.append((int(self.owner[rows[at]]), Hypothesis(labels, float(totals[at]), False, scores, frames)))
+        self._keep(others)
+        self._scorers.advance(others)
+        return found
+
+    def _with_parent_in_beam(self) -> tuple[Array, Array]:
+        """The rows whose labels but the last are those of another row, and those other rows."""
+        order = self._hash.argsort()
+        nearest = order.take(self._hash[order].searchsorted(self._parent_hash), mode="clip")
+        (children,) = (self._hash[nearest] == self._parent_hash).nonzero()
+        return children, nearest[children]
+
+    def _keep(self, rows: Array) -> None:
+        self.owner, self._last, self._node = self.owner[rows], self._last[rows], self._node[rows]
+        self._in_blank, self._in_label, self._scored = self._in_blank[rows], self._in_label[rows], self._scored[rows]
+        self._hash, self._parent_hash = self._hash[rows], self._parent_hash[rows]
+
+
+def _hashed(before: Array, labels: Array) -> Array:
+    mixed: Array = (before + (labels + 1).astype(np.uint64)) * _HASH_FACTOR
+    mixed ^= mixed >> np.uint64(32)
+    return mixed
