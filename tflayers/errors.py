@@ -1,11 +1,12 @@
-"""The one error that users see, and helpers for wording it."""
+"""The one error that users see, a collector for several, and helpers for wording them."""
 
 from __future__ import annotations
 
 import difflib
 import reprlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Self
 
 __all__ = ["Error", "NetworkWarning"]
 
@@ -17,7 +18,76 @@ _brief.maxlist = _brief.maxtuple = _brief.maxdict = 8
 
 
 class Error(Exception):
-    """A mistake in a network, a config or a data file. The message names the place, the cause and the likely fix."""
+    """An error in a network, a config or a data file. The message names the place, the cause and the likely fix.
+
+    `places` lists where it happened, outermost first, such as `("layer 'conv' (conv)", "option 'padding'")`.
+    `option` is the name of the option at fault, if it is known. If several errors were found at once, `parts` has each.
+    """
+
+    places: tuple[str, ...] = ()
+    option: str | None = None
+    _parts: tuple[Error, ...] = ()
+    _is_follow_up = False
+
+    def __init__(self, *args: object, option: str | None = None, value: object = None) -> None:
+        """`value` is the user's value that the message complains of."""
+        super().__init__(*args)
+        self.option, self._is_follow_up = option, Placeholder.SHOWN in show(value)
+
+    @property
+    def parts(self) -> tuple[Error, ...]:
+        return self._parts or (self,)
+
+    def at(self, place: str, option: str | None = None) -> Self:
+        """Puts `place` in front, in each part too."""
+        errors: list[Error] = [self, *self._parts]
+        for error in errors:
+            error.args, error.places = (f"{place}: {error}",), (place, *error.places)
+            error.option = option or error.option
+        return self
+
+
+class Placeholder:
+    """Stands in for a value that could not be made, so that checking can go on. That error is reported already."""
+
+    SHOWN = "<refused import>"
+
+    def __repr__(self) -> str:
+        return self.SHOWN
+
+
+class ErrorList:
+    """Collects errors, each once, so that one message can list them all."""
+
+    def __init__(self) -> None:
+        self.errors: dict[str, Error] = {}  # by their messages
+
+    def add(self, *errors: Error | str) -> None:
+        for error in errors:
+            for part in Error(error).parts if isinstance(error, str) else error.parts:
+                self.errors.setdefault(str(part), part)
+
+    def take(self, other: ErrorList) -> None:
+        self.add(*other.errors.values())
+
+    @contextmanager
+    def collecting(self, place: str | None = None) -> Iterator[None]:
+        """An `Error` ends the block, and is added."""
+        try:
+            yield
+        except Error as error:
+            self.add(error.at(place) if place else error)
+
+    def raise_any(self) -> None:
+        """Errors about a `Placeholder` only repeat another one, so they are left out."""
+        errors = [error for error in self.errors.values() if not error._is_follow_up] or [*self.errors.values()]
+        if len(errors) == 1:
+            raise errors[0]
+        if errors:
+            rest = [f"and {len(errors) - _MAX_LISTED:,} more"] * (len(errors) > _MAX_LISTED)
+            whole = Error("\n  - ".join([f"{len(errors):,} problems:", *map(str, errors[:_MAX_LISTED]), *rest]))
+            whole._parts = tuple(errors)
+            raise whole from next((error.__cause__ for error in errors if error.__cause__), None)
 
 
 class NetworkWarning(UserWarning):
@@ -52,10 +122,15 @@ def suggest(name: object, choices: Iterable[str]) -> str:
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
-    """Put `place` in front of any `Error` raised inside."""
+def located(place: str, option: str | None = None) -> Iterator[None]:
+    """Puts `place` in front of any `Error` raised inside."""
     try:
         yield
     except Error as error:
-        error.args = (f"{place}: {error}",)
+        error.at(place, option)
         raise
+
+
+def in_option(name: str) -> AbstractContextManager[None]:
+    """Blames that option for any `Error` raised inside."""
+    return located(f"option {name!r}", name)

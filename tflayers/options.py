@@ -8,13 +8,14 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self, TypeAlias, dataclass_transform
 
-from tflayers.errors import Error, closest, listing, located, show, suggest
+from tflayers.errors import Error, ErrorList, closest, listing, show, suggest
 
 _REQUIRED: Any = object()
+_MISSPELT = 0.8
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,17 @@ class Parsed:
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option,))
 class Options:
-    """Keyword-only and frozen. Not a dataclass, because making sixty of those would slow every start."""
+    """Keyword-only and frozen. Reports all wrong options at once.
+
+    Not a dataclass, because making sixty of those would slow every start.
+    """
 
     fields: ClassVar[dict[str, Field]] = {}
-    unsupported: ClassVar[tuple[str, ...]] = ()  # options of the dialect that get a refusal, not "unknown"
+    unsupported: ClassVar[Collection[str]] = ()
+    """RETURNN's options that are refused by name unless they are off: None, False or empty.
+
+    A dict gives for each the one value, besides None, that counts as off.
+    """
 
     def __init_subclass__(cls) -> None:
         own = {name: value for name, value in vars(cls).items() if isinstance(value, Field)}
@@ -84,16 +92,38 @@ class Options:
         cls.fields = own | {name: field for name, field in inherited.items() if name not in own}
 
     def __init__(self, /, **values: Any) -> None:
+        errors = ErrorList()
+        self._read(values, errors)
+        errors.raise_any()
+
+    def _read(self, values: Mapping[str, Any], errors: ErrorList) -> None:
         cls: Any = type(self)
-        values = known_options(values, cls.fields, cls.unsupported)
         own = vars(self)
+        unknown = [name for name in values if name not in cls.fields]
+        errors.add(*self._refusals({name: values[name] for name in unknown}))
         for name, field in cls.fields.items():
             if name in values:
-                own[name] = convert_option(name, values[name], field_types(cls)[name])
-            elif field.required:
-                raise Error(f"the option {name!r} is missing. Give {describe(field_types(cls)[name])}.")
-            else:
+                try:
+                    own[name] = self._converted(name, values[name])
+                except Error as error:
+                    errors.add(error)
+            elif not field.required:
                 own[name] = None if field.default is None else _default(cls, name)
+            elif not closest(name, unknown, _MISSPELT):  # else the error about the misspelling says it
+                errors.add(Error(f"the option {name!r} is missing. {self._how_to_give(name)}", option=name))
+
+    @classmethod
+    def _type_of(cls: Any, name: str) -> Any:
+        return field_types(cls)[name]
+
+    def _refusals(self, others: Mapping[str, Any]) -> Iterable[Error]:
+        return refusals(others, self.fields, self.unsupported)
+
+    def _converted(self, name: str, value: Any) -> Any:
+        return convert_option(name, value, self._type_of(name))
+
+    def _how_to_give(self, name: str) -> str:
+        return f"Give {describe(self._type_of(name))}."
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is frozen")
@@ -108,21 +138,27 @@ class Options:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
-def known_options(
-    given: Mapping[Any, Any], known: Mapping[str, Any], unsupported: tuple[str, ...] = ()
-) -> dict[str, Any]:
-    """`given` without the unsupported options that are off. Refuses the others, and those that are unknown."""
+def refusals(
+    given: Mapping[Any, Any], known: Collection[str], unsupported: Collection[str], advice: Mapping[str, str] = {}
+) -> Iterator[Error]:
+    """An error for each option that is unknown, or unsupported and not off."""
     for name, value in given.items():
-        if name in unsupported and name not in known:
-            if not (value is None or value is False or (isinstance(value, dict | list | tuple) and not value)):
-                raise Error(f"the option {name!r} is not supported. Remove it.")
-        elif name not in known:
-            raise Error(f"unknown option {show(name)}. {suggest(name, known)}")
-    return {name: value for name, value in given.items() if name in known}
+        if name in known:
+            continue
+        if name not in unsupported:
+            yield Error(f"unknown option {show(name)}. {suggest(name, known)}", option=name)
+        elif not _is_off(value, unsupported, name):
+            yield Error(f"the option {name!r} is not supported. {advice.get(name, 'Remove it.')}", option=name)
+
+
+def _is_off(value: object, unsupported: Collection[str], name: str) -> bool:
+    if isinstance(unsupported, Mapping):
+        return value is None or (isinstance(value, int | float | str | dict) and value == unsupported[name])
+    return value is None or value is False or (isinstance(value, dict | list | tuple) and not value)
 
 
 def from_mapping(cls: type[_T], values: Mapping[Any, Any]) -> _T:
-    return cls(**known_options(values, cls.fields, cls.unsupported))
+    return cls(**{str(name): value for name, value in values.items()})
 
 
 _T = typing.TypeVar("_T", bound=Options)
@@ -145,13 +181,14 @@ def _default(cls: Any, name: str) -> Any:
 def convert_option(name: str, value: Any, kind: Any, noun: str = "option") -> Any:
     try:
         return _convert(value, kind)
-    except Error:
-        with located(f"{noun} {name!r}"):  # only now, because this runs for every option of every layer
-            raise
+    except Error as error:  # not `located`, because this runs for every option of every layer
+        error.at(f"{noun} {name!r}", name)
+        raise
     except Mismatch:
         near = closest(value, _words(kind)) if isinstance(value, str) else None
         hint = f" Did you mean {near!r}?" if near else _wrong_entry(value, kind)
-        raise Error(f"{noun} {name!r} must be {describe(kind)}, not {show(value)}.{hint}") from None
+        message = f"{noun} {name!r} must be {describe(kind)}, not {show(value)}.{hint}"
+        raise Error(message, option=name, value=value) from None
 
 
 def _wrong_entry(value: Any, kind: Any) -> str:

@@ -241,6 +241,30 @@ network["output"]["from"] = ["a", "b", "c", "d"]
     assert "  - layers 'e0', 'e1', 'e2' and 2 more: the class 'twod_lstm' is not supported." in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "network = X",
+        "network['a'] = X",
+        "network['output'] = X",
+        "network['output']['class'] = X",
+        "network['output']['from'] = ['data', X]",
+        "network['output']['loss_opts'] = {'label_smoothing': X}",
+        "extern_data['data'] = X",
+        "extern_data['data']['dim'] = X",
+        "max_seqs = X",
+        "optimizer = X",
+        "optimizer = {'class': X}",
+        "train['class'] = X",
+        "train['seq_ordering'] = X",
+    ],
+)
+def test_a_refused_import_is_reported_once_wherever_it_is_used(load, use):
+    with pytest.raises(Error, match=r"the import 'TFUtil.X' is not supported") as caught:
+        load(f"from TFUtil import X\n{use}")
+    assert len(caught.value.parts) == 1
+
+
 def test_what_cannot_run_is_listed_though_the_rest_can_be_used(load):
     more = (
         "network['bw'] = {'class': 'fast_bw', 'from': 'output'}\nnetwork['output'] |= {'loss': 'via_layer', 'n_out': 4}"

@@ -108,7 +108,7 @@ def test_silent_and_short_audio(rate, num_samples, num_frames):
     [
         ({"window_len": 25}, "window_len is in seconds"),
         ({"step_len": 0}, "step_len is in seconds"),
-        ({"num_filters": 0}, "num_filters must be"),
+        ({"num_filters": 0}, "'num_filters' must be"),
         ({"samples": np.zeros((9, 2))}, "Average the channels"),
         ({"samples": [np.inf]}, "infinite"),
     ],

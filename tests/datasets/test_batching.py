@@ -60,10 +60,6 @@ def test_a_small_dataset_gets_new_batches_each_epoch():
     assert not set(map(frozenset, first)) & set(map(frozenset, second))
 
 
-@pytest.mark.parametrize(
-    ("batch_size", "max_seqs", "message"),
-    [(0, None, "batch_size must be"), (5, 0, "max_seqs must be"), ({"dat": 5}, None, "Did you mean 'data'")],
-)
-def test_bad_bounds(batch_size, max_seqs, message):
-    with pytest.raises(Error, match=message):
-        batches_of(Lengths([1]), batch_size, max_seqs)
+def test_a_batch_size_for_an_unknown_key():
+    with pytest.raises(Error, match="Did you mean 'data'"):
+        batches_of(Lengths([1]), {"dat": 5}, None)

@@ -22,7 +22,7 @@ from tflayers.datasets import SimpleHDFWriter, Vocabulary, factory, open_dataset
 from tflayers.datasets.audio.features import AudioOptions
 from tflayers.datasets.common_options import DatasetOptions, EpochFilter, IndexedOptions
 from tflayers.datasets.iterables import ListOptions
-from tflayers.datasets.options import DictOptions
+from tflayers.datasets.options import DataOptions
 from tflayers.datasets.text import lm, vocabulary
 from tflayers.datasets.text.lm import SymbolOptions
 from tflayers.training.data_loader import DataLoader
@@ -448,7 +448,7 @@ def test_every_class_and_option_has_a_case():
     def final(cls):
         return {one for child in cls.__subclasses__() for one in final(child)} or {cls}
 
-    assert final(DictOptions) <= OWNERS.keys()
+    assert final(DataOptions) <= OWNERS.keys()
     assert factory._CLASSES.keys() == DATASETS.keys() <= CORPORA.keys()
     assert vocabulary._CLASSES.keys() == VOCABULARIES.keys()
     assert COMMON.keys() == IndexedOptions.fields.keys()
@@ -468,10 +468,10 @@ def test_an_option_without_effect(cls, name):
     assert observe(base | {name: WITHOUT_EFFECT[name]}) == observe(base)
 
 
-@each(lambda cls: cls.refused)
+@each(lambda cls: cls.unsupported)
 def test_a_refused_option(cls, name):
     observe, base, _ = OWNERS[cls]
-    off = cls.refused[name]
+    off = cls.unsupported[name]
     assert observe(base | {name: off}) == observe(base)
     with pytest.raises(Error, match=f"the option '{name}' is not supported"):
         observe(base | {name: not off if isinstance(off, bool) else 3})

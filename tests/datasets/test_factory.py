@@ -26,7 +26,7 @@ def test_forms_of_files(tmp_path):
     path = write_small(tmp_path / "a.hdf")
     for files, count in [(str(path), 3), ((path, path), 6), (lambda: [path], 3), ([path, lambda: path], 6)]:
         assert len(dataset_from_options({**HDF, "files": files}, default_ordering="default")) == count
-    with pytest.raises(Error, match="the function given as 'files' raised ZeroDivisionError"):
+    with pytest.raises(Error, match="the function given as 'files' failed with ZeroDivisionError"):
         dataset_from_options({**HDF, "files": lambda: 1 / 0}, default_ordering="default")
 
 
@@ -84,15 +84,13 @@ def test_all_problems_are_listed_at_once():
         "MetaDataset: the option 'window' is not supported",
         "MetaDataset: unknown seq_ordering 'rand'",
         "MetaDataset: 'data_map' for 'data' names the unknown dataset 'audo'. Did you mean 'audio'?",
+        "its dataset 'audio': OggZipDataset: the option 'path' is missing",
         "its dataset 'audio': OggZipDataset: option 'audio': unknown option 'featurs'",
         "its dataset 'audio': OggZipDataset: option 'audio': the option 'random_permute' is not supported",
         "its dataset 'audio': OggZipDataset: option 'targets': give either 'vocab_file' or 'labels'",
-        "its dataset 'audio': OggZipDataset: the option 'path' is missing",
         "its dataset 'sprint': the dataset class 'ExternSprintDataset' is not supported",
     ]
-    assert [
-        line[: len(start)] for line, start in zip(str(raised.value).splitlines(), expected, strict=True)
-    ] == expected
+    assert [str(part)[: len(start)] for part, start in zip(raised.value.parts, expected, strict=True)] == expected
 
 
 def test_the_files_of_nested_options_are_known():

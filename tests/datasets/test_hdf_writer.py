@@ -157,7 +157,7 @@ def test_values_are_never_wrapped_or_rounded(path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dim": 0}, "dim must be a whole number"),
+        ({"dim": 0}, "'dim' must be a whole number"),
         ({"dim": 2, "labels": ["a"]}, "labels has 1 names, but dim is 2"),
         ({"dim": 2, "extra_type": {"x": "int32"}}, r"must be \(dim, ndim, dtype\)"),
         ({"dim": 2, "extra_type": {"x": (2, 3, "int32")}}, "ndim must be at most 2"),

@@ -7,8 +7,8 @@ from argparse import ArgumentParser, Namespace
 from tflayers.cli.config_argument import add_config, read_config
 from tflayers.config.loading import Config
 from tflayers.config.network_source import network_source
-from tflayers.config.problems import ErrorList
 from tflayers.config.settings.tasks import task_refusal
+from tflayers.errors import ErrorList
 from tflayers.lazy import without_collecting
 from tflayers.options import PositiveInt, convert_option
 from tflayers.reporting.display import Display

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 
 from tflayers.config.loading import Config, load_config
-from tflayers.config.problems import ErrorList
+from tflayers.errors import ErrorList
 from tflayers.lazy import without_collecting
 from tflayers.reporting.display import Display
 

@@ -63,7 +63,7 @@ def _template(key: str, entry: object) -> Data:
     if isinstance(entry, list | tuple) and len(entry) == 2 and entry[1] in (1, 2):  # the old form (dim, ndim)
         entry = {"dim": entry[0], "sparse": entry[1] == 1}
     if not isinstance(entry, Mapping):
-        raise Error(f'an entry is a dict such as {{"dim": 40}}, not {show(entry)}')
+        raise Error(f'an entry is a dict such as {{"dim": 40}}, not {show(entry)}', value=entry)
     source = from_mapping(DataKeyOptions, entry)
     if source.vocab is not None:
         size = source.dim or (None if source.sparse_dim else opened(source.vocab).num_labels)

@@ -103,7 +103,7 @@ class LayerTable:
 
     def __init__(self, network: object, keys: Collection[str]) -> None:
         if not isinstance(network, Mapping):
-            raise Error(f"the network must be a dict of layers, not {show(network)}")
+            raise Error(f"the network must be a dict of layers, not {show(network)}", value=network)
         self.keys = keys
         self.entries: dict[str, LayerEntry] = {}
         self.registered: dict[str, LayerEntry] = {}

@@ -10,7 +10,7 @@ from typing import Any
 from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse, ReuseOne
 from tflayers.compiler.dim_substitution import with_changed_dims
 from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, stepped
-from tflayers.errors import Error, closest, listing, located, show, suggest
+from tflayers.errors import Error, ErrorList, closest, in_option, listing, show, suggest
 from tflayers.layers.concat import CopyLayer
 from tflayers.layers.containers import Branch, CondLayer
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
@@ -19,7 +19,7 @@ from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
 from tflayers.layers.search import TARGET, ChoiceLayer
 from tflayers.layers.unsupported import UNRUNNABLE_LOSSES, UnrunnableLoss
-from tflayers.options import convert_option, from_mapping, known_options
+from tflayers.options import convert_option, from_mapping, refusals
 from tflayers.tensor import Dim
 from tflayers.tensor.axes import Axes
 
@@ -88,29 +88,37 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
     if cls.takes != "joined" and (
         misplaced := [name for name in InputOptions.fields if name in spec.keys() - cls.fields]
     ):
-        raise Error(f"this class has no option {misplaced[0]!r}. Put a copy layer with it before this one.")
+        raise Error(
+            f"this class has no option {misplaced[0]!r}. Put a copy layer with it before this one.", option=misplaced[0]
+        )
     known = {"from": None, **cls.fields, **CommonOptions.fields, **InputOptions.fields}
     if plain := [name for name in spec if name not in known and name in vars(cls).get("__annotations__", ())]:
         raise Error(f"{cls.__name__}.{plain[0]} is no option. Declare it as `{plain[0]}: ... = option(...)`.")
-    spec = known_options(spec, known, (*cls.unsupported, *CommonOptions.unsupported))
+    errors = ErrorList()
+    errors.add(*refusals(spec, known, (*cls.unsupported, *CommonOptions.unsupported)))
+    errors.raise_any()
+    spec = {name: value for name, value in spec.items() if name in known}
     layer = cls(**{name: spec.pop(name) for name in cls.fields if name in spec})
     input_options = InputOptions(**{name: spec.pop(name) for name in InputOptions.fields if name in spec})
     common = CommonOptions(**spec)
     norm_options = {} if isinstance(common.batch_norm, bool) else vars(common.batch_norm)
     if named := [name for name, value in norm_options.items() if isinstance(value, LayerRef)]:
-        raise Error(f"option 'batch_norm': {named[0]!r} cannot name a layer here. Use the class batch_norm.")
+        raise Error(
+            f"option 'batch_norm': {named[0]!r} cannot name a layer here. Use the class batch_norm.",
+            option="batch_norm",
+        )
 
     extra = [name for name in (entry.path.rpartition("/")[2],) if _EXTRA.match(name)]
 
     def resolve(option: str, name: str) -> Ref:
         extra.extend([name] if _EXTRA.match(name) else [])
-        with located(f"option {option!r}"):
+        with in_option(option):
             return table.resolve(entry.scope, name if name in entry.scope.entries else _EXTRA.sub("", name))
 
     def resolve_target(option: str, name: str) -> Ref:
         if name.startswith("layer:"):
             return resolve(option, name.removeprefix("layer:"))
-        with located(f"option {option!r}"):
+        with in_option(option):
             return table.resolve_key(entry.scope, name, is_target=True)
 
     sources = tuple(resolve("from", _with_part(name, layer.source_part())) for name in names)
@@ -139,7 +147,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         sources = (output._replace(view="stacked", loop=entry.path) if entry.is_loop else output,)
         input_options = InputOptions()
     elif not sources and cls.takes != "none":
-        raise Error("option 'from' is empty, but this class needs a source")
+        raise Error("option 'from' is empty, but this class needs a source", option="from")
     elif isinstance(layer, ChoiceLayer) and entry.scope.loop and not (search if layer.search is None else layer.search):
         if target is None:
             raise Error("with 'search': False, the option 'target' is needed")
@@ -183,7 +191,7 @@ def _in_branch(table: LayerTable, entry: LayerEntry, ref: Branch) -> Ref:
     branch = entry.branches[ref.name]
     if ref.member is None:
         return Ref(branch.path)
-    with located(f"option {ref.name!r}"):
+    with in_option(ref.name):
         if branch.inner is None:
             raise Error(f"it must be a subnetwork, to have the layer {ref.member!r}")
         return table.resolve(branch.inner, ref.member)
@@ -193,7 +201,7 @@ def _loop_refs(table: LayerTable, entry: LayerEntry, layer: Layer) -> dict[str, 
     found: dict[str, Any] = {}
     if isinstance(layer, LoopLayer) and entry.inner is not None:
         found["frames"] = Ref(entry.inner.sources["data"].path) if "data" in entry.inner.sources else None
-        with located("option 'max_seq_len'"):
+        with in_option("max_seq_len"):
             found["limits"] = {
                 ref: table.resolve(entry.inner, ref.name)
                 for ref in (layer.max_seq_len.refs if layer.max_seq_len else ())
@@ -202,12 +210,12 @@ def _loop_refs(table: LayerTable, entry: LayerEntry, layer: Layer) -> dict[str, 
         is_source = entry.shown_as is masked and not masked.is_premasked
         # Outside a loop the mask selects the source's frames. Inside, it holds the unit's state.
         if isinstance(masked.get("mask"), str) and (is_source or masked.scope.loop is not None):
-            with located("option 'mask'"):
+            with in_option("mask"):
                 found["masks"] = (*found.get("masks", ()), table.resolve(masked.scope, masked.get("mask")))
     initial = entry.get("initial_output")
     has_use = entry.scope.loop is not None or entry.adds_initial_output
     if has_use and isinstance(initial, str) and initial not in ("zeros", "ones", "var"):
-        with located("option 'initial_output'"):
+        with in_option("initial_output"):
             found["initial"] = table.resolve(entry.scope, initial)
     return found
 
@@ -220,7 +228,7 @@ def _layer_class(entry: LayerEntry) -> type[Layer]:
     if entry.layer_class is not None:
         return entry.layer_class
     if not isinstance(entry.spec, Mapping):
-        raise Error(f'a layer is a dict such as {{"class": "linear", ...}}, not {show(entry.spec)}')
+        raise Error(f'a layer is a dict such as {{"class": "linear", ...}}, not {show(entry.spec)}', value=entry.spec)
     if "class" not in entry.spec:
         near = closest("class", map(str, entry.spec))
         raise Error(f"the option 'class' is missing. {f'Is {near!r} meant for it?' if near else 'Add it.'}")
@@ -228,9 +236,12 @@ def _layer_class(entry: LayerEntry) -> type[Layer]:
         return LoopLayer
     if entry.class_name in LAYERS:
         return LAYERS[entry.class_name]
+    given = entry.spec["class"]
     if entry.class_name in _UNSUPPORTED_CLASSES:
-        raise Error(f"the class {entry.class_name!r} is not supported. The layer reference lists those that are.")
-    raise Error(f"unknown class {show(entry.spec['class'])}. {suggest(entry.spec['class'], LAYERS)}")
+        message = f"the class {entry.class_name!r} is not supported. The layer reference lists those that are."
+    else:
+        message = f"unknown class {show(given)}. {suggest(given, LAYERS)}"
+    raise Error(message, option="class", value=given)
 
 
 def _source_names(cls: type[Layer], given: object) -> tuple[tuple[str, ...], tuple[Any, ...]]:
@@ -241,7 +252,7 @@ def _source_names(cls: type[Layer], given: object) -> tuple[tuple[str, ...], tup
     )
     items: tuple[Any, ...] = (parsed,) if isinstance(parsed, str) else parsed or ()
     if items and cls.takes == "none":
-        raise Error("this class takes no source. Remove the option 'from'.")
+        raise Error("this class takes no source. Remove the option 'from'.", option="from")
     if items and isinstance(items[0], tuple):
         return tuple(name for name, _ in items), tuple(axis for _, axis in items)
     return items, ()
@@ -253,10 +264,11 @@ def _loss(entry: LayerEntry, common: CommonOptions) -> Loss | None:
     if common.loss in UNRUNNABLE_LOSSES:
         return UnrunnableLoss(reason=f"the loss {common.loss!r} is not supported. Choose from {listing(LOSSES)}.")
     if common.loss not in LOSSES:
-        raise Error(f"option 'loss': unknown loss {show(common.loss)}. {suggest(common.loss, LOSSES)}")
+        with in_option("loss"):
+            raise Error(f"unknown loss {show(common.loss)}. {suggest(common.loss, LOSSES)}")
     if entry.branch is not None:
         raise Error("a branch of a cond or the body of a while_loop cannot have a loss. Give it to a layer outside.")
-    with located("option 'loss_opts'"):
+    with in_option("loss_opts"):
         return from_mapping(LOSSES[common.loss], common.loss_opts or {})
 
 
@@ -272,5 +284,5 @@ def _owner_names(common: CommonOptions) -> dict[str | None, str | None]:
 
 def _owner(table: LayerTable, ref: Ref) -> LayerEntry:
     if ref.path not in table.entries or ref.part is not None:
-        raise Error(f"option 'reuse_params': {ref.path!r} is no layer with parameters")
+        raise Error(f"option 'reuse_params': {ref.path!r} is no layer with parameters", option="reuse_params")
     return table.entries[ref.path]

@@ -1,9 +1,9 @@
-"""Looks at each layer by itself, to find the mistakes behind the first one that stops the compiler."""
+"""Looks at each layer by itself, to find the errors behind the first one that stops the compiler."""
 
 from __future__ import annotations
 
 import copy
-import re
+import itertools
 from collections.abc import Iterator, Mapping
 
 from tflayers.compiler.extern_data import read_extern_data
@@ -13,7 +13,7 @@ from tflayers.compiler.plan import Plan
 from tflayers.errors import Error, listing
 from tflayers.layers.unsupported import FastBaumWelchLayer, Unrunnable, UnrunnableLoss
 
-_MAX_MISTAKES = 300  # finding a suggestion takes time in proportion to the network
+_MAX_ERRORS = 300  # finding a suggestion takes time in proportion to the network
 _SHOWN_LAYERS = 3
 _OF_ANY_CLASS = ("loss", "loss_opts", "target")
 
@@ -24,29 +24,27 @@ def has_unrunnable(plan: Plan) -> bool:
     )
 
 
-def extern_data_errors(extern_data: object) -> Iterator[str]:
+def extern_data_errors(extern_data: object) -> Iterator[Error]:
     for key, entry in extern_data.items() if isinstance(extern_data, Mapping) else ():
         try:
             read_extern_data({key: entry})
         except Error as error:
-            yield str(error)
+            yield error
 
 
-def layer_errors(network: object, extern_data: object, target: str, first: str | None = None) -> list[str]:
-    """One line for each kind of mistake. `first` is the compiler's message, which may be among them."""
+def layer_errors(network: object, extern_data: object, target: str, first: Error | None = None) -> list[Error]:
+    """Layers with the same error share one. `first` is the error that stopped the compiler, which may be among them."""
+    from_compiler = {str(part): part for part in first.parts} if first else {}
     try:
         table = LayerTable(network, [*extern_data] if isinstance(extern_data, Mapping) else _AnyKey())
-    except Error as error:
-        return list(dict.fromkeys([first or str(error), str(error)]))
-    entries_by_text: dict[str, list[LayerEntry]] = {}
-    count = 0
-    for entry in table.entries.values():
-        for text in _mistakes(table, copy.copy(entry), target) if count < _MAX_MISTAKES else ():
-            entries_by_text.setdefault(text, []).append(entry)
-            count += 1
-    is_found = any(f"{one.place}: {text}" == first for text, entries in entries_by_text.items() for one in entries)
-    lines = [f"{_place(entries)}: {text}" for text, entries in entries_by_text.items()]
-    return lines if first is None or is_found else [first, *lines]
+    except Error as refusal:
+        return [*from_compiler.values(), refusal]
+    found = ((entry, error) for entry in table.entries.values() for error in _errors(table, copy.copy(entry), target))
+    groups: dict[str, tuple[Error, list[LayerEntry]]] = {}
+    for entry, error in itertools.islice(found, _MAX_ERRORS):
+        groups.setdefault(str(error), (error, []))[1].append(entry)
+        from_compiler.pop(str(copy.copy(error).at(entry.place)), None)
+    return [*from_compiler.values(), *(error.at(_place(entries)) for error, entries in groups.values())]
 
 
 class _AnyKey(list[str]):
@@ -63,31 +61,28 @@ def _place(entries: list[LayerEntry]) -> str:
     return f"layers {listing(entry.path for entry in entries[:_SHOWN_LAYERS])}{rest}"
 
 
-def _mistakes(table: LayerTable, entry: LayerEntry, target: str) -> Iterator[str]:
-    """Parses the entry again and again, each time without the option that was wrong. It changes `entry`."""
-    removed: set[str] = set()
+def _errors(table: LayerTable, entry: LayerEntry, target: str) -> Iterator[Error]:
+    """Parses the entry again and again, each time without the options that were wrong. It changes `entry`."""
+    removed: set[str | None] = set()
     while True:
         try:
             parsed = parse_entry(table, entry, target, False)
             break
         except Error as error:
-            text = str(error)
-        named = [name for name in re.findall(r"option '([^']*)'", text) if name != "class"]
-        if named and named[0] in removed:
-            return
-        yield text
+            new = [part for part in error.parts if part.option not in removed]
+        yield from new
         if not isinstance(entry.spec, Mapping) or entry.shown_as is not None:
             return
-        if named and named[0] in entry.spec:
-            removed.add(named[0])
-            entry.spec = {name: value for name, value in entry.spec.items() if name != named[0]}
-        elif re.match(r"(unknown|the) class ", text) and entry.get("class") != "constant":
+        if not (wrong := {part.option for part in new} & entry.spec.keys()):
+            return
+        removed |= wrong
+        if "class" in wrong:
             entry.spec = {"class": "constant"} | {key: entry.spec[key] for key in _OF_ANY_CLASS if key in entry.spec}
         else:
-            return
+            entry.spec = {name: value for name, value in entry.spec.items() if name not in wrong}
     if isinstance(parsed.layer, FastBaumWelchLayer):
-        yield "the class 'fast_bw' needs the external RASR program, and is not supported. Use the loss 'ctc'."
+        yield Error("the class 'fast_bw' needs the external RASR program, and is not supported. Use the loss 'ctc'.")
     if isinstance(parsed.loss, UnrunnableLoss):
-        yield parsed.loss.reason
+        yield Error(parsed.loss.reason)
     if parsed.unrunnable:
-        yield f"{parsed.unrunnable} is not supported, so the layer cannot run."
+        yield Error(f"{parsed.unrunnable} is not supported, so the layer cannot run.")

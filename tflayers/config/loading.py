@@ -15,14 +15,13 @@ from tflayers.compiler.plan import Plan
 from tflayers.config.epoch_networks import EpochNetwork, Networks, extern_data_of
 from tflayers.config.layer_errors import extern_data_errors, has_unrunnable, layer_errors
 from tflayers.config.network_changes import turning_points
-from tflayers.config.problems import ErrorList
 from tflayers.config.script import Script
 from tflayers.config.settings import validation
 from tflayers.config.settings.data import DataSettings
 from tflayers.config.settings.optimizers import Adam, Sgd
 from tflayers.config.settings.schema import NetworkSettings, Settings
 from tflayers.config.settings.tasks import TaskSettings
-from tflayers.errors import Error, located, show, suggest
+from tflayers.errors import Error, ErrorList, located, show, suggest
 from tflayers.users_code import run_users_code
 
 # How far loading looks ahead for mistakes in later networks.
@@ -232,8 +231,8 @@ class _Stages:
             if isinstance(network, EpochNetwork):
                 self._stage(network, found, with_search=False)
                 self.checked_epochs.append(epoch)
-            new = [text for text in found.errors if text not in seen]
-            problems.add(*(text if networks.last_change == 1 else f"epoch {epoch}: {text}" for text in new))
+            new = {text: error for text, error in found.errors.items() if text not in seen}
+            problems.add(*(one if networks.last_change == 1 else one.at(f"epoch {epoch}") for one in new.values()))
             seen.update(new)
             failures += bool(found.errors or not self._made)
             if found is network or failures >= _CHECKED_FAILURES or len(self.checked_epochs) > _CHECKED_NETWORKS:
@@ -254,8 +253,8 @@ class _Stages:
             problems.add(*cannot_run, *in_functions)
             return []
         notes = config.plan.warnings
-        cannot_run = [text for text in cannot_run if not any(note.startswith(text) for note in notes)]
-        return [*notes, *cannot_run, *(f"{text} (Training does not need it.)" for text in in_functions)]
+        unsaid = [text for text in map(str, cannot_run) if not any(note.startswith(text) for note in notes)]
+        return [*notes, *unsaid, *(f"{text} (Training does not need it.)" for text in in_functions)]
 
     def _stage(self, network: EpochNetwork, problems: ErrorList, *, with_search: bool = True) -> Config:
         """Without search it takes half the time. Such a stage is dropped once the config is loaded."""
@@ -304,7 +303,7 @@ class _Stages:
                 plan = make_plan(*given, default_target=settings.target)
                 return plan, plan
         except Error as error:
-            first = str(error)
+            first = error
         problems.add(*extern_data_errors(settings.extern_data))
         if settings.network is not None:
             problems.add(*layer_errors(settings.network, settings.extern_data, settings.target, first))

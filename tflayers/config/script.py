@@ -14,12 +14,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from tflayers.config.overrides import override_value
-from tflayers.config.problems import ErrorList
 from tflayers.config.returnn import unsupported_imports
 from tflayers.config.returnn.config_object import ConfigObject, Globals
-from tflayers.config.returnn.import_hook import Imports, Missing
+from tflayers.config.returnn.import_hook import Imports
 from tflayers.config.returnn.source_files import SourceFile
-from tflayers.errors import Error, located
+from tflayers.errors import Error, ErrorList, located
 from tflayers.layers.formula.scope import CONFIGS
 from tflayers.lazy import set_tensorflow_defaults
 from tflayers.users_code import describe_failure, is_users_file
@@ -75,7 +74,6 @@ class Script:
         self.files_read += [file for file in modules if isinstance(file, str) and is_users_file(file)]
         problems.add(*self._imports.refused)
         problems.take(failures)
-        problems.echo = Missing.SHOWN
         for key, text in dict(self._globals.texts).items():
             with problems.collecting():
                 if key in self.names:

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflayers.datasets.description import DataDescription
-from tflayers.datasets.options import whole_number
 from tflayers.datasets.ordering import Ints, Ordering, seeded
 from tflayers.errors import Error, show, suggest
+from tflayers.options import PositiveInt, convert_option
 
 if TYPE_CHECKING:
     from tflayers.datasets.common_options import IndexedOptions
@@ -69,7 +69,7 @@ class Dataset(ABC):
     def __init__(self, *, seq_ordering: str = "default", partition_epoch: int = 1) -> None:
         Ordering.parse(seq_ordering)
         self.seq_ordering = seq_ordering
-        self.partition_epoch = whole_number("partition_epoch", partition_epoch)
+        self.partition_epoch = convert_option("partition_epoch", partition_epoch, PositiveInt, "argument")
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -127,7 +127,8 @@ class Dataset(ABC):
 
     def epoch_order(self, epoch: int, seed: int) -> Ints:
         """The indices that `epoch` (counted from 1) visits. They depend only on the arguments: resuming is exact."""
-        passes_done, part = divmod(whole_number("epoch", epoch) - 1, self.partition_epoch)
+        convert_option("epoch", epoch, PositiveInt, "argument")
+        passes_done, part = divmod(epoch - 1, self.partition_epoch)
         if 0 < len(self) < self.partition_epoch:
             raise Error(
                 f"partition_epoch is {self.partition_epoch}, but the dataset has only {len(self)} sequences, "

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from tflayers.datasets.base import Dataset
-from tflayers.datasets.options import whole_number
 from tflayers.datasets.ordering import Ints, seeded, zigzag
 from tflayers.errors import Error, show, suggest
 
@@ -39,7 +38,7 @@ def make_batches(
     keys = list(keys)
     limits = _frame_limits(dataset, keys, batch_size)
     lengths = {key: np.asarray(dataset.lengths(key), np.int64)[indices] for key in (*keys, *limits)}
-    most_seqs = len(indices) if max_seqs is None else min(whole_number("max_seqs", max_seqs), len(indices))
+    most_seqs = len(indices) if max_seqs is None else min(max_seqs, len(indices))
     # For each sequence, the size of the largest batch that it may be part of.
     room = np.full(len(indices), most_seqs)
     for key, limit in limits.items():
@@ -64,7 +63,7 @@ def _frame_limits(dataset: Dataset, keys: list[str], batch_size: int | Mapping[s
         raise Error(
             f"batch_size names the key {show(unknown[0])}, which the dataset lacks. {suggest(unknown[0], dataset.keys)}"
         )
-    return {key: min(whole_number("batch_size", limit), np.iinfo(np.int64).max) for key, limit in by_key.items()}
+    return {key: min(limit, np.iinfo(np.int64).max) for key, limit in by_key.items()}
 
 
 def _split(indices: Ints, room: Ints) -> list[Ints]:

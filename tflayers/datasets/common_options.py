@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 
 from tflayers.datasets.chunking import Chunking, ContextWindow
 from tflayers.datasets.description import DataDescription
-from tflayers.datasets.options import DictOptions
+from tflayers.datasets.options import DataOptions
 from tflayers.datasets.ordering import Ordering
 from tflayers.errors import Error
 from tflayers.options import Count, Limit, NonNegative, PositiveInt, Seed, option
@@ -16,15 +16,15 @@ from tflayers.options import Count, Limit, NonNegative, PositiveInt, Seed, optio
 Fraction: TypeAlias = Annotated[float, Limit("a number from 0 to below 1", lambda x: 0 <= x < 1)]
 
 
-class EpochFilter(DictOptions):
+class EpochFilter(DataOptions):
     without_effect = ("use_new_filter",)
 
     max_mean_len: NonNegative | None = option("The shortest sequences are kept, up to this mean.", default=None)
 
 
-class DatasetOptions(DictOptions):
+class DatasetOptions(DataOptions):
     without_effect: ClassVar[tuple[str, ...]] = ("use_cache_manager", "cache_byte_size", "name")
-    refused: ClassVar[Mapping[str, object]] = MappingProxyType(
+    unsupported: ClassVar[Mapping[str, object]] = MappingProxyType(
         {"chunking_variance": 0, "repeat_epoch": 1, "shuffle_frames_of_nseqs": 0, "window": 1}
     )
     advice: ClassVar[Mapping[str, str]] = MappingProxyType({"window": "Use the layers 'window' and 'merge_dims'."})

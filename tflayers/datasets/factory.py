@@ -14,12 +14,12 @@ from tflayers.datasets.description import DataDescription
 from tflayers.datasets.iterables import IterableDataset, IterableOptions, ListDataset, ListOptions, is_source
 from tflayers.datasets.meta import MetaDataset, MetaOptions
 from tflayers.datasets.meta_parts import PASSED_TO_CONTROL, OptionTree, idle_options, part_errors
-from tflayers.datasets.options import OptionErrors, collected, file_paths
+from tflayers.datasets.options import file_paths
 from tflayers.datasets.subset import selected
 from tflayers.datasets.text.lm import LmDataset, LmOptions
 from tflayers.datasets.text.translation import TranslationDataset, TranslationOptions
 from tflayers.datasets.text.vocabulary import Vocabulary
-from tflayers.errors import Error, listing, located, show, suggest
+from tflayers.errors import Error, ErrorList, listing, located, show, suggest
 from tflayers.options import option
 
 _MAX_DEPTH = 8
@@ -71,7 +71,7 @@ _UNSUPPORTED_CLASSES = {
 
 
 def check_dataset_options(options: Any, default_ordering: str = "default") -> None:
-    """Raise an `Error` with a line for each mistake that shows without opening a file or calling a function."""
+    """Raise an `Error` with a part for each error that shows without opening a file or calling a function."""
     _checked_tree(options, default_ordering)
 
 
@@ -87,14 +87,15 @@ def own_ordering(options: Any, default_ordering: str) -> str | None:
 
 
 def _checked_tree(options: Any, default_ordering: str) -> OptionTree:
-    parsed, parts, problems = parsed_options(options), {}, list[str]()
+    parsed, parts, errors = parsed_options(options), {}, ErrorList()
     if isinstance(parsed, MetaOptions):
         for name in parsed.used_parts:
-            with collected(problems, f"its dataset {name!r}"):
+            with errors.collecting(f"its dataset {name!r}"):
                 parts[name] = _checked_tree(parsed.datasets[name], default_ordering)
+    errors.raise_any()
     tree = OptionTree(parsed or options, parts)
-    if problems := problems or list(part_errors(tree, default_ordering)):
-        raise OptionErrors(problems)
+    errors.add(*part_errors(tree, default_ordering))
+    errors.raise_any()
     return tree
 
 
@@ -110,19 +111,16 @@ def parsed_options(options: Any, depth: int = 0) -> DatasetOptions | None:
     kind = _CLASSES[name]
     if kind is IterableOptions and isinstance(options.get("source"), list | tuple):
         kind = ListOptions
-    problems: list[str] = []
-    with collected(problems, name):
+    errors = ErrorList()
+    with errors.collecting(name):
         parsed = kind.parse({key: value for key, value in options.items() if key != "class"})
     if kind is MetaOptions and isinstance(parts := options.get("datasets"), Mapping):
         if depth >= _MAX_DEPTH:
             raise Error(f"datasets are nested more than {_MAX_DEPTH} deep.")
         for part_name, part in parts.items():
-            found: list[str] = []
-            with collected(found):
+            with errors.collecting(f"its dataset {show(part_name)}"):
                 parsed_options(part, depth + 1)
-            problems += [f"its dataset {show(part_name)}: {line}" for line in found]
-    if problems:
-        raise OptionErrors(problems)
+    errors.raise_any()
     return parsed
 
 
@@ -212,5 +210,5 @@ def _class_name(options: Mapping[str, Any]) -> str:
     if isinstance(name, str) and name in _UNSUPPORTED_CLASSES:
         raise Error(f"the dataset class {name!r} is not supported. {_UNSUPPORTED_CLASSES[name]}")
     if not isinstance(name, str) or name not in _CLASSES:
-        raise Error(f"unknown dataset class {show(name)}. {suggest(name, _CLASSES)}")
+        raise Error(f"unknown dataset class {show(name)}. {suggest(name, _CLASSES)}", value=name)
     return name

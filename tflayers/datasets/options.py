@@ -1,27 +1,18 @@
-"""Checks of option values that several parts of the package share."""
+"""What the options of datasets, vocabularies and audio features have in common."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from numbers import Integral
-from types import MappingProxyType
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
-from tflayers.errors import Error, show, suggest
-from tflayers.options import Mismatch, Options, Parsed, convert_option, field_types
-from tflayers.users_code import describe_failure
+from tflayers.errors import Error, ErrorList, show
+from tflayers.options import Mismatch, Options, Parsed, from_mapping, refusals
+from tflayers.users_code import run_users_code
 
 PathName: TypeAlias = str | os.PathLike[str]
 Files: TypeAlias = PathName | Sequence[PathName | Callable[[], PathName]] | Callable[[], PathName | Sequence[PathName]]
-
-
-def whole_number(name: str, value: object, minimum: int = 1) -> int:
-    """`value` as an int, or an error about the option `name`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise Error(f"{name} must be a whole number of at least {minimum}, not {show(value)}.")
-    return int(value)
 
 
 def file_entries(files: object, name: str = "files") -> list[object]:
@@ -42,13 +33,7 @@ def file_paths(files: object, name: str = "files") -> list[str]:
         if isinstance(entry, str | os.PathLike):
             paths.append(os.fsdecode(entry))
         elif callable(entry):
-            try:
-                result = entry()
-            except Error:
-                raise
-            except Exception as error:
-                raise Error(f"the function given as {name!r} raised {describe_failure(error)}") from error
-            paths += file_paths(result, name)
+            paths += file_paths(run_users_code(f"the function given as {name!r}", entry), name)
     return paths
 
 
@@ -59,78 +44,53 @@ def one_path(file: object, name: str) -> str:
     return first
 
 
-class OptionErrors(Error):
-    """Several mistakes, one a line."""
-
-    def __init__(self, lines: Iterable[str]) -> None:
-        self.lines = list(lines)
-        super().__init__("\n".join(self.lines))
-
-
-@contextmanager
-def collected(problems: list[str], place: str = "") -> Iterator[None]:
-    """Adds an `Error` to `problems` instead of raising it. Each line of `OptionErrors` gets `place` in front."""
-    try:
-        yield
-    except OptionErrors as error:
-        problems += [f"{place}: {line}" if place else line for line in error.lines]
-    except Error as error:
-        problems.append(str(error))
-
-
-class DictOptions(Options, Parsed):
-    """A dict of options whose mistakes are all reported at once."""
+class DataOptions(Options, Parsed):
+    """The options of a dataset or a part of one. They know the files that they name, and None means the default."""
 
     expected = "a dict"
     paths: ClassVar[tuple[str, ...]] = ()
     """The fields that hold a path, a list of paths or a function that returns them."""
     without_effect: ClassVar[tuple[str, ...]] = ()
-    refused: ClassVar[Mapping[str, object]] = MappingProxyType({})
-    """Options that are not implemented, each with the value besides None at which it does nothing."""
-    advice: ClassVar[Mapping[str, str]] = MappingProxyType({})
+    """RETURNN's options that are accepted and ignored, because they cannot change the data."""
+    unsupported: ClassVar[Mapping[str, object]] = {}
+    advice: ClassVar[Mapping[str, str]] = {}
+    """What to use in place of an unsupported option."""
 
     @classmethod
     def parse(cls, value: Any) -> Self:
         if not isinstance(value, Mapping):
             raise Mismatch
-        problems: list[str] = []
-        values: dict[str, Any] = {}
-        for name, given in value.items():
-            with collected(problems, f"option {show(name)}"):
-                values |= cls._checked(name, given)
-        for name, field in cls.fields.items():
-            if field.required and name not in value:
-                problems.append(f"the option {name!r} is missing. {field.doc}")
-        if problems := problems + list(cls.conflicts(value)):
-            raise OptionErrors(problems)
-        return cls(**values)
+        return from_mapping(cls, value)
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterable[str]:
-        """Mistakes that lie in no single option."""
+        """Errors that lie in no single option. `given` is as the user wrote it, so its values may have any type."""
         return ()
 
-    @classmethod
-    def _checked(cls: Any, name: str, given: object) -> dict[str, Any]:
-        if name in cls.fields:
-            field = cls.fields[name]
-            if name in cls.paths and (given is not None or field.required):
-                file_entries(given, name)
-            try:
-                return {name: convert_option(name, given, field_types(cls)[name])}
-            except Error:
-                if given is not None or field.required:  # None stands for the default, unless it means something
-                    raise
-        elif name in cls.refused:
-            if given is not None and not (isinstance(given, int | float | str | dict) and given == cls.refused[name]):
-                raise Error(f"the option {name!r} is not supported. {cls.advice.get(name, 'Remove it.')}")
-        elif name not in cls.without_effect:
-            raise Error(f"unknown option {show(name)}. {suggest(name, ['class', *cls.fields, *cls.without_effect])}")
-        return {}
+    def _read(self, values: Mapping[str, Any], errors: ErrorList) -> None:
+        super()._read(values, errors)
+        errors.add(*self.conflicts(values))
+
+    def _refusals(self, others: Mapping[str, Any]) -> Iterable[Error]:
+        suggested = {"class"} - others.keys()  # the caller has taken it out, unless it is misspelt
+        return refusals(others, [*self.fields, *self.without_effect, *suggested], self.unsupported, self.advice)
+
+    def _converted(self, name: str, value: Any) -> Any:
+        field = self.fields[name]
+        if value is None and not field.required:
+            with contextlib.suppress(Error):  # where None has a meaning of its own, it stays
+                return super()._converted(name, None)
+            value = field.default
+        elif name in self.paths:
+            file_entries(value, name)
+        return super()._converted(name, value)
+
+    def _how_to_give(self, name: str) -> str:
+        return self.fields[name].doc
 
     def idle(self) -> Iterable[str]:
         """A sentence for each option that is set, but that another leaves without effect, as it does in RETURNN."""
-        return [text for value in vars(self).values() if isinstance(value, DictOptions) for text in value.idle()]
+        return [text for value in vars(self).values() if isinstance(value, DataOptions) for text in value.idle()]
 
     def left_idle(self, names: str, cause: str) -> list[str]:
         changed = [name for name in names.split() if vars(self)[name] not in (None, self.fields[name].default)]
@@ -140,5 +100,5 @@ class DictOptions(Options, Parsed):
         """The paths that these options name. Functions are called."""
         own = [path for name in self.paths if vars(self)[name] for path in file_paths(vars(self)[name], name)]
         return own + [
-            path for value in vars(self).values() if isinstance(value, DictOptions) for path in value.named_files()
+            path for value in vars(self).values() if isinstance(value, DataOptions) for path in value.named_files()
         ]

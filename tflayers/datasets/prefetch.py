@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tflayers.datasets.options import whole_number
-
 T = TypeVar("T")
 
 _JOIN_SECONDS = 5.0  # a producer that hangs, say on a lost mount, must not make Ctrl-C hang too
@@ -27,7 +25,7 @@ def prefetched(items: Iterable[T], depth: int = 4) -> Iterator[Iterator[T]]:
 
     An exception of the producer is raised in the consumer, after the items that came before it.
     """
-    free_slots = threading.Semaphore(whole_number("depth", depth))
+    free_slots = threading.Semaphore(depth)
     ready: queue.SimpleQueue[T | _End] = queue.SimpleQueue()
     leaving = threading.Event()
 

@@ -11,8 +11,7 @@ from tflayers.checkpoints.score_names import find_key, measure_of
 from tflayers.compiler.build_plan import warn_all
 from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
-from tflayers.config.problems import ErrorList
-from tflayers.errors import Error, located, show, suggest
+from tflayers.errors import Error, ErrorList, located, show, suggest
 from tflayers.training.dynamic_learning_rate import DynamicRate
 
 

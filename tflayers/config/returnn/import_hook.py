@@ -15,6 +15,7 @@ from typing import Any
 
 from tflayers.config.returnn import modules
 from tflayers.config.returnn.source_files import SourceFile
+from tflayers.errors import Placeholder
 from tflayers.layers.formula.tf_names import PARTS, TensorFlowNames
 from tflayers.lazy import import_tensorflow
 from tflayers.users_code import describe_failure, is_users_file
@@ -22,10 +23,8 @@ from tflayers.users_code import describe_failure, is_users_file
 _python_import = builtins.__import__
 
 
-class Missing:
-    """Takes the place of a refused import and puts up with any use, so that the other mistakes show too."""
-
-    SHOWN = "<refused import>"
+class Missing(Placeholder):
+    """Takes the place of a refused import and puts up with any use, so that the other errors show too."""
 
     def __getattr__(self, name: str) -> Missing:
         if name.startswith("__"):
@@ -37,9 +36,6 @@ class Missing:
 
     def __mro_entries__(self, bases: object) -> tuple[type, ...]:
         return (Missing,)
-
-    def __repr__(self) -> str:
-        return self.SHOWN
 
 
 class Imports:

@@ -47,7 +47,7 @@ def parse_optimizer(given: object, epsilon: float | None = None, momentum: float
     with located("optimizer"):
         options = {"class": given} if isinstance(given, str) else given
         if not isinstance(options, Mapping) or not isinstance(options.get("class"), str):
-            raise Error(f'give a dict such as {{"class": "adam"}}, not {show(given)}')
+            raise Error(f'give a dict such as {{"class": "adam"}}, not {show(given)}', value=given)
         name = options["class"].lower().removesuffix("optimizer")
         if (cls := OPTIMIZERS.get(_OTHER_CLASS_NAMES.get(name, name))) is None:
             raise Error(f"the class {show(options['class'])} is not supported. Choose from {listing(OPTIMIZERS)}.")

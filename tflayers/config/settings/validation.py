@@ -1,4 +1,4 @@
-"""From a config's globals to its settings and datasets, with every mistake collected."""
+"""From a config's globals to its settings and datasets, with every error collected."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tflayers.config.pretraining import Pretrain
-from tflayers.config.problems import ErrorList
 from tflayers.config.settings.schedule import ScheduleSettings
 from tflayers.config.settings.schema import FIXES, IGNORED, UNSUPPORTED, WARNED, NetworkSettings, Settings
 from tflayers.datasets.ordering import Ordering
-from tflayers.errors import closest, listing
+from tflayers.errors import ErrorList, closest, listing
 from tflayers.options import convert_option, field_types
 
 KNOWN = (*Settings.fields, *UNSUPPORTED, *WARNED, *IGNORED)
@@ -180,7 +179,7 @@ def _active(table: Mapping[str, tuple[object, ...]], names: Mapping[str, Any]) -
 
 
 def read_settings(names: Mapping[str, Any], problems: ErrorList, only: Collection[str] = Settings.fields) -> Settings:
-    """A setting with a mistake keeps its default, so that the rest can be checked."""
+    """A setting with an error keeps its default, so that the rest can be checked."""
     values: dict[str, Any] = {}
     for name in Settings.fields:
         with problems.collecting():

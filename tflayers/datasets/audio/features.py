@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tflayers.datasets.audio.log_mel import ENERGY_FLOOR, in_samples, mel_energies, mono, windows_of
 from tflayers.datasets.base import Array
-from tflayers.datasets.options import DictOptions
+from tflayers.datasets.options import DataOptions
 from tflayers.datasets.ordering import Ints, seeded
 from tflayers.datasets.text.files import filled_lines
 from tflayers.errors import Error, located, show
@@ -32,8 +32,10 @@ _DELTA_REACH = 4
 _PER_SEQUENCE = "per_seq"
 
 
-class AudioOptions(DictOptions):
-    refused = MappingProxyType({"random_permute": False, "feature_options": {}, "raw_ogg_opts": {}, "num_channels": 1})
+class AudioOptions(DataOptions):
+    unsupported = MappingProxyType(
+        {"random_permute": False, "feature_options": {}, "raw_ogg_opts": {}, "num_channels": 1}
+    )
     advice = MappingProxyType({"random_permute": "Augment with a function as 'pre_process'."})
 
     features: Literal["mfcc", "log_mel_filterbank", "db_mel_filterbank", "raw"] = option("Their kind.", default="mfcc")

@@ -14,8 +14,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from tflayers.datasets.audio.audio_io import decode
-from tflayers.datasets.options import PathName, whole_number
+from tflayers.datasets.options import PathName
 from tflayers.errors import Error, located, show
+from tflayers.options import PositiveInt, convert_option
 
 ENERGY_FLOOR = 1e-3
 _SAMPLES_PER_BLOCK = 2**20
@@ -49,7 +50,10 @@ def log_mel(
     A Hann window of `window_len` seconds is centred on every multiple of `step_len`; empty audio has no frames.
     With `peak_normalization` the audio is first scaled to peak 1, so that its volume does not matter.
     """
-    rate, num_filters = whole_number("rate", rate), whole_number("num_filters", num_filters)
+    rate, num_filters = (
+        convert_option("rate", rate, PositiveInt, "argument"),
+        convert_option("num_filters", num_filters, PositiveInt, "argument"),
+    )
     window, step = in_samples("window_len", window_len, rate), in_samples("step_len", step_len, rate)
     signal = mono(samples)
     if not len(signal):

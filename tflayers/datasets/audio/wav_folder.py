@@ -16,9 +16,10 @@ from typing import IO
 from tflayers.datasets.audio.log_mel import log_mel, normalized, read_wav
 from tflayers.datasets.audio.manifests import walk
 from tflayers.datasets.hdf.writer import SimpleHDFWriter
-from tflayers.datasets.options import PathName, whole_number
+from tflayers.datasets.options import PathName
 from tflayers.datasets.text.files import composed
 from tflayers.errors import Error, located, show
+from tflayers.options import PositiveInt, convert_option
 
 DEFAULT_MAX_MEGABYTES = 256
 _MAX_COMPRESSION = 100  # real audio shrinks by a few times at best
@@ -63,8 +64,8 @@ def wav_to_hdf(
     label_pattern, only_pattern, skip_pattern = _pattern("label", label), _pattern("only", only), _pattern("skip", skip)
     if label_pattern and not label_pattern.groups:
         raise Error(f"the label pattern {label!r} has no group. Put parentheses around the part that is the class.")
-    max_bytes = whole_number("max_megabytes", max_megabytes) * 2**20
-    whole_number("num_filters", num_filters)
+    max_bytes = convert_option("max_megabytes", max_megabytes, PositiveInt, "argument") * 2**20
+    convert_option("num_filters", num_filters, PositiveInt, "argument")
     if os.path.realpath(source) == os.path.realpath(output):
         raise Error(f"{output}: this is the source. Give the output another name.")
     with _recordings(Path(source), max_bytes) as recordings:

@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike
 from tflayers.datasets.base import Array, KeyInfo
 from tflayers.datasets.hdf.insert_batch import by_key, check_unpadded, conform, join_extra, join_inputs, texts
 from tflayers.datasets.hdf.output_file import HDFOutput, Joined
-from tflayers.datasets.options import PathName, whole_number
+from tflayers.datasets.options import PathName
 from tflayers.errors import Error, listing, located, show, suggest
+from tflayers.options import Count, PositiveInt, convert_option
 
 
 class SimpleHDFWriter:
@@ -43,8 +44,8 @@ class SimpleHDFWriter:
             raise Error(f"the HDF file's name must be a path, not {show(filename)}.")
         self.filename = os.fsdecode(filename)
         with located(self.filename):
-            self.dim = None if dim is None else whole_number("dim", dim)
-            self.ndim = (1 if dim is None else 2) if ndim is None else whole_number("ndim", ndim, minimum=0)
+            self.dim = None if dim is None else convert_option("dim", dim, PositiveInt, "argument")
+            self.ndim = (1 if dim is None else 2) if ndim is None else convert_option("ndim", ndim, Count, "argument")
             self._declared = {
                 key: _declared_info(key, entry) for key, entry in by_key("extra_type", extra_type).items()
             }
@@ -144,7 +145,7 @@ def _declared_info(key: str, entry: Any) -> KeyInfo:
     if ndim not in (0, 1, 2) or dtype.kind not in "biuf":
         raise Error(f"{name} is {show(entry)}, but ndim must be at most 2 and the dtype one of numbers.")
     if dim is not None or ndim == 2:
-        dim = whole_number(f"the dim in {name}", dim)
+        dim = convert_option("dim", dim, PositiveInt, f"in {name}, the")
     return KeyInfo((None, dim) if ndim == 2 else (None,), dtype.name, dim, sparse=ndim < 2 and dtype.kind in "iu")
 
 

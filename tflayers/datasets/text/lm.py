@@ -14,7 +14,7 @@ import numpy as np
 from tflayers.datasets.base import Array, Dataset
 from tflayers.datasets.common_options import IndexedOptions
 from tflayers.datasets.description import DataDescription
-from tflayers.datasets.options import DictOptions, file_paths, one_path
+from tflayers.datasets.options import DataOptions, file_paths, one_path
 from tflayers.datasets.ordering import Ints
 from tflayers.datasets.text.files import read_lines, read_text
 from tflayers.datasets.text.label_files import read_label_ids
@@ -31,7 +31,7 @@ _FOR_SYMBOL_FILES = (
 )
 
 
-class SymbolOptions(DictOptions):
+class SymbolOptions(DataOptions):
     remove_chars: str = option("Characters that are dropped.", default="(){}")
     square_brackets_for_specials: bool = option("Whether [noise] is one symbol.", default=True)
     upper_case_special: bool = option("Whether that symbol is [NOISE].", default=True)
@@ -41,8 +41,8 @@ class SymbolOptions(DictOptions):
 class LmOptions(IndexedOptions):
     paths = (*IndexedOptions.paths, "corpus_file", *_VOCABULARIES[1:], "orth_replace_map_file")
     without_effect = (*IndexedOptions.without_effect, "log_auto_replace_unknown_symbols", "log_skipped_seqs", "dtype")
-    refused = MappingProxyType(
-        {**IndexedOptions.refused, "phone_info": None, "seq_list_file": None}
+    unsupported = MappingProxyType(
+        {**IndexedOptions.unsupported, "phone_info": None, "seq_list_file": None}
         | {"add_random_phone_seqs": 0, "error_on_invalid_seq": True}
     )
 

@@ -27,7 +27,7 @@ _VOCABULARY_ENDINGS = (".pkl", "", ".json", ".txt")
 
 class TranslationOptions(IndexedOptions):
     paths = (*IndexedOptions.paths, "path")
-    refused = MappingProxyType({**IndexedOptions.refused, "seq_list_file": None})
+    unsupported = MappingProxyType({**IndexedOptions.unsupported, "seq_list_file": None})
 
     path: Any = option("Give the folder with source.<file_postfix> and target.<file_postfix>.")
     file_postfix: str = option("Give the ending of the texts' names, such as 'train'.")

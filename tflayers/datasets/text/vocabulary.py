@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal
 
-from tflayers.datasets.options import DictOptions, OptionErrors, one_path
+from tflayers.datasets.options import DataOptions, one_path
 from tflayers.datasets.text.bpe import Merges
 from tflayers.datasets.text.files import open_binary
 from tflayers.datasets.text.label_files import label_ids, read_label_ids
@@ -21,10 +21,10 @@ from tflayers.users_code import run_users_code
 _SYLLABLE_PARTS = ("HANGUL CHOSEONG", "HANGUL JUNGSEONG", "HANGUL JONGSEONG")
 
 
-class VocabularyOptions(DictOptions):
+class VocabularyOptions(DataOptions):
     """The options of any vocabulary. `parse` picks the subclass by the key "class"."""
 
-    refused = MappingProxyType(
+    unsupported = MappingProxyType(
         dict.fromkeys(("special_symbols_via_file", "control_symbols", "user_defined_symbols"), None)
         | dict.fromkeys(("single_whitespace_split", "enable_sampling", "reverse"), False)
     )
@@ -42,7 +42,7 @@ class VocabularyOptions(DictOptions):
         implied = "BytePairEncoding" if "bpe_file" in value else "SentencePieces" if "model_file" in value else None
         name = value.get("class") or implied or "Vocabulary"
         if not isinstance(name, str) or name not in _CLASSES:
-            raise OptionErrors([f"the vocabulary class {show(name)} is not supported. {suggest(name, _CLASSES)}"])
+            raise Error(f"the vocabulary class {show(name)} is not supported. {suggest(name, _CLASSES)}", value=name)
         return _CLASSES[name].options.parse({key: one for key, one in value.items() if key != "class"})
 
     def open(self) -> Vocabulary:
