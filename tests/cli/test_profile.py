@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 
 from tests.experiment import write_hdf
+from tests.networks import EXTERN_DATA
+from tests.reporting.test_outline import stack
+from tflayers import infer
 from tflayers.cli.main import main
+from tflayers.cli.profile import cost_table
+from tflayers.reporting.outline import Outline
+from tflayers.runtime.profiling import Cost, Place
 
 CONFIG = """
 behavior_version = 24
@@ -40,3 +46,27 @@ def test_each_layer_gets_its_time_and_memory(tmp_path, monkeypatch, capsys):
     title, rows = table(capsys, "--forward", "--ops")
     assert title.startswith("Inference on random data")
     assert "Softmax" in rows and rows["total"][1] == 0
+
+
+def test_the_rows_within_a_repeat_add_up_all_copies():
+    outline = Outline(infer(stack("block{n}_{part}", 30), EXTERN_DATA))
+    costs = {Place(f"block{n}_wide", "MatMul", False): Cost(0.001, 2**20) for n in range(30)}
+    costs |= {Place("block7_narrow", "MatMul", True): Cost(0.06, 0), Place("", "AddN", False): Cost(0.01, 0)}
+
+    def lines(*expand):
+        text = cost_table(outline, outline.rows(expand), costs, by_op=False)
+        return [re.sub(r"(?<=\S) +", " ", line) for line in text.partition("\n\n")[0].splitlines()[1:]]
+
+    assert lines() == [
+        "block0 to 29 30 times 30.00 60.00 90.0% 30.0",
+        "  block0_narrow linear 0.00 60.00 60.0% 0.0",
+        "  block0_wide conv 30.00 0.00 30.0% 30.0",
+        "(no layer) 10.00 0.00 10.0% 0.0",
+        "total 40.00 60.00 100.0% 30.0",
+    ]
+    assert lines("block7")[1:5] == [
+        "  block7 3 layers 1.00 60.00 61.0% 1.0",
+        "    block7_narrow linear 0.00 60.00 60.0% 0.0",
+        "    block7_wide conv 1.00 0.00 1.0% 1.0",
+        "  block0 3 layers 1.00 0.00 1.0% 1.0",
+    ]

@@ -14,21 +14,30 @@ from tflayers.options import PositiveInt, convert_option
 from tflayers.reporting.display import Display
 from tflayers.reporting.layer_table import plan_table
 from tflayers.reporting.logs import log_files
+from tflayers.reporting.outline import Outline
 from tflayers.reporting.time_table import time_table
 from tflayers.training.schedule import add_schedule_errors
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--dict", action="store_true", help="print the network as Python instead")
     parser.add_argument("--epoch", type=int, metavar="N", help="show that epoch's network")
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument("--expand", action="append", default=[], metavar="NAME", help="show every layer of that module")
+    view.add_argument("--all", action="store_true", help="show every layer, also of a large network")
+    view.add_argument("--dict", action="store_true", help="print the network as Python instead")
 
 
 def run(args: Namespace) -> None:
     config = read_config(args, further_checks=_add_errors_of_a_run)
     with config.active(), without_collecting():
         stage = config if args.epoch is None else config.stage(convert_option("--epoch", args.epoch, PositiveInt))
-        tables = [network_source(stage)] if args.dict else [plan_table(stage.plan), time_table(stage.plan)]
+        if args.dict:
+            tables = [network_source(stage)]
+        else:
+            outline = Outline(stage.plan)
+            rows = outline.rows(args.expand, unfolded=args.all)
+            tables = [plan_table(outline, rows), time_table(outline, rows)]
     print("\n\n".join(filter(None, tables)))
 
 

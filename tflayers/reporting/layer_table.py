@@ -1,34 +1,24 @@
-"""The table that `tflayers check` prints."""
+"""The table of layers that `tflayers check` prints, and what it has in common with the other tables."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from tflayers.compiler.plan import Plan
-from tflayers.reporting.report.layout import count_layers, params_by_layer
+from tflayers.reporting.layer_graph import count_layers
+from tflayers.reporting.outline import LayerGroup, Outline, Row, flattened
 
 
-def plan_table(plan: Plan) -> str:
-    owned = params_by_layer(plan)
-    rows = [("layer", "class", "dims", "parameters", "")]
-    for layer, data in plan.layers.items():
-        names = owned.get(layer, [])
-        count = sum(math.prod(plan.params[name]) for name in names)
-        shapes = ", ".join(f"{name.removeprefix(f'{layer}/')} {plan.params[name]}" for name in names)
-        rows.append(
-            (
-                printable(layer),
-                plan.classes.get(layer, "input"),
-                printable(str(data)),
-                f"{count:,}" if names else "",
-                printable(shapes),
-            )
-        )
-    widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    lines = [
-        f"{layer:{widths[0]}}  {kind:{widths[1]}}  {dims:{widths[2]}}  {count:>{widths[3]}}  {shapes}".rstrip()
-        for layer, kind, dims, count, shapes in rows
-    ]
+def plan_table(outline: Outline, rows: Sequence[Row]) -> str:
+    plan = outline.plan
+    cells = [("layer", "class", "dims", "parameters", "")]
+    for depth, row in flattened(rows):
+        group = row.group
+        dims = printable(outline.dims(group))
+        count = f"{outline.num_params(group):,}" if outline.params(group) else ""
+        details = printable(_param_details(outline, group)) if count and (group.is_repeat or not row.inner) else ""
+        cells.append((indented(group.name, depth), outline.kind(group), dims, count, details))
+    lines = [aligned(cells, "<<<><"), *folding_note(rows, "show its first copy")]
     total = plan.num_params
     trainable = sum(math.prod(plan.params[name]) for name, parameter in plan.parameters.items() if parameter.trainable)
     layers = count_layers(plan)
@@ -39,6 +29,39 @@ def plan_table(plan: Plan) -> str:
         needs = "".join(f", which needs {own} = {other} in each sequence" for own, other in objective.agreements)
         lines.append(f"loss of {objective.path!r}: {objective.loss.class_name}{needs}")
     return "\n".join(lines)
+
+
+def _param_details(outline: Outline, group: LayerGroup) -> str:
+    if group.is_repeat:
+        return f"{outline.num_params(group.children[0]):,} each"
+    if outline.can_open(group):
+        return ""
+    own_name = group.name.rpartition("/")[2]  # the frontend's parameters are not named after the loop around them
+    shapes = outline.params(group).items()
+    return ", ".join(
+        f"{name.removeprefix(f'{group.name}/').removeprefix(f'{own_name}.')} {shape}" for name, shape in shapes
+    )
+
+
+def folding_note(rows: Sequence[Row], meaning: str) -> list[str]:
+    """The lines below a folded table. `meaning` completes the sentence "The rows within a repeat ..."."""
+    if not any(row.group.children for row in rows):
+        return []
+    repeats = f"The rows within a repeat {meaning}. " * any(row.first_copy_only for _, row in flattened(rows))
+    return [f"\n{repeats}Use --expand NAME for every layer of a module, or --all."]
+
+
+def aligned(cells: Sequence[Sequence[str]], sides: str) -> str:
+    """A table with a line for each row of cells. `sides` has "<" or ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(f"{text:{side}{width}}" for text, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        for row in cells
+    )
+
+
+def indented(name: str, depth: int) -> str:
+    return "  " * depth + printable(name)
 
 
 def printable(text: str) -> str:

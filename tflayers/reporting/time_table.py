@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from tflayers.compiler.plan import Plan
+from collections.abc import Sequence
+
 from tflayers.compiler.streaming.plan import obstacle_of
 from tflayers.compiler.streaming.receptive_field import Flows
-from tflayers.reporting.layer_table import printable
+from tflayers.reporting.layer_table import aligned, indented, printable
+from tflayers.reporting.outline import Outline, Row, flattened
 
 
-def time_table(plan: Plan) -> str:
-    """Empty if no layer has frames."""
+def time_table(outline: Outline, rows: Sequence[Row]) -> str:
+    """A module or repeat has the figures of its output. Empty if no layer has frames."""
+    plan = outline.plan
     flows = Flows(plan)
-    rows = [("layer", "receptive field", "look-ahead", "frame rate", "in frames of")]
-    for name in plan.layers:
-        flow = flows.of.get(plan.ports[name]) if name in plan.ports else None
-        if flow and flow.field and plan.nodes[plan.ports[name].node].layer is not None:
+    cells = [("layer", "receptive field", "look-ahead", "frame rate", "in frames of")]
+    for depth, row in flattened(rows):
+        port = plan.ports.get(outline.output(row.group))
+        if port and (flow := flows.of.get(port)) and flow.field and plan.nodes[port.node].layer is not None:
             size, ahead = ("all" if n is None else f"{n:,}" for n in (flow.field.size, flow.field.look_ahead))
             size = "all earlier" if size == "all" != ahead else size
-            rows.append((printable(name), size, ahead, str(1 / flow.field.step), printable(flow.clock or "")))
-    if len(rows) == 1:
+            rate, key = str(1 / flow.field.step), printable(flow.clock or "")
+            cells.append((indented(row.group.name, depth), size, ahead, rate, key))
+    if len(cells) == 1:
         return ""
-    widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    lines = [
-        f"{name:{widths[0]}}  {size:>{widths[1]}}  {ahead:>{widths[2]}}  {rate:>{widths[3]}}  {key}"
-        for name, size, ahead, rate, key in rows
-    ]
+    lines = [aligned(cells, "<>>><")]
     if "output" in plan.ports:
         obstacle = obstacle_of(flows, "output")
         lines.append(f"\n'output' cannot stream: {printable(obstacle)}" if obstacle else "\n'output' can stream.")

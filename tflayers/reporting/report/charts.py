@@ -14,7 +14,7 @@ Points: TypeAlias = Sequence[tuple[float, float | None]]
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 250, 56, 18, 12, 38
 _MOST_DOTS = 60
-_COLOURS = 6
+_COLOURS = 6  # of the style sheet
 _HUGE = 1e150  # differences of smaller values stay finite
 
 
@@ -62,8 +62,10 @@ def _tick(value: float) -> str:
     return f"{value:.6g}"
 
 
-def line_chart(title: str, unit: str, series: Mapping[str, Points], *, marked: float | None = None) -> Markup:
-    """`unit` names the x axis, and `marked` is the best place on it."""
+def line_chart(
+    title: str, unit: str, series: Mapping[str, Points], colours: Mapping[str, int], *, marked: float | None = None
+) -> Markup:
+    """`unit` names the x axis, and `marked` is the best place on it. A series that is not in `colours` is grey."""
     values = [_bounded(y) for points in series.values() for _, y in points if y is not None]
     if not values:
         return tag("figure", tag("figcaption", tag("b", title)), tag("p", "No value is finite.", class_="quiet"))
@@ -85,8 +87,8 @@ def line_chart(title: str, unit: str, series: Mapping[str, Points], *, marked: f
     if marked is not None and across.low <= marked <= across.high:
         parts.append(tag("line", x1=at_x(marked), x2=at_x(marked), y1=_TOP, y2=bottom, class_="best"))
     legend = []
-    for number, (name, points) in enumerate(series.items()):
-        path, dots, colour = [], [], f"c{number % _COLOURS}"
+    for name, points in series.items():
+        path, dots, colour = [], [], f"c{colours[name] % _COLOURS}" if name in colours else "grey"
         for index, (x, y) in enumerate(points):
             if y is not None:
                 joined = index > 0 and points[index - 1][1] is not None

@@ -1,4 +1,4 @@
-"""A plan as inline SVG: a box for each layer, with its class, dims and parameters."""
+"""A network or a module as inline SVG: a box for each layer or module in it, with its class, dims and parameters."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import itertools
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from tflayers.compiler.plan import Plan
-from tflayers.reporting.report.layout import Edge, Layout, lay_out, params_by_layer
+from tflayers.reporting.layer_graph import Edge
+from tflayers.reporting.outline import LayerGroup, Outline
+from tflayers.reporting.report.layout import Layout, lay_out
 from tflayers.reporting.report.markup import Markup, shortened, tag
 
 _HEAD, _LINE, _GAP, _MARGIN, _PADDING = 41, 13, 36, 12, 9
@@ -17,73 +19,128 @@ _LANE, _WIDEST_GUTTER = 7, 120
 _NAME_WIDTH, _NOTE_WIDTH = 7.3, 6.4  # of a character in the boxes' fixed-width fonts
 _NARROWEST, _WIDEST = 170, 420
 _ROOM = 1160  # the page's width
-KINDS = {"input": "input", "weights": "has parameters", "loss": "has a loss", "plain": "other"}
+_SMALLEST_SCALE = 0.75  # on a narrow screen; a drawing that is still too wide scrolls
 
 
-def draw_network(plan: Plan, search_plan: Plan) -> Markup:
-    layout = lay_out(plan, search_plan)
-    grid = _Grid(plan, layout)
+def draw_network(
+    outline: Outline, groups: Sequence[LayerGroup], search_edges: Iterable[Edge], links: Mapping[LayerGroup, str]
+) -> Markup:
+    """Also draws the layers from outside `groups` that they read. `links` has the id to which a group's box leads."""
+    # A box goes by the name of its output layer.
+    inside = {output: group for group in groups if (output := outline.output(group)) in outline.position}
+    box_of = {layer: output for output, group in inside.items() for layer in group.layers}
+    read = (edge.source for edge in outline.edges if edge.reader in box_of)
+    outside = {layer: LayerGroup(layer, [layer]) for layer in read if layer not in box_of}
+    boxes = outside | {output: inside[output] for output in sorted(inside, key=outline.position.__getitem__)}
+    layout = lay_out(list(boxes), *(_between(boxes, box_of, edges) for edges in (outline.edges, search_edges)))
+    grid = _Grid(layout, {key: _labels(outline, group) for key, group in boxes.items()})
+
+    read_as_prev = {box_of.get(edge.source, edge.source) for edge in outline.edges if edge.is_back}
     wires: dict[tuple[str, bool], list[Edge]] = defaultdict(list)
-    sources = defaultdict(list)
     for edge in layout.edges:
         wires[edge.source, edge.is_back].append(edge)
-        sources[edge.reader].append("prev:" * edge.is_back + edge.source)
-    parts = [
-        tag("path", tag("title", "prev:" * is_back + source), d=grid.wire(edges), class_="back" if is_back else "wire")
-        for (source, is_back), edges in wires.items()
-    ]
+    parts, sources = [], defaultdict(list)
+    for (source, is_back), edges in wires.items():
+        is_prev = is_back and source in read_as_prev  # else two modules just call each other in turns
+        name = "prev:" * is_prev + boxes[source].name
+        parts.append(tag("path", tag("title", name), d=grid.wire(edges), class_="back" if is_prev else "wire"))
+        for edge in edges:
+            sources[edge.reader].append(name)
     parts.append(tag("path", d="".join(map(grid.arrowhead, sources)), class_="heads"))
-    parts += _boxes(plan, layout, grid, sources)
+    looped = {node.path for node in outline.plan.nodes if node.loop is not None} & outline.plan.classes.keys()
+    for key, (row, column) in layout.cells.items():
+        group = boxes[key]
+        style = _style(outline, group) + ("" if looped.isdisjoint(group.layers) else " looped")
+        style = "input" if key in outside else style
+        content = _box(outline, group, grid.width, grid.height(row), grid.dims[key], sources.get(key, []))
+        box = tag("g", content, transform=f"translate({grid.lefts[column]} {grid.tops[row]})", class_=style)
+        parts.append(tag("a", box, href=f"#{links[group]}") if group in links else box)
     width, height = grid.lefts[-1] + grid.width + _MARGIN, grid.tops[-1]
     size = {"width": width, "height": height, "viewBox": f"0 0 {width} {height}"}
-    return tag("svg", parts, role="img", aria_label="network", **size)
+    return tag("svg", parts, aria_label="network", **size, style=f"min-width: {width * _SMALLEST_SCALE:.0f}px")
 
 
-def _boxes(plan: Plan, layout: Layout, grid: _Grid, sources: Mapping[str, list[str]]) -> list[Markup]:
-    parameters, losses = params_by_layer(plan), {one.path: one.loss.class_name for one in plan.objectives}
-    looped = {node.path for node in plan.nodes if node.loop is not None and node.path in plan.classes}
-    room, boxes = grid.width - 2 * _PADDING, []
-    for layer, (row, column) in layout.cells.items():
-        shapes = {name: plan.params[name] for name in parameters.get(layer, [])}
-        kind = "loss" if layer in losses else "weights" if shapes else "plain" if layer in plan.classes else "input"
-        what = plan.classes.get(layer, "input") + (f", loss {losses[layer]}" if layer in losses else "")
-        count = f"{sum(map(math.prod, shapes.values())):,}" if shapes else ""
-        tip = [f"{layer}: {what}", str(plan.layers[layer]), *(f"{name} {shape}" for name, shape in shapes.items())]
-        if layer in sources:
-            tip.append(f"from {shortened(', '.join(sources[layer]), 400)}")
-        what = shortened(what, max(int(room / _NOTE_WIDTH) - len(count) - 1, 4))
-        parts = [
-            tag("title", "\n".join(tip)),
-            tag("rect", width=grid.width, height=grid.tops[row + 1] - grid.tops[row] - _GAP, rx=6),
-            tag("text", shortened(layer, int(room / _NAME_WIDTH)), x=_PADDING, y=17, class_="name"),
-            tag("text", what, x=_PADDING, y=31, class_="note"),
-            *([tag("text", count, x=grid.width - _PADDING, y=31, class_="note", text_anchor="end")] if count else []),
-            *(tag("text", line, x=_PADDING, y=45 + _LINE * n) for n, line in enumerate(grid.dims[layer])),
-        ]
-        place = f"translate({grid.lefts[column]} {grid.tops[row]})"
-        boxes.append(tag("g", parts, transform=place, class_=kind + " looped" * (layer in looped)))
-    return boxes
+def _between(boxes: Mapping[str, LayerGroup], box_of: Mapping[str, str], edges: Iterable[Edge]) -> list[Edge]:
+    """The edges between layers as edges between their boxes."""
+    order = {key: index for index, key in enumerate(boxes)}
+    found: dict[Edge, None] = {}
+    for edge in edges:
+        source, reader = box_of.get(edge.source, edge.source), box_of.get(edge.reader)
+        if reader and source in boxes and (source != reader or not boxes[reader].children):
+            found[Edge(source, reader, edge.is_back or order[source] > order[reader])] = None
+    return list(found)
+
+
+class _Labels(NamedTuple):
+    name: str
+    kind: str
+    num_params: str
+    dims: str
+
+    @property
+    def width(self) -> float:
+        longest_note = max(len(self.kind) + 1 + len(self.num_params), len(self.dims))
+        return max(len(self.name) * _NAME_WIDTH, longest_note * _NOTE_WIDTH)
+
+
+def _labels(outline: Outline, group: LayerGroup) -> _Labels:
+    kind = ", ".join([outline.kind(group), *(f"loss {name}" for name in _losses(outline, group))])
+    count = f"{outline.num_params(group):,}" if outline.params(group) else ""
+    return _Labels(group.name, kind, count, outline.dims(group))
+
+
+def _losses(outline: Outline, group: LayerGroup) -> list[str]:
+    return list({one.loss.class_name: None for one in outline.plan.objectives if one.path in group.layers})
+
+
+def _style(outline: Outline, group: LayerGroup) -> str:
+    if _losses(outline, group):
+        return "loss"
+    return "weights" if outline.params(group) else "plain" if outline.output(group) in outline.plan.classes else "input"
+
+
+def _box(
+    outline: Outline, group: LayerGroup, width: int, height: int, dims: list[str], sources: list[str]
+) -> list[Markup]:
+    room, (name, what, count, all_dims) = width - 2 * _PADDING, _labels(outline, group)
+    tip = [f"{name}: {what}", all_dims]
+    if not (group.is_repeat or outline.can_open(group)):
+        tip += [f"{param} {shape}" for param, shape in outline.params(group).items()]
+    if sources:
+        tip.append(f"from {shortened(', '.join(sources), 400)}")
+    what = shortened(what, max(int(room / _NOTE_WIDTH) - len(count) - 1, 4))
+    shifts = (6, 3, 0) if group.is_repeat else (0,)  # a repeat looks like a pile of boxes
+    return [
+        tag("title", "\n".join(tip)),
+        *(tag("rect", x=shift, y=shift, width=width, height=height, rx=6) for shift in shifts),
+        tag("text", shortened(name, int(room / _NAME_WIDTH)), x=_PADDING, y=17, class_="name"),
+        tag("text", what, x=_PADDING, y=31, class_="note"),
+        *([tag("text", count, x=width - _PADDING, y=31, class_="note", text_anchor="end")] if count else []),
+        *(tag("text", line, x=_PADDING, y=45 + _LINE * n) for n, line in enumerate(dims)),
+    ]
 
 
 class _Grid:
     """Turns cells and lanes into coordinates."""
 
-    def __init__(self, plan: Plan, layout: Layout) -> None:
+    def __init__(self, layout: Layout, labels: Mapping[str, _Labels]) -> None:
         self._layout, counts = layout, layout.lane_counts()
         self._pitches = [min(_LANE, _WIDEST_GUTTER / max(count, 1)) for count in counts]
         gutters = [16 + math.ceil(count * pitch) for count, pitch in zip(counts, self._pitches, strict=True)]
-        dims = {name: str(plan.layers[name]) for name in layout.cells}
-        texts = (max(len(name) * _NAME_WIDTH, len(text) * _NOTE_WIDTH) for name, text in dims.items())
+        texts = (one.width for one in labels.values())
         widest = min(_WIDEST, (_ROOM - sum(gutters) - _MARGIN) // len(counts))
         self.width = max(_NARROWEST, min(math.ceil(max(texts, default=0)) + 2 * _PADDING + 2, widest))
         self.lefts = [left + self.width * column for column, left in enumerate(itertools.accumulate(gutters))]
         letters = int((self.width - 2 * _PADDING) / _NOTE_WIDTH)
-        self.dims = {name: textwrap.wrap(text, letters, break_on_hyphens=False) for name, text in dims.items()}
+        self.dims = {key: textwrap.wrap(one.dims, letters, break_on_hyphens=False) for key, one in labels.items()}
         lines: dict[int, int] = defaultdict(int)
         for name, (row, _) in layout.cells.items():
             lines[row] = max(lines[row], len(self.dims[name]))
         heights = (_HEAD + _LINE * lines[row] + _GAP for row in range(len(lines)))
         self.tops = list(itertools.accumulate(heights, initial=_GAP))
+
+    def height(self, row: int) -> int:
+        return self.tops[row + 1] - self.tops[row] - _GAP
 
     def _entry(self, layer: str) -> tuple[int, int]:
         row, column = self._layout.cells[layer]

@@ -1,4 +1,4 @@
-"""Places a plan's layers in rows and columns, and its long edges in lanes beside them."""
+"""Places boxes in rows and columns, and the long edges between them in lanes beside them."""
 
 from __future__ import annotations
 
@@ -8,17 +8,10 @@ import heapq
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from tflayers.compiler.plan import Plan
+from tflayers.reporting.layer_graph import Edge
 
 _COLUMNS = 4
-
-
-class Edge(NamedTuple):
-    source: str
-    reader: str
-    is_back: bool  # `prev:`, which reads the step before
 
 
 @dataclass(frozen=True)
@@ -34,28 +27,11 @@ class Layout:
         return counts
 
 
-def count_layers(plan: Plan) -> int:
-    """Neither inputs nor sub-outputs, such as a cell's state, count."""
-    return len({node.path for node in plan.nodes if node.layer} & plan.layers.keys() & plan.classes.keys())
-
-
-def params_by_layer(plan: Plan) -> dict[str, list[str]]:
-    owned: dict[str, list[str]] = {}
-    for name, parameter in plan.parameters.items():
-        layer = parameter.layer
-        while layer and layer not in plan.layers:  # a cond's branches are listed with the cond
-            layer = layer.rpartition("/")[0]
-        owned.setdefault(layer, []).append(name)
-    return owned
-
-
-def lay_out(plan: Plan, search_plan: Plan) -> Layout:
+def lay_out(layers: list[str], edges: list[Edge], search_edges: list[Edge]) -> Layout:
     """Search adds the edge from a `choice`'s source, without which a decoder would fall apart."""
-    layers, edges = _graph(plan)
-    sources, shown = _sources(layers, edges), set(layers)
-    more = [edge for edge in _graph(search_plan)[1] if edge.source in shown and edge.reader in shown]
+    sources = _sources(layers, edges)
     with contextlib.suppress(graphlib.CycleError):
-        joined = _sources(layers, both := list(dict.fromkeys(edges + more)))
+        joined = _sources(layers, both := list(dict.fromkeys(edges + search_edges)))
         sources, edges = {layer: joined[layer] for layer in graphlib.TopologicalSorter(joined).static_order()}, both
     position = {layer: index for index, layer in enumerate(layers)}
     cells = _cells([sorted(rank, key=position.__getitem__) for rank in _ranks(sources)], sources)
@@ -68,29 +44,6 @@ def _sources(layers: list[str], edges: list[Edge]) -> dict[str, list[str]]:
         if not edge.is_back:
             sources[edge.reader].append(edge.source)
     return sources
-
-
-def _graph(plan: Plan) -> tuple[list[str], list[Edge]]:
-    """The layers in order. Nodes that belong to none, such as a subnetwork's `data`, pass their sources on."""
-    names = [node.out.name if node.layer is None else node.path for node in plan.nodes]
-    order = {name: index for index, name in enumerate(dict.fromkeys(name for name in names if name in plan.layers))}
-    origins: list[dict[tuple[str, bool], None]] = []
-    edges: dict[Edge, None] = {}
-    for name, node in zip(names, plan.nodes, strict=True):
-        ports = [port.node for port in node.ports if port.node < len(origins) and port != node.feedback]
-        read = {origin: None for index in ports for origin in origins[index]}
-        if node.feedback and names[node.feedback.node] in order:
-            read[names[node.feedback.node], True] = None
-        if name in order:
-            for source, is_back in read:
-                if is_back or source != name:
-                    edges[Edge(source, name, is_back or order[source] > order[name])] = None
-        origins.append({(name, False): None} if name in order else read)
-    for one in plan.objectives:
-        for source, _ in origins[one.target.node] if one.target and one.path in order else ():
-            if order[source] < order[one.path]:
-                edges[Edge(source, one.path, False)] = None
-    return list(order), list(edges)
 
 
 def _ranks(sources: Mapping[str, list[str]]) -> list[list[str]]:

@@ -12,14 +12,15 @@ from tflayers.checkpoints.history import History
 from tflayers.checkpoints.score_names import MEASURE, Scores, find_key
 from tflayers.config.loading import Config
 from tflayers.files import commit, scratch_prefix
+from tflayers.reporting.layer_graph import count_layers
 from tflayers.reporting.logs import log_path, read_log
 from tflayers.reporting.report.charts import Thinned, line_chart, spell
-from tflayers.reporting.report.drawing import KINDS, draw_network
-from tflayers.reporting.report.layout import count_layers
 from tflayers.reporting.report.markup import Markup, tag
+from tflayers.reporting.report.network_section import network_section
 from tflayers.reporting.report.style import STYLE
 
 _SHARES = {"padding_share": "Padding, in %", "waiting_share": "Waiting for data, in %"}
+_COLOURS = {"train": 0, "dev": 1}  # further datasets follow
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
@@ -66,17 +67,15 @@ def report_page(config: Config) -> str:
     else:
         body.append(tag("p", "No epoch has finished yet. Run tf-train, and make this page again.", class_="quiet"))
     if steps:
-        charts = (line_chart(name, "step", {name: one.points()}) for name, one in steps.items())
+        charts = (
+            line_chart(name, "step", {name: one.points()}, {"Score": _COLOURS["train"]}) for name, one in steps.items()
+        )
         note = tag("p", "In a long run, each point is the mean of neighbouring steps.", class_="quiet")
         body += [tag("h2", "Steps"), note, tag("div", charts, class_="charts")]
     if scores:
         body += [tag("h2", "Epochs"), tag("div", _table(scores, history, best), class_="card epochs")]
-    legend = KINDS | ({"looped": "inside a loop", "back": "prev:, from the step before"} if plan.loops else {})
-    body += [
-        tag("h2", f"Network of epoch {last or planned}" if staged else "Network"),
-        tag("p", (tag("span", tag("i", class_=kind), text) for kind, text in legend.items()), class_="legend"),
-        tag("div", draw_network(plan, stage.search_plan), class_="card network"),
-    ]
+    body.append(tag("h2", f"Network of epoch {last or planned}" if staged else "Network"))
+    body += network_section(plan, stage.search_plan)
     return f"<!DOCTYPE html>\n{tag('html', tag('head', _HEAD, tag('title', title)), tag('body', body), lang='en')}\n"
 
 
@@ -95,7 +94,8 @@ def _words(key: str) -> str:
 
 
 def _epoch_charts(epochs: Mapping[int, Scores], best: int | None) -> Iterator[Markup]:
-    """One for each kind of value, with a line for each dataset."""
+    """One for each kind of value, with a line for each dataset. A dataset has the same colour in all of them."""
+    colours = dict(_COLOURS)
     charts: dict[tuple[int, str], dict[str, str]] = defaultdict(dict)
     keys = {key for scores in epochs.values() for key in scores}
     for key in sorted(keys, key=lambda key: (not key.startswith("train_"), not key.startswith("dev_"), key)):
@@ -103,6 +103,7 @@ def _epoch_charts(epochs: Mapping[int, Scores], best: int | None) -> Iterator[Ma
             title = _words(match["kind"]) + (f" of {match['layer']}" if match["layer"] else "")
             title += ", exponentiated" * bool(match["exp"])
             charts[int(match["kind"] == "error"), title][match["dataset"]] = key
+            colours.setdefault(match["dataset"], len(colours))
         else:
             charts[2 + (key != "learning_rate"), _words(key)][_words(key)] = key
     for (_, title), lines in sorted(charts.items()):
@@ -110,7 +111,7 @@ def _epoch_charts(epochs: Mapping[int, Scores], best: int | None) -> Iterator[Ma
             name: [(epoch, scores[key]) for epoch, scores in sorted(epochs.items()) if key in scores]
             for name, key in lines.items()
         }
-        yield line_chart(title, "epoch", series, marked=best)
+        yield line_chart(title, "epoch", series, colours, marked=best)
 
 
 def _cell(key: str, scores: Scores) -> str:
