@@ -116,6 +116,23 @@ def test_a_block_that_reads_another_than_the_one_before_ends_a_repeat():
     assert repeats(network) == {"block0 to 9": 10, "block10 to 29": 20}
 
 
+def test_two_runs_of_blocks_are_no_repeat_of_a_repeat():
+    network = stack("block{n}_{part}", 30)
+    for n in (14, 29):
+        network[f"block{n}_wide"]["activation"] = "relu"
+    assert repeats(network) == {"block0 to 13": 14, "block15 to 28": 14}
+
+
+def test_the_variables_of_a_module_that_runs_in_a_loop_are_shown_with_it():
+    network, unit, last = {}, {}, "data:source"
+    for n in range(40):
+        network[f"layers.{n}.scale"] = {"class": "variable", "shape": [3]}
+        unit[f"layers.{n}.mul"] = {"class": "combine", "kind": "mul", "from": [last, f"base:layers.{n}.scale"]}
+        last = f"layers.{n}.mul"
+    network["output"] = {"class": "rec", "from": "data", "unit": unit | {"output": {"class": "copy", "from": last}}}
+    assert repeats(network) == {"output/layers.0 to 39": 40}
+
+
 @settings(max_examples=30)
 @given(st.lists(st.tuples(st.sampled_from(["relu", "tanh", "sigmoid"]), st.integers(1, 5)), max_size=8), st.booleans())
 def test_every_layer_is_counted_once_and_copies_are_equal(runs, with_prefix):

@@ -117,6 +117,9 @@ def test_edges_pass_through_scopes_and_turn_back_in_loops():
     } <= set(layout.edges)
     assert len(set(layout.cells.values())) == len(layout.cells) == 7
     assert all(layout.cells[edge.source] < layout.cells[edge.reader] for edge in layout.edges if not edge.is_back)
+    text = report_page(config_of(network=network, model=None))
+    tops = {name: int(y) for y, name in re.findall(r'translate\(\d+ (\d+)\)" class="[^"]*"><title>(.*?):', text)}
+    assert tops["output/embed"] < tops["output/p"] < tops["output/output"]
 
 
 @given(st.lists(st.none() | st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=5))

@@ -66,7 +66,8 @@ class Outline:
         opened = self._opened_by_default()
 
         def row(group: LayerGroup) -> Row:
-            if not wanted.isdisjoint(group.layers):
+            is_named = any(name.startswith(group.name) for name in expand)
+            if not wanted.isdisjoint(group.layers) and (group.is_repeat or self.can_open(group) or is_named):
                 return Row(group, list(map(row, group.children)))
             return Row(group, list(map(row, group.contents)), group.is_repeat) if group in opened else Row(group)
 

@@ -75,8 +75,11 @@ class RepeatFinder:
             for period in range(1, min(left // 2, _LONGEST_PERIOD) + 1):
                 is_multiple = best[1] > 1 and period % best[0] == 0 and 2 * period <= best[0] * best[1]
                 count = 1 if is_multiple or looks[start] != looks[start + period] else count_copies(start, period)
+                if count == 1 or period * count <= best[0] * best[1]:
+                    continue
                 # Two runs of blocks are easier to read one by one than as a repeat of a repeat.
-                if count > min(best[1], 2) and period * count > best[0] * best[1]:
+                copy = slice(start, start + period)
+                if count > 2 or len(self.runs(names[copy], members[copy])) == period:
                     best = period, count
             runs.append(best)
             start += best[0] * best[1]

@@ -32,7 +32,12 @@ def draw_network(
     read = (edge.source for edge in outline.edges if edge.reader in box_of)
     outside = {layer: LayerGroup(layer, [layer]) for layer in read if layer not in box_of}
     boxes = outside | {output: inside[output] for output in sorted(inside, key=outline.position.__getitem__)}
-    layout = lay_out(list(boxes), *(_between(boxes, box_of, edges) for edges in (outline.edges, search_edges)))
+    order = {key: index for index, key in enumerate(boxes)}
+    edges = [
+        Edge(source, reader, is_back or order[source] > order[reader])
+        for source, reader, is_back in _between(boxes, box_of, outline.edges)
+    ]
+    layout = lay_out(list(boxes), edges, _between(boxes, box_of, search_edges))
     grid = _Grid(layout, {key: _labels(outline, group) for key, group in boxes.items()})
 
     read_as_prev = {box_of.get(edge.source, edge.source) for edge in outline.edges if edge.is_back}
@@ -62,12 +67,11 @@ def draw_network(
 
 def _between(boxes: Mapping[str, LayerGroup], box_of: Mapping[str, str], edges: Iterable[Edge]) -> list[Edge]:
     """The edges between layers as edges between their boxes."""
-    order = {key: index for index, key in enumerate(boxes)}
     found: dict[Edge, None] = {}
     for edge in edges:
         source, reader = box_of.get(edge.source, edge.source), box_of.get(edge.reader)
         if reader and source in boxes and (source != reader or not boxes[reader].children):
-            found[Edge(source, reader, edge.is_back or order[source] > order[reader])] = None
+            found[Edge(source, reader, edge.is_back)] = None
     return list(found)
 
 
