@@ -39,6 +39,16 @@ def test_bpe_merges_and_takes_unknown_units_apart(save, merges, labels, units):
     assert bpe.text(seq) == "low lower lows"
 
 
+def test_bpe_of_version_1_never_makes_a_label_of_the_words_end(write):
+    bpe = create(labels=["a@@", "b@@", "UNK"], bpe_file=write("codes", "b </w>\na b\n"))
+    assert bpe.get_seq_labels(bpe.get_seq("ab")) == "a@@ UNK"
+
+
+def test_bpe_reads_the_merges_of_fastbpe(write):
+    bpe = create(labels=["ab", "a@@", "b"], bpe_file=write("codes", "a b</w> 12\n\n"))
+    assert bpe.get_seq_labels(bpe.get_seq("ab aab")) == "ab a@@ ab"
+
+
 def test_bpe_merges_a_run_from_the_left(write):
     bpe = create(labels=["a", "a@@", "aa@@"], bpe_file=write("codes", "#version: 0.2\na a\n"))
     assert bpe.get_seq_labels(bpe.get_seq("aaaa")) == "aa@@ a@@ a"

@@ -6,71 +6,51 @@ import contextlib
 import errno
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from tflayers.compiler.build_plan import warn_all
 from tflayers.errors import Error
 
-if sys.platform == "win32":
-    import msvcrt
-
-    def _take(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-else:
-    import fcntl
-
-    def _take(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+_SECONDS_TO_WAIT = 0.2  # for a run that is just ending
 
 
 @contextmanager
 def locked(path: str, setting: str) -> Iterator[None]:
     """Refuses a second run that writes to `path`, which is the value of `setting`."""
-    folder, name = os.path.split(os.path.realpath(path))
-    lock = os.path.join(folder, f".{name}.lock")
-    while True:
-        try:
-            os.makedirs(folder, exist_ok=True)
-            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise Error(f"setting {setting!r}: {path} cannot be written: {error.strerror}") from None
-        try:
-            _take_or_refuse(descriptor, path, setting)
-            if not _is_file(descriptor, lock):  # the run before removed it just now
-                continue
-            with contextlib.suppress(OSError):  # a full disk is reported by what matters more
-                os.ftruncate(descriptor, 0)
-                os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-            try:
-                yield
-            finally:
-                with contextlib.suppress(OSError):
-                    os.remove(lock)
-            return
-        finally:
-            os.close(descriptor)
+    import filelock  # here, because it is slow to import
 
-
-def _take_or_refuse(descriptor: int, path: str, setting: str) -> None:
+    real = Path(os.path.realpath(path))
+    file = real.with_name(f".{real.name}.lock")
+    lock = filelock.FileLock(file, _SECONDS_TO_WAIT, fallback_to_soft=False, on_acquired=_write_holder)
     try:
-        _take(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EAGAIN, errno.EACCES):
-            warn_all([f"the file system of {path} has no locks ({error.strerror}), so start no second run there"])
-            return
-        holder = ""
-        with contextlib.suppress(OSError):
-            holder = os.read(descriptor, 200).decode(errors="replace")
+        lock.acquire()
+    except filelock.Timeout:
         raise Error(
-            f"another run ({holder or 'just starting'}) is already training here, and holds the lock on {path}. "
-            f"Wait for it, stop it, or give this one another {setting!r}."
+            f"another run ({_read_holder(file) or 'just starting'}) is already training here, and holds the lock on "
+            f"{path}. Wait for it, stop it, or give this one another {setting!r}."
         ) from None
-
-
-def _is_file(descriptor: int, path: str) -> bool:
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise Error(f"setting {setting!r}: {path} cannot be written: {error.strerror}") from None
+        warn_all([f"the file system of {path} has no locks ({error.strerror}), so start no second run there"])
     try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except FileNotFoundError:
-        return False
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            file.unlink()  # while it is held, so that no other run has it yet
+        lock.release()
+
+
+def _write_holder(descriptor: int) -> None:
+    with contextlib.suppress(OSError):  # a full disk is reported by what matters more
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
+def _read_holder(file: Path) -> str:
+    with contextlib.suppress(OSError):
+        return file.read_text(errors="replace")[:200]
+    return ""

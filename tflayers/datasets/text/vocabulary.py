@@ -215,7 +215,7 @@ class BytePairEncoding(Vocabulary):
         return ids
 
     def _encode(self, text: str) -> list[int]:
-        return self.look_up([unit for word in text.split() for unit in self._merges.split(word)])
+        return self.look_up(self._merges.split(text))
 
 
 class SentencePieces(Vocabulary):
