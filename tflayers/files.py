@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from tflayers.errors import Error
 
@@ -16,7 +17,7 @@ _unfinished: list[str] = []
 _observers: list[Callable[[], None]] = []
 
 
-def sync(path: str) -> None:
+def _sync(path: str) -> None:
     """Waits until the file or folder is on the disk, where the system can tell."""
     with contextlib.suppress(PermissionError):  # Windows cannot open a folder
         descriptor = os.open(path, os.O_RDONLY if os.path.isdir(path) else os.O_RDWR)
@@ -86,7 +87,6 @@ def scratch_prefix(path: str) -> Iterator[str]:
         os.makedirs(folder, exist_ok=True)
         remove_unfinished(scratch)
         yield scratch
-        sync(folder)
     except OSError as error:
         raise Error(f"{path} cannot be written: {error.strerror or error}") from error
     finally:
@@ -96,5 +96,13 @@ def scratch_prefix(path: str) -> Iterator[str]:
 
 
 def commit(scratch: str, path: str) -> None:
-    sync(scratch)
+    """Gives a finished file its name, in one step that lasts through a power cut."""
+    _sync(scratch)
     os.replace(scratch, path)
+    _sync(os.path.dirname(os.path.abspath(path)))
+
+
+def write_text(path: str, text: str) -> None:
+    with scratch_prefix(path) as scratch:
+        Path(scratch).write_text(text, encoding="utf-8")
+        commit(scratch, path)

@@ -1,4 +1,4 @@
-"""TensorFlow, imported on first use and without its start-up noise."""
+"""TensorFlow, imported on first use and without its start-up messages."""
 
 from __future__ import annotations
 
@@ -56,6 +56,11 @@ def _processor_flags() -> list[str]:
 
 def _has_avx2_only() -> bool:
     return "avx2" in _processor_flags() and "avx512f" not in _processor_flags()
+
+
+def core_count() -> int:
+    """The cores that this process may use. TensorFlow starts a thread for each."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def has_fast_onednn() -> bool:

@@ -14,7 +14,7 @@ from tflayers.checkpoints.learning_rate_file import EpochEntry, read_rate_file, 
 from tflayers.checkpoints.score_names import Scores, find_key, in_returnn_spelling, with_exp
 from tflayers.config.loading import Config
 from tflayers.errors import Error, listing
-from tflayers.files import commit, scratch_prefix
+from tflayers.files import write_text
 
 FORMAT_VERSION = 1
 _EPOCH = r"(?:pretrain\.)?(\d{3}|[1-9]\d{3,8})"
@@ -109,11 +109,8 @@ class History:
         if self._config:
             scores = with_exp(self._config.stage(epoch), scores)
         self.scores[epoch] = self.scores.get(epoch, {}) | as_json(scores)
-        with scratch_prefix(self.path) as scratch:
-            with open(scratch, "w", encoding="utf-8") as file:
-                stored = {"format_version": FORMAT_VERSION, "epochs": self.scores, "changes": self.changes}
-                json.dump(stored, file, indent=1)
-            commit(scratch, self.path)
+        stored = {"format_version": FORMAT_VERSION, "epochs": self.scores, "changes": self.changes}
+        write_text(self.path, json.dumps(stored, indent=1))
 
     def note_change(self, **what: float) -> None:
         """For the next epoch. It is stored with that epoch's scores."""

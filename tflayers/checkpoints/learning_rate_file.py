@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tflayers.errors import Error, located, show
-from tflayers.files import commit, scratch_prefix
+from tflayers.files import write_text
 
 _MAX_BYTES = 32 * 2**20
 _MAX_DEPTH = 20
@@ -154,7 +154,4 @@ def spell_rates(entries: Mapping[int, EpochEntry]) -> str:
 
 
 def write_rate_file(path: str, entries: Mapping[int, EpochEntry]) -> None:
-    with scratch_prefix(path) as scratch:
-        with open(scratch, "w", encoding="ascii") as file:
-            file.write(spell_rates(entries))
-        commit(scratch, path)
+    write_text(path, spell_rates(entries))

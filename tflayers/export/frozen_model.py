@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from tflayers.errors import Error, located, show, suggest
 from tflayers.export.batch_splitting import GraphCost
 from tflayers.export.description import Endpoint, spelled
 from tflayers.export.formats import LoadedExport, load
-from tflayers.export.formats.base import reading
+from tflayers.export.formats.base import FailedCheck, SplittableExport, reading
 from tflayers.options import convert_option
 from tflayers.runtime.batch import Array, Batch, Seq, check_sequences, make_batch, unpadded
 
@@ -72,29 +73,27 @@ class FrozenModel:
             return []
         outputs = [self._outputs[name] for name in names]
         feeds = dict(zip(_nodes(self._inputs), arrays, strict=True))
-        if parts := self._parts(feeds, size):
-            try:
-                return self._in_parts(feeds, outputs, parts)
-            except Error as error:
-                if not str(error).startswith("sequence "):  # else the whole batch gives it with the right number
-                    raise
+        if isinstance(loaded := self._loaded, SplittableExport) and (parts := self._parts(feeds, size, loaded.cores)):
+            with contextlib.suppress(FailedCheck):  # it names a row of a part; the whole batch will name the right one
+                return _run_in_parts(loaded, feeds, outputs, parts)
         results = self._loaded.run(feeds, _nodes(outputs), seed)
         return unpadded([output.signature for output in outputs], results, size)
 
-    def _parts(self, feeds: Mapping[str, Array], size: int) -> list[list[int]] | None:
-        if self._work is None or not self._loaded.cores:
+    def _parts(self, feeds: Mapping[str, Array], size: int, cores: int) -> list[list[int]] | None:
+        if self._work is None or cores == 1:
             return None
         lengths = [[1] * size, *(feeds[node].tolist() for one in self._inputs for node in one.nodes[1:])]
-        return self._work.parts(list(map(max, zip(*lengths, strict=True))), self._loaded.cores)
+        return self._work.parts(list(map(max, zip(*lengths, strict=True))), cores)
 
-    def _in_parts(
-        self, feeds: Mapping[str, Array], outputs: Sequence[Endpoint], parts: Sequence[list[int]]
-    ) -> list[dict[str, Array]]:
-        split = [{node: array[rows] for node, array in feeds.items()} for rows in parts]
-        signatures, by_row = [output.signature for output in outputs], dict[int, dict[str, Array]]()
-        for rows, results in zip(parts, self._loaded.run_parts(split, _nodes(outputs)), strict=True):
-            by_row |= dict(zip(rows, unpadded(signatures, results, len(rows)), strict=True))
-        return [by_row[row] for row in range(len(by_row))]
+
+def _run_in_parts(
+    loaded: SplittableExport, feeds: Mapping[str, Array], outputs: Sequence[Endpoint], parts: Sequence[list[int]]
+) -> list[dict[str, Array]]:
+    split = [{node: array[rows] for node, array in feeds.items()} for rows in parts]
+    signatures, by_row = [output.signature for output in outputs], dict[int, dict[str, Array]]()
+    for rows, results in zip(parts, loaded.run_parts(split, _nodes(outputs)), strict=True):
+        by_row |= dict(zip(rows, unpadded(signatures, results, len(rows)), strict=True))
+    return [by_row[row] for row in range(len(by_row))]
 
 
 def _nodes(endpoints: Iterable[Endpoint]) -> list[str]:

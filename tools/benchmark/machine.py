@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import resource
 import sys
@@ -11,11 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tflayers.lazy import core_count
+
 _EXTENSIONS = {"avx2": "AVX2", "avx512f": "AVX-512", "amx_tile": "AMX"}
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe() -> str:
@@ -24,7 +21,7 @@ def describe() -> str:
     facts = {key.strip(): value.strip() for key, _, value in lines}
     extensions = [name for flag, name in _EXTENSIONS.items() if flag in facts.get("flags", "").split()]
     details = ", ".join([platform.machine(), *extensions])
-    return f"{cores()} cores of {facts.get('model name') or platform.processor()} ({details})"
+    return f"{core_count()} cores of {facts.get('model name') or platform.processor()} ({details})"
 
 
 def peak_memory() -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tools.benchmark.machine import cores
+from tflayers.lazy import core_count
 from tools.benchmark.workload import (
     BLOCKS,
     CLASSES,
@@ -33,7 +33,7 @@ from tools.benchmark.workload import (
 PACKAGES = ("torch",)
 torch.set_flush_denormal(True)
 if "OMP_NUM_THREADS" not in os.environ:
-    torch.set_num_threads(cores())  # as many as TensorFlow takes
+    torch.set_num_threads(core_count())  # as many as TensorFlow takes
 
 
 def training(workload: Workload, weights: Weights) -> Training:

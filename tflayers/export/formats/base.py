@@ -23,18 +23,26 @@ class LoadedExport(ABC):
     """A file in the runtime that it is meant for."""
 
     description: Mapping[str, Any]
-    cores = 0
-    """Among how many cores `run_parts` can share a batch. With 0 the runtime does that by itself."""
-
-    def run_parts(self, parts: Sequence[Mapping[str, Array]], outputs: Sequence[str]) -> list[list[Array]]:
-        """`run` for each of them, side by side and each on one core."""
-        return [self.run(feeds, outputs) for feeds in parts]
 
     @abstractmethod
     def run(
         self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
     ) -> list[Array]:
-        """`feeds` holds every input. Without `seed`, a graph with noise draws its own."""
+        """`feeds` holds every input. Without `seed`, a graph with random ops draws its own."""
+
+
+class SplittableExport(LoadedExport):
+    """Its runtime is faster if we divide a batch among the cores. Other runtimes divide the work themselves."""
+
+    cores: int
+
+    @abstractmethod
+    def run_parts(self, parts: Sequence[Mapping[str, Array]], outputs: Sequence[str]) -> list[list[Array]]:
+        """`run` for each of them, in parallel and each on one core."""
+
+
+class FailedCheck(Error):
+    """A condition on the data, such as two lengths that must agree, has failed. The message names the row."""
 
 
 class Format(ABC):

@@ -16,11 +16,18 @@ from typing import Any
 import numpy as np
 
 from tflayers.errors import Error
-from tflayers.export.formats.base import Format, LoadedExport, read_bytes, read_description
+from tflayers.export.formats.base import (
+    FailedCheck,
+    Format,
+    LoadedExport,
+    SplittableExport,
+    read_bytes,
+    read_description,
+)
 from tflayers.export.traced_graph import DESCRIPTION_NODE, SEED_NODE, TracedGraph, all_nodes
-from tflayers.files import commit, scratch_folder, scratch_name, sync
+from tflayers.files import commit, scratch_folder, scratch_name
 from tflayers.layers.core.target import STORED
-from tflayers.lazy import tf
+from tflayers.lazy import core_count, tf
 from tflayers.runtime.batch import Array
 from tflayers.runtime.program import cause_of
 
@@ -42,33 +49,35 @@ def _description(graph_def: tf.compat.v1.GraphDef, path: str) -> Mapping[str, An
     return read_description(node.attr["value"].tensor.string_val[0], path)
 
 
-class _InSession(LoadedExport):
+class _InSession(SplittableExport):
     def __init__(self, path: str) -> None:
         graph_def = tf.compat.v1.GraphDef.FromString(read_bytes(path))
         self.description = _description(graph_def, path)
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(graph_def, name="")
-        self._has_noise = any(node.name == SEED_NODE for node in graph_def.node)
-        self._options = None
+        self._is_random = any(node.name == SEED_NODE for node in graph_def.node)
         # This one first: if TensorFlow has one pool of threads for all sessions, the first decides its size.
         self._session = tf.compat.v1.Session(graph=graph)
-        if not self._has_noise and not tf.config.get_visible_devices("GPU") and (cores := _usable_cores()) > 1:
-            config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1)
-            self._narrow_session = tf.compat.v1.Session(graph=graph, config=config)
-            self.cores, self._threads = cores, ThreadPoolExecutor(cores)
-            # Handing ops to other threads pays for loops alone, such as the two directions of an LSTM.
-            has_loops = any("While" in node.op for _, node in all_nodes(graph_def))
-            self._options = None if has_loops else tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
+        self.cores = 1 if self._is_random or tf.config.get_visible_devices("GPU") else _usable_cores()
+        self._threads = ThreadPoolExecutor(self.cores)
+        # Handing ops to other threads pays for loops alone, such as the two directions of an LSTM.
+        has_loops = any("While" in node.op for _, node in all_nodes(graph_def))
+        self._options = None if has_loops or self.cores == 1 else tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
+
+    @functools.cached_property
+    def _one_thread_session(self) -> tf.compat.v1.Session:
+        config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1)
+        return tf.compat.v1.Session(graph=self._session.graph, config=config)
 
     def run(
         self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
     ) -> list[Array]:
-        noise = {SEED_NODE: seed} if seed is not None and self._has_noise else {}
+        seeds = {SEED_NODE: seed} if seed is not None and self._is_random else {}
         is_single = all(np.shape(array)[:1] in ((), (1,)) for array in feeds.values())
-        return _run_in(self._session, self._options if is_single else None, outputs, {**feeds, **noise})
+        return _run_in(self._session, self._options if is_single else None, outputs, {**feeds, **seeds})
 
     def run_parts(self, parts: Sequence[Mapping[str, Array]], outputs: Sequence[str]) -> list[list[Array]]:
-        run = functools.partial(_run_in, self._narrow_session, self._options, outputs)
+        run = functools.partial(_run_in, self._one_thread_session, self._options, outputs)
         try:
             others = self._threads.map(run, parts[1:])
         except RuntimeError:  # the pool closes when the main thread ends, but a server's threads go on
@@ -86,7 +95,7 @@ def _run_in(
 
 def _usable_cores() -> int:
     """No more than the threads that the user has given TensorFlow."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = core_count()
     given = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
     limits = tf.config.threading.get_intra_op_parallelism_threads(), int(given) if given.isdecimal() else 0
     return min(cores, *(limit or cores for limit in limits))
@@ -134,7 +143,6 @@ class SavedModel(Format):
     def commit(self, scratch: str, path: str) -> None:
         os.makedirs(path, exist_ok=True)
         commit(os.path.join(scratch, _MODEL_FILE), os.path.join(path, _MODEL_FILE))
-        sync(path)
 
 
 def _signature(inputs: Mapping[str, tf.TensorSpec], outputs: Mapping[str, tf.TensorSpec]) -> object:
@@ -167,14 +175,14 @@ class _BySignature(LoadedExport):
         with _any_names(), _plain_path(path) as plain:
             self._model = tf.saved_model.load(plain)
         self.description = description
-        self._has_noise = any(op.name == SEED_NODE for op in self._model.graph.get_operations())
+        self._is_random = any(op.name == SEED_NODE for op in self._model.graph.get_operations())
 
     def run(
         self, feeds: Mapping[str, Array], outputs: Sequence[str], seed: tuple[int, int] | None = None
     ) -> list[Array]:
         tensors = {name: tf.constant(array) for name, array in feeds.items()}
         with _explained(), _any_names():
-            if seed is None or not self._has_noise:
+            if seed is None or not self._is_random:
                 results = self._model.signatures["serving_default"](**tensors)
             else:
                 seeded = self._model.prune(
@@ -206,5 +214,6 @@ def _explained() -> Iterator[None]:
     except tf.errors.OpError as error:
         if isinstance(error, tf.errors.ResourceExhaustedError):
             raise Error("there is not enough memory for this batch. Run fewer or shorter sequences.") from error
-        failed = re.search(r"assertion failed: \[(.*)\]", error.message)
-        raise Error(failed[1].replace("\\'", "'") if failed else f"the graph failed: {cause_of(error)}") from error
+        if failed := re.search(r"assertion failed: \[(.*)\]", error.message):
+            raise FailedCheck(failed[1].replace("\\'", "'")) from error
+        raise Error(f"the graph failed: {cause_of(error)}") from error

@@ -11,7 +11,7 @@ from tflayers import __version__
 from tflayers.checkpoints.history import History
 from tflayers.checkpoints.score_names import MEASURE, Scores, find_key
 from tflayers.config.loading import Config
-from tflayers.files import commit, scratch_prefix
+from tflayers.files import write_text
 from tflayers.reporting.layer_graph import count_layers
 from tflayers.reporting.logs import log_path, read_log
 from tflayers.reporting.report.charts import Thinned, line_chart, spell
@@ -30,10 +30,7 @@ _HEAD = Markup(
 
 def write_report(config: Config, path: str) -> None:
     page = report_page(config)
-    with scratch_prefix(path) as scratch:
-        with open(scratch, "w", encoding="utf-8") as file:
-            file.write(page)
-        commit(scratch, path)
+    write_text(path, page)
 
 
 def report_page(config: Config) -> str:

@@ -14,12 +14,13 @@ import time
 from collections.abc import Sequence
 
 from tflayers.errors import Error
+from tflayers.lazy import core_count
 from tflayers.training.distributed.cluster import find_cluster
 from tflayers.training.signals import SIGNALS, handling
 
 _MAX_WORKERS = 256
-_SECONDS_BETWEEN_LOOKS = 0.1
-_SECONDS_FOR_LAST_WORDS = 2.0
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 2.0  # after one has failed, for the others to print their errors
 _WORKER = (
     "import sys; from tflayers.training.distributed.launcher import end_with_launcher; end_with_launcher(); "
     "from tflayers.cli.main import train_main; sys.exit(train_main())"
@@ -89,19 +90,18 @@ def _first_to_fail(workers: Sequence[subprocess.Popen[bytes]]) -> int | None:
         statuses = [worker.poll() for worker in workers]
         failed = [index for index, status in enumerate(statuses) if status]
         if failed and deadline is None:
-            deadline = time.monotonic() + _SECONDS_FOR_LAST_WORDS
+            deadline = time.monotonic() + _GRACE_SECONDS
             first = min(failed, key=lambda index: statuses[index] == 2)
         if None not in statuses or (deadline is not None and time.monotonic() > deadline):
             return first if failed else None
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_POLL_SECONDS)
 
 
 def _environment(job: str, count: int, index: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     addresses = [f"localhost:{number + 1}" for number in range(count)]  # only names: on one host no port is opened
     tf_config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}, "job": job}
     return {
-        "TF_NUM_INTRAOP_THREADS": str(max(cores // count, 1)),
+        "TF_NUM_INTRAOP_THREADS": str(max(core_count() // count, 1)),
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "TF_CONFIG": json.dumps(tf_config),
