@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tflayers.compiler.build_plan import infer
     from tflayers.export.frozen_model import load_frozen
     from tflayers.export.streaming import load_streaming
-    from tflayers.layers import Layer
+    from tflayers.layers import Layer, Loss
     from tflayers.training.trainer import Trainer
 
 __version__ = "0.2.0"
@@ -23,6 +23,7 @@ __all__ = [
     "Dim",
     "Error",
     "Layer",
+    "Loss",
     "NetworkWarning",
     "Trainer",
     "batch_dim",
@@ -36,6 +37,7 @@ __all__ = [
 
 _ON_FIRST_ACCESS = {
     "Layer": "tflayers.layers",
+    "Loss": "tflayers.layers",
     "Trainer": "tflayers.training.trainer",
     "compile": "tflayers.api.network",
     "infer": "tflayers.compiler.build_plan",

@@ -81,6 +81,11 @@ def test_a_blank_may_be_among_the_declared_classes():
     assert labels_read(train=data, dev=data, network={"output": CTC["output"] | {"n_out": 4}}) == [0]
 
 
+def test_the_labels_of_the_data_show_that_the_output_lacks_the_blank():
+    with pytest.raises(tflayers.Error, match=r"layer 'output'.* class 3, 'd', is taken for CTC's blank"):
+        reader("train", train=hdf("train", [0], "abcd"), network={"output": CTC["output"] | {"n_out": 4}})
+
+
 def test_the_training_set_must_have_the_vocabulary_of_extern_data():
     extern_data = {"data": {"dim": 3}, "classes": {"vocab": {"labels": list("abcd")}}}
     with pytest.raises(tflayers.Error, match="the dataset 'train' has 'b' as label 0, in place of 'a'"):

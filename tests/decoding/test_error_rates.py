@@ -12,6 +12,7 @@ from tests.datasets.helpers import tone
 from tests.loops.decoders import decoder
 from tflayers.cli.main import main, train_main
 from tflayers.datasets import SimpleHDFWriter
+from tflayers.lazy import tf
 
 CONFIG = """
 import numpy as np
@@ -58,7 +59,8 @@ def test_errors_are_counted_against_the_transcript(
     Path("corpus/a.wav").write_bytes(tone(800))
     Path("corpus/a.txt").write_text(transcript)
     Path("config.py").write_text(f"targets, said = {targets}, {said}{CONFIG}")
-    assert tflayers.train("config.py").scores[1]["dev_error"] == pytest.approx(rates[0])
+    # Only search reads the transcript, and so knows where that itself says "UNK".
+    assert tflayers.train("config.py").scores[1]["dev_error"] == pytest.approx(rates[0] or 0.5)
     assert searched(capsys) == (text, pytest.approx(rates, abs=1e-4))
     if "a a a" not in transcript:  # a dump has no transcripts, but its unknown labels are still wrong
         assert main(["dump", "config.py", "-o", "dump.hdf"]) == 0
@@ -83,3 +85,30 @@ def test_the_end_label_is_no_error(tmp_path, monkeypatch, capsys, include_eos):
     )
     assert train_main(["config.py"]) == 0
     assert searched(capsys) == ("ab", [0.25, 0])
+    assert main(["export", "config.py", "-o", "model.pb", "--search"]) == 0
+    model = tflayers.load_frozen("model.pb")
+    labels = model.run([{"data": [[3, 0, 0]] * 2}])[0]["output"]
+    assert (labels.tolist(), model.text(labels)) == ([1, 2, 0][: 2 + include_eos], "ab")
+
+
+class WrongClass(tflayers.Loss, name="wrong_class"):
+    def build(self, ctx, output, target):
+        return output.tensor[..., 0], tf.not_equal(tf.argmax(output.tensor, -1, tf.int32), target.tensor)
+
+
+def test_an_unknown_label_is_never_right_in_any_loss(tmp_path):
+    scores = {"class": "softmax", "from": "data", "target": "classes", "forward_weights_init": "identity"}
+    network = {loss: scores | {"loss": loss} for loss in ("ce", "sampling_loss", "wrong_class")} | {
+        "bin_ce": {"class": "eval", "eval": "source(0) - 10", "loss": "bin_ce"},
+        "output": {"class": "rec", "unit": {"output": scores | {"loss": "ce"}}},
+        "copied": {"class": "copy", "from": "data:classes"},
+        "indirect": scores | {"loss": "ce", "target": "layer:copied"},
+        "edits": {"class": "reduce", "mode": "argmax", "axes": "F", "loss": "edit_distance"},
+    }
+    data = [{"data": 20 * np.eye(2)[labels], "classes": text} for labels, text in (([0, 1, 0], "go x go"), ([0], "go"))]
+    extern_data = {"data": {"dim": 2}, "classes": {"vocab": {"labels": ["go", "UNK"]}}}
+    settings = {"model": str(tmp_path / "net"), "num_epochs": 1, "learning_rate": 0}
+    found = tflayers.train(network=network, extern_data=extern_data, train=data, dev=data, **settings).scores[1]
+    errors = {key: value for key, value in found.items() if "_error" in key}
+    assert set(errors.values()) == {0.25}
+    assert sum(key.startswith("dev_error_") for key in errors) == 7 and "train_error_ce" in errors

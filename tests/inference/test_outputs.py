@@ -14,9 +14,10 @@ from tflayers.checkpoints.io import load_network
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
 from tflayers.config.loading import config_from_settings
 from tflayers.datasets import ForwardCallback, HDFDataset
-from tflayers.decoding.search import Search
+from tflayers.decoding.alignment import best_path
+from tflayers.decoding.search import make_search
 from tflayers.errors import Error
-from tflayers.inference.align import align_to_hdf, best_path
+from tflayers.inference.align import align_to_hdf
 from tflayers.inference.forward import forward_to_callback, forward_to_hdf
 from tflayers.inference.outputs import main_output
 from tflayers.inference.search import search_to_file
@@ -51,7 +52,7 @@ def test_a_stream_is_searched_and_scored_with_progress(tmp_path, display, capsys
     counts = search_to_file(
         SelectedCheckpoint(config, None, None),
         "dev",
-        Search(config.search_plan, "ctc"),
+        make_search(config.search_plan, "ctc"),
         str(tmp_path / "out"),
         1,
         display,
@@ -140,13 +141,16 @@ def test_alignments_are_written_and_infeasible_targets_reported(tmp_path, displa
 
 @given(st.integers(0, 5), st.lists(st.integers(0, 1), max_size=3), st.booleans(), st.integers(0, 99))
 def test_the_best_path_is_the_best_of_all_paths(frames, labels, merge, seed):
+    blank = seed % 3
+    labels = [label + (label >= blank) for label in labels]
+
     def spelt(path):
-        return [label for label in ([key for key, _ in itertools.groupby(path)] if merge else path) if label != 2]
+        return [label for label in ([key for key, _ in itertools.groupby(path)] if merge else path) if label != blank]
 
     scores = np.random.default_rng(seed).normal(size=(frames, 3))
     paths = [path for path in itertools.product(range(3), repeat=frames) if spelt(path) == labels]
     expected = max(((sum(scores[t, c] for t, c in enumerate(path)), path) for path in paths), default=None)
-    found = best_path(scores, np.array(labels, np.int32), merge_repeated=merge)
+    found = best_path(scores, np.array(labels, np.int32), blank, merge_repeated=merge)
     assert (found and (found[1], tuple(found[0]))) == (expected and (pytest.approx(expected[0]), expected[1]))
 
 

@@ -8,6 +8,7 @@ import pytest
 import tflayers
 from tflayers.errors import NetworkWarning
 from tflayers.layers.losses import LOSSES
+from tflayers.layers.losses.base import is_builtin_loss
 from tflayers.runtime.batch import make_batch
 from tflayers.runtime.objective import ports_of, scores_of
 from tflayers.training.trainer import BatchScore, as_tuples
@@ -86,7 +87,9 @@ def slope(function, step=1e-4):
 
 
 def test_every_loss_is_tested():
-    assert {row[0] for row in FRAME_WISE} | {"ctc", "edit_distance", "sampling_loss"} == set(LOSSES)
+    assert {row[0] for row in FRAME_WISE} | {"ctc", "edit_distance", "sampling_loss"} == {
+        name for name, cls in LOSSES.items() if is_builtin_loss(cls)
+    }
 
 
 @pytest.mark.parametrize(("loss", "activation", "opts", "target", "reference"), FRAME_WISE)

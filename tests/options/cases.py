@@ -79,6 +79,10 @@ OTHERS = {
     "distances": {"class": "edit_distance_table", "from": "data:tags", "target": "classes"},
     "wide": {"class": "linear", "from": "data", "n_out": 513},
     "logits": {"class": "linear", "from": "data", "n_out": 6},
+    "beams": {"class": "reduce", "from": "data:grid", "mode": "argmax", "axes": ROWS},
+    "rising": {"class": "constant", "value": [1.0, 2.0, 3.0, 4.0], "shape": [COLUMNS]},
+    "falling": scaled("rising", -1),
+    "counts": {"class": "constant", "value": 2, "shape": [COLUMNS]},
     "places": {"class": "cast", "from": "binary", "dtype": "int32"},
     "binary": {"class": "compare", "from": "data:grid", "kind": "greater", "value": 0},
 }
@@ -295,6 +299,7 @@ LAYER_OPTIONS = {
         {"sampling_rate": 8000, "fft_size": Refused(512), "nr_of_filters": 8, "f_min": 100, "f_max": 4000},
     ),
     "merge_dims": Owner({"from": "data:grid", "axes": [COLUMNS, ROWS]}, {"axes": ["T", ROWS], "keep_order": False}),
+    "nbest": Owner({"from": "beams", "scores": "rising"}, {"scores": "falling", "lengths": "counts"}),
     "norm": Owner(
         {"from": "data:grid", "axes": "T"},
         {
@@ -552,6 +557,7 @@ LOSS_OPTIONS = {
     "ctc": _loss(
         "ctc",
         {
+            "blank_index": Refused(5),
             "beam_width": 8,
             "output_in_log_space": True,
             "target_collapse_repeated": True,

@@ -8,8 +8,9 @@ from typing import Any, cast
 from tflayers.checkpoints.io import load_network
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
 from tflayers.compiler.build_plan import make_plans, warn_all
-from tflayers.decoding.decoder import Hypothesis
-from tflayers.decoding.search import Search, search_batch
+from tflayers.decoding.decoder import Decoder, Hypothesis
+from tflayers.decoding.scorer import Scorers
+from tflayers.decoding.search import make_search
 from tflayers.layers.core.target import Optimization
 from tflayers.options import Seed, convert_option
 from tflayers.runtime.batch import Seq, check_sequences, make_batch
@@ -44,9 +45,18 @@ class Network(CompiledNetwork):
     """A network with its parameters. `tflayers.compile` makes one."""
 
     def search(
-        self, seqs: Iterable[Seq], layer: str = "output", *, beam_size: int | None = None
+        self,
+        seqs: Iterable[Seq],
+        layer: str = "output",
+        *,
+        beam_size: int | None = None,
+        scorers: Scorers = (),
+        decoder: Decoder | None = None,
     ) -> list[list[Hypothesis]]:
-        """For each sequence, its hypotheses from the best down. `beam_size` is for a layer with the loss "ctc"."""
-        search = Search(self.search_plan, layer, beam_size)
-        batch = make_batch(input_signatures(self.search_plan, [search.port]), check_sequences(seqs))
-        return search_batch(self, search, batch)
+        """For each sequence, its hypotheses from the best down.
+
+        `scorers` holds pairs of a `Scorer`, such as a language model, and its weight. `decoder` replaces the usual
+        beam search.
+        """
+        search, seqs = make_search(self.search_plan, layer, beam_size, scorers, decoder), check_sequences(seqs)
+        return search.run(self, make_batch(input_signatures(self.search_plan, [search.port]), seqs), seqs)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from tflayers.compiler.extern_data import vocabularies_of
+from tflayers.compiler.labels import check_labels
 from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
 from tflayers.datasets.base import Array, KeyInfo
@@ -92,6 +93,9 @@ def match_dataset(
             relabelings[key] = Relabeling(key, wanted, own)
         with located(f"key {key!r}"):
             _check_size(config, key, wanted, own, infos.get(key))
+        for objective in config.plan.objectives:
+            if (named := wanted or own) and config.plan.targets.get(objective.path) == key:
+                check_labels(config.plan, objective, named.labels)
     return relabelings
 
 
@@ -115,7 +119,7 @@ def _check_size(config: Config, key: str, wanted: Spelling | None, own: Spelling
 def _includes_blank(plan: Plan, key: str) -> bool:
     """Whether the key's last class is one that a loss adds, as CTC does its blank."""
     return any(
-        one.loss.extra_classes and one.target and plan.template(one.output).dim == plan.template(one.target).dim
+        one.loss.topology and one.target and plan.template(one.output).dim == plan.template(one.target).dim
         for one in plan.objectives
         if plan.targets.get(one.path) == key
     )

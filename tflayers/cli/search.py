@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 from tflayers.cli.common import add_dataset, add_model, add_output, trained_model
-from tflayers.decoding.search import Search
+from tflayers.decoding.search import make_search
 from tflayers.inference.outputs import searched_layer
 from tflayers.inference.search import print_error_rates, search_to_file
 from tflayers.options import PositiveInt, convert_option
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     nbest = convert_option("--nbest", args.nbest, PositiveInt)
     with trained_model(args) as model:
-        search = Search(model.config.search_plan, args.layer or searched_layer(model.config), args.beam)
+        search = make_search(model.config.search_plan, args.layer or searched_layer(model.config), args.beam)
         errors = search_to_file(model, args.dataset, search, args.output, nbest, Display())
     print(f"Wrote the hypotheses of {model} to {args.output}.")
     print_error_rates(errors)

@@ -10,13 +10,14 @@ from types import MappingProxyType
 from typing import Any
 
 from tflayers.compiler.extern_data import read_extern_data
+from tflayers.compiler.labels import check_declared_labels
 from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, input_path
 from tflayers.compiler.pipeline import Pipeline
 from tflayers.compiler.plan import Plan, template_of
 from tflayers.compiler.shape_inference import ShapeInference
 from tflayers.compiler.unused_options import idle_option_warnings
 from tflayers.errors import Error, NetworkWarning, closest
-from tflayers.layers.losses.ctc import CtcLabels
+from tflayers.layers.losses.base import DecodedLabels
 from tflayers.options import Count, convert_option
 from tflayers.tensor import Data, Dim
 
@@ -85,7 +86,8 @@ def make_plan(
     notes = [f"{table.entries[path].place}: {text}" for path in needed for text in passes.inferred[path].warnings]
     mistakes = passes.run_spare()
     notes += [*idle_option_warnings(passes, needed), *mistakes]
-    return _assemble(passes, inputs, needed, notes, search)
+    plan = _assemble(passes, inputs, needed, notes, search)
+    return replace(plan, warnings=(*plan.warnings, *check_declared_labels(plan, extern_data)))
 
 
 def _is_search_only(entry: LayerEntry) -> bool:
@@ -132,7 +134,7 @@ def _assemble(passes: Pipeline, inputs: Mapping[str, Data], needed: list[str], n
         if (entry := entries[ref.path]).shown_as is None and entry.branch is None:
             name = ref.path if ref.part is None else f"{ref.path}/{ref.part}"
             ports[name], classes[name] = port, entry.class_name
-            if ref.path in kept and not isinstance(nodes[port.node].layer, CtcLabels):
+            if ref.path in kept and not isinstance(nodes[port.node].layer, DecodedLabels):
                 layers[name] = template_of(nodes, port)
     gaps: dict[Dim, int] = {}
     for result in passes.inferred.values():

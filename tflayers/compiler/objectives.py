@@ -11,11 +11,10 @@ from tflayers.layers.activation import ActivationLayer
 from tflayers.layers.concat import CopyLayer
 from tflayers.layers.containers import SubnetworkLayer
 from tflayers.layers.core.infer_context import InferContext, OutputHints
+from tflayers.layers.core.layer import LayerRef
 from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer, Stacked
 from tflayers.layers.losses.base import Loss
-from tflayers.layers.losses.ctc import Ctc, CtcLabels
-from tflayers.layers.losses.sampled import SamplingLoss
 from tflayers.layers.search import BestHypothesis, DecideLayer
 from tflayers.tensor import batch_dim
 
@@ -54,6 +53,11 @@ def _objective(
     node, output = templates.nodes[output.node], outside(output)
     if target is not None and templates.nodes[target.node].loop is not None:
         target = outside(target)
+    inputs = {name: templates.port(ref) for name, ref in parsed.loss_refs.items()}
+    # A layer from outside the loop comes whole, as a target does. The count is one for each step.
+    inputs |= {
+        name: outside(port) for name, port in inputs.items() if templates.nodes[port.node].loop or name == loss.count
+    }
     finishing: list[Node] = []
     while node.finishes or isinstance(node.layer, CopyLayer | SubnetworkLayer | LoopLayer | Stacked):
         finishing += [node] * node.finishes
@@ -63,28 +67,31 @@ def _objective(
     if isinstance(node.layer, ActivationLayer):
         activation = node.layer.activation.text if node.layer.activation else "identity"
     has_logits = loss.reads_logits(activation)
-    ctx = InferContext(parsed.entry.path, templates.behavior_version)
+    ctx = InferContext(
+        parsed.entry.path,
+        templates.behavior_version,
+        inputs={name: templates.data(port) for name, port in inputs.items()},
+    )
     if any(one.params for one in finishing):
-        if has_logits or isinstance(loss, SamplingLoss):
+        if has_logits or loss.reads_weights:
             ctx.warn("the loss reads the logits, so it does not train the 'batch_norm' after them. Remove that option.")
         else:
             activation = None
     target = target if loss.needs_target else None
     with located(f"loss {loss.class_name!r}"):
-        agreements = loss.check(ctx, templates.data(output), target and templates.data(target), activation)
+        agreements = loss.infer(ctx, templates.data(output), target and templates.data(target), activation)
         logits = outside(node.sources[0]) if has_logits else None
         for one in reversed(finishing):  # the logits need the output's dims
             if logits is not None and one.layer is not None and one.out.dims != templates.data(one.sources[0]).dims:
                 logits = templates.step(parsed, result, one.layer, [logits], one.refs, OutputHints())[0]
-        if isinstance(loss, SamplingLoss) and target is not None:
+        if loss.reads_weights and target is not None:
             # A node beside the entry's linear one, with the same source and parameters.
             linear = templates.nodes[node.sources[0].node] if isinstance(node.layer, ActivationLayer) else node
             own_layer = linear.layer if linear.path == parsed.entry.path else None
-            scorer = loss.scorer(own_layer, list(map(templates.data, linear.sources)))
+            substitute = loss.in_place_of(own_layer, list(map(templates.data, linear.sources)))
             sources, wanted = list(map(outside, linear.sources)), OutputHints(dim=linear.out.feature_dim)
-            logits = templates.step(parsed, result, scorer, sources, {scorer.target: target}, wanted)[0]
-    if isinstance(loss, Ctc) and loop is None and loss.merges_repeats:
-        decoder = CtcLabels(in_log_space=has_logits or loss.output_in_log_space)
+            logits = templates.step(parsed, result, substitute, sources, {LayerRef("target"): target}, wanted)[0]
+    if loop is None and (decoder := loss.labels_layer(has_logits)) is not None:
         templates.ports[Ref(parsed.entry.path, "labels")] = templates.step(
             parsed, result, decoder, [logits or output], {}, OutputHints()
         )[0]
@@ -100,5 +107,5 @@ def _objective(
         target,
         parsed.common.only_on_eval,
         tuple(agreements),
-        parsed.loss_count and outside(templates.port(parsed.loss_count)),
+        inputs,
     )

@@ -47,7 +47,7 @@ class ParsedEntry:
 
     warnings: tuple[str, ...] = ()
     lengths_from: tuple[Ref, ...] = ()
-    loss_count: Ref | None = None
+    loss_refs: Mapping[LayerRef, Ref] = field(default_factory=dict)
     unrunnable: str | None = None  # what it needs that cannot run
     frames: Ref | None = None  # for a loop: its source
     limits: Mapping[LayerRef, Ref] = field(default_factory=dict)  # for a loop: the layers in `max_seq_len`
@@ -65,7 +65,8 @@ class ParsedEntry:
         return [
             *self.same_step_refs,
             *self.limits.values(),
-            *(ref for ref in (self.target, self.frames, self.initial, self.loss_count) if ref),
+            *self.loss_refs.values(),
+            *(ref for ref in (self.target, self.frames, self.initial) if ref),
         ]
 
     def with_dims(self, change: Callable[[Dim], Dim]) -> ParsedEntry:
@@ -181,7 +182,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         {name: owner or None for name, owner in owners.items()},
         warnings=tuple(notes),
         lengths_from=tuple(resolve("lengths_from", name) for name in common.lengths_from),
-        loss_count=resolve("loss_opts", loss.count) if loss and loss.count else None,
+        loss_refs={ref: resolve("loss_opts", ref.name) for ref in (loss.refs if loss else ())},
         unrunnable=repr(extra[0]) + ", a search during training," if extra else None,
         **_loop_refs(table, entry, layer),
     )

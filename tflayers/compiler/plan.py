@@ -89,11 +89,11 @@ class Objective:
     target: Port | None
     only_on_eval: bool
     agreements: tuple[tuple[Dim, Dim], ...]  # dims whose lengths each batch must show to be equal
-    count: Port | None = None  # its sum replaces the number of frames
+    inputs: Mapping[LayerRef, Port]  # the layers that its options name
 
     @property
     def ports(self) -> list[Port]:
-        return [port for port in (self.logits or self.output, self.target, self.count) if port is not None]
+        return [port for port in (self.logits or self.output, self.target, *self.inputs.values()) if port is not None]
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,19 @@ import numpy as np
 from tflayers.decoding.decoder import Decoder, Hypothesis, LabelTree, best_candidates
 from tflayers.decoding.scorer import NO_LABEL, Array, Scorers, Seqs, WeightedScorers
 from tflayers.errors import Error, show
-from tflayers.options import Offset, Options, PositiveInt, option
+from tflayers.options import Offset, Options, PositiveInt, convert_option, option
 
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying by it loses no bits
 
 
 class _CtcDecoder(Options, Decoder):
-    blank: Offset = option("The blank's class. A negative one counts from the end.", default=-1)
+    blank: Offset | None = option(
+        """The blank's class; a negative one counts from the end. By default the sequences' "blank", or the last.""",
+        default=None,
+    )
 
-    def _log_probs(self, seqs: Seqs) -> list[Array]:
+    def _inputs(self, seqs: Seqs) -> tuple[list[Array], int]:
+        """Each sequence's log-probabilities, and the blank's class."""
         arrays: list[Array] = []
         for index, seq in enumerate(seqs):
             if not isinstance(seq, Mapping) or "log_probs" not in seq:
@@ -26,9 +30,10 @@ class _CtcDecoder(Options, Decoder):
             if arrays[-1].ndim != 2 or arrays[-1].shape[1] != arrays[0].shape[1]:
                 wanted = f"(time, {arrays[0].shape[1] if index else 'classes'})"
                 raise Error(f"the scores of one sequence must have the shape {wanted}, not {arrays[-1].shape}.")
-        if arrays and not -(classes := arrays[0].shape[1]) <= self.blank < classes:
-            raise Error(f"the blank is class {self.blank}, but the scores have only {classes} classes.")
-        return arrays
+        blank = convert_option("blank", seqs[0].get("blank", -1), Offset) if self.blank is None else self.blank
+        if not -(classes := arrays[0].shape[1]) <= blank < classes:
+            raise Error(f"the blank is class {blank}, but the scores have only {classes} classes.")
+        return arrays, blank % classes
 
 
 class CtcGreedy(_CtcDecoder):
@@ -38,14 +43,14 @@ class CtcGreedy(_CtcDecoder):
     """
 
     def decode(self, seqs: Seqs, scorers: Scorers = ()) -> list[list[Hypothesis]]:
+        arrays, blank = self._inputs(seqs) if seqs else ([], 0)
         return [
-            self._decoded(log_probs, WeightedScorers(scorers, [seq], log_probs.shape[1]))
-            for seq, log_probs in zip(seqs, self._log_probs(seqs), strict=True)
+            self._decoded(log_probs, blank, WeightedScorers(scorers, [seq], log_probs.shape[1]))
+            for seq, log_probs in zip(seqs, arrays, strict=True)
         ]
 
-    def _decoded(self, log_probs: Array, scorers: WeightedScorers) -> list[Hypothesis]:
-        blank, row = self.blank % log_probs.shape[1], np.zeros(1, int)
-        path = log_probs.argmax(axis=1)
+    def _decoded(self, log_probs: Array, blank: int, scorers: WeightedScorers) -> list[Hypothesis]:
+        path, row = log_probs.argmax(axis=1), np.zeros(1, int)
         for time, frame in enumerate(log_probs if scorers else ()):
             unscored = [blank, path[time - 1] if time else blank]
             totals = frame + scorers.next_scores()[0]
@@ -69,11 +74,12 @@ class CtcBeamSearch(_CtcDecoder):
 
     def decode(self, seqs: Seqs, scorers: Scorers = ()) -> list[list[Hypothesis]]:
         found: list[list[Hypothesis]] = [[] for _ in seqs]
-        if not (arrays := self._log_probs(seqs)):
+        if not found:
             return found
+        arrays, blank = self._inputs(seqs)
         frames, lengths = np.concatenate(arrays), np.array(list(map(len, arrays)))
         starts, ends, classes = np.cumsum(lengths) - lengths, set(lengths.tolist()), frames.shape[1]
-        beam = _Prefixes(len(seqs), self.blank % classes, WeightedScorers(scorers, seqs, classes))
+        beam = _Prefixes(len(seqs), blank, WeightedScorers(scorers, seqs, classes))
         for time in range(lengths.max() + 1):
             if time in ends:
                 for index, hypothesis in beam.finish(lengths[beam.owner] == time):

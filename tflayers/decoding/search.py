@@ -1,4 +1,4 @@
-"""Each sequence's best label sequences, from a loop's beam or from CTC scores."""
+"""From a layer of a network to each sequence's hypotheses."""
 
 from __future__ import annotations
 
@@ -9,51 +9,84 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.compiler.plan import Plan, Port
-from tflayers.decoding.ctc import CtcBeamSearch, CtcGreedy
-from tflayers.decoding.decoder import Hypothesis
-from tflayers.errors import Error, listing
+from tflayers.compiler.plan import Objective, Plan, Port
+from tflayers.decoding.ctc import CtcBeamSearch
+from tflayers.decoding.decoder import Decoder, Hypothesis
+from tflayers.decoding.scorer import Array, Scorers, Seqs, checked_scorers
+from tflayers.errors import Error, listing, located, show
 from tflayers.layers.concat import CopyLayer
-from tflayers.layers.losses.ctc import DEFAULT_CTC_BEAM, Ctc, CtcLabels
+from tflayers.layers.losses.base import DecodedLabels
+from tflayers.layers.nbest import NBestLayer
 from tflayers.layers.search import BestHypothesis
 from tflayers.options import PositiveInt, convert_option
-from tflayers.runtime.batch import Array, Batch
+from tflayers.runtime.batch import Batch
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import CompiledNetwork
+
+
+def make_search(
+    plan: Plan, layer: str, beam_size: int | None = None, scorers: Scorers = (), decoder: Decoder | None = None
+) -> Search:
+    """For a layer of a plan for search. It needs no TensorFlow until it runs."""
+    port, scorers = plan.port(layer), checked_scorers(scorers)
+    beam_size = convert_option("beam_size", beam_size, PositiveInt | None)
+    if not isinstance(decoder, Decoder | None):
+        raise Error(f"'decoder' must be a Decoder, such as CtcGreedy(), not {show(decoder)}")
+    if decoder is not None and beam_size is not None:
+        raise Error("give 'decoder' or 'beam_size', not both. The decoder has its own beam.")
+    if objective := next((one for one in plan.objectives if one.path == layer and one.loss.topology), None):
+        with located(f"layer {layer!r}"):
+            return _FrameSearch(plan, objective, beam_size, scorers, decoder)
+    if not gives_labels(plan, port):
+        raise Error(
+            f"the layer {layer!r} {plan.template(port)} gives no hypotheses. Search needs a sequence of "
+            "labels, such as those of a rec layer with a choice, or a layer with the loss 'ctc'."
+        )
+    if plan.nodes[hypotheses_of(plan, port).node].beam is not None:
+        if beam_size or scorers or decoder:
+            raise Error(f"the beam of {layer!r} is the option 'beam_size' of its choice. Set it there.")
+        return _CompiledBeam(plan, layer)
+    if beam_size or scorers or decoder:
+        raise Error(f"{layer!r} gives its labels itself, so there is no beam to set and no scorer to add")
+    is_marked = isinstance(plan.nodes[_without_copies(plan, port).node].layer, NBestLayer)
+    return _MarkedBeam(plan, layer) if is_marked else Search(plan, layer)
 
 
 def gives_labels(plan: Plan, port: Port) -> bool:
     return plan.template(port).sparse and plan.template(port).shape == (None,)
 
 
-class Search:
-    """How to get hypotheses for one layer of a plan for search. It needs no TensorFlow until it runs."""
+def hypotheses_of(plan: Plan, port: Port) -> Port:
+    """The source of the `decide` at `port`. For any other layer, `port` itself."""
+    node = plan.nodes[_without_copies(plan, port).node]
+    return node.sources[0] if isinstance(node.layer, BestHypothesis) else port
 
-    def __init__(self, plan: Plan, layer: str, beam_size: int | None = None, *, greedy: bool = False) -> None:
-        """With `greedy`, CTC takes the best path."""
-        self.layer, self.port, self._plan, self._greedy = layer, plan.port(layer), plan, greedy
-        self._ctc = next((one for one in plan.objectives if one.path == layer and isinstance(one.loss, Ctc)), None)
-        self._beam_size = convert_option("beam_size", beam_size, PositiveInt | None)
-        node = plan.nodes[self.port.node]
-        while isinstance(node.layer, CopyLayer) and node.beam is None:
-            node = plan.nodes[node.sources[0].node]
-        self._per_label = isinstance(node.layer, BestHypothesis) and node.layer.length_normalization
-        if self._ctc is not None:
-            if isinstance(self._ctc.loss, Ctc) and not self._ctc.loss.merges_repeats:
-                raise Error(f"layer {layer!r}: search needs 'ctc_merge_repeated'")
-            self.port = self._ctc.logits or self._ctc.output
-            return
-        self.port = node.sources[0] if isinstance(node.layer, BestHypothesis) else self.port
-        self._has_beam = plan.nodes[self.port.node].beam is not None
-        if not gives_labels(plan, self.port):
-            raise Error(
-                f"the layer {layer!r} {plan.template(self.port)} gives no hypotheses. Search needs a sequence of "
-                "labels, such as those of a rec layer with a choice, or a layer with the loss 'ctc'."
-            )
-        if beam_size is not None and not self._has_beam:
-            raise Error(f"{layer!r} gives its labels itself, so there is no beam to set")
-        if beam_size is not None:
-            raise Error(f"the beam of {layer!r} is the option 'beam_size' of its choice. Set it there.")
+
+def _without_copies(plan: Plan, port: Port) -> Port:
+    while isinstance((node := plan.nodes[port.node]).layer, CopyLayer) and node.beam is None:
+        port = node.sources[0]
+    return port
+
+
+def frame_log_probs(objective: Objective, scores: Array, *, normalise: bool = True) -> Array:
+    """From the values at the first port of a loss that has a topology: (..., classes)."""
+    assert objective.loss.topology is not None
+    scores = scores.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        if objective.logits is None and not objective.loss.topology.in_log_space:
+            scores = np.log(np.maximum(scores, 1e-20))
+        if normalise:
+            scores -= scores.max(axis=-1, keepdims=True)
+            scores -= np.log(np.exp(scores).sum(axis=-1, keepdims=True))
+    return scores
+
+
+class Search:
+    """Reads a layer that gives one sequence of labels, which has no score. Subclasses read other layers."""
+
+    def __init__(self, plan: Plan, layer: str) -> None:
+        self.layer, self._plan = layer, plan
+        self.port = hypotheses_of(plan, plan.port(layer))
 
     def target_key(self, default: str) -> str:
         """The data key whose labels it finds."""
@@ -64,45 +97,95 @@ class Search:
     def end_label(self) -> int | None:
         return self._plan.end_label(self.port)
 
-    def finish(self, lowering: Lowering) -> object:
-        return lowering.result(self.port) if self._ctc or not self._has_beam else lowering.hypotheses(self.port)
+    def run(self, net: CompiledNetwork, batch: Batch, seqs: Seqs) -> list[list[Hypothesis]]:
+        """For each of `seqs`, which `batch` holds, its hypotheses from the best down."""
+        if not batch.size:
+            return []
+        program = net.program(("search", self.layer), self._plan, [self.port], self.finish)
+        return self.read(program(batch, net.noise_seed()), seqs)
 
-    def read(self, arrays: Any, size: int) -> list[list[Hypothesis]]:
-        """For each of `size` sequences, its hypotheses from the best down."""
-        if self._ctc is not None:
-            return [self._from_ctc(scores[:length]) for scores, length in zip(*arrays, strict=True)]
-        if not self._has_beam:
-            return [[Hypothesis(row[:length].tolist(), 0.0)] for row, length in zip(*arrays, strict=True)]
+    def finish(self, lowering: Lowering) -> object:
+        """The tensors that `read` needs."""
+        return lowering.result(self.port)
+
+    def read(self, arrays: Any, seqs: Seqs) -> list[list[Hypothesis]]:
+        return [[Hypothesis(row[:length].tolist(), None)] for row, length in zip(*arrays, strict=True)]
+
+
+class _FrameSearch(Search):
+    """A decoder in NumPy, on the scores that a loss such as CTC reads."""
+
+    def __init__(
+        self, plan: Plan, objective: Objective, beam_size: int | None, scorers: Scorers, decoder: Decoder | None
+    ) -> None:
+        super().__init__(plan, objective.path)
+        self.port, self._objective, self._scorers = objective.logits or objective.output, objective, scorers
+        topology = objective.loss.topology
+        assert topology is not None
+        if decoder is None and not topology.merges_repeats:
+            raise Error("search needs 'ctc_merge_repeated'")
+        self._blank = topology.blank
+        self._decoder = decoder or CtcBeamSearch(**{"beam_size": beam_size} if beam_size else {})
+
+    def read(self, arrays: Any, seqs: Seqs) -> list[list[Hypothesis]]:
+        scores, *lengths = arrays  # a static time axis has no lengths
+        scores = [row[:length] for row, length in zip(scores, *lengths, strict=True)] if lengths else scores
+        log_probs = (frame_log_probs(self._objective, one) for one in scores)
+        seqs = [{**seq, "log_probs": one, "blank": self._blank} for seq, one in zip(seqs, log_probs, strict=True)]
+        return self._decoder.decode(seqs, self._scorers)
+
+
+class _CompiledBeam(Search):
+    """The beam search that a loop runs in the graph."""
+
+    def finish(self, lowering: Lowering) -> object:
+        return lowering.hypotheses(self.port)
+
+    def read(self, arrays: Any, seqs: Seqs) -> list[list[Hypothesis]]:
         (labels, lengths), scores, cut_off = arrays
-        scores = scores / np.maximum(lengths, 1) if self._per_label else scores
         found = [
-            Hypothesis(row[:length].tolist(), float(score), bool(cut))
+            Hypothesis(row[:length].tolist(), float(score), bool(cut), (float(score),))
             for row, length, score, cut in zip(labels, lengths, scores, cut_off, strict=True)
         ]
-        beam = len(found) // size
-        beams = ([one for one in found[at : at + beam] if one.score != -math.inf] for at in range(0, len(found), beam))
-        return [sorted(hypotheses, key=lambda one: -(one.score or 0)) for hypotheses in beams]
+        beam = len(found) // len(seqs)
+        return [self._decided(found[at : at + beam]) for at in range(0, len(found), beam)]
 
-    def _from_ctc(self, scores: Array) -> list[Hypothesis]:
-        assert self._ctc is not None and isinstance(self._ctc.loss, Ctc)
-        if self._ctc.logits is None and not self._ctc.loss.output_in_log_space:
-            scores = np.log(np.maximum(scores, 1e-20))
-        log_probs = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
-        decoder = CtcGreedy() if self._greedy else CtcBeamSearch(beam_size=self._beam_size or DEFAULT_CTC_BEAM)
-        return decoder.decode([{"log_probs": log_probs}])[0]
+    def _decided(self, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
+        """Ranked as the layer ranks them, which may be a `decide` that divides by the length."""
+        layer = self._plan.nodes[_without_copies(self._plan, self._plan.port(self.layer)).node].layer
+        if isinstance(layer, BestHypothesis) and layer.length_normalization:
+            hypotheses = [_divided(one, max(len(one.labels), 1)) for one in hypotheses]
+        return _ranked(hypotheses)
 
 
-def search_batch(net: CompiledNetwork, search: Search, batch: Batch) -> list[list[Hypothesis]]:
-    if not batch.size:
-        return []
-    program = net.program(("search", search.layer, None), net.search_plan, [search.port], search.finish)
-    return search.read(program(batch, net.noise_seed()), batch.size)
+class _MarkedBeam(Search):
+    """The hypotheses and scores of a search that the user wrote, as an `nbest` layer gets them."""
+
+    def finish(self, lowering: Lowering) -> object:
+        node = _without_copies(self._plan, self.port).node
+        return [lowering.result(Port(node, part))[0] for part in ("labels", "lengths", "scores")]
+
+    def read(self, arrays: Any, seqs: Seqs) -> list[list[Hypothesis]]:
+        def hypothesis(labels: Array, length: int, score: float) -> Hypothesis:
+            return Hypothesis(labels[:length].tolist(), float(score), False, (float(score),))
+
+        return [_ranked(list(map(hypothesis, *beam))) for beam in zip(*arrays, strict=True)]
 
 
-def with_decoded_ctc(plan: Plan, layers: Sequence[str], *, greedy: bool = False) -> Plan:
-    """`plan`, in which each of `layers` that has the loss "ctc" stands for its labels."""
+def _divided(hypothesis: Hypothesis, divisor: int) -> Hypothesis:
+    scores = tuple(score / divisor for score in hypothesis.scores)
+    return hypothesis._replace(score=hypothesis.score and hypothesis.score / divisor, scores=scores)
+
+
+def _ranked(hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
+    """A score of -inf marks a place in the beam that was never filled."""
+    return sorted((one for one in hypotheses if one.score != -math.inf), key=lambda one: -(one.score or 0))
+
+
+def with_decoded_labels(plan: Plan, layers: Sequence[str], *, greedy: bool = False) -> Plan:
+    """`plan`, in which each of `layers` whose loss can be searched in the graph stands for its labels."""
     decoded = {name: plan.ports[f"{name}/labels"] for name in layers if f"{name}/labels" in plan.ports}
-    decoded = {name: port for name, port in decoded.items() if isinstance(plan.nodes[port.node].layer, CtcLabels)}
+    decoded = {name: port for name, port in decoded.items() if isinstance(plan.nodes[port.node].layer, DecodedLabels)}
     ports = list(map(plan.port, layers))
     has_loop = any(plan.nodes[index].loop for index in plan.needed(ports))
     if not (decoded or has_loop or any(gives_labels(plan, port) for port in ports)):
@@ -111,5 +194,6 @@ def with_decoded_ctc(plan: Plan, layers: Sequence[str], *, greedy: bool = False)
         raise Error(f"--greedy is for a layer with the loss 'ctc'. For {listing(layers)}, set 'beam_size' to 1.")
     nodes = list(plan.nodes)
     for port in decoded.values() if greedy else ():
-        nodes[port.node] = replace(nodes[port.node], layer=CtcLabels(in_log_space=True, greedy=True))
+        layer: Any = nodes[port.node].layer
+        nodes[port.node] = replace(nodes[port.node], layer=type(layer)(**vars(layer) | {"greedy": True}))
     return replace(plan, nodes=tuple(nodes), ports={**plan.ports, **decoded})

@@ -5,11 +5,13 @@ from __future__ import annotations
 import bisect
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
+from tflayers.compiler.labels import classes_of, labels_key
 from tflayers.compiler.plan import Plan, Port
 from tflayers.datasets.text.spelling import Spelling
+from tflayers.decoding.search import hypotheses_of
 from tflayers.errors import Error, show
 from tflayers.layers.loop import Stacked
 from tflayers.layers.recurrent import Recurrent
@@ -29,15 +31,18 @@ class Endpoint:
     nodes: tuple[str, ...]
     dims: tuple[str, ...] = ()  # after the batch
     vocabulary: str | None = None  # which of the description's vocabularies names its classes
+    end_label: int | None = None  # the label that ends a hypothesis, which is no part of its text
+    blank: int | None = None  # among scores for CTC
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Endpoint:
         axes = entry["axes"] and tuple(entry["axes"])
         signature = Signature(entry["name"], tuple(entry["shape"]), entry["dtype"], entry["classes"], axes)
-        return cls(signature, tuple(entry["nodes"]), tuple(entry.get("dims", ())), entry.get("vocabulary"))
+        labels = (entry.get(name) for name in ("vocabulary", "end_label", "blank"))
+        return cls(signature, tuple(entry["nodes"]), tuple(entry.get("dims", ())), *labels)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self.signature), "nodes": self.nodes, "dims": self.dims, "vocabulary": self.vocabulary}
+        return vars(self.signature) | {name: value for name, value in vars(self).items() if name != "signature"}
 
 
 class NodeNamer:
@@ -56,9 +61,11 @@ class NodeNamer:
         return self._endpoint(key, data, key, f"{key}_" if key in self._reserved else key)
 
     def output(self, layer: str) -> Endpoint:
-        port = self._plan.port(layer)
-        base = f"{_scope_in_returnn(self._plan, layer)}/output_batch_major" if self._names == "returnn" else layer
-        return self._endpoint(layer, self._plan.template(port), labels_key(self._plan, layer), base)
+        plan, port = self._plan, self._plan.port(layer)
+        base = f"{_scope_in_returnn(plan, layer)}/output_batch_major" if self._names == "returnn" else layer
+        endpoint = self._endpoint(layer, data := plan.template(port), labels_key(plan, port), base)
+        end_label = plan.end_label(hypotheses_of(plan, port)) if data.sparse else None
+        return replace(endpoint, end_label=end_label, blank=_blank_of(plan, data))
 
     def _endpoint(self, name: str, data: Data, key: str | None, base: str, *, by_axis: bool = False) -> Endpoint:
         signature = Signature.of(name, data)
@@ -78,32 +85,23 @@ class NodeNamer:
         return Endpoint(signature, tuple(base + suffix for suffix in suffixes), dims, known)
 
 
-def labels_key(plan: Plan, layer: str) -> str | None:
-    """The key of `extern_data` whose classes a layer scores or gives.
-
-    That is its target, or else that of the nearest layer before it that has as many classes, apart from a blank.
-    For class indices, it may also be an input.
-    """
-    port = plan.port(layer)
-    out, needed = plan.template(port), plan.needed([port])
-    keys = [plan.targets.get(layer), *(plan.targets.get(plan.nodes[index].path) for index in reversed(needed))]
-    for key in [*keys, *(key for key, x in plan.needed_inputs([port]).items() if x.sparse and out.sparse)]:
-        classes = plan.nodes[plan.inputs[key]].out.dim if key is not None and key in plan.inputs else None
-        if classes and out.dim and out.dim - classes in (0, 1):
-            return key
-    for key, index in plan.inputs.items():  # modules have no targets, but share the Dim
-        if (dim := plan.nodes[index].out.sparse_dim) and (out.sparse_dim or out.feature_dim) in (dim, dim + 1):
-            return key
+def _blank_of(plan: Plan, x: Data) -> int | None:
+    """Among the classes that a loss such as CTC reads."""
+    for objective in () if x.sparse else plan.objectives:
+        if (topology := objective.loss.topology) and classes_of(plan.template(objective.output)) == classes_of(x):
+            return topology.blank % (x.dim or 1)
     return None
 
 
 def spelled(description: Mapping[str, Any], labels: Iterable[int], output: str | None) -> str:
     """The text of an output's labels; by default of the first output that has a vocabulary."""
-    keys = {entry["name"]: key for entry in description["outputs"] if (key := entry.get("vocabulary"))}
-    if (key := keys.get(output or next(iter(keys), ""))) is None:
+    entries = {entry["name"]: entry for entry in description["outputs"] if entry.get("vocabulary")}
+    if (entry := entries.get(output or next(iter(entries), ""))) is None:
         raise Error(f"the export has no vocabulary{f' for {show(output)}' if output else ''}, so it gives no text")
+    key, labels = entry["vocabulary"], list(labels)
     stored = (description.get("record") or {}).get("labels", {}).get(key)
-    return (Spelling.from_json(stored) if stored else Spelling.of_names(description["vocabularies"][key])).text(labels)
+    spelling = Spelling.from_json(stored) if stored else Spelling.of_names(description["vocabularies"][key])
+    return spelling.text(labels[:-1] if labels[-1:] == [entry.get("end_label")] else labels)
 
 
 def least_lengths(plan: Plan, ports: Sequence[Port], inputs: Sequence[Endpoint]) -> dict[str, int]:

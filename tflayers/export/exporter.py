@@ -10,7 +10,7 @@ from tflayers.compiler.build_plan import warn_all
 from tflayers.compiler.streaming.plan import plan_stream
 from tflayers.config.loading import Config
 from tflayers.datasets.description import DataDescription
-from tflayers.decoding.search import with_decoded_ctc
+from tflayers.decoding.search import with_decoded_labels
 from tflayers.errors import Error
 from tflayers.export import verification
 from tflayers.export.description import Names
@@ -59,7 +59,7 @@ class Exporter:
         given = [options.layers] if isinstance(options.layers, str) else options.layers
         layers = list(dict.fromkeys(given or [default(config)]))
         if options.search:
-            plan = with_decoded_ctc(plan, layers, greedy=options.greedy)
+            plan = with_decoded_labels(plan, layers, greedy=options.greedy)
             config = replace(config, search_plan=plan)
         ports = [plan.port(name) for name in layers]
         if options.streaming:

@@ -13,7 +13,7 @@ from tflayers.errors import Error, show
 from tflayers.frontend.backends.layer_graph import PendingLayer
 from tflayers.frontend.backends.layer_naming import Network, as_layer_name, collect
 from tflayers.frontend.backends.layers import LayersBackend
-from tflayers.frontend.backends.outputs import assignments, loss_node, output_node
+from tflayers.frontend.backends.outputs import assignments, hypotheses_node, loss_node, output_node
 from tflayers.frontend.core.dims import has_lengths
 from tflayers.frontend.core.errors import placed, user_error
 from tflayers.frontend.core.session import eager_backend, new_session, session, within
@@ -77,6 +77,7 @@ def network_of(
             if not ctx.losses and not ctx.outputs:
                 raise Error(f"{name} marks nothing. Call mark_as_loss, or mark_as_default_output, on its result.")
             outputs |= {key: output_node(backend, x, ctx.output_origins[key]) for key, x in ctx.outputs.items()}
+            outputs |= {key: hypotheses_node(backend, x, ctx.output_origins[key]) for key, x in ctx.hypotheses.items()}
             losses = {key: loss_node(backend, loss, assignments(backend)) for key, loss in ctx.losses.items()} | losses
     marked = dict(outputs)
     for name, node in outputs.items():

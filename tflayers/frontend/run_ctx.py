@@ -6,16 +6,17 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tflayers.errors import show
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths
 from tflayers.frontend.core.errors import UserTypeError, checked, user_call, user_error
 from tflayers.frontend.core.session import backend, session
-from tflayers.frontend.core.tensor import Tensor, TensorDict, as_dims, broadcast_to, need_tensor
+from tflayers.frontend.core.tensor import Tensor, TensorDict, as_dims, broadcast_to, need_tensor, with_dims
 from tflayers.frontend.ops.creation import as_number, cast, constant, convert_to_tensor
 from tflayers.frontend.ops.elementwise import maximum
-from tflayers.frontend.ops.masks import mask_ragged
+from tflayers.frontend.ops.losses import best_hypothesis
+from tflayers.frontend.ops.masks import mask_ragged, size_tensor
 from tflayers.frontend.ops.reduce import num_elements_of_shape, reduce_sum
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import spell
@@ -41,6 +42,12 @@ class MarkedLoss:
         frames = num_elements_of_shape(self.values.dims) if count is None else reduce_sum(count, axis=count.dims)
         mean: Tensor = self.get_summed_loss() / maximum(frames, 1)
         return mean
+
+
+class MarkedHypotheses(NamedTuple):
+    labels: Tensor
+    scores: Tensor
+    lengths: Tensor
 
 
 def _real(x: Tensor) -> Tensor:
@@ -69,6 +76,7 @@ class RunCtx:
         self.step, self.epoch = step, epoch
         self.losses: dict[str, MarkedLoss] = {}
         self.outputs = TensorDict()
+        self.hypotheses: dict[str, MarkedHypotheses] = {}
         self.output_origins: dict[str, str] = {}
         self._flags: dict[object, Flag] = {None: _as_flag(train_flag)}
 
@@ -159,6 +167,14 @@ class RunCtx:
 
     def mark_as_default_output(self, tensor: Tensor, *, shape: Sequence[Dim] | None = None) -> None:
         self.mark_as_output(tensor, "output", dims=shape)
+
+    def mark_as_hypotheses(self, labels: Tensor, *, scores: Tensor, name: str = "output") -> None:
+        """See `Tensor.mark_as_hypotheses`."""
+        self.mark_as_output(best_hypothesis(labels, scores), name)
+        (time,) = labels.remaining_dims([batch_dim, *scores.dims])
+        self.hypotheses[name] = MarkedHypotheses(
+            labels, cast(scores, "float32"), with_dims(size_tensor(time), scores.dims)
+        )
 
     def total_loss(self) -> Tensor:
         """What training minimises. On the eager backend, call `.raw_tensor.backward()` on it."""

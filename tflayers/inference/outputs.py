@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from tflayers.config.loading import Config
 from tflayers.decoding.search import gives_labels
 from tflayers.errors import Error, listing
-from tflayers.layers.losses.ctc import Ctc
 
 
 def output_layers(config: Config) -> list[str]:
@@ -30,7 +29,7 @@ def searched_layer(config: Config) -> str:
     name, plan = config.settings.search_output_layer, config.search_plan
     if name == "output" and config.settings.get_model is not None:
         # A model's CTC loss is a layer apart from its outputs.
-        with_ctc = [one.path for one in plan.objectives if isinstance(one.loss, Ctc)]
+        with_ctc = [one.path for one in plan.objectives if one.loss.topology]
         if len(with_ctc) == 1 and not (name in plan.ports and gives_labels(plan, plan.port(name))):
             return with_ctc[0]
     return main_output(config) if name == "output" and name not in plan.ports else name

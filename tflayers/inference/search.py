@@ -7,7 +7,7 @@ import json
 from tflayers.checkpoints.io import load_network
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
 from tflayers.decoding.decoder import Hypothesis
-from tflayers.decoding.search import Search, search_batch
+from tflayers.decoding.search import Search
 from tflayers.files import commit, scratch_prefix
 from tflayers.metrics import EditCounts
 from tflayers.reporting.display import Display
@@ -27,7 +27,8 @@ def search_to_file(
         net = load_network(config, chosen.checkpoint)
         with reader.whole_pass(display) as batches:
             for batch, records in batches:
-                for record, found in zip(records, search_batch(net, search, batch), strict=True):
+                results = search.run(net, batch, [record.arrays for record in records])
+                for record, found in zip(records, results, strict=True):
                     entries = [_as_json(one, rates.text(one.labels)) for one in found[:nbest]]
                     lines[record.position] = json.dumps({"tag": record.tag, "hypotheses": entries}, ensure_ascii=False)
                     if key in record.arrays:

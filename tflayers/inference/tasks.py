@@ -14,7 +14,7 @@ from tflayers.checkpoints.io import load_network
 from tflayers.checkpoints.score_names import MEASURE, in_returnn_spelling, with_exp
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
 from tflayers.config.loading import Config
-from tflayers.decoding.search import Search
+from tflayers.decoding.search import make_search
 from tflayers.errors import Error
 from tflayers.files import commit, scratch_folder, scratch_prefix
 from tflayers.inference.forward import Load, forward_dataset
@@ -77,7 +77,7 @@ def _forward(chosen: SelectedCheckpoint, load: Load) -> None:
 def _search(chosen: SelectedCheckpoint) -> None:
     chosen, dataset = _with_dataset(chosen, "search_data")
     config, settings, display = chosen.config, chosen.config.settings, Display()
-    how = Search(config.search_plan, searched_layer(config), None)
+    how = make_search(config.search_plan, searched_layer(config))
     node = config.search_plan.nodes[config.search_plan.port(how.layer).node]
     has_beam = settings.search_output_file_format == "py" and node.beam is not None
     if path := _output(chosen, settings.search_output_file):

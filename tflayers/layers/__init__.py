@@ -8,7 +8,6 @@ from tflayers.layers import (  # noqa: F401
     concat,
     constants,
     containers,
-    ctc_loss,
     dot,
     edit_distance,
     filterbank,
@@ -16,6 +15,7 @@ from tflayers.layers import (  # noqa: F401
     linear,
     masked_computation,
     masking,
+    nbest,
     norm,
     positional_encoding,
     recurrent,
@@ -35,7 +35,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Layer, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value
-from tflayers.layers.losses import sampled  # noqa: F401
+from tflayers.layers.losses import Loss, sampled  # noqa: F401
 from tflayers.layers.pad import PadLayer
 from tflayers.layers.pool import PoolLayer
 from tflayers.layers.transposed_conv import TransposedConvLayer
@@ -48,6 +48,7 @@ __all__ = [
     "InferContext",
     "Layer",
     "LayerRef",
+    "Loss",
     "PadLayer",
     "PoolLayer",
     "Reach",

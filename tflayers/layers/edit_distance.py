@@ -11,7 +11,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef, State
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, sizes, swapped, without
-from tflayers.layers.kernels.ctc import as_sparse
+from tflayers.layers.kernels.ctc import as_sparse, label_errors
 from tflayers.layers.kernels.step_stack import scanned
 from tflayers.layers.losses import Loss, Prediction, Score
 from tflayers.layers.positional_encoding import is_one_step
@@ -141,12 +141,17 @@ class EditDistance(Loss, name="edit_distance"):
 
     unsupported = ("debug_print", "label_map", "ctc_decode", "output_in_log_space")
 
-    def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
+    @property
+    def counts_label_errors(self) -> bool:
+        return True
+
+    def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         _label_axis(output, "output", "Put the loss on a decide layer, or use the loss 'ctc' for its own error.")
         _label_axis(target, "target", "Declare it sparse.")
         return []
 
-    def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
+    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
         found, wanted = (as_sparse(*_labels(ctx, x)) for x in (prediction.value, target))
-        errors = tf.reduce_sum(tf.edit_distance(found, wanted, normalize=False))
-        return Score(tf.constant(0.0), tf.cast(tf.size(wanted.values), tf.float32), errors)
+        return Score(
+            tf.constant(0.0), tf.cast(tf.size(wanted.values), tf.float32), label_errors(found, wanted, unknown)
+        )

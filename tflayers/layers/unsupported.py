@@ -43,8 +43,8 @@ class UnrunnableLoss(Loss):
 
     reason: str = option("Why it cannot run.")
 
-    def check(self, ctx: InferContext, output: Data, target: object, activation: str | None) -> list[tuple[Dim, Dim]]:
+    def infer(self, ctx: InferContext, output: Data, target: object, activation: str | None) -> list[tuple[Dim, Dim]]:
         return []
 
-    def build(self, ctx: BuildContext, prediction: Prediction, target: object) -> Score:
+    def score(self, ctx: BuildContext, prediction: Prediction, target: object, unknown: int | None) -> Score:
         raise Error(f"{ctx.place}: {self.reason}")

@@ -10,8 +10,7 @@ from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.value import Value
 from tflayers.layers.loop import Stacked
 from tflayers.layers.losses import Prediction, Score
-from tflayers.layers.losses.base import total_of
-from tflayers.layers.losses.ctc import Ctc
+from tflayers.layers.losses.sums import total_of
 from tflayers.layers.search import BestHypothesis
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building, scope_name
@@ -72,19 +71,18 @@ class Lowering:
         search = self._search(self.plan.nodes[port.node])
         return search.rows.result(search.rows.value(port), zero_padded=False), search.scores, search.cut_off
 
-    def score(self, objective: Objective) -> Score:
+    def score(self, objective: Objective, unknown: int | None) -> Score:
         node, value = self.plan.nodes[objective.output.node], self._space.value(objective.logits or objective.output)
-        ctx = self._space.context(Node(objective.path, objective.place, None, value.data))
+        loss, inputs = objective.loss, {ref: self._space.value(port) for ref, port in objective.inputs.items()}
+        counted = inputs[loss.count] if loss.count else None
+        ctx = self._space.context(Node(objective.path, objective.place, None, value.data), inputs=inputs)
         prediction = Prediction(value, objective.logits is not None, objective.normalised)
         with tf.name_scope(f"{scope_name(objective.output.node, node)}_loss"):
-            score = objective.loss.build(ctx, prediction, objective.target and self._space.value(objective.target))
-            if objective.count is None:
+            score = loss.score(ctx, prediction, objective.target and self._space.value(objective.target), unknown)
+            if counted is None:
                 return score
-            counted = self._space.value(objective.count)
-            follows_loss = objective.loss.counts_once(value.data) and batch_dim not in counted.dims
-            count = total_of(ctx, counted, once=objective.loss.count_once or follows_loss)
-            own_errors = isinstance(objective.loss, Ctc)  # they are a rate of labels, whatever the score is of
-            return replace(score, count=count, error_count=(score.error_count if own_errors else None))
+            follows_loss = loss.counts_once(value.data) and batch_dim not in counted.dims
+            return replace(score, count=total_of(ctx, counted, once=loss.count_once or follows_loss))
 
     def _search(self, node: Node) -> FreeRunningLoop:
         search = self._loops[node.beam or ""]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from tflayers.compiler.labels import labels_key
 from tflayers.compiler.plan import Objective, Plan, Port
 from tflayers.errors import Error
 from tflayers.layers.losses import Score
@@ -22,8 +23,13 @@ def ports_of(objectives: Iterable[Objective]) -> list[Port]:
     return [port for objective in objectives for port in objective.ports]
 
 
-def scores_of(lowering: Lowering, objectives: Sequence[Objective]) -> list[Score]:
-    return [lowering.score(objective) for objective in objectives]
+def scores_of(
+    lowering: Lowering, objectives: Sequence[Objective], unknown_labels: Mapping[str, int] | None = None
+) -> list[Score]:
+    """`unknown_labels` has, by data key, the label for what its vocabulary lacks. That never counts as right."""
+    plan, unknown = lowering.plan, unknown_labels or {}
+    keys = (plan.targets.get(one.path) or (one.target and labels_key(plan, one.target)) for one in objectives)
+    return [lowering.score(one, unknown.get(key or "")) for one, key in zip(objectives, keys, strict=True)]
 
 
 def loss_and_gradients(

@@ -35,7 +35,7 @@ from tflayers.training.resuming import EpochPosition, into_stage
 from tflayers.training.signals import StopRequest, Terminated, handling
 from tflayers.training.trainer import NonFiniteLoss, Trainer
 from tflayers.training.trainer_state import TrainerState, share_progress
-from tflayers.training.unknown_labels import report_unknown_labels
+from tflayers.training.unknown_labels import report_unknown_labels, unknown_labels_of
 from tflayers.training.validation import format_scores, score_dataset
 
 
@@ -201,6 +201,7 @@ class _Run:
             accum_grad_multiple_step=settings.accum_grad_multiple_step,
             mixed_precision=settings.mixed_precision or None,
             replicas=self._replicas,
+            unknown_labels=unknown_labels_of(self._reader(stage, "train")),
         )
         if snapshot and not snapshot.restore_progress(trainer) and self._resumed_from:
             self._display.warn(f"{self._resumed_from} has no state for this optimizer, so that starts anew")

@@ -61,10 +61,11 @@ class Trainer:
         accum_grad_multiple_step: int = 1,
         mixed_precision: Precision | None = None,
         replicas: Replicas = ALONE,
+        unknown_labels: Mapping[str, int] | None = None,
     ) -> None:
         if not isinstance(net, CompiledNetwork):
             raise Error(f"a Trainer takes what tflayers.compile returns, not a {type(net).__name__}")
-        self.net, self.replicas = net, replicas
+        self.net, self.replicas, self._unknown_labels = net, replicas, unknown_labels
         self.learning_rate: float = convert_option("learning_rate", learning_rate, NonNegative)
         self.optimizer = optimizer if isinstance(optimizer, Sgd | Adam) else parse_optimizer(optimizer)
         self.objectives = objectives_of(net.plan, for_training=True)
@@ -150,7 +151,7 @@ class Trainer:
     def _finish(
         self, lowering: Lowering, rate: tf.Tensor, updates_done: tf.Tensor, is_update: tf.Tensor | None = None
     ) -> object:
-        scores = scores_of(lowering, self.objectives)
+        scores = scores_of(lowering, self.objectives, self._unknown_labels)
         loss, gradients, statistics, checks_hold = step_result(lowering, self.objectives, scores)
         gradients |= {name: gradients[name] + so_far for name, so_far in self.accumulated.items()}
         norm = global_norm(gradients)

@@ -10,6 +10,12 @@ from tflayers.training.data_loader import DataLoader
 _MAX_SEQUENCES = 20_000
 
 
+def unknown_labels_of(reader: DataLoader) -> dict[str, int]:
+    """By data key, for those whose vocabulary has one."""
+    spellings = {one.name: reader.spelling_of(one.name) for one in reader.inputs}
+    return {key: one.unknown for key, one in spellings.items() if one and one.unknown is not None}
+
+
 def report_unknown_labels(reader: DataLoader, max_share: float) -> list[str]:
     """A line for each key that has some. Stops if they are more than `max_share`."""
     spellings = {one.name: found for one in reader.inputs if (found := reader.spelling_of(one.name))}

@@ -12,10 +12,8 @@ from tflayers.config.loading import Config
 from tflayers.datasets.base import Example
 from tflayers.datasets.description import DataDescription
 from tflayers.decoding.decoder import Hypothesis
-from tflayers.decoding.search import Search, gives_labels
+from tflayers.decoding.search import Search, gives_labels, make_search
 from tflayers.errors import Error
-from tflayers.layers.edit_distance import EditDistance
-from tflayers.layers.losses.ctc import Ctc
 from tflayers.metrics import EditCounts
 from tflayers.reporting.display import Display
 from tflayers.runtime.batch import Batch
@@ -26,6 +24,7 @@ from tflayers.runtime.program import named
 from tflayers.training.data_loader import DataLoader
 from tflayers.training.error_rates import ErrorRates
 from tflayers.training.trainer import BatchScore, as_tuples
+from tflayers.training.unknown_labels import unknown_labels_of
 
 
 @dataclass
@@ -129,50 +128,40 @@ def scoring_reader(
 def score_dataset(net: CompiledNetwork, reader: DataLoader, display: Display) -> dict[str, float]:
     plan = net.search_plan if reader.search else net.plan
     objectives = objectives_of(plan, for_training=False)
-    decoders = {place: found for place, one in enumerate(objectives) if (found := _decoder(plan, one, reader))}
+    unknown = unknown_labels_of(reader)
+    # After a search, the errors are counted as `tflayers search` counts them: with its beam, and in words too.
+    searches = {place: found for place, one in enumerate(objectives) if reader.search and (found := _search(plan, one))}
+    rates = {
+        place: ErrorRates(reader, plan.targets[search.layer] or "", search.end_label)
+        for place, search in searches.items()
+    }
 
     def finish(lowering: Lowering) -> object:
-        return as_tuples(scores_of(lowering, objectives)), [search.finish(lowering) for search, _ in decoders.values()]
+        scores = scores_of(lowering, objectives, unknown)
+        return as_tuples(scores), {place: search.finish(lowering) for place, search in searches.items()}
 
-    program = net.program(("scores", reader.search, *decoders), plan, ports_of(objectives), finish)
+    program = net.program(("scores", reader.search, *unknown.items()), plan, ports_of(objectives), finish)
     tally = ScoreAccumulator(objectives)
     with (whole := reader.whole_pass(display, chunks=not reader.search)) as batches:
         for index, (batch, records) in enumerate(batches):
             results, decoded = program(batch, (net.seed, -1 - index))
             scores = [BatchScore(*score) for score in results]
-            for (place, (search, rates)), arrays in zip(decoders.items(), decoded, strict=True):
-                if reader.search or _has_unknown(rates, records):
-                    scores[place] = _recounted(scores[place], rates, records, search.read(arrays, batch.size))
+            for place, search in searches.items():
+                beams = search.read(decoded[place], [record.arrays for record in records])
+                scores[place] = _recounted(scores[place], rates[place], records, beams)
             tally.add(scores, batch)
             whole.note = f"score {tally.score:.4f}"
     for report in tally.reports():
         display.warn(report)
-    by_layer = {search.layer: rates.words.rate for search, rates in decoders.values() if reader.search}
+    by_layer = {search.layer: rates[place].words.rate for place, search in searches.items()}
     words = {f"{reader.name}_word_error": by_layer.get("output", rate) for rate in list(by_layer.values())[:1]}
     return tally.results(reader.name) | words
 
 
-def _decoder(plan: Plan, objective: Objective, reader: DataLoader) -> tuple[Search, ErrorRates] | None:
-    """For a label error rate that the graph cannot count: it knows neither unknown labels nor `tflayers search`."""
-    loss, key = objective.loss, plan.targets.get(objective.path)
-    if key is None or not (reader.search or ((spelling := reader.spelling_of(key)) and spelling.unknown is not None)):
-        return None
-    if isinstance(loss, Ctc) and loss.merges_repeats and not _collapses_target(loss):
-        beam = None if reader.search else loss.beam_width
-        search = Search(plan, objective.path, beam, greedy=beam == 1)
-    elif isinstance(loss, EditDistance) and gives_labels(plan, objective.output):
-        search = Search(plan, objective.path)
-    else:
-        return None
-    return search, ErrorRates(reader, key, search.end_label)
-
-
-def _collapses_target(loss: Ctc) -> bool:
-    return loss.target_collapse_repeated or bool(loss.ctc_opts and loss.ctc_opts.preprocess_collapse_repeated)
-
-
-def _has_unknown(rates: ErrorRates, records: Sequence[Example]) -> bool:
-    return any(rates.spelling and (record.arrays[rates.key] == rates.spelling.unknown).any() for record in records)
+def _search(plan: Plan, objective: Objective) -> Search | None:
+    has_labels = objective.loss.topology or gives_labels(plan, objective.output)
+    is_recounted = objective.loss.counts_label_errors and has_labels and plan.targets.get(objective.path)
+    return make_search(plan, objective.path) if is_recounted else None
 
 
 def _recounted(

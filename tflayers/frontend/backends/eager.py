@@ -294,7 +294,7 @@ class TorchBackend(EagerBackend):
         return eager_kernels.stft(self.layout, x, window, fft_length, out)
 
     def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> torch.Tensor:
-        return eager_kernels.ctc_loss(self.layout, logits, classes, targets, blank)
+        return eager_kernels.ctc_loss(self.layout, logits, classes, targets, blank % (classes.dimension or 1))
 
 
 def create() -> TorchBackend:

@@ -49,6 +49,7 @@ class PendingLayer:
     module: Callable[[], Module | None] = lambda: None
     source: str | None = None  # for a node that is no layer: its key, read as "data:<key>"
     parameter: Parameter | None = None
+    as_loss: Mapping[str, Any] | None = None  # the options of a copy layer whose `loss` is the sum of this one's values
     serial: int = field(default_factory=lambda: next(_serials))
 
 

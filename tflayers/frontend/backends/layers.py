@@ -280,8 +280,14 @@ class LayersBackend(TracingBackend):
         return self.layer("stft", x, out, in_spatial_dims=window.dim, **sizes, out_dim=out.dims[-1])
 
     def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> ValueRef:
-        labels = targets if targets.sparse_dim is None else self.as_classes(targets, targets.sparse_dim)
-        return self.layer("ctc_loss", logits, out, in_dim=classes, targets=labels, blank_index=blank)
+        labels = self.ref(targets) if targets.sparse_dim is None else self.as_classes(targets, targets.sparse_dim)
+        ref = self.layer("ctc_loss", logits, out, in_dim=classes, targets=labels, blank_index=blank)
+        # The loss "ctc" also reports the label error rate, and serves the commands search and align.
+        if targets.sparse_dim and (classes.dimension or 0) - (targets.sparse_dim.dimension or 0) in (0, 1):
+            source = {"from": self.ref(logits), "in_dim": self.graph.own(classes), "target": ("layer:", labels)}
+            options = {"output_in_log_space": True, "blank_index": None if blank == -1 else blank}
+            ref.node.as_loss = {**source, "loss": "ctc", "loss_opts": options}
+        return ref
 
     def as_classes(self, x: Tensor, classes: Dim) -> ValueRef:
         """The layers know a tensor's `sparse_dim` only where this tells them."""

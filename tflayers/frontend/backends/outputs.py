@@ -8,7 +8,7 @@ from tflayers.frontend.backends.layer_graph import PendingLayer, ValueRef
 from tflayers.frontend.backends.layers import LayersBackend, without_batch
 from tflayers.frontend.core.tensor import Tensor, is_int, template
 from tflayers.frontend.ops.reduce import crosses_batch
-from tflayers.frontend.run_ctx import MarkedLoss
+from tflayers.frontend.run_ctx import MarkedHypotheses, MarkedLoss
 from tflayers.tensor import batch_dim
 
 
@@ -27,6 +27,14 @@ def output_node(backend: LayersBackend, x: Tensor, origin: str) -> PendingLayer:
     return PendingLayer({"class": "transpose", "from": ref, "perm": without_batch(x.dims)}, "", None, [ref], origin)
 
 
+def hypotheses_node(backend: LayersBackend, marked: MarkedHypotheses, origin: str) -> PendingLayer:
+    assert marked.labels.sparse_dim is not None
+    labels = backend.as_classes(marked.labels, marked.labels.sparse_dim)
+    scores, lengths = backend.ref(marked.scores), backend.ref(marked.lengths)
+    options = {"class": "nbest", "from": labels, "scores": scores, "lengths": lengths}
+    return _node(options, [labels, scores, lengths], origin)
+
+
 def assignments(backend: LayersBackend) -> list[ValueRef]:
     return [
         backend.layer("assign", backend.single(value), parameter, variable=backend.stored(parameter))
@@ -38,10 +46,9 @@ def loss_node(backend: LayersBackend, loss: MarkedLoss, assigned: list[ValueRef]
     """`assigned` rides on the loss, so that a training step runs it."""
     ref, count = backend.ref(loss.values), loss.count
     options: dict[str, Any] = {"use_normalized_loss": loss.use_normalized_loss or None}
-    if not loss.as_error and (ctc := _as_ctc(ref)):
-        # The loss of the dialect also reports the label error rate, and serves the commands search and align.
-        layer = {"from": ctc["from"], "in_dim": ctc["in_dim"], "loss": "ctc", "target": ("layer:", ctc["targets"])}
-        reads, options["output_in_log_space"] = [ctc["from"], ctc["targets"]], True
+    if not loss.as_error and ref.node.as_loss is not None:
+        layer, reads = dict(ref.node.as_loss), list(ref.node.reads)
+        options |= layer["loss_opts"]
         if count is None:
             count = template([batch_dim], "int32")
             count.holding(backend.constant(1, count))
@@ -55,12 +62,3 @@ def loss_node(backend: LayersBackend, loss: MarkedLoss, assigned: list[ValueRef]
     layer |= {"loss_opts": {name: value for name, value in options.items() if value is not None}}
     layer |= {"loss_scale": None if scale == 1 else scale, "extra_deps": assigned}
     return _node({"class": "copy", **layer}, reads + assigned, loss.origin)
-
-
-def _as_ctc(ref: ValueRef) -> dict[str, Any] | None:
-    options = ref.node.options
-    if options.get("class") != "ctc_loss" or options["from"].node.options.get("class") == "activation":
-        return None
-    blank, targets = options["in_dim"].dimension - 1, options["targets"].node.options
-    labels = targets.get("sparse_dim") or targets.get("set_sparse_dim")
-    return options if options["blank_index"] == blank and labels and labels.dimension in (blank, blank + 1) else None

@@ -181,6 +181,13 @@ class Tensor:
     def mark_as_default_output(self, *, shape: Sequence[Dim] | None = None) -> None:
         self.mark_as_output("output", shape=shape)
 
+    def mark_as_hypotheses(self, *, scores: Tensor, name: str = "output") -> None:
+        """Marks the labels that your own search has found, on a beam dim and a time dim. `scores` has the beam dim.
+
+        The output `name` is the best hypothesis, and `search` lists them all. Their lengths are the time dim's.
+        """
+        self._ops.get_run_ctx().mark_as_hypotheses(self, scores=scores, name=name)
+
     def __repr__(self) -> str:
         dims = ", ".join(dim.name if dim.dimension is None else f"{dim.name}({dim.dimension})" for dim in self.dims)
         kind = f"sparse({self.sparse_dim.name})" if self.sparse_dim else self.dtype

@@ -1,4 +1,4 @@
-"""Losses as tensors, to be marked with `mark_as_loss`, and the best path of CTC."""
+"""Losses as tensors, to be marked with `mark_as_loss`, and the best labels of CTC and of a beam."""
 
 from __future__ import annotations
 
@@ -99,23 +99,23 @@ def ctc_loss(
     x, labels = need_float(logits, "logits"), need_int(targets, "targets")
     time = own_axis_of(x, input_spatial_dim, "input_spatial_dim")
     places = own_axis_of(labels, targets_spatial_dim, "targets_spatial_dim")
-    classes, blank = _classes(x, time, blank_index)
+    classes, _ = _classes(x, time, blank_index)
     checked("logits_normalized", logits_normalized, bool)
     if extra := [*x.remaining_dims([batch_dim, time, classes]), *labels.remaining_dims([batch_dim, places])]:
         losses = []
         for index in range(static_size(extra[0], "logits")):
             (one, frames), (own, count) = _at(x, time, extra[0], index), _at(labels, places, extra[0], index)
             dims = {"input_spatial_dim": frames, "targets_spatial_dim": count}
-            losses.append(ctc_loss(logits=with_feature(one, classes), targets=own, blank_index=blank, **dims))  # type: ignore[arg-type]
+            losses.append(ctc_loss(logits=with_feature(one, classes), targets=own, blank_index=blank_index, **dims))  # type: ignore[arg-type]
         return stack(losses, out_dim=extra[0])[0]
     if has_ragged_lengths(time) or has_ragged_lengths(places) or x.dtype != "float32":
         raise user_error(f"the logits {x} must be float32, and have every dim that their lengths vary along")
     out = template([batch_dim] if batch_dim in (*x.dims, *labels.dims) else [], "float32")
     x, labels = (with_dims(one, out.dims) for one in (x, labels))
-    return out.holding(backend().ctc_loss(x, classes, labels, blank, out))
+    return out.holding(backend().ctc_loss(x, classes, labels, blank_index, out))
 
 
-def _at(x: Tensor, dim: Dim, axis: Dim, index: int) -> tuple[Tensor, Dim]:
+def _at(x: Tensor, dim: Dim, axis: Dim, index: int | Tensor) -> tuple[Tensor, Dim]:
     """One position of `axis`, and `dim` with the lengths that it has there."""
     x = gather(x, indices=index, axis=axis) if axis in x.dims else x
     if axis not in (lengths := size_tensor(dim)).dims:
@@ -143,3 +143,19 @@ def ctc_greedy_decode(
     is_new = (best != blank) & (best != shift_right(best, axis=time, pad_value=blank))
     labels, dim = masked_select(best, mask=is_new, dims=[time], out_dim=out_spatial_dim)
     return set_sparse_dim(labels, target_dim or classes), dim
+
+
+def best_hypothesis(labels: Tensor, scores: Tensor) -> Tensor:
+    """Of the label sequences along the dim of `scores`, the one with the highest."""
+    beam, axes = (
+        need_float(scores, "scores").remaining_dims(batch_dim),
+        need_int(labels, "labels").remaining_dims(batch_dim),
+    )
+    if len(beam) != 1 or not beam[0].is_static():
+        raise user_error(f"the scores {scores} must have one static dim beside the batch: the beam")
+    if len(axes) != 2 or beam[0] not in axes:
+        raise user_error(f"the labels {labels} must have the beam {beam[0]!r} and a time dim")
+    if labels.sparse_dim is None:
+        raise user_error(f"the labels {labels} have no classes. Give them with rf.set_sparse_dim.")
+    (time,) = labels.remaining_dims([batch_dim, *beam])
+    return _at(labels, time, beam[0], reduce_argmax(scores, axis=beam[0]))[0]

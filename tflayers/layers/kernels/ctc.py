@@ -1,4 +1,4 @@
-"""Connectionist temporal classification on built-in ops. The blank is the last class."""
+"""Connectionist temporal classification on built-in ops."""
 
 from __future__ import annotations
 
@@ -16,18 +16,33 @@ def as_sparse(labels: tf.Tensor, keep: tf.Tensor) -> tf.SparseTensor:
     return tf.SparseTensor(tf.stack([cells[:, 0], column], 1), tf.gather_nd(labels, cells), shape)
 
 
+def label_errors(found: tf.SparseTensor, wanted: tf.SparseTensor, unknown: int | None) -> tf.Tensor:
+    """The summed edit distances. The unknown label matches nothing: it does not say which word it was."""
+    if unknown is not None:
+        wanted = wanted.with_values(tf.where(tf.equal(wanted.values, unknown), -1, wanted.values))
+    return tf.reduce_sum(tf.edit_distance(found, wanted, normalize=False))
+
+
+def with_blank_last(logits: tf.Tensor, blank: int) -> tf.Tensor:
+    """TensorFlow's ops want it there. The classes after the blank move down by one."""
+    if blank == logits.shape[-1] - 1:
+        return logits
+    return tf.concat([logits[..., :blank], logits[..., blank + 1 :], logits[..., blank : blank + 1]], -1)
+
+
 def repeats(labels: tf.Tensor) -> tf.Tensor:
     """Marks each label that equals the one before it."""
     return tf.equal(labels, tf.pad(labels, [[0, 0], [1, 0]], constant_values=-1)[:, :-1])
 
 
 def ctc_loss(
-    logits: tf.Tensor, frames: tf.Tensor, labels: tf.Tensor, keep: tf.Tensor, *, merge_repeated: bool
+    logits: tf.Tensor, frames: tf.Tensor, labels: tf.Tensor, keep: tf.Tensor, blank: int, *, merge_repeated: bool
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Each sequence's loss, and whether it has a path at all. Without one, its loss and gradient are 0.
 
     `logits` is [B, T, C] with T >= 1 and finite padding. `keep` marks the real entries of `labels` [B, L], L >= 1.
     """
+    logits, labels = with_blank_last(logits, blank), labels - tf.cast(labels > blank, tf.int32)
     count = tf.reduce_sum(tf.cast(keep, tf.int32), 1)
     blanks_needed = tf.reduce_sum(tf.cast(keep & repeats(labels), tf.int32), 1) if merge_repeated else 0
     feasible = count + blanks_needed <= frames
@@ -56,21 +71,24 @@ def ctc_loss(
     return tf.tensor_scatter_nd_sub(loss, empty, tf.reduce_sum(silent, 1)), feasible
 
 
-def best_path(scores: tf.Tensor, frames: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def best_path(scores: tf.Tensor, frames: tf.Tensor, blank: int) -> tuple[tf.Tensor, tf.Tensor]:
     """For `scores` [B, T, C], the labels of each frame's best class, closed up to the left; and their numbers."""
     best = tf.argmax(scores, -1, output_type=tf.int32)
     width = tf.shape(best)[1]
-    keep = (tf.range(width) < frames[:, None]) & tf.not_equal(best, scores.shape[-1] - 1) & ~repeats(best)
+    keep = (tf.range(width) < frames[:, None]) & tf.not_equal(best, blank) & ~repeats(best)
     kept_first = tf.math.top_k(tf.where(keep, width - tf.range(width), 0), width).indices
     return tf.gather(best, kept_first, batch_dims=1), tf.reduce_sum(tf.where(keep, 1, 0), 1)
 
 
-def ctc_decode(logits: tf.Tensor, frames: tf.Tensor, *, merge_repeated: bool, beam_width: int) -> tf.SparseTensor:
+def ctc_decode(
+    logits: tf.Tensor, frames: tf.Tensor, blank: int, *, merge_repeated: bool, beam_width: int
+) -> tf.SparseTensor:
     """The best labels for `logits` [B, T, C]: the best path if `beam_width` is 1."""
     if beam_width > 1:
-        decoded, _ = tf.nn.ctc_beam_search_decoder(tf.transpose(logits, [1, 0, 2]), frames, beam_width)
-        found = decoded[0]
-        return tf.SparseTensor(found.indices, tf.cast(found.values, tf.int32), tf.maximum(found.dense_shape, [0, 1]))
+        by_time = tf.transpose(with_blank_last(logits, blank), [1, 0, 2])
+        (found,), _ = tf.nn.ctc_beam_search_decoder(by_time, frames, beam_width)
+        labels = tf.cast(found.values, tf.int32) + tf.cast(found.values >= blank, tf.int32)
+        return tf.SparseTensor(found.indices, labels, tf.maximum(found.dense_shape, [0, 1]))
     best = tf.argmax(logits, -1, output_type=tf.int32)
-    keep = tf.sequence_mask(frames, tf.shape(best)[1]) & tf.not_equal(best, logits.shape[-1] - 1)
+    keep = tf.sequence_mask(frames, tf.shape(best)[1]) & tf.not_equal(best, blank)
     return as_sparse(best, keep & ~repeats(best) if merge_repeated else keep)

@@ -1,29 +1,38 @@
-"""The CTC loss: its options, its checks and its error rate."""
+"""CTC as a loss, as a layer that gives that loss's values, and as a search in the graph."""
 
 from __future__ import annotations
 
-from tflayers.errors import Error
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tflayers.errors import Error, show
 from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import feature_of, need_float32
+from tflayers.layers.core.checks import feature_of, need_float32, need_int
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value
-from tflayers.layers.kernels.ctc import as_sparse, best_path, ctc_decode, ctc_loss, repeats
+from tflayers.layers.kernels.ctc import as_sparse, best_path, ctc_decode, ctc_loss, label_errors, repeats
 from tflayers.layers.losses.base import (
+    DecodedLabels,
     Loss,
     Prediction,
     Score,
+    Topology,
     has_logits,
     warn_if_no_probabilities,
     warn_if_probabilities,
 )
 from tflayers.lazy import tf
-from tflayers.options import Options, PositiveInt, option
+from tflayers.options import Offset, Options, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 
 DEFAULT_CTC_BEAM = 8
+
+_BLANK_NAME = re.compile(r"[<\[].*(blank|blk|pad|eps).*[>\]]|<b>|_*blank_*|[_ε∅]|", re.IGNORECASE)
+_SYMBOL_NAME = re.compile(r"[<\[].*[>\]]|[^\w\s]+")  # such as "<s>" or "-", which some use as the blank
 
 
 class CtcOpts(Options):
@@ -33,15 +42,29 @@ class CtcOpts(Options):
     logits_normalize: bool = option("If False, the scores count as they are, without a softmax.", default=True)
 
 
+class _Paths(NamedTuple):
+    """One batch of the loss."""
+
+    losses: tf.Tensor  # of each sequence
+    feasible: tf.Tensor
+    logits: tf.Tensor
+    frames: tf.Tensor
+    labels: tf.Tensor
+    keep: tf.Tensor  # which of the labels are real
+
+
 class Ctc(Loss, name="ctc"):
-    """Connectionist temporal classification. The blank is one more, last class. The error is the label error rate.
+    """Connectionist temporal classification. The error is the label error rate.
 
     A target that cannot fit its frames is counted and reported, and adds 0 to the loss and the gradient.
     """
 
-    extra_classes = 1
     unsupported = ("auto_clip_target_len", "use_viterbi")
 
+    blank_index: Offset = option(
+        "The blank's class. By default it follows the target's classes. Give its number if it is one of them.",
+        default=-1,
+    )
     beam_width: PositiveInt = option("The beam for the reported error. 1 is the best path.", default=1)
     output_in_log_space: bool = option("Whether the layer gives logits or log-probabilities.", default=False)
     target_collapse_repeated: bool = option("Merges the target's repeated labels first.", default=False)
@@ -52,13 +75,30 @@ class Ctc(Loss, name="ctc"):
     use_native: bool = option("No effect: there is one implementation.", default=False)
 
     @property
-    def merges_repeats(self) -> bool:
-        return self.ctc_opts is None or self.ctc_opts.ctc_merge_repeated
+    def extra_classes(self) -> int:
+        return int(self.blank_index == -1)
+
+    @property
+    def topology(self) -> Topology:
+        opts = self.ctc_opts or CtcOpts()
+        collapses = self.target_collapse_repeated or opts.preprocess_collapse_repeated
+        return Topology(
+            self.blank_index, opts.ctc_merge_repeated, collapses, self.output_in_log_space, opts.logits_normalize
+        )
+
+    @property
+    def counts_label_errors(self) -> bool:
+        return self.topology.merges_repeats and not self.topology.collapses_target
+
+    def labels_layer(self, is_logits: bool) -> CtcLabels | None:
+        if not self.topology.merges_repeats:
+            return None
+        return CtcLabels(in_log_space=is_logits or self.output_in_log_space, blank_index=self.blank_index)
 
     def reads_logits(self, activation: str | None) -> bool:
         return has_logits(activation, said_log_space=self.output_in_log_space)
 
-    def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
+    def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         need_float32(output)
         if not target.sparse or len(target.dims) != 2 or batch_dim not in target.dims:
             raise Error(f"the target {target.name!r} {target} must be a sequence of class indices. Declare it sparse.")
@@ -70,7 +110,8 @@ class Ctc(Loss, name="ctc"):
             raise Error(
                 f"the output has {output.dim} classes, but needs the target's {target.dim} and a blank. Remove n_out."
             )
-        if self.beam_width > 1 and not self.merges_repeats:
+        self.blank_of(output)
+        if self.beam_width > 1 and not self.topology.merges_repeats:
             raise Error("a 'beam_width' above 1 needs 'ctc_merge_repeated'. Set it to 1.")
         if self.output_in_log_space:
             warn_if_probabilities(ctx, activation, "output_in_log_space")
@@ -78,51 +119,105 @@ class Ctc(Loss, name="ctc"):
             warn_if_no_probabilities(ctx, activation, "ctc")
         return []
 
-    def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
-        opts = self.ctc_opts or CtcOpts()
-        x = ctx.layout.padded(prediction.value)
-        feature, classes = feature_of(x.data)
-        x = ctx.layout.masked(x).starting_with(batch_dim).ending_in(feature)
-        logits = nonempty(x.tensor if prediction.is_logits or self.output_in_log_space else safe_log(x.tensor), 1)
-        target = ctx.layout.padded(target).starting_with(batch_dim)
-        labels = ctx.class_indices(target)
-        if target.data.dim == classes:  # the target's own classes include the blank
-            ctx.require_none(target.like(labels >= classes - 1), f"the target holds the blank, class {classes - 1}")
-            labels = tf.minimum(labels, classes - 2)
-        labels, frames = nonempty(labels, 1), ctx.lengths(x.dims[1])
+    def blank_of(self, output: Data) -> int:
+        if not -(classes := feature_of(output)[1]) <= self.blank_index < classes or classes < 2:
+            raise Error(f"option 'blank_index' is {self.blank_index}, but the logits have {classes} classes")
+        return self.blank_index % classes
+
+    def check_labels(self, output: Data, target: Data, names: Sequence[str]) -> list[str]:
+        """If the blank is one of the target's classes, that is meant, or the output is one class short.
+
+        Two things speak for the second: that the blank was not given by its number, and that it has a label's name.
+        """
+        blank = self.blank_of(output)
+        name = names[blank] if blank < len(names) else None
+        if not target.sparse or output.dim != target.dim or (names and _BLANK_NAME.fullmatch(name or "")):
+            return []
+        signs = (self.blank_index < 0) + (name is not None and not _SYMBOL_NAME.fullmatch(name))
+        message = (
+            f"the output has only the {target.dim} classes of the target {target.name!r}, so class {blank}"
+            f"{'' if name is None else f', {show(name)},'} is taken for CTC's blank. If that is a real label, give the "
+            "output one more, last class for the blank: remove 'n_out', or in a module use `classes + 1`. If it is "
+            + (
+                f"the blank, say so with 'blank_index': {blank}."
+                if self.blank_index < 0
+                else "the blank, rename it '<blank>'."
+            )
+        )
+        if signs == 2:
+            raise Error(message)
+        return [message] * signs
+
+    def paths(self, ctx: BuildContext, x: Value, target: Value, *, is_logits: bool) -> _Paths:
+        topology, blank, (feature, classes) = self.topology, self.blank_of(x.data), feature_of(x.data)
+        x, target = (ctx.layout.masked(ctx.layout.batched(ctx.layout.padded(one))) for one in (x, target))
+        x, target = x.starting_with(batch_dim).ending_in(feature), target.starting_with(batch_dim)
+        logits = nonempty(x.tensor if is_logits or topology.in_log_space else safe_log(x.tensor), 1)
+        labels, frames = tf.cast(target.tensor, tf.int32), ctx.lengths(x.dims[1])
+        wrong = (labels < 0) | (labels >= classes) | tf.equal(labels, blank)
+        ctx.require_none(
+            target.like(wrong), f"the target holds the blank, class {blank}, or a class beyond {classes - 1}"
+        )
+        labels = nonempty(tf.where(wrong, int(blank == 0), labels), 1)
         keep = tf.sequence_mask(ctx.lengths(target.dims[1]), tf.shape(labels)[1])
-        if self.target_collapse_repeated or opts.preprocess_collapse_repeated:
+        if topology.collapses_target:
             wanted = tf.sparse.to_dense(as_sparse(labels, keep := keep & ~repeats(labels)))
             labels, keep = wanted, tf.sequence_mask(tf.reduce_sum(tf.cast(keep, tf.int32), 1), tf.shape(labels)[1])
-        losses, feasible = ctc_loss(logits, frames, labels, keep, merge_repeated=opts.ctc_merge_repeated)
-        if not opts.logits_normalize:  # every path has each frame's normaliser once
+        losses, feasible = ctc_loss(logits, frames, labels, keep, blank, merge_repeated=topology.merges_repeats)
+        if not topology.normalises:  # every path has each frame's normaliser once
             counted = tf.sequence_mask(tf.where(feasible, frames, 0), tf.shape(logits)[1])
             losses -= tf.reduce_sum(tf.where(counted, tf.reduce_logsumexp(logits, -1), 0.0), 1)
+        return _Paths(losses, feasible, logits, frames, labels, keep)
+
+    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
+        x = prediction.value
+        losses, feasible, logits, frames, labels, keep = self.paths(ctx, x, target, is_logits=prediction.is_logits)
         count = tf.reduce_sum(tf.cast(keep & feasible[:, None], tf.float32))  # the others would dilute the score
         if ctx.training:  # decoding would slow every step
             return Score(tf.reduce_sum(losses), count, infeasible=~feasible)
-        found = ctc_decode(logits, frames, merge_repeated=opts.ctc_merge_repeated, beam_width=self.beam_width)
-        errors = tf.reduce_sum(tf.edit_distance(found, as_sparse(labels, keep), normalize=False))
+        merges = self.topology.merges_repeats
+        found = ctc_decode(logits, frames, self.blank_of(x.data), merge_repeated=merges, beam_width=self.beam_width)
+        errors = label_errors(found, as_sparse(labels, keep), unknown)
         return Score(tf.reduce_sum(losses), count, errors, ~feasible, tf.reduce_sum(tf.cast(keep, tf.float32)))
 
 
-class CtcLabels(Builtin):
-    """The sub-layer `labels` of a layer with the loss "ctc": the best labels of a prefix beam search."""
+class CtcLossLayer(Builtin, name="ctc_loss"):
+    """Each sequence's CTC loss, from logits. It is 0 for a target that cannot fit its frames."""
+
+    targets: LayerRef = option("The labels, as indices of the source's features.")
+    blank_index: Offset = option("The blank's index among the features.", default=-1)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        need_int(targets := ctx.input(self.targets), "targets")
+        if len(x.shape) != 2 or len(targets.shape) != 1:
+            raise Error(f"the source {x} must be [batch, time, classes], and the targets {targets} [batch, labels]")
+        for warning in Ctc(blank_index=self.blank_index).check_labels(x, targets, ()):
+            ctx.warn(warning)
+        return Data(x.name, [batch_dim])
+
+    def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
+        return Ctc(blank_index=self.blank_index).paths(ctx, x, ctx.input(self.targets), is_logits=True).losses
+
+
+class CtcLabels(DecodedLabels):
+    """The best labels of a prefix beam search, or of the best path."""
 
     input_format = "logical"
 
     in_log_space: bool = option("Whether the source holds logits, and not probabilities.")
-    greedy: bool = option(
-        "Takes the labels of the best path instead, which needs no op of TensorFlow's.", default=False
-    )
+    blank_index: Offset = option("That of the loss.")
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        return Data(x.name, [batch_dim, ctx.new_dim(None, "labels")], sparse_dim=feature_of(x)[0] - 1)
+        feature, classes = feature_of(x)
+        labels = feature - 1 if self.blank_index in (-1, classes - 1) else feature
+        return Data(x.name, [batch_dim, ctx.new_dim(None, "labels")], sparse_dim=labels)
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
-        x = x.starting_with(batch_dim).ending_in(feature_of(x.data)[0])
+        feature, classes = feature_of(x.data)
+        x, blank = x.starting_with(batch_dim).ending_in(feature), self.blank_index % classes
         if self.greedy:
-            labels, counts = best_path(nonempty(x.tensor, 1), ctx.lengths(x.dims[1]))
+            labels, counts = best_path(nonempty(x.tensor, 1), ctx.lengths(x.dims[1]), blank)
             ctx.set_lengths(ctx.out.dims[1], counts)
             return labels[:, : ctx.layout.width(ctx.out.dims[1])]
         if ctx.layout.target.converted:
@@ -130,7 +225,7 @@ class CtcLabels(Builtin):
                 f"{ctx.layout.target.name} has no op for CTC's beam search. Add --greedy, or use --format frozen."
             )
         logits = nonempty(x.tensor if self.in_log_space else safe_log(x.tensor), 1)
-        found = ctc_decode(logits, ctx.lengths(x.dims[1]), merge_repeated=True, beam_width=DEFAULT_CTC_BEAM)
+        found = ctc_decode(logits, ctx.lengths(x.dims[1]), blank, merge_repeated=True, beam_width=DEFAULT_CTC_BEAM)
         counts = tf.math.unsorted_segment_sum(tf.ones_like(found.values), found.indices[:, 0], ctx.layout.batch_size)
         ctx.set_lengths(ctx.out.dims[1], counts)
         return tf.ensure_shape(tf.sparse.to_dense(found), [None, None])[:, : ctx.layout.width(ctx.out.dims[1])]

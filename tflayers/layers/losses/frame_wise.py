@@ -16,13 +16,12 @@ from tflayers.layers.losses.base import (
     Loss,
     Prediction,
     Score,
-    frame_count,
     has_logits,
-    masked_total,
-    total_of,
+    same_frames,
     warn_if_no_probabilities,
     warn_if_probabilities,
 )
+from tflayers.layers.losses.sums import frame_count, masked_total, total_of, with_unknown_wrong
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Rate, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -50,7 +49,7 @@ class _FrameWise(Loss):
                 spare.remove(partner)
         return pairs
 
-    def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
+    def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         need_float32(output)
         pairs = self._pairs(output, target)
         if target.sparse:
@@ -73,9 +72,7 @@ class _FrameWise(Loss):
             if plain(dim) == plain(own):
                 target = target.like(target.tensor, swapped(target.dims, dim, own), fill=target.fill)
             else:
-                fix = "A frame-wise loss needs them equal: check the data, and the strides and padding."
-                ctx.require_same_lengths(own, dim, "the output", f"the target {target.data.name!r}", fix)
-                target = ctx.layout.remap(target, dim, own, packed=output.packed)
+                target = same_frames(ctx, target, dim, own, "target", packed=output.packed)
         target = ctx.layout.packed(target) if output.packed else ctx.layout.padded(target)
         return ctx.layout.masked(target).arranged([dim for dim in output.dims if dim in target.dims])
 
@@ -88,7 +85,7 @@ class _FrameWise(Loss):
             return output, tf.one_hot(ctx.class_indices(target), output.data.dim)
         return output, tf.cast(target.tensor, tf.float32)
 
-    def _score(self, ctx: BuildContext, x: Value, losses: tf.Tensor, wrong: tf.Tensor | None = None) -> Score:
+    def _summed(self, ctx: BuildContext, x: Value, losses: tf.Tensor, wrong: tf.Tensor | None = None) -> Score:
         """Sums `losses`, which has the axes of `x` without its features."""
         dims = without(x.dims, x.data.feature_dim)
         once = batch_dim not in dims
@@ -119,8 +116,8 @@ class CrossEntropy(_FrameWise, name="ce"):
     def reads_logits(self, activation: str | None) -> bool:
         return has_logits(activation, said_log_space=self.input_type != "prob")
 
-    def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
-        agreements = super().check(ctx, output, target, activation)
+    def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
+        agreements = super().infer(ctx, output, target, activation)
         feature_of(output)
         if not target.sparse and (self.label_smoothing or self.focal_loss_factor):
             raise Error(
@@ -132,7 +129,7 @@ class CrossEntropy(_FrameWise, name="ce"):
             warn_if_probabilities(ctx, activation, "input_type")
         return agreements
 
-    def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
+    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
         x = prediction.value
         feature, classes = feature_of(x.data)
         x = x.ending_in(feature)
@@ -154,7 +151,8 @@ class CrossEntropy(_FrameWise, name="ce"):
             losses = -tf.reduce_sum(tf.math.multiply_no_nan(log_probs, tf.cast(target.tensor, tf.float32)), -1)
         if self.fake_upper_bound is not None:
             losses += tf.stop_gradient(tf.minimum(losses, self.fake_upper_bound) - losses)
-        return self._score(ctx, x, losses, tf.not_equal(tf.argmax(x.tensor, -1, output_type=tf.int32), labels))
+        wrong = tf.not_equal(tf.argmax(x.tensor, -1, output_type=tf.int32), labels)
+        return self._summed(ctx, x, losses, with_unknown_wrong(wrong, labels, unknown))
 
     def _smoothed(self, log_probs: tf.Tensor, own: tf.Tensor, classes: int) -> tf.Tensor:
         """The divergence from the smoothed label, which is 0 at its best."""
@@ -168,41 +166,44 @@ class BinaryCrossEntropy(_FrameWise, name="bin_ce"):
 
     pos_weight: NonNegative | None = option("A factor on the loss of positive targets.", default=None)
 
-    def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
+    def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         if activation == "sigmoid":
             ctx.warn("the loss 'bin_ce' reads this layer as logits, so its sigmoid is applied twice. Remove it.")
-        return super().check(ctx, output, target, activation)
+        return super().infer(ctx, output, target, activation)
 
-    def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
+    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
         weight = 1.0 if self.pos_weight is None else self.pos_weight
         losses = weight * wanted * tf.nn.softplus(-x.tensor) + (1 - wanted) * tf.nn.softplus(x.tensor)
         wrong = tf.cast(tf.not_equal(x.tensor > 0, wanted > 0.5), tf.float32)
-        return self._score(ctx, x, *(_over_features(x, values, tf.reduce_mean) for values in (losses, wrong)))
+        losses, wrong = (_over_features(x, values, tf.reduce_mean) for values in (losses, wrong))
+        if unknown is not None:
+            wrong = with_unknown_wrong(wrong, tf.argmax(wanted, -1), unknown)
+        return self._summed(ctx, x, losses, wrong)
 
 
 class MeanSquaredError(_FrameWise, name="mse"):
     """The squared error, averaged over the features."""
 
-    def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
+    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
-        return self._score(ctx, x, _over_features(x, tf.math.squared_difference(x.tensor, wanted), tf.reduce_mean))
+        return self._summed(ctx, x, _over_features(x, tf.math.squared_difference(x.tensor, wanted), tf.reduce_mean))
 
 
 class AbsoluteError(_FrameWise, name="l1"):
     """The absolute error, summed over the features."""
 
-    def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
+    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
-        return self._score(ctx, x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_sum))
+        return self._summed(ctx, x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_sum))
 
 
 class MeanAbsoluteError(_FrameWise, name="mean_l1"):
     """The absolute error, averaged over the features."""
 
-    def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
+    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
-        return self._score(ctx, x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_mean))
+        return self._summed(ctx, x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_mean))
 
 
 class AsIs(Loss, name="as_is"):
@@ -222,11 +223,11 @@ class AsIs(Loss, name="as_is"):
     def counts_once(self, output: Data) -> bool:
         return super().counts_once(output) if self.once is None else self.once
 
-    def check(self, ctx: InferContext, output: Data, target: None, activation: str | None) -> list[tuple[Dim, Dim]]:
+    def infer(self, ctx: InferContext, output: Data, target: None, activation: str | None) -> list[tuple[Dim, Dim]]:
         need_number(output)
         return []
 
-    def build(self, ctx: BuildContext, prediction: Prediction, target: None) -> Score:
+    def score(self, ctx: BuildContext, prediction: Prediction, target: None, unknown: int | None) -> Score:
         x = prediction.value
         once = self.counts_once(x.data)
         total = total_of(ctx, x, once=once)

@@ -13,6 +13,8 @@ from tflayers.layers.core.layer import Builtin, Layer, LayerRef, idle_if
 from tflayers.layers.core.value import Value, as_rows, without
 from tflayers.layers.linear import LinearLayer
 from tflayers.layers.losses import LOSSES, Loss, Prediction, Score
+from tflayers.layers.losses.base import same_frames
+from tflayers.layers.losses.sums import masked_total, with_unknown_wrong
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -27,6 +29,7 @@ class SamplingLoss(Loss, name="sampling_loss"):
     the targets. That is fastest with `use_transposed_weights`. Outside training, score and error are those of `ce`.
     """
 
+    reads_weights = True
     unsupported = ("num_splits", "sampler_args")
 
     num_sampled: PositiveInt = option("The classes to draw in each step.", default=128)
@@ -40,10 +43,10 @@ class SamplingLoss(Loss, name="sampling_loss"):
     )
     use_full_softmax: bool = option("Trains on the exact cross entropy instead.", default=False)
 
-    def check(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
+    def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         if not target.sparse or len(target.shape) > 1:
             raise Error(f"the target {target.name!r} {target} must be class indices, one a frame. Declare it sparse.")
-        return LOSSES["ce"]().check(ctx, output, target, "softmax")
+        return LOSSES["ce"]().infer(ctx, output, target, "softmax")
 
     def idle_options(self) -> dict[str, str]:
         sampling = ("num_sampled", "sampler", "nce_loss", "nce_log_norm_term", "remove_accidental_hits")
@@ -53,16 +56,19 @@ class SamplingLoss(Loss, name="sampling_loss"):
             **idle_if(self.use_full_softmax, "with 'use_full_softmax'", *sampling),
         }
 
-    def scorer(self, layer: Layer | None, sources: Sequence[Data]) -> FrameScores:
-        """The layer that scores in place of `layer`, so that training never computes all logits."""
+    def in_place_of(self, layer: Layer | None, sources: Sequence[Data]) -> FrameScores:
+        """With it, training never computes all logits."""
         if not isinstance(layer, LinearLayer) or sources[0].sparse:
             raise Error("it reads the weights of a softmax or linear layer with a dense source. Put it on that layer.")
         return FrameScores(loss=self, linear=layer)
 
-    def build(self, ctx: BuildContext, prediction: Prediction, target: Value) -> Score:
-        """`prediction` is the output of the `scorer`."""
-        scores = ctx.layout.masked(prediction.value).ending_in(feature_of(prediction.value.data)[0])
-        total, errors = tf.unstack(tf.reduce_sum(tf.reshape(scores.tensor, [-1, 2]), 0))
+    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
+        """`prediction` is the output of `FrameScores`."""
+        scores = prediction.value.starting_with(batch_dim).ending_in(feature_of(prediction.value.data)[0])
+        losses, wrong = tf.unstack(scores.tensor, 2, axis=-1)
+        if unknown is not None:
+            wrong = with_unknown_wrong(wrong, _labels(ctx, target, scores), unknown)
+        total, errors = (masked_total(ctx, scores.like(one, scores.dims[:-1])) for one in (losses, wrong))
         frames = without(scores.dims[:-1], batch_dim)
         count = tf.reduce_sum(ctx.lengths(frames[0])) if frames else ctx.layout.batch_size
         return Score(total, tf.cast(count, tf.float32), None if self.samples(ctx) else errors)
@@ -119,7 +125,7 @@ class FrameScores(Builtin):
     def build(self, ctx: BuildContext, x: Value) -> Value:
         feature, size = feature_of(x.data)
         x = ctx.layout.batched(ctx.layout.packed(x)).starting_with(batch_dim).ending_in(feature)
-        frames, labels = as_rows(x.tensor, size), tf.reshape(self._labels(ctx, x), [-1])
+        frames, labels = as_rows(x.tensor, size), tf.reshape(_labels(ctx, ctx.input(self.target), x), [-1])
         if self.loss.samples(ctx):
             losses = self.loss.sampled(ctx, self.linear, frames, labels)
             wrong = tf.zeros_like(losses)
@@ -131,11 +137,10 @@ class FrameScores(Builtin):
         dims = (*x.dims[:-1], feature_of(ctx.out)[0])
         return x.like(ctx.layout.reshaped(tf.stack([losses, wrong], 1), dims, x.packed), dims)
 
-    def _labels(self, ctx: BuildContext, x: Value) -> tf.Tensor:
-        """The target in the layout of `x`."""
-        target = ctx.layout.batched(ctx.input(self.target))
-        for time, own in zip(x.dims[1:-1], without(target.dims, batch_dim), strict=True):
-            fix = "A frame-wise loss needs them equal: check the data, and the strides and padding."
-            ctx.require_same_lengths(time, own, "the output", f"the target {target.data.name!r}", fix)
-            target = ctx.layout.remap(target, own, time, packed=x.packed)
-        return ctx.class_indices(target.starting_with(batch_dim))
+
+def _labels(ctx: BuildContext, target: Value, x: Value) -> tf.Tensor:
+    """The target in the layout of `x`."""
+    target = ctx.layout.batched(target)
+    for time, own in zip(x.dims[1:-1], without(target.dims, batch_dim), strict=True):
+        target = same_frames(ctx, target, own, time, "target", packed=x.packed)
+    return ctx.class_indices(target.starting_with(batch_dim))
