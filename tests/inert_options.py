@@ -20,6 +20,7 @@ INERT = {
     "length.sparse": "Lengths are no classes, in RETURNN either.",
     "loop.cheating": "It is an option of the choice, in RETURNN too.",
     "loop.optimize_move_layers_out": "Hoisting keeps the results.",
+    "while_loop.optimize_move_layers_out": "Hoisting keeps the results.",
     "pad.handle_dynamic_dims": _MASKING,
     "pool.use_channel_first": _OPS,
     "pool.use_time_mask": _MASKING,

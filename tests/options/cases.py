@@ -494,6 +494,10 @@ LAYER_OPTIONS = {
                 STEPS, body={"output": copy("base:yes")}, state={}, frames={}, lengths_from=["data", "data:words"]
             ),
             "growing": Refused({"other": []}),
+            "max_seq_len": Given(
+                2, body={"output": copy("base:yes")}, state={}, frames={}, axis=Dim(None), max_seq_len=3
+            ),
+            "shared": Refused(["other"]),
         },
     ),
     "window": Owner(

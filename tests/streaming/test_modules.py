@@ -1,5 +1,7 @@
 """Models of the frontend stream as the dicts that they become."""
 
+import functools
+
 import pytest
 
 import tflayers
@@ -63,6 +65,8 @@ def test_attention_to_the_future_is_refused_by_name(attention):
         plan_stream(tflayers.infer(network_of(attention), EXTERN_DATA), ["output"])
 
 
-def test_a_scan_is_refused_by_name():
-    with pytest.raises(tflayers.Error, match=r"layer 'lstm\..*\(while_loop\).*rf.LSTM"):
-        plan_stream(tflayers.infer(network_of(rf.CausalSelfAttention, rf.ZoneoutLSTM), EXTERN_DATA), ["output"])
+def test_a_module_that_scans_streams():
+    lstm = functools.partial(rf.ZoneoutLSTM, zoneout_factor_cell=0.2)
+    assert_streams(
+        randomised(network_of(rf.CausalSelfAttention, lstm), EXTERN_DATA), {"data": noise(150)}, [[0, 3, 20]]
+    )

@@ -95,7 +95,7 @@ def _is_search_only(entry: LayerEntry) -> bool:
 
 
 def _is_root(entry: LayerEntry, search: bool) -> bool:
-    if entry.branch is not None or (not search and _is_search_only(entry)):
+    if entry.is_private or (not search and _is_search_only(entry)):
         return False
     return bool(
         entry.path == "output"
@@ -131,7 +131,7 @@ def _assemble(passes: Pipeline, inputs: Mapping[str, Data], needed: list[str], n
     classes: dict[str, str] = {}
     kept = set(needed)
     for ref, port in named.items():
-        if (entry := entries[ref.path]).shown_as is None and entry.branch is None:
+        if (entry := entries[ref.path]).shown_as is None and not entry.is_private:
             name = ref.path if ref.part is None else f"{ref.path}/{ref.part}"
             ports[name], classes[name] = port, entry.class_name
             if ref.path in kept and not isinstance(nodes[port.node].layer, DecodedLabels):
@@ -158,7 +158,10 @@ def _assemble(passes: Pipeline, inputs: Mapping[str, Data], needed: list[str], n
         gaps=MappingProxyType(gaps),
         dim_origins=MappingProxyType(templates.dim_origins),
         differs_in_search=any(
-            entry.get("only_on_search") or entry.get("loss_only_on_non_search") or entry.is_loop
+            entry.get("only_on_search")
+            or entry.get("loss_only_on_non_search")
+            or entry.is_loop
+            or entry.class_name == "choice"
             for entry in entries.values()
         ),
         former_param_names=MappingProxyType(

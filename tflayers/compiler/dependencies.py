@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tflayers.compiler.loops.hoisting import outside_inputs
+from tflayers.compiler.blocks import outside_inputs, with_inner_nodes
 from tflayers.compiler.plan import Node, Plan, Port
-from tflayers.compiler.traversal import reachable
-from tflayers.layers.concat import CopyLayer
 from tflayers.layers.containers import Branch
 from tflayers.layers.core.layer import LayerRef
-from tflayers.layers.loop import Stacked, StepOf
+from tflayers.layers.loop import StepOf
 
 
 class Dependencies(NamedTuple):
@@ -24,38 +22,27 @@ def reads_of(plan: Plan, wanted: Iterable[Port]) -> dict[int, Dependencies]:
     """For each node outside loops, in order. Of the layers in loops, for those that are `wanted` or read outside."""
     read = {port.node for port in wanted} | {port.node for node in plan.nodes for port in node.ports}
     read |= {loop.frames.node for loop in plan.loops.values() if loop.frames}
-    found = {}
-    for index, node in enumerate(plan.nodes):
-        if node.loop is not None or (isinstance(node.layer, Stacked) and index not in read):
-            continue
-        layer = node.layer
-        if isinstance(layer, Stacked):
-            found[index] = _loop_reads(plan, node, layer.loop)
-        elif any(isinstance(ref, Branch) for ref in node.refs):
-            ports = tuple(outside_inputs(plan, index))
-            found[index] = Dependencies(ports, tuple(_branch_members(plan, index)), ports)
-        else:
-            found[index] = Dependencies(node.sources if isinstance(layer, CopyLayer) else tuple(node.ports))
-    return found
+    return {
+        index: _reads(plan, index)
+        for index, node in enumerate(plan.nodes)
+        if node.loop is None and (node.result_of is None or index in read)
+    }
 
 
-def _branch_members(plan: Plan, index: int) -> list[int]:
-    outside = (None, plan.nodes[index].branch)
-    members = reachable([index], lambda at: [n for n in plan.nodes[at].needs if plan.nodes[n].branch not in outside])
-    return sorted(set(members) - {index})
-
-
-def _loop_reads(plan: Plan, stacked: Node, path: str) -> Dependencies:
-    def in_loop(ports: list[Port]) -> list[int]:
-        return [port.node for port in ports if plan.nodes[port.node].loop == path]
-
-    steps = sorted(reachable(in_loop([*stacked.sources]), lambda index: in_loop(outside_inputs(plan, index))))
-    frames = [port for port in [plan.loops[path].frames] if port]
-    whole = [*stacked.sources]
-    for index in steps:
-        (frames if isinstance(plan.nodes[index].layer, StepOf) else whole).extend(outside_inputs(plan, index))
-    whole = [port for port in dict.fromkeys(whole) if plan.nodes[port.node].loop is None]
-    inner = sorted({*steps, *(member for index in steps for member in _branch_members(plan, index))})
+def _reads(plan: Plan, index: int) -> Dependencies:
+    node = plan.nodes[index]
+    if node.result_of is None and not any(isinstance(ref, Branch) for ref in node.refs):
+        return Dependencies(node.sources if node.layer and node.layer.is_identity() else tuple(node.ports))
+    ports, inner = outside_inputs(plan, index), sorted(with_inner_nodes(plan, index)[1:])
+    if node.result_of is None:
+        return Dependencies(tuple(ports), tuple(inner), tuple(ports))
+    loop, members = plan.loops[node.result_of], [at for at in inner if plan.nodes[at].block == node.result_of]
+    steps = [at for at in members if isinstance(plan.nodes[at].layer, StepOf)]
+    frames = [plan.nodes[at].sources[0] for at in steps]
+    if loop.frames and not any(loop.frames_time in plan.template(port).dims for port in frames):
+        frames.insert(0, loop.frames)
+    read = {*node.sources, *(port for at in members if at not in steps for port in outside_inputs(plan, at))}
+    whole = [port for port in ports if port in read]
     return Dependencies(tuple(dict.fromkeys([*frames, *whole])), tuple(inner), tuple(whole))
 
 

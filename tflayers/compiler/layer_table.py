@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from tflayers.compiler.common_options import InputOptions
 from tflayers.errors import Error, show, suggest
 from tflayers.layers.core.layer import LAYERS, Layer
-from tflayers.layers.while_loop import BODY, Carried
+from tflayers.layers.loop import BODY, Previous, StepOf
 
 MAX_LAYERS = 200_000
 MAX_NESTING = 32
@@ -31,7 +31,8 @@ class Scope:
     """The names that the layers of one dict can use."""
 
     owner: LayerEntry | None
-    loop: LayerEntry | None = None
+    loop: LayerEntry | None = None  # the rec layer whose unit holds them
+    body: str | None = None  # the path of the innermost body of a while_loop that holds them
     entries: dict[str, LayerEntry] = field(default_factory=dict)
     sources: dict[str, LayerEntry] = field(default_factory=dict)  # what a subnetwork's "data:<key>" means
 
@@ -44,12 +45,14 @@ class LayerEntry:
     parent: LayerEntry | None
     branch: str | None = None
     inner: Scope | None = None
+    body: Scope | None = None  # of a while_loop. Unlike `inner`, it cannot be read from outside by its layers' names.
     branches: dict[str, LayerEntry] = field(default_factory=dict)
     shown_as: LayerEntry | None = None  # for an entry that the user did not write: the one that it is part of
     layer_class: type[Layer] | None = None  # for such an entry: a class that has no name
 
     @property
     def is_loop(self) -> bool:
+        """Whether it is a rec layer whose unit is a network."""
         return self.class_name == "rec" and isinstance(self.get("unit"), Mapping)
 
     @property
@@ -68,8 +71,13 @@ class LayerEntry:
 
     @property
     def loop_path(self) -> str | None:
-        """The loop that holds it."""
-        return self.scope.loop.path if self.scope.loop else None
+        """The innermost loop that holds it, by its key in `Plan.loops`."""
+        return self.scope.loop.path if self.scope.loop else self.scope.body
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it is in a branch or in the body of a while_loop, and so can be no output and have no loss."""
+        return self.branch is not None or self.scope.body is not None
 
     @property
     def family(self) -> Iterator[LayerEntry]:
@@ -110,8 +118,12 @@ class LayerTable:
         self.resolved: set[Ref] = set()  # what the entries that were parsed so far refer to
         self.top = self._add_scope(network, None, 0)
 
-    def _add_scope(self, network: Mapping[Any, Any], owner: LayerEntry | None, depth: int) -> Scope:
-        scope = Scope(owner, owner and (owner if owner.is_loop else owner.scope.loop))
+    def _add_scope(
+        self, network: Mapping[Any, Any], owner: LayerEntry | None, depth: int, body: str | None = None
+    ) -> Scope:
+        scope = Scope(owner)
+        if owner is not None:
+            scope.loop, scope.body = owner if owner.is_loop else owner.scope.loop, body or owner.scope.body
         for name, spec in network.items():
             if not isinstance(name, str) or not name or "/" in name or name.startswith(("data:", "base:", "prev:")):
                 where = f"{owner.place}: " if owner else ""
@@ -121,7 +133,7 @@ class LayerTable:
             if name.startswith("#") and name not in _REMARKS:
                 raise Error(f"the network's entry {name!r} is not supported. Remove it.")
             if name not in _REMARKS:
-                path = f"{owner.path}/{name}" if owner else name
+                path = f"{body or owner.path}/{name}" if owner else name
                 scope.entries[name] = self._add(
                     LayerEntry(path, spec, scope, owner, owner.branch if owner else None), depth
                 )
@@ -141,12 +153,12 @@ class LayerTable:
             entry.inner = self._add_scope(entry.get("subnetwork"), entry, depth + 1)
             self._add_sources(entry, entry.inner)
         elif entry.is_loop:
-            if entry.scope.loop is not None or entry.branch is not None:
+            if entry.scope.loop is not None or entry.is_private:
                 raise Error(f"{entry.place}: a loop inside a loop or a cond is not supported")
             entry.inner = self._add_scope(entry.get("unit"), entry, depth + 1)
             self._add_sources(entry, entry.inner)
         elif entry.class_name == "masked_computation" and isinstance(entry.get("unit"), Mapping):
-            entry.inner = Scope(entry, entry.scope.loop)
+            entry.inner = Scope(entry, entry.scope.loop, entry.scope.body)
             self._add_sources(entry, entry.inner)
             unit = LayerEntry(f"{entry.path}/unit", entry.get("unit"), entry.inner, entry, entry.branch)
             entry.inner.entries["output"] = self._add(unit, depth + 1)
@@ -156,26 +168,29 @@ class LayerTable:
                     path = f"{entry.path}/{name}"
                     entry.branches[name] = self._add(LayerEntry(path, spec, entry.scope, entry, path), depth + 1)
         elif entry.class_name == "while_loop" and isinstance(entry.get(BODY), Mapping):
-            path, spec = f"{entry.path}/{BODY}", {"class": "subnetwork", "from": [], "subnetwork": entry.get(BODY)}
-            body = LayerEntry(path, spec, entry.scope, entry, path, shown_as=entry)
-            entry.branches[BODY] = self._add(body, depth + 1)
-            self._add_carried(entry, body)
+            if entry.scope.loop is not None:
+                raise Error(f"{entry.place}: it cannot be inside a rec layer. Make that a while_loop too.")
+            entry.body = self._add_scope(entry.get(BODY), entry, depth + 1, f"{entry.path}/{BODY}")
+            self._add_step_inputs(entry, entry.body)
         return entry
 
-    def _add_carried(self, loop: LayerEntry, body: LayerEntry) -> None:
-        """What is ill-formed here is left out: parsing the loop reports it."""
-        assert body.inner is not None
-        state, frames = (given if isinstance(given := loop.get(name), Mapping) else {} for name in ("state", "frames"))
-        specs = {key: {"from": name, "axis": loop.get("axis")} for key, name in frames.items()}
-        specs |= {
-            key: {"from": pair[0], "growing": loop.get("growing")}
-            for key, pair in state.items()
-            if isinstance(pair, list | tuple) and pair
+    def _add_step_inputs(self, loop: LayerEntry, body: Scope) -> None:
+        """An entry for each key of `frames` and `state`. Parsing the loop reports what is ill-formed in those."""
+        state, frames, growing = (
+            given if isinstance(given := loop.get(name), Mapping) else {} for name in ("state", "frames", "growing")
+        )
+        shared = given if isinstance(given := loop.get("shared"), list | tuple) else ()
+        specs: dict[str, tuple[type[Layer], dict[str, Any]]] = {
+            key: (StepOf, {"from": name, "axis": loop.get("axis")}) for key, name in frames.items()
         }
-        for key, spec in specs.items():
-            path, spec = f"{body.path}/data:{key}", {"class": None, "key": key, **spec}
-            source = LayerEntry(path, spec, loop.scope, loop, body.path, shown_as=loop, layer_class=Carried)
-            body.inner.sources[key] = self.entries[path] = source
+        for key, pair in state.items():
+            if isinstance(pair, list | tuple) and pair:
+                specs[key] = Previous, {"initial": pair[0], "growing": growing.get(key, ()), "shared": key in shared}
+        scope = replace(loop.scope, body=body.body)  # they are nodes of the body, but name the layers around it
+        for key, (cls, spec) in specs.items():
+            path, spec = f"{body.body}/data:{key}", {"class": None, **spec}
+            entry = LayerEntry(path, spec, scope, loop, loop.branch, shown_as=loop, layer_class=cls)
+            body.sources[key] = self.entries[path] = entry
 
     def _add_sources(self, entry: LayerEntry, inner: Scope) -> None:
         """A subnetwork's sources are copy layers of the enclosing scope."""

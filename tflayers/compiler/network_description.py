@@ -9,13 +9,8 @@ from tflayers.compiler.optimize import decided
 from tflayers.compiler.plan import Node, Plan, Port
 from tflayers.errors import show
 from tflayers.fingerprint import fingerprint, same_fingerprint
-from tflayers.layers.activation import Dropout
-from tflayers.layers.concat import CopyLayer, WithDependencies
-from tflayers.layers.containers import ChosenBranch, SubnetworkLayer
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import LayerRef
-from tflayers.layers.loop import LoopLayer
-from tflayers.layers.reinterpret import Relabel
 from tflayers.tensor import Dim
 
 
@@ -29,8 +24,7 @@ def describe_network(plan: Plan, layers: Iterable[str]) -> dict[str, Any]:
     todo: list[int] = []
 
     def value(port: Port) -> list[Any]:
-        while (source := _passed_on(plan.nodes[port.node], port.part)) is not None:
-            port = source
+        port = plan.origin(port)
         if port.node not in places:
             places[port.node] = len(todo)
             todo.append(port.node)
@@ -44,16 +38,6 @@ def describe_network(plan: Plan, layers: Iterable[str]) -> dict[str, Any]:
         nodes.append(entry | {"inputs": {role: list(map(value, ports)) for role, ports in inputs.items() if ports}})
     targets = {one.path: key for one in plan.objectives if (key := plan.targets.get(one.path)) and one.path in named}
     return {"layers": named, "targets": targets, "nodes": nodes}
-
-
-def _passed_on(node: Node, part: str | None) -> Port | None:
-    """The value that a node only hands on outside training."""
-    layer = node.layer
-    if isinstance(layer, ChosenBranch):
-        return node.sources[[None, *node.parts].index(part)]
-    is_idle_dropout = isinstance(layer, Dropout) and not layer.on_forward
-    is_identity = isinstance(layer, CopyLayer | SubnetworkLayer | LoopLayer | Relabel | WithDependencies)
-    return node.sources[0] if part is None and (is_identity or is_idle_dropout) else None
 
 
 def _entry(plan: Plan, node: Node) -> tuple[dict[str, Any], dict[str, list[Port]]]:

@@ -8,12 +8,10 @@ from tflayers.compiler.plan import Node, Objective, Port
 from tflayers.compiler.shape_inference import Inferred, ShapeInference
 from tflayers.errors import Error, located
 from tflayers.layers.activation import ActivationLayer
-from tflayers.layers.concat import CopyLayer
-from tflayers.layers.containers import SubnetworkLayer
 from tflayers.layers.core.infer_context import InferContext, OutputHints
-from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.layer import Identity, LayerRef
 from tflayers.layers.linear import Weighted
-from tflayers.layers.loop import LoopLayer, Stacked
+from tflayers.layers.loop import Stacked
 from tflayers.layers.losses.base import Loss
 from tflayers.layers.search import BestHypothesis, DecideLayer
 from tflayers.tensor import batch_dim
@@ -59,7 +57,7 @@ def _objective(
         name: outside(port) for name, port in inputs.items() if templates.nodes[port.node].loop or name == loss.count
     }
     finishing: list[Node] = []
-    while node.finishes or isinstance(node.layer, CopyLayer | SubnetworkLayer | LoopLayer | Stacked):
+    while node.finishes or isinstance(node.layer, Identity) or templates.is_result_of_unit(node):
         finishing += [node] * node.finishes
         loop = node.layer.loop if isinstance(node.layer, Stacked) else loop
         node = templates.nodes[node.sources[0].node]

@@ -11,13 +11,12 @@ from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse,
 from tflayers.compiler.dim_substitution import with_changed_dims
 from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, stepped
 from tflayers.errors import Error, ErrorList, closest, in_option, listing, show, suggest
-from tflayers.layers.concat import CopyLayer
 from tflayers.layers.containers import Branch, CondLayer
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
 from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
-from tflayers.layers.search import TARGET, ChoiceLayer
+from tflayers.layers.search import TARGET, ChoiceLayer, TargetLabel
 from tflayers.layers.unsupported import UNRUNNABLE_LOSSES, UnrunnableLoss
 from tflayers.options import convert_option, from_mapping, refusals
 from tflayers.tensor import Dim
@@ -149,10 +148,11 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         input_options = InputOptions()
     elif not sources and cls.takes != "none":
         raise Error("option 'from' is empty, but this class needs a source", option="from")
-    elif isinstance(layer, ChoiceLayer) and entry.scope.loop and not (search if layer.search is None else layer.search):
-        if target is None:
-            raise Error("with 'search': False, the option 'target' is needed")
-        layer, sources = CopyLayer(), (target if table.loop_of(target.path) else stepped(target, entry.scope),)
+    elif isinstance(layer, ChoiceLayer):
+        if entry.loop_path is None:
+            raise Error("a choice belongs in the unit of a loop. To pick each frame's best class, reduce by 'argmax'.")
+        if not (search if layer.search is None else layer.search):
+            layer, sources = TargetLabel(), (_current_label(table, entry, target, "with 'search': False"),)
     refs = {
         ref: _in_branch(table, entry, ref) if isinstance(ref, Branch) else resolve(name, _with_part(ref.name, ref.part))
         for name, value in (*vars(layer).items(), ("state", layer.further_refs()))
@@ -162,9 +162,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         if isinstance(ref, LayerRef)
     }
     if isinstance(layer, ChoiceLayer) and layer.cheating:
-        if target is None:
-            raise Error("with 'cheating', the option 'target' is needed")
-        refs[TARGET] = stepped(target, entry.scope)
+        refs[TARGET] = _current_label(table, entry, target, "with 'cheating'")
     owners = {
         name: other and _owner(table, resolve("reuse_params", other)) for name, other in _owner_names(common).items()
     }
@@ -188,7 +186,20 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
     )
 
 
+def _current_label(table: LayerTable, entry: LayerEntry, target: Ref | None, why: str) -> Ref:
+    if target is None:
+        raise Error(f"{why}, the option 'target' is needed")
+    if target.path in table.entries and table.entries[target.path].loop_path:
+        return target
+    if entry.scope.loop is None:
+        raise Error("option 'target': in a while_loop, it must be a key of 'frames', or 'layer:<a layer of the body>'")
+    return stepped(target, entry.scope)
+
+
 def _in_branch(table: LayerTable, entry: LayerEntry, ref: Branch) -> Ref:
+    if entry.body is not None:
+        with in_option(ref.name):
+            return table.resolve(entry.body, ref.member or "output")
     branch = entry.branches[ref.name]
     if ref.member is None:
         return Ref(branch.path)
@@ -267,7 +278,7 @@ def _loss(entry: LayerEntry, common: CommonOptions) -> Loss | None:
     if common.loss not in LOSSES:
         with in_option("loss"):
             raise Error(f"unknown loss {show(common.loss)}. {suggest(common.loss, LOSSES)}")
-    if entry.branch is not None:
+    if entry.is_private:
         raise Error("a branch of a cond or the body of a while_loop cannot have a loss. Give it to a layer outside.")
     with in_option("loss_opts"):
         return from_mapping(LOSSES[common.loss], common.loss_opts or {})

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tflayers.compiler.layer_table import LayerTable
 from tflayers.compiler.loops.shape_inference import add_loop
+from tflayers.compiler.loops.while_loops import add_while_loop
 from tflayers.compiler.objectives import add_objective
 from tflayers.compiler.parameters import ParameterPass
 from tflayers.compiler.parsing import ParsedEntry, parse_entry
@@ -123,8 +124,9 @@ class Pipeline:
             members = [self.parsed[inner] for inner in order]
             self.inferred |= add_loop(self.templates, self.parsed[path], members, search=self.search)
         with located(self.table.entries[path].place):
-            result = self.templates.add(self.parsed[path])
-            add_objective(self.templates, self.parsed[path], result, search=self.search)
+            parsed = self.parsed[path]
+            result = self.templates.add(add_while_loop(self.templates, parsed) if parsed.entry.body else parsed)
+            add_objective(self.templates, parsed, result, search=self.search)
         self.inferred[path] = result
 
     def _sharing(self) -> ParameterPass:

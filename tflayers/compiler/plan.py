@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tflayers.compiler.traversal import reachable
 from tflayers.errors import Error, show, suggest
-from tflayers.layers.combine import CompareLayer
 from tflayers.layers.core.infer_context import ParamSpec
 from tflayers.layers.core.layer import Layer, LayerRef
-from tflayers.layers.loop import LoopLayer
+from tflayers.layers.loop import LoopResult
 from tflayers.layers.losses import Loss
 from tflayers.tensor import Data, Dim
 
@@ -45,8 +44,18 @@ class Node:
     keeps_state: bool = False
     hoistable: bool = True
     mask: Port | None = None  # its state changes only at the steps where this is true
-    feedback: Port | None = None  # for `prev:`, the layer that it follows, which may be a later node
+    feedback: Port | None = None  # for a loop's state: its next value, which may be a later node
     beam: str | None = None  # outside a loop: it has a value for each hypothesis of that loop
+
+    @property
+    def block(self) -> str:
+        """The innermost branch or loop that builds it, or "" for the network itself. Inner ones have longer paths."""
+        return max(self.branch or "", self.loop or "", key=len)
+
+    @property
+    def result_of(self) -> str | None:
+        """The loop that must run to give its value."""
+        return self.layer.loop if isinstance(self.layer, LoopResult) else None
 
     @property
     def ports(self) -> list[Port]:
@@ -59,20 +68,37 @@ class Node:
 
 @dataclass(frozen=True)
 class Loop:
-    layer: LoopLayer
+    """What decides a loop's steps. Its body is the nodes that name it as their `loop`.
+
+    Its state is the nodes of the body that have a `feedback` or that `keeps_state`.
+    """
+
+    key: str  # what its nodes call it
+    path: str  # of its layer
     place: str
-    time: Dim
-    frames: Port | None  # the source or target that gives its steps
-    frames_time: Dim | None
-    free: bool  # whether it must run before its length or its labels are known
-    end: Port | None = None
+    time: Dim  # the steps that each sequence takes
+    frames: Port | None  # a value that has `frames_time`
+    frames_time: Dim | None  # the frames that it steps through, if any. It may end before they do.
+    hoists: bool
+    back_prop: bool = True
+    include_eos: bool = True  # whether the step that ends a sequence counts
+    holds_state: bool = False  # whether an ended sequence's state must stay as it is
+
+    start: Port | None = None  # whether a sequence takes the first step
+    end: Port | None = None  # a sequence ends after the step at which this is `ends_on`
+    ends_on: bool = True
+    limit: Port | None = None  # each sequence's most steps
     choice: int | None = None  # the node that prunes its hypotheses
-    limits: Mapping[LayerRef, Port] = field(default_factory=dict)
+
+    @property
+    def free(self) -> bool:
+        """Whether it must run before its lengths or its labels are known."""
+        return self.time != self.frames_time or any(one is not None for one in (self.start, self.end, self.choice))
 
     @property
     def ports(self) -> list[Port]:
         choice = None if self.choice is None else Port(self.choice)
-        return [port for port in (self.frames, self.end, choice, *self.limits.values()) if port]
+        return [port for port in (self.frames, self.start, self.end, self.limit, choice) if port]
 
 
 @dataclass(frozen=True)
@@ -154,12 +180,15 @@ class Plan:
 
     def end_label(self, port: Port) -> int | None:
         """The label that ends the hypotheses at `port`, where their loop's `end` compares with one."""
-        beam = self.nodes[port.node].beam
-        end = beam and self.loops[beam].end
-        layer = self.nodes[end.node].layer if end else None
-        if isinstance(layer, CompareLayer) and layer.kind == "equal" and layer.value is not None:
-            return int(layer.value)
-        return None
+        loop = self.loops.get(self.nodes[port.node].beam or "")
+        if loop is None or loop.end is None:
+            return None
+        layer = self.nodes[self.origin(loop.end).node].layer
+        return layer.constant_where(loop.ends_on) if layer else None
+
+    def origin(self, port: Port) -> Port:
+        """The value that `port` merely passes on outside training, or else `port`."""
+        return [*origins(self.nodes, port)][-1]
 
     def needed(self, ports: Iterable[Port]) -> list[int]:
         """The nodes that these ports depend on, in order."""
@@ -168,6 +197,13 @@ class Plan:
     def needed_inputs(self, ports: Iterable[Port]) -> dict[str, Data]:
         needed = set(self.needed(ports))
         return {key: self.nodes[index].out for key, index in self.inputs.items() if index in needed}
+
+
+def origins(nodes: Sequence[Node], port: Port) -> Iterator[Port]:
+    """`port`, and then each value that it merely passes on outside training."""
+    yield port
+    while (node := nodes[port.node]).layer is not None and node.layer.is_identity():
+        yield (port := node.sources[[None, *node.parts].index(port.part)])
 
 
 def template_of(nodes: Sequence[Node], port: Port) -> Data:

@@ -165,9 +165,7 @@ class ShapeInference:
         if len(masks) < 2:
             return next(iter(masks), None)
         if (ref := Ref(f"{parsed.entry.path}:mask")) not in self.ports:
-            self.ports[ref] = self.step(parsed, Inferred(), CombineLayer(kind="logical_and"), masks, {}, OutputHints())[
-                0
-            ]
+            self.ports[ref] = self.helper(parsed, CombineLayer(kind="logical_and"), *masks)
         return self.ports[ref]
 
     def initial_output(self, parsed: ParsedEntry, result: Inferred, out: Data) -> float | Port:
@@ -229,16 +227,29 @@ class ShapeInference:
             raise Error(f"a loop cannot run over the hypotheses of {beam!r}. Put a decide layer after them.")
 
     def stacked(self, port: Port, path: str) -> Port:
+        """A value of a rec layer's unit over all steps."""
         ref, loop, inner = Ref(str(port.node), port.part, "stacked", path), self.loops[path], self.nodes[port.node]
         if ref not in self.ports:
-            if loop.time != loop.frames_time:
-                self.dim_nodes.setdefault(loop.time, len(self.nodes))
-                self.dim_origins.setdefault(loop.time, f"layer {path!r}")
             out, beam = stacked_template(self.data(port), loop.time), None if loop.choice is None else path
-            after = tuple(needed.node for needed in loop.ports)
-            self.nodes.append(Node(inner.path, inner.place, Stacked(loop=path), out, (port,), after=after, beam=beam))
-            self.ports[ref] = Port(len(self.nodes) - 1)
+            self.ports[ref] = self.add_result(
+                Node(inner.path, inner.place, Stacked(loop=path), out, (port,), beam=beam)
+            )
         return self.ports[ref]
+
+    def is_result_of_unit(self, node: Node) -> bool:
+        """Whether `stacked` has made it. The body of a while_loop shows only what its options list."""
+        return node.result_of is not None and self.loops[node.result_of].path == node.result_of
+
+    def add_result(self, node: Node) -> Port:
+        """Adds a `LoopResult`. A loop's first one gives the lengths of its steps, unless frames do."""
+        loop = self.loops[node.result_of or ""]
+        gives_steps = loop.time != loop.frames_time and loop.time not in self.dim_nodes
+        node = replace(
+            node,
+            after=tuple(port.node for port in loop.ports),
+            new_dims=(*node.new_dims, *[loop.time] * gives_steps),
+        )
+        return self._append(node, f"layer {loop.path!r}", list(map(self.data, (*node.sources, *loop.ports))))
 
     def _wanted(self, parsed: ParsedEntry, target: Port | None) -> OutputHints:
         common, out_type = parsed.common, parsed.common.out_type
@@ -252,6 +263,10 @@ class ShapeInference:
         return OutputHints(
             size, common.out_dim, target_size, out_type, None if common.out_shape is None else tuple(common.out_shape)
         )
+
+    def helper(self, parsed: ParsedEntry, layer: Layer, *sources: Port) -> Port:
+        """Adds a node without parameters to an entry."""
+        return self.step(parsed, Inferred(), layer, sources, {}, OutputHints())[0]
 
     def step(
         self,
@@ -311,7 +326,7 @@ class ShapeInference:
             tuple(port.node for port in givers),
             branch=entry.branch,
             params={name: name for name in declared.params},
-            loop=loop.path if loop and varies else None,
+            loop=loop.path if loop and varies else entry.scope.body,
             keeps_state=declared.keeps_state,
             hoistable=declared.hoistable,
             mask=self.mask(parsed) if declared.keeps_state else None,

@@ -50,6 +50,7 @@ from tflayers.frontend.nn.positional_encoding import (
     relative_positional_encoding,
     sinusoidal_positional_encoding,
 )
+from tflayers.frontend.ops.choice import choice
 from tflayers.frontend.ops.concat import concat, concat_features, cum_concat_step, pad, stack
 from tflayers.frontend.ops.cond import cond
 from tflayers.frontend.ops.conv import (
@@ -215,6 +216,7 @@ __all__ = [
     "build_from_dict",
     "cast",
     "ceil",
+    "choice",
     "clip_by_value",
     "combine",
     "combine_bc",

@@ -13,6 +13,7 @@ from tflayers.layers import (  # noqa: F401
     filterbank,
     gather,
     linear,
+    loop,
     masked_computation,
     masking,
     nbest,
@@ -27,7 +28,6 @@ from tflayers.layers import (  # noqa: F401
     search,
     slicing,
     unsupported,
-    while_loop,
 )
 from tflayers.layers.conv import ConvLayer
 from tflayers.layers.core.build_context import BuildContext

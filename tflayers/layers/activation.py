@@ -150,6 +150,12 @@ class Dropout(Builtin):
         self._varying(x)
         return x
 
+    def is_identity(self) -> bool:
+        return not self.on_forward
+
+    def is_random(self, *, training: bool) -> bool:
+        return training or self.on_forward
+
     def reads_along(self, x: Data) -> Collection[Dim]:
         varying = self._varying(x)
         return [dim for dim in dynamic_dims(x) if (dim in varying) != (batch_dim in varying)]

@@ -39,6 +39,9 @@ class ReduceBatchLayer(Builtin, name="reduce_batch"):
             raise Error(f"mode {self.mode!r} needs a bool source, but {x.name!r} is {x.dtype}. Use a compare layer.")
         return with_batch_if_dynamic(x.with_dims(without(x.dims, batch_dim, *own_axes(x, self.axes))))
 
+    def mixes_batch(self, out: Data) -> bool:
+        return True
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
         layout, neutral, stays_ragged = ctx.layout, NEUTRAL.get(self.mode, 0), bool(dynamic_dims(ctx.out))
         dims = (batch_dim, *own_axes(x.data, self.axes))

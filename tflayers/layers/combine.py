@@ -138,6 +138,14 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
     def reads_along(self, *sources: Data) -> Collection[Dim] | None:
         return [] if self.eval is None or self.eval.is_elementwise(self.eval_locals or {}) else None
 
+    def is_random(self, *, training: bool) -> bool | None:
+        return super().is_random(training=training) if self.eval is None else None
+
+    def mixes_batch(self, out: Data) -> bool | None:
+        if self.reads_along() is None and (self.mixes_sequences or batch_dim not in out.dims):
+            return self.mixes_sequences or None  # the formula is given the whole batch
+        return super().mixes_batch(out)
+
     def reach(self, ctx: ReachContext, *sources: Data) -> Reach:
         if self.reads_along(*sources) is not None:
             return Reach()
@@ -186,6 +194,9 @@ class CompareLayer(Broadcasting, name="compare"):
         if self.kind not in ("equal", "not_equal"):
             need_number(sources[0])
         return self.common(ctx, sources).with_type("bool")
+
+    def constant_where(self, result: bool) -> int | None:
+        return int(self.value) if self.value is not None and self.kind == ("equal" if result else "not_equal") else None
 
     def build(self, ctx: BuildContext, *sources: Value) -> Value:
         same_dims = all(dim in ctx.out.dims for x in sources for dim in x.dims)

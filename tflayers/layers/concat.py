@@ -12,7 +12,7 @@ from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_same_dtype, own_axis, with_features_last, with_new_axis
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.layer import Builtin, Identity, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, sizes, swapped, without
 from tflayers.layers.formula.scope import data_view, view_of_layer
@@ -26,18 +26,10 @@ from tflayers.tensor.matching import broadcast, match_dims
 from tflayers.users_code import run_users_code
 
 
-class CopyLayer(Builtin, name="copy"):
+class CopyLayer(Identity, name="copy"):
     """Its source. Several sources are joined on the feature axis, as for most layers."""
 
-    input_format = "own"
-
     extra_deps: tuple[LayerRef, ...] = option("Layers that the network must then hold too.", default=())
-
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return Reach()
-
-    def build(self, ctx: BuildContext, x: Value) -> Value:
-        return x
 
 
 class DropoutLayer(CopyLayer, name="dropout"):
@@ -50,6 +42,9 @@ class WithDependencies(Builtin):
     input_format = "logical"
 
     function: Callable[..., Any] = option("Gives the ops.")
+
+    def is_identity(self) -> bool:
+        return True
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         layer = view_of_layer("the layer", ctx, output=data_view(ctx, x.tensor, x.data))

@@ -11,7 +11,7 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_same_dtype, with_batch
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.layer import Builtin, Identity, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value
 from tflayers.layers.kernels.cond import cond
@@ -30,22 +30,14 @@ class LoadOnInit(Options):
     params_prefix: str = option("What stands before each parameter's name in that checkpoint.", default="")
 
 
-class SubnetworkLayer(Builtin, name="subnetwork"):
+class SubnetworkLayer(Identity, name="subnetwork"):
     """A network as a layer. Its layers see the source as `data`, and the layers around it as `base:<name>`."""
-
-    input_format = "own"
 
     subnetwork: Mapping[str, Any] = option("The network. Its `output` is this layer's; others are `<layer>/<name>`.")
     concat_sources: bool = option("If False, the sources are `data:0`, `data:1`, ... instead of one.", default=True)
     load_on_init: str | PathLike[str] | LoadOnInit | None = option(
         'A checkpoint with its first parameters, or a dict with "filename" and "params_prefix".', default=None
     )
-
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return Reach()
-
-    def build(self, ctx: BuildContext, output: Value) -> Value:
-        return output
 
 
 @dataclass(frozen=True)
@@ -106,7 +98,7 @@ class CondLayer(Builtin, name="cond"):
         templates, condition = self._templates(ctx.template), ctx.input(self.condition).tensor
 
         def run(branch: LayerRef) -> list[Value]:
-            values = ctx.run_branch(branch.name, {}) if isinstance(branch, Branch) else ctx.inputs
+            values = ctx.run_branch(branch.name) if isinstance(branch, Branch) else ctx.inputs
             return [
                 _as_template(ctx, values[ref], data) for ref, data in zip(self._refs(branch), templates, strict=True)
             ]
@@ -134,6 +126,9 @@ class ChosenBranch(Builtin):
     input_format = "own"
 
     parts: Mapping[str, Data] = option("The templates of the sub-layers.")
+
+    def is_identity(self) -> bool:
+        return True
 
     def reach(self, ctx: ReachContext, *sources: Data) -> Reach:
         return Reach(constant_parts=True)

@@ -114,7 +114,7 @@ class GatherLayer(Builtin, name="gather"):
         elif self._must_be_inside:
             outside = index.like((index.tensor < 0) | (index.tensor >= length))
             ctx.require_none(outside, f"a position is outside the axis {dim}. To allow that, set clip_to_valid.")
-        y = gather_along(ctx.layout, x, dim, index, self.fill_value or 0)
+        y = gather_along(ctx.layout, x, dim, index, self.fill_value or 0, ctx.trace.sharing)
         y = _restored(ctx, ctx.value(y.tensor, y.dims), dim)
         y = y.starting_with(batch_dim, dynamic_dims(ctx.out)[0]) if ctx.packed else y
         return ctx.guarded(y) if is_huge(self.fill_value or 0) else y

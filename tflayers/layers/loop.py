@@ -1,26 +1,34 @@
-"""A network that runs step by step, and the nodes that cross its border. The runtime builds all of them itself."""
+"""The two ways to write a loop, `rec` and `while_loop`, and the nodes that the compiler turns both into.
+
+A loop's inputs are `StepOf` and `StepIndex`, its state is `Previous`, and its results are `LoopResult`s. These have no
+`build`: `runtime.loops` gives them their values.
+"""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tflayers.errors import Error, show
+from tflayers.layers.containers import Branch
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import with_batch
+from tflayers.layers.core.checks import own_axis, with_batch
 from tflayers.layers.core.expressions import OPERATORS, parse_expression
-from tflayers.layers.core.layer import Builtin, LayerRef
-from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.layer import Builtin, Identity, LayerRef
+from tflayers.layers.core.target import LITERT
 from tflayers.layers.core.value import Value, without
 from tflayers.lazy import tf
-from tflayers.options import Mismatch, Parsed, option
-from tflayers.tensor import Data, Dim
+from tflayers.options import Count, Mismatch, Parsed, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import find_axis
 from tflayers.tensor.data import in_fixed_order
 from tflayers.tensor.dim import alias
 
 DEFAULT_MAX_STEPS = 1000
+BODY = "body"
 
 
 @dataclass(frozen=True)
@@ -46,10 +54,6 @@ class StepLimit(Parsed):
             raise Error(f"the limit {show(value)} must be at least 1")
         return cls(str(value), tuple(refs), tree)
 
-    def steps(self, length: Callable[[LayerRef], tf.Tensor], dtype: str = "float64") -> tf.Tensor:
-        limit = _limit(self.tree, lambda ref: tf.cast(length(ref), dtype))
-        return tf.cast(tf.clip_by_value(tf.cast(limit, dtype), 0, 2**30), tf.int32)
-
 
 def _limit(node: ast.expr, length: Callable[[LayerRef], Any]) -> Any:
     match node:
@@ -64,7 +68,7 @@ def _limit(node: ast.expr, length: Callable[[LayerRef], Any]) -> Any:
     raise Error(f"{show(ast.unparse(node))} is not a number, nor max_len_from('base:<layer>'), nor arithmetic on them")
 
 
-class LoopLayer(Builtin):
+class LoopLayer(Identity):
     """Runs a network once for each step. [Loops and search](loops.md) explains it.
 
     The steps are the frames of `from`. Without a source they are those of `target`, and in search they go on until the
@@ -72,7 +76,6 @@ class LoopLayer(Builtin):
     """
 
     class_name = "rec"
-    input_format = "own"
     unsupported = ("axis", "initial_state", "unroll", "use_global_rec_step_offset")
 
     unit: Mapping[str, Any] = option("The network. Its `output`, over all steps, is this layer's.")
@@ -87,31 +90,137 @@ class LoopLayer(Builtin):
         "No effect, as in RETURNN: it is an option of the choice.", default=None, recorded=False
     )
 
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return Reach()
 
-    def build(self, ctx: BuildContext, output: Value) -> Value:
-        return output
+class MaxSteps(Builtin):
+    """Each sequence's `max_seq_len`. Its sources are the layers that the limit names."""
+
+    takes = "each"
+    input_format = "own"
+
+    limit: StepLimit = option("The loop's option.")
+
+    def infer(self, ctx: InferContext, *sources: Data) -> Data:
+        for x in sources:
+            find_axis(x, "T")
+        return Data(ctx.path, [batch_dim], "int32")
+
+    def build(self, ctx: BuildContext, *sources: Value) -> tf.Tensor:
+        dtype = "float32" if ctx.layout.target.name == LITERT.name else "float64"
+        times = {ref: find_axis(x.data, "T") for ref, x in zip(self.limit.refs, sources, strict=True)}
+        limit = _limit(self.limit.tree, lambda ref: tf.cast(ctx.lengths(times[ref]), dtype))
+        return ctx.filled_out(tf.cast(tf.clip_by_value(tf.cast(limit, dtype), 0, 2**30), tf.int32), [batch_dim])
+
+
+GrowingDims = tuple[Dim, Dim, Dim, Dim]
+
+
+class Growth(NamedTuple):
+    """The four names of a state's axis whose lengths change from step to step."""
+
+    first: Dim  # before the loop
+    current: Dim  # as a step reads it
+    next: Dim  # as a step writes it
+    last: Dim  # after the loop
+
+
+class WhileLoopLayer(Identity, name="while_loop"):
+    """A loop with explicit state, as `rf.scan` writes it. The output is each sequence's number of steps.
+
+    The body reads each key of `state` and `frames` as `data:<key>`, and the layers around it as `base:<name>`. Its
+    `output`, if it has one, says whether a sequence takes a further step. The sub-layer `<key>` is a state after the
+    sequence's last step, and that of a `stacked` layer has all its steps. [Loops and search](loops.md) explains more.
+    """
+
+    takes = "none"
+
+    body: Mapping[str, Any] = option("The network of one step.")
+    axis: Dim = option(
+        "The steps. If it has lengths, the loop ends where they do. A new Dim gets the numbers of steps."
+    )
+    condition: LayerRef | None = option("Whether a sequence takes the first step. By default, all do.", default=None)
+    max_seq_len: Count | LayerRef | None = option(
+        "For a new `axis`, the most steps: a number, or a layer with one for each sequence. "
+        f"By default there is no limit, or {DEFAULT_MAX_STEPS} in a search.",
+        default=None,
+    )
+    state: Mapping[str, tuple[str, str]] = option(
+        "For each key, a layer with its first value, and a layer of the body with its next.", default={}
+    )
+    frames: Mapping[str, LayerRef] = option("For each key, a layer that is read one frame a step.", default={})
+    stacked: tuple[str, ...] = option("Layers of the body to collect.", default=())
+    growing: Mapping[str, tuple[GrowingDims, ...]] = option(
+        "For a key of `state`, each axis whose length changes, as four Dims: that of the first value, a new one for "
+        "the body, that of the next value, and a new one for the result. For an axis that starts empty, give `Dim(0)`, "
+        "and a first value without it.",
+        default={},
+    )
+    shared: tuple[str, ...] = option(
+        "Keys of `state` that belong to the whole batch, and so change until its last sequence has ended.", default=()
+    )
+    optimize_move_layers_out: bool = option("Hoists what no cycle holds. The results are the same.", default=True)
+
+    def further_refs(self) -> Collection[LayerRef]:
+        names = [*(later for _, later in self.state.values()), *self.stacked, *["output"] * ("output" in self.body)]
+        return [Branch(BODY, name) for name in (*names, *(f"data:{key}" for key in (*self.state, *self.frames)))]
 
 
 class Previous(Builtin):
-    """`prev:<layer>`: that layer one step earlier."""
+    """A loop's state: what its node's `feedback` was one step earlier. In a unit, that is `prev:<layer>`."""
+
+    takes = "none"
 
     initial: float | bool | LayerRef = option("What it is at the first step.", default=0.0)
+    growing: tuple[GrowingDims, ...] = option("Its axes whose lengths change.", default=())
+    shared: bool = option("Whether it goes on changing after its sequence has ended.", default=False)
+
+    @property
+    def growths(self) -> list[Growth]:
+        return [Growth(*dims) for dims in self.growing]
+
+    def infer(self, ctx: InferContext) -> Data:
+        assert isinstance(self.initial, LayerRef)  # in a unit, the template comes from the cycle instead
+        x = ctx.input(self.initial)
+        for first, current, *_ in self.growths:
+            x = x.replacing({own_axis(x, first): current}) if first.dimension != 0 else x.with_dims([current, *x.dims])
+            ctx.declared.new_dims.append(current)
+        return with_batch(x)
+
+    def mixes_batch(self, out: Data) -> bool:
+        return self.shared
 
 
 class StepOf(Builtin):
     """The current frame of a value from outside the loop."""
+
+    axis: Dim | None = option("The axis of the frames. By default the source's time.", default=None)
+
+    def frames_axis(self, x: Data) -> Dim:
+        return own_axis(x, self.axis or "T")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        return with_batch(step_template(x, self.frames_axis(x)))
 
 
 class StepIndex(Builtin):
     """`:i`."""
 
 
-class Stacked(Builtin):
-    """A layer of the loop over all steps, as it is seen from outside."""
+class LoopResult(Builtin):
+    """What the network around a loop reads of it."""
 
-    loop: str = option("The loop's path.")
+    loop: str = option("The loop's key in `Plan.loops`.")
+
+
+class Stacked(LoopResult):
+    """A value of the loop over all steps."""
+
+
+class LastState(LoopResult):
+    """A `Previous` after each sequence's last step."""
+
+
+class StepCount(LoopResult):
+    """Each sequence's number of steps."""
 
 
 def step_template(x: Data, time: Dim) -> Data:

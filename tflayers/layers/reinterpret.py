@@ -66,6 +66,9 @@ class Relabel(Builtin):
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return relabel_template(ctx, x, self.pairs)
 
+    def is_identity(self) -> bool:
+        return True
+
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         return Reach()
 

@@ -43,6 +43,9 @@ class RandomLayer(Builtin, name="random"):
     def infer(self, ctx: InferContext) -> Data:
         return with_batch_if_dynamic(Data(ctx.path, self.shape))
 
+    def is_random(self, *, training: bool) -> bool:
+        return True
+
     def build(self, ctx: BuildContext) -> tf.Tensor:
         shape = tf.convert_to_tensor(ctx.layout.shape(ctx.out.dims, False), tf.int32)
         return getattr(tf.random, f"stateless_{self.distribution}")(shape, ctx.seed("random"))

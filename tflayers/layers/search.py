@@ -11,7 +11,7 @@ from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
+from tflayers.layers.core.layer import Builtin, Identity, LayerRef, idle_if
 from tflayers.layers.core.value import Value
 from tflayers.layers.formula.random_ops import seeded_noise
 from tflayers.layers.formula.scope import View, data_view, view_of_layer
@@ -52,10 +52,6 @@ class ChoiceLayer(Builtin, name="choice"):
     explicit_search_sources: tuple[LayerRef, ...] | None = option("Layers for that function to read.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        if not ctx.in_loop:
-            raise Error(
-                "a choice belongs in the unit of a rec layer. To pick each frame's best class, reduce by 'argmax'."
-            )
         if self.input_type == "regression":
             if self.beam_size != 1:
                 raise Error("with the input_type 'regression' there is nothing to search. Set 'beam_size' to 1.")
@@ -81,14 +77,18 @@ class ChoiceLayer(Builtin, name="choice"):
     def prunes(self) -> bool:
         return self.input_type != "regression"
 
-    def extended(self, ctx: BuildContext, so_far: tf.Tensor, scores: tf.Tensor, over: tf.Tensor) -> tf.Tensor:
-        """The score of each hypothesis with each label added: [rows, classes]."""
+    def log_probs(self, x: Value) -> tf.Tensor:
+        """The source as log-probabilities: [rows, classes]."""
         to_log = {"prob": safe_log, "logits": tf.nn.log_softmax}.get(self.input_type, tf.identity)
+        return to_log(x.starting_with(batch_dim).tensor)
+
+    def extended(self, ctx: BuildContext, so_far: tf.Tensor, log_probs: tf.Tensor, over: tf.Tensor) -> tf.Tensor:
+        """The score of each hypothesis with each label added: [rows, classes]."""
         if self.custom_score_combine is not None:
-            return self._custom(ctx, self.custom_score_combine, so_far, to_log(scores), over)
-        totals = self.base_beam_score_scale * so_far[:, None] + self.prob_scale * to_log(scores)
+            return self._custom(ctx, self.custom_score_combine, so_far, log_probs, over)
+        totals = self.base_beam_score_scale * so_far[:, None] + self.prob_scale * log_probs
         if self.random_sample_scale:
-            uniform = tf.random.stateless_uniform(tf.shape(scores), ctx.seed("sample"), minval=1e-20)
+            uniform = tf.random.stateless_uniform(tf.shape(log_probs), ctx.seed("sample"), minval=1e-20)
             totals -= self.random_sample_scale * tf.math.log(-tf.math.log(uniform))
         return totals
 
@@ -134,6 +134,10 @@ class ChoiceLayer(Builtin, name="choice"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x
+
+
+class TargetLabel(Identity):
+    """Takes the place of a `choice` that does not search. Its source is the target's current label."""
 
 
 class DecideLayer(Builtin, name="decide"):

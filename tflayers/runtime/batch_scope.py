@@ -1,25 +1,25 @@
 """`BatchScope`: built values whose batch axis means one thing, and the building of a node among them.
 
-A row of the outermost space is a sequence. Inside a loop it is a step or a hypothesis of one. Layers never know: by the
+A row of the outermost scope is a sequence. Inside a loop it is a step or a hypothesis of one. Layers never know: by the
 alone rule, they give each row what it gives alone.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
+from tflayers.compiler.blocks import members_of
 from tflayers.compiler.plan import Node, Plan, Port
 from tflayers.errors import Error, located
 from tflayers.layers.containers import Branch
-from tflayers.layers.core.build_context import BuildContext, Check, Given, Grid, Sharing, Trace
+from tflayers.layers.core.build_context import BuildContext, Check, Grid, Sharing, Trace
 from tflayers.layers.core.layer import Layer, LayerRef, State, is_builtin
 from tflayers.layers.core.shape_check import fitted
 from tflayers.layers.core.value import Value, is_huge, packable_dim, without
 from tflayers.layers.formula.random_ops import seeded_noise
-from tflayers.layers.while_loop import Carried
 from tflayers.lazy import tf
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.data import outer_order, spell
@@ -38,32 +38,32 @@ def building(index: int, node: Node) -> Iterator[None]:
         yield
 
 
+LoopRunner = Callable[["BatchScope", int, Sequence[int]], object]
+"""`runtime.loops.run.run_loop`. It is passed in, because a loop builds its steps in scopes of its own."""
+
+
 class BatchScope:
-    """`fetch` gives the values that were built elsewhere, in this space's rows."""
+    """`fetch` gives the values that were built elsewhere, in this scope's rows."""
 
     def __init__(
-        self,
-        plan: Plan,
-        trace: Trace,
-        branches: Mapping[str | None, list[int]],
-        fetch: Callable[[Port], Value] | None = None,
+        self, plan: Plan, trace: Trace, run_loop: LoopRunner, fetch: Callable[[Port], Value] | None = None
     ) -> None:
-        self.plan, self.trace, self.layout, self.branches = plan, trace, trace.layout, branches
+        self.plan, self.trace, self.layout = plan, trace, trace.layout
         self.values: dict[Port, Value] = {}
-        self._fetch = fetch
+        self._run_loop, self._fetch = run_loop, fetch
 
     def value(self, port: Port) -> Value:
         if port in self.values or self._fetch is None:
             return self.values[port]
         fetch = self._fetch
-        return self.layout.once(("fetched", id(self), port), lambda: fetch(port))
+        return self.layout.once(("fetched", self, port), lambda: fetch(port))
 
     def within(self, trace: Trace, fetch: Callable[[Port], Value]) -> BatchScope:
-        return BatchScope(self.plan, trace, self.branches, fetch)
+        return BatchScope(self.plan, trace, self._run_loop, fetch)
 
     def for_rows(self, owner: tf.Tensor, grid: Grid) -> BatchScope:
-        """A space with any number of rows for each of this one's. `owner` says whose each is."""
-        sharing = Sharing(grid)
+        """A scope with any number of rows for each of this one's. `owner` says whose each is."""
+        sharing = Sharing(owner, grid)
 
         def fetch(port: Port) -> Value:
             x = self.value(port)
@@ -87,16 +87,12 @@ class BatchScope:
     def context(
         self, node: Node, *, packed: bool = False, inputs: Mapping[LayerRef, Value] | None = None
     ) -> BuildContext:
-        def run_branch(name: str, given: Given) -> dict[LayerRef, Value]:
-            for index in self.branches.get(f"{node.path}/{name}", []):
-                if isinstance(layer := self.plan.nodes[index].layer, Carried):
-                    tensor, dims = given[layer.key]
-                    self.values[Port(index)] = Value(tensor, self.plan.nodes[index].out, tuple(dims))
-                else:
-                    self.build(index)
-            return {
-                ref: self.value(at) for ref, at in node.refs.items() if isinstance(ref, Branch) and ref.name == name
-            }
+        def run_branch(name: str) -> dict[LayerRef, Value]:
+            results = {ref: port for ref, port in node.refs.items() if isinstance(ref, Branch) and ref.name == name}
+            members = members_of(self.plan, f"{node.path}/{name}", (port.node for port in results.values()))
+            for index in members:
+                self.build(index, members)
+            return {ref: self.value(port) for ref, port in results.items()}
 
         return BuildContext(
             self.trace,
@@ -111,9 +107,15 @@ class BatchScope:
             node.new_dims,
         )
 
-    def build(self, index: int, state: State | None = None) -> State:
-        """Builds a node. With `state` it takes one step, and returns the next state."""
+    def build(self, index: int, among: Sequence[int] = (), state: State | None = None) -> State:
+        """Builds a node. With `state` it takes one step, and returns the next state.
+
+        `among` lists the nodes that this scope builds, so that a loop runs once for all its results among them.
+        """
         node = self.plan.nodes[index]
+        if node.result_of is not None:
+            self._run_loop(self, index, among)
+            return {}
         with building(index, node):
             inputs = {ref: self.value(port) for ref, port in node.refs.items() if not isinstance(ref, Branch)}
             values, state = self.apply(node, [self.value(port) for port in node.sources], inputs, state)

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from tflayers.compiler.blocks import members_of
 from tflayers.compiler.plan import Node, Objective, Plan, Port
 from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.value import Value
-from tflayers.layers.loop import Stacked
 from tflayers.layers.losses import Prediction, Score
 from tflayers.layers.losses.sums import total_of
 from tflayers.layers.search import BestHypothesis
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building, scope_name
-from tflayers.runtime.loops.fixed_length import FixedLengthLoop
 from tflayers.runtime.loops.free_running import FreeRunningLoop
+from tflayers.runtime.loops.run import run_loop
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims, outer_order
 
@@ -28,33 +28,28 @@ class Lowering:
     ) -> None:
         self.plan, self.trace, self.layout = plan, trace, trace.layout
         self._feeds, self._zero_padded = feeds, zero_padded
-        self._branches: dict[str | None, list[int]] = {}
-        self._space = BatchScope(plan, trace, self._branches)
-        self._loops: dict[str, FixedLengthLoop | FreeRunningLoop] = {}
+        self._scope = BatchScope(plan, trace, run_loop)
+        self._searches: dict[str, FreeRunningLoop] = {}
 
     def build(self, ports: Iterable[Port]) -> None:
-        for index in self.plan.needed(ports):
-            self._branches.setdefault(self.plan.nodes[index].branch, []).append(index)
-        for index in self._branches.get(None, []):
+        members = members_of(self.plan, "", (port.node for port in ports))
+        for index in members:
             node = self.plan.nodes[index]
             if node.layer is None:
                 with building(index, node):
-                    self._space.values[Port(index)] = self._input(node)
-            elif isinstance(node.layer, Stacked):
-                stacked = self._stacked(node, node.layer.loop)
-                self._home(node).values[Port(index)] = stacked
+                    self._scope.values[Port(index)] = self._input(node)
+            elif node.beam is not None and node.beam == node.result_of:
+                if isinstance(search := run_loop(self._scope, index, members), FreeRunningLoop):
+                    self._searches[node.beam] = search
             elif isinstance(node.layer, BestHypothesis):
                 search = self._search(self.plan.nodes[node.sources[0].node])
                 with building(index, node):
-                    source = search.rows.value(node.sources[0])
-                    self._space.values[Port(index)] = search.best(
-                        source, node.out, normalised=node.layer.length_normalization
-                    )
-            elif node.loop is None:
-                self._home(node).build(index)
-        for loop in self._loops.values():
-            if isinstance(loop, FreeRunningLoop):
-                loop.adopt_checks()
+                    source, normalised = search.scope.value(node.sources[0]), node.layer.length_normalization
+                    self._scope.values[Port(index)] = search.best(source, node.out, normalised=normalised)
+            else:
+                self._home(node).build(index, members)
+        for search in self._searches.values():
+            search.adopt_checks()
 
     def result(self, port: Port, *, zero_padded: bool = False) -> list[tf.Tensor]:
         """A built value as it leaves the graph. Of hypotheses, that is each sequence's best."""
@@ -64,51 +59,36 @@ class Lowering:
             x = self._search(node).best(
                 x, x.data.replacing({dim: Dim() for dim in dynamic_dims(x.data)}), normalised=False
             )
-        return self._space.result(x, zero_padded=zero_padded)
+        return self._scope.result(x, zero_padded=zero_padded)
 
     def hypotheses(self, port: Port) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
         """A value for each hypothesis, each one's score, and whether the limit cut it off."""
         search = self._search(self.plan.nodes[port.node])
-        return search.rows.result(search.rows.value(port), zero_padded=False), search.scores, search.cut_off
+        return search.scope.result(search.scope.value(port), zero_padded=False), search.scores, search.cut_off
 
     def score(self, objective: Objective, unknown: int | None) -> Score:
-        node, value = self.plan.nodes[objective.output.node], self._space.value(objective.logits or objective.output)
-        loss, inputs = objective.loss, {ref: self._space.value(port) for ref, port in objective.inputs.items()}
+        node, value = self.plan.nodes[objective.output.node], self._scope.value(objective.logits or objective.output)
+        loss, inputs = objective.loss, {ref: self._scope.value(port) for ref, port in objective.inputs.items()}
         counted = inputs[loss.count] if loss.count else None
-        ctx = self._space.context(Node(objective.path, objective.place, None, value.data), inputs=inputs)
+        ctx = self._scope.context(Node(objective.path, objective.place, None, value.data), inputs=inputs)
         prediction = Prediction(value, objective.logits is not None, objective.normalised)
         with tf.name_scope(f"{scope_name(objective.output.node, node)}_loss"):
-            score = loss.score(ctx, prediction, objective.target and self._space.value(objective.target), unknown)
+            score = loss.score(ctx, prediction, objective.target and self._scope.value(objective.target), unknown)
             if counted is None:
                 return score
             follows_loss = loss.counts_once(value.data) and batch_dim not in counted.dims
             return replace(score, count=total_of(ctx, counted, once=loss.count_once or follows_loss))
 
     def _search(self, node: Node) -> FreeRunningLoop:
-        search = self._loops[node.beam or ""]
-        assert isinstance(search, FreeRunningLoop)
-        return search
+        return self._searches[node.beam or ""]
 
     def _home(self, node: Node) -> BatchScope:
-        return self._space if node.beam is None else self._search(node).rows
-
-    def _stacked(self, node: Node, path: str) -> Value:
-        """The loop runs when the first of its results is read, and for all of them."""
-        loop, needed = self.plan.loops[path], [(index, self.plan.nodes[index]) for index in self._branches[None]]
-        if path not in self._loops:
-            results = [other.sources[0] for _, other in needed if other.layer == node.layer]
-            with tf.name_scope("loop"):
-                self._loops[path] = (FreeRunningLoop if loop.free else FixedLengthLoop)(self._space, loop)
-                self._loops[path].run(
-                    [index for index, other in needed if other.loop == path], list(dict.fromkeys(results))
-                )
-        x = self._loops[path].stacked(node.sources[0], node.out)
-        return replace(x, tensor=tf.stop_gradient(x.tensor)) if loop.layer.back_prop is False else x
+        return self._scope if node.beam is None else self._search(node).scope
 
     def _input(self, node: Node) -> Value:
         tensor, *all_lengths = self._feeds[node.path]
         order = outer_order(node.out)
-        ctx = self._space.context(node)
+        ctx = self._scope.context(node)
         # An axis whose lengths another key has given goes by a stand-in until both are compared.
         fed: dict[Dim, Dim] = {}
         for dim, lengths in zip((dim for dim in order if dim.is_dynamic()), all_lengths, strict=True):

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tflayers.compiler.layer_table import LayerEntry, Ref
+from tflayers.compiler.loops.choices import pruning_choice
 from tflayers.compiler.loops.initial_outputs import start_from
 from tflayers.compiler.objectives import add_objective
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Loop, Node, Port
 from tflayers.compiler.shape_inference import Inferred, ShapeInference
-from tflayers.errors import Error, listing, located
+from tflayers.errors import Error, located
+from tflayers.layers.constants import ConstantLayer
 from tflayers.layers.core.checks import with_batch
-from tflayers.layers.loop import LoopLayer, Previous
+from tflayers.layers.loop import DEFAULT_MAX_STEPS, LoopLayer, MaxSteps, Previous
 from tflayers.layers.masked_computation import Held
 from tflayers.layers.out_type import OutType
 from tflayers.layers.search import ChoiceLayer
@@ -66,7 +68,8 @@ def _timing(templates: ShapeInference, loop: ParsedEntry, unit: Sequence[ParsedE
         frames_time = frames and find_axis(templates.data(frames), "T")
     may_end_early = has_end and (bool(choices) or not any(targets))
     time = frames_time if frames_time is not None and not may_end_early else owned_dim(None, path, "steps")
-    return Loop(layer, loop.entry.place, time, frames, frames_time, free=time != frames_time or bool(choices))
+    options = layer.optimize_move_layers_out, layer.back_prop is not False, layer.include_eos
+    return Loop(path, path, loop.entry.place, time, frames, frames_time, *options)
 
 
 def _settled(templates: ShapeInference, unit: Sequence[ParsedEntry], previous: Sequence[Ref]) -> dict[str, Inferred]:
@@ -147,23 +150,19 @@ def _finish(templates: ShapeInference, parsed: ParsedEntry, unit: Sequence[Parse
     """Finds what ends a free-running loop, and what prunes its hypotheses."""
     path = parsed.entry.path
     loop = templates.loops[path]
-    if not loop.free:
-        return
-    end = templates.port(Ref(f"{path}/end")) if templates.has(Ref(f"{path}/end")) else None
-    if end is not None and ((data := templates.data(end)).dtype != "bool" or data.shape):
-        raise Error(f"the layer 'end' is {data}, but must be one bool for each sequence. Use compare, and squeeze.")
-    pruning = [
-        index
-        for index, node in enumerate(templates.nodes)
-        if isinstance(node.layer, ChoiceLayer) and node.layer.prunes and node.loop == path
-    ]
-    if len(pruning) > 1:
-        raise Error(f"search allows one choice in a loop, not {listing(templates.nodes[i].path for i in pruning)}")
-    limits = {name: templates.port(ref) for name, ref in parsed.limits.items()}
-    for port in limits.values():
+    layer, end, limit = parsed.layer, None, None
+    assert isinstance(layer, LoopLayer)
+    if loop.time != loop.frames_time:
+        end = templates.port(Ref(f"{path}/end")) if templates.has(Ref(f"{path}/end")) else None
+        if end is not None and ((data := templates.data(end)).dtype != "bool" or data.shape):
+            raise Error(f"the layer 'end' is {data}, but must be one bool for each sequence. Use compare, and squeeze.")
         with located("option 'max_seq_len'"):
-            find_axis(templates.data(port), "T")
-    templates.loops[path] = replace(loop, end=end, choice=next(iter(pruning), None), limits=limits)
+            if layer.max_seq_len is not None:
+                named = [templates.port(parsed.limits[ref]) for ref in layer.max_seq_len.refs]
+                limit = templates.helper(parsed, MaxSteps(limit=layer.max_seq_len), *named)
+            elif loop.frames is None:
+                limit = templates.helper(parsed, ConstantLayer(value=DEFAULT_MAX_STEPS))
+    templates.loops[path] = replace(loop, end=end, limit=limit, choice=pruning_choice(templates, path))
 
 
 def _add_guess(templates: ShapeInference, entry: LayerEntry, template: Data) -> None:

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from tflayers.compiler.dependencies import Dependencies, reads_of
 from tflayers.compiler.optimize import decided
-from tflayers.compiler.plan import Node, Plan, Port
+from tflayers.compiler.plan import Loop, Node, Plan, Port, origins
 from tflayers.compiler.streaming.timing import ReceptiveField, Timing, common_field, common_timing
 from tflayers.errors import Error, located, show
 from tflayers.layers.activation import Dropout
 from tflayers.layers.core.layer import is_builtin
 from tflayers.layers.core.reach import Reach, ReachContext
-from tflayers.layers.loop import Previous, Stacked
+from tflayers.layers.loop import Stacked
 from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
 from tflayers.layers.run_state import RandomLayer
-from tflayers.layers.while_loop import WhileLoopLayer
+from tflayers.layers.search import TargetLabel
 from tflayers.tensor import Data, Dim
 from tflayers.tensor.data import dynamic_dims, spell
 from tflayers.tensor.dim import plain
@@ -95,8 +95,7 @@ class Flows:
         if mismatch := _mismatch(flows):
             reach = Reach.everything(reach.obstacle or mismatch)
         own = reach.obstacle and f"{node.place}: {reach.obstacle}"
-        # A scan's condition reads the length, but the scan is what the user wrote.
-        obstacle = own if isinstance(node.layer, WhileLoopLayer) else obstacle or flows[0].obstacle or own
+        obstacle = obstacle or flows[0].obstacle or own
         field = common_field(flow.field for flow in flows if flow.field).through(reach)
         if reach.before is reach.after is None or any(flow.obstacle and not flow.field for flow in given):
             unlimited = counted.field and ReceptiveField(counted.field.step, math.inf, math.inf, math.inf)
@@ -161,8 +160,8 @@ class Flows:
     def _reach(self, node: Node, reads: Dependencies, time: Dim) -> Reach:
         layer = node.layer
         assert layer is not None
-        if isinstance(layer, Stacked):
-            return self._loop_reach(node, layer, reads)
+        if node.result_of is not None:
+            return self._loop_reach(node, self.plan.loops[node.result_of], reads)
         ctx = ReachContext(node.path, self.plan.behavior_version, time, node.out)
         with located(node.place):
             reach = run_users_code("reach()", lambda: layer.reach(ctx, *map(self.plan.template, node.sources)))
@@ -170,20 +169,24 @@ class Flows:
                 raise Error(f"reach() must return a Reach, not {show(reach)}")
         return reach
 
-    def _loop_reach(self, node: Node, layer: Stacked, reads: Dependencies) -> Reach:
+    def _loop_reach(self, node: Node, loop: Loop, reads: Dependencies) -> Reach:
+        if not isinstance(node.layer, Stacked):
+            return Reach.everything(f"{node.out.name!r} is known only once the loop has ended. Read its steps instead.")
         # Outside search a choice just repeats its target, which is not what anyone wants of a stream.
-        if self.plan.loops[layer.loop].free or self.plan.classes.get(node.path) == "choice":
+        passed = (self.plan.nodes[port.node] for port in origins(self.plan.nodes, node.sources[0]))
+        if loop.free or any(isinstance(one.layer, TargetLabel) for one in passed):
             return Reach.everything(
-                f"the loop {layer.loop!r} decides its own labels or steps. Stream its encoder, or use 'ctc'."
+                f"the loop {loop.path!r} decides its own labels or steps. Stream its encoder, or use 'ctc'."
             )
         if whole := [port for port in reads.whole if not self.of[port].is_constant]:
             return Reach.everything(
-                f"each step of the loop {layer.loop!r} reads all of {self.plan.template(whole[0]).name!r}. "
-                "Give that to the loop as its 'from', or stream the layers before it."
+                f"each step of the loop {loop.path!r} reads all of {self.plan.template(whole[0]).name!r}. "
+                "Give that to the loop frame by frame (as its 'from', or as 'xs'), or stream the layers before it."
             )
+        if loop.time.is_static():  # its steps are not the stream's
+            return Reach.everything(f"the loop {loop.path!r} runs along {loop.time!r}, and reads all of the time axis")
         inner = [self.plan.nodes[index] for index in reads.inner]
-        remembers = any(node.keeps_state or isinstance(node.layer, Previous) for node in inner)
-        return Reach(before=None if remembers else 0, resumes=True)
+        return Reach(before=None if any(one.keeps_state or one.feedback for one in inner) else 0, resumes=True)
 
 
 def _renames(node: Node) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tflayers.frontend.backends.layer_graph import Block, Body, LayerGraph, PendingLayer, ValueRef, mapped
-from tflayers.frontend.core.backend import Growth, Outside, TracingBackend
+from tflayers.frontend.core.backend import LoopControl, LoopState, Outside, TracingBackend
 from tflayers.frontend.core.errors import user_call, user_error
 from tflayers.frontend.core.tensor import Operand, Tensor, like, template
 from tflayers.frontend.nn.parameter import Parameter
@@ -341,38 +341,42 @@ class LayersBackend(TracingBackend):
     def loop(
         self,
         block: object,
-        going: tuple[Tensor, Tensor],
-        state: Mapping[str, tuple[Tensor, Tensor, Sequence[Growth]]],
+        control: LoopControl,
+        state: Mapping[str, LoopState],
         frames: Mapping[str, Tensor],
         stacked: Sequence[Tensor],
         axis: Dim,
     ) -> tuple[list[ValueRef], list[ValueRef]]:
         steps = {f"step{index}": y for index, y in enumerate(stacked)}
-        results = {"output": going[1], **{f"next_{key}": later for key, (_, later, _) in state.items()}, **steps}
-        growing = {key: list(growths) for key, (*_, growths) in state.items() if growths}
-        new = [growth[3] for growths in growing.values() for growth in growths]
+        results = {f"next_{key}": one.next for key, one in state.items()} | steps
+        new = [growth.last for one in state.values() for growth in one.growths]
         new += [] if all(map(self.has_lengths, leaves(axis))) else [axis]
         count = self.layer(
             "while_loop",
             None,
             template([batch_dim], "int32"),
             hint="loop",
-            condition=going[0],
             axis=axis,
+            condition=control.first,
+            max_seq_len=control.limit,
             frames=dict(frames) or None,
-            state={key: (first, f"next_{key}") for key, (first, _, _) in state.items()},
-            growing=growing or None,
+            state={key: (one.first, f"next_{key}") for key, one in state.items()} or None,
+            growing={key: list(map(tuple, one.growths)) for key, one in state.items() if one.growths} or None,
+            shared=[key for key, one in state.items() if one.shared] or None,
             stacked=list(steps) or None,
-            body=self._body(block, results),
+            body=self._body(block, results if control.further is None else results | {"output": control.further}),
             stays=True,
         )
         self.graph.givers |= dict.fromkeys(map(self.graph.own, new), count)
-        last = []
-        for key, (first, _, growths) in state.items():
-            grown = {growth[0]: growth[3] for growth in growths}
-            out = like(first, [grown.get(dim, dim) for dim in first.dims])
-            last.append(self.result(count.node, out, batched=True, part=key))
+        last = [self.result(count.node, one.last, batched=True, part=key) for key, one in state.items()]
         return last, [self.result(count.node, like(y, [axis, *y.dims]), batched=True, part=n) for n, y in steps.items()]
+
+    def choice(self, x: Tensor, target: Tensor | None, options: Mapping[str, Any], out: Tensor) -> ValueRef:
+        if self.graph.block is None or not self.graph.block.repeats:
+            raise user_error("rf.choice belongs right in the body of rf.scan or rf.while_loop. Use rf.reduce_argmax.")
+        assert out.sparse_dim is not None
+        mode = {"search": True} if target is None else {"target": ("layer:", self.as_classes(target, out.sparse_dim))}
+        return self.layer("choice", x, out, in_dim=out.sparse_dim, **options, **mode, stays=True)
 
 
 def window_options(windows: Sequence[Window]) -> dict[str, Any]:

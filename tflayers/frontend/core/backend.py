@@ -10,9 +10,10 @@ import contextlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from tflayers.layers.kernels.sliding_window import Window
+from tflayers.layers.loop import Growth
 from tflayers.layers.transposed_conv import Stretch
 from tflayers.tensor import Dim
 
@@ -187,8 +188,22 @@ class EagerBackend(Backend):
         """Inside, a sequence that is not live fails no check."""
 
 
-Growth: TypeAlias = tuple[Dim, Dim, Dim, Dim]
-"""An axis of a loop's state: before the loop, in the body, after one step, and after the loop."""
+class LoopControl(NamedTuple):
+    """What ends a loop besides the lengths of its axis."""
+
+    first: Tensor | None = None  # whether a sequence takes the first step
+    further: Tensor | None = None  # in the body: whether it takes another
+    limit: Tensor | int | None = None
+
+
+class LoopState(NamedTuple):
+    """One tensor of a loop's state."""
+
+    first: Tensor
+    next: Tensor
+    last: Tensor  # only a template
+    growths: Sequence[Growth] = ()
+    shared: bool = False  # by the whole batch
 
 
 class TracingBackend(Backend):
@@ -218,10 +233,14 @@ class TracingBackend(Backend):
     def loop(
         self,
         block: object,
-        going: tuple[Tensor, Tensor],
-        state: Mapping[str, tuple[Tensor, Tensor, Sequence[Growth]]],
+        control: LoopControl,
+        state: Mapping[str, LoopState],
         frames: Mapping[str, Tensor],
         stacked: Sequence[Tensor],
         axis: Dim,
     ) -> tuple[list[Raw], list[Raw]]:
-        """As the layer `while_loop`, from first and next values. Returns the last state, and the stacked values."""
+        """As the layer `while_loop`. Returns the last state, and the stacked values."""
+
+    @abstractmethod
+    def choice(self, x: Tensor, target: Tensor | None, options: Mapping[str, Any], out: Tensor) -> Raw:
+        """As the layer `choice` with those options. Without a `target`, it always searches."""

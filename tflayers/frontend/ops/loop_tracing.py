@@ -1,31 +1,41 @@
-"""Records a loop's body, again and again until the templates that it is handed are those that it hands on."""
+"""Records a loop's body for the layers backend.
+
+A state may gain dims, a wider dtype or a growing axis in its first steps, as a sum that starts from 0 does. So the body
+is recorded again with what the last pass has shown, until it returns the state with the templates that it was given.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tflayers.errors import show
-from tflayers.frontend.core.backend import Growth, TracingBackend
+from tflayers.frontend.core.backend import LoopControl, LoopState, TracingBackend
 from tflayers.frontend.core.dims import note_lengths
 from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.structures import Path, differing_dims, flattened, need_alike, rebuilt, spell_path
 from tflayers.frontend.core.tensor import Tensor, like, replacing, with_dims
-from tflayers.frontend.ops.creation import cast, constant, convert_to_tensor
+from tflayers.frontend.ops.creation import cast, constant, zeros
 from tflayers.frontend.ops.elementwise import common_dtype
-from tflayers.frontend.ops.lengths import new_dim
 from tflayers.frontend.ops.masks import size_tensor
 from tflayers.frontend.ops.reduce import reduce_any
-from tflayers.frontend.ops.reshape import resized
+from tflayers.layers.loop import Growth
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.dim import leaves
 
 if TYPE_CHECKING:
     from tflayers.frontend.nn.parameter import Parameter
 
-Step = Callable[[Any, Any], tuple[Any, list[Tensor]]]
-"""Takes the loop's state and the frames. Returns the next state, and the values to stack."""
+
+class BodyResult(NamedTuple):
+    loop: Any  # the next value of the dict with the user's "state", and with "live" and perhaps "count"
+    stacked: list[Tensor]
+    going: Tensor | None  # what the user's `cond` says of the next state
+
+
+Step = Callable[[Any, Any], BodyResult]
+"""Takes the loop's dict and the frames."""
 
 _MAX_PASSES = 20
 
@@ -70,6 +80,7 @@ class _Loop:
         self.firsts = flattened(start)
         self.parameters: list[Parameter] = []
         self.axes: list[_StateAxis] = []
+        self.constant: set[Path] = set()  # tensors that the body only hands on, such as an encoder's output
         self.frames = {path: x for path, x in flattened(xs).items() if isinstance(x, Tensor)}
 
     def _key(self, path: Path) -> str:
@@ -88,14 +99,14 @@ class _Loop:
             pairs = {axis.first: dim for axis, dim in zip(self.axes, dims, strict=True) if path in axis.places}
             if isinstance(x, Dim):
                 state[path] = pairs.get(x, x)
-            elif isinstance(x, Tensor):
+            elif isinstance(x, Tensor) and path not in self.constant:
                 out = replacing(x, pairs)
                 if all(dim.dimension != 0 for dim in out.dims):
                     state[path] = out.holding(raw_of(self._key(path), out, []))
         return state
 
     def record(self) -> bool:
-        """One pass over the body. Returns whether it has taught nothing new."""
+        """One pass over the body. Returns whether it has shown nothing new."""
         tracer, before = self.tracer, self.tracer.assigned
         self.block = tracer.new_block(repeats=True)
         self.during = [Dim(name=axis.first.name) for axis in self.axes]
@@ -107,13 +118,12 @@ class _Loop:
                 for number, (path, x) in enumerate(self.frames.items()):
                     frame = like(x, x.remaining_dims(self.axis))
                     frames[path] = frame.holding(tracer.carried(f"frame{number}", frame, []))
-                later, self.stacked = self.step(rebuilt(self.start, state), rebuilt(self.xs, frames))
+                later, self.stacked, self.going = self.step(rebuilt(self.start, state), rebuilt(self.xs, frames))
                 assigned = tracer.assigned
                 self.later = flattened(later) | {
                     ("assigned", n): assigned[one] for n, one in enumerate(self.parameters)
                 }
                 self.later = check_next(state, self.later)
-                self.going = any_per_sequence(self.later["live",])
                 changes = self._changes(state)
                 sizes = {key: size_tensor(key[1]) for key in changes}
         finally:
@@ -123,7 +133,16 @@ class _Loop:
         for parameter in new:
             self.firsts["assigned", len(self.parameters)] = parameter.copy()
             self.parameters.append(parameter)
-        return not (self._learn(state, changes, sizes) or new)
+        was_constant, self.constant = (
+            self.constant,
+            {
+                path
+                for path, x in state.items()
+                if path[0] == "state" and isinstance(x, Tensor) and x.raw_tensor is self.later[path].raw_tensor
+                if not any(path in places for places in changes.values())
+            },
+        )
+        return not (self._learn(state, changes, sizes) or new or self.constant != was_constant)
 
     def _changes(self, state: Mapping[Path, Any]) -> dict[tuple[Dim, Dim], set[Path]]:
         """For each dim of the body's state and the dim that follows it, the places where it does."""
@@ -145,7 +164,7 @@ class _Loop:
             changes, key=lambda pair: self.during.index(pair[0]) if pair[0] in known else len(known)
         ):
             axis = known.get(old) or _StateAxis(old, size_tensor(old), set())
-            wider = with_dims(axis.sizes, sizes[old, new].dims)
+            wider = with_dims(axis.sizes, [*sizes[old, new].dims, *self.later["live",].dims])
             learnt |= old not in known or wider is not axis.sizes or changes[old, new] != axis.places
             self.axes.append(_StateAxis(axis.first, wider, changes[old, new]))
             self.steps.append((new, sizes[old, new]))
@@ -163,39 +182,56 @@ class _Loop:
                     learnt = True
         return learnt
 
-    def emit(self) -> tuple[Any, list[Tensor]]:
-        # No layer has an axis of size 0, but a dynamic one may have no frames.
-        starts = [a.first if a.first.dimension != 0 else new_dim(convert_to_tensor(0), a.first.name) for a in self.axes]
-        lasts = [Dim(name=axis.first.name) for axis in self.axes]
-        growths: list[Growth] = list(zip(starts, self.during, (new for new, _ in self.steps), lasts, strict=True))
-        state: dict[str, tuple[Tensor, Tensor, list[Growth]]] = {}
+    def emit(self, control: LoopControl | None) -> tuple[Any, list[Tensor]]:
+        # The layer counts the steps of whole sequences. Only where positions within one end apart is more carried.
+        ends_apart = bool(self.firsts["live",].remaining_dims(batch_dim))
+        growths = [
+            Growth(axis.first, current, following, Dim(name=axis.first.name))
+            for axis, current, (following, _) in zip(self.axes, self.during, self.steps, strict=True)
+        ]
+        state: dict[str, LoopState] = {}
         for number, (axis, growth) in enumerate(zip(self.axes, growths, strict=True)):
             with self.tracer.inside(self.block):
-                sizes, marker = with_dims(self.steps[number][1], axis.sizes.dims), constant(False, dims=[growth[2]])
-            state[f"lengths{number}"] = axis.sizes, sizes, []
-            state[f"axis{number}"] = constant(False, dims=[growth[0]]), marker, [growth]
+                sizes, marker = with_dims(self.steps[number][1], axis.sizes.dims), constant(False, dims=[growth.next])
+            if axis.sizes.remaining_dims(batch_dim):
+                state[f"lengths{number}"] = LoopState(axis.sizes, sizes, axis.sizes)
+            state[f"axis{number}"] = _loop_state(constant(False, dims=[growth.first]), marker, [growth])
         for path, x in self.firsts.items():
-            if isinstance(x, Tensor):
-                own = [(axis, growth) for axis, growth in zip(self.axes, growths, strict=True) if path in axis.places]
-                for axis, growth in own:
-                    x = resized(x, axis.first, growth[0])
-                if all(dim.dimension != 0 for dim in x.dims):
-                    state[self._key(path)] = x, self.later[path], [growth for _, growth in own]
+            if isinstance(x, Tensor) and path not in self.constant and (ends_apart or path[0] in ("state", "assigned")):
+                own = [growth for axis, growth in zip(self.axes, growths, strict=True) if path in axis.places]
+                one = _loop_state(x, self.later[path], own)
+                if all(dim.dimension != 0 for dim in one.last.dims):
+                    state[self._key(path)] = one._replace(shared=path[0] == "assigned")
         for y in self.stacked:
             if not all(map(self.tracer.has_lengths, (leaf for dim in y.dims for leaf in leaves(dim)))):
                 raise user_error(f"y is {y}, which has an axis that changes from step to step. Carry it in the state.")
+        if control is not None and ends_apart:
+            with self.tracer.inside(self.block):
+                further = any_per_sequence(self.later["live",])
+            control = LoopControl(any_per_sequence(self.firsts["live",]), further)
+        else:
+            control = (control or LoopControl())._replace(further=self.going)
         frames = {f"frame{number}": x for number, x in enumerate(self.frames.values())}
-        going = any_per_sequence(self.firsts["live",]), self.going
-        raws, stacked = self.tracer.loop(self.block, going, state, frames, self.stacked, self.axis)
+        raws, stacked = self.tracer.loop(self.block, control, state, frames, self.stacked, self.axis)
         by_key = dict(zip(state, raws, strict=True))
-        last = self._seen_as(lasts, lambda key, *_: by_key[key])
+        last = self._seen_as([growth.last for growth in growths], lambda key, *_: by_key.get(key))
         self.tracer.assigned |= {one: last["assigned", n] for n, one in enumerate(self.parameters)}
         ys = [like(y, [self.axis, *y.dims]).holding(raw) for y, raw in zip(self.stacked, stacked, strict=True)]
         return rebuilt(self.start, last), ys
 
 
-def traced_loop(tracer: TracingBackend, step: Step, start: Any, xs: Any, axis: Dim) -> tuple[Any, list[Tensor]]:
+def _loop_state(first: Tensor, later: Tensor, growths: list[Growth]) -> LoopState:
+    last = replacing(first, {growth.first: growth.last for growth in growths})
+    if any(dim.dimension == 0 for dim in first.dims):  # no layer has such an axis, so the loop adds it
+        first = zeros([dim for dim in first.dims if dim.dimension != 0], dtype=first.dtype)
+    return LoopState(first, later, last, growths)
+
+
+def traced_loop(
+    tracer: TracingBackend, step: Step, start: Any, xs: Any, axis: Dim, control: LoopControl | None
+) -> tuple[Any, list[Tensor]]:
+    """`control` is for a new `axis`. Returns the last value of the loop's dict, and the stacked values."""
     loop = _Loop(tracer, step, start, xs, axis)
     if not any(loop.record() for _ in range(_MAX_PASSES)):
         raise user_error("the state gains a dim in every step. Give 'initial' all the dims that it comes to have.")
-    return loop.emit()
+    return loop.emit(control)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend.core.backend import TracingBackend
+from tflayers.frontend.core.backend import LoopControl, TracingBackend
 from tflayers.frontend.core.dims import has_padding, is_unset, need_lengths, note_lengths
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend, eager_backend
@@ -18,7 +18,7 @@ from tflayers.frontend.ops.creation import as_number, cast, constant, convert_to
 from tflayers.frontend.ops.elementwise import combine_bc, compare_bc
 from tflayers.frontend.ops.gather import raw_gather
 from tflayers.frontend.ops.lengths import set_lengths
-from tflayers.frontend.ops.loop_tracing import Step, any_per_sequence, check_next, traced_loop
+from tflayers.frontend.ops.loop_tracing import BodyResult, Step, any_per_sequence, check_next, traced_loop
 from tflayers.frontend.ops.masks import size_of
 from tflayers.frontend.ops.reshape import resized
 from tflayers.options import Count
@@ -31,19 +31,28 @@ def _truth(value: object) -> Tensor:
 
 def _held(state: Any, later: Any, live: Tensor) -> Any:
     """The next state, which for a sequence that has ended is the one that it had."""
-    later = rebuilt(state, check_next(flattened(state), flattened(with_tensors(later))))
-    return mask_nested(later, mask=live, mask_value=state) if live.dims else later
+    before = flattened(state)
+    after = check_next(before, flattened(with_tensors(later)))
+    if live.remaining_dims(batch_dim) or (live.dims and backend().eager):
+        return mask_nested(rebuilt(state, after), mask=live, mask_value=state)
+    # A compiled loop holds each sequence's state itself. A mask would put all state in a cycle, and so stop hoisting.
+    for path, y in after.items():
+        if isinstance(y, Tensor) and y.raw_tensor is not before[path].raw_tensor:
+            after[path] = with_dims(y, live.dims)
+    return rebuilt(state, after)
 
 
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], initial: Any) -> Any:
     """`state = body(state)` while `cond(state)`. Where that has dims, each of their positions stops by itself."""
     state = with_tensors(initial)
 
-    def step(loop: Any, _: Any) -> tuple[Any, list[Tensor]]:
+    def step(loop: Any, _: Any) -> BodyResult:
         later = _held(loop["state"], body(loop["state"]), loop["live"])
-        return {"state": later, "live": combine_bc(loop["live"], "and", _truth(cond(later)))}, []
+        going = _truth(cond(later))
+        return BodyResult({"state": later, "live": combine_bc(loop["live"], "and", going)}, [], going)
 
-    return _run(step, {"state": state, "live": _truth(cond(state))}, None, None, Dim(name="steps"))[0]["state"]
+    live = _truth(cond(state))
+    return _run(step, {"state": state, "live": live}, None, Dim(name="steps"), LoopControl(live))[0]["state"]
 
 
 def scan(
@@ -77,23 +86,27 @@ def scan(
     limit = need_int(limit, "max_seq_len") if isinstance(limit, Tensor) else checked("max_seq_len", limit, Count | None)
     shaped: list[Any] = [None]  # the nesting of y
 
-    def going(state: Any, count: Tensor, *, asks: bool = True) -> Tensor:
-        live = _truth(cond(None, state) if cond is not None and asks else True)
+    def asked(state: Any) -> Tensor | None:
+        return None if cond is None else _truth(cond(None, state))
+
+    def is_live(going: Tensor | None, count: Tensor) -> Tensor:
+        live = _truth(True) if going is None else going
         return live if limit is None else combine_bc(live, "and", compare_bc(count, "<", limit))
 
-    def step(loop: Any, x: Any) -> tuple[Any, list[Tensor]]:
+    def step(loop: Any, x: Any) -> BodyResult:
         if not isinstance(result := body(x, loop["state"]), tuple | list) or len(result) != 2:
             raise user_error(f"'body' must return (y, state), not {show(result)}")
         shaped[0] = y = _fitted(with_tensors(result[0]), ys)
         state, count = _held(loop["state"], result[1], loop["live"]), loop["count"] + cast(loop["live"], "int32")
-        later = {"state": state, "count": count, "live": combine_bc(loop["live"], "and", going(state, count))}
-        return later, [leaf for leaf in flattened(y).values() if leaf is not None]
+        live = combine_bc(loop["live"], "and", is_live(going := asked(state), count))
+        stacked = [leaf for leaf in flattened(y).values() if leaf is not None]
+        return BodyResult({"state": state, "count": count, "live": live}, stacked, going)
 
-    state, zero = with_tensors(initial), convert_to_tensor(0)
-    live = going(state, zero, asks=checked("cond_before_body", cond_before_body, bool))
-    live = with_dims(live, as_dims(cond_dims or (), "cond_dims"))
+    state = with_tensors(initial)
+    going = asked(state) if checked("cond_before_body", cond_before_body, bool) else None
+    live = with_dims(is_live(going, convert_to_tensor(0)), as_dims(cond_dims or (), "cond_dims"))
     start = {"state": state, "count": constant(0, dims=live.dims), "live": live}
-    last, stacked = _run(step, start, xs, (lambda loop: loop["count"]) if is_new else None, axis)
+    last, stacked = _run(step, start, xs, axis, LoopControl(going, None, limit) if is_new else None)
     if has_padding(axis):
         stacked = [with_dims(y, [batch_dim] if batch_dim in last["live"].dims else []) for y in stacked]
     results = iter(stacked)
@@ -116,31 +129,30 @@ def _fitted(y: Any, templates: Any) -> Any:
     return rebuilt(y, leaves)
 
 
-def _run(
-    step: Step, start: Any, xs: Any, lengths: Callable[[Any], Tensor] | None, axis: Dim
-) -> tuple[Any, list[Tensor]]:
-    """Steps while any of `start["live"]` holds. From the last state, `lengths` gives those of a new `axis`."""
+def _run(step: Step, start: Any, xs: Any, axis: Dim, control: LoopControl | None) -> tuple[Any, list[Tensor]]:
+    """Steps while any of `start["live"]` holds. With a `control`, `axis` is new, and gets the last "count"."""
+    counts = control is not None and "count" in start
     if isinstance(tracer := backend(), TracingBackend):
-        last, stacked = traced_loop(tracer, step, start, xs, axis)
-        if lengths is not None:
-            note_lengths(axis, lengths(last))
+        last, stacked = traced_loop(tracer, step, start, xs, axis, control)
+        if counts:
+            note_lengths(axis, last["count"])
         return last, stacked
     last, steps = start, list[list[Tensor]]()
 
-    def run(live: Tensor) -> tuple[Any, list[Tensor]]:
+    def run(live: Tensor) -> BodyResult:
         with eager_backend().only_for(live):
             frames = map_leaves(lambda x: raw_gather(x, axis, len(steps), "clip") if isinstance(x, Tensor) else x, xs)
             return step(last, frames)
 
     while eager_backend().array(live := any_per_sequence(last["live"])).any():
-        last, ys = run(live)
+        last, ys, _ = run(live)
         steps.append(ys)
     if not steps:  # a step for no sequence shows the dims that the results would have
-        later, ys = run(live)
+        later, ys, _ = run(live)
         steps.append(ys)
         last = later if last["live"].dims else last
-    if lengths is not None:
-        set_lengths(axis, lengths(last))
+    if counts:
+        set_lengths(axis, last["count"])
     return last, [_stacked(ys, axis) for ys in zip(*steps, strict=True)]
 
 

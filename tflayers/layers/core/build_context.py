@@ -37,6 +37,9 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharing:
+    """Lets rows that are steps or hypotheses read a value of their sequence without copying it."""
+
+    owner: tf.Tensor  # each row's sequence
     grid: Grid
     originals: dict[object, tf.Tensor] = field(default_factory=dict)  # a copy for each row -> the sequences' own
 
@@ -86,10 +89,6 @@ class Trace:
         return tensor if self.replica is None else self.replica.summed(tensor)
 
 
-Given = Mapping[str, tuple["tf.Tensor", Sequence[Dim]]]
-"""For the body of a loop: each value that it is handed, and the order of its axes."""
-
-
 @dataclass(frozen=True)
 class BuildContext:
     """Given to `Layer.build`. `out` is the template that `infer` returned."""
@@ -98,7 +97,7 @@ class BuildContext:
     path: str
     place: str  # how messages name the layer
     out: Data
-    run_branch: Callable[[str, Given], Mapping[LayerRef, Value]]  # builds it, and gives what the layer reads of it
+    run_branch: Callable[[str], Mapping[LayerRef, Value]]  # builds it, and gives what the layer reads of it
     template: Callable[[LayerRef], Data]
     packed: bool = False
     inputs: Mapping[LayerRef, Value] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from tflayers.tensor import Data, Dim
 if TYPE_CHECKING:
     from tflayers.layers.core.build_context import BuildContext
     from tflayers.layers.core.infer_context import InferContext
+    from tflayers.layers.core.value import Value
 
 InputFormat = Literal["logical", "uniform", "own"]
 
@@ -92,6 +93,26 @@ class Layer(Options):
             return Reach.everything("its class does not say which frames it reads. Give it a method reach().")
         return Reach.everything("it may read the whole time axis. Stream the layers before it, or use a window layer.")
 
+    def is_identity(self) -> bool:
+        """Whether, outside training, the output is the first source, and each sub-output the source that follows."""
+        return False
+
+    def is_random(self, *, training: bool) -> bool | None:
+        """Whether it draws random numbers in that mode. None means that it may, as any code of a user's may."""
+        return None if self._runs_users_code() else False
+
+    def mixes_batch(self, out: Data) -> bool | None:
+        """Whether one sequence's result depends on the others. `out` is its template. None means that it may."""
+        return None if self._runs_users_code() else False
+
+    def constant_where(self, result: bool) -> int | None:
+        """For a comparison: the number that its source must be wherever the output is `result`."""
+        return None
+
+    def _runs_users_code(self) -> bool:
+        has_function = any(callable(value) and not isinstance(value, Parsed) for value in vars(self).values())
+        return has_function or not is_builtin(type(self))
+
     def source_part(self) -> str | None:
         """The sub-output of its sources that the layer reads, if not their main one."""
         return None
@@ -150,3 +171,18 @@ class Builtin(Layer):
     """A layer that masks for itself, and only where it must."""
 
     input_format: ClassVar[InputFormat] = "uniform"
+
+
+class Identity(Builtin):
+    """A layer that passes its source on as it is."""
+
+    input_format = "own"
+
+    def is_identity(self) -> bool:
+        return True
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach()
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        return x

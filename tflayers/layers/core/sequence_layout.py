@@ -66,11 +66,12 @@ class SequenceLayout:
 
     @contextmanager
     def branch(self) -> Iterator[None]:
-        """Forgets afterwards what is computed inside: those tensors belong to a branch of a tf.cond."""
+        """Forgets afterwards what is computed inside: those tensors belong to a tf.cond or a tf.while_loop."""
         outside = self._lengths, self._cache
         self._lengths, self._cache = self._lengths.new_child(), self._cache.new_child()
         try:
-            yield
+            with self._outer[0].branch() if self._outer else contextlib.nullcontext():
+                yield
         finally:
             self._lengths, self._cache = outside
 
@@ -84,7 +85,7 @@ class SequenceLayout:
         self._lengths[dim] = lengths
 
     def has_lengths(self, dim: Dim) -> bool:
-        return dim in self._lengths
+        return dim in self._lengths or (self._outer is not None and self._outer[0].has_lengths(dim))
 
     def length(self, dim: Dim) -> Any:
         """An int for a static dim, else one length for each sequence."""
@@ -101,14 +102,9 @@ class SequenceLayout:
         """The size of a padded axis."""
         if not dim.is_dynamic():
             return self.batch_size if dim == batch_dim else dim.dimension
-        # Rows are as wide as their sequences, even if the longest of those has no row.
-        layout = self._outer[0] if self._outer and all(map(self._outer[0].has_lengths, leaves(dim))) else self
-
-        def make() -> tf.Tensor:
-            with contextlib.nullcontext() if layout is self else layout.branch():
-                return tf.maximum(tf.reduce_max(layout.lengths(dim)), 0)
-
-        return self.once(("width", plain(dim)), make)
+        if self._outer and all(map(self._outer[0].has_lengths, leaves(dim))):
+            return self._outer[0].width(dim)  # rows are as wide as their sequences, even if the longest has no row
+        return self.once(("width", plain(dim)), lambda: tf.maximum(tf.reduce_max(self.lengths(dim)), 0))
 
     def shape(self, dims: Sequence[Dim], packed: bool) -> list[int | tf.Tensor]:
         if not packed:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tflayers.layers.core.build_context import Sharing
 from tflayers.layers.core.sequence_layout import SequenceLayout, nonempty
 from tflayers.layers.core.value import Value, scalar, sizes, without
 from tflayers.lazy import tf
@@ -21,10 +22,18 @@ def positions_like(layout: SequenceLayout, dim: Dim, like: Value) -> tf.Tensor:
     return like.like(tf.range(layout.width(dim)), [dim]).spread_over(like.dims)
 
 
-def gather_along(layout: SequenceLayout, x: Value, dim: Dim, position: Value, fill: float = 0) -> Value:
-    """`x[position]` on `dim`, and `fill` outside the sequence. Both are padded; dims that they share stay paired."""
+def gather_along(
+    layout: SequenceLayout, x: Value, dim: Dim, position: Value, fill: float = 0, sharing: Sharing | None = None
+) -> Value:
+    """`x[position]` on `dim`, and `fill` outside the sequence. Both are padded; dims that they share stay paired.
+
+    With `sharing`, the steps or hypotheses of a sequence read its one `x`, instead of a copy each.
+    """
     if dim.is_dynamic():
         position = layout.batched(position)
+    owner = None
+    if sharing and batch_dim in position.dims and x.tensor.ref() in sharing.originals:
+        x, owner = x.like(sharing.originals[x.tensor.ref()]), sharing.owner
     shared = [other for other in x.dims if other in position.dims and other != dim]
     x, position = x.starting_with(*shared, dim), position.starting_with(*shared)
     index = tf.cast(position.tensor, tf.int32)
@@ -34,7 +43,8 @@ def gather_along(layout: SequenceLayout, x: Value, dim: Dim, position: Value, fi
     outer, (width, *rest) = shape[: len(shared)], shape[len(shared) :]
     rows = math.prod(outer)
     if shared:
-        index += position.like(tf.reshape(tf.range(rows) * width, outer), shared).spread_over(position.dims)
+        starts = tf.reshape(tf.range(rows) * width, outer)
+        index += position.like(starts if owner is None else tf.gather(starts, owner), shared).spread_over(position.dims)
     flat = nonempty(tf.reshape(x.tensor, [rows * width, *rest]), 0)
     taken = tf.gather(flat, tf.where(inside, index, 0))
     dims = (*position.dims, *without(x.dims, *shared, dim))

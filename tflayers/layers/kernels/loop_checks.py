@@ -12,22 +12,23 @@ _WIDTH = 3  # a check's number from 1, and the two values that its message may q
 
 class LoopChecks:
     def __init__(self) -> None:
-        self._messages: list[tuple[str, ...]] = []
+        self._numbers: dict[tuple[str, ...], int] = {}  # by message
 
     def start(self, rows: tf.Tensor) -> tf.Tensor:
         return tf.zeros([rows, _WIDTH], tf.int32)
 
-    def after_step(self, faults: tf.Tensor, checks: Sequence[Check], live: tf.Tensor) -> tf.Tensor:
-        """A row that is not `live` has ended, so that its values mean nothing."""
-        self._messages = [check.parts for check in checks]
-        for number, check in enumerate(checks, 1):
-            columns = [tf.fill(tf.shape(live), number), *check.values, *[faults[:, 0]] * _WIDTH][:_WIDTH]
-            faults = tf.where((live & ~check.holds & tf.equal(faults[:, 0], 0))[:, None], tf.stack(columns, 1), faults)
-        return faults
+    def after_step(self, failed: tf.Tensor, checks: Sequence[Check], live: tf.Tensor | None) -> tf.Tensor:
+        """A row that is not `live` has ended, so that its values mean nothing. None means that all are live."""
+        for check in checks:
+            number, earlier = self._numbers.setdefault(check.parts, len(self._numbers) + 1), failed[:, 0]
+            columns = [tf.fill(tf.shape(earlier), number), *check.values, *[earlier] * _WIDTH][:_WIDTH]
+            is_first = ~check.holds & tf.equal(earlier, 0)
+            failed = tf.where((is_first if live is None else is_first & live)[:, None], tf.stack(columns, 1), failed)
+        return failed
 
-    def as_checks(self, faults: tf.Tensor) -> list[Check]:
-        number, *values = tf.unstack(faults, _WIDTH, axis=1)
+    def as_checks(self, failed: tf.Tensor) -> list[Check]:
+        found, *values = tf.unstack(failed, _WIDTH, axis=1)
         return [
-            Check(tf.not_equal(number, index), parts, tuple(values[: len(parts) - 1]))
-            for index, parts in enumerate(self._messages, 1)
+            Check(tf.not_equal(found, number), parts, tuple(values[: len(parts) - 1]))
+            for parts, number in self._numbers.items()
         ]

@@ -81,7 +81,7 @@ def on_each_sequence(
     else:
         turns = _Scattered(ctx, order, has_result, list(lengths.values()) if in_groups else None)
     readers = [turns.reader(x.starting_with(batch_dim).tensor) if batch_dim in x.dims else None for x in sources]
-    widths, faults, every_row = layout.shape(order, False), LoopChecks(), tf.range(layout.batch_size)
+    widths, loop_checks, every_row = layout.shape(order, False), LoopChecks(), tf.range(layout.batch_size)
 
     def body(turn: tf.Tensor, results: Any, failed: tf.Tensor) -> tuple[tf.Tensor, Any, tf.Tensor]:
         rows = turns.rows(turn)
@@ -99,13 +99,13 @@ def on_each_sequence(
         missing = [width - size if dim in own else 0 for dim, width, size in zip(order, widths, sizes(y), strict=True)]
         y = tf.ensure_shape(tf.pad(y, [[0, amount] for amount in missing]), [dim.dimension for dim in order])
         checks = [_for_all(check, layout.batch_size) for check in inner.trace.checks]
-        failed = faults.after_step(failed, checks, tf.equal(every_row, rows[0]))
+        failed = loop_checks.after_step(failed, checks, tf.equal(every_row, rows[0]))
         return turn + 1, turns.written(results, turn, rows, y), failed
 
-    start = tf.constant(0), turns.no_results(), faults.start(layout.batch_size)
+    start = tf.constant(0), turns.no_results(), loop_checks.start(layout.batch_size)
     shapes = tf.TensorShape([]), invariant(start[1]), tf.TensorShape([None, start[2].shape[1]])
     _, results, failed = tf.while_loop(lambda turn, *_: turn < turns.count, body, start, shapes)
-    ctx.trace.checks += faults.as_checks(failed)
+    ctx.trace.checks += loop_checks.as_checks(failed)
     return ctx.value(tf.ensure_shape(results.stack()[: layout.batch_size], [dim.dimension for dim in order]), order)
 
 

@@ -1,137 +1,257 @@
-"""One step of a loop, whether its length is known or it runs free."""
+"""`LoopStep`: the state of a loop, and one step of it. Training, beam search and streaming all run this."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from tflayers.compiler.loops.hoisting import outside_inputs
-from tflayers.compiler.plan import Node, Port
+from tflayers.compiler.blocks import outside_inputs
+from tflayers.compiler.plan import Loop, Node, Port
 from tflayers.errors import Error
+from tflayers.layers.core.checks import with_batch
 from tflayers.layers.core.layer import LayerRef, State
 from tflayers.layers.core.value import Value, scalar
 from tflayers.layers.kernels.loop_checks import LoopChecks
 from tflayers.layers.kernels.step_stack import step_array
-from tflayers.layers.loop import Previous, StepIndex, StepOf
+from tflayers.layers.loop import Growth, Previous, StepIndex, StepOf
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building
-from tflayers.tensor import Data, batch_dim
+from tflayers.runtime.loops.rows import from_rows, in_rows, row_order, where_rows, while_loop
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.dim import leaves
 
+_T = TypeVar("_T")
+Tensors = Mapping[Port, "tf.Tensor"]
+"""Values of one step, as `in_rows` gives them."""
 
-def in_rows(space: BatchScope, x: Value, template: Data) -> tf.Tensor:
-    """`x` as state is carried: padded, with a batch, and in the usual order of the template's axes."""
-    ctx = space.context(Node("", "", None, template))
-    order = ctx.order_for([], template)
-    tensor = ctx.aligned(space.layout.padded(x), template, order)
-    tensor = tensor if len(x.dims) == len(order) else ctx.filled_out(tensor, order)
-    return tf.ensure_shape(tensor, [dim.dimension for dim in order])
+FAILED_CHECK = "failed_check"
+"""The key of the state with each row's first failed check."""
 
-
-def from_rows(space: BatchScope, tensor: tf.Tensor, template: Data) -> Value:
-    return Value(tensor, template, space.context(Node("", "", None, template)).order_for([], template))
-
-
-def first_output(space: BatchScope, node: Node) -> tf.Tensor:
-    """What a `prev:` layer is at the first step."""
-    assert isinstance(node.layer, Previous)
-    given = node.layer.initial
-    if isinstance(given, LayerRef):
-        return in_rows(space, space.value(node.refs[given]), node.out)
-    return in_rows(space, Value(scalar(given, tf.as_dtype(node.out.dtype)), Data("", []), ()), node.out)
+# Above any number of steps, so that each step of each of two nested loops draws its own random numbers.
+_STEPS_APART = 2**24
 
 
 class LoopStep:
-    """Builds the nodes `members` for one step. `space` gives what does not change from step to step."""
+    """Builds the nodes `members` of `loop` for one step, and gives their values at `outputs`.
 
-    def __init__(self, space: BatchScope, members: Sequence[int]) -> None:
-        self.space, self.plan, self.members = space, space.plan, members
-        self._faults = LoopChecks()
+    `scope` gives the values from outside the loop. Its rows are sequences or hypotheses.
 
-    def start(self) -> dict[str, Any]:
-        """The state before the first step. All of its tensors have the rows as their first axis."""
-        layers: dict[str, State] = {}
-        for index in self.members:
-            node = self.plan.nodes[index]
+    A state is a flat dict of tensors whose first axis is those rows. Start with `initial_state`, and call `step` for
+    each step. If the loop has a choice, a step has two halves: `until_choice` gives the scores of the labels, the
+    caller picks labels and may `reorder` the rows, and `step` does the rest. No method keeps a tensor, so each may be
+    traced any number of times.
+    """
+
+    def __init__(self, scope: BatchScope, loop: Loop, members: Sequence[int], outputs: Collection[Port]) -> None:
+        plan, layout = scope.plan, scope.layout
+        self.scope = scope.within(scope.trace, lambda port: layout.masked(layout.padded(scope.value(port))))
+        self._plan, self._loop, self._outputs = plan, loop, list(dict.fromkeys(outputs))
+        self._checks = LoopChecks()
+        nodes = {index: plan.nodes[index] for index in members}
+        self._previous = {index: node for index, node in nodes.items() if node.feedback is not None}
+        self._stateful = {index: node for index, node in nodes.items() if node.keeps_state}
+        self._indices = [index for index, node in nodes.items() if isinstance(node.layer, StepIndex)]
+        self._growths = {one.current: one for node in self._previous.values() for one in _growths(node)}
+        inputs = {index: outside_inputs(plan, index) for index in members if not isinstance(nodes[index].layer, StepOf)}
+        computed = [index for index in inputs if index not in self._previous and index not in self._indices]
+
+        # Without a choice, the first half of a step is empty.
+        late = dict.fromkeys(computed if loop.choice is None else [loop.choice])
+        for index in computed:
+            if not late.keys().isdisjoint([*(port.node for port in inputs[index]), *nodes[index].after]):
+                late[index] = None
+        self._early = [index for index in computed if index not in late]
+        self._late = [index for index in late if index != loop.choice]
+        read_late = [*outputs, *(port for index in (*self._late, *self._previous) for port in inputs[index])]
+        self._pending = [port for port in dict.fromkeys(read_late) if port.node in self._early]
+        made_early = (dim for index in self._early for dim in nodes[index].new_dims)
+        self._lengths_keys = {dim: f"lengths/{n}" for n, dim in enumerate(dict.fromkeys([*self._growths, *made_early]))}
+
+        for port in (*outputs, *(port for ports in inputs.values() for port in ports)):
+            if plan.nodes[port.node].loop != loop.key:
+                layout.real(self.scope.value(port))  # now, so that no step copies or masks it again
+
+    def initial_state(self) -> State:
+        scope, layout = self.scope, self.scope.layout
+        state = {FAILED_CHECK: self._checks.start(layout.batch_size)}
+        state |= {self._lengths_keys[dim]: layout.lengths(one.first) for dim, one in self._growths.items()}
+        for index, node in self._previous.items():
             with building(index, node):
-                # Fetched now, so that no step copies them again.
-                fixed = [port for port in outside_inputs(self.plan, index) if self.plan.nodes[port.node].loop is None]
-                for x in map(self.space.value, [] if isinstance(node.layer, StepOf) else fixed):
-                    self.space.layout.real(x)
-                if isinstance(node.layer, Previous):
-                    layers[str(index)] = {"output": first_output(self.space, node)}
-                elif node.keeps_state and node.layer is not None:
-                    inputs = {ref: self.space.value(port) for ref, port in node.refs.items() if port in fixed}
-                    ctx = self.space.context(node, inputs=inputs)
-                    layers[str(index)] = node.layer.first_state(ctx, *map(self.plan.template, node.sources))
-                    if node.mask is not None and any(
-                        0 in tensor.shape[1:].as_list() for tensor in layers[str(index)].values()
-                    ):
-                        raise Error("its state grows with each step, which is not supported under a masked_computation")
-        return {"layers": layers, "faults": self._faults.start(self.space.layout.batch_size)}
+                widths = {one.current: tf.reduce_max(layout.lengths(one.first)) for one in _growths(node)}
+                # The cut changes nothing but the static shape, which lets that axis grow.
+                state[str(index)] = _cut(first_value(scope, node), row_order(node.out), widths)
+        for index, node in self._stateful.items():
+            assert node.layer is not None
+            with building(index, node):
+                fixed = {ref: scope.value(at) for ref, at in node.refs.items() if not self._plan.nodes[at.node].loop}
+                own = node.layer.first_state(scope.context(node, inputs=fixed), *map(self._plan.template, node.sources))
+                if node.mask is not None and any(0 in tensor.shape[1:].as_list() for tensor in own.values()):
+                    raise Error("its state grows with each step, which is not supported under a masked_computation")
+                state |= {f"{index}/{name}": tensor for name, tensor in own.items()}
+        return state
+
+    def until_choice(
+        self, state: State, index: tf.Tensor, frames: Tensors, live: tf.Tensor | None, read: Callable[[BatchScope], _T]
+    ) -> tuple[_T, State]:
+        """The first half of a step. `read` takes what it needs from the step's scope, such as the choice's source."""
+        state = dict(state)
+        with self._step_scope(state, index, frames, live) as scope:
+            self._build(scope, self._early, state)
+            result = read(scope)
+            state |= {key: scope.layout.lengths(dim) for dim, key in self._lengths_keys.items()}
+            state |= {_pending_key(port): self._in_rows(scope, port) for port in self._pending}
+        return result, state
+
+    @staticmethod
+    def reorder(state: State, parents: tf.Tensor) -> State:
+        """Row i gets the state of the row `parents[i]`. Both must belong to the same sequence."""
+        return {key: tf.gather(tensor, parents) for key, tensor in state.items()}
+
+    def step(
+        self, state: State, index: tf.Tensor, frames: Tensors, live: tf.Tensor | None, labels: tf.Tensor | None = None
+    ) -> tuple[dict[Port, tf.Tensor], State]:
+        """The outputs of the step number `index`, and the next state.
+
+        `frames` has the values that the members read and do not compute: `StepOf` nodes and hoisted ones. A row that
+        is not `live` has ended, and fails no check; None means that all are live. `labels` are those of the choice.
+        """
+        state = dict(state)
+        with self._step_scope(state, index, frames, live) as scope:
+            for port in self._pending:
+                scope.values[port] = self._from_state(scope, state.pop(_pending_key(port)), self._plan.template(port))
+            if self._loop.choice is not None:
+                scope.values[Port(self._loop.choice)] = from_rows(labels, self._plan.nodes[self._loop.choice].out)
+            self._build(scope, self._late, state)
+            outputs = {port: self._in_rows(scope, port) for port in self._outputs}
+            self._feed_back(scope, state, live)
+        return outputs, state
+
+    def scan(
+        self, state: State, frames: Tensors, count: tf.Tensor, lengths: tf.Tensor | None, first: int | tf.Tensor = 0
+    ) -> tuple[dict[Port, tf.Tensor], State]:
+        """`count` steps of a loop without a choice, numbered from `first`. Row i ends after `lengths[i]` of them.
+
+        `frames` and the outputs have the steps as a further first axis.
+        """
+        given = {port: self.array(port, count).unstack(tensor) for port, tensor in frames.items()}
+
+        def body(n: tf.Tensor, state: State, arrays: list[tf.TensorArray]) -> Any:
+            now, live = {port: array.read(n) for port, array in given.items()}, None if lengths is None else n < lengths
+            outputs, state = self.step(state, first + n, now, live)
+            return [n + 1, state, [array.write(n, y) for array, y in zip(arrays, outputs.values(), strict=True)]]
+
+        start = [tf.constant(0), state, [self.array(port, count) for port in self._outputs]]
+        _, state, arrays = while_loop(lambda n, *_: n < count, body, start)
+        return {port: array.stack() for port, array in zip(self._outputs, arrays, strict=True)}, state
+
+    def array(self, port: Port, size: int | tf.Tensor) -> tf.TensorArray:
+        """For the value at `port` in each step. If `size` is an int, the array grows beyond it."""
+        template = with_batch(self._plan.template(port))
+        return step_array(self.scope.layout, template.dtype, size, row_order(template))
+
+    def last_value(self, state: State, result: Node) -> Value:
+        """The value of a `LastState` node. It also gives the lengths of the axes that have grown."""
+        index = result.sources[0].node
+        lasts = {one.current: one.last for one in _growths(self._previous[index])}
+        for current, last in lasts.items():
+            self.scope.layout.set_lengths(last, state[self._lengths_keys[current]])
+        order = tuple(lasts.get(dim, dim) for dim in row_order(self._previous[index].out))
+        widths = {dim: self.scope.layout.width(dim) for dim in lasts.values()}
+        return Value(_cut(state[str(index)], order, widths), result.out, order)
+
+    def report_checks(self, state: State) -> None:
+        """Turns the checks that failed in any step into checks of the scope."""
+        self.scope.trace.checks += self._checks.as_checks(state[FAILED_CHECK])
 
     @contextmanager
-    def step_space(self, step: tf.Tensor) -> Iterator[BatchScope]:
-        with self.space.layout.branch():
-            yield self.space.within(replace(self.space.trace, checks=[], updates={}, step=step), self.space.value)
+    def _step_scope(
+        self, state: State, index: tf.Tensor, frames: Tensors, live: tf.Tensor | None
+    ) -> Iterator[BatchScope]:
+        layout, outer_step = self.scope.layout, self.scope.trace.step
+        step = index if outer_step is None else tf.cast(outer_step, tf.int64) * _STEPS_APART + tf.cast(index, tf.int64)
+        with layout.branch():
+            scope = self.scope.within(replace(self.scope.trace, checks=[], updates={}, step=step), self.scope.value)
+            for dim, key in self._lengths_keys.items():
+                if key in state:
+                    layout.set_lengths(dim, state[key] if dim in self._growths else state.pop(key))
+            scope.values |= {port: from_rows(tensor, self._plan.template(port)) for port, tensor in frames.items()}
+            for at in self._indices:
+                scope.values[Port(at)] = from_rows(tf.fill([layout.batch_size], index), self._plan.nodes[at].out)
+            for at, node in self._previous.items():
+                scope.values[Port(at)] = self._from_state(scope, state[str(at)], node.out)
+            yield scope
+            state[FAILED_CHECK] = self._checks.after_step(state[FAILED_CHECK], scope.trace.checks, live)
 
-    def build(self, space: BatchScope, indices: Iterable[int], layers: dict[str, State]) -> None:
-        """Replaces the state of each node in `layers`. A `prev:` layer's follows in `finish`."""
+    def _in_rows(self, scope: BatchScope, port: Port) -> tf.Tensor:
+        return in_rows(scope, scope.value(port), with_batch(self._plan.template(port)))
+
+    def _from_state(self, scope: BatchScope, tensor: tf.Tensor, template: Data) -> Value:
+        """An axis that the steps make may be too wide, since its longest row may have been pruned."""
+        tensor = tensor if batch_dim in template.dims else tensor[0]
+        own = [dim for dim in template.dims if not self._lengths_keys.keys().isdisjoint(leaves(dim))]
+        return from_rows(_cut(tensor, row_order(template), {dim: scope.layout.width(dim) for dim in own}), template)
+
+    def _build(self, scope: BatchScope, indices: Sequence[int], state: State) -> None:
         for index in indices:
-            node = self.plan.nodes[index]
-            if isinstance(node.layer, Previous):
-                space.values[Port(index)] = from_rows(space, layers[str(index)]["output"], node.out)
-            elif isinstance(node.layer, StepIndex):
-                space.values[Port(index)] = Value(
-                    tf.fill([space.layout.batch_size], space.trace.step), node.out, (batch_dim,)
-                )
-            elif node.keeps_state:
-                old, new = layers[str(index)], space.build(index, layers[str(index)])
-                layers[str(index)] = _under_mask(space, node, new, old)
-            elif Port(index) not in space.values:
-                space.build(index)
-            if space.trace.updates:
+            node, prefix = self._plan.nodes[index], f"{index}/"
+            if node.keeps_state:
+                old = {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
+                for name, tensor in scope.build(index, state=old).items():
+                    state[prefix + name] = where_rows(_mask(scope, node), tensor, old[name])
+            else:
+                scope.build(index, indices)
+            if scope.trace.updates:
                 raise Error(
                     f"{node.place}: it keeps statistics, which no layer can do in a loop's cycle. Use layer_norm."
                 )
 
-    def finish(self, space: BatchScope, layers: dict[str, State], faults: tf.Tensor, live: tf.Tensor) -> dict[str, Any]:
-        for index in self.members:
-            if (node := self.plan.nodes[index]).feedback is not None:
-                new = {"output": in_rows(space, space.value(node.feedback), node.out)}
-                layers[str(index)] = _under_mask(space, node, new, layers[str(index)])
-        return {"layers": layers, "faults": self._faults.after_step(faults, space.trace.checks, live)}
-
-    def report(self, state: Mapping[str, Any]) -> None:
-        """Turns the faults of all steps into checks of the space."""
-        self.space.trace.checks += self._faults.as_checks(state["faults"])
-
-
-def _under_mask(space: BatchScope, node: Node, new: State, old: State) -> State:
-    return new if node.mask is None else chosen(space.layout.batched(space.value(node.mask)).tensor, new, old)
-
-
-def chosen(condition: tf.Tensor, new: State, old: State) -> State:
-    """Row by row. State that grows is always the new one."""
-
-    def pick(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-        return tf.where(condition[(..., *[None] * (a.shape.rank - 1))], a, b)
-
-    return {name: pick(tensor, old[name]) for name, tensor in new.items()}
+    def _feed_back(self, scope: BatchScope, state: State, live: tf.Tensor | None) -> None:
+        # Left to run on, the state of an ended sequence could overflow, and put NaN into the gradients.
+        changes = live if self._loop.holds_state or scope.trace.differentiating else None
+        for index, node in self._previous.items():
+            assert node.feedback is not None and isinstance(node.layer, Previous)
+            growths, old = _growths(node), state[str(index)]
+            new = in_rows(scope, scope.value(node.feedback), node.out, {one.current: one.next for one in growths})
+            own = changes if changes is None or not node.layer.shared else changes | tf.reduce_any(changes)
+            if growths and own is not None:
+                new, old = _equally_wide(new, old)
+            state[str(index)] = where_rows(own, where_rows(_mask(scope, node), new, old), old)
+            for one in growths:
+                lengths = map(scope.layout.lengths, (one.next, one.current))
+                state[self._lengths_keys[one.current]] = where_rows(own, *lengths)
 
 
-def while_loop(condition: Callable[..., tf.Tensor], body: Callable[..., Any], start: Sequence[Any]) -> Any:
-    """`tf.while_loop`, in which the batch is of any size and an axis that starts at 0 may grow."""
+def first_value(scope: BatchScope, node: Node) -> tf.Tensor:
+    """What a `Previous` node is at the first step."""
+    assert isinstance(node.layer, Previous)
+    if isinstance(given := node.layer.initial, LayerRef):
+        x = scope.value(node.refs[given])
+    else:
+        x = Value(scalar(given, tf.as_dtype(node.out.dtype)), Data("", []), ())
+    return in_rows(scope, x, node.out, {one.current: one.first for one in node.layer.growths})
 
-    def shape(item: Any) -> tf.TensorShape | None:
-        if not isinstance(item, tf.Tensor):
-            return None
-        return tf.TensorShape([size if size and axis else None for axis, size in enumerate(item.shape)])
 
-    return tf.while_loop(condition, body, list(start), shape_invariants=tf.nest.map_structure(shape, list(start)))
+def _growths(node: Node) -> list[Growth]:
+    assert isinstance(node.layer, Previous)
+    return node.layer.growths
 
 
-def over_steps(template: Data, size: int | tf.Tensor, space: BatchScope) -> tf.TensorArray:
-    order = space.context(Node("", "", None, template)).order_for([], template)
-    return step_array(space.layout, template.dtype, size, order)
+def _pending_key(port: Port) -> str:
+    return f"pending/{port.node}/{port.part}"
+
+
+def _mask(scope: BatchScope, node: Node) -> tf.Tensor | None:
+    return node.mask and scope.layout.batched(scope.value(node.mask)).tensor
+
+
+def _cut(tensor: tf.Tensor, order: Sequence[Dim], widths: Mapping[Dim, int | tf.Tensor]) -> tf.Tensor:
+    return tensor[tuple(slice(widths.get(dim)) for dim in order)] if widths else tensor
+
+
+def _equally_wide(a: tf.Tensor, b: tf.Tensor) -> list[tf.Tensor]:
+    """Two tensors, each padded with zeros where the other is larger."""
+    shape = tf.maximum(tf.shape(a), tf.shape(b))
+    padded = (tf.pad(x, tf.stack([tf.zeros_like(shape), shape - tf.shape(x)], 1)) for x in (a, b))
+    return [tf.ensure_shape(x, a.shape.most_specific_compatible_shape(b.shape)) for x in padded]

@@ -4,39 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
+from tflayers.compiler.blocks import members_of
 from tflayers.compiler.dependencies import Dependencies, given_refs
 from tflayers.compiler.plan import Node, Port
 from tflayers.compiler.streaming.receptive_field import time_of
 from tflayers.errors import Error
 from tflayers.layers.core.checks import with_batch
 from tflayers.layers.core.layer import State
-from tflayers.layers.core.value import Value, without
-from tflayers.layers.loop import Stacked, StepOf, step_template
+from tflayers.layers.core.sequence_layout import SequenceLayout
+from tflayers.layers.core.value import Value
+from tflayers.layers.loop import StepOf, step_template
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope
-from tflayers.runtime.loops.step import LoopStep, from_rows, in_rows, over_steps, while_loop
-from tflayers.tensor import Data, batch_dim
+from tflayers.runtime.loops.rows import row_order
+from tflayers.runtime.loops.step import FAILED_CHECK, LoopStep
+from tflayers.tensor import Data
 from tflayers.users_code import run_users_code
 
 Outputs = dict[str | None, Value]
 
 
-def resumed(space: BatchScope, node: Node, reads: Dependencies) -> ResumedLayer | ResumedLoop:
-    """`space` gives what the node reads: one or more frames, without padding."""
+def resumed(scope: BatchScope, node: Node, reads: Dependencies) -> ResumedLayer | ResumedLoop:
+    """`scope` gives what the node reads: one or more frames, without padding."""
     for port in reads.ports:  # now, and not within a loop
-        space.value(port)
-    return (ResumedLoop if isinstance(node.layer, Stacked) else ResumedLayer)(space, node, reads)
+        scope.value(port)
+    return (ResumedLoop if node.result_of else ResumedLayer)(scope, node, reads)
 
 
 class ResumedLayer:
-    def __init__(self, space: BatchScope, node: Node, reads: Dependencies) -> None:
-        self._space, self._node, layer = space, node, node.layer
+    def __init__(self, scope: BatchScope, node: Node, reads: Dependencies) -> None:
+        self._scope, self._node, layer = scope, node, node.layer
         assert layer is not None
-        self._sources = [space.value(port) for port in node.sources]
-        self._inputs = {ref: space.value(port) for ref, port in given_refs(node, reads).items()}
-        ctx = space.context(replace(node, out=_frame_of(node.out)), inputs=self._inputs)
+        self._sources = [scope.value(port) for port in node.sources]
+        self._inputs = {ref: scope.value(port) for ref, port in given_refs(node, reads).items()}
+        ctx = scope.context(replace(node, out=_frame_of(node.out)), inputs=self._inputs)
         frames = [_frame_of(x.data) for x in self._sources]
         self.first_state = run_users_code(
             "first_state()",
@@ -44,7 +46,7 @@ class ResumedLayer:
         )
 
     def resume(self, state: State, done: tf.Tensor) -> tuple[Outputs, State]:
-        values, after = self._space.apply(self._node, self._sources, self._inputs, state, resumed=True)
+        values, after = self._scope.apply(self._node, self._sources, self._inputs, state, resumed=True)
         if not isinstance(after, Mapping) or after.keys() != state.keys():
             raise Error(f"resume() must return a state with the keys of first_state(), {sorted(state)}")
         for name, old in state.items():
@@ -57,47 +59,32 @@ class ResumedLayer:
 class ResumedLoop:
     """`stacked` is the loop's result as it is seen from outside. Nothing is hoisted, since a chunk has few steps."""
 
-    def __init__(self, space: BatchScope, stacked: Node, reads: Dependencies) -> None:
-        self._space, self._stacked = space, stacked
-        self._members = [index for index in reads.inner if space.plan.nodes[index].branch == stacked.branch]
-        self._stepper = LoopStep(space, self._members)
-        self._start = self._stepper.start()
-        self.first_state = _flat(self._start["layers"])
+    def __init__(self, scope: BatchScope, stacked: Node, reads: Dependencies) -> None:
+        plan, loop = scope.plan, scope.plan.loops[stacked.result_of or ""]
+        self._scope, self._stacked, self._time = scope, stacked, loop.time
+        members = members_of(plan, loop.key, stacked.needs)
+        self._inputs = [Port(index) for index in members if isinstance(plan.nodes[index].layer, StepOf)]
+        # A step has no time axis. Its dynamic axes, such as those of a state that grows, have lengths of their own.
+        layout = SequenceLayout(scope.layout.batch_size, {}, "never", scope.layout.target)
+        self._step = LoopStep(
+            scope.within(replace(scope.trace, layout=layout), scope.value), loop, members, stacked.sources
+        )
+        self.first_state = self._step.initial_state()
+        self._no_failed_check = {FAILED_CHECK: self.first_state.pop(FAILED_CHECK)}  # each chunk reports its own
 
     def resume(self, state: State, done: tf.Tensor) -> tuple[Outputs, State]:
-        outer, plan, stepper = self._space, self._space.plan, self._stepper
-        (result,), time = self._stacked.sources, self._stacked.out.dims[0]
-        template, steps = with_batch(plan.template(result)), outer.layout.width(time)
-        sources = {
-            index: outer.value(plan.nodes[index].sources[0])
-            for index in self._members
-            if isinstance(plan.nodes[index].layer, StepOf)
-        }
-
-        def body(step: tf.Tensor, before: Any, array: tf.TensorArray) -> Any:
-            layers = dict(before["layers"])
-            with stepper.step_space(done + step) as space:
-                for index, x in sources.items():
-                    frame = tf.gather(x.tensor, step, axis=1)
-                    space.values[Port(index)] = Value(frame, plan.nodes[index].out, without(x.dims, x.dims[1]))
-                stepper.build(space, self._members, layers)
-                written = in_rows(space, space.value(result), template)
-                after = stepper.finish(space, layers, before["faults"], tf.constant([True]))
-            return [step + 1, after, array.write(step, written)]
-
-        layers = {key: {part: state[f"{key}/{part}"] for part in own} for key, own in self._start["layers"].items()}
-        start = [tf.constant(0), self._start | {"layers": layers}, over_steps(template, steps, outer)]
-        _, end, array = while_loop(lambda step, *_: step < steps, body, start)
-        stepper.report(end)
-        frames = array.stack()
-        order = without(from_rows(outer, frames, template).dims, batch_dim)
-        return {None: Value(frames, self._stacked.out, (time, batch_dim, *order))}, _flat(end["layers"])
+        plan, frames = self._scope.plan, {}
+        for port in self._inputs:
+            x = self._scope.value(plan.nodes[port.node].sources[0])
+            frames[port] = x.arranged([x.dims[1], *row_order(plan.template(port))]).tensor
+        count = self._scope.layout.width(self._time)
+        stacks, after = self._step.scan(state | self._no_failed_check, frames, count, None, done)
+        self._step.report_checks(after)
+        ((port, stack),) = stacks.items()
+        dims = (self._time, *row_order(with_batch(plan.template(port))))
+        return {None: Value(stack, self._stacked.out, dims)}, {key: after[key] for key in state}
 
 
 def _frame_of(data: Data) -> Data:
     time = time_of(data)
     return data if time is None else step_template(data, time)
-
-
-def _flat(layers: Mapping[str, State]) -> State:
-    return {f"{key}/{part}": tensor for key, state in layers.items() for part, tensor in state.items()}

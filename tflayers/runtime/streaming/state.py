@@ -13,6 +13,7 @@ from tflayers.layers.core.target import IN_PROCESS, Target
 from tflayers.layers.core.value import Value
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building
+from tflayers.runtime.loops.run import run_loop
 from tflayers.runtime.streaming.chunk_layout import ChunkExtent, ChunkLayout, chunk_order
 from tflayers.runtime.streaming.recurrent_state import resumed
 from tflayers.tensor import Data
@@ -80,4 +81,4 @@ def _first_state(stream: StreamPlan, index: int) -> State:
         names = {name for other in (index, *reads.inner) for name in plan.nodes[other].params.values()}
         dtypes = {name: parameter.spec.dtype for name, parameter in plan.parameters.items()}  # a folded one has none
         params = {name: tf.compat.v1.placeholder(dtypes.get(name, "float32"), plan.params[name]) for name in names}
-        return resumed(BatchScope(plan, trace_for(stream, params), {}, stand_in), node, reads).first_state
+        return resumed(BatchScope(plan, trace_for(stream, params), run_loop, stand_in), node, reads).first_state

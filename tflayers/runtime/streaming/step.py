@@ -19,6 +19,7 @@ from tflayers.layers.core.reach import Reach
 from tflayers.layers.core.value import Value
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building
+from tflayers.runtime.loops.run import run_loop
 from tflayers.runtime.streaming.chunk_layout import ChunkExtent, ChunkLayout, chunk_order
 from tflayers.runtime.streaming.frame_counts import FrameCounts, difference
 from tflayers.runtime.streaming.recurrent_state import Outputs, resumed
@@ -39,12 +40,9 @@ class Step:
         state: Mapping[Hashable, tf.Tensor],
     ) -> None:
         self._plan, self._flows, self._trace, self._last, self._state = stream.plan, stream.flows, trace, last, state
-        self._branches: dict[str | None, list[int]] = {}
-        for index in stream.inner:
-            self._branches.setdefault(self._plan.nodes[index].branch, []).append(index)
         self._constants: dict[Port, Value] = {}
         self._chunks: dict[tuple[Port, Timing], tf.Tensor] = {}
-        self._spaces: dict[Timing | None, BatchScope] = {}
+        self._scopes: dict[Timing | None, BatchScope] = {}
 
         given = {key: Value(feeds[key], data, outer_order(data)) for key, data in stream.inputs.items()}
         given = {key: x.arranged(chunk_order(x.data)) for key, x in given.items()}
@@ -64,8 +62,8 @@ class Step:
     def _node(self, index: int, node: Node) -> None:
         stage = self._flows.stages.get(index)
         if stage is None or not (stage.reach.resumes or stage.reach.slides):
-            space = self._space(stage and stage.fed)
-            space.values |= self._with_frames(index, self._applied(space, index))
+            scope = self._scope(stage and stage.fed)
+            scope.values |= self._with_frames(index, self._applied(scope, index))
         else:
             values, first, end = (self._resumed if stage.reach.resumes else self._slid)(index, stage)
             for port, x in self._with_frames(index, values).items():
@@ -74,28 +72,31 @@ class Step:
             spans = self._counts.span(stage.made), self._counts.length(stage.expected)
             have, want = (tf.cast(span[1:], tf.int32) for span in spans)
             holds = ~self._last | tf.equal(have, want)
-            self._space(None).context(node).require(holds, "it ends with ", have, " frames, but its Dim has ", want, "")
+            self._scope(None).context(node).require(holds, "it ends with ", have, " frames, but its Dim has ", want, "")
 
-    def _applied(self, space: BatchScope, index: int) -> Outputs:
+    def _applied(self, scope: BatchScope, index: int) -> Outputs:
         node, reads = self._plan.nodes[index], self._flows.reads[index]
         for port in reads.ports:  # now, and not within a branch
-            space.value(port)
-        inputs = {ref: space.value(port) for ref, port in given_refs(node, reads).items()}
-        return space.apply(node, [space.value(port) for port in node.sources], inputs)[0]
+            scope.value(port)
+        if node.result_of is not None:  # a loop that reads no frames
+            scope.build(index, [index])
+            return {None: scope.value(Port(index))}
+        inputs = {ref: scope.value(port) for ref, port in given_refs(node, reads).items()}
+        return scope.apply(node, [scope.value(port) for port in node.sources], inputs)[0]
 
     def _with_frames(self, index: int, values: Outputs) -> dict[Port, Value]:
-        """Those of a node's outputs that stream. The constant ones are kept for all spaces."""
+        """Those of a node's outputs that stream. The constant ones are kept for all scopes."""
         ports = {Port(index, part): x for part, x in values.items()}
         self._constants |= {port: x for port, x in ports.items() if self._flows.of[port].is_constant}
         return {port: x for port, x in ports.items() if self._flows.of[port].timing is not None}
 
-    def _space(self, timing: Timing | None) -> BatchScope:
-        """Frame-wise layers of one timing share a space, so nothing lies between them that the offline graph lacks."""
-        if timing not in self._spaces:
+    def _scope(self, timing: Timing | None) -> BatchScope:
+        """Frame-wise layers of one timing share a scope, so nothing lies between them that the offline graph lacks."""
+        if timing not in self._scopes:
             length = tf.constant(0) if timing is None else self._counts.new(timing)
             extent = ChunkExtent(length, tf.maximum(length, 1))
-            self._spaces[timing] = self._piece(lambda _: extent, lambda port: self._chunk(port, timing or Timing()))
-        return self._spaces[timing]
+            self._scopes[timing] = self._piece(lambda _: extent, lambda port: self._chunk(port, timing or Timing()))
+        return self._scopes[timing]
 
     def _piece(
         self, extent: Callable[[Dim], ChunkExtent], frames: Callable[[Port], tf.Tensor], least: int = 1
@@ -109,14 +110,14 @@ class Step:
             order, filler = chunk_order(data), tf.zeros([1, least, *tensor.shape[2:]], tensor.dtype)
             return Value(tf.concat([tensor, filler], 1)[:, : layout.width(order[1])], data, order, fill=0)
 
-        return BatchScope(self._plan, replace(self._trace, layout=layout), self._branches, fetch)
+        return BatchScope(self._plan, replace(self._trace, layout=layout), run_loop, fetch)
 
     def _chunk(self, port: Port, timing: Timing) -> tf.Tensor:
         """The port's new frames at `timing`. Where that is slower than its own, the frames wait in the state."""
         if (port, timing) not in self._chunks:
             own, count = self._timing(port), self._counts.new(timing)
             if own == timing:
-                self._chunks[port, timing] = _cut(self._spaces[own].values[port], 0, count)
+                self._chunks[port, timing] = _cut(self._scopes[own].values[port], 0, count)
             else:
                 self._chunks[port, timing] = self._queued((port, timing), self._chunk(port, own), count)[:, :count]
         return self._chunks[port, timing]
@@ -142,21 +143,21 @@ class Step:
             chunk = self._chunk(port, stage.fed)
             return self._queued((index, port), chunk, difference(start)) if reach.overlaps else chunk
 
-        space = self._piece(lambda dim: source if lengths_key(dim) in source_dims else out, frames, least)
+        scope = self._piece(lambda dim: source if lengths_key(dim) in source_dims else out, frames, least)
         first, end = tf.unstack(tf.cast(made - start[0] * reach.factor // reach.stride, tf.int32))
-        return self._applied(space, index), first, end
+        return self._applied(scope, index), first, end
 
     def _resumed(self, index: int, stage: Stage) -> tuple[Outputs, int, tf.Tensor]:
         """A step without frames runs the layer on one of zeros, and then keeps the old state."""
         done, count = self._counts.span(stage.fed)[0], self._counts.new(stage.fed)
         width = tf.maximum(count, 1)
-        space = self._piece(lambda _: ChunkExtent(width, width), lambda port: self._chunk(port, stage.fed))
-        space.trace.checks = []
-        layer = resumed(space, self._plan.nodes[index], self._flows.reads[index])
+        scope = self._piece(lambda _: ChunkExtent(width, width), lambda port: self._chunk(port, stage.fed))
+        scope.trace.checks = []
+        layer = resumed(scope, self._plan.nodes[index], self._flows.reads[index])
         state = {name: _either(done > 0, self._state[index, name], x) for name, x in layer.first_state.items()}
         values, after = layer.resume(state, tf.cast(done, tf.int32))
         self.next_state |= {(index, name): _either(count < 1, old, after[name]) for name, old in state.items()}
-        self._trace.checks += [replace(check, holds=check.holds | (count < 1)) for check in space.trace.checks]
+        self._trace.checks += [replace(check, holds=check.holds | (count < 1)) for check in scope.trace.checks]
         return values, 0, count
 
     def _result(self, port: Port) -> tf.Tensor:
