@@ -1,9 +1,13 @@
 """A folder with data and a config, as a user has it."""
 
+from pathlib import Path
+
 import numpy as np
 
 from tests.networks import EXTERN_DATA, classifier, sequences
 from tflayers.datasets import SimpleHDFWriter
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 CONFIG = f"""
 behavior_version = 24

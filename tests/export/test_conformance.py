@@ -27,22 +27,28 @@ def covering(cases, problems):
     return [case for case in cases if case.name in chosen]
 
 
+@pytest.mark.slow
 def test_every_case_is_frozen(cases, folder):
     assert len(cases) >= 187
     assert problems_of("frozen", cases, folder) == table.committed_problems()["frozen"] == {}
 
 
-@pytest.mark.parametrize("form", ["onnx", "litert"])
-def test_each_layer_class_does_what_the_table_says(cases, folder, form):
-    problems = table.committed_problems()[form]
-    assert problems_of(form, covering(cases, problems), folder) == problems
-
-
-def test_the_table_is_current_and_nine_in_ten_cases_pass_in_onnx(cases):
-    problems = table.committed_problems()
-    assert table.committed() == table.table(cases, problems), "run python -m tools.export_table"
+@pytest.mark.slow
+def test_nine_in_ten_cases_pass_in_onnx_as_the_table_says(cases, folder):
+    problems = problems_of("onnx", cases, folder)
     plain = [case.name for case in cases if not case.spec["search"]]
-    assert sum(name not in problems["onnx"] for name in plain) >= 0.9 * len(plain)
+    assert sum(name not in problems for name in plain) >= 0.9 * len(plain)
+    assert problems == table.committed_problems()["onnx"]
+
+
+@pytest.mark.slow
+def test_each_layer_class_does_in_litert_what_the_table_says(cases, folder):
+    problems = table.committed_problems()["litert"]
+    assert problems_of("litert", covering(cases, problems), folder) == problems
+
+
+def test_the_table_counts_the_present_cases(cases):
+    assert table.committed() == table.table(cases, table.committed_problems()), "run python -m tools.export_table"
 
 
 def test_the_client_notices_a_wrong_result(cases, folder, tmp_path):

@@ -1,5 +1,7 @@
 """What holds for every function of the frontend, on both backends."""
 
+import inspect
+import os
 import re
 import subprocess
 import sys
@@ -11,7 +13,7 @@ import pytest
 import tflayers
 import tflayers.frontend as rf
 from tests.frontend.cases import CASES
-from tests.frontend.running import EXTERN_DATA, Compiled, Eager, sequences
+from tests.frontend.running import BACKENDS, EXTERN_DATA, Compiled, Eager, Model, marking, sequences
 from tests.layers import laws
 from tflayers import batch_dim
 from tflayers.frontend.backends.layer_graph import mapped
@@ -70,9 +72,55 @@ def test_contract(case):
             )
 
 
-def test_every_public_name_is_used_by_a_test():
-    text = "".join(path.read_text() for path in Path(__file__).parent.rglob("*.py"))
-    assert [name for name in rf.__all__ if not re.search(rf"\brf\.{name}\b", text)] == []
+# They choose the backend, begin a step, or are only types to derive from. tests/frontend/running.py uses most of them.
+_NOT_FOR_A_CASE = {
+    *"feed to_network select_backend select_backend_torch set_random_seed is_executing_eagerly".split(),
+    *"init_train_step_run_ctx init_forward_step_run_ctx Module SelfAttentionBase TensorDict hooks init".split(),
+}
+
+
+def public_objects(module=rf):
+    for name in set(module.__all__) - _NOT_FOR_A_CASE:
+        value = getattr(module, name)
+        yield from public_objects(value) if inspect.ismodule(value) else [(name, value)]
+
+
+def used_by(run):
+    """The code of the functions that the cases call themselves, and the classes whose objects are called or made."""
+    used, cases = set(), os.path.dirname(inspect.getfile(CASES[0].function))
+
+    def note(frame, event, _):
+        if event == "call":
+            if frame.f_back.f_code.co_filename.startswith(cases):
+                used.add(frame.f_code)
+            if frame.f_code.co_name in ("__init__", "__call__"):
+                used.add((type(frame.f_locals.get("self")), frame.f_code.co_name))
+
+    sys.setprofile(note)
+    try:
+        for case in CASES:
+            run(case)
+    finally:
+        sys.setprofile(None)
+    return used
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_cases_call_every_public_function_and_module(backend):
+    def run(case):
+        if backend == "torch":
+            Eager(case, **case.options).run(sequences())
+        else:
+            rf.to_network(Model, marking(case), EXTERN_DATA, behavior_version=24)
+
+    def sign_of_use(value):
+        if not inspect.isclass(value):
+            return value.__code__
+        is_called = any("__call__" in vars(base) for base in value.__mro__ if base is not rf.Module)
+        return value, "__call__" if is_called else "__init__"
+
+    used = used_by(run)
+    assert sorted(name for name, value in public_objects() if sign_of_use(value) not in used) == []
 
 
 def test_every_case_becomes_a_plan_where_neither_tensorflow_nor_torch_can_be_imported():

@@ -24,6 +24,7 @@ class Case:
     behavior_version: int = 24
     lengths: tuple = (7, 0, 1, 12, 4, 2)
     prepare: Callable = lambda seq: seq  # makes a random sequence valid for this case
+    streams: bool = True  # if not, `Network.stream` must refuse it
     known_gaps: dict = field(default_factory=dict)  # law's name -> reason
 
     def __str__(self):

@@ -130,13 +130,15 @@ def gradients_add_up_over_sequences(case):
 
 
 def streamed_equals_offline(case):
-    """Or else it is refused, by the name of a layer or a data key. Offline is the reference, by the laws above."""
+    """A case with `streams=False` must be refused, by the name of a layer or a data key."""
     net = _compiled(case, case.network, "auto")
-    try:
-        net.stream()
-    except tflayers.Error as error:
-        assert re.match(r"'output' cannot stream: (layer '|extern_data '|it has no time axis)", str(error))
+    if not case.streams:
+        with pytest.raises(
+            tflayers.Error, match=r"^'output' cannot stream: (layer '|extern_data '|it has no time axis)"
+        ):
+            net.stream()
         return
+    net.stream()
     params = {name.removeprefix("output/"): value for name, value in net.get_params().items()}
     axis = [dim.is_dynamic() for dim in outer_order(net.plan.layers["output"])].index(True) - 1
     for seq in case.sequences():

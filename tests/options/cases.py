@@ -75,6 +75,7 @@ OTHERS = {
     "lstm": {"class": "rec", "unit": "lstm", "from": "data", "n_out": 2},
     "lstm2": {"class": "rec", "unit": "lstm", "from": "data", "n_out": 2},
     "kept": {"class": "masked_computation", "from": "data", "mask": "data:keep", "unit": copy("data")},
+    "backwards": {"class": "slice", "from": "data:keep", "axis": "T", "slice_step": -1},
     "kept2": {"class": "masked_computation", "from": "data:other", "mask": "data:keep", "unit": copy("data")},
     "distances": {"class": "edit_distance_table", "from": "data:tags", "target": "classes"},
     "wide": {"class": "linear", "from": "data", "n_out": 513},
@@ -271,7 +272,9 @@ LAYER_OPTIONS = {
             "fill_value": Given(1, position=8, fill_value=0),
         },
     ),
-    "gather_nd": Owner({"position": "far"}, {"position": "data:tags", "clip_to_valid": True}),
+    "gather_nd": Owner(
+        {"position": "far"}, {"position": Given("data:tags", position="data:classes"), "clip_to_valid": True}
+    ),
     "gating": Owner({"activation": None}, {"activation": "tanh", "gate_activation": "tanh"}),
     "generic_attention": Owner(
         {"weights": "weights", "base": "data"}, {"weights": "weights2", "base": "data:other", "auto_squeeze": False}
@@ -461,7 +464,7 @@ LAYER_OPTIONS = {
             "with_bias": False,
         },
     ),
-    "unmask": Owner({"from": "kept", "mask": "data:keep"}, {"mask": "data:skip", "initial_output": 1}),
+    "unmask": Owner({"from": "kept", "mask": "data:keep"}, {"mask": "backwards", "initial_output": 1}),
     "variable": Owner(
         {"shape": [2]},
         {

@@ -38,6 +38,7 @@ class Observed:
 
     def __init__(self, network):
         self.plan, self.search_plan = make_plans(network, EXTERN_DATA, 24)
+        self.has_failed = False
 
     def differs_from(self, other):
         runs = ("scores", "training", "outputs") if self.plan.objectives else ("outputs", "training")
@@ -69,6 +70,7 @@ class Observed:
         try:
             return program(make_batch(program.inputs, check_sequences(SEQUENCES)), (1, 3))
         except Error as error:
+            self.has_failed = True
             return str(error)
 
     @functools.cached_property

@@ -40,6 +40,13 @@ def _registered():
 
 
 REGISTERED = _registered()
+# For any other option, a run that fails shows no effect but a broken case.
+_DECIDE_WHETHER_IT_FAILS = {
+    "clip_to_valid",
+    "filter_invalid_indices",
+    "pad_to_multiples",
+    "control_dependencies_on_output",
+}
 
 
 def _is_inert(cls, option):
@@ -96,4 +103,5 @@ def test_an_option_changes_a_result_or_is_refused(owner, option):
         after = observed(owner, options).plan
         assert {*after.layers} > {*before.plan.layers} or {*after.ports} > {*before.plan.ports}
     else:
-        assert observed(owner, options).differs_from(before)
+        assert (after := observed(owner, options)).differs_from(before)
+        assert not (before.has_failed or after.has_failed) or option in _DECIDE_WHETHER_IT_FAILS

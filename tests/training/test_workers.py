@@ -173,6 +173,7 @@ def assert_equals(single):
     )
 
 
+@pytest.mark.slow
 def test_two_devices_take_the_step_of_the_joined_batch(single, joined):
     done = run(*TF_TRAIN, "config.py", "++num_devices", "2", "++device", "cpu")
     assert done.returncode == 0, done.stderr
@@ -180,6 +181,7 @@ def test_two_devices_take_the_step_of_the_joined_batch(single, joined):
     assert_equals(single)
 
 
+@pytest.mark.slow
 def test_two_workers_do_too_and_resume_after_one_has_died(single, joined):
     Path("config.py").write_text(CONFIG + JOINED + KILLING)
     command = [*TF_TRAIN, "config.py", "--workers", "2", "++device", "cpu"]
@@ -194,6 +196,7 @@ def test_two_workers_do_too_and_resume_after_one_has_died(single, joined):
     assert_equals(single)
 
 
+@pytest.mark.slow
 def test_tasks_on_one_node_open_no_port_and_may_have_several_devices(single, joined, hosts, start):
     node, outside = hosts
     Path("config.py").write_text(CONFIG + JOINED + PAUSING)
@@ -206,6 +209,7 @@ def test_tasks_on_one_node_open_no_port_and_may_have_several_devices(single, joi
     assert_equals(single)
 
 
+@pytest.mark.slow
 def test_two_hosts_take_the_same_step_on_a_trusted_network(single, joined, hosts, start):
     # The second host gets the parameters and the optimizer's state in several blocks, after a first epoch on one.
     small_blocks = "from tflayers.training.distributed import multi_host; multi_host._BLOCK_WORDS = 7\n"
@@ -231,6 +235,7 @@ def test_two_hosts_are_refused_by_default_before_tensorflow_loads(joined, hosts,
     )
 
 
+@pytest.mark.slow
 def test_local_addresses_open_no_port_even_if_trusted_and_a_death_ends_the_rest(joined, hosts, start):
     node, _ = hosts
     Path("config.py").write_text(CONFIG + JOINED + PAUSING + FORKING + "trusted_network = True")
@@ -244,6 +249,7 @@ def test_local_addresses_open_no_port_even_if_trusted_and_a_death_ends_the_rest(
     assert "Error: worker 0 has lost another worker" in errors.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_launcher_stops_all_workers_with_a_checkpoint(joined, start):
     Path("config.py").write_text(CONFIG + JOINED + PAUSING + "save_interval_seconds = 0; num_epochs = 500")
     launcher = start([*TF_TRAIN, "config.py", "--workers", "2", "++device", "cpu"], {})

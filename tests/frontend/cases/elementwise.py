@@ -87,3 +87,14 @@ def constants(m, x, data):
 @case(lambda x, seq, p: np.where(np.eye(5)[seq["classes"]], 3, -1))
 def dense_from_sparse(m, x, data):
     return rf.sparse_to_dense(rf.set_sparse_dim(data["classes"] + 0, classes), label_value=3, other_value=-1)
+
+
+@case(lambda x, seq, p: x > 0)
+def finite_values(m, x, data):
+    return rf.is_finite(rf.where(x > 0, x, rf.where(x > -1, np.inf, np.nan)))
+
+
+@case(lambda x, seq, p: (np.arange(len(x) // 2), x.sum(0)))
+def lengths_that_are_set_later(m, x, data):
+    rf.set_lengths(half := Dim(None, name="half"), time.get_size_tensor() // 2)
+    return rf.range_over_dim(half), rf.reduce_sum(x, axis=time, use_mask=rf.use_mask_default(func_name="mine"))

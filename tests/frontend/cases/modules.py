@@ -226,3 +226,10 @@ def ctc(m, x, data):
         rf.ctc_loss(targets=rf.expand_dim(data["labels"] + 1, Dim(2)), blank_index=0, **dims),
         rf.ctc_greedy_decode(logits, in_spatial_dim=time, blank_index=1)[0],
     )
+
+
+@case(lambda x, seq, p: x @ p[0])
+def a_module_from_a_dict_and_a_cached_result(m, x, data):
+    linear, cache = m.add(rf.build_from_dict(rf.build_dict(rf.Linear, with_bias=False), feat, hidden)), rf.Cache(1)
+    cache.set(("linear", time), linear(x))
+    return cache.get(("linear", time))

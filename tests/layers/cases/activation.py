@@ -23,6 +23,7 @@ CASES = [
         {"class": "activation", "from": "x", "activation": "log_softmax"},
         lambda seq, p: _log_softmax(seq["data"]),
         extern_data={"data": {"shape": (None, None, 3)}},
+        streams=False,
     ),
     Case(
         "tanh",

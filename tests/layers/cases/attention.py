@@ -41,6 +41,7 @@ CASES = [
         },
         lambda seq, p: _self_attention(seq["data"], p["QKV"], 2, 2),
         {"QKV": (3, 14)},
+        streams=False,
     ),
     Case(
         "causal_relative",
@@ -84,11 +85,13 @@ CASES = [
         lambda seq, p: (_softmax_over_time(seq["w"]) * seq["data"]).sum(0),
         extern_data=_on_one_time((None, 2, 3), (None, 2, 1)),
         others={"normalised": {"class": "softmax_over_spatial", "from": "w"}},
+        streams=False,
     ),
     Case(
         "raw_weights_unsqueezed",
         {"class": "generic_attention", "weights": "w", "base": "x", "auto_squeeze": False},
         lambda seq, p: seq["w"].T @ seq["data"],
         extern_data=_on_one_time((None, 3), (None, 1)),
+        streams=False,
     ),
 ]

@@ -13,6 +13,7 @@ CASES = [
             {"class": "reduce_batch", "from": "x", "mode": mode, "axes": "T"},
             lambda seq, p, mode=mode: getattr(np, mode)(seq["data"], 0),
             lengths=(5,),
+            streams=False,
         )
         for mode in ("mean", "max")
     ),
@@ -25,5 +26,6 @@ CASES = [
             "zeros": {"class": "variable", "shape": [_FEATURE], "trainable": False, "name_scope": "output"},
         },
         params={"zeros": (3,)},
+        streams=False,
     ),
 ]

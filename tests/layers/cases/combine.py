@@ -27,6 +27,7 @@ CASES = [
         lambda seq, p: seq["data"] / seq["data"].sum(0),
         others={"sum": {"class": "reduce", "from": "x", "mode": "sum", "axis": "T"}},
         prepare=_positive,
+        streams=False,
     ),
     Case(
         "mod_length",
@@ -34,6 +35,7 @@ CASES = [
         lambda seq, p: seq["data"] % len(seq["data"]),
         extern_data=_INTS,
         others={"length": {"class": "length", "from": "x"}},
+        streams=False,
     ),
     Case(
         "pow_of_all_pairs",
@@ -41,6 +43,7 @@ CASES = [
         lambda seq, p: seq["data"][:, None] ** seq["other"],
         extern_data=_TWO_TIMES,
         prepare=lambda seq: {key: np.tanh(x) / 2 + 1 for key, x in seq.items()},
+        streams=False,
     ),
     Case(
         "padding_meets_a_value_for_each_sequence",
@@ -78,6 +81,7 @@ CASES = [
         "sum_over_time",
         {"class": "eval", "from": "x", "eval": "tf.reduce_sum(source(0), 1, keepdims=True)[..., :2]", "n_out": 2},
         lambda seq, p: np.tile(seq["data"].sum(0)[:2], (len(seq["data"]), 1)),
+        streams=False,
     ),
     Case(
         "chain",

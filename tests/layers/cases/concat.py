@@ -16,12 +16,14 @@ CASES = [
         {"class": "concat", "from": [("x", "T"), ("middle", "dim:2"), ("other", "T")]},
         lambda seq, p: np.concatenate([seq["data"], seq["middle"], seq["other"]]),
         extern_data={"data": {"dim": 3}, "middle": {"shape": (2, 3)}, "other": {"dim": 3}},
+        streams=False,
     ),
     Case(
         "beside_another_dynamic_axis",
         {"class": "concat", "from": [("x", "dyn:1"), ("x", "dyn:1")]},
         lambda seq, p: np.concatenate([seq["data"]] * 2, 1),
         extern_data={"data": {"shape": (None, None, 3)}},
+        streams=False,
     ),
     Case(
         "stretched_source_fills_the_padding",
@@ -29,6 +31,7 @@ CASES = [
         lambda seq, p: np.concatenate([seq["data"].sum(0), seq["one"][0] * len(seq["data"])]),
         extern_data={"data": {"dim": 3}, "one": {"shape": (1, 2)}},
         others={"joined": {"class": "copy", "from": ["data:data", "data:one"]}},
+        streams=False,
     ),
     Case(
         "broadcast",

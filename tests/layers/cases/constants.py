@@ -17,12 +17,14 @@ CASES = [
         {"class": "variable", "shape": (2, 3), "add_batch_axis": True, "add_time_axis": True},
         lambda seq, p: p["output"][None],
         {"output": (2, 3)},
+        streams=False,
     ),
     Case(
         "second_dynamic_axis",
         {"class": "length", "from": "x", "axis": "dyn:1", "dtype": "float32", "add_time_axis": True},
         lambda seq, p: [seq["data"].shape[1]],
         extern_data={"data": {"shape": (None, None, 3)}},
+        streams=False,
     ),
     Case(
         "one_more",
@@ -32,7 +34,13 @@ CASES = [
             "length": {"class": "length", "from": "x"},
             "more": {"class": "eval", "from": "length", "eval": "source(0) + 1"},
         },
+        streams=False,
     ),
     Case("time", {"class": "range_in_axis", "from": "x", "axis": "T"}, lambda seq, p: np.arange(len(seq["data"]))),
-    Case("static", {"class": "range_in_axis", "from": "x", "axis": "F", "sparse": True}, lambda seq, p: [0, 1, 2]),
+    Case(
+        "static",
+        {"class": "range_in_axis", "from": "x", "axis": "F", "sparse": True},
+        lambda seq, p: [0, 1, 2],
+        streams=False,
+    ),
 ]

@@ -15,6 +15,7 @@ def _cond(flag):
         lambda seq, p: np.tanh(seq["data"] @ p["W"] + p["b"]) if flag else seq["data"][::-1].cumsum(0)[::-1],
         {"W": (3, 3), "b": (3,)},
         others={"flag": {"class": "constant", "value": flag}},
+        streams=flag,  # the other branch sums backwards
     )
 
 

@@ -8,7 +8,7 @@ _TIME, _OTHER, _BANDS = Dim(name="time"), Dim(name="other"), Dim(5, name="bands"
 _TWO_DYNAMIC = {"dims": [batch_dim, _TIME, _OTHER, Dim(2, name="in")]}
 
 
-def _case(name, data, weights, *, dynamic=True, before=lambda x: x, after=lambda y: y, **options):
+def _case(name, data, weights, *, dynamic=True, before=lambda x: x, after=lambda y: y, streams=True, **options):
     """`before` brings the input into the reference's order: other axes, spatial axes, features."""
     rules = {key: options[key] for key in ("padding", "strides", "dilation_rate", "groups") if key in options}
     return Case(
@@ -17,6 +17,7 @@ def _case(name, data, weights, *, dynamic=True, before=lambda x: x, after=lambda
         lambda seq, p: after(ref.conv(before(seq["data"]), p["W"], p.get("bias", 0), dynamic=dynamic, **rules)),
         {"W": weights} | ({"bias": weights[-1:]} if options.get("with_bias", True) else {}),
         {"data": data},
+        streams=streams,
     )
 
 
@@ -26,7 +27,7 @@ def _swap(x):
 
 CASES = [
     _case("even_same", {"dim": 3}, (4, 3, 2), padding="same", activation="tanh", after=np.tanh),
-    _case("strided_depthwise", {"dim": 3}, (5, 1, 6), padding="same", strides=3, groups=3),
+    _case("strided_depthwise", {"dim": 3}, (5, 1, 6), padding="same", strides=3, groups=3, streams=False),
     _case("dilated_groups", {"dim": 4}, (3, 2, 6), padding=2, dilation_rate=2, groups=2, with_bias=False),
     _case("strided_dilated", {"dim": 3}, (3, 3, 2), padding="same_static", strides=2, dilation_rate=2),
     _case("many_groups", {"dim": 34}, (2, 2, 17), padding="valid", groups=17, out_spatial_dims=Dim(name="fresh")),
@@ -54,7 +55,7 @@ CASES = [
         after=_swap,
     ),
     _case("strided_pointwise", {"shape": (None, 4, 2)}, (1, 1, 2, 2), padding="same", strides=(1, 2)),
-    _case("two_dynamic_axes", _TWO_DYNAMIC, (3, 2, 2, 3), padding="same", strides=(2, 1)),
+    _case("two_dynamic_axes", _TWO_DYNAMIC, (3, 2, 2, 3), padding="same", strides=(2, 1), streams=False),
     _case(
         "dilated_beside_a_dynamic_axis",
         _TWO_DYNAMIC,
@@ -62,6 +63,7 @@ CASES = [
         padding="same",
         dilation_rate=3,
         in_spatial_dims=_OTHER,
+        streams=False,
     ),
     _case("three_axes", {"shape": (None, 3, 4, 2)}, (3, 2, 2, 2, 2), padding=(1, 0, 1), strides=(1, 1, 2)),
     _case("static_axis_only", {"shape": (None, 5, 2)}, (3, 2, 3), padding="same", strides=2, in_spatial_dims="dim:5"),

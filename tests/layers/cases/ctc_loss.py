@@ -23,5 +23,6 @@ CASES = [
         extern_data={"data": {"dim": 3}, "labels": {"dim": 3, "sparse": True}},
         lengths=(6, 0, 2, 5, 1, 3),
         prepare=lambda seq: seq | {"labels": seq["labels"] // 2 * 2},
+        streams=False,
     ),
 ]

@@ -7,17 +7,20 @@ CASES = [
         "self_attention_energy",
         {"class": "dot", "from": ["x", "x"], "reduce": "F", "var1": "T", "var2": "T"},
         lambda seq, p: seq["data"] @ seq["data"].T,
+        streams=False,
     ),
     Case(
         "over_time",
         {"class": "dot", "from": ["x", "x"], "reduce": "T", "var1": "F", "var2": "F"},
         lambda seq, p: seq["data"].T @ seq["data"],
+        streams=False,
     ),
     Case(
         "heads",
         {"class": "dot", "from": ["x", "other"], "reduce": "F"},
         lambda seq, p: np.einsum("thf,shf->tsh", seq["data"], seq["other"]),
         extern_data={"data": {"shape": (None, 2, 3)}, "other": {"shape": (None, 2, 3)}},
+        streams=False,
     ),
     Case(
         "version_0_is_a_matrix_product",

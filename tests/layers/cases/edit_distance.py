@@ -30,12 +30,19 @@ def _completions(seq, p):
 
 
 CASES = [
-    Case("whole", {"class": "edit_distance_table", "from": "x", "target": "layer:classes"}, _table, extern_data=LABELS),
+    Case(
+        "whole",
+        {"class": "edit_distance_table", "from": "x", "target": "layer:classes"},
+        _table,
+        extern_data=LABELS,
+        streams=False,
+    ),
     Case(
         "whole",
         {"class": "optimal_completions", "from": "table", "target": "classes"},
         _completions,
         extern_data=LABELS,
         others={"table": {"class": "edit_distance_table", "from": "x", "target": "classes"}},
+        streams=False,
     ),
 ]

@@ -18,18 +18,20 @@ UNIT = {
 }
 
 CASES = [
-    Case("cumsum", KEPT, lambda seq, p: np.cumsum(seq["data"][seq["keep"]], 0), extern_data=WITH_MASK),
+    Case("cumsum", KEPT, lambda seq, p: np.cumsum(seq["data"][seq["keep"]], 0), extern_data=WITH_MASK, streams=False),
     Case(
         "held",
         {"class": "unmask", "from": "kept", "mask": "keep"},
         lambda seq, p: np.cumsum(seq["data"] * seq["keep"][:, None], 0),
         extern_data=WITH_MASK,
         others={"kept": KEPT},
+        streams=False,
     ),
     Case(
         "after_a_cycle",
         {"class": "decide", "from": "loop"},
         lambda seq, p: np.cumsum(seq["data"], 0),
         others={"loop": {"class": "rec", "from": "x", "unit": UNIT}},
+        streams=False,
     ),
 ]

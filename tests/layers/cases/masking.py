@@ -21,12 +21,14 @@ CASES = [
         {"class": "softmax_over_spatial", "from": "x", "window_start": "start", "window_size": 3, "energy_factor": 2},
         lambda seq, p: _softmax(2 * seq["data"], 0, _from(seq, 3)),
         extern_data=_START,
+        streams=False,
     ),
     Case(
         "log_space_two_dynamic_axes",
         {"class": "softmax_over_spatial", "from": "x", "axis": "dyn:1", "log_space": True},
         lambda seq, p: np.log(_softmax(seq["data"], 1)),
         extern_data={"data": {"shape": (None, None, 3)}},
+        streams=False,
     ),
     Case(
         "static",
@@ -39,5 +41,6 @@ CASES = [
         {"class": "seq_len_mask", "from": "x", "mask_value": -3, "start": "start", "seq_len_source": "other"},
         lambda seq, p: np.where(_from(seq, len(seq["other"]) - seq["start"]), seq["data"], -3),
         extern_data={**_START, "other": {"dim": 2}},
+        streams=False,
     ),
 ]

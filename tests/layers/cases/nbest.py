@@ -10,11 +10,12 @@ EXTERN_DATA = {
 LAYER = {"class": "nbest", "from": "x", "scores": "scores"}
 
 CASES = [
-    Case("whole", LAYER, lambda seq, p: seq["data"][:, seq["scores"].argmax()], extern_data=EXTERN_DATA),
+    Case("whole", LAYER, lambda seq, p: seq["data"][:, seq["scores"].argmax()], extern_data=EXTERN_DATA, streams=False),
     Case(
         "cut",
         LAYER | {"lengths": "counts"},
         lambda seq, p: seq["data"][: seq["counts"][seq["scores"].argmax()], seq["scores"].argmax()],
         extern_data=EXTERN_DATA,
+        streams=False,
     ),
 ]

@@ -30,6 +30,7 @@ CASES = [
         {"class": "norm", "from": "x", "axes": "TF", "epsilon": 0},
         lambda seq, p: _normalised(seq["data"], (0, 1), 0) * p["scale"] + p["bias"],
         {"scale": (3,), "bias": (3,)},
+        streams=False,
     ),
     Case(
         "one_of_two_dynamic_axes",
@@ -37,6 +38,7 @@ CASES = [
         lambda seq, p: _normalised(seq["data"], (1,), 0.1) * p["scale"].T,
         {"scale": (3, 2)},
         {"data": {"shape": (None, None, 2, 3)}},
+        streams=False,
     ),
     Case(
         "default",
@@ -62,5 +64,6 @@ CASES = [
         {"class": "batch_norm", "from": "x", "force_sample": True, "use_sample": 0.25},
         lambda seq, p: _batch_norm(seq["data"], p, "batch_norm/v2_", 0.75),
         {f"batch_norm/v2_{name}": (3,) for name in _STATISTICS},
+        streams=False,
     ),
 ]

@@ -31,24 +31,28 @@ CASES = [
         _pad("dynamic", [(3, 5), (0, 2)], mode="symmetric"),
         lambda seq, p: ref.pad(seq["data"], {0: (3, 5), 1: (0, 2)}, "symmetric"),
         extern_data={"data": {"shape": (None, None, 2)}},
+        streams=False,
     ),
     Case(
         "circular_dynamic_amounts",
         _pad("T", (_OTHER, _TIME), mode="circular", out_dims=_OTHER + 2 * _TIME),
         lambda seq, p: ref.pad(seq["data"], {0: (len(seq["other"]), len(seq["data"]))}, "circular"),
         extern_data=_WITH_OTHER,
+        streams=False,
     ),
     Case(
         "replication_makes_an_axis_dynamic",
         _pad("F", (_OTHER, 1), mode="replication"),
         lambda seq, p: ref.pad(seq["data"], {1: (len(seq["other"]), 1)}, "replication"),
         extern_data=_WITH_OTHER,
+        streams=False,
     ),
     Case(
         "one_axis_takes_the_length_of_the_next",
         _pad("dynamic", 1),
         lambda seq, p: ref.pad(seq["data"], {0: (1, 1), 1: (1, 1)}),
         extern_data={"data": {"dims": [batch_dim, _TIME, _TIME + 2, _FEATURE]}},
+        streams=False,
     ),
     Case(
         "layer",

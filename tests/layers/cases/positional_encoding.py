@@ -32,5 +32,6 @@ CASES = [
         {"class": "relative_positional_encoding", "from": "x", "n_out": 4, "clipping": 2},
         lambda seq, p: p["encoding_matrix"][distances(len(seq["data"]), 2)],
         {"encoding_matrix": (5, 4)},
+        streams=False,
     ),
 ]

@@ -103,6 +103,7 @@ CASES = [
         lambda seq, p: unrolled(native(p), seq["data"][::-1], seq["speaker"], 0.5)[0][::-1],
         NATIVE,
         SPEAKER,
+        streams=False,
     ),
     Case(
         "sparse",
@@ -117,6 +118,7 @@ CASES = [
         lambda seq, p: unrolled(native(p), seq["data"], 1, 1)[0],
         {"rec/W_re": (2, 8)},
         {"data": {"shape": (5, 8)}},
+        streams=False,
     ),
     Case(
         "block",
@@ -129,6 +131,7 @@ CASES = [
         _rec("zoneoutlstm", unit_opts=ZONEOUT, direction=-1),
         lambda seq, p: unrolled(zoneout(p), seq["data"][::-1])[0][::-1],
         STANDARD,
+        streams=False,
     ),
     Case(
         "zoneout_before_version_17",
@@ -185,5 +188,6 @@ CASES = [
             "fw": _rec("lstm", initial_state=[0.5, -1], name_scope="output/rec"),
             "bw": _rec("lstm", initial_state=[0.5, -1], direction=-1, reuse_params="fw"),
         },
+        streams=False,
     ),
 ]

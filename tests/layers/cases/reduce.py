@@ -15,14 +15,23 @@ def _reduce(name, mode, axes, reference, **more):
 
 
 CASES = [
-    _reduce("two_dynamic_axes", "mean", "dynamic", lambda x: x.sum((0, 1)) / max(x.size / 3, 1), extern_data=_GRID),
-    _reduce("one_of_two", "logsumexp", "T", lambda x: _or_zero(np.logaddexp.reduce, x, 0), extern_data=_GRID),
-    _reduce("kept", "max", "T", lambda x: _or_zero(np.max, x, 0)[None]),
-    _reduce("time", "prod", "T", lambda x: x.prod(0)),
+    _reduce(
+        "two_dynamic_axes",
+        "mean",
+        "dynamic",
+        lambda x: x.sum((0, 1)) / max(x.size / 3, 1),
+        extern_data=_GRID,
+        streams=False,
+    ),
+    _reduce(
+        "one_of_two", "logsumexp", "T", lambda x: _or_zero(np.logaddexp.reduce, x, 0), extern_data=_GRID, streams=False
+    ),
+    _reduce("kept", "max", "T", lambda x: _or_zero(np.max, x, 0)[None], streams=False),
+    _reduce("time", "prod", "T", lambda x: x.prod(0), streams=False),
     _reduce("features", "prod", "F", lambda x: x.prod(1)),
-    _reduce("time", "argmin", "T", lambda x: _or_zero(np.argmin, x, 0)),
+    _reduce("time", "argmin", "T", lambda x: _or_zero(np.argmin, x, 0), streams=False),
     _reduce("kept", "argmax", "F", lambda x: x.argmax(1)[:, None]),
-    _reduce("time", "all", "T", lambda x: x.all(0), extern_data={"data": {"dim": 3, "dtype": "bool"}}),
+    _reduce("time", "all", "T", lambda x: x.all(0), extern_data={"data": {"dim": 3, "dtype": "bool"}}, streams=False),
     Case(
         "maxout",
         {"class": "reduce_out", "from": "x", "mode": "max", "num_pieces": 2},
@@ -43,11 +52,13 @@ CASES = [
         "more_than_the_length",
         {"class": "top_k", "from": "x", "axis": "T", "k": 3},
         lambda seq, p: -np.sort(-seq["data"], 0)[:3],
+        streams=False,
     ),
     Case(
         "indices_of_top_k",
         {"class": "copy", "from": "best/indices"},
         lambda seq, p: np.argsort(-seq["data"], 0)[:3],
         others={"best": {"class": "top_k", "from": "x", "axis": "T", "k": 3}},
+        streams=False,
     ),
 ]

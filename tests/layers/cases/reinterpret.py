@@ -8,6 +8,7 @@ CASES = [
         lambda seq, p: seq["data"][: len(seq["base"])],
         extern_data={"data": {"dim": 3}, "base": {"dim": 2}},
         prepare=lambda seq: seq | {"base": seq["base"][: len(seq["data"])]},
+        streams=False,
     ),
     Case(
         "new_dims_and_roles",

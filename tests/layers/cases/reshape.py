@@ -47,6 +47,7 @@ CASES = [
         "halves",
         {"class": "split_dims", "from": "x", "axis": "T", "dims": (2, -1)},
         lambda seq, p: _halves(seq["data"]),
+        streams=False,
     ),
     Case(
         "source_order_in_version_0",
@@ -66,5 +67,6 @@ CASES = [
         {"class": "merge_dims", "from": "x", "axes": ["dim:2", "dyn:1", "T"]},
         lambda seq, p: seq["data"].transpose(2, 1, 0, 3).reshape(-1, 3),
         extern_data={"data": {"shape": (None, None, 2, 3)}},
+        streams=False,
     ),
 ]

@@ -21,6 +21,7 @@ CASES = [
         lambda seq, p: seq["data"][seq["at"]],
         extern_data={"data": {"dim": 3}, "at": {"dim": 12, "sparse": True}},
         prepare=lambda seq: seq | {"at": seq["at"] % len(seq["data"]) if len(seq["data"]) else seq["at"][:0]},
+        streams=False,
     ),
     Case(
         "filtered",
@@ -39,12 +40,14 @@ CASES = [
             "like": {"dim": 1},
         },
         prepare=lambda seq: seq | {"to": seq["to"] - 1},
+        streams=False,
     ),
     Case(
         "max",
         {"class": "scatter", "from": "x", "position": "to", "axes": "T", "out_spatial_dim": Dim(4), "mode": "max"},
         lambda seq, p: [seq["data"][seq["to"] == at].max(0) if at in seq["to"] else np.zeros(3) for at in range(4)],
         extern_data={"data": {"dim": 3, **_time}, "to": {"shape": (None,), "dtype": "int32", **_time}},
+        streams=False,
     ),
     Case(
         "features_first",

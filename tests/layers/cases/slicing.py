@@ -14,6 +14,7 @@ CASES = [
         "backwards",
         {"class": "slice", "from": "x", "axis": "T", "slice_start": -2, "slice_end": 1, "slice_step": -2},
         lambda seq, p: seq["data"][-2:1:-2],
+        streams=False,
     ),
     Case(
         "features",
@@ -30,6 +31,7 @@ CASES = [
         {"class": "shift_axis", "from": "x", "axis": "s:1", "amount": -2},
         lambda seq, p: seq["data"][:, 2:],
         extern_data={"data": {"shape": (None, None, 2)}},
+        streams=False,
     ),
     Case(
         "linear",

@@ -24,5 +24,6 @@ CASES = [
         lambda seq, p: min(np.sum(np.abs(seq["data"]).sum(1).cumsum() < 9) + 1, len(seq["data"])),
         extern_data={"data": {"dims": [batch_dim, _TIME, _FEATURE]}},
         others={"yes": {"class": "constant", "value": True}, "zero": {"class": "constant", "value": 0.0}},
+        streams=False,
     ),
 ]

@@ -25,6 +25,7 @@ CASES = [
         {"class": "window", "from": "x", "window_dim": Dim(3, name="near"), "padding": "valid"},
         lambda seq, p: _windows(seq["data"], range(len(seq["data"]) - 2), 3).swapaxes(1, 2),
         extern_data={"data": {"shape": (None, None, 2)}},
+        streams=False,
     ),
     Case(
         "static_axis",
@@ -44,5 +45,6 @@ CASES = [
         {"class": "stft", "from": "x", "frame_size": 4, "frame_shift": 2, "in_spatial_dims": "s:1"},
         lambda seq, p: _stft(seq["data"].T, 4, 2, 4).swapaxes(0, 1),
         extern_data={"data": {"shape": (None, None)}},
+        streams=False,
     ),
 ]
