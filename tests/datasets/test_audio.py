@@ -100,7 +100,6 @@ def test_blocks_do_not_show(monkeypatch):
 def test_silent_and_short_audio(rate, num_samples, num_frames):
     features = log_mel(np.zeros(num_samples), rate)
     np.testing.assert_allclose(features, np.full((num_frames, 40), np.log(1e-3), np.float32), strict=True)
-    assert not audio.normalized(features).any()
 
 
 @pytest.mark.parametrize(

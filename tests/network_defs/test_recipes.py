@@ -12,8 +12,7 @@ import pytest
 import tflayers
 from network_defs import demo, digits, lexicon, phone_lm, pronunciation_attention, spelling_blstm, spelling_conformer
 from tflayers.cli.main import main, train_main
-from tflayers.datasets.audio.wav_folder import wav_to_hdf
-from tools import twins
+from tools import twins, wav_to_hdf
 
 ROOT = Path(__file__).parents[2]
 
@@ -68,9 +67,10 @@ def test_held_out_words_are_not_trained_on():
 @pytest.mark.slow
 def test_the_digit_recipe_learns(shared, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    splits = {"test": {"only": r"_[0-4]\.wav$"}, "dev": {"only": r"_[5-7]\.wav$"}, "train": {"skip": r"_[0-7]\.wav$"}}
-    for name, split in splits.items():
-        wav_to_hdf(shared / "spoken-digits" / "recordings.zip", f"runs/digits/{name}.hdf", label=r"^(\d)_", **split)
+    splits = {"test": ("--only", r"_[0-4]\.wav$"), "dev": ("--only", r"_[5-7]\.wav$")}
+    for name, split in (splits | {"train": ("--skip", r"_[0-7]\.wav$")}).items():
+        recordings = str(shared / "spoken-digits" / "recordings.zip")
+        assert wav_to_hdf.main([recordings, f"runs/digits/{name}.hdf", "--label", r"^(\d)_", *split]) == 0
     assert train_main([digits.__file__, "++num_epochs", "4", "++learning_rates", "rise_and_fall(0.002, 4)"]) == 0
     capsys.readouterr()
     assert main(["eval", digits.__file__, "--dataset", "eval", "--json"]) == 0

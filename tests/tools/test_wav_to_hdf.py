@@ -1,4 +1,5 @@
 import os
+import re
 import runpy
 import shutil
 import zipfile
@@ -59,10 +60,37 @@ def test_patterns_and_classes_ignore_how_accents_are_stored():
     assert [dataset.labels["classes"][sequence["classes"][0]] for sequence in dataset] == ["n\u00e9"] * 2
 
 
+def test_a_class_may_hold_spaces_and_the_file_has_no_further_keys():
+    shutil.copy("wavs/no_0.wav", "wavs/not  now_0.wav")
+    assert main(["wavs", "out.hdf", "--label", "^(.+)_", "--only", "now"]) == 0
+    dataset = HDFDataset("out.hdf")
+    assert (dataset.labels["classes"][dataset[0]["classes"].item()], [*dataset.keys]) == (
+        "not  now",
+        ["data", "classes"],
+    )
+
+
+def test_members_of_a_zip_are_only_tags_whatever_their_paths_say(tmp_path):
+    tags = ["../up.wav", f"{tmp_path}/absolute.wav"]
+    with zipfile.ZipFile("odd.zip", "w") as archive:
+        for tag in tags:
+            archive.writestr(tag, wav_bytes(bytes(20)))
+    assert main(["odd.zip", "out.hdf"]) == 0
+    assert [HDFDataset("out.hdf").tag(index) for index in range(2)] == tags
+    assert sorted(os.listdir()) == ["odd.zip", "out.hdf", "wavs"]
+
+
 def test_normalize():
     assert main(["wavs", "out.hdf", "--normalize"]) == 0
     features = HDFDataset("out.hdf")[0]["data"]
     np.testing.assert_allclose([features.mean(0), features.var(0)], [[0] * 40, [1] * 40], atol=1e-5)
+
+
+@pytest.mark.parametrize("samples", [0, 1, 79])
+def test_silent_and_short_audio_is_normalized_to_zeros(samples):
+    Path("wavs/silent.wav").write_bytes(wav_bytes(bytes(2 * samples)))
+    assert main(["wavs", "out.hdf", "--normalize", "--only", "silent"]) == 0
+    np.testing.assert_array_equal(HDFDataset("out.hdf")[0]["data"], np.zeros((min(samples, 1), 40)))
 
 
 def test_linked_folders_are_read_once():
@@ -74,14 +102,14 @@ def test_linked_folders_are_read_once():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["absent"], "no such folder or zip"),
-        (["wavs/notes.txt"], "neither a folder nor a whole zip"),
+        (["absent"], "absent: there is no such file"),
+        (["wavs/notes.txt"], "notes.txt: this is not a whole zip file"),
         (["out.hdf"], "this is the source"),
         (["wavs", "--only", "maybe"], "leave none of the 4 WAV files"),
         (["wavs", "--skip", "("], "not a regular expression"),
         (["wavs", "--label", "yes"], "has no group"),
         (["wavs", "--label", "(yes)"], "no_0.wav: the label pattern '(yes)' finds no class"),
-        (["wavs", "--step-len", "10"], "step_len is in seconds"),
+        (["wavs", "--step-len", "10"], "'step_len' must be seconds"),
     ],
 )
 def test_bad_arguments(capsys, arguments, message):
@@ -91,7 +119,7 @@ def test_bad_arguments(capsys, arguments, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (wav_bytes(bytes(20), rate=16000), "the sample rate is 16000 Hz, but no_0.wav has 8000 Hz"),
+        (wav_bytes(bytes(20), rate=16000), "the sample rate is 16000 Hz, but .*no_0.wav has 8000 Hz"),
         (wav_bytes(bytes(20))[:-4], "the audio is truncated"),
         (wav_bytes(bytes(2**20)), "the file is larger than 1 MB"),
     ],
@@ -99,7 +127,7 @@ def test_bad_arguments(capsys, arguments, message):
 )
 def test_a_bad_file_leaves_no_output(capsys, content, message):
     Path("wavs/z.wav").write_bytes(content)
-    assert f"wavs/z.wav: {message}" in fails(capsys, "wavs", "out.hdf", "--max-megabytes", "1")
+    assert re.search(f"wavs/z.wav.*: {message}", fails(capsys, "wavs", "out.hdf", "--max-megabytes", "1"))
 
 
 def test_a_zip_that_unpacks_to_too_much(capsys):
@@ -113,4 +141,4 @@ def test_a_damaged_zip_member(capsys):
     with zipfile.ZipFile("bad.zip", "w") as archive:
         archive.writestr("a.wav", wav_bytes(b"samples!"))
     Path("bad.zip").write_bytes(Path("bad.zip").read_bytes().replace(b"samples!", b"samples?"))
-    assert "bad.zip, a.wav: the file cannot be read" in fails(capsys, "bad.zip", "out.hdf")
+    assert "bad.zip: 'a.wav' cannot be unpacked" in fails(capsys, "bad.zip", "out.hdf")

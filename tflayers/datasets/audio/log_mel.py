@@ -50,17 +50,15 @@ def log_mel(
     A Hann window of `window_len` seconds is centred on every multiple of `step_len`; empty audio has no frames.
     With `peak_normalization` the audio is first scaled to peak 1, so that its volume does not matter.
     """
-    rate, num_filters = (
-        convert_option("rate", rate, PositiveInt, "argument"),
-        convert_option("num_filters", num_filters, PositiveInt, "argument"),
-    )
+    rate = convert_option("rate", rate, PositiveInt, "argument")
+    num_filters = convert_option("num_filters", num_filters, PositiveInt, "argument")
     window, step = in_samples("window_len", window_len, rate), in_samples("step_len", step_len, rate)
-    signal = mono(samples)
+    signal = mono(samples).astype(np.float64)
     if not len(signal):
         return np.zeros((0, num_filters), np.float32)
-    peak = float(np.abs(signal).max())
-    scale = 1 / peak if peak_normalization and peak else 1.0
-    energies = mel_energies(windows_of(signal, window, step), rate, num_filters, scale)
+    if peak_normalization and (peak := np.abs(signal).max()):
+        signal /= peak
+    energies = mel_energies(windows_of(signal, window, step), rate, num_filters)
     return np.asarray(np.log(np.maximum(energies, ENERGY_FLOOR)), np.float32)
 
 
@@ -69,9 +67,9 @@ def windows_of(signal: NDArray[Any], window: int, step: int) -> NDArray[Any]:
     return sliding_window_view(np.pad(signal, (window // 2, window // 2)), window)[::step]
 
 
-def mel_energies(frames: NDArray[Any], rate: int, num_filters: int, scale: float = 1.0) -> NDArray[np.float64]:
+def mel_energies(frames: NDArray[Any], rate: int, num_filters: int) -> NDArray[np.float64]:
     window = frames.shape[1]
-    taper = np.hanning(window + 1)[:-1] * scale
+    taper = np.hanning(window + 1)[:-1]
     filters = _mel_filters(rate, window, num_filters)
     energies = np.empty((len(frames), num_filters))
     block = max(_SAMPLES_PER_BLOCK // window, 1)  # the spectra of a long recording would not fit in memory at once
@@ -79,14 +77,6 @@ def mel_energies(frames: NDArray[Any], rate: int, num_filters: int, scale: float
         power = np.abs(np.fft.rfft(frames[start : start + block] * taper)) ** 2
         energies[start : start + block] = power @ filters
     return energies
-
-
-def normalized(features: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Each feature of one utterance with mean 0 and variance 1 over time. A constant feature becomes 0."""
-    if not len(features):
-        return features
-    centred = features - features.mean(axis=0, dtype=np.float64)
-    return np.asarray(centred / np.maximum(centred.std(axis=0), 1e-2), np.float32)
 
 
 def mono(samples: ArrayLike) -> NDArray[np.float32]:

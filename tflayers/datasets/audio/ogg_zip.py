@@ -54,7 +54,9 @@ class _ClosedBetweenReads(io.RawIOBase):
         return content
 
 
-class _Archive:
+class Archive:
+    """A zip file whose members are read with a bound on memory."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         try:
@@ -64,6 +66,10 @@ class _Archive:
         except _ZIP_ERRORS as error:
             advice = "For a folder, use 'AudioDataset'." if os.path.isdir(path) else "Copy or write it again."
             raise Error(f"{path}: this is not a whole zip file ({error}). {advice}") from None
+
+    def sizes(self) -> dict[str, int]:
+        """Each member's size in bytes, once it is unpacked."""
+        return {info.filename: info.file_size for info in self._zip.infolist()}
 
     def recordings(self, options: OggZipOptions) -> Iterator[Recording]:
         members = set(self._zip.namelist())
@@ -128,11 +134,11 @@ def _field(entry: object, name: str, kind: Any, *, needed: bool) -> Any:
 
 class OggZipDataset(Recordings):
     def __init__(self, options: OggZipOptions) -> None:
-        self._archive_of: list[_Archive] = []
+        self._archive_of: list[Archive] = []
         super().__init__(self._listed(options), options)
 
     def _listed(self, options: OggZipOptions) -> Iterator[Recording]:
-        for archive in map(_Archive, file_paths(options.path, "path")):
+        for archive in map(Archive, file_paths(options.path, "path")):
             for recording in archive.recordings(options):
                 self._archive_of.append(archive)
                 yield recording
