@@ -232,3 +232,46 @@ def test_a_masked_embedding_never_sees_the_blank(hoisted):
     net.set_params({name: [[10], [20]]})
     results = net.run([{"data": [2, 1, 2, 0]}, {"data": [0]}])
     assert [result["output"][:, 0].tolist() for result in results] == [[0, 20, 20, 10], [10]]
+
+
+_ATTENTION = {
+    "weights": {"class": "softmax_over_spatial", "from": "energy"},
+    "output": {"class": "generic_attention", "weights": "weights", "base": "base:data"},
+}
+CYCLES = {
+    "through a cell's sub-layer": (
+        {"s": {"class": "rnn_cell", "unit": "lstmblock", "from": ["data", "prev:output"], "n_out": 5}}
+        | {"output": {"class": "get_last_hidden_state", "from": "s"}},
+        (10,),
+    ),
+    "a buffer that fills up": (
+        {"output": {"class": "slice", "from": ["data", "prev:output"], "axis": "F", "slice_end": 8}},
+        (8,),
+    ),
+    "a small source beside a declared size": (
+        {"gate": linear("data", 1), "back": linear("prev:output", 6), "sum": add("gate", "back")}
+        | {"output": {"class": "gating", "from": "sum", "activation": None}},
+        (3,),
+    ),
+    "a conv over the last weights": (
+        {"near": {"class": "conv", "from": "prev:weights", "filter_size": (3,), "padding": "same", "n_out": 3}}
+        | {"sum": add("near", "base:data"), "energy": linear("sum", 1), **_ATTENTION},
+        None,
+    ),
+    "through an option": (
+        {"peak": {"class": "reduce", "from": "prev:weights", "mode": "argmax", "axis": "T"}, **_ATTENTION}
+        | {"energy": linear("base:data", 1)}
+        | {"weights": _ATTENTION["weights"] | {"window_start": "peak", "window_size": 2}},
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CYCLES)
+def test_the_state_is_found_without_a_failed_attempt(name, monkeypatch):
+    unit, shape = CYCLES[name]
+    made = []
+    monkeypatch.setattr(Error, "at", lambda error, *_: made.append(error))  # as any error of a layer passes
+    plan = tflayers.infer({"output": loop(unit)}, EXTERN_DATA)
+    assert made == []
+    assert plan.layers["output"].shape[1:] == shape if shape else plan.layers["output"].dim == 3

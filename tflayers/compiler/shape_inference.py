@@ -202,7 +202,7 @@ class ShapeInference:
         """A node that shows a value across a loop's border is added when it is first read."""
         if ref in self.ports:
             return self.ports[ref]
-        if ref.held and ref.view is None:  # a guess of a loop's first sweep
+        if ref.held and ref.view is None:  # its template is only estimated so far
             return self.port(ref._replace(held=False))
         if ref.view is None or ref.loop is None:
             parts = {other.part for other in self.ports if other.path == ref.path and other.part and not other.view}

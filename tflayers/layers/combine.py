@@ -79,6 +79,9 @@ class Broadcasting(Builtin):
             outer = has_out_shape
         return _joined(ctx, sources, outer)
 
+    def broadcast_type(self, x: Data) -> str:
+        return x.dtype
+
     def reads_along(self, *sources: Data) -> Collection[Dim] | None:
         return []
 
@@ -194,6 +197,9 @@ class CompareLayer(Broadcasting, name="compare"):
         if self.kind not in ("equal", "not_equal"):
             need_number(sources[0])
         return self.common(ctx, sources).with_type("bool")
+
+    def broadcast_type(self, x: Data) -> str:
+        return "bool"
 
     def constant_where(self, result: bool) -> int | None:
         return int(self.value) if self.value is not None and self.kind == ("equal" if result else "not_equal") else None

@@ -70,11 +70,11 @@ class ChoiceLayer(Builtin, name="choice"):
         return (
             idle_if(self.custom_score_combine, "with 'custom_score_combine'", *scales)
             | idle_if(not self.custom_score_combine, "without 'custom_score_combine'", "explicit_search_sources")
-            | idle_if(self.search is False or not self.prunes, "on a choice that never searches", *scales, *others)
+            | idle_if(self.search is False or not self.picks_class, "on a choice that never searches", *scales, *others)
         )
 
     @property
-    def prunes(self) -> bool:
+    def picks_class(self) -> bool:
         return self.input_type != "regression"
 
     def log_probs(self, x: Value) -> tf.Tensor:

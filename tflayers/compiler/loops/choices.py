@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from tflayers.compiler.shape_inference import ShapeInference
 from tflayers.errors import Error, listing
-from tflayers.layers.search import ChoiceLayer
 
 
 def pruning_choice(templates: ShapeInference, loop: str) -> int | None:
     """The node that prunes the hypotheses of that loop, if it has any."""
     body = {index: node for index, node in enumerate(templates.nodes) if node.loop == loop}
-    choices = {index: node for index, node in body.items() if isinstance(node.layer, ChoiceLayer) and node.layer.prunes}
+    choices = {index: node for index, node in body.items() if node.layer and node.layer.picks_class}
     if len(choices) > 1:
         raise Error(f"search allows one choice in a loop, not {listing(node.path for node in choices.values())}")
     for index, choice in choices.items():

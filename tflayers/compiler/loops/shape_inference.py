@@ -1,32 +1,29 @@
-"""Infers the unit of a loop: its time, the templates of its `prev:` layers, and then its entries."""
+"""Turns a `rec` layer's network into a `Loop`: finds its steps and its state, and infers its entries."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tflayers.compiler.layer_table import LayerEntry, Ref
+from tflayers.compiler.layer_table import Ref
 from tflayers.compiler.loops.choices import pruning_choice
 from tflayers.compiler.loops.initial_outputs import start_from
+from tflayers.compiler.loops.state_templates import add_previous, current_template, first_templates
 from tflayers.compiler.objectives import add_objective
 from tflayers.compiler.parsing import ParsedEntry
-from tflayers.compiler.plan import Loop, Node, Port
+from tflayers.compiler.plan import Loop
 from tflayers.compiler.shape_inference import Inferred, ShapeInference
 from tflayers.errors import Error, located
 from tflayers.layers.constants import ConstantLayer
-from tflayers.layers.core.checks import with_batch
-from tflayers.layers.loop import DEFAULT_MAX_STEPS, LoopLayer, MaxSteps, Previous
+from tflayers.layers.loop import DEFAULT_MAX_STEPS, LoopLayer, MaxSteps
 from tflayers.layers.masked_computation import Held
-from tflayers.layers.out_type import OutType
 from tflayers.layers.search import ChoiceLayer
-from tflayers.tensor import Data, batch_dim
+from tflayers.tensor import Data
 from tflayers.tensor.axes import find_axis
-from tflayers.tensor.data import renamed
 from tflayers.tensor.dim import owned_dim
 from tflayers.tensor.matching import match_dims
 
-# Each sweep carries templates across one more `prev:`. Published networks need three.
-_MAX_SWEEPS = 12
+_MAX_PASSES = 12  # each carries a changed template across one more `prev:`
 
 
 def add_loop(
@@ -36,9 +33,9 @@ def add_loop(
     with located(loop.entry.place):
         templates.loops[loop.entry.path] = _timing(templates, loop, unit, search=search)
     previous = list(dict.fromkeys(ref for parsed in unit for ref in parsed.all_refs if ref.view == "previous"))
-    first_node, results = len(templates.nodes), _settled(templates, unit, previous)
+    first_node, results = len(templates.nodes), _infer_unit(templates, unit, previous)
     for ref in previous:
-        with located(_place(unit, ref)):
+        with located(templates.added[ref.path].entry.place):
             _close_cycle(templates, results, ref)
     _start_held(templates, results, first_node)
     with located(loop.entry.place):
@@ -72,73 +69,23 @@ def _timing(templates: ShapeInference, loop: ParsedEntry, unit: Sequence[ParsedE
     return Loop(path, path, loop.entry.place, time, frames, frames_time, *options)
 
 
-def _settled(templates: ShapeInference, unit: Sequence[ParsedEntry], previous: Sequence[Ref]) -> dict[str, Inferred]:
-    """Sweeps over the unit until the templates that it assumes for `prev:` are those that it finds.
-
-    The first sweep knows none of them. A layer then goes by the sources that it has, or by its declared size.
-    """
-    assumed: dict[Ref, Data] = {}
-    for _ in range(_MAX_SWEEPS):
-        mark = templates.mark()
+def _infer_unit(templates: ShapeInference, unit: Sequence[ParsedEntry], previous: Sequence[Ref]) -> dict[str, Inferred]:
+    """Infers the unit until each `prev:` has the template of its layer. The first pass nearly always confirms them."""
+    assumed = first_templates(templates, unit, previous)
+    for _ in range(_MAX_PASSES):
+        mark, results = templates.mark(), {}
         for ref, template in assumed.items():
-            _add_previous(templates, ref, template)
-        results, mistakes = _sweep(templates, unit)
-        known = [ref for ref in previous if Ref(ref.path, ref.part) in templates.ports]
-        found = {ref: with_batch(templates.data(templates.port(Ref(ref.path, ref.part)))) for ref in known}
-        changed = [ref for ref in found if ref not in assumed or not _alike(found[ref], assumed[ref])]
-        if not changed:
-            if mistakes:
-                raise mistakes[0]
-            if unknown := [ref for ref in previous if ref not in found]:
-                with located(_place(unit, unknown[0])):
-                    if templates.has(Ref(unknown[0].path)):
-                        templates.port(Ref(unknown[0].path, unknown[0].part))
-                    raise Error("its shape depends only on itself one step earlier. Give it 'n_out' or 'out_type'.")
+            add_previous(templates, ref, template)
+        for parsed in unit:
+            with located(parsed.entry.place):
+                results[parsed.entry.path] = templates.add(parsed)
+        found = {ref: current_template(templates, ref) for ref in previous}
+        if not (changed := [ref for ref in previous if not _alike(found[ref], assumed[ref])]):
             return results
-        assumed |= found
+        assumed = found
         templates.undo(mark)
-    place, template = _place(unit, changed[0]), assumed[changed[0]]
+    place, template = templates.added[changed[0].path].entry.place, assumed[changed[0]]
     raise Error(f"{place}: it must have one shape at every step, but grows to {template} through its own 'prev:'")
-
-
-def _sweep(templates: ShapeInference, unit: Sequence[ParsedEntry]) -> tuple[dict[str, Inferred], list[Error]]:
-    """Mistakes count only in the last sweep: before, they may come of a template that is still incomplete."""
-    results, mistakes = {}, []
-    for parsed in unit:
-        sources = tuple(filter(templates.has, parsed.sources))
-        complete = all(map(templates.has, parsed.same_step_refs))
-        if complete or (sources and parsed.layer.takes != "pairs" and all(map(templates.has, parsed.refs.values()))):
-            try:
-                with located(parsed.entry.place):
-                    results[parsed.entry.path] = templates.add(parsed if complete else replace(parsed, sources=sources))
-                continue
-            except Error as error:
-                mistakes += [error] if complete else []
-        if (guess := _guess(templates, parsed)) is not None:
-            _add_guess(templates, parsed.entry, guess)
-    return results, mistakes
-
-
-def _guess(templates: ShapeInference, parsed: ParsedEntry) -> Data | None:
-    """The template of an entry that cannot be inferred yet."""
-    declared = parsed.common.out_type if isinstance(parsed.common.out_type, OutType) else OutType()
-    target = parsed.target and templates.has(parsed.target) and templates.data(templates.port(parsed.target))
-    size = parsed.common.n_out or declared.dim or (parsed.common.out_dim and parsed.common.out_dim.dimension)
-    size, path = size or (target and target.dim), parsed.entry.path
-    if size:
-        own = parsed.common.out_dim
-        feature = own if own is not None and own.dimension == size else owned_dim(size, path, "feature")
-        sparse = declared.sparse or (isinstance(parsed.layer, ChoiceLayer) and parsed.layer.prunes)
-        return Data(path, [batch_dim], sparse_dim=feature) if sparse else Data(path, [batch_dim, feature])
-    if declared.shape is not None and None not in declared.shape:
-        return declared.applied_to(Data(path, [batch_dim]), lambda size, role: owned_dim(size, path, role))
-    # A guessed layer has no sub-layers yet.
-    known = (ref for ref in parsed.sources if (ref in templates.ports if ref.part else templates.has(ref)))
-    return next((templates.data(templates.port(ref)) for ref in known), None)
-
-
-def _place(unit: Sequence[ParsedEntry], ref: Ref) -> str:
-    return next(parsed.entry.place for parsed in unit if parsed.entry.path == ref.path)
 
 
 def _alike(a: Data, b: Data) -> bool:
@@ -163,25 +110,6 @@ def _finish(templates: ShapeInference, parsed: ParsedEntry, unit: Sequence[Parse
             elif loop.frames is None:
                 limit = templates.helper(parsed, ConstantLayer(value=DEFAULT_MAX_STEPS))
     templates.loops[path] = replace(loop, end=end, limit=limit, choice=pruning_choice(templates, path))
-
-
-def _add_guess(templates: ShapeInference, entry: LayerEntry, template: Data) -> None:
-    templates.nodes.append(
-        Node(
-            entry.path,
-            entry.place,
-            None,
-            renamed(template, entry.path),
-            loop=entry.loop_path,
-        )
-    )
-    templates.ports[Ref(entry.path)] = Port(len(templates.nodes) - 1)
-
-
-def _add_previous(templates: ShapeInference, ref: Ref, template: Data) -> None:
-    name = f"prev:{template.name}"
-    templates.nodes.append(Node(name, repr(name), Previous(), renamed(template, name), loop=ref.loop))
-    templates.ports[ref] = Port(len(templates.nodes) - 1)
 
 
 def _close_cycle(templates: ShapeInference, results: Mapping[str, Inferred], ref: Ref) -> None:

@@ -105,6 +105,15 @@ class Layer(Options):
         """Whether one sequence's result depends on the others. `out` is its template. None means that it may."""
         return None if self._runs_users_code() else False
 
+    @property
+    def picks_class(self) -> bool:
+        """Whether it is a `choice` that searches: it gives one class index, and prunes its loop's hypotheses."""
+        return False
+
+    def broadcast_type(self, x: Data) -> str | None:
+        """If the output has the shape that the sources broadcast to: its dtype, given one of the sources."""
+        return None
+
     def constant_where(self, result: bool) -> int | None:
         """For a comparison: the number that its source must be wherever the output is `result`."""
         return None
