@@ -1,5 +1,6 @@
 """What holds for every function of the frontend, on both backends."""
 
+import ast
 import inspect
 import os
 import re
@@ -15,6 +16,7 @@ import tflayers.frontend as rf
 from tests.frontend.cases import CASES
 from tests.frontend.running import BACKENDS, EXTERN_DATA, Compiled, Eager, Model, marking, sequences
 from tests.layers import laws
+from tests.test_imports import imports_that_run
 from tflayers import batch_dim
 from tflayers.frontend.backends.layer_graph import mapped
 
@@ -121,6 +123,15 @@ def test_the_cases_call_every_public_function_and_module(backend):
 
     used = used_by(run)
     assert sorted(name for name, value in public_objects() if sign_of_use(value) not in used) == []
+
+
+def test_imports_run_from_nn_over_ops_to_core():
+    def parts_imported_by(folder):
+        trees = [ast.parse(path.read_text()) for path in Path(rf.__file__).with_name(folder).glob("*.py")]
+        return {name.split(".")[2] for tree in trees for name in imports_that_run(tree) if ".frontend." in name}
+
+    assert parts_imported_by("core") == {"core"}
+    assert "core" in parts_imported_by("ops") and "nn" not in parts_imported_by("ops")
 
 
 def test_every_case_becomes_a_plan_where_neither_tensorflow_nor_torch_can_be_imported():

@@ -87,7 +87,7 @@ class Dataset(ABC):
         """Each sequence's size on the first axis of `key`, found without reading the data."""
 
     def read_in_epoch(self, index: int, keys: Iterable[str], epoch: int, seed: int) -> dict[str, Array]:
-        """As `read`. A dataset that augments draws its noise from these arguments alone, so that resuming is exact."""
+        """As `read`. Random augmentation depends on these arguments alone, so that resuming is exact."""
         return self.read(index, keys)
 
     def description(self) -> DataDescription:

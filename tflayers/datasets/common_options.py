@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from tflayers.datasets.chunking import Chunking, ContextWindow
 from tflayers.datasets.description import DataDescription
 from tflayers.datasets.options import DataOptions
 from tflayers.datasets.ordering import Ordering
 from tflayers.errors import Error
-from tflayers.options import Count, Limit, NonNegative, PositiveInt, Seed, option
-
-Fraction: TypeAlias = Annotated[float, Limit("a number from 0 to below 1", lambda x: 0 <= x < 1)]
+from tflayers.options import Count, NonNegative, PositiveInt, Rate, Seed, option
 
 
 class EpochFilter(DataOptions):
@@ -31,23 +29,23 @@ class DatasetOptions(DataOptions):
 
     partition_epoch: PositiveInt = option("Splits each pass over the data into this many epochs.", default=1)
     estimated_num_seqs: Count | None = option("For the progress of an iterable.", default=None)
-    fixed_random_seed: Seed | None = option("Gives every pass the same order and noise.", default=None)
+    fixed_random_seed: Seed | None = option("Gives every pass the same order and augmentation.", default=None)
     random_seed_offset: Seed = option("Is added to the seed.", default=0)
     chunking: Chunking | None = option("Takes the place of the setting.", default=None)
     min_chunk_size: Count | None = option("Takes the place of the setting.", default=None)
     context_window: ContextWindow = option("Takes the place of the setting.", default=None)
 
     @property
-    def draws_noise(self) -> bool:
-        """Whether the seed can matter for more than the order."""
+    def is_augmented(self) -> bool:
+        """Whether the seed can change the data, and not only their order."""
         return False
 
     def description(self) -> DataDescription | None:
         """As far as the options tell it. None if the dataset must be opened."""
         return None
 
-    def noise_seed(self, epoch: int, seed: int) -> tuple[int, int]:
-        """The epoch and the seed that this dataset's order and noise follow."""
+    def epoch_and_seed(self, epoch: int, seed: int) -> tuple[int, int]:
+        """The epoch and the seed that this dataset's order and augmentation follow."""
         if self.fixed_random_seed is not None:
             epoch, seed = 1, self.fixed_random_seed
         return epoch, seed + self.random_seed_offset
@@ -62,7 +60,7 @@ class IndexedOptions(DatasetOptions):
     seq_order_seq_lens_file: Any = option("A dict from tag to the length that the order goes by.", default=None)
     seq_list_filter_file: Any = option("Keeps only the tags that it lists.", default=None)
     unique_seq_tags: bool = option("Keeps only the first sequence of each tag.", default=False)
-    fixed_random_subset: Count | Fraction | None = option("Keeps this many sequences, or this share.", default=None)
+    fixed_random_subset: Count | Rate | None = option("Keeps this many sequences, or this share.", default=None)
     fixed_random_subset_seed: Count = option("Chooses that subset.", default=42)
     epoch_wise_filter: Mapping[tuple[PositiveInt | None, int | None], EpochFilter] | None = option(
         "Filters by (first epoch, last epoch).", default=None

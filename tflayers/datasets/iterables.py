@@ -105,7 +105,7 @@ class IterableDataset:
         source = self._options.source
         if not _is_function(source):
             return source
-        offered = dict(zip(_OFFERED, self._options.noise_seed(full_epoch, seed), strict=True))
+        offered = dict(zip(_OFFERED, self._options.epoch_and_seed(full_epoch, seed), strict=True))
         arguments = {name: offered[name] for name in _parameters(source) if name in offered}
         result = run_users_code(f"the dataset's function {self.name}", lambda: source(**arguments))
         if result is self._last_result and _is_one_shot(result):

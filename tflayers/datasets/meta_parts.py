@@ -1,4 +1,4 @@
-"""The options of a `MetaDataset`'s parts that could not act there, because the whole is cut and ordered as one."""
+"""Finds ordering and chunking options in the parts of a `MetaDataset`, which orders and chunks all parts as one."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ class OptionTree(NamedTuple):
         return not isinstance(self.own, IterableOptions) and (self.control is None or self.control.is_known)
 
     @property
-    def draws_noise(self) -> bool:
-        own = isinstance(self.own, DatasetOptions) and self.own.draws_noise
-        return own or any(part.draws_noise for part in self.parts.values())
+    def is_augmented(self) -> bool:
+        own = isinstance(self.own, DatasetOptions) and self.own.is_augmented
+        return own or any(part.is_augmented for part in self.parts.values())
 
     def order(self) -> dict[str, Any]:
         """The options for the order that are set here, or in the part that controls it."""
@@ -52,7 +52,7 @@ def part_errors(tree: OptionTree, default_ordering: str) -> Iterator[str]:
             for option in filter(cutting.get, ("chunking", "min_chunk_size", "context_window")):
                 yield f"its dataset {name!r}: give {option!r} not to a part, but to the MetaDataset itself."
     leader, whole = tree.own.seq_order_control_dataset, tree.order()
-    for name, option in _unheeded(tree, default_ordering):
+    for name, option in _ignored_order_options(tree, default_ordering):
         if option not in whole:
             fix = f"Give it to {leader!r}, which controls the order" if leader else "Give it to the MetaDataset itself"
             yield f"its dataset {name!r}: the option {option!r} cannot act in this part. {fix}, or remove it."
@@ -65,16 +65,16 @@ def part_errors(tree: OptionTree, default_ordering: str) -> Iterator[str]:
 
 def idle_options(tree: OptionTree, default_ordering: str) -> Iterator[str]:
     yield from tree.own.idle() if isinstance(tree.own, DatasetOptions) else ()
-    for name, option in _unheeded(tree, default_ordering):
+    for name, option in _ignored_order_options(tree, default_ordering):
         yield f"its dataset {name!r}: the option {option!r} has no effect, because the MetaDataset follows another"
     for name, part in tree.parts.items():
         yield from (f"its dataset {name!r}: {text}" for text in idle_options(part, default_ordering))
 
 
-def _unheeded(tree: OptionTree, default_ordering: str) -> Iterator[tuple[str, str]]:
+def _ignored_order_options(tree: OptionTree, default_ordering: str) -> Iterator[tuple[str, str]]:
     """Each part and option that asks for another order than the whole has."""
     whole = {"seq_ordering": default_ordering} | tree.order()
     for name, part in tree.parts.items() if tree.is_known else ():
         for option, value in () if part is tree.control else part.order().items():
-            if value not in ("default", whole.get(option)) and not (option in _SEEDS and part.draws_noise):
+            if value not in ("default", whole.get(option)) and not (option in _SEEDS and part.is_augmented):
                 yield name, option

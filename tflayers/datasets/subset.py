@@ -39,7 +39,7 @@ class Subset(Dataset):
         return self.read_in_epoch(index, keys, 1, 0)
 
     def read_in_epoch(self, index: int, keys: Iterable[str], epoch: int, seed: int) -> dict[str, Array]:
-        return self._whole.read_in_epoch(int(self._indices[index]), keys, *self._options.noise_seed(epoch, seed))
+        return self._whole.read_in_epoch(int(self._indices[index]), keys, *self._options.epoch_and_seed(epoch, seed))
 
     def tag(self, index: int) -> str:
         return self._whole.tag(int(self._indices[index]))
@@ -61,7 +61,7 @@ class Subset(Dataset):
 
     def full_order(self, full_epoch: int = 1, seed: int = 0) -> Ints:
         for options in self.order_options:
-            full_epoch, seed = options.noise_seed(full_epoch, seed)
+            full_epoch, seed = options.epoch_and_seed(full_epoch, seed)
         ordering = Ordering.parse(self.seq_ordering)
         if ordering.goes_by_length and self._listed_lengths is not None:
             return ordering.arrange(self._listed_lengths, seeded(seed, full_epoch))

@@ -1,4 +1,4 @@
-"""First values of parameters, for `Parameter.initial`."""
+"""Initializers of parameters, for `Parameter.initial`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Distribution(ParamInit):
 
 
 class Normal(Distribution):
-    """Noise of that deviation, which it also has after it is `truncated` at twice its spread."""
+    """A normal distribution. If it is `truncated` at two deviations, it is widened so that it still has `stddev`."""
 
     def __init__(self, stddev: float, *, truncated: bool = True) -> None:
         self.stddev, self.truncated = checked("stddev", stddev, NonNegative), checked("truncated", truncated, bool)
@@ -46,7 +46,7 @@ class Normal(Distribution):
 
 
 class VarianceScaling(Distribution):
-    """Noise whose variance is `scale` divided by the number of inputs, of outputs, or their mean."""
+    """Random values whose variance is `scale` divided by the number of inputs, of outputs, or their mean."""
 
     scale, mode, distribution = 1.0, "fan_in", "truncated_normal"
 

@@ -60,7 +60,7 @@ def _message(batches: Sequence[Batch], training: bool) -> str:
 
 @contextmanager
 def reporting_lack_of_memory() -> Iterator[None]:
-    """Within it, that is an `Error`. Where no exception can be raised, the message is printed as the process ends."""
+    """Turns running out of memory into an `Error`. Where none can be raised, it is printed as the process ends."""
     with ExitStack() as stack:
         if not _guards:
             _guards.append(guard := _Guard())
@@ -100,7 +100,7 @@ def _instead_of_aborting(guard: _Guard) -> Iterator[None]:
     try:
         library = ctypes.CDLL("libstdc++.so.6")
         set_terminate, current_type = library["_ZSt13set_terminatePFvvE"], library["__cxa_current_exception_type"]
-        reserve = mmap.mmap(-1, _RESERVE_BYTES, mmap.MAP_PRIVATE)  # so that Python has room for its last words
+        reserve = mmap.mmap(-1, _RESERVE_BYTES, mmap.MAP_PRIVATE)  # freed at the end, so that Python can still print
     except (OSError, AttributeError):
         library = None
     if library is None:

@@ -1,4 +1,4 @@
-"""Outlives a process that Linux kills for its memory, to say so and to remove its temporary files."""
+"""A helper process that outlives a kill by Linux's OOM killer, to print an error and remove temporary files."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ class Watchdog:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._counted_at, self._kills = time.monotonic(), _kills(_COUNTERS)
-        self._will = -1
+        self._note = -1  # an in-memory file that tells the watchdog what to print and to remove
 
     def __enter__(self) -> Self:
         with contextlib.suppress(OSError, AttributeError):  # the work does not depend on it
-            self._will = os.memfd_create("tflayers-watchdog")
-            after = [sys.executable, "-P", "-m", __name__, str(self._will), _COUNTERS]
+            self._note = os.memfd_create("tflayers-watchdog")
+            after = [sys.executable, "-P", "-m", __name__, str(self._note), _COUNTERS]
             self._process = subprocess.Popen(
                 ["/bin/sh", "-c", 'read _; exec "$@"', "tflayers-watchdog", *after],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[self._will],
+                pass_fds=[self._note],
                 start_new_session=True,  # out of the reach of Ctrl-C
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
@@ -53,17 +53,17 @@ class Watchdog:
         process, self._process = self._process, None
         if process and process.stdin:
             process.stdin.close()
-        if self._will >= 0:
-            os.close(self._will)
-            self._will = -1
+        if self._note >= 0:
+            os.close(self._note)
+            self._note = -1
 
     def expect(self, message: str, unfinished: Sequence[str]) -> None:
-        """What to say and to remove, should the kill come now."""
+        """Sets what the watchdog prints and removes if the process is killed from now on."""
         if (now := time.monotonic()) > self._counted_at + _SECONDS_BETWEEN_COUNTS:
             self._counted_at, self._kills = now, _kills(_COUNTERS)
         if self._process:
             with contextlib.suppress(OSError):
-                os.pwrite(self._will, f"{json.dumps([self._kills, message, unfinished])}\n".encode(), 0)
+                os.pwrite(self._note, f"{json.dumps([self._kills, message, unfinished])}\n".encode(), 0)
 
 
 def _kills(counters: str) -> int:
@@ -81,8 +81,8 @@ def clean_up_and_say(message: str, unfinished: Sequence[str]) -> None:
         os.write(2, f"error: {message}\n".encode(errors="backslashreplace"))
 
 
-def _after_death(will: int, counters: str) -> None:
-    with open(will, "rb") as file, contextlib.suppress(ValueError):
+def _after_death(note: int, counters: str) -> None:
+    with open(note, "rb") as file, contextlib.suppress(ValueError):
         kills, message, unfinished = json.loads(file.readline())
         if _kills(counters) > kills:
             clean_up_and_say(f"the system has killed the process: {message}", unfinished)

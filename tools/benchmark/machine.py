@@ -33,7 +33,7 @@ def peak_memory() -> int:
 
 
 def product_rate(runs: int = 20, size: int = 2048) -> float:
-    """The best FLOP/s of NumPy's float32 product of two large matrices."""
+    """The best FLOP/s of NumPy's float32 multiplication of two large matrices."""
     a, b, out = np.random.default_rng(0).standard_normal((3, size, size), np.float32)
     seconds = []
     for _ in range(runs):

@@ -30,19 +30,19 @@ def make_weights(workload: Workload) -> dict[str, Array]:
 
 
 def flops(workload: Workload, lengths: Array, *, training: bool) -> int:
-    """Those of the matrix products and convs on real frames, with two for a multiply and add."""
-    products = {
+    """The FLOPs of matrix multiplications and convolutions on real frames. A multiply-add counts as two."""
+    multiply_adds = {
         name: math.prod(shape) * int(_uses(workload.name, name, lengths.astype(np.int64)).sum())
         for name, shape in shapes_of(workload).items()
         if len(shape) > 1
     }
-    forward = sum(products.values())
+    forward = sum(multiply_adds.values())
     if workload.name == "conformer":  # queries by keys, and weights by values
         forward += BLOCKS * 2 * WIDTH * int((((lengths.astype(np.int64) + 3) // 4) ** 2).sum())
     if workload.name == "search":  # weights by the encoder's frames
         forward += SEARCH_STEPS * BEAM * 2 * LSTM_SIZE * int((lengths // 4).sum())
-    # A product has two more for its gradients, but the data needs none.
-    on_data = sum(products.get(name, 0) for name in ("image1/W", "fw0/rec/W", "bw0/rec/W", "strided1/W"))
+    # The backward pass costs twice the forward pass, except that the input data needs no gradient.
+    on_data = sum(multiply_adds.get(name, 0) for name in ("image1/W", "fw0/rec/W", "bw0/rec/W", "strided1/W"))
     return 2 * (3 * forward - on_data if training else forward)
 
 

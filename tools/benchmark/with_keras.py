@@ -133,7 +133,7 @@ def _blstms(x: Any, mask: Any) -> Any:
 
 
 class _Attention(layers.Layer):  # type: ignore[misc]
-    """`MultiHeadAttention` with one product for queries, keys and values."""
+    """`MultiHeadAttention` with one matrix multiplication for queries, keys and values."""
 
     def call(self, projected: tf.Tensor, real: tf.Tensor | None = None) -> tf.Tensor:
         size, frames, _ = ops.shape(projected)

@@ -42,7 +42,7 @@ def in_functions_of(values: Iterable[object], imports: Imports, names: Mapping[s
             continue
         seen[id(value)] = value
         if isinstance(value, str) and "self.network." in value:
-            with contextlib.suppress(Error):  # it is no formula, or its layer reports the mistake
+            with contextlib.suppress(Error):  # it is no formula, or its layer reports the error
                 tree = parse_expression(value)
                 found += [f"a formula: {text}" for _, text in _lacking(tree, imports)]
                 found += [_unknown(key, names) for key in _keys_read(tree) if key not in names]

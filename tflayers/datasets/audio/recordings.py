@@ -30,7 +30,7 @@ class RecordingOptions(IndexedOptions):
     segment_file: Any = option("Keeps only the tags that it lists.", default=None)
 
     @property
-    def draws_noise(self) -> bool:
+    def is_augmented(self) -> bool:
         return self.audio is not None and self.audio.pre_process is not None
 
     def idle(self) -> Iterable[str]:

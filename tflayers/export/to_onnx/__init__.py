@@ -1,5 +1,5 @@
 """From a traced graph to ONNX, op by op. Importing its modules needs the extra `onnx`.
 
-tf2onnx is no use here: it turns a select into a product, which lets NaN out of the padding, and only logs an op that it
-cannot convert.
+tf2onnx is no use here: it turns a select into a multiplication, which lets NaN out of the padding, and only logs an op
+that it cannot convert.
 """

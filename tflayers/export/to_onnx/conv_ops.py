@@ -106,7 +106,7 @@ def _complex(b: Builder, at: Attributes, real: OnnxValue, imaginary: OnnxValue) 
 
 @translates("RFFT")
 def _fourier(b: Builder, at: Attributes, x: OnnxValue, length: OnnxValue) -> Complex:
-    """A product with the sines and cosines, which takes any size and needs no op that a runtime might lack."""
+    """A matrix multiplication with sines and cosines, which takes any size and needs no op that a runtime may lack."""
     (size,) = length.constant()
     samples = min(size, x.shape[-1] or size) if x.shape else size
     angles = 2 * np.pi / size * (np.arange(samples)[:, None] * np.arange(size // 2 + 1) % size)

@@ -1,4 +1,4 @@
-"""Rules for ops on each element, reductions and products."""
+"""Rules for element-wise ops, reductions and matrix multiplications."""
 
 from __future__ import annotations
 

@@ -93,7 +93,7 @@ class Backend(ABC):
 
     @abstractmethod
     def merge(self, x: Tensor, dims: Sequence[Dim], out: Tensor) -> Raw:
-        """Into their product. Only the first may differ in length between sequences."""
+        """Merges the dims into one. Only the first may differ in length between sequences."""
 
     @abstractmethod
     def unmerge(self, x: Tensor, dim: Dim, parts: Sequence[Dim], out: Tensor) -> Raw:
@@ -167,7 +167,7 @@ class Backend(ABC):
         return contextlib.nullcontext()
 
     def set_seed(self, seed: int) -> None:  # noqa: B027
-        """For a backend that draws its noise itself."""
+        """For a backend that has its own random number generator."""
 
 
 class EagerBackend(Backend):

@@ -40,7 +40,7 @@ def has_ragged_lengths(dim: Dim) -> bool:
 
 
 def is_per_sequence(dim: Dim) -> bool:
-    """Whether the backend's lengths differ between sequences."""
+    """Whether the lengths that the backend stores differ between sequences."""
     return any(backend().per_sequence.get(leaf) for leaf in leaves(dim))
 
 
@@ -54,13 +54,14 @@ def batched_for(x: Tensor, dims: Iterable[Dim]) -> Tensor:
 
 
 def bound_of(dim: Dim) -> Tensor:
+    """The lengths that the backend stores. For a ragged dim, that is the largest within each sequence."""
     need_lengths([dim])
     out = template([batch_dim] if is_per_sequence(dim) else [], "int32")
     return out.holding(backend().lengths(dim, out))
 
 
 def note_lengths(dim: Dim, lengths: Tensor) -> None:
-    """Records what the lengths depend on, for a dim whose largest ones the backend has."""
+    """Records whether a dim's lengths vary between sequences, and whether they are ragged."""
     facts, key = backend(), detached(dim)
     facts.per_sequence[key] = batch_dim in lengths.dims
     facts.ragged.pop(key, None)
@@ -69,7 +70,7 @@ def note_lengths(dim: Dim, lengths: Tensor) -> None:
 
 
 def by_lengths(dim: Dim) -> Dim:
-    """Of the dims that were made from one tensor of lengths, the first stands for all."""
+    """A canonical form of `dim`: all dims that were made from the same tensor of lengths give the first of them."""
     given, dim = backend().given, unaliased(dim)
     twins = {
         leaf: next(other for other, raw in given.items() if raw is given[leaf]) for leaf in leaves(dim) if leaf in given

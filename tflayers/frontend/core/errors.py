@@ -53,7 +53,7 @@ def user_error(message: object, kind: type[UserError] = UserError) -> UserError:
 
 @contextlib.contextmanager
 def placed() -> Iterator[None]:
-    """Gives the place to the errors of code that the frontend shares with the layers."""
+    """Adds the user's file and line to an `Error` from code that the frontend shares with the layers."""
     try:
         yield
     except UserError:

@@ -62,7 +62,7 @@ def dot_attention(
     causal_query_spatial_dim: Dim | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """The values' mean along `axis`, weighted by the softmax of the keys' scaled products with the query.
+    """The values' mean along `axis`, weighted by the softmax of the keys' scaled dot products with the query.
 
     Along `causal_query_spatial_dim`, which may be `axis`, a query sees the keys up to its own position.
     """
@@ -161,9 +161,9 @@ class SelfAttentionBase(_Heads):
             qkv, [*qkv.remaining_dims(self.qkv_dim_total), self.value_dim_total], feature_dim=self.value_dim_total
         )
         if not has_ragged_lengths(axis) and not (self.att_dropout and self.att_dropout_broadcast):
-            noise = self.att_dropout, get_run_ctx().is_train_flag_enabled(func=dropout)
+            att_dropout = self.att_dropout, get_run_ctx().is_train_flag_enabled(func=dropout)
             sizes = self.num_heads.dimension, self.key_dim_total.dimension
-            raw = backend().fused("self_attention", qkv, axis, sizes, causal, noise, table, out)
+            raw = backend().fused("self_attention", qkv, axis, sizes, causal, att_dropout, table, out)
         return None if raw is None else self._projected(out.holding(raw)), self._apart(qkv)
 
 

@@ -1,4 +1,4 @@
-"""Dropout, and noise on weights."""
+"""Dropout, weight dropout and weight noise."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ def dropped(x: Tensor, rate: float | Tensor, dims: Sequence[Dim], flag: Flag) ->
         if (raw := backend().fused("dropout", x, rate, dims, flag, out)) is not None:
             return out.holding(raw)
 
-    def noisy() -> Tensor:
+    def in_training() -> Tensor:
         keep = cast(random_uniform(dims) >= rate, x.dtype)
         return x * (keep / maximum(1 - rate, 1e-30 if x.dtype != "float16" else 1e-4))  # type: ignore[no-any-return]
 
-    y: Tensor = cond(flag, noisy, lambda: x)
+    y: Tensor = cond(flag, in_training, lambda: x)
     return like(x, y.dims).holding(y.raw_tensor)
 
 
@@ -44,7 +44,7 @@ def dropout(
 ) -> Tensor:
     """In training, sets that share of the values to zero and scales up the rest.
 
-    The noise varies along `axis`, and is shared along the other dims. By default every value has its own.
+    The dropout mask varies along `axis`, and is shared along the other dims. By default every value has its own.
     """
     x = need_float(source)
     rate = drop_prob if isinstance(drop_prob, Tensor) else checked("drop_prob", drop_prob, Share)

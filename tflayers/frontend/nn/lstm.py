@@ -36,7 +36,7 @@ class LstmState(State):
 class LSTM(Module):
     """Parameters: `ff_weight` (gates, in), `rec_weight` (gates, out) and `bias`.
 
-    The gates are input, forget, cell input and output. It has no noise, so its train flag changes nothing.
+    The gates are input, forget, cell input and output. It has no dropout, so its train flag changes nothing.
     """
 
     parts_order, forget_bias = "ifco", 0.0
@@ -69,7 +69,7 @@ class LSTM(Module):
         return self._over(gates, start, spatial_dim, step)
 
     def _prepared(self, source: Tensor, state: State, spatial_dim: Dim) -> tuple[Tensor, LstmState, Tensor]:
-        """The source's share of the gates, the state, and the recurrent weights: their noise is drawn once a call."""
+        """The projected source, the state, and the recurrent weights, whose weight dropout is drawn once a call."""
         x = need_float(source)
         axis_of(x, self.in_dim, "in_dim")
         if spatial_dim != single_step_dim:

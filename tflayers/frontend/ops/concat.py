@@ -11,10 +11,19 @@ from tflayers.errors import show
 from tflayers.frontend.core.dims import batched_for, has_padding, has_ragged_lengths, need_lengths
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
-from tflayers.frontend.core.tensor import Operand, Tensor, axes_of, need_tensor, own_axis_of, replacing, with_dims
+from tflayers.frontend.core.tensor import (
+    Operand,
+    Tensor,
+    axes_of,
+    need_tensor,
+    own_axis_of,
+    replacing,
+    with_dims,
+    with_feature,
+)
 from tflayers.frontend.ops.creation import cast
 from tflayers.frontend.ops.elementwise import combine_bc, common_dtype, maximum, where
-from tflayers.frontend.ops.gather import take
+from tflayers.frontend.ops.gather import take, take_along
 from tflayers.frontend.ops.lengths import whole_batch
 from tflayers.frontend.ops.masks import range_over_dim, size_of
 from tflayers.frontend.ops.reshape import expand_dim, renamed, widened
@@ -78,9 +87,7 @@ def concat_features(*sources: Tensor, allow_broadcast: bool = False) -> Tensor:
             raise user_error(f"{x} has no feature_dim. Set it, or use rf.concat.")
         pairs.append((x, feature))
     y, joined = concat(*pairs, allow_broadcast=allow_broadcast)
-    y = y.copy()
-    y.feature_dim = joined
-    return y
+    return with_feature(y, joined)
 
 
 def stack(sources: Sequence[Tensor], *, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
@@ -157,6 +164,4 @@ def _padded(x: Tensor, dim: Dim, left: Any, right: Any, mode: str, value: Operan
         period = maximum(2 * length if mode == "symmetric" else 2 * length - 2, 1)
         at = combine_bc(at, "mod", period)
         at = where(at < length, at, period - at - int(mode == "symmetric"))
-    y = take(x, dim, at, value).copy()
-    y.feature_dim = out.feature_dim
-    return y
+    return take_along(x, dim, at, new, value)

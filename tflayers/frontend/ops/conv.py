@@ -26,7 +26,7 @@ from tflayers.frontend.core.tensor import (
 )
 from tflayers.frontend.ops.creation import cast, ones
 from tflayers.frontend.ops.elementwise import combine_bc, maximum, where
-from tflayers.frontend.ops.gather import take
+from tflayers.frontend.ops.gather import take_along
 from tflayers.frontend.ops.masks import mask_ragged, range_over_dim, size_of
 from tflayers.frontend.ops.reduce import reduce, reduce_sum
 from tflayers.frontend.ops.reshape import expand_dims, renamed, split_dims, squeeze
@@ -200,9 +200,7 @@ def transposed_conv(
 def _framed(x: Tensor, one: Window, window_dim: Dim, left: Operand, fill: Operand) -> Tensor:
     """What each step of a window sees, along `window_dim`."""
     at = combine_bc(range_over_dim(one.out_dim) * one.stride, "add", range_over_dim(window_dim) * one.dilation)
-    y = take(x, one.dim, combine_bc(at, "sub", left), fill).copy()
-    y.feature_dim = one.out_dim if x.feature_dim == one.dim else x.feature_dim
-    return y
+    return take_along(x, one.dim, combine_bc(at, "sub", left), one.out_dim, fill)
 
 
 def pool(
@@ -291,15 +289,8 @@ def window(
     )
     if padding == "valid" and (left, right) != (None, None):
         raise user_error("'window_left' and 'window_right' need padding 'same': a 'valid' window starts at its frame")
-    left = (
-        0
-        if padding == "valid"
-        else left
-        if left is not None
-        else (size - 1) // 2
-        if right is None
-        else size - 1 - right
-    )
+    if left is None:
+        left = 0 if padding == "valid" else (size - 1) // 2 if right is None else size - 1 - right
     if not 0 <= left < size or right not in (None, size - 1 - left):
         raise user_error(f"'window_left' and 'window_right' must add up to {size - 1}, one less than the window's size")
     with placed():

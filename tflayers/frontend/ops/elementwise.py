@@ -1,4 +1,4 @@
-"""Functions of each value by itself. Operands broadcast by dim."""
+"""Element-wise functions. Operands broadcast by dim."""
 
 from __future__ import annotations
 
@@ -63,7 +63,11 @@ def _as_dtype(operand: Operand, dtype: str) -> Operand:
 
 
 def common_dims(operands: Sequence[Operand], allow_all: bool | None) -> list[Dim]:
-    """All dims of the operands. Unless that is allowed, two dims that look like rivals are an error."""
+    """All dims of the operands.
+
+    If each operand has a dim that the other lacks, they were probably meant to be one axis. That is an error,
+    unless `allow_all` is set.
+    """
     tensors = sorted((one for one in operands if isinstance(one, Tensor)), key=lambda x: -len(x.dims))
     dims = list(dict.fromkeys(dim for x in tensors for dim in x.dims))
     for x in [] if allow_all or len(dims) == len(tensors[0].dims) else tensors[1:]:
@@ -163,7 +167,7 @@ def _binary(kind: str, function: Callable[..., Tensor] = combine) -> Callable[[O
 
 
 def named(function: _F, name: str) -> _F:
-    """Messages name a function by its code."""
+    """Renames a generated function, and its code object too, because error messages take the name from there."""
     function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
     function.__name__ = function.__qualname__ = name
     return function

@@ -6,7 +6,7 @@ from tflayers.frontend.core.backend import Outside
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths, matching
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
-from tflayers.frontend.core.tensor import Operand, Tensor, like, need_int, need_tensor, own_axis_of
+from tflayers.frontend.core.tensor import Operand, Tensor, like, need_int, need_tensor, own_axis_of, with_feature
 from tflayers.frontend.ops.creation import as_number
 from tflayers.frontend.ops.elementwise import combine_bc, compare_bc, where
 from tflayers.frontend.ops.masks import mask_ragged, range_over_dim, size_of
@@ -16,7 +16,7 @@ from tflayers.tensor import Dim, batch_dim
 
 
 def raw_gather(x: Tensor, dim: Dim, index: Tensor | int, outside: Outside) -> Tensor:
-    """The backend's own, which knows nothing of ragged dims."""
+    """The backend's gather, without the masking that ragged dims need."""
     if dim.dimension != 0:
         x = batched_for(x, [dim])
     brought = [] if isinstance(index, int) else index.remaining_dims(x.remaining_dims(dim))
@@ -37,6 +37,11 @@ def take(x: Tensor, dim: Dim, index: Tensor, fill: Operand, *, strict: bool = Fa
         return raw_gather(mask_ragged(x, [dim], number), dim, index, number)
     inside = combine_bc(index >= 0, "logical_and", compare_bc(index, "less", size_of(dim)))
     return where(inside, raw_gather(x, dim, index, 0), fill, allow_broadcast_all_sources=True)
+
+
+def take_along(x: Tensor, dim: Dim, index: Tensor, new: Dim, fill: Operand = 0) -> Tensor:
+    """`take`, where the dim `new` of the index takes over the role of `dim` as the feature dim."""
+    return with_feature(take(x, dim, index, fill), new if x.feature_dim == dim else x.feature_dim)
 
 
 def gather(source: Tensor, *, indices: Tensor | int, axis: Dim | None = None, clip_to_valid: bool = False) -> Tensor:

@@ -35,7 +35,7 @@ def new_dim(lengths: Tensor, name: str, given: Dim | None = None) -> Dim:
 
 
 def whole_batch(dim: Dim) -> Dim:
-    """A dim that is as long, for every sequence, as `dim` is for the longest."""
+    """A dim whose length, for every sequence, is the padded length of `dim`."""
     if not has_padding(dim):
         return dim
     if dim not in backend().widths or not has_lengths(backend().widths[dim]):

@@ -49,7 +49,7 @@ def sequence_mask(dims: Dim | Sequence[Dim], *, device: object = None) -> Tensor
 
 
 def mask_ragged(x: Tensor, dims: Iterable[Dim], value: Operand) -> Tensor:
-    """`x` with `value` wherever it is padding along `dims` and the backend cannot know."""
+    """`x` with `value` in the padding of those of `dims` that are ragged. The backend masks the others itself."""
     ragged = [dim for dim in dims if has_ragged_lengths(dim)]
     return copy_masked(x, value, ragged) if ragged else x
 

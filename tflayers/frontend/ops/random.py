@@ -14,6 +14,7 @@ from tflayers.frontend.core.tensor import (
     as_dims,
     is_float,
     template,
+    with_feature,
 )
 from tflayers.frontend.ops.creation import cast
 from tflayers.frontend.ops.elementwise import combine_bc, maximum
@@ -30,8 +31,7 @@ def _draw(
 
 
 def _finished(x: Tensor, dtype: str | None, feature_dim: Dim | None, kind: str, **arguments: Operand) -> Tensor:
-    x = cast(x, dtype or "float32").copy()
-    x.feature_dim = feature_dim
+    x = with_feature(cast(x, dtype or "float32"), feature_dim)
     if not any(isinstance(value, Tensor) for value in arguments.values()):
         x.initializer = {"class": kind, **arguments}
     return x
@@ -56,7 +56,7 @@ def random_uniform(
     if maxval is None and sparse_dim is None:
         raise user_error("random whole numbers need 'maxval' or 'sparse_dim'")
     span = _span(low, size_of(sparse_dim) if maxval is None and sparse_dim else maxval)
-    # The product can round up to the span itself.
+    # Rounding can take the scaled value up to the span itself.
     steps = combine_bc(cast(_draw("uniform", dims, 0, span), "int32"), "minimum", maximum(span - 1, 0))
     x = cast(combine_bc(steps, "add", low), dtype).copy()
     x.sparse_dim, x.feature_dim = sparse_dim, feature_dim

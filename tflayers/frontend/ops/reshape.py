@@ -33,6 +33,7 @@ from tflayers.frontend.core.tensor import (
     replacing,
     static_size,
     with_dims,
+    with_feature,
 )
 from tflayers.frontend.ops.elementwise import combine_bc, maximum
 from tflayers.frontend.ops.gather import raw_gather, take
@@ -86,9 +87,7 @@ def resized(x: Tensor, old: Dim, new: Dim) -> Tensor:
     """`x` along `new` instead of `old`: cut, or filled up with zeros."""
     if old == new:
         return x
-    y = raw_gather(x, old, range_over_dim(new), 0).copy()
-    y.feature_dim = new if x.feature_dim == old else x.feature_dim
-    return y
+    return with_feature(raw_gather(x, old, range_over_dim(new), 0), new if x.feature_dim == old else x.feature_dim)
 
 
 def widened(x: Tensor, dim: Dim) -> tuple[Tensor, Dim]:
@@ -220,9 +219,7 @@ def split_dims(
         index = combine_bc(combine_bc(index, "mul", stride), "add", range_over_dim(dim))
     assert isinstance(index, Tensor)
     y = take(x, axis, index, 0 if pad_value is None else pad_value, strict=pad_to_multiples is False)
-    y = broadcast_to(y, dict.fromkeys([*y.remaining_dims(out.dims), *out.dims])).copy()
-    y.feature_dim = feature
-    return y
+    return with_feature(broadcast_to(y, dict.fromkeys([*y.remaining_dims(out.dims), *out.dims])), feature)
 
 
 def split(source: Tensor, *, axis: Dim, out_dims: Sequence[Dim]) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import Operand, Tensor, like, need_int, need_tensor, own_axis_of, replacing
 from tflayers.frontend.ops.elementwise import combine_bc, maximum, where
-from tflayers.frontend.ops.gather import take
+from tflayers.frontend.ops.gather import take, take_along
 from tflayers.frontend.ops.lengths import new_dim
 from tflayers.frontend.ops.masks import range_over_dim, size_of
 from tflayers.frontend.ops.reshape import renamed, widened
@@ -53,7 +53,7 @@ def slice(
             at = combine_bc(
                 range_over_dim(new) * abs(step), "add", skipped if isinstance(skipped, int) else size_of(skipped)
             )
-            y = _along(x, dim, at if step > 0 else combine_bc(size_of(dim) - 1, "sub", at), new)
+            y = take_along(x, dim, at if step > 0 else combine_bc(size_of(dim) - 1, "sub", at), new)
         return renamed(y, new, out_dim), out_dim or new
     if step < 0:
         raise user_error("with a size or a tensor as a bound, 'step' must be positive. Use rf.reverse_sequence.")
@@ -67,7 +67,7 @@ def slice(
         new = new_dim((need_int(size, "size") + (step - 1)) // step, "slice", out_dim)
     else:
         new = (size if isinstance(size, Dim) else Dim(checked("size", size, Count), name="slice")).ceildiv_right(step)
-    y = _along(x, dim, combine_bc(range_over_dim(new) * step, "add", first), new)
+    y = take_along(x, dim, combine_bc(range_over_dim(new) * step, "add", first), new)
     return renamed(y, new, out_dim), out_dim or new
 
 
@@ -76,12 +76,6 @@ def _from_start(position: int | Tensor, dim: Dim) -> Operand:
         return position if position >= 0 else maximum(size_of(dim) + position, 0)
     counted_back = maximum(combine_bc(position, "add", size_of(dim)), 0)
     return where(position < 0, counted_back, position)
-
-
-def _along(x: Tensor, dim: Dim, index: Tensor, new: Dim) -> Tensor:
-    y = take(x, dim, index, 0).copy()
-    y.feature_dim = new if x.feature_dim == dim else x.feature_dim
-    return y
 
 
 def reverse_sequence(tensor: Tensor, *, axis: Dim, handle_dynamic_dims: bool = True) -> Tensor:
