@@ -225,3 +225,11 @@ def test_control_dependencies_run_with_the_layer():
     assert net.run([{"data": [[2]]}])[0]["output"].tolist() == [[2]]
     with pytest.raises(Error, match="layer 'output'"):
         net.run([{"data": [[-2]]}])
+
+
+def test_a_call_formats_no_tensor_as_text():
+    """TensorFlow does so for an error that it drops, if a call fits only its function's flat signature."""
+    net, formatted = tflayers.compile({"output": {"class": "copy"}}, {"data": {"dim": 1}}), []
+    with np.printoptions(formatter={"all": lambda value: formatted.append(value) or ""}):
+        net.run([{"data": [[1.0]]}])
+    assert formatted == []

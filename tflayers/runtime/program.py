@@ -117,7 +117,10 @@ class Program:
         self._specs = specs + [spec for signature in self.inputs for spec in tensor_specs(signature)]
         with without_collecting():
             if strategy is None:
-                self.function = tf.function(traced, autograph=False).get_concrete_function(*self._specs)
+                # With the keyword `replica` in its signature, TensorFlow fails to bind each call's arguments at first,
+                # and prints all of them into an error that it then drops.
+                function = tf.function(lambda *tensors: traced(*tensors), autograph=False)
+                self.function = function.get_concrete_function(*self._specs)
             else:
                 self.function = _replicated(strategy, traced, self._specs)
 
