@@ -85,6 +85,9 @@ def test_the_end_label_is_no_error(tmp_path, monkeypatch, capsys, include_eos):
     )
     assert train_main(["config.py"]) == 0
     assert searched(capsys) == ("ab", [0.25, 0])
+    assert main(["search", "config.py", "-o", "wide.jsonl", "--beam", "5", "--nbest", "9"]) == 0
+    wide = json.loads(Path("wide.jsonl").read_text().splitlines()[0])["hypotheses"]
+    assert (len(wide), wide[0]["text"], list(wide[0])) == (5, "ab", ["text", "labels", "score", "cut_off"])
     assert main(["export", "config.py", "-o", "model.pb", "--search"]) == 0
     model = tflayers.load_frozen("model.pb")
     labels = model.run([{"data": [[3, 0, 0]] * 2}])[0]["output"]

@@ -42,3 +42,10 @@ def test_the_vocabulary_follows_the_dim_and_not_its_size(layer, expected):
     plan = with_decoded_labels(plan, ["ctc"]) if layer == "ctc" else plan
     endpoint = NodeNamer(plan, "tflayers", {"words": "abcd", "classes": "efgh"}).output(layer)
     assert (endpoint.vocabulary, endpoint.end_label, endpoint.blank) == expected
+
+
+def test_a_step_number_that_ends_the_loop_is_no_end_label():
+    network = decoder()
+    network["decoder"]["unit"]["end"] = {"class": "compare", "from": ":i", "value": 2}
+    plan = tflayers.infer(network, EXTERN_DATA, search=True)
+    assert NodeNamer(plan, "tflayers", {}).output("output").end_label is None

@@ -79,6 +79,7 @@ def test_every_command_takes_a_model(folder, capsys):
     assert scores["dev_error_ctc"] == 0 and 0 <= scores["dev_error_blanks"] < 1
     for layer in ((), ("--layer", "best")):
         assert "label error rate 0.00%" in says("search", "-o", "found.jsonl", *layer)
+    assert json.loads((folder / "found.jsonl").read_text().splitlines()[0])["hypotheses"][0]["score"] is None
     says("forward", "-o", "out.hdf")
     says("export", "-o", "model.pb")
     seqs = list(HDFDataset("data.hdf"))

@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_output(parser)
     parser.add_argument("--layer", metavar="NAME", help="default: the setting search_output_layer")
     parser.add_argument("--nbest", type=int, default=1, metavar="N", help="hypotheses to write for each sequence")
-    parser.add_argument("--beam", type=int, metavar="N", help="the beam of CTC search (default: 8)")
+    parser.add_argument("--beam", type=int, metavar="N", help="the hypotheses to keep (default: a choice's own, or 8)")
 
 
 def run(args: Namespace) -> None:

@@ -65,11 +65,8 @@ def _objective(
     if isinstance(node.layer, ActivationLayer):
         activation = node.layer.activation.text if node.layer.activation else "identity"
     has_logits = loss.reads_logits(activation)
-    ctx = InferContext(
-        parsed.entry.path,
-        templates.behavior_version,
-        inputs={name: templates.data(port) for name, port in inputs.items()},
-    )
+    input_templates = {name: templates.data(port) for name, port in inputs.items()}
+    ctx = InferContext(parsed.entry.path, templates.behavior_version, inputs=input_templates)
     if any(one.params for one in finishing):
         if has_logits or loss.reads_weights:
             ctx.warn("the loss reads the logits, so it does not train the 'batch_norm' after them. Remove that option.")

@@ -183,8 +183,9 @@ class Plan:
         loop = self.loops.get(self.nodes[port.node].beam or "")
         if loop is None or loop.end is None:
             return None
-        layer = self.nodes[self.origin(loop.end).node].layer
-        return layer.constant_where(loop.ends_on) if layer else None
+        node = self.nodes[self.origin(loop.end).node]
+        reads_labels = any(self.template(source).sparse for source in node.sources)  # and not the step's number
+        return node.layer.constant_where(loop.ends_on) if node.layer and reads_labels else None
 
     def origin(self, port: Port) -> Port:
         """The value that `port` merely passes on outside training, or else `port`."""

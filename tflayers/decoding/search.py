@@ -10,16 +10,21 @@ from typing import Any
 import numpy as np
 
 from tflayers.compiler.plan import Objective, Plan, Port
+from tflayers.decoding.beam_search import BeamSearch
 from tflayers.decoding.ctc import CtcBeamSearch
 from tflayers.decoding.decoder import Decoder, Hypothesis
+from tflayers.decoding.loop_scorer import LoopScorer
 from tflayers.decoding.scorer import Array, Scorers, Seqs, checked_scorers
 from tflayers.errors import Error, listing, located, show
-from tflayers.layers.concat import CopyLayer
+from tflayers.layers.loop import Stacked
 from tflayers.layers.losses.base import DecodedLabels
 from tflayers.layers.nbest import NBestLayer
-from tflayers.layers.search import BestHypothesis
+from tflayers.layers.reinterpret import ReinterpretDataLayer
+from tflayers.layers.reshape import TransposeLayer
+from tflayers.layers.search import BestHypothesis, ChoiceLayer
 from tflayers.options import PositiveInt, convert_option
 from tflayers.runtime.batch import Batch
+from tflayers.runtime.loops.stepwise import StepwiseLoop
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import CompiledNetwork
 
@@ -42,13 +47,15 @@ def make_search(
             f"the layer {layer!r} {plan.template(port)} gives no hypotheses. Search needs a sequence of "
             "labels, such as those of a rec layer with a choice, or a layer with the loss 'ctc'."
         )
-    if plan.nodes[hypotheses_of(plan, port).node].beam is not None:
-        if beam_size or scorers or decoder:
-            raise Error(f"the beam of {layer!r} is the option 'beam_size' of its choice. Set it there.")
-        return _CompiledBeam(plan, layer)
+    has_beam = plan.nodes[hypotheses_of(plan, port).node].beam is not None
     if beam_size or scorers or decoder:
-        raise Error(f"{layer!r} gives its labels itself, so there is no beam to set and no scorer to add")
-    is_marked = isinstance(plan.nodes[_without_copies(plan, port).node].layer, NBestLayer)
+        if not has_beam:
+            raise Error(f"{layer!r} gives its labels itself, so there is no beam to set and no scorer to add")
+        with located(f"layer {layer!r}"):
+            return _StepwiseBeam(plan, layer, beam_size, scorers, decoder)
+    if has_beam:
+        return _CompiledBeam(plan, layer)
+    is_marked = isinstance(plan.nodes[plan.origin(port).node].layer, NBestLayer)
     return _MarkedBeam(plan, layer) if is_marked else Search(plan, layer)
 
 
@@ -58,13 +65,15 @@ def gives_labels(plan: Plan, port: Port) -> bool:
 
 def hypotheses_of(plan: Plan, port: Port) -> Port:
     """The source of the `decide` at `port`. For any other layer, `port` itself."""
-    node = plan.nodes[_without_copies(plan, port).node]
+    node = plan.nodes[plan.origin(port).node]
     return node.sources[0] if isinstance(node.layer, BestHypothesis) else port
 
 
-def _without_copies(plan: Plan, port: Port) -> Port:
-    while isinstance((node := plan.nodes[port.node]).layer, CopyLayer) and node.beam is None:
-        port = node.sources[0]
+def _same_labels(plan: Plan, port: Port) -> Port:
+    """Goes back through the layers that change no label, such as those that modules put after an output."""
+    layer = plan.nodes[(port := plan.origin(port)).node].layer
+    if isinstance(layer, TransposeLayer) or (isinstance(layer, ReinterpretDataLayer) and not layer.size_base):
+        return _same_labels(plan, plan.nodes[port.node].sources[0])
     return port
 
 
@@ -122,7 +131,7 @@ class _FrameSearch(Search):
         self.port, self._objective, self._scorers = objective.logits or objective.output, objective, scorers
         topology = objective.loss.topology
         assert topology is not None
-        if decoder is None and not topology.merges_repeats:
+        if not topology.merges_repeats:
             raise Error("search needs 'ctc_merge_repeated'")
         self._blank = topology.blank
         self._decoder = decoder or CtcBeamSearch(**{"beam_size": beam_size} if beam_size else {})
@@ -152,17 +161,59 @@ class _CompiledBeam(Search):
 
     def _decided(self, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
         """Ranked as the layer ranks them, which may be a `decide` that divides by the length."""
-        layer = self._plan.nodes[_without_copies(self._plan, self._plan.port(self.layer)).node].layer
+        layer = self._plan.nodes[self._plan.origin(self._plan.port(self.layer)).node].layer
         if isinstance(layer, BestHypothesis) and layer.length_normalization:
             hypotheses = [_divided(one, max(len(one.labels), 1)) for one in hypotheses]
         return _ranked(hypotheses)
+
+
+class _StepwiseBeam(_CompiledBeam):
+    """A decoder in NumPy, with the loop as its first scorer."""
+
+    def __init__(
+        self, plan: Plan, layer: str, beam_size: int | None, scorers: Scorers, decoder: Decoder | None
+    ) -> None:
+        super().__init__(plan, layer)
+        self._loop, self._scorers = plan.loops[plan.nodes[self.port.node].beam or ""], scorers
+        choice = self._checked_choice()
+        self._decoder = decoder or BeamSearch(
+            beam_size=beam_size or choice.beam_size,
+            end_label=self.end_label,
+            length_normalization=choice.length_normalization,
+            include_end=self._loop.include_eos,
+        )
+
+    def _checked_choice(self) -> ChoiceLayer:
+        plan, loop, labels = self._plan, self._loop, Port(self._loop.choice or 0)
+        choice, stacked = plan.nodes[labels.node].layer, plan.nodes[_same_labels(plan, self.port).node]
+        compared = loop.end and plan.nodes[plan.origin(loop.end).node].sources[:1]
+        assert isinstance(choice, ChoiceLayer)
+        in_graph = ("cheating", "keep_beams", "custom_score_combine", "random_sample_scale", "base_beam_score_scale")
+        if used := [name for name in in_graph if (vars(choice)[name] or 0) != (choice.fields[name].default or 0)]:
+            problem = f"its choice has the option {used[0]!r}"
+        elif not isinstance(stacked.layer, Stacked) or _same_labels(plan, stacked.sources[0]) != labels:
+            problem = "other layers come between it and the labels of its choice"
+        elif loop.end and (self.end_label is None or not compared or _same_labels(plan, compared[0]) != labels):
+            problem = "its loop does not end by comparing the choice's label with a number"
+        else:
+            return choice
+        raise Error(
+            f"only the search in the graph can run it, because {problem}. Give no scorers, no decoder and no beam: "
+            "the beam is the option 'beam_size' of the choice."
+        )
+
+    def run(self, net: CompiledNetwork, batch: Batch, seqs: Seqs) -> list[list[Hypothesis]]:
+        if not batch.size:
+            return []
+        model = LoopScorer(StepwiseLoop(net, self.port, batch))
+        return list(map(self._decided, self._decoder.decode(model.prepared(seqs), [(model, 1.0), *self._scorers])))
 
 
 class _MarkedBeam(Search):
     """The hypotheses and scores of a search that the user wrote, as an `nbest` layer gets them."""
 
     def finish(self, lowering: Lowering) -> object:
-        node = _without_copies(self._plan, self.port).node
+        node = self._plan.origin(self.port).node
         return [lowering.result(Port(node, part))[0] for part in ("labels", "lengths", "scores")]
 
     def read(self, arrays: Any, seqs: Seqs) -> list[list[Hypothesis]]:

@@ -61,6 +61,10 @@ class Lowering:
             )
         return self._scope.result(x, zero_padded=zero_padded)
 
+    def value(self, port: Port) -> Value:
+        """A built value that has no hypotheses."""
+        return self._scope.value(port)
+
     def hypotheses(self, port: Port) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
         """A value for each hypothesis, each one's score, and whether the limit cut it off."""
         search = self._search(self.plan.nodes[port.node])

@@ -59,7 +59,9 @@ def lower(
 
 
 class Program:
-    """`finish` takes the built ports and any further scalar arguments, and returns a nest of tensors.
+    """`finish` takes the built ports and any further arguments, and returns a nest of tensors.
+
+    An argument that is given by its dtype is a scalar. The results are NumPy's, unless `as_arrays` is False.
 
     With a `strategy`, each of its devices has a copy of the graph, and `on_replicas` runs them all.
     """
@@ -71,7 +73,8 @@ class Program:
         ports: Sequence[Port],
         finish: Callable[..., Any],
         *,
-        arguments: Sequence[tf.DType] = (),
+        arguments: Sequence[tf.DType | tf.TensorSpec] = (),
+        as_arrays: bool = True,
         training: bool = False,
         differentiating: bool = False,
         packing: Packing = "auto",
@@ -80,7 +83,7 @@ class Program:
         mixed_precision: Precision | None = None,
     ) -> None:
         self.inputs = input_signatures(plan, ports)
-        self._plan = plan
+        self._plan, self._as_arrays = plan, as_arrays
         self._messages: list[tuple[str, ...]] = []
         used = [name for index in plan.needed(ports) for name in plan.nodes[index].params.values()]
 
@@ -112,7 +115,7 @@ class Program:
         specs = [
             tf.TensorSpec([2], tf.int32),
             tf.TensorSpec([2], tf.int64),
-            *(tf.TensorSpec([], kind) for kind in arguments),
+            *(kind if isinstance(kind, tf.TensorSpec) else tf.TensorSpec([], kind) for kind in arguments),
         ]
         self._specs = specs + [spec for signature in self.inputs for spec in tensor_specs(signature)]
         with without_collecting():
@@ -162,6 +165,8 @@ class Program:
                     f"{n.numpy()[failed[0]]}{part}" for n, part in zip(numbers, parts[1:], strict=True)
                 )
                 raise Error(f"{batch.name_of(int(failed[0]))}: {text}")
+        if not self._as_arrays:
+            return result
         return tf.nest.map_structure(lambda tensor: None if tensor is None else tensor.numpy(), result)
 
     def _explained(self, error: tf.errors.OpError, batches: Sequence[Batch]) -> Error:

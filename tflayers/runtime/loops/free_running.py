@@ -52,7 +52,7 @@ class FreeRunningLoop:
         loop, layout = self._loop, self.scope.layout
         step = LoopStep(self.scope, loop, members, [*stacked, *filter(None, [loop.end])])
         inputs = [Port(index) for index in members if isinstance(self._plan.nodes[index].layer, StepOf)]
-        given, limit = {port: self._frames(step, port) for port in inputs}, self._limit()
+        given, limit = {port: self._frames(step, port) for port in inputs}, step_limits(self.scope, loop)
 
         def is_live(n: tf.Tensor, beam: _Beam) -> tf.Tensor:
             return ~beam.ended & (n < limit) & (beam.total > -math.inf)
@@ -132,14 +132,6 @@ class FreeRunningLoop:
     def _as_rows(self, tensor: tf.Tensor) -> tf.Tensor:
         return tf.reshape(tensor, [self._outer.layout.batch_size * self.size, *sizes(tensor)[2:]])
 
-    def _limit(self) -> tf.Tensor:
-        """The most steps of each row."""
-        loop, layout = self._loop, self.scope.layout
-        limits = [layout.lengths(loop.frames_time)] if loop.frames_time else []
-        if loop.limit is not None:
-            limits.append(tf.cast(layout.batched(self.scope.value(loop.limit)).tensor, tf.int32))
-        return functools.reduce(tf.minimum, limits) if limits else tf.fill([layout.batch_size], tf.int32.max)
-
     def _frames(self, step: LoopStep, port: Port) -> tuple[tf.TensorArray, tf.Tensor]:
         """The source of a `StepOf`, and the index of a last frame that serves every step beyond the end."""
         node, layout = self._plan.nodes[port.node], self._outer.layout
@@ -176,3 +168,12 @@ class FreeRunningLoop:
             parent = best // classes
             total = tf.gather(tf.reshape(totals, [-1]), best)
             return parent, best % classes, _Beam(total, tf.gather(beam.steps, parent), tf.gather(beam.ended, parent))
+
+
+def step_limits(scope: BatchScope, loop: Loop) -> tf.Tensor:
+    """The most steps of each row."""
+    layout = scope.layout
+    limits = [layout.lengths(loop.frames_time)] if loop.frames_time else []
+    if loop.limit is not None:
+        limits.append(tf.cast(layout.batched(scope.value(loop.limit)).tensor, tf.int32))
+    return functools.reduce(tf.minimum, limits) if limits else tf.fill([layout.batch_size], tf.int32.max)
