@@ -1,5 +1,6 @@
 """Exports small networks, and looks into the results."""
 
+import copy
 from collections import Counter
 
 import numpy as np
@@ -22,6 +23,12 @@ def trained(network, extern_data=EXTERN_DATA, behavior_version=24):
     for name, array in net.get_params().items():
         net.set_params({name: rng.uniform(0.2 if "var" in name else -0.8, 0.8, array.shape)})
     return net
+
+
+def without_folding(net):
+    other = copy.copy(net)
+    other.target = net.target.without(["fold_batch_norm"])
+    return other
 
 
 def exported(folder, net, form, layers=("output",), **options):

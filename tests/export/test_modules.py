@@ -10,7 +10,7 @@ import pytest
 
 import tflayers.frontend as rf
 from network_defs import spelling_modules
-from tests.export.exporting import exported, ops_of, trained
+from tests.export.exporting import exported, ops_of, trained, without_folding
 from tflayers import Dim, batch_dim
 from tflayers.cli.main import main, train_main
 from tflayers.export.formats import FORMATS
@@ -106,6 +106,6 @@ def test_batch_norm_is_folded_into_the_module_before_it(tmp_path, first):
 
     extern_data = {"data": {"dims": [batch_dim, time, feature]}}
     net = trained(rf.to_network(lambda **_: Model(), step, extern_data, behavior_version=24), extern_data)
-    assert ops_of(freeze(net, ExportRequest(["output"], skipped_passes=["fold_batch_norm"])))["Rsqrt"] == 1
+    assert ops_of(freeze(without_folding(net), ExportRequest(["output"])))["Rsqrt"] == 1
     assert ops_of(freeze(net, ExportRequest(["output"])))["Rsqrt"] == 0
     exported(tmp_path, net, "frozen")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.export.exporting import assert_same, exported, ops_of, trained
+from tests.export.exporting import assert_same, exported, ops_of, trained, without_folding
 from tests.networks import EXTERN_DATA, conv, linear, sequences
 from tflayers import Dim
 from tflayers.export.freezing import ExportRequest, freeze, prepared
@@ -22,9 +22,9 @@ def combine(kind, *sources):
     return {"class": "combine", "kind": kind, "from": list(sources)}
 
 
-def left_over(net, layers=("output",), **options):
+def left_over(net, layers=("output",)):
     """The norms and the arithmetic on frames that the export still needs."""
-    plan, _ = prepared(net, ExportRequest(layers, **options))
+    plan, _ = prepared(net, ExportRequest(layers))
     nodes = [plan.nodes[index] for index in plan.needed(map(plan.port, layers))]
     return [node.path for node in nodes if isinstance(node.layer, BatchNormLayer | CombineLayer)]
 
@@ -74,14 +74,14 @@ FOLDED = {
 @pytest.mark.parametrize(("name", "version"), [*((name, 24) for name in FOLDED), ("conv", 0)])
 def test_batch_norm_is_folded(name, version, tmp_path):
     net = trained(FOLDED[name], behavior_version=version)
-    assert left_over(net) == [] != left_over(net, skipped_passes=["fold_batch_norm"])
+    assert left_over(net) == [] != left_over(without_folding(net))
     model, _ = exported(tmp_path, net, "frozen")
     assert_same(model.run(sequences()), net.run(sequences()))
 
 
 def test_folding_takes_the_norm_out_of_the_graph():
     net = trained(FOLDED["conv"])
-    assert ops_of(freeze(net, ExportRequest(["output"], skipped_passes=["fold_batch_norm"])))["Rsqrt"] == 1
+    assert ops_of(freeze(without_folding(net), ExportRequest(["output"])))["Rsqrt"] == 1
     assert ops_of(freeze(net, ExportRequest(["output"])))["Rsqrt"] == 0
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import tflayers
 from tests.layers.case import source_name
+from tests.layers.running import with_packing
 from tests.streaming.chunks import pieces
 from tflayers.compiler.build_plan import make_plans
 from tflayers.compiler.extern_data import read_extern_data
@@ -50,7 +51,7 @@ class _Reversed(_Poison, name="test_reversed"):
 
 
 def _compiled(case, network, packing):
-    net = CompiledNetwork(*make_plans(network, case.extern_data, case.behavior_version), seed=1, packing=packing)
+    net = with_packing(CompiledNetwork(*make_plans(network, case.extern_data, case.behavior_version), seed=1), packing)
     rng = np.random.default_rng(1)
     values = {name: rng.standard_normal(shape) for name, shape in net.plan.params.items()}
     net.set_params({name: np.abs(value) + 0.5 if "variance" in name else value for name, value in values.items()})

@@ -1,5 +1,7 @@
 """Runs single layers and stacks of them on plain arrays."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -16,8 +18,14 @@ def stack(layers):
     }
 
 
+def with_packing(net, packing):
+    """`packing` is "auto", "always" or "never"."""
+    net.target = replace(net.target.without(["packed_frames"] * (packing == "never")), always_packs=packing == "always")
+    return net
+
+
 def compiled(network, extern_data, packing="auto"):
-    return Network(*make_plans(network, extern_data, 24), seed=1, packing=packing)
+    return with_packing(Network(*make_plans(network, extern_data, 24), seed=1), packing)
 
 
 def outputs(net, arrays):

@@ -46,7 +46,7 @@ def test_the_written_gradient_equals_the_automatic_one(order, reverse):
     @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)], autograph=False)
     def both(lengths):
         size, time = tf.size(lengths), tflayers.Dim(name="time")
-        layout, count = SequenceLayout(size, {}, "never"), tf.reduce_sum(lengths)
+        layout, count = SequenceLayout(size, {}), tf.reduce_sum(lengths)
         layout.set_lengths(time, lengths)
         steps = PackedSteps.along(layout, time, reverse=reverse)
         shapes = [[count, 12], [3, 12], [size, 3], [size, 3]]

@@ -38,9 +38,9 @@ def stand_in(order):
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind=None: ["a GPU"])
-    devices.cudnn_fault.cache_clear()
+    devices.cudnn_problem.cache_clear()
     yield
-    devices.cudnn_fault.cache_clear()
+    devices.cudnn_problem.cache_clear()
 
 
 @pytest.mark.parametrize("source", ["data", "data:classes"])

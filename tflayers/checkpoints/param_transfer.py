@@ -7,10 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tflayers.compiler.plan import Node, Plan, Port
-from tflayers.layers.concat import JoinFeatures
-from tflayers.layers.linear import LinearLayer
-from tflayers.layers.recurrent import Recurrent
+from tflayers.compiler.plan import Plan, Port
 from tflayers.runtime.batch import Array
 
 Blocks = Mapping[int, list[int]]
@@ -61,20 +58,10 @@ def _blocks(plan: Plan) -> dict[str, Blocks]:
     result: dict[str, Blocks] = {}
     for node in plan.nodes:
         for own, name in node.params.items():
-            if name in plan.params and name not in result:
-                result[name] = _blocks_of(plan, node, own, plan.params[name])
+            if name in plan.params and name not in result and node.layer is not None:
+                inputs = _joined_sizes(plan, node.sources[0]) if node.sources else []
+                result[name] = node.layer.param_blocks(own, plan.params[name], inputs, node.out)
     return result
-
-
-def _blocks_of(plan: Plan, node: Node, own: str, shape: tuple[int, ...]) -> Blocks:
-    if isinstance(node.layer, LinearLayer) and own == "W":
-        return {int(node.layer.use_transposed_weights): _joined_sizes(plan, node.sources[0])}
-    if not (isinstance(node.layer, Recurrent) and (size := node.out.dim) and shape):
-        return {}
-    gates = {len(shape) - 1: [size] * (shape[-1] // size)}
-    if len(shape) == 1 or own.endswith("W_re"):
-        return gates
-    return {0: _joined_sizes(plan, node.sources[0]) + [size] * own.endswith("kernel"), **gates}
 
 
 def _joined_sizes(plan: Plan, port: Port) -> list[int]:
@@ -84,7 +71,7 @@ def _joined_sizes(plan: Plan, port: Port) -> list[int]:
         port = todo.pop()
         node, data = plan.nodes[port.node], plan.template(port)
         keeps_features = len(node.sources) == 1 and plan.template(node.sources[0]).feature_dim == data.feature_dim
-        if port.part is None and not data.sparse and (isinstance(node.layer, JoinFeatures) or keeps_features):
+        if port.part is None and not data.sparse and (keeps_features or (node.layer and node.layer.joins_features)):
             todo += reversed(node.sources)
         else:
             sizes.append(data.dim or 0)

@@ -158,10 +158,7 @@ def _assemble(passes: Pipeline, inputs: Mapping[str, Data], needed: list[str], n
         gaps=MappingProxyType(gaps),
         dim_origins=MappingProxyType(templates.dim_origins),
         differs_in_search=any(
-            entry.get("only_on_search")
-            or entry.get("loss_only_on_non_search")
-            or entry.is_loop
-            or entry.class_name == "choice"
+            entry.get("only_on_search") or entry.get("loss_only_on_non_search") or entry.is_loop or entry.cls.is_choice
             for entry in entries.values()
         ),
         former_param_names=MappingProxyType(

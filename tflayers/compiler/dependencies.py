@@ -9,7 +9,6 @@ from tflayers.compiler.blocks import outside_inputs, with_inner_nodes
 from tflayers.compiler.plan import Node, Plan, Port
 from tflayers.layers.containers import Branch
 from tflayers.layers.core.layer import LayerRef
-from tflayers.layers.loop import StepOf
 
 
 class Dependencies(NamedTuple):
@@ -37,7 +36,7 @@ def _reads(plan: Plan, index: int) -> Dependencies:
     if node.result_of is None:
         return Dependencies(tuple(ports), tuple(inner), tuple(ports))
     loop, members = plan.loops[node.result_of], [at for at in inner if plan.nodes[at].block == node.result_of]
-    steps = [at for at in members if isinstance(plan.nodes[at].layer, StepOf)]
+    steps = [at for at in members if plan.nodes[at].is_frame]
     frames = [plan.nodes[at].sources[0] for at in steps]
     if loop.frames and not any(loop.frames_time in plan.template(port).dims for port in frames):
         frames.insert(0, loop.frames)

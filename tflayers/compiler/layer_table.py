@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -53,17 +54,17 @@ class LayerEntry:
     @property
     def is_loop(self) -> bool:
         """Whether it is a rec layer whose unit is a network."""
-        return self.class_name == "rec" and isinstance(self.get("unit"), Mapping)
+        return self.cls.nested_layers == "unit" and isinstance(self.get("unit"), Mapping)
 
     @property
     def is_premasked(self) -> bool:
         """Whether it is a masked_computation whose source has only the frames to keep."""
-        return self.class_name == "masked_computation" and bool(self.get("masked_from")) and self.scope.loop is None
+        return self.cls.nested_layers == "masked unit" and bool(self.get("masked_from")) and self.scope.loop is None
 
     @property
     def adds_initial_output(self) -> bool:
         """Whether `initial_output` is where a running sum starts, in a loop and outside."""
-        return self.class_name == "cumsum" and self.get("initial_output") is not None
+        return self.cls.sums_from_initial_output and self.get("initial_output") is not None
 
     @property
     def masked_unit(self) -> LayerEntry | None:
@@ -93,6 +94,11 @@ class LayerEntry:
     @property
     def class_name(self) -> str:
         return name.lower() if isinstance(name := self.get("class"), str) else ""
+
+    @functools.cached_property
+    def cls(self) -> type[Layer]:
+        """The class that it names, or `Layer` if there is none. Parsing reports that."""
+        return LAYERS.get(self.class_name, Layer)
 
     @property
     def place(self) -> str:
@@ -149,7 +155,7 @@ class LayerTable:
             if key in self.registered or key in self.keys:
                 raise Error(f"{entry.place}: option 'register_as_extern_data': the data key {key!r} exists already")
             self.registered[key] = entry
-        if entry.class_name == "subnetwork" and isinstance(entry.get("subnetwork"), Mapping):
+        if entry.cls.nested_layers == "subnetwork" and isinstance(entry.get("subnetwork"), Mapping):
             entry.inner = self._add_scope(entry.get("subnetwork"), entry, depth + 1)
             self._add_sources(entry, entry.inner)
         elif entry.is_loop:
@@ -157,17 +163,17 @@ class LayerTable:
                 raise Error(f"{entry.place}: a loop inside a loop or a cond is not supported")
             entry.inner = self._add_scope(entry.get("unit"), entry, depth + 1)
             self._add_sources(entry, entry.inner)
-        elif entry.class_name == "masked_computation" and isinstance(entry.get("unit"), Mapping):
+        elif entry.cls.nested_layers == "masked unit" and isinstance(entry.get("unit"), Mapping):
             entry.inner = Scope(entry, entry.scope.loop, entry.scope.body)
             self._add_sources(entry, entry.inner)
             unit = LayerEntry(f"{entry.path}/unit", entry.get("unit"), entry.inner, entry, entry.branch)
             entry.inner.entries["output"] = self._add(unit, depth + 1)
-        elif entry.class_name == "cond":
+        elif entry.cls.nested_layers == "branches":
             for name in ("true_layer", "false_layer"):
                 if isinstance(spec := entry.get(name), Mapping):
                     path = f"{entry.path}/{name}"
                     entry.branches[name] = self._add(LayerEntry(path, spec, entry.scope, entry, path), depth + 1)
-        elif entry.class_name == "while_loop" and isinstance(entry.get(BODY), Mapping):
+        elif entry.cls.nested_layers == "body" and isinstance(entry.get(BODY), Mapping):
             if entry.scope.loop is not None:
                 raise Error(f"{entry.place}: it cannot be inside a rec layer. Make that a while_loop too.")
             entry.body = self._add_scope(entry.get(BODY), entry, depth + 1, f"{entry.path}/{BODY}")
@@ -273,7 +279,7 @@ def stepped(ref: Ref, scope: Scope) -> Ref:
 
 
 def _is_masked(scope: Scope) -> bool:
-    return scope.owner is not None and scope.owner.class_name == "masked_computation"
+    return scope.owner is not None and scope.owner.cls.nested_layers == "masked unit"
 
 
 def _around(scope: Scope) -> Scope:

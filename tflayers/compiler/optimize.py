@@ -12,19 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflayers.compiler.plan import Node, Plan, Port
-from tflayers.layers.activation import ActivationLayer, Dropout
-from tflayers.layers.combine import CombineLayer, SwitchLayer
 from tflayers.layers.concat import CopyLayer
-from tflayers.layers.constants import ConstantLayer
-from tflayers.layers.containers import Branch, ChosenBranch, CondLayer, SubnetworkLayer
-from tflayers.layers.conv import ConvLayer
-from tflayers.layers.core.layer import LayerRef, is_builtin
-from tflayers.layers.linear import LinearLayer
-from tflayers.layers.norm import BatchNormLayer
-from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
-from tflayers.layers.run_state import RandomLayer, RunStateLayer
-from tflayers.layers.transposed_conv import TransposedConvLayer
+from tflayers.layers.containers import Branch, ChosenBranch
+from tflayers.layers.core.checks import with_batch
+from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.properties import FoldableWeights, FoldContext
+from tflayers.layers.core.target import Optimization
 from tflayers.tensor import Dim
+from tflayers.tensor.matching import match_dims
 
 _Array: TypeAlias = NDArray[Any]
 
@@ -39,68 +34,40 @@ class InferenceNetwork:
     evaluate: Callable[[InferenceNetwork, Port], _Array]  # a value that needs no data, with the axes of its template
 
 
-def resolve_train_flag(net: InferenceNetwork) -> InferenceNetwork:
-    return replace(net, plan=decided(net.plan, net.plan.needed(net.ports)))
-
-
 def decided(plan: Plan, indices: Iterable[int]) -> Plan:
     """Of those nodes, a `cond` or `switch` that is decided outside training becomes the side that it takes."""
-    nodes, known, moved = list(plan.nodes), dict[Port, bool](), dict[str | None, str | None]()
+    nodes, known, moved = list(plan.nodes), dict[Port, bool | None](), dict[str | None, str | None]()
     for index in indices:
-        node = nodes[index]
-        if isinstance(layer := node.layer, CondLayer | SwitchLayer):
-            holds = layer.condition if isinstance(layer.condition, bool) else known.get(node.refs[layer.condition])
-            if holds is not None:
-                nodes[index] = _taken(plan, node, layer, holds, moved)
-        if (value := _truth(nodes[index], known)) is not None:
-            known[Port(index)] = value
+        node = nodes[index] = _with_side_taken(plan, nodes[index], known, moved)
+        if node.layer is not None and node.out.dtype == "bool" and not node.out.dims:
+            known[Port(index)] = node.layer.known_truth(*map(known.get, node.sources))
     for index, node in enumerate(nodes):
         while nodes[index].branch in moved:
             nodes[index] = replace(node, branch=moved[nodes[index].branch])
     return replace(plan, nodes=tuple(nodes))
 
 
-def _taken(
-    plan: Plan, node: Node, layer: CondLayer | SwitchLayer, holds: bool, moved: dict[str | None, str | None]
+def _with_side_taken(
+    plan: Plan, node: Node, known: Mapping[Port, bool | None], moved: dict[str | None, str | None]
 ) -> Node:
-    if isinstance(layer, CondLayer):
-        side = layer.true_layer if holds else layer.false_layer
-        refs: list[LayerRef] = [side, *(Branch(side.name, name) for name in layer.results)]
-        if isinstance(side, Branch):
-            moved[f"{node.path}/{side.name}"] = node.branch
+    """`moved` is told of a branch whose nodes now belong to the branch around it."""
+    if node.layer is None or not (refs := node.layer.side_taken(lambda ref: known.get(node.refs[ref]))):
+        return node
+    if isinstance(refs[0], Branch):
+        moved[f"{node.path}/{refs[0].name}"] = node.branch
     else:
-        choice = layer.true_from if holds else layer.false_from
-        if not isinstance(choice, LayerRef) or set(plan.template(node.refs[choice]).dims) != set(node.out.dims):
+        x, out = (with_batch(data) for data in (plan.template(node.refs[refs[0]]), node.out))
+        if not len(match_dims(x, out)) == len(x.dims) == len(out.dims):  # a switch would broadcast it
             return node
-        refs = [choice]
     return replace(node, layer=ChosenBranch(parts=node.parts), sources=tuple(node.refs[ref] for ref in refs), refs={})
 
 
-def _truth(node: Node, known: Mapping[Port, bool]) -> bool | None:
-    layer, given = node.layer, [known.get(port) for port in node.sources]
-    if node.out.dtype != "bool" or node.out.dims:
-        return None
-    if isinstance(layer, RunStateLayer | ConstantLayer):
-        return isinstance(layer, ConstantLayer) and bool(layer.value)
-    if isinstance(layer, CopyLayer | SubnetworkLayer | ChosenBranch):
-        return given[0]
-    if isinstance(layer, ActivationLayer) and layer.activation and layer.activation.text == "logical_not":
-        return None if given[0] is None else not given[0]
-    if isinstance(layer, CombineLayer) and layer.kind in ("logical_and", "logical_or"):
-        decisive = layer.kind == "logical_or"
-        return decisive if decisive in given else None if None in given else not decisive
-    return None
-
-
-def fold_batch_norm(net: InferenceNetwork) -> InferenceNetwork:
-    """A scale and a shift for each feature go into the weights of the conv or linear layer that nothing else reads.
+class _Folding:
+    """Moves a scale and a shift of each feature into the weights of the conv or linear layer that nothing else reads.
 
     They are those of a batch norm that uses stored statistics alone, or the same arithmetic spelt out in `combine`.
     """
-    return _Folding(net).run()
 
-
-class _Folding:
     def __init__(self, net: InferenceNetwork) -> None:
         self._net, self._plan, self._needed = net, net.plan, net.plan.needed(net.ports)
         self._nodes, self._params = list(net.plan.nodes), dict(net.params)
@@ -114,13 +81,13 @@ class _Folding:
 
     def run(self) -> InferenceNetwork:
         for index in self._needed:
-            if isinstance(self._nodes[index].layer, LinearLayer | ConvLayer | TransposedConvLayer):
-                self._fold_into(index)
+            if (layer := self._nodes[index].layer) is not None and (weights := layer.foldable_weights()):
+                self._fold_into(index, weights)
         shapes = {name: array.shape for name, array in self._params.items()}
         plan = replace(self._plan, nodes=tuple(self._nodes), params=shapes)
         return replace(self._net, plan=plan, params=self._params)
 
-    def _fold_into(self, index: int) -> None:
+    def _fold_into(self, index: int, weights: FoldableWeights) -> None:
         first = self._nodes[index]
         if index in self._fixed or not all(port.node in self._fixed for port in first.refs.values()):
             return
@@ -138,50 +105,38 @@ class _Folding:
             else:
                 break
         if folded and np.isfinite([scale, shift]).all():
-            self._nodes[index] = self._rescaled(index, scale, shift)
+            self._nodes[index] = self._rescaled(index, weights, scale, shift)
             for at, node in folded.items():
                 self._nodes[at] = node
 
     def _affine(self, node: Node, port: Port, feature: Dim) -> tuple[Any, Any] | None:
-        layer, version = node.layer, self._plan.behavior_version
-        if isinstance(layer, BatchNormLayer) and node.out.feature_dim == feature and layer.is_fixed(version):
-            own = {name.rpartition("/")[2].rpartition("_")[2]: self._params[x] for name, x in node.params.items()}
-            given = {name: node.refs.get(vars(layer).get(name)) for name in ("mean", "variance", "gamma", "beta")}  # type: ignore[arg-type]
-            if any(at and at.node not in self._fixed for at in given.values()):
-                return None
-            own |= {name: self._net.evaluate(self._net, at) for name, at in given.items() if at}
-            own = {name: np.ravel(array).astype(np.float64) for name, array in own.items()}
-            scale = own.get("gamma", 1) / np.sqrt(own["variance"] + layer.epsilon)
-            return scale, own.get("beta", 0) - own["mean"] * scale
-        if not isinstance(layer, CombineLayer) or layer.with_bias or len(node.sources) != 2:
-            return None
-        is_first = node.sources[0] == port
-        other = node.sources[is_first]
-        kinds = ("add", "sub", "mul", "truediv")[: 4 if is_first else 3]
-        if layer.kind not in kinds or other.node not in self._fixed or set(self._plan.template(other).dims) - {feature}:
-            return None
-        value = self._net.evaluate(self._net, other).astype(np.float64)
-        if layer.kind in ("add", "sub"):
-            return (1, value) if layer.kind == "add" else (1, -value) if is_first else (-1, value)
-        with np.errstate(divide="ignore"):
-            return value if layer.kind == "mul" else 1 / value, 0
+        def constant(at: Port) -> _Array | None:
+            return self._net.evaluate(self._net, at).astype(np.float64) if at.node in self._fixed else None
 
-    def _rescaled(self, index: int, scale: _Array, shift: _Array) -> Node:
-        node = self._nodes[index]
+        ctx = FoldContext(
+            node.out,
+            feature,
+            self._plan.behavior_version,
+            {own: self._params[name].astype(np.float64) for own, name in node.params.items()},
+            list(map(self._plan.template, node.sources)),
+            node.sources.index(port),
+            lambda position: constant(node.sources[position]),
+            lambda ref: constant(node.refs[ref]),
+        )
+        return node.layer.scale_and_shift(ctx) if node.layer else None
+
+    def _rescaled(self, index: int, own: FoldableWeights, scale: _Array, shift: _Array) -> Node:
+        node, option, axis = self._nodes[index], own.option, own.out_axis
         layer: Any = copy.copy(node.layer)
-        if isinstance(layer, LinearLayer):
-            names, option, axis = ("W", "b"), "weights", 0 if layer.use_transposed_weights else -1
-        elif isinstance(layer, ConvLayer):
-            names, option, axis = ("W", "bias"), "filter", -1
-        else:
-            names, option, axis = ("W_native_transposed_conv", "bias"), "filter", -2
-        weights = self._value(node, names[0], getattr(layer, option), getattr(layer, f"{option}_axes"))
-        if isinstance(layer, TransposedConvLayer) and weights.ndim == 3:
-            weights = weights[:, None]
-        bias = self._value(node, names[1], layer.bias, None) if layer.bias or names[1] in node.params else 0
-        arrays = np.moveaxis(np.moveaxis(weights, axis, -1) * scale, -1, axis), bias * scale + shift
-        params = {name: f"{node.path}/{name} (folded in node {index})" for name in names}
-        self._params |= {params[name]: np.asarray(x, np.float32) for name, x in zip(names, arrays, strict=True)}
+        weights = self._value(node, own.weights, getattr(layer, option), getattr(layer, f"{option}_axes"))
+        weights = weights if own.rank in (None, weights.ndim) else weights[:, None]
+        bias = self._value(node, own.bias, layer.bias, None) if layer.bias or own.bias in node.params else 0
+        arrays = {
+            own.weights: np.moveaxis(np.moveaxis(weights, axis, -1) * scale, -1, axis),
+            own.bias: bias * scale + shift,
+        }
+        params = {name: f"{node.path}/{name} (folded in node {index})" for name in arrays}
+        self._params |= {params[name]: np.asarray(x, np.float32) for name, x in arrays.items()}
         vars(layer).update({option: None, f"{option}_axes": None, "bias": None, "with_bias": True})
         return replace(node, layer=layer, refs={}, params=params)
 
@@ -193,32 +148,24 @@ class _Folding:
 
 
 def _is_fixed(node: Node) -> bool:
-    layer = node.layer
-    noisy = isinstance(layer, RandomLayer) or (isinstance(layer, Dropout) and layer.on_forward)
-    is_formula = isinstance(layer, CombineLayer) and layer.eval is not None  # it may draw noise too
+    """Whether it gives the same in every run, if the nodes that it reads do."""
     is_static = all(dim.is_static() for data in (node.out, *node.parts.values()) for dim in data.dims)
-    is_plain = layer is not None and is_builtin(type(layer)) and node.loop is None and node.branch is None
-    return is_plain and is_static and not noisy and not is_formula
+    return is_static and not node.block and node.layer is not None and node.layer.is_random(training=False) is False
 
 
 def _passed_on(plan: Plan, index: int, port: Port, feature: Dim) -> tuple[Port, Dim] | None:
     """Where a node that does not change the values at `port` has them, and their features there."""
     node = plan.nodes[index]
-    layer, result = node.layer, Port(index)
-    if isinstance(layer, ChosenBranch):
-        result = Port(index, [None, *node.parts][node.sources.index(port)])
-    elif isinstance(layer, Relabel):
-        feature = layer.pairs.get(feature, feature)
-    elif not isinstance(layer, CopyLayer | SubnetworkLayer | ReinterpretDataLayer | Dropout):
+    assert node.layer is not None
+    if (renamed := node.layer.renamed_dims()) is None and (
+        not node.layer.is_identity() or node.layer.runs_users_code()
+    ):
         return None
-    is_noisy = isinstance(layer, Dropout) and layer.on_forward
-    return (result, feature) if feature in plan.template(result).dims and not is_noisy else None
+    result, feature = Port(index, [None, *node.parts][node.sources.index(port)]), (renamed or {}).get(feature, feature)
+    return (result, feature) if feature in plan.template(result).dims else None
 
 
-PASSES = {one.__name__: one for one in (resolve_train_flag, fold_batch_norm)}
-
-
-def for_inference(net: InferenceNetwork, skipped: Collection[str] = ()) -> InferenceNetwork:
-    for name, one in PASSES.items():
-        net = net if name in skipped else one(net)
-    return net
+def for_inference(net: InferenceNetwork, disabled: Collection[Optimization]) -> InferenceNetwork:
+    if "resolve_train_flag" not in disabled:
+        net = replace(net, plan=decided(net.plan, net.plan.needed(net.ports)))
+    return net if "fold_batch_norm" in disabled else _Folding(net).run()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import ParamInfo
 from tflayers.compiler.shape_inference import Inferred
 from tflayers.errors import Error, suggest
-from tflayers.layers.containers import LoadOnInit, SubnetworkLayer
 from tflayers.layers.core.infer_context import ParamSpec
 
 
@@ -62,10 +60,9 @@ class ParameterPass:
         family = self._family(entry)
         stored_as = None
         for parsed in family:
-            if isinstance(parsed.layer, SubnetworkLayer) and (load := parsed.layer.load_on_init) is not None:
-                load = load if isinstance(load, LoadOnInit) else LoadOnInit(filename=load)
+            if (checkpoint := parsed.layer.initial_checkpoint()) is not None:
                 names = _relative(param_scope(parsed.entry), name), _former_relative(parsed.entry, former)
-                stored_as = os.fspath(load.filename), tuple(load.params_prefix + one for one in names)
+                stored_as = checkpoint[0], tuple(checkpoint[1] + one for one in names)
         return ParamInfo(
             spec,
             entry.path,

@@ -11,9 +11,8 @@ from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse,
 from tflayers.compiler.dim_substitution import with_changed_dims
 from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, stepped
 from tflayers.errors import Error, ErrorList, closest, in_option, listing, show, suggest
-from tflayers.layers.containers import Branch, CondLayer
+from tflayers.layers.containers import Branch
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
-from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
 from tflayers.layers.search import TARGET, ChoiceLayer, TargetLabel
@@ -83,7 +82,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         if "axes" in spec:
             raise Error("the axes are given in 'from' and in 'axes'. Remove one.")
         spec["axes"] = axes
-    if cls is CondLayer:
+    if entry.branches:
         spec |= {name: Branch(name) for name in entry.branches}
     if cls.takes != "joined" and (
         misplaced := [name for name in InputOptions.fields if name in spec.keys() - cls.fields]
@@ -124,9 +123,8 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
     sources = tuple(resolve("from", _with_part(name, layer.source_part())) for name in names)
     loss = _loss(entry, common)
     around = entry.scope.loop and entry.scope.loop.get("target")
-    needs_target = (loss is not None and loss.needs_target) or (
-        isinstance(layer, ChoiceLayer) and not (search or layer.search)
-    )
+    choice = layer if isinstance(layer, ChoiceLayer) else None
+    needs_target = (loss is not None and loss.needs_target) or (choice is not None and not (search or choice.search))
     key = (common.target[0] if isinstance(common.target, tuple) else common.target) or (
         (around if isinstance(around, str) else default_target) if needs_target else None
     )
@@ -134,7 +132,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
     try:
         target = resolve_target("target", key) if key else None
     except Error as error:
-        if loss is not None or isinstance(layer, Weighted | ChoiceLayer | LoopLayer):
+        if loss is not None or layer.uses_target:
             raise
         target = None
         notes.append(f"{error} (This layer has no use for a target.)")
@@ -148,10 +146,10 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         input_options = InputOptions()
     elif not sources and cls.takes != "none":
         raise Error("option 'from' is empty, but this class needs a source", option="from")
-    elif isinstance(layer, ChoiceLayer):
+    elif choice is not None:
         if entry.loop_path is None:
             raise Error("a choice belongs in the unit of a loop. To pick each frame's best class, reduce by 'argmax'.")
-        if not (search if layer.search is None else layer.search):
+        if not (search if choice.search is None else choice.search):
             layer, sources = TargetLabel(), (_current_label(table, entry, target, "with 'search': False"),)
     refs = {
         ref: _in_branch(table, entry, ref) if isinstance(ref, Branch) else resolve(name, _with_part(ref.name, ref.part))
@@ -161,7 +159,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         )
         if isinstance(ref, LayerRef)
     }
-    if isinstance(layer, ChoiceLayer) and layer.cheating:
+    if layer is choice and choice.cheating:
         refs[TARGET] = _current_label(table, entry, target, "with 'cheating'")
     owners = {
         name: other and _owner(table, resolve("reuse_params", other)) for name, other in _owner_names(common).items()

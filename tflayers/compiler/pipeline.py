@@ -89,7 +89,7 @@ class Pipeline:
         entry = parsed.entry
         others = [entry.scope.loop, *parsed.owners.values()]
         if entry.is_loop and entry.inner is not None:
-            choices = [one for one in entry.inner.entries.values() if one.class_name == "choice"]
+            choices = [one for one in entry.inner.entries.values() if one.cls.is_choice]
             has_length = (
                 parsed.target
                 or parsed.size_target

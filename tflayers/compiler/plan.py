@@ -11,7 +11,7 @@ from tflayers.compiler.traversal import reachable
 from tflayers.errors import Error, show, suggest
 from tflayers.layers.core.infer_context import ParamSpec
 from tflayers.layers.core.layer import Layer, LayerRef
-from tflayers.layers.loop import LoopResult
+from tflayers.layers.loop import LoopResult, StepOf
 from tflayers.layers.losses import Loss
 from tflayers.tensor import Data, Dim
 
@@ -51,6 +51,11 @@ class Node:
     def block(self) -> str:
         """The innermost branch or loop that builds it, or "" for the network itself. Inner ones have longer paths."""
         return max(self.branch or "", self.loop or "", key=len)
+
+    @property
+    def is_frame(self) -> bool:
+        """Whether it is a loop's current frame of its source, which is outside."""
+        return isinstance(self.layer, StepOf)
 
     @property
     def result_of(self) -> str | None:

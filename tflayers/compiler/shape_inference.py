@@ -26,7 +26,6 @@ from tflayers.layers.masked_computation import Held, KeptFrames, KeptLabels
 from tflayers.layers.norm import BatchNormLayer
 from tflayers.layers.out_type import OutType
 from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
-from tflayers.layers.search import BestHypothesis, DecideLayer
 from tflayers.layers.unsupported import Unrunnable
 from tflayers.options import convert_option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -106,16 +105,16 @@ class ShapeInference:
                     if options.dropout_axis is None
                     else {"*": 1, options.dropout_axis: None}
                 )
-                noise = Dropout(rate=options.dropout, noise_shape=shape, on_forward=options.dropout_on_forward)
-                source = step(noise, source)
+                dropout = Dropout(rate=options.dropout, noise_shape=shape, on_forward=options.dropout_on_forward)
+                source = step(dropout, source)
             if parsed.entry.shown_as is not None and (mask := self.mask(parsed)) is not None:
                 if parsed.entry.scope.loop is None:
                     source = step(KeptFrames(mask=_MASK), source, refs={_MASK: mask})
                 elif self.data(source).sparse:
                     source = step(KeptLabels(mask=_MASK), source, refs={_MASK: mask})
             sources = [source]
-        if isinstance(layer, DecideLayer) and self.nodes[sources[0].node].beam is not None:
-            layer = BestHypothesis(length_normalization=layer.length_normalization)
+        if sources and self.nodes[sources[0].node].beam is not None:
+            layer = layer.on_hypotheses() or layer
         refs = {name: self.port(ref) for name, ref in parsed.refs.items()}
         target = self.port(parsed.target) if parsed.target and self.has(parsed.target) else None
         main, declared = self.step(parsed, result, layer, sources, refs, self._wanted(parsed, target))
@@ -147,7 +146,7 @@ class ShapeInference:
         _check_output(
             with_changed_dims(common, self._with_sizes) if self.sized_dims else common,
             self.data(port),
-            follows_out_type=isinstance(parsed.layer, CombineLayer) and parsed.layer.kind == "eval",
+            follows_out_type=parsed.layer.follows_out_type(),
         )
         entry = parsed.entry
         ports = {Ref(entry.path): port} | {
@@ -330,7 +329,7 @@ class ShapeInference:
             keeps_state=declared.keeps_state,
             hoistable=declared.hoistable,
             mask=self.mask(parsed) if declared.keeps_state else None,
-            beam=beams[0] if beams and not isinstance(layer, BestHypothesis) else None,
+            beam=beams[0] if beams and not layer.picks_hypothesis else None,
         )
         brought = [*templates, *inputs.values(), *map(self.data, givers)]
         return self._append(node, f"layer {entry.path!r}", brought), declared

@@ -9,7 +9,6 @@ from tflayers.compiler.common_options import InputOptions
 from tflayers.compiler.layer_table import LayerEntry, Ref
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.pipeline import Pipeline
-from tflayers.layers.core.layer import LAYERS
 from tflayers.options import Options, convert_option, field_types
 
 
@@ -25,7 +24,7 @@ class _Check:
         self._read = {ref.path for ref in passes.table.resolved}
         self._started = {ref.path for ref in passes.table.resolved if ref.view == "previous" or ref.held}
         for parsed in passes.parsed.values():
-            if parsed.entry.scope.loop and parsed.entry.class_name in ("masked_computation", "unmask"):
+            if parsed.entry.scope.loop and parsed.layer.holds_source_in_loop:
                 self._started |= {ref.path for ref in parsed.sources}
         # What this mode does not need may have parameters in the other.
         owners = [one.layer for one in passes.parameters.values()]
@@ -75,7 +74,7 @@ class _Check:
         if entry.adds_initial_output or entry.get("initial_output") == "zeros":
             return None
         if entry.scope.loop is None:
-            return None if "initial_output" in LAYERS[entry.class_name].fields else "outside a loop"
+            return None if "initial_output" in entry.cls.fields else "outside a loop"
         if entry.path in self._started or entry.masked_unit is not None:
             return None
         owner = entry.scope.owner
@@ -96,7 +95,7 @@ def _of_loop(loop: ParsedEntry) -> dict[str, str]:
     idle = {} if "end" in unit else {"include_eos": "without a layer 'end'"}
     if loop.frames is not None and "end" not in unit:
         idle["max_seq_len"] = "because the loop has the frames of its source"
-    elif (loop.target or loop.size_target) and not any(one.class_name == "choice" for one in unit.values()):
+    elif (loop.target or loop.size_target) and not any(one.cls.is_choice for one in unit.values()):
         idle |= dict.fromkeys(("max_seq_len", "include_eos"), "because the loop has the frames of its target")
     return idle
 

@@ -11,18 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tflayers.compiler.plan import Node, Plan, Port
-from tflayers.layers.batch_ops import ReduceBatchLayer
-from tflayers.layers.combine import CombineLayer
-from tflayers.layers.conv import ConvLayer
-from tflayers.layers.core.layer import is_builtin
 from tflayers.layers.core.value import without
-from tflayers.layers.linear import LinearLayer
-from tflayers.layers.recurrent import Recurrent
-from tflayers.options import Parsed
 from tflayers.tensor import batch_dim
 from tflayers.tensor.dim import evaluate, leaves
 
-# In multiply-adds. Threads within an op pay from a large mean product on, and from a huge one they lose nothing.
+# In multiply-adds. Threads within an op pay off once the mean matrix multiplication is large, and cost nothing once it
+# is huge.
 _LARGE_PRODUCT, _HUGE_PRODUCT, _LEAST_PART = 8e6, 3e8, 2e7
 _MOST_IMBALANCE = 1.3
 _FRAMES = 960  # any length that strides divide
@@ -30,7 +24,7 @@ _FRAMES = 960  # any length that strides divide
 
 @dataclass(frozen=True)
 class GraphCost:
-    """What an export says of its matrix products. It is an estimate, on which only the speed depends."""
+    """What an export says of its matrix multiplications. It is an estimate, on which only the speed depends."""
 
     independent: bool  # whether no sequence can change another's result
     per_frame: int  # multiply-adds for each frame of the input
@@ -42,11 +36,12 @@ class GraphCost:
     def of(plan: Plan, ports: Sequence[Port]) -> GraphCost:
         nodes = [plan.nodes[index] for index in plan.needed(ports)]
         weighted = [(node, size) for node in nodes if (size := _weights(plan, node))]
-        in_steps = sum(node.loop is not None or isinstance(node.layer, Recurrent) for node, _ in weighted)
+        in_steps = sum(node.loop is not None or bool(_direction(node)) for node, _ in weighted)
         per_frame = round(sum(size * _uses_per_frame(node) for node, size in weighted))
-        directions = {node.layer.direction or 1 for node in nodes if isinstance(node.layer, Recurrent)}
+        directions = set(filter(None, map(_direction, nodes)))
+        independent = all(node.layer is None or node.layer.mixes_batch(node.out) is False for node in nodes)
         lanes = 1 if any(node.loop is not None for node in nodes) else max(len(directions), 1)
-        return GraphCost(all(map(_is_independent, nodes)), per_frame, len(weighted) - in_steps, in_steps, lanes)
+        return GraphCost(independent, per_frame, len(weighted) - in_steps, in_steps, lanes)
 
     def parts(self, lengths: Sequence[int], cores: int) -> list[list[int]] | None:
         """The rows for each thread, whose ops then use no other. None if the ops should share all threads."""
@@ -65,7 +60,7 @@ def _weights(plan: Plan, node: Node) -> int:
     if not node.sources or plan.template(node.sources[0]).sparse:
         return 0
     shapes = [plan.params[name] for name in node.params.values()]
-    if isinstance(node.layer, LinearLayer | ConvLayer | Recurrent):
+    if _direction(node) or (node.layer and node.layer.foldable_weights()):
         given = (plan.template(port).dims for port in node.refs.values())
         shapes += [tuple(dim.dimension or 0 for dim in dims) for dims in given]
     return sum(math.prod(shape) for shape in shapes if sum(size > 1 for size in shape) > 1)
@@ -78,13 +73,5 @@ def _uses_per_frame(node: Node) -> float:
     return uses if node.loop is not None and not any(dim.is_dynamic() for dim in dims) else uses / _FRAMES
 
 
-def _is_independent(node: Node) -> bool:
-    """A user's layer class may mix the sequences. A formula does only if it says so, or has no batch in its result."""
-    layer = node.layer
-    if layer is None:
-        return True
-    if isinstance(layer, CombineLayer):
-        apart = layer.reads_along() is not None or (batch_dim in node.out.dims and not layer.mixes_sequences)
-        return is_builtin(type(layer)) and apart
-    has_function = any(callable(value) and not isinstance(value, Parsed) for value in vars(layer).values())
-    return is_builtin(type(layer)) and not has_function and not isinstance(layer, ReduceBatchLayer)
+def _direction(node: Node) -> int | None:
+    return node.layer.recurrent_direction() if node.layer else None

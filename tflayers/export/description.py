@@ -13,8 +13,6 @@ from tflayers.compiler.plan import Plan, Port
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.decoding.search import hypotheses_of
 from tflayers.errors import Error, show
-from tflayers.layers.loop import Stacked
-from tflayers.layers.recurrent import Recurrent
 from tflayers.runtime.batch import Signature
 from tflayers.tensor import Data, Dim
 from tflayers.tensor.data import dynamic_dims, outer_order
@@ -120,7 +118,6 @@ def least_lengths(plan: Plan, ports: Sequence[Port], inputs: Sequence[Endpoint])
 
 
 def _scope_in_returnn(plan: Plan, layer: str) -> str:
-    """There, a `rec` layer works in a scope `rec` of its own."""
     node = plan.nodes[plan.port(layer).node]
-    is_rec = plan.classes.get(layer) == "rec" and isinstance(node.layer, Recurrent | Stacked)
-    return f"{layer}/rec" if is_rec else layer
+    node = plan.nodes[node.sources[0].node] if node.result_of and node.sources else node
+    return layer + (node.layer.scope_in_returnn if node.layer and node.path == layer else "")

@@ -31,7 +31,6 @@ class ExportRequest:
     names: Names = "tflayers"
     vocabularies: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by key of `extern_data`
     record: Mapping[str, Any] | None = None  # the model record
-    skipped_passes: Collection[str] = ()  # of `tflayers.compiler.optimize.PASSES`
     reserved: Collection[str] = ()  # names that the format allows no input
 
     def plan_of(self, net: CompiledNetwork) -> Plan:
@@ -42,7 +41,7 @@ def prepared(net: CompiledNetwork, request: ExportRequest) -> tuple[Plan, Mappin
     """The plan and the parameters, after the passes for inference."""
     plan = request.plan_of(net)
     whole = InferenceNetwork(plan, [plan.port(name) for name in request.layers], net.get_params(), _evaluated)
-    result = for_inference(whole, {*request.skipped_passes, *net.target.disabled})
+    result = for_inference(whole, net.target.disabled)
     return result.plan, result.params
 
 
@@ -85,7 +84,6 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
             batch_size=tf.constant(target.batch_size) if target.batch_size else tf.shape(feeds[main.nodes[-1]])[0],
             seed=seed,
             zero_padded=False,
-            packing=net.packing,
             target=target,
         )
         results = [tensor for port in ports for tensor in lowering.result(port, zero_padded=True)]

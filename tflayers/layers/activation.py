@@ -52,6 +52,10 @@ class ActivationLayer(Builtin, name="activation"):
     def reads_along(self, x: Data) -> Collection[Dim]:
         return [feature_of(x)[0]] if self.activation and self.activation.reads_features else []
 
+    def known_truth(self, *sources: bool | None) -> bool | None:
+        is_negation = self.activation is not None and self.activation.text == "logical_not"
+        return not sources[0] if is_negation and sources[0] is not None else None
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return activate(ctx, x, self.activation, **self.opts or {})
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
+
+import numpy as np
 
 from tflayers.errors import Error
 from tflayers.layers.activation import Activated
@@ -23,6 +25,7 @@ from tflayers.layers.core.checks import (
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.operands import safe_operand
+from tflayers.layers.core.properties import FoldContext
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, scalar
 from tflayers.layers.formula.option import Formula
@@ -141,6 +144,26 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
     def reads_along(self, *sources: Data) -> Collection[Dim] | None:
         return [] if self.eval is None or self.eval.is_elementwise(self.eval_locals or {}) else None
 
+    def follows_out_type(self) -> bool:
+        return self.kind == "eval"
+
+    def known_truth(self, *sources: bool | None) -> bool | None:
+        if self.kind not in ("logical_and", "logical_or"):
+            return None
+        decisive = self.kind == "logical_or"
+        return decisive if decisive in sources else None if None in sources else not decisive
+
+    def scale_and_shift(self, ctx: FoldContext) -> tuple[Any, Any] | None:
+        is_first = ctx.position == 0
+        if self.with_bias or len(ctx.sources) != 2 or self.kind not in ("add", "sub", "mul", *["truediv"] * is_first):
+            return None
+        if set(ctx.sources[1 - ctx.position].dims) - {ctx.feature} or (value := ctx.source(1 - ctx.position)) is None:
+            return None
+        if self.kind in ("add", "sub"):
+            return (1, value) if self.kind == "add" else (1, -value) if is_first else (-1, value)
+        with np.errstate(divide="ignore"):
+            return value if self.kind == "mul" else 1 / value, 0
+
     def is_random(self, *, training: bool) -> bool | None:
         return super().is_random(training=training) if self.eval is None else None
 
@@ -239,6 +262,11 @@ class SwitchLayer(Builtin, name="switch"):
             if condition.dtype != "bool":
                 raise Error(f"option 'condition': {condition.name!r} {condition} must be bool. Use a compare layer.")
         return _joined(ctx, [like, *layers], None).with_type(like.dtype, sparse_dim=like.sparse_dim)
+
+    def side_taken(self, truth: Callable[[LayerRef], bool | None]) -> list[LayerRef] | None:
+        holds = self.condition if isinstance(self.condition, bool) else truth(self.condition)
+        side = self.true_from if holds else self.false_from
+        return [side] if holds is not None and isinstance(side, LayerRef) else None
 
     def reads_along(self) -> Collection[Dim]:
         return []

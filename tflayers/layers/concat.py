@@ -131,6 +131,8 @@ class ConcatLayer(Builtin, name="concat"):
 class JoinFeatures(ConcatLayer):
     """What the compiler puts before a layer that has several sources and takes one."""
 
+    joins_features = True
+
     axes: tuple[Axes, ...] = option("Unused.", default=())
     allow_broadcast: bool = option("Always.", default=True)
 

@@ -54,6 +54,9 @@ class ConstantLayer(Builtin, name="constant"):
         need_fits_dtype(self.value, out, "value")
         return with_batch_if_dynamic(out)
 
+    def known_truth(self, *sources: bool | None) -> bool:
+        return bool(self.value)
+
     def reach(self, ctx: ReachContext) -> Reach:
         return Reach()
 

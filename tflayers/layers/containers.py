@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -33,11 +34,18 @@ class LoadOnInit(Options):
 class SubnetworkLayer(Identity, name="subnetwork"):
     """A network as a layer. Its layers see the source as `data`, and the layers around it as `base:<name>`."""
 
+    nested_layers = "subnetwork"
+
     subnetwork: Mapping[str, Any] = option("The network. Its `output` is this layer's; others are `<layer>/<name>`.")
     concat_sources: bool = option("If False, the sources are `data:0`, `data:1`, ... instead of one.", default=True)
     load_on_init: str | PathLike[str] | LoadOnInit | None = option(
         'A checkpoint with its first parameters, or a dict with "filename" and "params_prefix".', default=None
     )
+
+    def initial_checkpoint(self) -> tuple[str, str] | None:
+        if isinstance(load := self.load_on_init, LoadOnInit):
+            return os.fspath(load.filename), load.params_prefix
+        return None if load is None else (os.fspath(load), "")
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class CondLayer(Builtin, name="cond"):
 
     takes = "none"
     input_format = "own"
+    nested_layers = "branches"
 
     condition: LayerRef = option("A layer that gives one bool for the whole batch.")
     true_layer: LayerRef = option("A layer's dict or name.")
@@ -90,6 +99,10 @@ class CondLayer(Builtin, name="cond"):
         for name, data in zip(self.results, others, strict=True):
             ctx.sub_output(name, data)
         return out
+
+    def side_taken(self, truth: Callable[[LayerRef], bool | None]) -> list[LayerRef] | None:
+        holds = truth(self.condition)
+        return None if holds is None else self._refs(self.true_layer if holds else self.false_layer)
 
     def reach(self, ctx: ReachContext) -> Reach:
         return Reach.everything("its condition is not known before the stream runs. Use switch.")

@@ -13,6 +13,7 @@ from tflayers.layers.core.checks import feature_of, need_float32, own_axes, per_
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.properties import FoldableWeights
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.convolution import convolve, convolve_at_once, takes_same_padding
@@ -154,6 +155,9 @@ class ConvLayer(Spatial, Weighted, name="conv"):
 
     def idle_options(self) -> dict[str, str]:
         return self.idle_for(self.filter, "filter", self.with_bias)
+
+    def foldable_weights(self) -> FoldableWeights:
+        return FoldableWeights("W", "bias", "filter", -1)
 
     def _has_bias(self, behavior_version: int) -> bool:
         return behavior_version >= 10 if self.with_bias is None else self.with_bias

@@ -13,8 +13,9 @@ from tflayers.layers.core.checks import feature_of, need_float32
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import LayerRef, idle_if
+from tflayers.layers.core.properties import FoldableWeights
 from tflayers.layers.core.value import Value, as_rows, without
-from tflayers.layers.kernels.weight_padding import narrowed, spaced_projection
+from tflayers.layers.kernels.weight_padding import add_bias, narrowed, spaced_projection
 from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim
@@ -24,7 +25,7 @@ from tflayers.tensor.data import spell
 class Weighted(Activated):
     """The options that layers with a weight and a bias share."""
 
-    prefers_packed = True
+    prefers_packed = uses_target = True
 
     forward_weights_init: Initializer = option("The weights' first values.", default="glorot_uniform")
     bias_init: Initializer = option("The bias's first values.", default=0.0)
@@ -73,11 +74,7 @@ def project(
     # Spacing pays where the weights are constants, which are widened once. In a loop that would be once a step.
     if target.stored and not transposed and ctx.trace.step is None:
         return narrowed(spaced_projection(target, rows, weights, bias), weights.shape[1])
-    return _with_bias(ctx.heavy(functools.partial(tf.matmul, transpose_b=transposed), rows, weights), bias)
-
-
-def _with_bias(y: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
-    return y if bias is None else tf.nn.bias_add(y, bias)
+    return add_bias(ctx.heavy(functools.partial(tf.matmul, transpose_b=transposed), rows, weights), bias)
 
 
 class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
@@ -112,6 +109,12 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
     def idle_options(self) -> dict[str, str]:
         return self.idle_for(self.weights, "weights", self.with_bias)
 
+    def foldable_weights(self) -> FoldableWeights:
+        return FoldableWeights("W", "b", "weights", 0 if self.use_transposed_weights else -1)
+
+    def param_blocks(self, name: str, shape: Sequence[int], inputs: list[int], out: Data) -> dict[int, list[int]]:
+        return {int(self.use_transposed_weights): inputs} if name == "W" else {}
+
     def reads_along(self, x: Data) -> Collection[Dim]:
         return [] if x.sparse else [feature_of(x)[0]]
 
@@ -119,7 +122,7 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
         weights, bias = weights_of(ctx, self.weights, self.weights_axes, "W"), self.bias_tensor(ctx, "b")
         if x.data.sparse:
             table = tf.transpose(weights) if self.use_transposed_weights else weights
-            y = _with_bias(tf.gather(table, tf.reshape(ctx.class_indices(x), [-1])), bias)
+            y = add_bias(tf.gather(table, tf.reshape(ctx.class_indices(x), [-1])), bias)
         else:
             feature, size = feature_of(x.data)
             x = x.ending_in(feature)

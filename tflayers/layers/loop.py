@@ -18,7 +18,6 @@ from tflayers.layers.core.checks import own_axis, with_batch
 from tflayers.layers.core.expressions import OPERATORS, parse_expression
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, Identity, LayerRef
-from tflayers.layers.core.target import LITERT
 from tflayers.layers.core.value import Value, without
 from tflayers.lazy import tf
 from tflayers.options import Count, Mismatch, Parsed, option
@@ -76,6 +75,7 @@ class LoopLayer(Identity):
     """
 
     class_name = "rec"
+    uses_target = True
     unsupported = ("axis", "initial_state", "unroll", "use_global_rec_step_offset")
 
     unit: Mapping[str, Any] = option("The network. Its `output`, over all steps, is this layer's.")
@@ -105,7 +105,7 @@ class MaxSteps(Builtin):
         return Data(ctx.path, [batch_dim], "int32")
 
     def build(self, ctx: BuildContext, *sources: Value) -> tf.Tensor:
-        dtype = "float32" if ctx.layout.target.name == LITERT.name else "float64"
+        dtype = "float64" if ctx.layout.target.has_float64 else "float32"
         times = {ref: find_axis(x.data, "T") for ref, x in zip(self.limit.refs, sources, strict=True)}
         limit = _limit(self.limit.tree, lambda ref: tf.cast(ctx.lengths(times[ref]), dtype))
         return ctx.filled_out(tf.cast(tf.clip_by_value(tf.cast(limit, dtype), 0, 2**30), tf.int32), [batch_dim])
@@ -132,6 +132,7 @@ class WhileLoopLayer(Identity, name="while_loop"):
     """
 
     takes = "none"
+    nested_layers = "body"
 
     body: Mapping[str, Any] = option("The network of one step.")
     axis: Dim = option(

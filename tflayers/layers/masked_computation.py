@@ -57,6 +57,8 @@ class Held(Builtin):
 
 
 class _Masked(Builtin):
+    holds_source_in_loop = True
+
     mask: LayerRef = option("A bool for each frame, or inside a loop for each step.")
 
     def in_loop(self) -> Layer:
@@ -70,6 +72,7 @@ class MaskedComputationLayer(_Masked, name="masked_computation"):
     is first true, the output is the `initial_output` of this layer, or else that of the unit.
     """
 
+    nested_layers = "masked unit"
     unsupported = ("in_spatial_dim", "out_spatial_dim")
 
     unit: Mapping[str, Any] = option("The layer's dict. It sees the source as `data`, and owns the parameters.")

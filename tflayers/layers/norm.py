@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
@@ -12,6 +14,7 @@ from tflayers.layers.core.checks import feature_of, need_float32, need_subset, o
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
+from tflayers.layers.core.properties import FoldContext
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value, as_rows, without
@@ -186,9 +189,19 @@ class BatchNormLayer(Builtin, name="batch_norm"):
     def _version(self, behavior_version: int) -> int:
         return (2 if behavior_version >= 12 else 0) if self.param_version is None else self.param_version
 
-    def is_fixed(self, behavior_version: int) -> bool:
+    def _is_fixed(self, behavior_version: int) -> bool:
         """Whether, outside training, it uses the stored statistics alone."""
         return not self._shares(behavior_version, training=False)[1]
+
+    def scale_and_shift(self, ctx: FoldContext) -> tuple[Any, Any] | None:
+        if ctx.out.feature_dim != ctx.feature or not self._is_fixed(ctx.behavior_version):
+            return None
+        own = {name.rpartition("/")[2].rpartition("_")[2]: np.ravel(array) for name, array in ctx.params.items()}
+        own |= {name: ctx.input(ref) for name in ("mean", "variance", "gamma", "beta") if (ref := vars(self)[name])}
+        if any(array is None for array in own.values()):
+            return None
+        scale = own.get("gamma", 1) / np.sqrt(own["variance"] + self.epsilon)
+        return scale, own.get("beta", 0) - own["mean"] * scale
 
     def _prefix(self, path: str, behavior_version: int) -> str:
         name = path.rpartition("/")[2]
@@ -231,7 +244,7 @@ class BatchNormLayer(Builtin, name="batch_norm"):
         return momentum, 1 - running_weight * (1 - momentum if updated_first else 1)
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        if self.is_fixed(ctx.behavior_version):
+        if self._is_fixed(ctx.behavior_version):
             return Reach(constant_parts=True)
         return Reach.everything(
             "it uses the whole sequence's statistics besides the stored ones. Remove 'force_sample'."

@@ -161,6 +161,17 @@ class Recurrent(Builtin):
             )
         )
 
+    def recurrent_direction(self) -> int:
+        return self.direction or 1
+
+    def param_blocks(self, name: str, shape: Sequence[int], inputs: list[int], out: Data) -> dict[int, list[int]]:
+        if not (shape and (size := out.dim)):
+            return {}
+        gates = {len(shape) - 1: [size] * (shape[-1] // size)}
+        if len(shape) == 1 or name.endswith("W_re"):
+            return gates
+        return {0: inputs + [size] * name.endswith("kernel"), **gates}
+
     def stored_name(self, name: str, layer_name: str, *, has_name_scope: bool) -> str:
         return name.removeprefix("rec/") if has_name_scope else name
 
@@ -260,6 +271,8 @@ class Recurrent(Builtin):
 class RecLayer(Recurrent, name="rec"):
     """Runs a recurrent unit over time. The sub-layers `c`, `h` and `state` (both joined) are its last state."""
 
+    nested_layers = "unit"  # if that is a dict, `LoopLayer` takes its place
+    scope_in_returnn = "/rec"
     unsupported = ("unroll", "use_global_rec_step_offset")
 
     max_seq_len: None = option("Only for a network as the unit.", default=None)

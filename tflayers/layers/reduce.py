@@ -129,6 +129,8 @@ class ReduceOutLayer(Builtin, name="reduce_out"):
 class CumsumLayer(Builtin, name="cumsum"):
     """The running sum along an axis. Inside a loop, by default, over its steps."""
 
+    sums_from_initial_output = True
+
     axis: Axes = option("The axis to sum along.", default="T")
     reverse: bool = option("Sums from each sequence's end.", default=False)
     additional_left_summand_per_element: float | None = option("Added to each element first.", default=None)

@@ -69,6 +69,9 @@ class Relabel(Builtin):
     def is_identity(self) -> bool:
         return True
 
+    def renamed_dims(self) -> Mapping[Dim, Dim]:
+        return self.pairs
+
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         return Reach()
 
@@ -114,6 +117,9 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
             dims.sort(key=lambda dim: dim != (batch_dim if self.enforce_batch_major else time))
         time = None if time == feature else time
         return Data(x.name, dims, x.dtype, feature_dim=None if classes else feature, sparse_dim=classes, time_dim=time)
+
+    def renamed_dims(self) -> Mapping[Dim, Dim]:
+        return {}  # which they are depends on the source, so a pass finds them gone
 
     def _classes(self, ctx: InferContext, x: Data) -> Dim | None:
         sized = self.set_sparse_dim is not None or self.increase_sparse_dim is not None

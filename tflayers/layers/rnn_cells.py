@@ -14,6 +14,7 @@ from tflayers.layers.kernels.lstm import lstm_step
 from tflayers.layers.kernels.lstm_choice import fastest_lstm
 from tflayers.layers.kernels.packed_scan import Advance, PackedSteps, joined, scan_to_lists
 from tflayers.layers.kernels.padded_scan import Standard
+from tflayers.layers.kernels.weight_padding import add_bias
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Options, Rate, Share, option
 
@@ -232,8 +233,7 @@ class LayerNormLstm(Unit):
 
 
 def _projected(ctx: BuildContext, x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
-    y = ctx.heavy(tf.matmul, x, weights) if x.dtype.is_floating else tf.gather(weights, x)
-    return y if bias is None else tf.nn.bias_add(y, bias)
+    return add_bias(ctx.heavy(tf.matmul, x, weights) if x.dtype.is_floating else tf.gather(weights, x), bias)
 
 
 def _declare_joined(ctx: InferContext, spec: CellSpec, scope: str, blocks: int, bias: float) -> None:

@@ -23,6 +23,9 @@ class RunStateLayer(Builtin, name="run_state"):
     def infer(self, ctx: InferContext) -> Data:
         return Data(ctx.path, [], "bool" if self.key == "train_flag" else "int32")
 
+    def known_truth(self, *sources: bool | None) -> bool:
+        return False  # the train flag
+
     def build(self, ctx: BuildContext) -> tf.Tensor:
         if self.key == "step":
             return tf.cast(ctx.trace.seed[1], tf.int32) if ctx.training else tf.constant(0)

@@ -11,7 +11,7 @@ from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, Identity, LayerRef, idle_if
+from tflayers.layers.core.layer import Builtin, Identity, Layer, LayerRef, idle_if
 from tflayers.layers.core.value import Value
 from tflayers.layers.formula.random_ops import seeded_noise
 from tflayers.layers.formula.scope import View, data_view, view_of_layer
@@ -27,6 +27,7 @@ TARGET = LayerRef("target")  # the current label, for a choice that cheats
 class ChoiceLayer(Builtin, name="choice"):
     """Chooses a loop's next label. In search it keeps the best hypotheses; otherwise it gives the target's label."""
 
+    is_choice = uses_target = True
     unsupported = ("scheduled_sampling",)
 
     beam_size: PositiveInt = option("The hypotheses kept for each sequence.")
@@ -70,10 +71,11 @@ class ChoiceLayer(Builtin, name="choice"):
         return (
             idle_if(self.custom_score_combine, "with 'custom_score_combine'", *scales)
             | idle_if(not self.custom_score_combine, "without 'custom_score_combine'", "explicit_search_sources")
-            | idle_if(self.search is False or not self.picks_class, "on a choice that never searches", *scales, *others)
+            | idle_if(
+                self.search is False or not self.picks_class(), "on a choice that never searches", *scales, *others
+            )
         )
 
-    @property
     def picks_class(self) -> bool:
         return self.input_type != "regression"
 
@@ -147,12 +149,17 @@ class DecideLayer(Builtin, name="decide"):
 
     length_normalization: bool = option("Divides each score by the hypothesis's length first.", default=False)
 
+    def on_hypotheses(self) -> Layer:
+        return BestHypothesis(length_normalization=self.length_normalization)
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x
 
 
 class BestHypothesis(DecideLayer):
     """A `decide` whose source has a beam. The runtime builds it."""
+
+    picks_hypothesis = True
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return x.replacing({dim: ctx.new_dim(None, f"best{i or ''}") for i, dim in enumerate(dynamic_dims(x))})

@@ -12,6 +12,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, per_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.properties import FoldableWeights
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import SequenceLayout, nonempty
 from tflayers.layers.core.value import Value, sizes, swapped
@@ -113,6 +114,9 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
     def idle_options(self) -> dict[str, str]:
         return self.idle_for(self.filter, "filter", self.with_bias)
 
+    def foldable_weights(self) -> FoldableWeights:
+        return FoldableWeights("W_native_transposed_conv", "bias", "filter", -2, max(len(self.filter_size), 2) + 2)
+
     @property
     def _own_dims(self) -> tuple[Dim, ...]:
         return (self.out_spatial_dims,) if isinstance(self.out_spatial_dims, Dim) else self.out_spatial_dims or ()
@@ -181,7 +185,7 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
             y = tf.nn.conv_transpose(tensor, weights, shape, [one.stride for one in ordered], "VALID")
             return tf.ensure_shape(y, [size if isinstance(size, int) else None for size in shape])
 
-        y = over_spatial(ctx.layout.masked(ctx.layout.packed(x)), list(stretches), channels, op)
+        y = over_spatial(ctx.layout, ctx.layout.masked(ctx.layout.packed(x)), list(stretches), channels, op)
         names = {channels: out_channels}
         for stretch in stretches.values():
             # One axis may become the Dim that another still is, so it goes by a stand-in until all are cut.

@@ -12,7 +12,6 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import nonempty
-from tflayers.layers.core.target import LITERT
 from tflayers.layers.core.value import Value, swapped, without
 from tflayers.layers.kernels.gather import gather_along
 from tflayers.layers.kernels.sliding_window import Window
@@ -137,7 +136,7 @@ class StftLayer(Builtin, name="stft"):
         samples = nonempty(samples, len(others), self.frame_size)
         size = self.fft_size or self.frame_size
         if ctx.layout.target.converted:  # TensorFlow cuts the frames with a long chain of reshapes
-            if ctx.layout.target.name == LITERT.name and size & (size - 1):
+            if not ctx.layout.target.has_any_fft_size and size & (size - 1):
                 raise Error(f"LiteRT has no transform of size {size}. Train with a power of two as 'fft_size'.")
             starts = tf.range(ctx.layout.width(frames)) * self.frame_shift
             cut = tf.gather(samples, starts[:, None] + tf.range(self.frame_size), axis=len(others))

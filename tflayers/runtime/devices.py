@@ -16,7 +16,6 @@ from tflayers.layers.core.target import IN_PROCESS, Optimization, Target
 from tflayers.layers.kernels.cudnn_lstm import cudnn_lstm
 from tflayers.layers.kernels.lstm import lstm
 from tflayers.layers.kernels.packed_scan import PackedSteps
-from tflayers.layers.recurrent import Recurrent
 from tflayers.lazy import has_fast_onednn, tf
 from tflayers.runtime.program import cause_of
 from tflayers.tensor import Dim
@@ -34,22 +33,22 @@ def target_for(plans: Iterable[Plan], disabled: Collection[Optimization]) -> Tar
     target = IN_PROCESS.without(disabled)
     if not tf.config.get_visible_devices("GPU"):
         return replace(target, processor="onednn" if has_fast_onednn() else "cpu")
-    is_recurrent = any(isinstance(node.layer, Recurrent) for plan in plans for node in plan.nodes)
-    if is_recurrent and target.uses("cudnn_lstm") and (fault := cudnn_fault()):
-        warn_all([f"LSTMs run as a slower loop, because cuDNN's op {fault}"])
+    is_recurrent = any(node.layer and node.layer.recurrent_direction() for plan in plans for node in plan.nodes)
+    if is_recurrent and target.uses("cudnn_lstm") and (problem := cudnn_problem()):
+        warn_all([f"LSTMs run as a slower loop, because cuDNN's op {problem}"])
         target = target.without(["cudnn_lstm"])
     return replace(target, processor="gpu")
 
 
 @functools.cache
-def cudnn_fault() -> str | None:
+def cudnn_problem() -> str | None:
     """Tries the op on a small batch. Its parameters' layout is not promised, and other makers' GPUs have their own."""
     rng, lengths, size = np.random.default_rng(0), [2, 0, 4], 8
     shapes = [(sum(lengths), 5), (5, 4 * size), (size, 4 * size), (4 * size,), *[(len(lengths), size)] * 2]
 
     def both_ways(*given: tf.Tensor) -> list[list[tf.Tensor]]:
         x, for_input, for_state, bias, *initial = given
-        layout, time = SequenceLayout(tf.constant(len(lengths)), {}, "never"), Dim(name="time")
+        layout, time = SequenceLayout(tf.constant(len(lengths)), {}), Dim(name="time")
         layout.set_lengths(time, tf.constant(lengths))
         steps = PackedSteps.along(layout, time, reverse=False)
         ways = (
@@ -65,6 +64,6 @@ def cudnn_fault() -> str | None:
             got, wanted = tf.function(both_ways, autograph=False)(*given)
     except tf.errors.OpError as error:
         return f"fails: {cause_of(error)}"
-    # Products on a GPU may keep only ten bits of each factor.
+    # A matrix multiplication on a GPU may keep only ten bits of each factor.
     agree = all(np.allclose(one, other, rtol=1e-2, atol=1e-2) for one, other in zip(got, wanted, strict=True))
     return None if agree else "gives other results than that loop"

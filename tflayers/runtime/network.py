@@ -15,7 +15,6 @@ from tflayers.compiler.plan import Objective, ParamInfo, Plan, Port
 from tflayers.compiler.streaming.plan import plan_stream
 from tflayers.errors import Error, located, show, suggest
 from tflayers.layers.core.checks import dtype_of
-from tflayers.layers.core.sequence_layout import Packing
 from tflayers.layers.core.target import Optimization
 from tflayers.lazy import tf
 from tflayers.options import convert_option
@@ -39,10 +38,9 @@ class CompiledNetwork:
         seed: int,
         *,
         params: Mapping[str, Array] | None = None,
-        packing: Packing = "auto",
         disabled: Collection[Optimization] = (),
     ) -> None:
-        self.plan, self.search_plan, self.seed, self.packing = plan, search_plan, seed, packing
+        self.plan, self.search_plan, self.seed = plan, search_plan, seed
         self.target = target_for([plan, search_plan], disabled)
         parameters = {**search_plan.parameters, **plan.parameters}
         values = first_values(parameters, seed) if params is None else params
@@ -132,8 +130,7 @@ class CompiledNetwork:
         self, key: object, plan: Plan, ports: Sequence[Port], finish: Callable[..., Any], **modes: Any
     ) -> Program:
         if key not in self._programs:
-            modes |= {"packing": self.packing, "target": self.target}
-            self._programs[key] = Program(plan, self.variables, ports, finish, **modes)
+            self._programs[key] = Program(plan, self.variables, ports, finish, target=self.target, **modes)
         return self._programs[key]
 
     def noise_seed(self) -> tuple[int, int]:

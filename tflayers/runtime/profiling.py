@@ -49,7 +49,7 @@ def profile(
         specs = [spec for signature in input_signatures(plan, ports) for spec in tensor_specs(signature)]
         feeds = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
         size, seed = tf.compat.v1.placeholder(tf.int32, []), tf.compat.v1.placeholder(tf.int64, [2])
-        modes: dict[str, Any] = {"training": training, "differentiating": training, "packing": net.packing}
+        modes: dict[str, Any] = {"training": training, "differentiating": training}
         modes["mixed_precision"] = mixed_precision if training else None
         lowering = lower(plan, ports, feeds, params, batch_size=size, seed=seed, target=net.target, **modes)
         if training:

@@ -12,7 +12,7 @@ import numpy as np
 from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import Precision, Replica, Trace
-from tflayers.layers.core.sequence_layout import Packing, SequenceLayout
+from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.target import IN_PROCESS, Target
 from tflayers.lazy import tf, without_collecting
 from tflayers.runtime.batch import Batch, Signature
@@ -39,7 +39,6 @@ def lower(
     training: bool = False,
     differentiating: bool = False,
     zero_padded: bool = True,
-    packing: Packing = "auto",
     epoch: tf.Tensor | None = None,
     replica: Replica | None = None,
     target: Target = IN_PROCESS,
@@ -49,7 +48,7 @@ def lower(
     remaining = iter(feeds)
     by_key = {one.name: [next(remaining) for _ in tensor_specs(one)] for one in input_signatures(plan, ports)}
     input_names = {plan.nodes[index].out.name for index in plan.inputs.values()}
-    layout = SequenceLayout(batch_size, plan.gaps, packing, target)
+    layout = SequenceLayout(batch_size, plan.gaps, target)
     trace = Trace(layout, plan.behavior_version, params, plan.dim_origins, input_names, training, differentiating, seed)
     trace.epoch, trace.replica = trace.epoch if epoch is None else epoch, replica
     trace.mixed_precision = mixed_precision
@@ -77,7 +76,6 @@ class Program:
         as_arrays: bool = True,
         training: bool = False,
         differentiating: bool = False,
-        packing: Packing = "auto",
         target: Target = IN_PROCESS,
         strategy: tf.distribute.Strategy | None = None,
         mixed_precision: Precision | None = None,
@@ -102,7 +100,6 @@ class Program:
                 seed=seed,
                 training=training,
                 differentiating=differentiating,
-                packing=packing,
                 epoch=epoch,
                 replica=replica,
                 target=target,

@@ -99,7 +99,6 @@ class Trainer:
             arguments=[tf.float32, tf.int64, *[tf.bool] * bool(self.accumulated)],
             training=True,
             differentiating=True,
-            packing=net.packing,
             target=net.target,
             strategy=replicas.strategy,
             mixed_precision=convert_option("mixed_precision", mixed_precision, Precision | None),

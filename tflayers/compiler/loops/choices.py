@@ -9,7 +9,7 @@ from tflayers.errors import Error, listing
 def pruning_choice(templates: ShapeInference, loop: str) -> int | None:
     """The node that prunes the hypotheses of that loop, if it has any."""
     body = {index: node for index, node in enumerate(templates.nodes) if node.loop == loop}
-    choices = {index: node for index, node in body.items() if node.layer and node.layer.picks_class}
+    choices = {index: node for index, node in body.items() if node.layer and node.layer.picks_class()}
     if len(choices) > 1:
         raise Error(f"search allows one choice in a loop, not {listing(node.path for node in choices.values())}")
     for index, choice in choices.items():

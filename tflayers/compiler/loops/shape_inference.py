@@ -17,7 +17,6 @@ from tflayers.errors import Error, located
 from tflayers.layers.constants import ConstantLayer
 from tflayers.layers.loop import DEFAULT_MAX_STEPS, LoopLayer, MaxSteps
 from tflayers.layers.masked_computation import Held
-from tflayers.layers.search import ChoiceLayer
 from tflayers.tensor import Data
 from tflayers.tensor.axes import find_axis
 from tflayers.tensor.dim import owned_dim
@@ -49,8 +48,8 @@ def add_loop(
 def _timing(templates: ShapeInference, loop: ParsedEntry, unit: Sequence[ParsedEntry], *, search: bool) -> Loop:
     layer, path = loop.layer, loop.entry.path
     assert isinstance(layer, LoopLayer)
-    choices = [parsed for parsed in unit if isinstance(parsed.layer, ChoiceLayer)]
-    forced = [parsed.sources[0] for parsed in unit if parsed.entry.class_name == "choice" and parsed not in choices]
+    choices = [parsed for parsed in unit if parsed.layer.is_choice]
+    forced = [parsed.sources[0] for parsed in unit if parsed.written.is_choice and not parsed.layer.is_choice]
     has_end = any(parsed.entry.path == f"{path}/end" for parsed in unit)
     # A choice that cheats has nothing to keep in the beam once its target has ended.
     cheats = any(parsed.entry.get("cheating") for parsed in choices)

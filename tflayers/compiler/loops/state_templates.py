@@ -35,6 +35,7 @@ class _Basis(enum.IntEnum):
     BROADCAST = enum.auto()  # an element-wise layer is at least as large as each of its sources
     SIZE = enum.auto()  # the options give the features, and there may be further axes
     SOURCE = enum.auto()  # most layers have the shape of their source
+    ACCUMULATED = enum.auto()  # a running sum keeps its axes' first order, so it waits for its other sources if it can
 
 
 def first_templates(templates: ShapeInference, unit: Sequence[ParsedEntry], previous: Sequence[Ref]) -> dict[Ref, Data]:
@@ -126,7 +127,7 @@ def _estimate(
     unknown = [ref for ref in _inputs(parsed) if not _is_known(templates, ref, pending)]
     known = [templates.data(templates.port(ref)) for ref in parsed.sources if ref not in unknown]
     sized = _with_declared_size(templates, parsed, Data(path, [batch_dim]))
-    if layer.picks_class:
+    if layer.picks_class():
         return sized and (_Basis.WHOLE_SHAPE, sized)
     if known and layer.broadcast_type(known[0]) is not None:
         others = (pending[ref.path] for ref in unknown if ref.path in pending and ref.part is None)
@@ -134,7 +135,8 @@ def _estimate(
         x = _widest(known)
         dtype = declared.dtype or layer.broadcast_type(x) or x.dtype
         x = x if dtype == x.dtype else x.with_type(dtype)
-        return _Basis.BROADCAST, _with_declared_size(templates, parsed, x) or x
+        waits = any(ref.path == path for ref in unknown) and any(ref.view != "previous" for ref in unknown)
+        return _Basis.ACCUMULATED if waits else _Basis.BROADCAST, _with_declared_size(templates, parsed, x) or x
     lacks_only_state = all(ref.view == "previous" and ref in parsed.sources for ref in unknown)
     if sized and known and lacks_only_state and layer.takes == "joined":
         return _Basis.SIZE_AND_SOURCES, _with_declared_size(
@@ -163,6 +165,6 @@ def _with_declared_size(templates: ShapeInference, parsed: ParsedEntry, x: Data)
         return x
     dim = common.out_dim if common.out_dim and common.out_dim.dimension == size else owned_dim(size, path, "feature")
     others = without(x.dims, x.feature_dim)
-    if declared.sparse or parsed.layer.picks_class:
+    if declared.sparse or parsed.layer.picks_class():
         return Data(path, others, sparse_dim=dim)
     return Data(path, [*others, dim], declared.dtype or x.dtype, feature_dim=dim)

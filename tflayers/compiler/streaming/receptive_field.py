@@ -12,12 +12,9 @@ from tflayers.compiler.optimize import decided
 from tflayers.compiler.plan import Loop, Node, Plan, Port, origins
 from tflayers.compiler.streaming.timing import ReceptiveField, Timing, common_field, common_timing
 from tflayers.errors import Error, located, show
-from tflayers.layers.activation import Dropout
 from tflayers.layers.core.layer import is_builtin
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.loop import Stacked
-from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
-from tflayers.layers.run_state import RandomLayer
 from tflayers.layers.search import TargetLabel
 from tflayers.tensor import Data, Dim
 from tflayers.tensor.data import dynamic_dims, spell
@@ -83,7 +80,7 @@ class Flows:
     def _layer(self, index: int, node: Node, reads: Dependencies) -> Flow:
         given = [self.of[port] for port in reads.ports]
         timed = [port for port in reads.ports if self.of[port].field is not None]
-        time, obstacle = time_of(node.out), self._inherited(node, reads.ports) or self._noise(index, reads)
+        time, obstacle = time_of(node.out), self._inherited(node, reads.ports) or self._randomness(index, reads)
         counted = Flow() if time is None else self._counted(time)
         if not timed and counted.field is None:
             unknown = time and f"{node.place}: a stream cannot count the frames of {time}. Read a layer that has them."
@@ -149,12 +146,11 @@ class Flows:
                 return self.of[port].obstacle
         return None
 
-    def _noise(self, index: int, reads: Dependencies) -> str | None:
+    def _randomness(self, index: int, reads: Dependencies) -> str | None:
         for node in (self.plan.nodes[other] for other in (index, *reads.inner)):
-            if isinstance(node.layer, Dropout) and node.layer.on_forward:
-                return f"{node.place}: its noise would depend on the chunks. Remove 'dropout_on_forward'."
-            if isinstance(node.layer, RandomLayer):
-                return f"{node.place}: its noise would depend on the chunks. Put it in a cond on the train flag."
+            if node.layer is not None and node.layer.is_random(training=False):
+                fix = "Remove 'dropout_on_forward', or put a random layer in a cond on the train flag."
+                return f"{node.place}: its random numbers would depend on the chunks. {fix}"
         return None
 
     def _reach(self, node: Node, reads: Dependencies, time: Dim) -> Reach:
@@ -190,7 +186,7 @@ class Flows:
 
 
 def _renames(node: Node) -> bool:
-    return isinstance(node.layer, Relabel | ReinterpretDataLayer)
+    return node.layer is not None and node.layer.renamed_dims() is not None
 
 
 def _fitted(reach: Reach, node: Node, source_time: Dim) -> Reach:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from tflayers.errors import Error
 from tflayers.fingerprint import recorded_options
+from tflayers.layers.core.properties import LayerProperties
 from tflayers.layers.core.reach import Reach, ReachContext
-from tflayers.options import Mismatch, Options, Parsed
+from tflayers.options import Mismatch, Parsed
 from tflayers.tensor import Data, Dim
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class LayerRef(Parsed):
         return cls(value)
 
 
-class Layer(Options):
+class Layer(LayerProperties):
     """One entry of a network dict. `class MyLayer(Layer, name="my")` registers it; its fields are its options."""
 
     class_name: ClassVar[str] = ""
@@ -93,35 +94,6 @@ class Layer(Options):
             return Reach.everything("its class does not say which frames it reads. Give it a method reach().")
         return Reach.everything("it may read the whole time axis. Stream the layers before it, or use a window layer.")
 
-    def is_identity(self) -> bool:
-        """Whether, outside training, the output is the first source, and each sub-output the source that follows."""
-        return False
-
-    def is_random(self, *, training: bool) -> bool | None:
-        """Whether it draws random numbers in that mode. None means that it may, as any code of a user's may."""
-        return None if self._runs_users_code() else False
-
-    def mixes_batch(self, out: Data) -> bool | None:
-        """Whether one sequence's result depends on the others. `out` is its template. None means that it may."""
-        return None if self._runs_users_code() else False
-
-    @property
-    def picks_class(self) -> bool:
-        """Whether it is a `choice` that searches: it gives one class index, and prunes its loop's hypotheses."""
-        return False
-
-    def broadcast_type(self, x: Data) -> str | None:
-        """If the output has the shape that the sources broadcast to: its dtype, given one of the sources."""
-        return None
-
-    def constant_where(self, result: bool) -> int | None:
-        """For a comparison: the number that its source must be wherever the output is `result`."""
-        return None
-
-    def _runs_users_code(self) -> bool:
-        has_function = any(callable(value) and not isinstance(value, Parsed) for value in vars(self).values())
-        return has_function or not is_builtin(type(self))
-
     def source_part(self) -> str | None:
         """The sub-output of its sources that the layer reads, if not their main one."""
         return None
@@ -157,6 +129,9 @@ class Layer(Options):
     def stored_name(self, name: str, layer_name: str, *, has_name_scope: bool) -> str:
         """What checkpoints call a parameter that `infer` declared, below the layer's scope."""
         return name
+
+    def runs_users_code(self) -> bool:
+        return super().runs_users_code() or not is_builtin(type(self))
 
     def recorded_options(self) -> dict[str, Any]:
         """What a checkpoint notes of the layer, so that a change which would alter its results is noticed."""

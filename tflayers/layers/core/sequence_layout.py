@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from tflayers.layers.core.target import IN_PROCESS, Target
 from tflayers.layers.core.value import Value, packable_dim, scalar, sizes, swapped, without
@@ -16,9 +16,6 @@ from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.dim import evaluate, leaves, plain
 
 _T = TypeVar("_T")
-
-Packing = Literal["auto", "always", "never"]
-"""Whether a batch is joined into long rows: where that saves frames, always, or never. Results are the same."""
 
 IndexRule = Callable[[Any, Callable[[Dim], Any]], Any]
 """Takes each output position and a function from a dim to that sequence's length; returns the position to read."""
@@ -42,11 +39,8 @@ class Frames:
 class SequenceLayout:
     """Owns the run-time lengths. Everything is computed once and shared, so no mask is applied twice."""
 
-    def __init__(
-        self, batch_size: tf.Tensor, gaps: Mapping[Dim, int], packing: Packing, target: Target = IN_PROCESS
-    ) -> None:
+    def __init__(self, batch_size: tf.Tensor, gaps: Mapping[Dim, int], target: Target = IN_PROCESS) -> None:
         self.batch_size = batch_size
-        self.packing: Packing = "never" if "packed_frames" in target.disabled else packing
         self.target = target
         self._gaps = gaps
         self._lengths: ChainMap[Dim, Any] = ChainMap()
@@ -55,7 +49,7 @@ class SequenceLayout:
 
     def for_rows(self, owner: tf.Tensor) -> SequenceLayout:
         """For a batch whose row i belongs to the sequence `owner[i]`, and has its lengths."""
-        rows = SequenceLayout(tf.size(owner), self._gaps, self.packing, self.target)
+        rows = SequenceLayout(tf.size(owner), self._gaps, self.target)
         rows._outer = self, owner
         return rows
 
@@ -124,10 +118,15 @@ class SequenceLayout:
 
     def keeps_apart(self, dim: Dim, gap: int) -> bool:
         """Whether at least that many free frames lie between packed sequences."""
-        return self.packing == "never" or self.target.converted or self._gaps.get(plain(dim), 0) >= gap
+        return not self.target.uses("packed_frames") or self._gaps.get(plain(dim), 0) >= gap
 
     def spaced_frames(self, dim: Dim, gap: int) -> Frames:
         return self.once(("spaced frames", plain(dim), gap), lambda: self._packed_frames(dim, gap))
+
+    def longest_first(self, dim: Dim) -> tuple[tf.Tensor, tf.Tensor]:
+        """The lengths from the largest down, and whose each is."""
+        found = self.once(("longest first", plain(dim)), lambda: tf.math.top_k(self.lengths(dim), self.batch_size))
+        return found.values, found.indices
 
     def _padded_frames(self, dim: Dim) -> Frames:
         width, sequence = self.width(dim), tf.range(self.batch_size)
@@ -151,14 +150,13 @@ class SequenceLayout:
         widest = tf.maximum(self.width(dim), 1)  # some kernels refuse an axis of size 0
         slots = tf.maximum(lengths + gap, 1)
         # From the longest down, the sequences go to the rows 0, 1, 1, 0, 0, 1, ..., which evens them out.
-        by_length = tf.math.top_k(slots, self.batch_size).indices
-        second = tf.scatter_nd(by_length[:, None], (each + 1) // 2 % 2, [self.batch_size])
+        second = tf.scatter_nd(self.longest_first(dim)[1][:, None], (each + 1) // 2 % 2, [self.batch_size])
         in_rows = tf.stack([slots * (1 - second), slots * second])
         longer = tf.maximum(tf.reduce_max(tf.reduce_sum(in_rows, 1)), 1)
-        if self.packing == "auto":
+        if (allowed := "packed_frames" not in self.target.disabled) and not self.target.always_packs:
             joined = (self.batch_size > 2) & (2 * longer < self.batch_size * widest)
         else:
-            joined = (self.batch_size > 0) & (self.packing == "always")
+            joined = (self.batch_size > 0) & allowed
         rows, columns = tf.where(joined, 2, self.batch_size), tf.where(joined, longer, widest)
         before = tf.cumsum(in_rows, axis=1, exclusive=True)
         starts = tf.where(joined, tf.where(second > 0, longer + before[1], before[0]), each * widest)

@@ -32,11 +32,18 @@ class Target:
     """Whether the graph becomes one of another runtime. Then it is never packed, and is built from common ops."""
     has_lists: bool = True
     """Whether a loop can collect its steps in a `tf.TensorArray`."""
+    has_float64: bool = True
+    has_any_fft_size: bool = True
+    """Whether an FFT's size may be other than a power of two."""
+    has_rnn_ops: bool = False
+    """Whether a whole LSTM or GRU becomes one op."""
     batch_size: int | None = None
     takes_empty: bool = True
     """Whether every op can be given a sequence without frames."""
     processor: Literal["cpu", "onednn", "gpu"] = "cpu"
     disabled: frozenset[Optimization] = frozenset()
+    always_packs: bool = False
+    """For tests: `packed_frames` also joins the batches in which that saves no frames."""
 
     def uses(self, optimization: Optimization) -> bool:
         """For kernels. They are tuned for TensorFlow: other runtimes look for the plain ops, and fuse those."""
@@ -48,5 +55,14 @@ class Target:
 
 IN_PROCESS = Target("TensorFlow")
 STORED = Target("a stored TensorFlow graph", stored=True)
-ONNX = Target("ONNX", stored=True, converted=True)
-LITERT = Target("LiteRT", stored=True, converted=True, has_lists=False, batch_size=1, takes_empty=False)
+ONNX = Target("ONNX", stored=True, converted=True, has_rnn_ops=True)
+LITERT = Target(
+    "LiteRT",
+    stored=True,
+    converted=True,
+    has_lists=False,
+    has_float64=False,
+    has_any_fft_size=False,
+    batch_size=1,
+    takes_empty=False,
+)

@@ -6,7 +6,6 @@ kernel's is one product for each place in the window.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 
 from tflayers.layers.kernels.custom_gradient import with_custom_gradient
@@ -48,9 +47,7 @@ def _kernel_gradient(padded: tf.Tensor, given: tf.Tensor, height: int, width: in
     count = tf.maximum(tf.shape(rows)[0] - (height - 1) * columns - (width - 1), 0)
     size = tf.stack([count, -1])
     by_output = tf.transpose(tf.slice(given, [0, 0], size))
-    downs, rights = (
-        [[n, 0] for n in axis] for axis in zip(*itertools.product(range(height), range(width)), strict=True)
-    )
-    begins = tf.unstack(tf.minimum(columns * tf.constant(downs) + rights, tf.shape(rows)[0]))
+    shifts = tf.reshape(tf.range(height)[:, None] * columns + tf.range(width), [-1, 1])
+    begins = tf.unstack(tf.minimum(shifts, tf.shape(rows)[0]) * [1, 0], height * width)
     places = [tf.matmul(by_output, tf.slice(rows, begin, size)) for begin in begins]
     return tf.reshape(tf.transpose(tf.stack(places), [0, 2, 1]), [height, width, inputs, outputs])

@@ -32,7 +32,7 @@ class LengthGroups:
 
     def __init__(self, layout: SequenceLayout, dim: Dim, frames: Frames, heads: int, *, differentiating: bool) -> None:
         number = _STORED if layout.target.stored else _IN_PROCESS
-        lengths, order = tf.math.top_k(layout.lengths(dim), layout.batch_size)
+        lengths, order = layout.longest_first(dim)
         # Each group gets about the same share of the work.
         work = tf.square(tf.cast(lengths, tf.float32))
         middles = (tf.cumsum(work) - work / 2) / tf.maximum(tf.reduce_sum(work), 1)

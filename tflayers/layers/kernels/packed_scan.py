@@ -41,7 +41,7 @@ class PackedSteps:
     def along(layout: SequenceLayout, dim: Dim, *, reverse: bool) -> PackedSteps:
         def make() -> PackedSteps:
             lengths = layout.lengths(dim)
-            longest_first, order = tf.math.top_k(lengths, layout.batch_size)
+            longest_first, order = layout.longest_first(dim)
             live = tf.range(tf.maximum(layout.width(dim), 1))[:, None] < longest_first
             sizes = tf.reduce_sum(tf.cast(live, tf.int32), 1)
             step, place = tf.unstack(tf.cast(tf.where(live), tf.int32), 2, axis=1)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tflayers.layers.core.sequence_layout import SequenceLayout
-from tflayers.layers.core.target import ONNX
 from tflayers.layers.kernels.packed_scan import Advance
 from tflayers.layers.kernels.step_stack import invariant, step_array
 from tflayers.lazy import tf
@@ -39,7 +38,7 @@ class PaddedSteps:
         self, advance: Advance, inputs: Sequence[tf.Tensor], initial: Sequence[tf.Tensor], standard: Standard | None
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The output as [batch, columns, features], with anything in the padding; and the last state."""
-        if standard is not None and self.layout.target.name == ONNX.name and (projection := projection_of(inputs)):
+        if standard is not None and self.layout.target.has_rnn_ops and (projection := projection_of(inputs)):
             x, weights, biases = projection
             parameters = [
                 reordered(tf.concat(list(parts), -1), standard.order, _ONNX_ORDERS[standard.kind])

@@ -24,7 +24,7 @@ _ROW_SALT = 2**32  # far from the steps of a loop, which count in the same numbe
 
 def in_other_batch(ctx: BuildContext, size: tf.Tensor, lengths: dict[Dim, tf.Tensor], **changes: Any) -> BuildContext:
     """`ctx` for `size` padded sequences with those lengths. `changes` are to its `Trace`."""
-    layout = SequenceLayout(size, {}, "never", ctx.layout.target)
+    layout = SequenceLayout(size, {}, ctx.layout.target.without(["packed_frames"]))
     for dim, own in lengths.items():
         layout.set_lengths(plain(dim), own)
     return replace(ctx, packed=False, trace=replace(ctx.trace, layout=layout, checks=[], sharing=None, **changes))

@@ -132,12 +132,9 @@ def slide(
         if not same and any(sum(pads[dim]) for dim in dims):
             amounts = [(0, 0), *(pads[dim] for dim in dims), (0, 0)]
             tensor = tf.pad(tensor, amounts, constant_values=scalar(fill, tensor.dtype) if fill else 0)
-        arguments = [by_dim[dim] for dim in dims], "SAME" if same else "VALID"
-        if layout.may_have_no_rows and not layout.target.stored:  # then a depthwise conv leaves its gradient unwritten
-            return op(nonempty(tensor, 0), *arguments)[: tf.shape(tensor)[0]]
-        return op(tensor, *arguments)
+        return op(tensor, [by_dim[dim] for dim in dims], "SAME" if same else "VALID")
 
-    y = over_spatial(layout.packed(x), list(by_dim), channels, padded_op)
+    y = over_spatial(layout, layout.packed(x), list(by_dim), channels, padded_op)
     new_dims = {window.dim: window.out_dim for window in windows}
     dims = [out_channels or dim if dim == channels else new_dims.get(dim, dim) for dim in y.dims]
     if tight:
@@ -147,22 +144,26 @@ def slide(
     return y.like(y.tensor[tuple(slice(layout.width(dim) if dim.is_dynamic() else None) for dim in dims)], dims)
 
 
-def over_spatial(x: Value, spatial: Sequence[Dim], channels: Dim | None, op: SpatialOp) -> Value:
+def over_spatial(
+    layout: SequenceLayout, x: Value, spatial: Sequence[Dim], channels: Dim | None, op: SpatialOp
+) -> Value:
     """Runs `op` with all other axes as its batch. The spatial axes keep their order in memory: no transpose."""
     inner = [dim for dim in x.dims if dim in spatial]
     outer = without(x.dims, *inner, channels)
     arranged = x.arranged([*outer, *inner, *([channels] if channels else [])])
     tensor = arranged.tensor if channels else arranged.tensor[..., None]
+    # Without rows, the gradient of oneDNN's pooling aborts the process, and that of a depthwise conv stays unwritten.
+    may_be_empty = layout.may_have_no_rows and not layout.target.stored
+    may_be_empty |= len(outer) > 1 and not x.packed and any(dim.is_dynamic() for dim in outer)
+
+    def run(rows: tf.Tensor) -> tf.Tensor:
+        return op(nonempty(rows, 0), inner)[: tf.shape(rows)[0]] if may_be_empty else op(rows, inner)
+
     if len(outer) == 1:
-        tensor = op(tensor, inner)
+        tensor = run(tensor)
     else:
         shape = sizes(tensor)
-        rows = math.prod(shape[: len(outer)])
-        tensor = tf.reshape(tensor, [rows, *shape[len(outer) :]])
-        if x.packed or not any(dim.is_dynamic() for dim in outer):
-            tensor = op(tensor, inner)
-        else:  # There may be no rows, and then the gradient of oneDNN's pooling aborts the process.
-            tensor = op(nonempty(tensor, 0), inner)[:rows]
+        tensor = run(tf.reshape(tensor, [math.prod(shape[: len(outer)]), *shape[len(outer) :]]))
         tensor = tf.reshape(tensor, [*shape[: len(outer)], *sizes(tensor)[1:]])
     y = arranged.like(tensor if channels else tensor[..., 0])
     return y.starting_with(batch_dim, x.dims[1]) if x.packed else y

@@ -1,7 +1,7 @@
 """Weights with a few more columns, so that their rows are not a power of two apart.
 
-A CPU's product reads them column by column. At such a distance all rows fall into the same few sets of the cache, and
-on one core it takes up to twice as long.
+On a CPU, a matrix multiplication reads them column by column. At such a distance all rows fall into the same few sets
+of the cache, and on one core it takes up to twice as long.
 """
 
 from __future__ import annotations
@@ -17,11 +17,14 @@ def spaced_width(target: Target, columns: int) -> int:
     return columns + _CACHE_LINE * clashes
 
 
-def widened(tensor: tf.Tensor, *shape: int) -> tf.Tensor:
-    """With zeros at the end of its last axes, which get that shape."""
-    missing = [wanted - size for wanted, size in zip(shape, tensor.shape[-len(shape) :], strict=True)]
-    kept = [[0, 0]] * (tensor.shape.rank - len(shape))
-    return tf.pad(tensor, [*kept, *([0, count] for count in missing)]) if any(missing) else tensor
+def widened(tensor: tf.Tensor, columns: int) -> tf.Tensor:
+    """With zeros at the end of its last axis, which gets that size."""
+    missing = columns - tensor.shape[-1]
+    return tf.pad(tensor, [*[[0, 0]] * (tensor.shape.rank - 1), [0, missing]]) if missing else tensor
+
+
+def add_bias(y: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
+    return y if bias is None else tf.nn.bias_add(y, bias)
 
 
 def narrowed(matrix: tf.Tensor, columns: int) -> tf.Tensor:
@@ -35,5 +38,4 @@ def narrowed(matrix: tf.Tensor, columns: int) -> tf.Tensor:
 def spaced_projection(target: Target, x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
     """`x weights + bias`, followed by any columns of zeros that make it faster."""
     width = spaced_width(target, weights.shape[1])
-    y = tf.matmul(x, widened(weights, width))
-    return y if bias is None else tf.nn.bias_add(y, widened(bias, width))
+    return add_bias(tf.matmul(x, widened(weights, width)), None if bias is None else widened(bias, width))

@@ -95,7 +95,7 @@ class FixedLengthLoop:
         with building(index, node):
             if isinstance(node.layer, StepIndex):
                 y = from_rows(self._position, node.out)
-            elif isinstance(node.layer, StepOf):
+            elif node.is_frame:
                 y = self._unstacked(frames_of(self._outer, node, time), time, node.out)
             elif node.feedback is not None:
                 earlier = self._fed_back(node, tf.range(rows.layout.batch_size) - 1)
@@ -122,7 +122,7 @@ class FixedLengthLoop:
     def _stepwise(self, members: Sequence[int], outputs: Sequence[Port]) -> None:
         outer, plan, rows = self._outer, self._plan, self._rows
         for index in members:
-            if isinstance(plan.nodes[index].layer, StepOf):
+            if plan.nodes[index].is_frame:
                 self._hoisted(index)
         count = tf.maximum(outer.layout.width(self._loop.time), 1)
         # A sequence that has ended reads its last frame again. That is as harmless to the gradients as real data.

@@ -17,7 +17,6 @@ from tflayers.layers.core.layer import State
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, sizes, swapped
 from tflayers.layers.kernels.step_stack import scanned, step_array
-from tflayers.layers.loop import StepOf
 from tflayers.layers.search import ChoiceLayer
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building
@@ -51,7 +50,7 @@ class FreeRunningLoop:
     def run(self, members: Sequence[int], stacked: Collection[Port]) -> None:
         loop, layout = self._loop, self.scope.layout
         step = LoopStep(self.scope, loop, members, [*stacked, *filter(None, [loop.end])])
-        inputs = [Port(index) for index in members if isinstance(self._plan.nodes[index].layer, StepOf)]
+        inputs = [Port(index) for index in members if self._plan.nodes[index].is_frame]
         given, limit = {port: self._frames(step, port) for port in inputs}, step_limits(self.scope, loop)
 
         def is_live(n: tf.Tensor, beam: _Beam) -> tf.Tensor:

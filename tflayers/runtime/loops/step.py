@@ -15,7 +15,7 @@ from tflayers.layers.core.layer import LayerRef, State
 from tflayers.layers.core.value import Value, scalar
 from tflayers.layers.kernels.loop_checks import LoopChecks
 from tflayers.layers.kernels.step_stack import step_array
-from tflayers.layers.loop import Growth, Previous, StepIndex, StepOf
+from tflayers.layers.loop import Growth, Previous, StepIndex
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building
 from tflayers.runtime.loops.rows import from_rows, in_rows, row_order, where_rows, while_loop
@@ -54,7 +54,7 @@ class LoopStep:
         self._stateful = {index: node for index, node in nodes.items() if node.keeps_state}
         self._indices = [index for index, node in nodes.items() if isinstance(node.layer, StepIndex)]
         self._growths = {one.current: one for node in self._previous.values() for one in _growths(node)}
-        inputs = {index: outside_inputs(plan, index) for index in members if not isinstance(nodes[index].layer, StepOf)}
+        inputs = {index: outside_inputs(plan, index) for index in members if not nodes[index].is_frame}
         computed = [index for index in inputs if index not in self._previous and index not in self._indices]
 
         # Without a choice, the first half of a step is empty.

@@ -14,7 +14,6 @@ from tflayers.layers.core.build_context import Grid
 from tflayers.layers.core.layer import State
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import sizes
-from tflayers.layers.loop import StepOf
 from tflayers.layers.search import ChoiceLayer
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array, Batch
@@ -122,7 +121,7 @@ class StepwiseLoop:
         """Each row's frame of the values that the loop steps through. Beyond their end it is zero."""
         frames = {}
         for at in self._members:
-            if isinstance((node := self._plan.nodes[at]).layer, StepOf):
+            if (node := self._plan.nodes[at]).is_frame:
                 with building(at, node):
                     x = outer.layout.padded(frames_of(outer, node, self._loop.frames_time))
                     x = x.starting_with(batch_dim, x.dims[1], *row_order(node.out)[1:])

@@ -1,4 +1,4 @@
-"""The geometry of a piece of one sequence."""
+"""The lengths and masks of a piece of one sequence."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class ChunkLayout(SequenceLayout):
     """`extent` gives that of each dynamic dim. One sequence is packed as it lies, so no frame ever moves for that."""
 
     def __init__(self, extent: Callable[[Dim], ChunkExtent], target: Target) -> None:
-        super().__init__(tf.constant(1), {}, "never", target)
+        super().__init__(tf.constant(1), {}, target.without(["packed_frames"]))
         self._extent = extent
 
     def set_lengths(self, dim: Dim, lengths: tf.Tensor) -> None:

@@ -14,7 +14,7 @@ from tflayers.layers.core.checks import with_batch
 from tflayers.layers.core.layer import State
 from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value
-from tflayers.layers.loop import StepOf, step_template
+from tflayers.layers.loop import step_template
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope
 from tflayers.runtime.loops.rows import row_order
@@ -63,9 +63,9 @@ class ResumedLoop:
         plan, loop = scope.plan, scope.plan.loops[stacked.result_of or ""]
         self._scope, self._stacked, self._time = scope, stacked, loop.time
         members = members_of(plan, loop.key, stacked.needs)
-        self._inputs = [Port(index) for index in members if isinstance(plan.nodes[index].layer, StepOf)]
+        self._inputs = [Port(index) for index in members if plan.nodes[index].is_frame]
         # A step has no time axis. Its dynamic axes, such as those of a state that grows, have lengths of their own.
-        layout = SequenceLayout(scope.layout.batch_size, {}, "never", scope.layout.target)
+        layout = SequenceLayout(scope.layout.batch_size, {}, scope.layout.target)
         self._step = LoopStep(
             scope.within(replace(scope.trace, layout=layout), scope.value), loop, members, stacked.sources
         )

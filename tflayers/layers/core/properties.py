@@ -1,0 +1,136 @@
+"""What the compiler's passes ask a layer, so that none of them tests for a class.
+
+Each default is safe for a layer of which nothing is known: at worst, an optimisation passes it by.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+from tflayers.options import Options, Parsed
+from tflayers.tensor import Data, Dim
+
+if TYPE_CHECKING:
+    from tflayers.layers.core.layer import Layer, LayerRef
+
+Nesting = Literal["subnetwork", "unit", "masked unit", "branches", "body"]
+
+
+class FoldableWeights(NamedTuple):
+    """The parameters of a layer whose output is linear in them, feature by feature."""
+
+    weights: str
+    bias: str
+    option: str  # that names a layer instead of `weights`. `<option>_axes` gives that layer's axes.
+    out_axis: int  # of the output features in the weights
+    rank: int | None = None  # of the parameter, if such a layer lacks its second axis
+
+
+class FoldContext(NamedTuple):
+    """Given to `scale_and_shift`. Its functions give None for a value that differs from run to run."""
+
+    out: Data
+    feature: Dim
+    behavior_version: int
+    params: Mapping[str, Any]
+    sources: Sequence[Data]
+    position: int  # of the source that is scaled and shifted
+    source: Callable[[int], Any]
+    input: Callable[[LayerRef], Any]
+
+
+class LayerProperties(Options):
+    """A base of `Layer`."""
+
+    nested_layers: ClassVar[Nesting | None] = None
+    """How its options hold the dicts of further layers."""
+
+    is_choice: ClassVar[bool] = False
+    uses_target: ClassVar[bool] = False
+    """Whether the option `target` means something to it even without a loss."""
+    sums_from_initial_output: ClassVar[bool] = False
+    holds_source_in_loop: ClassVar[bool] = False
+    """Whether, in a loop, it repeats its source's last value, and so needs that source's initial output."""
+    joins_features: ClassVar[bool] = False
+    """Whether the output has the features of all sources side by side."""
+    picks_hypothesis: ClassVar[bool] = False
+    """Whether its source has a value for each hypothesis, and its output one for each sequence."""
+    scope_in_returnn: ClassVar[str] = ""
+    """What follows the layer's name in the name of its output, in a graph that RETURNN has built."""
+
+    def runs_users_code(self) -> bool:
+        return any(callable(value) and not isinstance(value, Parsed) for value in vars(self).values())
+
+    def is_identity(self) -> bool:
+        """Whether, outside training, the output is the first source, and each sub-output the source that follows."""
+        return False
+
+    def renamed_dims(self) -> Mapping[Dim, Dim] | None:
+        """For a layer that changes what axes mean and leaves the values alone: the new dim for each old one."""
+        return None
+
+    def is_random(self, *, training: bool) -> bool | None:
+        """Whether it draws random numbers in that mode. None means that it may."""
+        return None if self.runs_users_code() else False
+
+    def mixes_batch(self, out: Data) -> bool | None:
+        """Whether one sequence's result depends on the others. `out` is its template. None means that it may."""
+        return None if self.runs_users_code() else False
+
+    def recurrent_direction(self) -> int | None:
+        """For a recurrent layer: 1 if it runs forwards, and -1 if backwards."""
+        return None
+
+    # Shape inference
+
+    def follows_out_type(self) -> bool:
+        """Whether the option `out_type` decides its template, and is not merely checked."""
+        return False
+
+    def broadcast_type(self, x: Data) -> str | None:
+        """If the output has the shape that the sources broadcast to: its dtype, given one of the sources."""
+        return None
+
+    def picks_class(self) -> bool:
+        """Whether it is a `choice` that searches: it gives one class index, and prunes its loop's hypotheses."""
+        return False
+
+    def on_hypotheses(self) -> Layer | None:
+        """The layer that takes this one's place where its source has a value for each hypothesis."""
+        return None
+
+    def constant_where(self, result: bool) -> int | None:
+        """For a comparison: the number that its source must be wherever the output is `result`."""
+        return None
+
+    # Optimisations for inference
+
+    def known_truth(self, *sources: bool | None) -> bool | None:
+        """For an output of one bool: its value outside training, if those of the sources that are known decide it."""
+        return sources[0] if self.is_identity() else None
+
+    def side_taken(self, truth: Callable[[LayerRef], bool | None]) -> Sequence[LayerRef] | None:
+        """For a layer with a condition that `truth` decides: the layers that give its output and each sub-output."""
+        return None
+
+    def foldable_weights(self) -> FoldableWeights | None:
+        """Where a scale and a shift of its output features can go."""
+        return None
+
+    def scale_and_shift(self, ctx: FoldContext) -> tuple[Any, Any] | None:
+        """If, outside training, it multiplies each feature by a fixed number and adds another: those, in NumPy."""
+        return None
+
+    # Checkpoints
+
+    def initial_checkpoint(self) -> tuple[str, str] | None:
+        """The checkpoint that its layers' parameters start from, and what stands before their names there."""
+        return None
+
+    def param_blocks(self, name: str, shape: Sequence[int], inputs: list[int], out: Data) -> dict[int, list[int]]:
+        """For axes of a parameter, the sizes of the blocks that lie along it, such as gates.
+
+        `inputs` are the widths of the sources that were joined. When pretraining grows a layer, each block grows apart.
+        """
+        return {}
