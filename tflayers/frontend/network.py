@@ -14,6 +14,7 @@ from tflayers.frontend.backends.layer_graph import PendingLayer
 from tflayers.frontend.backends.layer_naming import Network, as_layer_name, collect
 from tflayers.frontend.backends.layers import LayersBackend
 from tflayers.frontend.backends.outputs import assignments, hypotheses_node, loss_node, output_node
+from tflayers.frontend.backends.step_sharing import share_layers
 from tflayers.frontend.core.dims import has_lengths
 from tflayers.frontend.core.errors import placed, user_error
 from tflayers.frontend.core.session import eager_backend, new_session, session, within
@@ -69,6 +70,7 @@ def network_of(
             )
         outputs: dict[str, PendingLayer] = {}
         losses: dict[str, PendingLayer] = {}
+        by_step: list[set[PendingLayer]] = []
         for name, step in steps.items():
             backend.start_step()
             ctx = own.run_ctx = _run_ctx(backend)
@@ -79,6 +81,7 @@ def network_of(
             outputs |= {key: output_node(backend, x, ctx.output_origins[key]) for key, x in ctx.outputs.items()}
             outputs |= {key: hypotheses_node(backend, x, ctx.output_origins[key]) for key, x in ctx.hypotheses.items()}
             losses = {key: loss_node(backend, loss, assignments(backend)) for key, loss in ctx.losses.items()} | losses
+            by_step.append({*outputs.values(), *losses.values()}.difference(*by_step))
     marked = dict(outputs)
     for name, node in outputs.items():
         node.options |= {} if name == "output" else {"is_output_layer": True}
@@ -87,6 +90,10 @@ def network_of(
         while name in marked:
             name += "_loss"
         marked[name] = node
+    if len(by_step) > 1:
+        dims = [dim for _, parameter in model.named_parameters() for dim in parameter.dims]
+        dims += [dim for data in templates.values() for dim in (*data.dims, data.sparse_dim) if dim]
+        share_layers([own.intersection(marked.values()) for own in by_step], dims)
     return collect(model, marked)
 
 

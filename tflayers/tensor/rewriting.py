@@ -32,6 +32,12 @@ def unaliased(dim: Dim) -> Dim:
     return dim
 
 
+def atoms(dim: Dim) -> list[Dim]:
+    """The leaves, static ones too, and the aliases that `dim` is made of. An alias comes after what it stands for."""
+    parts = [atom for operand in dim._operands for atom in atoms(operand)]
+    return [*parts, dim] if dim._rule in ("leaf", "alias") else parts
+
+
 def as_staircase(dim: Dim) -> tuple[Dim, Staircase]:
     """Another dim, or `dim` itself, and the function of its length that gives that of `dim`."""
     return (dim._operands[0], dim._rule) if isinstance(dim._rule, Staircase) else (dim, Staircase())

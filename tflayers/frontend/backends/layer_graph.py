@@ -85,9 +85,9 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
-def _key(value: Any) -> Hashable:
+def as_key(value: Any) -> Hashable:
     if isinstance(value, dict | list | tuple):
-        return tuple(map(_key, value.items() if isinstance(value, dict) else value))
+        return tuple(map(as_key, value.items() if isinstance(value, dict) else value))
     if isinstance(value, np.ndarray):
         return value.dtype.str, value.shape, value.tobytes()
     return repr(value) if isinstance(value, int | float) else value  # True, 1 and 1.0 differ
@@ -159,7 +159,7 @@ class LayerGraph:
         block = self.block
         while block and block.repeats and not (noisy or stays or any(ref.node.block is block for ref in reads)):
             block = block.parent
-        key: Hashable = block, _key(spec)
+        key: Hashable = block, as_key(spec)
         if noisy:
             self._draws[key] += 1
             key = key, self._draws[key]

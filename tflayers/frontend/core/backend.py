@@ -36,7 +36,7 @@ class Backend(ABC):
         self.joined: dict[Dim, Dim] = {}  # a dim that holds the batch -> each sequence's part of it
         self.widths: dict[Dim, Dim] = {}  # a dim -> the one that is as long as its longest sequence
         self.given: dict[Dim, Raw] = {}  # the value that a dim's lengths were set from
-        self.counter = itertools.count()  # names new dims alike in each step, so that steps share their layers
+        self.counter = itertools.count()  # keeps aliases of one dim apart
         self.generation = object()  # replaced when a dim gets other lengths
 
     @abstractmethod
