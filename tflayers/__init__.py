@@ -9,7 +9,8 @@ from tflayers.errors import Error, NetworkWarning
 from tflayers.tensor import Data, Dim, batch_dim, single_step_dim
 
 if TYPE_CHECKING:
-    from tflayers.api.network import compile
+    from tflayers.api.load import load
+    from tflayers.api.network import Network, compile
     from tflayers.api.train import train
     from tflayers.compiler.build_plan import infer
     from tflayers.export.frozen_model import load_frozen
@@ -24,11 +25,13 @@ __all__ = [
     "Error",
     "Layer",
     "Loss",
+    "Network",
     "NetworkWarning",
     "Trainer",
     "batch_dim",
     "compile",
     "infer",
+    "load",
     "load_frozen",
     "load_streaming",
     "single_step_dim",
@@ -38,6 +41,8 @@ __all__ = [
 _ON_FIRST_ACCESS = {
     "Layer": "tflayers.layers",
     "Loss": "tflayers.layers",
+    "Network": "tflayers.api.network",
+    "load": "tflayers.api.load",
     "Trainer": "tflayers.training.trainer",
     "compile": "tflayers.api.network",
     "infer": "tflayers.compiler.build_plan",

@@ -17,7 +17,7 @@ _unfinished: list[str] = []
 _observers: list[Callable[[], None]] = []
 
 
-def _sync(path: str) -> None:
+def sync(path: str) -> None:
     """Waits until the file or folder is on the disk, where the system can tell."""
     with contextlib.suppress(PermissionError):  # Windows cannot open a folder
         descriptor = os.open(path, os.O_RDONLY if os.path.isdir(path) else os.O_RDWR)
@@ -97,9 +97,9 @@ def scratch_prefix(path: str) -> Iterator[str]:
 
 def commit(scratch: str, path: str) -> None:
     """Gives a finished file its name, in one step that lasts through a power cut."""
-    _sync(scratch)
+    sync(scratch)
     os.replace(scratch, path)
-    _sync(os.path.dirname(os.path.abspath(path)))
+    sync(os.path.dirname(os.path.abspath(path)))
 
 
 def write_text(path: str, text: str) -> None:

@@ -11,8 +11,9 @@ import hashlib
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType
+from argparse import Namespace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from tflayers.tensor import Dim
 from tflayers.users_code import is_users_file
 
 _PYTHON = "python {}.{}".format(*sys.version_info)
+_CONFIG_READERS = ("config", "get_config", "get_global_config")  # which read a global by its name as text
 _MAX_DEPTH = 16
 _MAX_SHOWN = 200
 
@@ -29,7 +31,7 @@ _MAX_SHOWN = 200
 def fingerprint(value: object, axis_name: Callable[[Dim], Any]) -> Any:
     """A `Dim` has no identity that lasts, so `axis_name` says what stands for it."""
     plain = _Fingerprinter(axis_name).plain(value, 0)
-    return plain if isinstance(plain, dict | str) or len(json.dumps(plain)) <= _MAX_SHOWN else _digest(plain)
+    return plain if isinstance(plain, dict | str) or len(json.dumps(plain)) <= _MAX_SHOWN else digest(plain)
 
 
 def same_fingerprint(a: Any, b: Any) -> bool:
@@ -51,7 +53,7 @@ def recorded_options(options: Options) -> dict[str, Any]:
     }
 
 
-def values_read_by(function: FunctionType) -> dict[str, Any]:
+def _values_read_by(function: FunctionType) -> dict[str, Any]:
     """Its defaults, the variables of the functions around it, and the globals that it names."""
     code, values = function.__code__, dict[str, Any]()
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -59,13 +61,29 @@ def values_read_by(function: FunctionType) -> dict[str, Any]:
             values[name] = cell.cell_contents
         except ValueError:  # a variable that was never set
             continue
-    names = [step.argval for step in _steps(code) if step.opname == "LOAD_GLOBAL"]
+    steps = list(_steps(code))
+    names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+    if any(step.argval in _CONFIG_READERS for step in steps if step.opcode in dis.hasname):
+        names += [step.argval for step in steps if step.opcode in dis.hasconst and isinstance(step.argval, str)]
     values |= {name: function.__globals__[name] for name in names if name in function.__globals__}
     return values | {"": [function.__defaults__, function.__kwdefaults__]}
 
 
-def constants_of(function: FunctionType) -> list[Any]:
-    return [step.argval for step in _steps(function.__code__) if step.opcode in dis.hasconst]
+def attributes_of(value: object, names: Collection[str]) -> dict[str, Any] | None:
+    """Those of `names` that a module, class or object of the user's has. None for one of a library."""
+    kinds = value.__mro__ if isinstance(value, type) else type(value).__mro__
+    own: list[Mapping[str, Any]] = [vars(kind) for kind in reversed(kinds) if is_users_class(kind)]
+    if isinstance(value, ModuleType):
+        own = [vars(value)] if is_users_file(vars(value).get("__file__") or "<built in>") else []
+    elif not isinstance(value, type) and (own or isinstance(value, SimpleNamespace | Namespace)):
+        own.append(getattr(value, "__dict__", {}))
+    names = sorted(set(names) - set(value.fields if isinstance(value, Options) else ()))  # which are recorded apart
+    return {name: table[name] for table in own for name in names if name in table} if own else None
+
+
+def is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return is_users_file(file) if file else kind.__module__.startswith("__")  # a notebook's, or a config's
 
 
 def is_users_function(value: object) -> bool:
@@ -76,10 +94,13 @@ def is_users_function(value: object) -> bool:
 
 
 def _is_default(value: object, default: object) -> bool:
+    """One number may stand for each axis's."""
+    if isinstance(value, tuple) and isinstance(default, int):
+        return all(_is_default(one, default) for one in value)
     return value is default or (isinstance(value, int | float | str | tuple) and value == default)
 
 
-def _digest(plain: object) -> str:
+def digest(plain: object) -> str:
     return "#" + hashlib.blake2b(json.dumps(plain).encode(), digest_size=8).hexdigest()
 
 
@@ -95,7 +116,9 @@ def _steps(code: CodeType) -> Iterator[dis.Instruction]:
 class _Fingerprinter:
     def __init__(self, axis_name: Callable[[Dim], Any]) -> None:
         self._axis_name = axis_name
-        self._open: set[int] = set()
+        self._open: set[tuple[int, frozenset[str]]] = set()
+        self._names: frozenset[str] = frozenset()  # the attributes that the functions under way read
+        self._owners: list[object] = []
         self._bytecode: list[Any] | None = None  # of the function that is being described, and of all that it calls
 
     def plain(self, value: Any, depth: int) -> Any:
@@ -111,7 +134,7 @@ class _Fingerprinter:
         if isinstance(value, Dim):
             return self._axis_name(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return _digest([value.shape, value.dtype.name, hashlib.blake2b(value.tobytes()).hexdigest()])
+            return digest([value.shape, value.dtype.name, hashlib.blake2b(value.tobytes()).hexdigest()])
         if isinstance(value, ast.AST):
             return ast.unparse(value)
         if depth > _MAX_DEPTH:
@@ -126,8 +149,12 @@ class _Fingerprinter:
             return inner(recorded_options(value))
         if isinstance(value, functools.partial):
             return inner([value.func, value.args, value.keywords])
-        if isinstance(value, MethodType):
-            return inner(value.__func__)
+        if isinstance(value, MethodType) and is_users_function(value.__func__):
+            return self._function(value.__func__, depth, value.__self__)
+        if isinstance(value, staticmethod | classmethod | property):
+            return inner(value.fget if isinstance(value, property) else value.__func__)
+        if not isinstance(value, FunctionType) and callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            return inner(value.__wrapped__)  # as by `tf.function` or `functools.cache`
         if is_users_function(value):
             return self._function(value, depth)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -135,20 +162,41 @@ class _Fingerprinter:
             parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
             parts = [part for part in parts if isinstance(part, ast.AST)] or [one for one in parts if one is not None]
             return inner(parts[0] if len(parts) == 1 else parts)
+        if callable(value) and not isinstance(value, type) and is_users_function(call := type(value).__call__):
+            return self._function(call, depth, value)
+        if (attributes := attributes_of(value, self._names)) is not None:
+            return self._once(value, lambda: inner(attributes))
         return f"<{value.__name__ if callable(value) and hasattr(value, '__name__') else 'object'}>"
 
-    def _function(self, function: FunctionType, depth: int) -> Any:
-        if id(function) in self._open:
+    def _once(self, value: object, describe: Callable[[], Any]) -> Any:
+        """Functions and objects may refer to each other in a circle."""
+        key = id(value), self._names
+        if key in self._open:
             return "..."
-        self._open.add(id(function))
-        is_outermost = self._bytecode is None
+        self._open.add(key)
+        return describe()
+
+    def _function(self, function: Any, depth: int, owner: object = None) -> Any:
+        """`owner` is the object whose method it is."""
+        is_outermost, outer_names = self._bytecode is None, self._names
         self._bytecode = bytecode = [] if self._bytecode is None else self._bytecode
-        bytecode += [(step.opname, self._argument(step)) for step in _steps(function.__code__)]
-        values = _digest(self.plain(values_read_by(function), depth + 1))
+        steps = list(_steps(function.__code__))
+        self._names |= frozenset(step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+
+        def describe() -> Any:
+            bytecode.extend((step.opname, self._argument(step)) for step in steps)
+            self._owners.append(owner or (self._owners[-1] if self._owners else None))
+            attributes = attributes_of(self._owners[-1], self._names)
+            read = _values_read_by(function) | ({"self": attributes} if attributes else {})
+            values = digest(self.plain(read, depth + 1))
+            self._owners.pop()
+            return values
+
+        values, self._names = self._once(function, describe), outer_names
         if not is_outermost:
             return values
         self._bytecode, self._open = None, set()
-        return {"function": values, _PYTHON: _digest(bytecode)}
+        return {"function": values, _PYTHON: digest(bytecode)}
 
     def _argument(self, step: dis.Instruction) -> Any:
         if step.opcode in dis.hasconst or step.opcode in dis.hasname:

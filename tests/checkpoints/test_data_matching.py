@@ -11,7 +11,7 @@ import tflayers
 from tests.datasets.helpers import tone
 from tests.training.records import config_of
 from tflayers.cli.main import main, train_main
-from tflayers.datasets import SimpleHDFWriter
+from tflayers.datasets import SimpleHDFWriter, Vocabulary
 from tflayers.runtime.objective import ports_of
 from tflayers.training.data_loader import DataLoader
 from tflayers.training.unknown_labels import report_unknown_labels
@@ -151,3 +151,47 @@ def test_a_batch_size_that_counts_sequences_gets_a_warning(capsys):
         ).batch_size_note()
         is None
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("audio['post_process'] = lambda features, **_: features * 0.1", "post_process"),
+        ("context_window = 3", "context_window"),
+        ("dev = {'class': 'HDFDataset', 'files': ['other.hdf']}", "log_mel_filterbank"),
+    ],
+)
+def test_other_features_stop_a_trained_model(capsys, change, message):
+    text = f"train = dev = {corpus('train', ['a b'])}\naudio = train['audio']\nnetwork = {CTC}\n"
+    text += "extern_data = {'data': {'dim': 3}, 'classes': {'dim': 4, 'sparse': True}}\n"
+    Path("c.py").write_text(f"{text}audio['features'] = 'log_mel_filterbank'")
+    assert main(["dump", "c.py", "-o", "other.hdf"]) == 0
+    Path("c.py").write_text(text := f"{text}model, learning_rate, num_epochs = 'out/net', 0.1, 1\n")
+    assert train_main(["c.py"]) == 0
+    Path("c.py").write_text(text + change)
+    assert main(["eval", "c.py"]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("vocab", "text", "word_error"),
+    [
+        ({"class": "CharacterTargets", "labels": [*"GOEBRA @"]}, "GO ZEBRA", 0.5),
+        ({"labels": ["GO", "<oov>"], "unknown_label": "<oov>"}, "GO ZEBRA", 0.5),
+        ({"labels": ["</s>", "GO", "UNK"], "seq_postfix": [0]}, "GO ZEBRA", 0.5),
+        ({"labels": ["1", "2", "UNK"]}, "1 2 1 3", 0.25),
+    ],
+)
+def test_error_rates_are_the_same_after_dump(vocab, text, word_error):
+    vocabulary = Vocabulary.create_vocab(**vocab)
+    copy = np.eye(vocabulary.num_labels + 1, dtype="float32")
+    frames = 20 * copy[[one for label in vocabulary.get_seq(text) for one in (label, -1)]]
+    extern_data = {"data": {"dim": len(copy)}, "classes": {"vocab": vocab}}
+    Path("c.py").write_text(
+        f"network, extern_data = {CTC}, {extern_data}\ntrain = [{{'data': {frames.tolist()}, 'classes': {text!r}}}]"
+    )
+    assert main(["dump", "c.py", "-o", "dump.hdf"]) == 0
+    extern_data["classes"] = {"dim": vocabulary.num_labels, "sparse": True}
+    net = tflayers.compile(CTC, extern_data)
+    net.set_params({"output/W": copy})
+    assert net.evaluate({"class": "HDFDataset", "files": ["dump.hdf"]}, search=True)["word_error"] == word_error

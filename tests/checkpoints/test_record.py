@@ -12,12 +12,13 @@ import pytest
 import tflayers
 from tests.frontend.test_configs import CONFIG as MODULES
 from tests.networks import EXTERN_DATA, classifier, sequences
-from tests.training.runs import ENVIRONMENT, scores, stored
+from tests.training.runs import ENVIRONMENT, checkpoints, scores, stored
 from tflayers.checkpoints.io import save_arrays
 from tflayers.checkpoints.record import ModelRecord, read_record
 from tflayers.cli.main import main, train_main
 from tflayers.config.loading import load_config
 from tflayers.datasets.description import DataDescription
+from tflayers.training.signals import Terminated
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TEXT_CONFIG = """
@@ -32,6 +33,14 @@ train = {"class": "LmDataset", "corpus_file": "text", "orth_vocab": words, "add_
 train["delayed_seq_data_start_symbol"] = "<s>"
 dev = dict(train)
 learning_rate, num_epochs, model = 0.1, 2, "out/net"
+"""
+STOPS_ONCE = """
+import os, signal
+def dynamic_learning_rate(**_):
+    if os.path.exists("stop"):
+        os.remove("stop")
+        os.kill(os.getpid(), signal.SIGTERM)
+    return 1e-6
 """
 COMMANDS = [
     ["eval"],
@@ -68,6 +77,7 @@ def edit(path, old, new):
     [
         (("words", "a\nb", "b\na"), "the vocabulary of 'data' has 'b' as label 1, in place of 'a'"),
         (("config.py", "relu", "tanh"), "layer 'hidden': the option 'activation' was 'relu' and is 'tanh'"),
+        (("config.py", "dev = dict(train)", "dev = dict(train)\nwords['seq_postfix'] = [1]"), "after each text"),
         (("config.py", "= 24", "= 23"), "it was trained with behavior_version=24, not 23"),
     ],
 )
@@ -140,22 +150,54 @@ def test_a_damaged_record_is_no_missing_one(trained, capsys):
     assert "is damaged" in (said := capsys.readouterr().err) and "continues from out/net.001" in said
 
 
-def test_modules_may_change_their_dropout_and_their_forward_step(tmp_path):
-    def record(*changes):
-        text = MODULES
-        for old, new in changes:
-            assert old in text
-            text = text.replace(old, new)
-        (tmp_path / "config.py").write_text(text)
-        return ModelRecord.of(load_config(tmp_path / "config.py"), DataDescription())
+def record_of(folder, text, *changes):
+    for old, new in changes:
+        assert old in text
+        text = text.replace(old, new)
+    (folder / "config.py").write_text(text)
+    with (config := load_config(folder / "config.py")).active():
+        return ModelRecord.of(config, DataDescription())
 
-    forward = (
-        "def forward_step(*, model, extern_data, **_):\n    logits = model",
-        "def forward_step(*, model, extern_data, **_):\n    logits = 2 * model",
-    )
-    assert record().differences(record((", 0.1))", ", 0.0))"), forward)) == {}
-    (difference,) = record().differences(record(("rf.relu", "rf.tanh"))).values()
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        (", 0.1))", ", 0.0))"),
+        ("rf.log_softmax(logits,", "rf.log_softmax(2 * logits,"),
+        ("def train_step", "def unused"),
+        ('mark_as_loss("ctc")', 'mark_as_loss("renamed")'),
+    ],
+)
+def test_modules_are_compared_whatever_their_steps(tmp_path, harmless):
+    trained = record_of(tmp_path, MODULES)
+    assert trained.differences(record_of(tmp_path, MODULES, harmless)) == {}
+    (difference,) = trained.differences(record_of(tmp_path, MODULES, harmless, ("rf.relu", "rf.tanh"))).values()
     assert "was 'relu' and is 'tanh'" in difference
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'scale = 1.5\ndef f(source, self, **_): return source(0) * self.network.get_config().float("scale", 1)',
+        "import types\nsizes = types.SimpleNamespace(scale=1.5)\ndef f(source, **_): return source(0) * sizes.scale",
+        "class F:\n  def __init__(s, k): s.k = k\n  def __call__(s, source, **_): return source(0) * s.k\nf = F(1.5)",
+        "import tensorflow as tf\n@tf.function\ndef g(x): return x * 1.5\ndef f(source, **_): return g(source(0))",
+    ],
+)
+def test_a_value_that_a_function_reads_is_compared(tmp_path, code):
+    text = f"{code}\nextern_data = {EXTERN_DATA}\nnetwork = dict(output={{'class': 'eval', 'from': 'data', 'eval': f}})"
+    trained = record_of(tmp_path, text)
+    assert trained.differences(record_of(tmp_path, f"# moved down\n{text}")) == {}
+    assert list(trained.differences(record_of(tmp_path, text, ("1.5", "5.0")))) == ["output"]
+
+
+def test_another_loss_never_keeps_the_old_scores(experiment, capsys):
+    edit("config.py", "'loss': 'ce'", "'loss': 'mse', 'target': 'classes'")
+    assert train_main(["config.py"]) == 0
+    edit("config.py", "'mse'", "'ce'")
+    assert train_main(["config.py"]) == 2
+    run = tflayers.train("config.py", num_epochs=3)
+    assert run.scores[3]["dev_score"] > run.scores[2]["dev_score"] and run.best_epoch == 3
 
 
 def test_a_checkpoint_without_a_record_needs_its_version_said(tmp_path, monkeypatch):
@@ -204,3 +246,25 @@ def test_parameters_load_under_their_former_names(tmp_path, monkeypatch):
     ):
         params = tflayers.train(**settings, **start, learning_rate=0).load().get_params()
         assert "loop/sum/init_sum_var" in params and all((array == 0.5).all() for array in params.values())
+
+
+def test_a_deliberate_change_is_remembered_through_a_stop(experiment):
+    assert train_main(["config.py"]) == 0
+    edit("config.py", "tanh", "sigmoid")
+    edit("config.py", "num_epochs = 2", f"num_epochs = 3\nallow_mismatch = ['hidden']\n{STOPS_ONCE}")
+    Path("stop").touch()
+    with pytest.raises(Terminated):
+        train_main(["config.py"])
+    run = tflayers.train("config.py")
+    assert run.scores[3]["dev_score"] > run.scores[2]["dev_score"] and run.best_epoch == 3
+
+
+def test_a_later_epochs_partial_checkpoint_is_never_trained_over(experiment, capsys):
+    assert train_main(["config.py", "++model", "old/net"]) == 0
+    edit("config.py", "num_epochs = 2", f"num_epochs = 3\n{STOPS_ONCE}")
+    Path("stop").touch()
+    with pytest.raises(Terminated):
+        train_main(["config.py", "++load", "old/net.002"])
+    (partial,) = checkpoints()
+    assert train_main(["config.py"]) == 2
+    assert partial in capsys.readouterr().err and checkpoints() == [partial]

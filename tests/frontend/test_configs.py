@@ -112,13 +112,13 @@ def test_check_needs_no_tensorflow_and_both_steps_share_their_layers(folder):
 def test_a_printed_dict_is_the_same_network(case):
     network = rf.to_network(Model, marking(case), EXTERN_DATA, behavior_version=24)
     config, names = config_from_settings({"network": network, "extern_data": EXTERN_DATA, "behavior_version": 24}), {}
-    exec(source := network_source(config), names)
+    exec(source := network_source(config).text, names)
     plan = tflayers.infer(names["network"], names["extern_data"])
     assert {name: str(data) for name, data in plan.layers.items()} == {
         name: str(data) for name, data in config.plan.layers.items()
     }
     code = [line for line in source.splitlines() if "#" not in line and " = " not in line]
-    again = network_source(config_from_settings({key: names[key] for key in ("network", "extern_data")}))
+    again = network_source(config_from_settings({key: names[key] for key in ("network", "extern_data")})).text
     assert [line for line in again.splitlines() if " = " not in line] == code
 
 
@@ -154,7 +154,7 @@ def test_a_global_that_only_starts_like_a_setting_is_the_users_own(folder):
     assert "conv.filter" in load_config("config.py").plan.params
 
 
-def test_a_dict_with_a_function_cannot_be_printed():
+def test_a_dict_with_a_function_is_printed_with_it():
     network = {"output": {"class": "eval", "from": "data", "eval": lambda source, **_: source(0)}}
-    with pytest.raises(tflayers.Error, match=r"'output': .* cannot be printed"):
-        network_source(config_from_settings({"network": network, "extern_data": EXTERN_DATA}))
+    source = network_source(config_from_settings({"network": network, "extern_data": EXTERN_DATA}))
+    assert "lambda source, **_: source(0)" in source.text

@@ -80,3 +80,20 @@ def test_an_earlier_output_is_replaced(folder):
         Path(name).touch()
         assert main(["report", "config.py", "-o", name]) == 0
         assert Path(name).stat().st_size
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "dev = list(HDFDataset(['dev.hdf']))",
+        "def dev():\n    for part in ['dev']:\n        yield from HDFDataset([f'{part}.hdf'])",
+        "import h5py\nwith h5py.File('dev.hdf') as file:\n    mean = file['inputs'][:].mean(0)\ndev = train",
+    ],
+)
+def test_a_file_that_only_your_own_code_reads_is_safe(experiment, code):
+    assert train_main(["config.py", "++num_epochs", "1"]) == 0
+    text = Path("config.py").read_text().replace("dev.hdf", "train.hdf")
+    Path("config.py").write_text(f"from tflayers.datasets import HDFDataset\n{text}\n{code}")
+    before = Path("dev.hdf").read_bytes()
+    assert main(["forward", "config.py", "-o", "dev.hdf"]) == 2
+    assert Path("dev.hdf").read_bytes() == before

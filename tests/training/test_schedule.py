@@ -6,9 +6,11 @@ import pytest
 
 from tests.networks import classifier
 from tests.training.records import config_of, history_with, touch_checkpoint
+from tests.training.runs import scores
 from tflayers import Error, NetworkWarning
 from tflayers.checkpoints.history import History
 from tflayers.checkpoints.score_names import measure_of, with_exp
+from tflayers.cli.main import train_main
 from tflayers.config.loading import load_config
 from tflayers.lazy import tf
 from tflayers.reporting.display import Display
@@ -227,3 +229,11 @@ def test_a_rate_that_follows_a_progress_which_is_unknown_warns_once(capsys):
             1,
         ]
     assert capsys.readouterr().err.count("'complete_frac'") == 1
+
+
+def test_leaving_out_an_overridden_rate_asks_for_nothing(experiment):
+    newbob = ["config.py", "++learning_rate_control", "newbob", "++newbob_relative_error_threshold", "-9"]
+    for epochs, override in ((2, ["++learning_rate", "0.008"]), (3, []), (4, ["++learning_rate", "0.5"])):
+        assert train_main([*newbob, "++num_epochs", str(epochs), *override]) == 0
+    assert train_main([*newbob, "++num_epochs", "5", "++learning_rate", "0.5"]) == 0
+    assert [one["learning_rate"] for one in scores().values()] == [0.008, 0.008, 0.004, 0.5, 0.25]

@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, cast
 
-from tflayers.checkpoints.io import load_network
+from tflayers.api.model_folder import save_model
+from tflayers.checkpoints.data_matching import data_of_config
+from tflayers.checkpoints.io import load_network, network_of
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
 from tflayers.compiler.build_plan import make_plans, warn_all
+from tflayers.config.loading import Config, config_from_settings
+from tflayers.config.pretraining import copied
+from tflayers.datasets.description import DataDescription
 from tflayers.decoding.decoder import Decoder, Hypothesis
 from tflayers.decoding.scorer import Scorers
 from tflayers.decoding.search import make_search
+from tflayers.errors import Error
+from tflayers.export.description import Names
+from tflayers.export.exporter import Exporter, ExportOptions, format_by_ending
+from tflayers.export.formats import FormatName
 from tflayers.layers.core.target import Optimization
 from tflayers.options import Seed, convert_option
+from tflayers.reporting.display import Display
 from tflayers.runtime.batch import Seq, check_sequences, make_batch
 from tflayers.runtime.network import CompiledNetwork
-from tflayers.runtime.program import input_signatures
+from tflayers.runtime.program import Program, input_signatures
+from tflayers.runtime.streaming.stream import Stream
+from tflayers.training.protected_files import refuse_overwriting
+from tflayers.training.validation import score_dataset, scoring_reader
 
 
 def compile(
@@ -31,6 +48,8 @@ def compile(
     warn_all(plan.warnings)
     disabled = convert_option("disabled_optimizations", disabled_optimizations, tuple[Optimization, ...])
     net = Network(plan, search_plan, convert_option("random_seed", random_seed, Seed), disabled=disabled)
+    given = {"network": network, "extern_data": extern_data, "behavior_version": behavior_version}
+    net.describe_by(copied(given | {"random_seed": random_seed, "disabled_optimizations": disabled}, 1))
     if "output" in plan.layers:
         net.forward_program(["output"], search=False)
     return net
@@ -38,11 +57,80 @@ def compile(
 
 def load_selected(selected: SelectedCheckpoint) -> Network:
     with selected.config.active():
-        return cast(Network, load_network(selected.config, selected.checkpoint, Network))
+        net = cast(Network, load_network(selected.config, selected.checkpoint, Network))
+    net.describe_by(selected.config, selected.data)
+    return net
 
 
 class Network(CompiledNetwork):
-    """A network with its parameters. `tflayers.compile` makes one."""
+    """A network with its parameters. `tflayers.compile`, `tflayers.load` and `Run.load` make one."""
+
+    _source: Config | Mapping[str, Any] = MappingProxyType({})
+    _data: DataDescription | None = None
+
+    def describe_by(self, source: Config | Mapping[str, Any], data: DataDescription | None = None) -> None:
+        """Settings become a config only once one is needed, because that infers the network again."""
+        self._source, self._data = source, data
+
+    def _described(self) -> tuple[Config, DataDescription]:
+        if not isinstance(self._source, Config):
+            self._source = replace(config_from_settings(self._source), plan=self.plan, search_plan=self.search_plan)
+        self._data = self._data or data_of_config(self._source)
+        return self._source, self._data
+
+    def program(self, *arguments: Any, **modes: Any) -> Program:
+        with self._active():
+            return super().program(*arguments, **modes)
+
+    def stream(self, outputs: str | Sequence[str] = "output") -> Stream:
+        """Starts one sequence that arrives in chunks. For one name it gives arrays, and for a list dicts by name."""
+        with self._active():
+            return super().stream(outputs)
+
+    def _active(self) -> AbstractContextManager[None]:
+        """A config's functions run when they are first traced, and may import from RETURNN then."""
+        return self._source.active() if isinstance(self._source, Config) else nullcontext()
+
+    def evaluate(self, data: Any, *, search: bool = False) -> dict[str, float]:
+        """The `score` and the `error` on `(X, y)`, or on anything else that a config may give as a dataset.
+
+        With `search`, it scores the results of search, as `tflayers eval --search` does.
+        """
+        config, expected = self._described()
+        with config.active():
+            loader = scoring_reader(replace(config, datasets={"data": data}), "data", expected, search=search)
+            scores = score_dataset(self, loader, Display())
+        return {name.removeprefix("data_"): value for name, value in scores.items()}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a model folder, which `tflayers.load` and every command take. It can be moved."""
+        save_model(self, *self._described(), _path(folder))
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: FormatName | None = None,
+        layers: str | Sequence[str] | None = None,
+        search: bool = False,
+        greedy: bool = False,
+        streaming: bool = False,
+        names: Names = "tflayers",
+    ) -> None:
+        """Writes a model for inference, once it has been loaded again and compared with this one.
+
+        The format follows from the ending .pb, .onnx or .tflite, and a path without one is a SavedModel's folder. The
+        other arguments are the options of `tflayers export`.
+        """
+        path, (config, data) = _path(path), self._described()
+        if format is None and (format := format_by_ending(path)) is None:
+            raise Error(f"{path} does not end in .pb, .onnx or .tflite. Change that, or give format=.")
+        given = {"search": search, "greedy": greedy, "streaming": streaming, "names": names}
+        options = ExportOptions(format=format, layers=layers, **given)  # type: ignore[arg-type]
+        with config.active():
+            refuse_overwriting(config, path)
+            exporter = Exporter(config, data, path, options)
+            exporter.write(network_of(exporter.config, self.get_params()) if search else self)
 
     def search(
         self,
@@ -60,3 +148,8 @@ class Network(CompiledNetwork):
         """
         search, seqs = make_search(self.search_plan, layer, beam_size, scorers, decoder), check_sequences(seqs)
         return search.run(self, make_batch(input_signatures(self.search_plan, [search.port]), seqs), seqs)
+
+
+def _path(given: object) -> str:
+    path: str = os.fspath(convert_option("path", given, str | os.PathLike[str], "argument"))
+    return path

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tflayers.api.network import Network, load_selected
 from tflayers.checkpoints.history import History
-from tflayers.checkpoints.record import check_record, read_record
-from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
+from tflayers.checkpoints.record import read_record
+from tflayers.checkpoints.select_checkpoint import select_checkpoint
 from tflayers.compiler.build_plan import warn_all
 from tflayers.config.loading import Config, config_from_settings, load_config
-from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error, show
 from tflayers.reporting.display import Display
 from tflayers.training import train_loop
@@ -33,34 +33,44 @@ class Run:
     checkpoint: str  # that epoch's prefix
     scores: Mapping[int, Mapping[str, float | None]]  # by epoch; None where one was not finite
     _config: Config = field(repr=False)
+    _folder: TemporaryDirectory[str] | None = field(repr=False)  # lasts as long as this, if no `model` was given
 
     def load(self, epoch: int | None = None) -> Network:
         """The network with the parameters of that epoch, or of the best."""
         history = History.of(self._config)
-        stage = self._config.stage(epoch := history.choose(epoch))
-        if record := read_record(history.checkpoint(epoch)):
-            check_record(history.checkpoint(epoch), record, stage, DataDescription())
-        return load_selected(SelectedCheckpoint(stage, history.checkpoint(epoch), epoch))
+        epoch = history.choose(epoch)
+        return load_selected(select_checkpoint(self._config, epoch, history.checkpoint(epoch)))
 
 
 def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, /, **settings: Any) -> Run:
-    """Does what `tf-train` does, for a config's path or a dict of settings. Keywords replace settings."""
+    """Does what `tf-train` does, resuming included. Keywords are settings, and replace those of `config`.
+
+    `config` is a config's path, a model folder, or a dict of settings. `train` and `dev` may be `(X, y)`, and
+    `extern_data` then follows from them. Without `model`, the checkpoints last as long as the result does.
+    """
+    folder = None
     if isinstance(config, str | os.PathLike):
         loaded = load_config(config, settings)
     elif config is None or isinstance(config, Mapping):
         given = {**(config or {}), **settings}
-        loaded = config_from_settings({"behavior_version": DEFAULT_BEHAVIOR_VERSION} | given)
-        if given.get("behavior_version") is None:
+        if given.get("model") is None:
+            folder = TemporaryDirectory(prefix="tflayers-")
+            given |= {"model": os.path.join(folder.name, "net")}
+        is_assumed = given.get("behavior_version") is None
+        loaded = config_from_settings(given | ({"behavior_version": DEFAULT_BEHAVIOR_VERSION} if is_assumed else {}))
+        if is_assumed:
             _refuse_unknown_version(loaded)
     else:
         raise Error(f"train takes a config's path or a dict of settings, not {show(config)}")
+    if "epoch" in settings or "epochs" in settings:
+        raise Error("the number of epochs is the keyword 'num_epochs'. To use one epoch's parameters: run.load(epoch)")
     loaded.refuse_unread(settings)
     warn_all(loaded.warnings)
     with logged(loaded):
         train_loop.train(loaded, Display())
     history = History.of(loaded)
     best = history.choose(None)
-    return Run(best, history.checkpoint(best), history.scores, loaded)
+    return Run(best, history.checkpoint(best), history.scores, loaded, folder)
 
 
 def _refuse_unknown_version(config: Config) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tflayers.compiler.labels import check_labels
 from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
 from tflayers.datasets.base import Array, KeyInfo
-from tflayers.datasets.description import DataDescription, audio_differences, label_difference
+from tflayers.datasets.description import DataDescription, audio_differences, label_difference, splitting_difference
 from tflayers.datasets.factory import describe_dataset
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.errors import Error, located, show
@@ -23,18 +24,18 @@ def data_of_config(config: Config, train: DataDescription | None = None) -> Data
     if train is None and "train" in config.datasets:
         with contextlib.suppress(Error), config.active():
             train = describe_dataset(config.datasets["train"])
-    train = train or DataDescription()
     declared = DataDescription.of_labels({}, vocabularies_of(config.settings.extern_data))
-    spellings = dict(declared.spellings)
+    if train is None:  # so the vocabulary of `extern_data` need not be the one that encoded the training set
+        return DataDescription({key: replace(one, is_guessed=True) for key, one in declared.spellings.items()})
     for key, own in train.spellings.items():
-        if (other := spellings.get(key)) is None or list(other.labels) == list(own.labels):
-            spellings[key] = other if other and own.is_guessed else own
-        elif key not in config.settings.allow_mismatch and (text := _clash(other, own)):
+        other = declared.spellings.get(key, own)
+        if key not in config.settings.allow_mismatch and (text := _clash(other, own)):
             raise Error(
                 f"{config.path}: for the key {key!r}, the dataset 'train' has {text} as in the 'vocab' of extern_data. "
                 f"Give both the same vocabulary. {_by_number(key)}"
             )
-    return DataDescription(spellings, train.audio)
+    longer = [key for key, one in declared.spellings.items() if one.labels != train.spellings.get(key, one).labels]
+    return declared | train | declared.only(longer)
 
 
 def _clash(expected: Spelling, found: Spelling) -> str | None:
@@ -85,10 +86,12 @@ def match_dataset(
             continue
         if texts := audio_differences(expected.audio.get(key, {}), found.audio.get(key, {})):
             raise Error(
-                f"it has {', and '.join(texts)} as in training. Make its features like the training set's. "
+                f"it has {', and '.join(texts)}. Make its features like the training set's. "
                 f"If that is meant, set allow_mismatch = [{key!r}]."
             )
         wanted, own = expected.spellings.get(key), found.spellings.get(key)
+        if wanted and own and (text := splitting_difference(wanted, own)):
+            raise Error(f"its vocabulary for {key!r} has {text}. Give it the training set's. {_by_number(key)}")
         if wanted and own and _clash(wanted, own):
             relabelings[key] = Relabeling(key, wanted, own)
         with located(f"key {key!r}"):

@@ -55,7 +55,7 @@ class History:
         self.all_scores = _joined(own_scores, entries)
         # Scores beyond the last checkpoint are of a run that did not get to save.
         self.scores = {epoch: scores for epoch, scores in self.all_scores.items() if epoch <= self.last_epoch}
-        self.changes = {epoch: change for epoch, change in changes.items() if epoch <= self.last_epoch}
+        self.changes = {epoch: change for epoch, change in changes.items() if epoch <= self.last_epoch + 1}
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -86,7 +86,8 @@ class History:
 
         Those before a change of the model never count, because their scores are another model's.
         """
-        first = max((epoch for epoch, change in self.changes.items() if change.get("model")), default=0)
+        changed = [epoch for epoch, change in self.changes.items() if change.get("model")]
+        first = max((epoch for epoch in changed if epoch <= self.last_epoch), default=0)
         current = [epoch for epoch in self.epochs if epoch >= first]
         final = [epoch for epoch in current if not self._is_pretraining(epoch)] or current
         scored = [one for epoch in final if find_key(one := self.scores.get(epoch, {}), "dev_score")]
@@ -109,7 +110,11 @@ class History:
         if self._config:
             scores = with_exp(self._config.stage(epoch), scores)
         self.scores[epoch] = self.scores.get(epoch, {}) | as_json(scores)
-        stored = {"format_version": FORMAT_VERSION, "epochs": self.scores, "changes": self.changes}
+        self.save()
+
+    def save(self) -> None:
+        changes = {epoch: change for epoch, change in self.changes.items() if change}
+        stored = {"format_version": FORMAT_VERSION, "epochs": self.scores, "changes": changes}
         write_text(self.path, json.dumps(stored, indent=1))
 
     def note_change(self, **what: float) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tflayers.compiler.network_description import describe_network, network_differences
+from tflayers.compiler.network_description import changed_losses, describe_network, network_differences
 from tflayers.config.loading import Config
-from tflayers.datasets.description import DataDescription, audio_differences, label_difference
+from tflayers.datasets.description import DataDescription, audio_differences, label_difference, splitting_difference
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.errors import Error, show
 from tflayers.runtime.checkpoint_reader import DATA_SUFFIX, DamagedCheckpoint
@@ -26,22 +26,23 @@ class ModelRecord:
     behavior_version: int
     network: Mapping[str, Any]
     data: DataDescription
+    context_window: Mapping[str, int]
 
     @classmethod
     def of(cls, stage: Config, data: DataDescription) -> ModelRecord:
-        plan = stage.plan
-        layers = list(plan.layers)
-        if stage.settings.get_model is not None:
-            # The frontend numbers its layers. And `forward_step` is often written anew for a trained model.
-            layers = [objective.path for objective in plan.objectives] or layers
-        return cls(plan.behavior_version, describe_network(plan, layers), data.only(list(plan.inputs)))
+        plan, context = stage.plan, stage.settings.context_window
+        network = describe_network(plan, () if stage.settings.get_model else plan.layers)
+        by_key = context if isinstance(context, Mapping) else {"data": context or 1}
+        return cls(
+            plan.behavior_version, network, data.only(plan.inputs), {key: n for key, n in by_key.items() if n > 1}
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {
             "model_record": FORMAT_VERSION,
             "behavior_version": self.behavior_version,
-            "labels": {key: spelling.to_json() for key, spelling in self.data.spellings.items()},
-            "audio": self.data.audio,
+            **self.data.to_json(),
+            "context_window": self.context_window,
             "network": self.network,
         }
 
@@ -55,13 +56,24 @@ class ModelRecord:
             versions = f"behavior_version={self.behavior_version}, not {given.behavior_version}"
             found["behavior_version"] = f"it was trained with {versions}"
         for key, spelling in given.data.spellings.items():
-            if (own := self.data.spellings.get(key)) and (text := label_difference(own.labels, spelling.labels)):
+            if (own := self.data.spellings.get(key)) and (text := _vocabulary_difference(own, spelling)):
                 found[key] = f"the vocabulary of {key!r} has {text}"
+        for key in {**self.context_window, **given.context_window}:
+            if (old := self.context_window.get(key, 1)) != (new := given.context_window.get(key, 1)):
+                found[key] = f"the context_window of {key!r} was {old} and is {new}"
         for key, settings in given.data.audio.items():
             if texts := audio_differences(self.data.audio.get(key, {}), settings):
                 found[key] = f"{key!r} has {', and '.join(texts)}"
         layers = network_differences(self.network, given.network)
         return {name: f"layer {name!r}: {text}" for name, text in layers.items()} | found
+
+
+def _vocabulary_difference(old: Spelling, new: Spelling) -> str | None:
+    if text := label_difference(old.labels, new.labels) or splitting_difference(old, new):
+        return text
+    if old.is_guessed or new.is_guessed or (old.prefix, old.postfix) == (new.prefix, new.postfix):
+        return None
+    return f"{new.prefix} before and {new.postfix} after each text, in place of {old.prefix} and {old.postfix}"
 
 
 def read_record(prefix: str) -> ModelRecord | None:
@@ -77,8 +89,8 @@ def read_record(prefix: str) -> ModelRecord | None:
         stored = json.loads(text)
         if (version := stored["model_record"]) > FORMAT_VERSION:
             raise Error(f"the checkpoint {prefix} has a record of version {version}, from a newer tflayers. Upgrade.")
-        spellings = {key: Spelling.from_json(entry) for key, entry in stored["labels"].items()}
-        record = ModelRecord(stored["behavior_version"], stored["network"], DataDescription(spellings, stored["audio"]))
+        data = DataDescription.from_json(stored)
+        record = ModelRecord(stored["behavior_version"], stored["network"], data, dict(stored["context_window"]))
         network_differences(record.network, record.network)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedCheckpoint(prefix, "its record cannot be read") from error
@@ -86,8 +98,11 @@ def read_record(prefix: str) -> ModelRecord | None:
 
 
 def check_record(prefix: str, stored: ModelRecord, stage: Config, data: DataDescription) -> bool:
-    """Stops if the config differs from the checkpoint. Returns whether it does so in a way that it allows."""
-    differences = stored.differences(ModelRecord.of(stage, data))
+    """Stops if the config differs from the checkpoint. Returns whether its scores would be others all the same.
+
+    They are if the config allows a difference, or has other losses.
+    """
+    differences = stored.differences(given := ModelRecord.of(stage, data))
     allowed = stage.settings.allow_mismatch
     others = {"behavior_version", *stage.plan.inputs}
     refused = {
@@ -103,4 +118,4 @@ def check_record(prefix: str, stored: ModelRecord, stage: Config, data: DataDesc
             "\n  - ".join(lines) + "\nUndo the change, or choose another 'model' to train anew. If the parameters are "
             f"meant to be used this way, set allow_mismatch = {show([*allowed, *names])}."
         )
-    return bool(differences)
+    return bool(differences) or changed_losses(stored.network, given.network)

@@ -33,7 +33,7 @@ def run(args: Namespace) -> None:
     with config.active(), without_collecting():
         stage = config if args.epoch is None else config.stage(convert_option("--epoch", args.epoch, PositiveInt))
         if args.dict:
-            tables = [network_source(stage)]
+            tables = [network_source(stage).text]
         else:
             outline = Outline(stage.plan)
             rows = outline.rows(args.expand, unfolded=args.all)

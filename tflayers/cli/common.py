@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint, select_checkpoint
 from tflayers.cli.config_argument import add_config, read_config
 from tflayers.config.loading import Config
 from tflayers.reporting.out_of_memory import reporting_lack_of_memory
-from tflayers.training.protected_files import refuse_overwriting
+from tflayers.training.protected_files import never_reading, refuse_overwriting
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -30,10 +30,14 @@ def add_output(parser: ArgumentParser, *, required: bool = True) -> None:
 @contextmanager
 def active_config(args: Namespace, *, data_only: bool = False, quiet: bool = False) -> Iterator[Config]:
     """The config, once it is sure that the command's output replaces none of its files."""
-    config = read_config(args, data_only=data_only, quiet=quiet)
-    with config.active(), reporting_lack_of_memory():
-        if getattr(args, "output", None) is not None:
-            refuse_overwriting(config, args.output, getattr(args, "checkpoint", None))
+    output = getattr(args, "output", None)
+    with ExitStack() as stack:
+        stack.enter_context(never_reading(output or ""))
+        config = read_config(args, data_only=data_only, quiet=quiet)
+        stack.enter_context(config.active())
+        stack.enter_context(reporting_lack_of_memory())
+        if output is not None:
+            refuse_overwriting(config, output, getattr(args, "checkpoint", None))
         yield config
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from tflayers.compiler.optimize import decided
@@ -10,14 +10,15 @@ from tflayers.compiler.plan import Node, Plan, Port
 from tflayers.errors import show
 from tflayers.fingerprint import fingerprint, same_fingerprint
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.layer import LayerRef, is_builtin
 from tflayers.tensor import Dim
 
 
-def describe_network(plan: Plan, layers: Iterable[str]) -> dict[str, Any]:
-    """`layers` are those whose names last. Below them only the structure counts, and layers that pass values on don't.
+def describe_network(plan: Plan, layers: Collection[str]) -> dict[str, Any]:
+    """A value is a node's place in the list, followed by the sub-output's name if it is one.
 
-    A value is a node's place in the list, followed by the sub-output's name if it is one.
+    Two descriptions are compared downwards from their `layers` of the same name. The frontend only numbers its
+    layers, so without any they are compared from each parameter's `uses`. Layers that pass a value on are left out.
     """
     plan = decided(plan, range(len(plan.nodes)))
     places: dict[int, int] = {}
@@ -31,13 +32,45 @@ def describe_network(plan: Plan, layers: Iterable[str]) -> dict[str, Any]:
         return [places[port.node]] + [port.part] * (port.part is not None)
 
     named = {name: value(plan.ports[name]) for name in layers if name in plan.ports}
+    losses = {one.path: [one.loss.class_name, *([] if layers else [value(one.output)])] for one in plan.objectives}
+    uses = [
+        {name: [value(Port(index)) for index in found] for name, found in part.items()}
+        for part in (({}, {}) if layers else _uses_of_parameters(plan))
+    ]
     nodes = []
     for index in todo:  # which grows meanwhile
         node = plan.nodes[index]
         entry, inputs = _entry(plan, node)
         nodes.append(entry | {"inputs": {role: list(map(value, ports)) for role, ports in inputs.items() if ports}})
     targets = {one.path: key for one in plan.objectives if (key := plan.targets.get(one.path)) and one.path in named}
-    return {"layers": named, "targets": targets, "nodes": nodes}
+    return {
+        "layers": named,
+        "targets": targets,
+        "losses": losses,
+        "uses": uses[0],
+        "other_uses": uses[1],
+        "nodes": nodes,
+    }
+
+
+def _uses_of_parameters(plan: Plan) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+    """The nodes that read each parameter: on the way to a loss, and on the way to an output alone.
+
+    The second leaves out loops and what follows them, because a search uses a decoder otherwise than training does.
+    """
+    for_losses = set(plan.needed(port for objective in plan.objectives for port in objective.ports))
+    trained: dict[str, list[int]] = {}
+    others: dict[str, list[int]] = {}
+    after_loops: set[int] = set()
+    for index in plan.needed(plan.ports[name] for name in plan.layers if name in plan.ports):
+        node = plan.nodes[index]
+        if node.loop or node.branch or not after_loops.isdisjoint(node.needs):
+            after_loops.add(index)
+        if plan.origin(Port(index)).node == index and (index in for_losses or index not in after_loops):
+            for source in (plan.nodes[plan.origin(port).node] for port in node.ports):
+                for name in () if source.ports else source.params.values():
+                    (trained if index in for_losses else others).setdefault(name, []).append(index)
+    return trained, others
 
 
 def _entry(plan: Plan, node: Node) -> tuple[dict[str, Any], dict[str, list[Port]]]:
@@ -62,6 +95,8 @@ def _entry(plan: Plan, node: Node) -> tuple[dict[str, Any], dict[str, list[Port]
         name: without_refs(name, given)
         for name, given in layer.recorded_options().items()
         if not isinstance(given, Initializer)  # the checkpoint has replaced the first values
+        if not (name == "with_bias" and is_builtin(type(layer)))  # the parameters tell
+        if not (name == "activation" and layer.followers())  # it is a node of its own
     }
     inputs["state"] = [node.refs[ref] for ref in layer.further_refs()]
     entry = {
@@ -81,9 +116,31 @@ def network_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> 
         for name, key in given["targets"].items()
         if stored["targets"].get(name, key) != key
     }
+    pairs = [(name, stored["layers"][name], new) for name, new in given["layers"].items() if name in stored["layers"]]
+    for name, olds in (stored["uses"] or stored["other_uses"]).items():
+        if len(news := given["uses"].get(name, ())) == len(olds):
+            pairs += [(name, old, new) for old, new in zip(olds, news, strict=True)]
+        if len(olds) == 1:
+            pairs += [(name, olds[0], new) for new in given["other_uses"].get(name, ())]
+    return _walked(stored, given, pairs) | found
+
+
+def changed_losses(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    """Whether the two networks' scores measure different things. A loss's options, and its name, do not count."""
+    olds, news = (list(one["losses"].values()) for one in (stored, given))
+    if sorted(old[0] for old in olds) != sorted(new[0] for new in news):
+        return True
+    pairs = [("", old[1], new[1]) for old, new in zip(olds, news, strict=True) if old[1:] and new[1:]]
+    return bool(_walked(stored, given, pairs))
+
+
+def _walked(
+    stored: Mapping[str, Any], given: Mapping[str, Any], pairs: Iterable[tuple[str, Any, Any]]
+) -> dict[str, str]:
+    """Compares each named pair of values, and all that they are computed from."""
+    found: dict[str, str] = {}
     rewired: dict[str, str] = {}
-    todo = [(name, stored["layers"][name], new) for name, new in given["layers"].items() if name in stored["layers"]]
-    seen = set()
+    todo, seen = list(pairs), set()
     for reader, (old_place, *old_part), (new_place, *new_part) in todo:  # which grows meanwhile
         old, new = stored["nodes"][old_place], given["nodes"][new_place]
         if (old["class"], old_part, old.get("params")) != (new["class"], new_part, new.get("params")):

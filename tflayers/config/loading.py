@@ -21,8 +21,11 @@ from tflayers.config.settings.data import DataSettings
 from tflayers.config.settings.optimizers import Adam, Sgd
 from tflayers.config.settings.schema import NetworkSettings, Settings
 from tflayers.config.settings.tasks import TaskSettings
+from tflayers.datasets.arrays import in_memory, infer_extern_data
 from tflayers.errors import Error, ErrorList, located, show, suggest
 from tflayers.users_code import run_users_code
+
+FOLDER_CONFIG = "config.py"  # in a model folder
 
 # How far loading looks ahead for mistakes in later networks.
 _CHECKED_EPOCHS = 2000
@@ -112,6 +115,7 @@ def load_config(
     `further_checks` adds to the list of problems. The config that it gets has no plan if the network is among them.
     """
     paths = [os.fspath(path)] if isinstance(path, str | os.PathLike) else [os.fspath(one) for one in path]
+    paths = [os.path.join(one, FOLDER_CONFIG) if os.path.isdir(one) else one for one in paths]
     return _Stages(" + ".join(paths), Script(paths, overrides or {})).load(overrides or {}, data_only, further_checks)
 
 
@@ -120,6 +124,16 @@ def config_from_settings(settings: Mapping[str, Any]) -> Config:
     script = Script((), {})
     script.names.update(settings)
     return _Stages("settings", script).load({}, False, None)
+
+
+def _implied_settings(names: Mapping[str, Any]) -> dict[str, Any]:
+    """`extern_data`, if the config has none and its data is in memory."""
+    if any(names.get(name) is not None for name in ("extern_data", "num_outputs", "get_model")):
+        return {}
+    further = names.get("eval_datasets")
+    given = [*map(names.get, ("train", "dev", "eval")), *(further.values() if isinstance(further, Mapping) else ())]
+    datasets = [in_memory(one) for one in given if one is not None]
+    return {"extern_data": infer_extern_data(filter(None, datasets))} if datasets and datasets[0] else {}
 
 
 class _NoPlan:
@@ -149,6 +163,8 @@ class _Stages:
         with located(self.path), self.script.active({}):
             has_run = self.script.run(problems)
             self._names = dict(self.script.names)
+            with problems.collecting("extern_data cannot be told from the data"):
+                self._names |= _implied_settings(self._names)
             notes = self._notes(overrides)
             if not has_run:
                 problems.add(*validation.refused(self._names), *self.script.unsupported_in_functions())

@@ -1,33 +1,62 @@
-"""What `tflayers check --dict` prints: a network as Python that runs by itself."""
+"""A network as Python that runs by itself, for `tflayers check --dict` and for a model folder."""
 
 from __future__ import annotations
 
+import itertools
 import math
+import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tflayers.compiler.extern_data import read_extern_data
+from tflayers.config.code_source import CodeWriter
 from tflayers.config.loading import Config
-from tflayers.errors import Error, located, show
+from tflayers.config.settings.validation import KNOWN
+from tflayers.errors import located, show
+from tflayers.layers.core.layer import is_builtin
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.rewriting import source_of
 
 _WIDTH = 120
 
 
-def network_source(config: Config) -> str:
+class Code(str):
+    """An expression that is written as it stands."""
+
+
+class NetworkSource(NamedTuple):
+    text: str
+    has_code: bool  # whether it holds functions or classes of the user's
+
+
+def network_source(
+    config: Config,
+    vocabularies: Mapping[str, Any] = MappingProxyType({}),
+    further_settings: Mapping[str, Any] = MappingProxyType({}),
+    start: tuple[str, str] | tuple[()] = (),
+) -> NetworkSource:
+    """`start` is an import and a statement that the others may use."""
     writer, settings = _Writer(), config.settings
-    templates = {key: _entry(data) for key, data in read_extern_data(settings.extern_data).items()}
-    parts = [f"behavior_version = {settings.behavior_version}"]
-    parts += [] if settings.target == "classes" else [f"target = {_text(settings.target)}"]
-    parts += [
-        f"{name} = {writer.block(one, '')}" for name, one in (("extern_data", templates), ("network", settings.network))
-    ]
-    imports = ["import numpy as np\n"] * writer.needs_numpy + ["from tflayers import Dim, batch_dim"]
-    return "\n\n".join(["\n".join(imports), "\n".join(writer.definitions), *parts])
+    templates = {
+        key: _entry(data) | ({"vocab": vocabularies[key]} if key in vocabularies else {})
+        for key, data in read_extern_data(settings.extern_data).items()
+    }
+    nodes = (*config.plan.nodes, *config.search_plan.nodes)
+    for kind in dict.fromkeys(type(node.layer) for node in nodes if node.layer and not is_builtin(type(node.layer))):
+        writer.code.expression(kind)
+    values: dict[str, Any] = {"behavior_version": settings.behavior_version}
+    if settings.target != "classes":
+        values["target"] = settings.target
+    values |= {"extern_data": templates, "network": settings.network, **further_settings}
+    parts = [f"{name} = {writer.block(value, '')}" for name, value in values.items()]
+    imports = [*start[:1], *writer.code.imports.values()]
+    head = "\n".join([*dict.fromkeys(imports), "from tflayers import Dim, batch_dim"])
+    definitions = "\n".join([*start[1:], *writer.definitions])
+    return NetworkSource("\n\n".join([head, definitions, *parts]), writer.code.has_definitions)
 
 
 def _entry(data: Data) -> dict[str, Any]:
@@ -47,24 +76,29 @@ def _text(text: str) -> str:
 class _Writer:
     def __init__(self) -> None:
         self.definitions: list[str] = []
-        self.needs_numpy = False
         self._names = {batch_dim: "batch_dim"}
-        self._taken = {"batch_dim"}
+        self._taken = {"batch_dim", "Dim", "os", "folder", "config", *KNOWN}
+        self.code = CodeWriter(self.line, self._fresh_name, self.definitions)
+
+    def _fresh_name(self, word: str) -> str:
+        name = next(
+            one for count in itertools.count(1) if (one := f"{word}{count if count > 1 else ''}") not in self._taken
+        )
+        self._taken.add(name)
+        return name
 
     def _dim(self, dim: Dim) -> str:
         if dim not in self._names:
             expression = source_of(dim, self._dim)
             word = re.sub(r"[^A-Za-z0-9]+", "_", dim.name).strip("_")[:24].strip("_")
             word = word.removesuffix("_dim") if word.isidentifier() else f"x{word}"
-            name, count = f"{word}_dim", 1  # so that it is no keyword and no setting
-            while name in self._taken:
-                name = f"{word}_dim{(count := count + 1)}"
-            self._taken.add(name)
-            self._names[dim] = name
+            self._names[dim] = name = self._fresh_name(f"{word}_dim")  # so that it is no keyword
             self.definitions.append(f"{name} = {expression}")
         return self._names[dim]
 
     def line(self, value: Any) -> str:
+        if isinstance(value, Code):
+            return value
         if isinstance(value, Dim):
             return self._dim(value)
         if isinstance(value, Mapping):
@@ -75,13 +109,15 @@ class _Writer:
                 return f"({items}{',' * (len(value) == 1)})"
             return f"[{items}]" if isinstance(value, list) else f"set([{items}])"
         if isinstance(value, np.ndarray):
-            self.needs_numpy = True
-            return f"np.array({self.line(value.tolist())}, {_text(value.dtype.name)})"
+            array = f"{self.code.imported(np, 'np')}.array({self.line(value.tolist())}, {_text(value.dtype.name)})"
+            return array if value.size else f"{array}.reshape({value.shape})"
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, float) and not math.isfinite(value):
             return f'float("{value}")'
+        if isinstance(value, os.PathLike):
+            return _text(os.fsdecode(value))
         if value is not None and not isinstance(value, str | int | float):
-            raise Error(f"{show(value)} cannot be printed as Python. Read it in the config itself.")
+            return self.code.expression(value)
         return _text(value) if isinstance(value, str) else repr(value)
 
     def block(self, value: Any, indent: str, room: int = 0) -> str:

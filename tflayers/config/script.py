@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 import builtins
-import io
 import os
 import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 
 from tflayers.config.overrides import override_value
@@ -21,7 +21,7 @@ from tflayers.config.returnn.source_files import SourceFile
 from tflayers.errors import Error, ErrorList, located
 from tflayers.layers.formula.scope import CONFIGS
 from tflayers.lazy import set_tensorflow_defaults
-from tflayers.users_code import describe_failure, is_users_file
+from tflayers.users_code import describe_failure
 
 _MAX_BYTES = 64 * 2**20
 _MODULE = "__tflayers_config__"
@@ -39,7 +39,7 @@ class Script:
             sources[path] = SourceFile(tree)
             self._code.append(code)
         self._imports = Imports(sources)
-        self.files_read: list[str] = []  # while it ran, the modules that it imported included
+        self.own_values: dict[str, Any] = {}  # of the globals that `++key value` has replaced
         # A real module, so that the annotations of its layer classes can be resolved.
         self._module = types.ModuleType(_MODULE)
         self.names: dict[str, Any] = vars(self._module)
@@ -65,18 +65,15 @@ class Script:
         """Whether the files ran to their end."""
         set_tensorflow_defaults()
         failures = ErrorList()
-        with failures.collecting(), _noting_reads(self.files_read, self.names["__builtins__"]):
+        with failures.collecting():
             for code in self._code:
                 self._execute(code)
-        modules = [
-            vars(module).get("__file__") for module in [*sys.modules.values()] if type(module) is types.ModuleType
-        ]
-        self.files_read += [file for file in modules if isinstance(file, str) and is_users_file(file)]
         problems.add(*self._imports.refused)
         problems.take(failures)
         for key, text in dict(self._globals.texts).items():
             with problems.collecting():
                 if key in self.names:
+                    self.own_values[key] = self.names[key]
                     del self._globals.texts[key]
                 self.names[key] = override_value(key, text, self.names)
         self._globals.is_running = False
@@ -96,6 +93,12 @@ class Script:
         """The names that the config reads itself."""
         return {"config", *self._globals.asked, *_names_read(source.nodes for source in self._imports.sources.values())}
 
+    def texts(self) -> set[str]:
+        """The strings in its code and among its globals."""
+        nodes = (node for source in self._imports.sources.values() for node in source.nodes)
+        values = [*(node.value for node in nodes if isinstance(node, ast.Constant)), *self.names.values()]
+        return {os.fspath(value) for value in values if isinstance(value, str | PurePath)}
+
     def can_see(self, key: str) -> bool:
         """Whether the config can notice `++key`: through `config`, or in a function that runs later."""
         sources = self._imports.sources.values()
@@ -111,26 +114,6 @@ class Script:
     def unsupported_in(self, values: Iterable[object]) -> list[str]:
         """What the functions and formulas among `values` need, but cannot have."""
         return unsupported_imports.in_functions_of(values, self._imports, self.names)
-
-
-@contextmanager
-def _noting_reads(files: list[str], own_builtins: dict[str, Any]) -> Iterator[None]:
-    """NumPy, pathlib and most other libraries read through `open`. An audit hook could never be removed again."""
-    plain_open = builtins.open
-
-    def noting_open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
-        if "r" in mode and isinstance(file, str | bytes | os.PathLike):
-            files.append(os.path.abspath(os.fsdecode(file)))
-        return plain_open(file, mode, *arguments, **options)
-
-    def install(function: Any) -> None:
-        own_builtins["open"] = vars(builtins)["open"] = vars(io)["open"] = function
-
-    install(noting_open)
-    try:
-        yield
-    finally:
-        install(plain_open)
 
 
 def _names_read(groups: Iterable[Iterable[ast.AST]]) -> set[str]:

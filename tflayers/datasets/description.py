@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.errors import show
+from tflayers.fingerprint import same_fingerprint
 
 if TYPE_CHECKING:
     from tflayers.datasets.text.vocabulary import Vocabulary
+
+POST_PROCESS = "post_process"
+_KNOWN_POST_PROCESSES = "post_processes"
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,37 @@ class DataDescription:
             {key: audio for key, (name, own) in data_map.items() if (audio := parts[name].audio.get(own))},
         )
 
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> DataDescription:
+        spellings = {key: Spelling.from_json(entry) for key, entry in stored["labels"].items()}
+        return cls(spellings, {key: dict(settings) for key, settings in stored["audio"].items()})
+
+    def to_json(self) -> dict[str, Any]:
+        return {"labels": {key: one.to_json() for key, one in self.spellings.items()}, "audio": self.audio}
+
     def __or__(self, other: DataDescription) -> DataDescription:
         """Where both know a key's labels, or one of its audio settings, `other` wins."""
+        spellings = dict(self.spellings)
+        for key, spelling in other.spellings.items():
+            own = spellings.get(key, spelling)
+            knows_more = list(own.labels) == list(spelling.labels) and (spelling.is_guessed or own == spelling)
+            spellings[key] = own if knows_more else spelling
         audio = {key: {**self.audio.get(key, {}), **settings} for key, settings in other.audio.items()}
-        return DataDescription({**self.spellings, **other.spellings}, {**self.audio, **audio})
+        return DataDescription(spellings, {**self.audio, **audio})
 
-    def only(self, keys: Sequence[str]) -> DataDescription:
+    def only(self, keys: Iterable[str]) -> DataDescription:
         return self.of_parts({"": self}, {key: ("", key) for key in keys})
+
+    def beside(self, others: Sequence[DataDescription]) -> DataDescription:
+        """Notes which `post_process` the other datasets of a run have. They may differ, as the training set's augments.
+
+        Without others, nothing says what a dataset should have outside training, so it may have none.
+        """
+        audio = {}
+        for key, own in self.audio.items():
+            theirs = [other.audio[key].get(POST_PROCESS) for other in others if key in other.audio]
+            audio[key] = {**own, _KNOWN_POST_PROCESSES: [own.get(POST_PROCESS), *(theirs or [None])]}
+        return replace(self, audio=audio)
 
 
 def label_difference(expected: Sequence[str], found: Sequence[str]) -> str | None:
@@ -50,10 +78,21 @@ def label_difference(expected: Sequence[str], found: Sequence[str]) -> str | Non
     return None if len(expected) == len(found) else f"{len(found):,} labels, in place of {len(expected):,}"
 
 
+def splitting_difference(expected: Spelling, found: Spelling) -> str | None:
+    """Likewise, for vocabularies that split the same text into other labels."""
+    if not (expected.is_guessed or found.is_guessed) and expected.units != found.units:
+        return f"{found.units} as its units, in place of {expected.units}"
+    return "other BPE merges" if expected.merges and found.merges not in (None, expected.merges) else None
+
+
 def audio_differences(expected: Mapping[str, Any], found: Mapping[str, Any]) -> list[str]:
     """Likewise. A setting that only one of them knows does not count."""
-    return [
+    differences = [
         f"the audio setting {name!r} at {show(found[name])}, in place of {show(value)}"
         for name, value in expected.items()
-        if found.get(name, value) != value
+        if name not in (POST_PROCESS, _KNOWN_POST_PROCESSES) and found.get(name, value) != value
     ]
+    known = expected.get(_KNOWN_POST_PROCESSES)
+    if known and POST_PROCESS in found and not any(same_fingerprint(one, found[POST_PROCESS]) for one in known):
+        differences.append(f"another {POST_PROCESS!r} than the datasets of its training")
+    return differences

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from tflayers.datasets.arrays import ArraySequences, is_arrays
 from tflayers.datasets.audio.dataset import AudioDataset, AudioFileOptions
 from tflayers.datasets.audio.ogg_zip import OggZipDataset, OggZipOptions
 from tflayers.datasets.base import Dataset
@@ -103,6 +104,10 @@ def parsed_options(options: Any, depth: int = 0) -> DatasetOptions | None:
     """None for a `Dataset`, which has its own."""
     if isinstance(options, Dataset):
         return None
+    if is_arrays(options):
+        return ListOptions(source=ArraySequences(options))
+    if isinstance(options, Mapping) and is_arrays(options.get("source")):
+        options = {**options, "source": list(ArraySequences(options["source"]))}
     if is_source(options):
         return (ListOptions if isinstance(options, list | tuple) else IterableOptions).parse({"source": options})
     if not isinstance(options, Mapping):
@@ -184,7 +189,7 @@ def _open_parts(parsed: MetaOptions, given: Mapping[str, Any], default_ordering:
 
 
 def describe_dataset(options: Any) -> DataDescription:
-    """Reads as little as it can, so an audio corpus's sample rate is missing unless its options give one."""
+    """Reads as little as it can, so the sample rate of a zip is missing unless its options give one."""
     parsed = parsed_options(options := resolved(options))
     if isinstance(parsed, MetaOptions):
         parts = {name: describe_dataset(parsed.datasets[name]) for name in dict(parsed.data_map.values())}

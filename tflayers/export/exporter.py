@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from typing import cast
 
 from tflayers.checkpoints.record import ModelRecord
 from tflayers.compiler.build_plan import warn_all
@@ -35,10 +36,15 @@ class ExportOptions(Options):
     names: Names = option("How the tensors are called.", default="tflayers")
 
 
+def format_by_ending(path: str) -> FormatName | None:
+    ending = os.path.splitext(path)[1].lower()
+    return next((cast(FormatName, name) for name, one in FORMATS.items() if one.suffix == ending), None)
+
+
 def checked_format(path: str, options: ExportOptions) -> Format:
     """Finds the errors that need no model."""
-    by_ending = {one.suffix: name for name, one in FORMATS.items() if one.suffix}
-    form = FORMATS[options.format or by_ending.get(os.path.splitext(path)[1].lower(), "frozen")]
+    by_ending = format_by_ending(path) if os.path.splitext(path)[1] else None
+    form = FORMATS[options.format or by_ending or "frozen"]
     if options.streaming and options.search:
         raise Error("a beam search needs the whole sequence. Give --streaming or --search, not both.")
     if options.streaming and form.name == "litert":

@@ -13,7 +13,7 @@ from tflayers.export.description import Endpoint, spelled
 from tflayers.export.formats import LoadedExport, load
 from tflayers.export.formats.base import FailedCheck, SplittableExport, reading
 from tflayers.options import convert_option
-from tflayers.runtime.batch import Array, Batch, Seq, check_sequences, make_batch, unpadded
+from tflayers.runtime.batch import Array, Batch, Seq, batches_of, unpadded
 
 
 def load_frozen(path: str | os.PathLike[str]) -> FrozenModel:
@@ -53,7 +53,7 @@ class FrozenModel:
         for name in names:
             if name not in self._outputs:
                 raise Error(f"the layer {show(name)} was not exported. {suggest(name, self._outputs)}")
-        return self.run_batch(make_batch(self.inputs, check_sequences(seqs)), names)
+        return [one for batch in batches_of(self.inputs, seqs) for one in self.run_batch(batch, names)]
 
     def run_batch(
         self, batch: Batch, names: Sequence[str], seed: tuple[int, int] | None = None

@@ -32,7 +32,8 @@ def dump_to_hdf(config: Config, dataset: str, path: str, display: Display) -> in
         records = records_of(source, np.arange(len(source)), list(source.keys))
     else:
         records = source.records()
-    output = HDFOutput(path, {key: texts(f"the labels of {key!r}", names) for key, names in source.labels.items()})
+    labels = {key: texts(f"the labels of {key!r}", names) for key, names in source.labels.items()}
+    output = HDFOutput(path, labels, source.description())
     keys = dict(source.keys) if isinstance(source, Dataset) else {}
     try:
         with display.fractions(dataset) as report:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tflayers.datasets.arrays import ArraySequences, is_arrays
 from tflayers.errors import Error, listing, show
 from tflayers.layers.core.value import without
 from tflayers.tensor import Data, batch_dim
@@ -16,6 +18,7 @@ from tflayers.tensor.data import INT_TYPES, outer_order
 
 Array: TypeAlias = NDArray[Any]
 Seq: TypeAlias = Mapping[str, Any]
+_FRAMES_A_BATCH = 20_000
 
 
 @dataclass(frozen=True)
@@ -48,18 +51,32 @@ class Batch:
     name_of: Callable[[int], str]
 
 
-def _numbered(index: int) -> str:
-    return f"sequence {index}"
+def _numbered(index: int, first: int = 0) -> str:
+    return f"sequence {first + index}"
 
 
 def check_sequences(seqs: object) -> Sequence[Seq]:
+    if is_arrays(seqs):
+        return ArraySequences(seqs)
     if not isinstance(seqs, Iterable) or isinstance(seqs, Mapping | str):
-        raise Error(f'give a list with one dict for each sequence, as in [{{"data": array}}], not {show(seqs)}')
+        raise Error(f'give an array, a list of arrays, or a list of dicts as in [{{"data": array}}], not {show(seqs)}')
     seqs = list(seqs)
     for index, seq in enumerate(seqs):
         if not isinstance(seq, Mapping):
             raise Error(f'sequence {index} must be a dict such as {{"data": array}}, not a {type(seq).__name__}')
     return seqs
+
+
+def batches_of(inputs: Sequence[Signature], given: object) -> Iterator[Batch]:
+    """A list of dicts is one batch. Arrays may be a whole dataset, so they are cut into batches that fit in memory."""
+    seqs, start, widest = check_sequences(given), 0, 0
+    for row, seq in enumerate(seqs if isinstance(seqs, ArraySequences) else ()):
+        width = max((len(one) for one in seq.values() if isinstance(one, list | tuple) or np.ndim(one)), default=1)
+        if row > start and (row + 1 - start) * max(widest, width) > _FRAMES_A_BATCH:
+            yield make_batch(inputs, seqs[start:row], functools.partial(_numbered, first=start))
+            start, widest = row, 0
+        widest = max(widest, width)
+    yield make_batch(inputs, seqs[start:], functools.partial(_numbered, first=start))
 
 
 def make_batch(inputs: Sequence[Signature], seqs: Sequence[Seq], name_of: Callable[[int], str] = _numbered) -> Batch:

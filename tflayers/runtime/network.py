@@ -18,7 +18,7 @@ from tflayers.layers.core.checks import dtype_of
 from tflayers.layers.core.target import Optimization
 from tflayers.lazy import tf
 from tflayers.options import convert_option
-from tflayers.runtime.batch import Array, Batch, Seq, Signature, check_sequences, make_batch, unpadded
+from tflayers.runtime.batch import Array, Batch, Seq, Signature, batches_of, check_sequences, make_batch, unpadded
 from tflayers.runtime.checkpoint_reader import CheckpointReader
 from tflayers.runtime.devices import target_for
 from tflayers.runtime.lowering import Lowering
@@ -80,10 +80,13 @@ class CompiledNetwork:
     def run(
         self, seqs: Iterable[Seq], outputs: Sequence[str] = ("output",), search: bool = False
     ) -> list[dict[str, Array]]:
-        """For each sequence, the layers named: unpadded, with time first and features last."""
+        """For each sequence, a dict of the layers named: unpadded, with time first and features last.
+
+        `seqs` is a list of dicts from data key to array, or an array or a list of arrays for the key "data".
+        """
         names = convert_option("outputs", [outputs] if isinstance(outputs, str) else outputs, list[str], "argument")
         inputs = self.forward_program(names, search=search).inputs
-        return self.run_batch(make_batch(inputs, check_sequences(seqs)), names, search=search)
+        return [one for batch in batches_of(inputs, seqs) for one in self.run_batch(batch, names, search=search)]
 
     def stream(self, outputs: str | Sequence[str] = "output") -> Stream:
         """Starts one sequence that arrives in chunks. For one name it gives arrays, and for a list dicts by name."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -52,6 +52,8 @@ class Chief:
     def __init__(self, config: Config, log: RunLog, display: Display) -> None:
         self._config, self.log, self._display = config, log, display
         self.history, self._partials = History.of(config), MidEpochCheckpoints(config.model)
+        if not self._partials.of_epoch(self.history.last_epoch + 1):
+            self.history.changes.pop(self.history.last_epoch + 1, None)
         self._schedule = LearningRateSchedule(config, self.history)
         self._needs_progress = self._schedule.follows_progress
         self.data = DataDescription()  # what the model's inputs and targets mean
@@ -61,6 +63,11 @@ class Chief:
         """The mistakes that should cost neither an epoch nor the wait for TensorFlow."""
         epoch = self.history.last_epoch + 1
         deque(self._config.stages(), 0)
+        if later := self._partials.after_epoch(epoch):
+            raise Error(
+                f"{later[-1]} lies within a later epoch than {epoch}, which this run would begin with. Give the 'load' "
+                "or the checkpoints that it was started from, or choose another 'model' to train anew."
+            )
         check_start_epoch(self._config, self.history, self._display)
         self._schedule.epoch_rate(epoch)
         check_preloading(self._config.stage(epoch), first_epoch=not self._resumable())
@@ -84,19 +91,21 @@ class Chief:
         if check_record(prefix, record, stage, data):
             if not will_train:
                 raise Error(
-                    f"{config.path} differs from {prefix}, as allow_mismatch lets it. But no epoch is left to train, "
-                    "and the recorded scores are those from before. Raise 'num_epochs', or run `tflayers eval`."
+                    f"{config.path} has other losses than {prefix}, or differs as allow_mismatch lets it. No epoch is "
+                    "left to train, and the recorded scores are those from before. Raise 'num_epochs', or run "
+                    "`tflayers eval`."
                 )
             self.history.note_change(model=1)
+            self._display.say(f"The model or its losses have changed, so the best epoch is chosen from {last + 1} on.")
 
     def _record_of(self, epoch: int) -> ModelRecord:
         if self._record is None or self._record[0] is not self._config.stage(epoch):
             self._record = (stage := self._config.stage(epoch)), ModelRecord.of(stage, self.data)
         return self._record[1]
 
-    def begin_stage(self, epoch: int, data: DataDescription) -> None:
+    def begin_stage(self, epoch: int, train: DataDescription, others: Sequence[DataDescription]) -> None:
         """Takes the record before any of the network's functions has run, and perhaps changed what it reads."""
-        self.data, self._record = self.data | data, None
+        self.data, self._record = (self.data | train).beside(others), None
         self._record_of(epoch)
 
     def _resumable(self) -> list[str]:
@@ -147,6 +156,8 @@ class Chief:
 
     def save_partial(self, trainer: Trainer, position: EpochPosition) -> None:
         with self._telling_what_is_kept():
+            if self.history.changes.get(position.epoch, {}).get("model"):  # the next run will not see the difference
+                self.history.save()
             self._partials.save(trainer, self._record_of(position.epoch), position)
 
     def save_epoch(self, epoch: int, trainer: Trainer, scores: Mapping[str, float]) -> None:
@@ -168,7 +179,7 @@ class Chief:
         """What follows an epoch's scores. A run repeats it as it starts, in case the last one was killed here."""
         if not self.history.epochs or not os.path.exists(self.history.path):
             return
-        self._partials.remove(keep=self._partials.of_epoch(self.history.last_epoch + 1))
+        self._partials.remove(keep=self._partials.after_epoch(self.history.last_epoch))
         with self._telling_what_is_kept():
             self._schedule.save()
         before = self.history.last_epoch - 1

@@ -93,11 +93,11 @@ class DataLoader:
                 self.dataset.check_fits(declared)
             elif self.dataset.may_be_sampled:
                 self.sample(1)  # so that most mistakes show before TensorFlow loads
-            self._own = self.dataset.description()
-        self.expected = expected or data_of_config(config, self._own if name == "train" else None)
+            self.own = self.dataset.description()
+        self.expected = expected or data_of_config(config, self.own if name == "train" else None)
         with located(f"dataset {name!r}"):
             infos = self.dataset.keys if isinstance(self.dataset, Dataset) else {}
-            self._relabelings = match_dataset(config, self.expected, self._own, infos, [*templates, *also])
+            self._relabelings = match_dataset(config, self.expected, self.own, infos, [*templates, *also])
         if doubtful := [key for key, one in self._relabelings.items() if not one.is_complete]:
             deque(self.sample_records(self.size or 0, doubtful), 0)  # now, and not after an epoch
 
@@ -110,7 +110,7 @@ class DataLoader:
 
     def spelling_of(self, key: str) -> Spelling | None:
         """That of the labels as they are read, which have the model's numbers."""
-        own, expected = self._own.spellings.get(key), self.expected.spellings.get(key)
+        own, expected = self.own.spellings.get(key), self.expected.spellings.get(key)
         is_enough = own and not own.is_guessed and key not in self._relabelings
         return own if is_enough else expected or own
 
@@ -165,19 +165,21 @@ class DataLoader:
     def batch_size_note(self) -> str | None:
         """For a `batch_size` that was meant as a number of sequences, as it is in Keras and PyTorch."""
         rules = self._rules(training=True, chunks=True)
-        if rules.max_seqs == 1 or rules.cutter.makes_chunks or isinstance(rules.batch_size, Mapping | None):
+        limits = {key: limit for key, limit in rules.frame_limits.items() if key in rules.keys}
+        if rules.max_seqs == 1 or rules.cutter.makes_chunks or not limits:
             return None
         if isinstance(self.dataset, Dataset):
-            lengths = [np.asarray(self.dataset.lengths(key)) for key in self._timed]
+            lengths = {key: np.asarray(self.dataset.lengths(key)) for key in limits}
         else:
-            sampled = list(self.sample_records(_SAMPLED_OF_A_STREAM, self._timed))
-            lengths = [np.array([len(record.arrays[key]) for record in sampled]) for key in self._timed if sampled]
-        if not lengths or len(lengths[0]) < 2 or 2 * (shortest := int(np.max(lengths, 0).min())) <= rules.batch_size:
+            sampled = list(self.sample_records(_SAMPLED_OF_A_STREAM, list(limits)))
+            lengths = {key: np.array([len(record.arrays[key]) for record in sampled]) for key in limits}
+        is_alone = np.any([2 * lengths[key] > limit for key, limit in limits.items()], 0)
+        if len(is_alone) < 2 or not is_alone.all():
             return None
+        count = min(*limits.values(), 32)
         return (
-            f"batch_size is {rules.batch_size:,}, and the shortest training sequence has {shortest:,} frames, so each "
-            f"batch holds one sequence. batch_size counts frames. For {min(rules.batch_size, 32)} sequences a batch, "
-            f"set max_seqs = {min(rules.batch_size, 32)} and batch_size = None."
+            f"batch_size is {show(rules.batch_size)}, so each batch holds one sequence: batch_size counts frames. "
+            f"For {count} sequences a batch, set max_seqs = {count} and batch_size = None."
         )
 
     def whole_pass(self, display: Display, *, in_file_order: bool = False, chunks: bool = False) -> FullPass:

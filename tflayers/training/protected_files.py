@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 from tflayers.checkpoints.history import checkpoint_prefix
@@ -16,18 +20,56 @@ from tflayers.datasets.audio.manifests import AUDIO_ENDINGS
 from tflayers.datasets.factory import dataset_files
 from tflayers.datasets.text.vocabulary import VocabularyOptions
 from tflayers.errors import Error
-from tflayers.fingerprint import constants_of, is_users_function, values_read_by
 from tflayers.reporting.logs import log_files
 from tflayers.runtime.checkpoint_reader import SUFFIXES
+from tflayers.users_code import is_users_file
 
 _OF_THE_MODEL = rf"(\.(pretrain\.|partial\.\d+\.)?\d+{SUFFIXES}|\.scores\.json|\.log\.jsonl|\.tensorboard(/.*)?)"
-_MAX_DEPTH = 6
+_outputs: list[str] = []  # existing files that the running command will replace
+
+
+class _ReadsOutput(Error):
+    pass
 
 
 def refuse_overwriting(config: Config, path: str, checkpoint: str | None = None, *, is_log: bool = False) -> None:
     """`checkpoint` is one that the command reads."""
     if owner := _owner(config, path, checkpoint, is_log):
         raise Error(f"{path} is {owner}. Write to another name.")
+
+
+@contextmanager
+def never_reading(path: str) -> Iterator[None]:
+    """Within it, opening `path` is an error. So a file is safe that only the user's own code knows to read."""
+    if not os.path.isfile(path):
+        yield
+        return
+    _listen_to_opens()
+    _outputs.append(os.path.abspath(path))
+    try:
+        yield
+    except Error as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, _ReadsOutput):  # it comes wrapped as a failure of the user's code
+            cause = cause.__cause__ or cause.__context__
+        if cause:
+            raise cause from None
+        raise
+    finally:
+        _outputs.pop()
+
+
+@functools.cache
+def _listen_to_opens() -> None:
+    """Once, because an audit hook cannot be removed."""
+
+    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or not _outputs or not isinstance(arguments[0], str | bytes | os.PathLike):
+            return
+        if _is_same(file := os.fsdecode(arguments[0]), _outputs[-1]):
+            raise _ReadsOutput(f"{file} is a file that the config reads. Write to another name.")
+
+    sys.addaudithook(refuse)
 
 
 def _owner(config: Config, path: str, checkpoint: str | None, is_log: bool) -> str | None:
@@ -73,20 +115,12 @@ def _read_files(config: Config) -> Iterator[tuple[str, str]]:
         if isinstance(entry, Mapping) and isinstance(entry.get("vocab"), Mapping):
             files = VocabularyOptions.parse(entry["vocab"]).named_files()
             yield from ((file, f"the vocabulary of {key!r}") for file in files)
-    yield from ((file, "a file that the config reads") for file in config.script.files_read)
-    yield from ((file, "a file that a dataset's code names") for file in _texts(seen, 0, is_in_code=False))
-
-
-def _texts(values: Iterable[Any], depth: int, *, is_in_code: bool) -> Iterator[str]:
-    """The strings that the user's functions among `values` can see."""
-    for value in values if depth < _MAX_DEPTH else ():
-        if isinstance(value, str | os.PathLike):
-            if is_in_code and os.path.isfile(value):
-                yield os.fspath(value)
-        elif is_users_function(value):
-            yield from _texts([*constants_of(value), *values_read_by(value).values()], depth + 1, is_in_code=True)
-        elif isinstance(value, Mapping) or (is_in_code and isinstance(value, list | tuple)):
-            yield from _texts(value.values() if isinstance(value, Mapping) else value, depth + 1, is_in_code=is_in_code)
+    modules = [vars(one).get("__file__") for one in [*sys.modules.values()] if type(one) is ModuleType]
+    yield from ((file, "a module of yours") for file in modules if isinstance(file, str) and is_users_file(file))
+    outputs = [vars(config.settings)[name] for name in ("output_file", "search_output_file", "eval_output_file", "log")]
+    written = {os.fspath(one) for given in outputs for one in (given if isinstance(given, tuple) else [given]) if one}
+    texts = (text for text in config.script.texts() - written if "\0" not in text and os.path.isfile(text))
+    yield from ((text, "a file that the config names") for text in texts)
 
 
 def _is_same(a: str, b: str) -> bool:

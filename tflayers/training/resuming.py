@@ -71,6 +71,10 @@ class MidEpochCheckpoints:
         found = [int(one[2]) for one in self._files().values() if int(one[1]) == epoch and one[3] == "index"]
         return [self._prefix(epoch, batches) for batches in sorted(found)]
 
+    def after_epoch(self, epoch: int) -> list[str]:
+        later = sorted({int(one[1]) for one in self._files().values() if int(one[1]) > epoch})
+        return [prefix for one in later for prefix in self.of_epoch(one)]
+
     def save(self, trainer: Trainer, record: ModelRecord, position: EpochPosition) -> None:
         prefix = self._prefix(position.epoch, position.batches)
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(position)})

@@ -12,6 +12,7 @@ from tflayers.compiler.build_plan import warn_all
 from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
 from tflayers.errors import Error, ErrorList, located, show, suggest
+from tflayers.reporting.display import Display
 from tflayers.training.dynamic_learning_rate import DynamicRate
 
 
@@ -70,18 +71,32 @@ class LearningRateSchedule:
             warn_all([f"{where} has no rate for epoch {last}, so the control goes on from {rate:g}"])
 
     def _follow_setting(self) -> None:
-        """A control goes on from the last epoch's rate, unless `learning_rate` has been changed since."""
-        history, rate = self._history, self._settings.learning_rate
+        """A control goes on from the last epoch's rate, unless the user has asked for another `learning_rate` since.
+
+        The config's value and the command line's are noted apart, so that leaving out an override asks for nothing.
+        """
+        history, config, rate = self._history, self._config, self._settings.learning_rate
         epoch = history.last_epoch + 1
-        noted = [change["learning_rate"] for _, change in sorted(history.changes.items()) if "learning_rate" in change]
-        if rate is None or noted[-1:] == [rate] or epoch > (self._settings.num_epochs or 0):
+        history.changes[epoch] = {"model": 1} if history.changes.get(epoch, {}).get("model") else {}
+        noted = [change for _, change in sorted(history.changes.items()) if "learning_rate" in change]
+        if rate is None or epoch > (self._settings.num_epochs or 0):
             return
-        history.note_change(learning_rate=rate)
-        # A run of RETURNN's has not noted the setting. There only the command line shows that it is new.
-        if epoch == 1 or not (noted or "learning_rate" in self._config.overridden):
+        own = config.script.own_values.get("learning_rate", rate)
+        own = own if isinstance(own, int | float) else rate
+        first = history.scores.get(1, {}).get("learning_rate") if self._fixed_rate(1) == rate else None
+        before = noted[-1] if noted else {"learning_rate": own if first is None else first}
+        now = {"learning_rate": own} | ({"override": rate} if "learning_rate" in config.overridden else {})
+        if "override" in now:
+            is_new = rate != before.get("override", before["learning_rate"])
+        else:
+            is_new = rate != before["learning_rate"]
+        if not noted or any(before.get(name) != now.get(name) for name in ("learning_rate", "override")):
+            history.note_change(**now)
+        if epoch == 1 or not is_new:
             return
         if self._fixed_rate(epoch) is None:
             self._restart = epoch, rate
+            Display().say(f"learning_rate has changed, so the control goes on from {rate:g}.")
         elif (fixed := self._fixed_rate(epoch)) != rate:
             others = "'learning_rates', pretraining, '#config' or the learning_rate_file"
             warn_all([f"learning_rate is now {rate:g}, but {others} gives epoch {epoch} the rate {fixed:g}"])

@@ -176,7 +176,8 @@ class _Run:
                     trainer = None
                     gc.collect()  # graphs are cycles, and Python cannot see how much memory their kernels hold
                 if trainer is None and self._chief:
-                    self._chief.begin_stage(epoch, self._reader(stage, "train").expected)
+                    others = [loader.own for name, (_, loader) in self._readers.items() if name != "train"]
+                    self._chief.begin_stage(epoch, self._reader(stage, "train").expected, others)
                 trainer = trainer or self._trainer(stage)
                 self._train_epoch(stage, trainer, position if position.epoch == epoch else EpochPosition(epoch))
 

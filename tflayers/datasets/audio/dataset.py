@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from tflayers.datasets.audio.audio_io import decode, measure, read_bytes
 from tflayers.datasets.audio.manifest_times import check_starts, ending_elsewhere
 from tflayers.datasets.audio.manifests import AUDIO_ENDINGS, ManifestEntry, entries, files_read
 from tflayers.datasets.audio.recordings import Recording, RecordingOptions, Recordings, other_rate
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.options import file_paths
 from tflayers.errors import Error, located, show
 from tflayers.options import option
@@ -18,6 +20,14 @@ from tflayers.options import option
 
 class AudioFileOptions(RecordingOptions):
     path: Any = option("Give a folder of audio files, a manifest, or a list of these.")
+
+    def description(self) -> DataDescription:
+        """The files must have one sample rate, so the first one tells it."""
+        known = super().description()
+        for entry in itertools.islice(entries(file_paths(self.path, "path")[0], with_text=False), len(known.audio)):
+            if "sample_rate" not in known.audio["data"] and os.path.isfile(entry.file):
+                known |= DataDescription(audio={"data": {"sample_rate": measure(entry.file)[1]}})
+        return known
 
     def named_files(self) -> list[str]:
         files = super().named_files()

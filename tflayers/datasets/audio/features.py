@@ -16,10 +16,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tflayers.datasets.audio.log_mel import ENERGY_FLOOR, in_samples, mel_energies, mono, windows_of
 from tflayers.datasets.base import Array
+from tflayers.datasets.description import POST_PROCESS
 from tflayers.datasets.options import DataOptions
 from tflayers.datasets.ordering import Ints, seeded
 from tflayers.datasets.text.files import filled_lines
 from tflayers.errors import Error, located, show
+from tflayers.fingerprint import fingerprint
 from tflayers.options import Limit, PositiveInt, Share, option
 from tflayers.users_code import run_users_code
 
@@ -77,7 +79,7 @@ class Features:
             raise Error(f"'norm_std_dev' must be above 0, but holds {self._deviation.min()}.")
 
     def settings(self, rate: int | None = None) -> dict[str, Any]:
-        """All that decides the features, as plain data. The user's functions are left out: they mostly augment."""
+        """All that decides the features, as plain data. `pre_process` is left out: it is there to augment."""
         options = self.options
         names = ["features", "peak_normalization", "join_frames"]
         names += ["window_len", "step_len"] * (options.features != "raw")
@@ -88,6 +90,7 @@ class Features:
             "num_feature_filters": self._count,
             "preemphasis": options.preemphasis or 0.0,
             "with_delta": int(options.with_delta),
+            POST_PROCESS: fingerprint(options.post_process, str),
             **{name: one.tolist() if isinstance(one, np.ndarray) else one for name, one in statistics.items()},
         }
 

@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 
 from tflayers.datasets.base import Array, Dataset, KeyInfo
+from tflayers.datasets.description import DataDescription, audio_differences
 from tflayers.datasets.hdf.layout import H5PY_ERRORS, array_path
 from tflayers.datasets.hdf.reader import HDFFile
 from tflayers.datasets.options import Files, file_paths
@@ -61,6 +62,14 @@ class HDFDataset(Dataset):
     def origin(self, index: int) -> str:
         file, row = self._locate(index)
         return file.origin(row)
+
+    def description(self) -> DataDescription:
+        first, *others = (file.description() for file in self._files)
+        for file, other in zip(self._files[1:], others, strict=True):
+            for key, settings in other.audio.items():
+                if texts := audio_differences(first.audio.get(key, {}), settings):
+                    raise Error(f"{file.name} has {texts[0]} as in {self._files[0].name}. Write them alike.")
+        return first | super().description()
 
     def lengths(self, key: str) -> Ints:
         if not len(self):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 FORMAT_VERSION = 1
 VERSION_ATTRIBUTE = "tflayersFormatVersion"
+DESCRIPTION = "tflayersDescription"  # the bytes of a `DataDescription` as JSON
 FILLER_LABEL = "dummy-label"
 
 # h5py reports damage as any of these, depending on where the library meets it.

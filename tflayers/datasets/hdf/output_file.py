@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import secrets
 from collections import defaultdict
@@ -14,6 +15,7 @@ import h5py
 import numpy as np
 
 from tflayers.datasets.base import Array, KeyInfo
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.hdf import layout
 from tflayers.errors import Error
 from tflayers.files import commit, mark_unfinished, unmark_unfinished
@@ -33,11 +35,11 @@ class Joined(NamedTuple):
 class HDFOutput:
     """Takes batches that were already checked. If the disk fails, the file is discarded and an `Error` says so."""
 
-    def __init__(self, name: str, labels: Mapping[str, list[str]]) -> None:
+    def __init__(self, name: str, labels: Mapping[str, list[str]], description: DataDescription | None = None) -> None:
         self.name = name
         self.path = Path(os.path.realpath(name))
         self.num_seqs = 0
-        self._labels = labels
+        self._labels, self._description = labels, description
         self._tags: list[str] = []
         self._frames: defaultdict[str, list[Array]] = defaultdict(list)
         self._lengths: defaultdict[str, list[int]] = defaultdict(list)
@@ -128,6 +130,8 @@ class HDFOutput:
         handle.attrs.update(
             inputPattSize=dim, numLabels=dim, numDims=1, numSeqs=self.num_seqs, numTimesteps=len(handle["inputs"])
         )
+        if self._description:
+            handle[layout.DESCRIPTION] = np.frombuffer(json.dumps(self._description.to_json()).encode(), np.uint8)
         handle.attrs[layout.VERSION_ATTRIBUTE] = layout.FORMAT_VERSION
         handle.close()
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import stat
+import sys
 from typing import Any
 
 import h5py
 import numpy as np
 
 from tflayers.datasets.base import Array, KeyInfo
+from tflayers.datasets.description import DataDescription
 from tflayers.datasets.hdf import layout
 from tflayers.datasets.ordering import Ints
 from tflayers.errors import Error, listing, show
@@ -60,6 +63,7 @@ class HDFFile:
         """A new handle, which the caller closes."""
         if self._current_fingerprint() != self._fingerprint:
             raise Error(f"{self.name}: the file has changed since the dataset was opened. Start again.")
+        sys.audit("open", self._path, "r", os.O_RDONLY)  # as `open` does, so that no output replaces the file
         try:
             # The chunk cache helps only where chunks must be unpacked. With room for those of one frame, reading in
             # order unpacks each of them once.
@@ -77,6 +81,16 @@ class HDFFile:
             else:
                 problem = f"the file is damaged ({error}). {_RESTORE}"
             raise Error(f"{self.name}: {problem}") from None
+
+    def description(self) -> DataDescription:
+        """What `tflayers dump` has noted of the dataset that the file was made from."""
+        try:
+            with self.open() as handle:
+                if self._find(handle, layout.DESCRIPTION) is None:
+                    return DataDescription()
+                return DataDescription.from_json(json.loads(self._array(handle, layout.DESCRIPTION)[()].tobytes()))
+        except (*layout.H5PY_ERRORS, AttributeError, RecursionError) as error:
+            raise Error(f"{self.name}: the file is damaged ({error}). {_RESTORE}") from None
 
     def _current_fingerprint(self) -> tuple[int, int]:
         try:

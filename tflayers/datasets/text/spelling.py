@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from tflayers.datasets.text.vocabulary import Vocabulary
 
 Units: TypeAlias = Literal["words", "characters", "pieces", "byte_pieces"]
 """Words include BPE units that end in "@@". Pieces are SentencePiece's, and byte pieces are GPT-2's."""
@@ -18,6 +21,7 @@ _NAMED_SPACES = ("<space>", "<SPACE>", "[space]", "[SPACE]")
 _SPACES = (" ", *_NAMED_SPACES, WORD_START, "|")  # the first that is listed counts
 _UNKNOWN = ("<unk>", "<UNK>", "[UNK]", "UNK", "[UNKNOWN]")
 _CONTROL_PIECES = ("<s>", "</s>", "<pad>")
+_STORED = ("labels", "units", "space", "unknown", "prefix", "postfix", "is_guessed", "merges")
 _BYTE = re.compile(r"<0x([0-9a-fA-F]{2})>")
 
 # GPT-2 writes a printable byte as itself, and the others as the characters from U+0100 on.
@@ -36,11 +40,15 @@ class Spelling:
     space: str | None = None
     """Among characters, the label between words."""
     unknown: int | None = None
-    prefix: Sequence[int] = ()
+    prefix: list[int] = field(default_factory=list)
     """Labels that start every sequence, and are no part of its text. `postfix` ends it."""
-    postfix: Sequence[int] = ()
+    postfix: list[int] = field(default_factory=list)
     is_guessed: bool = False
     """Whether all of this was told from the names alone."""
+    merges: str | None = None
+    """A digest of the BPE merges, if there are any."""
+    vocabulary: Vocabulary | None = field(default=None, compare=False, repr=False)
+    """What encodes text in these labels, unless the spelling was read from a file."""
 
     @classmethod
     def of_names(cls, labels: Sequence[str]) -> Spelling:
@@ -51,17 +59,17 @@ class Spelling:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Spelling:
-        return cls(*(stored[name] for name in cls.__dataclass_fields__))
+        return cls(**{name: stored[name] for name in _STORED})
 
     def to_json(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in self.__dataclass_fields__}
+        return {name: vars(self)[name] for name in _STORED}
 
     def content(self, seq: Iterable[int]) -> list[int]:
         """`seq` without the prefix and the postfix."""
         indices = [int(index) for index in seq]
-        if indices[: len(self.prefix)] == list(self.prefix):
+        if indices[: len(self.prefix)] == self.prefix:
             del indices[: len(self.prefix)]
-        if self.postfix and indices[-len(self.postfix) :] == list(self.postfix):
+        if self.postfix and indices[-len(self.postfix) :] == self.postfix:
             del indices[-len(self.postfix) :]
         return indices
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import json
+import os
+import shutil
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -10,10 +13,11 @@ from typing import Any, ClassVar, Literal
 
 from tflayers.datasets.options import DataOptions, one_path
 from tflayers.datasets.text.bpe import Merges
-from tflayers.datasets.text.files import open_binary
+from tflayers.datasets.text.files import filled_lines, open_binary
 from tflayers.datasets.text.label_files import label_ids, read_label_ids
 from tflayers.datasets.text.spelling import Spelling, Units, space_among, units_of
 from tflayers.errors import Error, show, suggest
+from tflayers.fingerprint import digest
 from tflayers.options import Count, Mismatch, PositiveInt, option
 from tflayers.tensor.data import UNSET, Unset
 from tflayers.users_code import run_users_code
@@ -94,7 +98,8 @@ class Vocabulary:
 
     def __init__(self, vocab_file: Any = None, **options: Any) -> None:
         spec = self.options.parse(options if vocab_file is None else {"vocab_file": vocab_file, **options})
-        self.name = "the vocabulary"
+        self.name, self._spec = "the vocabulary", spec
+        self._merges_digest: str | None = None
         self.seq_prefix: list[int] = []
         self.seq_postfix = list(spec.seq_postfix)
         self.unknown_id: int | None = None
@@ -145,7 +150,26 @@ class Vocabulary:
 
     @property
     def spelling(self) -> Spelling:
-        return Spelling(self.labels, self._units, self.space, self.unknown_id, self.seq_prefix, self.seq_postfix)
+        ends = {"prefix": self.seq_prefix, "postfix": self.seq_postfix}
+        own: dict[str, Any] = {**ends, "merges": self._merges_digest, "vocabulary": self}
+        return Spelling(self.labels, self._units, self.space, self.unknown_id, **own)
+
+    def save(self, folder: str, name: str) -> dict[str, Any]:
+        """Writes its files as `name` with an ending. Returns its options, in which the paths are those files' names."""
+        options: dict[str, Any] = {"class": type(self).__name__}
+        for option_name, value in vars(self._spec).items():
+            if option_name in ("bpe_file", "model_file"):
+                options[option_name] = f"{name}.{option_name.removesuffix('_file')}"
+                shutil.copyfile(one_path(value, option_name), os.path.join(folder, options[option_name]))
+            elif option_name in ("add_bos", "add_eos") and value:
+                options[option_name] = value
+        if isinstance(self._spec, _ListedOptions):
+            unknown = None if self.unknown_id is None else self.labels[self.unknown_id]
+            options |= {"vocab_file": f"{name}.vocab", "unknown_label": unknown}
+            with open(os.path.join(folder, options["vocab_file"]), "w", encoding="utf-8") as file:
+                json.dump(self.ids, file, ensure_ascii=False, indent=0)
+        postfix = self.seq_postfix["add_eos" in options :]
+        return options | ({"seq_postfix": postfix} if postfix else {})
 
     def text(self, seq: Iterable[int]) -> str:
         """The inverse of `get_seq`. A label that is not listed is written as its number in angle brackets."""
@@ -212,6 +236,8 @@ class BytePairEncoding(Vocabulary):
     def _load(self, spec: Any) -> dict[str, int]:
         ids = super()._load(spec)
         self._merges = Merges(one_path(spec.bpe_file, "bpe_file"), ids)
+        lines = filled_lines(one_path(spec.bpe_file, "bpe_file"))
+        self._merges_digest = digest([line.split(" ")[:2] for _, line in lines])
         return ids
 
     def _encode(self, text: str) -> list[int]:

@@ -135,7 +135,7 @@ class Layer(LayerProperties):
 
     def recorded_options(self) -> dict[str, Any]:
         """What a checkpoint notes of the layer, so that a change which would alter its results is noticed."""
-        return recorded_options(self) | ({} if is_builtin(type(self)) else {"build()": type(self).build})
+        return recorded_options(self) | ({} if is_builtin(type(self)) else {"build()": self.build})
 
     def followers(self) -> tuple[Layer, ...]:
         """Layers to apply to the output, such as an activation."""

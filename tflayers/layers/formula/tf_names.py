@@ -96,6 +96,7 @@ class TensorFlowNames(ModuleType):
     def __init__(self, version: int, part: str = "") -> None:
         super().__init__(f"tensorflow.{part}".rstrip("."))
         self._version, self._part = version, part
+        self.import_name = f"tensorflow{'.compat.v1' * (version == 1)}.{part}".rstrip(".")
 
     def __getattr__(self, name: str) -> Any:
         if name == "__version__":
