@@ -90,7 +90,9 @@ def import_tensorflow() -> ModuleType:
         return importlib.import_module("tensorflow")
 
 
-class _LazyTensorFlow:
+class LazyTensorFlow:
+    import_name = "tensorflow"
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # tools that inspect module globals must not trigger the import
             raise AttributeError(name)
@@ -102,4 +104,4 @@ class _LazyTensorFlow:
 if TYPE_CHECKING:
     import tensorflow as tf
 else:
-    tf = _LazyTensorFlow()
+    tf = LazyTensorFlow()

@@ -391,6 +391,9 @@ OWNERS = {
     ),
 }
 TRAINER = {**each(stepped, **OF_A_STEP), "replicas": SETTINGS["num_devices"]}
+TRAINER["unknown_labels"] = Elsewhere(
+    "tests/decoding/test_error_rates.py", "test_an_unknown_label_is_never_right_in_any_loss"
+)
 CASES = {f"{owner}.{name}": case for owner, (_, cases) in OWNERS.items() for name, case in cases.items()}
 CASES |= {f"Trainer.{name}": case for name, case in TRAINER.items()}
 INERT_CASES = {

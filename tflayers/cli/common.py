@@ -32,7 +32,7 @@ def active_config(args: Namespace, *, data_only: bool = False, quiet: bool = Fal
     """The config, once it is sure that the command's output replaces none of its files."""
     output = getattr(args, "output", None)
     with ExitStack() as stack:
-        stack.enter_context(never_reading(output or ""))
+        stack.enter_context(never_reading("" if output in args.config else output or ""))
         config = read_config(args, data_only=data_only, quiet=quiet)
         stack.enter_context(config.active())
         stack.enter_context(reporting_lack_of_memory())

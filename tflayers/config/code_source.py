@@ -14,7 +14,7 @@ from typing import Any
 from tflayers.errors import Error, show
 from tflayers.fingerprint import attributes_of, is_users_class, is_users_function
 from tflayers.layers.formula.tf_names import TensorFlowNames
-from tflayers.lazy import tf
+from tflayers.lazy import LazyTensorFlow
 
 _PUBLIC = ("tflayers", "tflayers.layers", "tflayers.datasets", "tflayers.metrics")
 _Definition = ast.FunctionDef | ast.Lambda | ast.ClassDef
@@ -79,10 +79,10 @@ class CodeWriter:
         arguments: dict[str, str] = {}
         for name in _free_names(node):
             if name in scope and scope[name] is not value:
-                is_library = isinstance(scope[name], ModuleType) and attributes_of(scope[name], ()) is None
-                text = (
-                    self.imported(scope[name], name) if is_library or scope[name] is tf else self._literal(scope[name])
+                is_library = isinstance(scope[name], LazyTensorFlow) or (
+                    isinstance(scope[name], ModuleType) and attributes_of(scope[name], ()) is None
                 )
+                text = self.imported(scope[name], name) if is_library else self._literal(scope[name])
                 arguments |= {} if text == name else {name: text}
         for holder, place, default in defaults:
             holder[place] = ast.parse(self._literal(default), mode="eval").body
@@ -111,9 +111,8 @@ def _as(statement: str, own_name: str, name: str) -> str:
 
 def _import_of(value: Any) -> tuple[str, str]:
     """The statement that imports a part of a library, and the name that it binds."""
-    if value is tf or isinstance(value, TensorFlowNames):
-        module = "tensorflow" if value is tf else value.import_name
-        return f"import {module}", module
+    if isinstance(value, TensorFlowNames | LazyTensorFlow):
+        return f"import {value.import_name}", value.import_name
     if isinstance(value, ModuleType):
         return f"import {value.__name__}", value.__name__
     name, home = getattr(value, "__name__", ""), str(getattr(value, "__module__", ""))

@@ -27,10 +27,10 @@ class Merges:
             at_the_end = {unit + _WORD_END: (left, right + _WORD_END) for unit, (left, right) in parts.items()}
             self._bpe.bpe_codes_reverse = at_the_end | parts
 
-    def split(self, text: str) -> list[str]:
+    def split(self, *words: str) -> list[str]:
         if len(self._bpe.cache) > _CACHED_WORDS:
             self._bpe.cache = {}
-        return list(self._bpe.segment_tokens(text.split()))
+        return list(self._bpe.segment_tokens(words))
 
 
 def _checked_merges(path: str) -> str:

@@ -241,7 +241,7 @@ class BytePairEncoding(Vocabulary):
         return ids
 
     def _encode(self, text: str) -> list[int]:
-        return self.look_up(self._merges.split(text))
+        return self.look_up(self._merges.split(*text.split()))
 
 
 class SentencePieces(Vocabulary):
