@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import tflayers
-from tests.experiment import write_hdf
 from tflayers.cli.main import main, train_main
-from tflayers.datasets import HDFDataset
 from tflayers.layers.core.layer import LAYERS
+from tflayers.layers.losses import LOSSES
 from tools.write_reference import PAGES
 
 ROOT = Path(__file__).parents[1]
@@ -34,16 +33,33 @@ def test_the_reference_is_current(page):
     assert (ROOT / "docs" / page).read_text(encoding="utf-8") == PAGES[page](), "run python -m tools.write_reference"
 
 
-def test_the_readme_trains_and_exports(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in ("train.hdf", "dev.hdf"):
-        write_hdf(name, [{"data": np.ones((n, 40), np.float32), "classes": [n] * n} for n in (3, 5)])
-    Path("config.py").write_text(blocks("README.md", "python")[0])
-    for line in blocks("README.md", "sh")[2].splitlines():
+def run_commands(block):
+    for line in block.splitlines():
         command, *arguments = shlex.split(line, comments=True)
         assert {"tf-train": train_main, "tflayers": main}[command](arguments) == 0
-    assert HDFDataset("out.hdf")[1]["data"].shape == (5, 30)
-    assert tflayers.load_frozen("model.pb").run([{"data": np.ones((7, 40))}])[0]["output"].shape == (7, 30)
+
+
+def test_the_readme_runs_as_it_stands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_examples("README.md")
+    assert names["net"].evaluate((names["X"], names["y"]))["error"] < 0.1
+    run_commands(blocks("README.md", "sh")[2])
+    assert tflayers.load("model.pb").run([np.ones((7, 4))])[0]["output"].shape == (7, 4)
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_it_stands(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_examples("docs/tutorial.md")
+    assert "layer 'conv2' (conv): unknown option 'stride'. Did you mean 'strides'?" in capsys.readouterr().out
+    run_commands(*blocks("docs/tutorial.md", "sh"))
+
+
+def test_the_page_for_keras_users_runs_and_names_what_exists():
+    page = "docs/from-keras-and-pytorch.md"
+    rf, text = run_examples(page)["rf"], (ROOT / page).read_text(encoding="utf-8")
+    assert all(hasattr(rf, name) for name in re.findall(r"`rf\.(\w+)", text))
+    assert set(re.findall(r'"loss": "(\w+)"', text)) <= LOSSES.keys()
 
 
 def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
@@ -70,11 +86,12 @@ def test_the_frontends_examples_run_and_its_table_names_what_exists():
         assert all(operator.attrgetter(name)(rf) for name in re.findall(r"`([\w.]+)`", functions))
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^#)]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = (page.parent / path if path else page).read_text(encoding="utf-8")
-        headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", target, re.MULTILINE)]
+        headings = [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+            for heading in re.findall(r"^#+ (.*)", target, re.MULTILINE)
+        ]
         assert not anchor or anchor in headings, f"{path}#{anchor}"

@@ -1,4 +1,4 @@
-"""Writes docs/layers.md and docs/settings.md from the fields of the classes. A test keeps them current."""
+"""Writes the reference of the layers, the settings and the Python API from the source. A test keeps it current."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ from tflayers.layers.losses.base import is_builtin_loss
 from tflayers.layers.recurrent import UNITS
 from tflayers.options import Options, describe, field_types
 from tflayers.tensor.data import UNSET
+from tools.api_reference import api_page
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-_NOTICE = "<!-- Written by `python -m tools.write_reference`. Edit the classes' fields, not this page. -->"
+_NOTICE = "<!-- Written by `python -m tools.write_reference`. Edit the source, not this page. -->"
 
 
 def _names(names: Iterable[str]) -> str:
@@ -106,7 +107,7 @@ def settings_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-PAGES = {"layers.md": layers_page, "settings.md": settings_page}
+PAGES = {"layers.md": layers_page, "settings.md": settings_page, "api.md": lambda: api_page(_NOTICE)}
 
 if __name__ == "__main__":
     for page, write in PAGES.items():

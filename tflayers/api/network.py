@@ -43,7 +43,7 @@ def compile(
     random_seed: int = 1,
     disabled_optimizations: Sequence[Optimization] = (),
 ) -> Network:
-    """Infers the network, draws its first parameters, and traces `output` for batches of every shape."""
+    """Checks a network dict, and returns a `Network` with random initial parameters."""
     plan, search_plan = make_plans(network, extern_data, behavior_version)
     warn_all(plan.warnings)
     disabled = convert_option("disabled_optimizations", disabled_optimizations, tuple[Optimization, ...])

@@ -27,11 +27,15 @@ DEFAULT_BEHAVIOR_VERSION = 24  # as for `tflayers.compile`. A config file that s
 
 @dataclass(frozen=True)
 class Run:
-    """The result of `tflayers.train`."""
+    """The result of `tflayers.train`.
 
-    best_epoch: int  # by dev score, or else the last
-    checkpoint: str  # that epoch's prefix
-    scores: Mapping[int, Mapping[str, float | None]]  # by epoch; None where one was not finite
+    `best_epoch` has the best score on `dev`, or else is the last, and `checkpoint` is its prefix. `scores` holds each
+    epoch's scores by name, with None for one that was not finite.
+    """
+
+    best_epoch: int
+    checkpoint: str
+    scores: Mapping[int, Mapping[str, float | None]]
     _config: Config = field(repr=False)
     _folder: TemporaryDirectory[str] | None = field(repr=False)  # lasts as long as this, if no `model` was given
 

@@ -180,7 +180,7 @@ class StreamingModel:
         return spelled(self.description, labels, output)
 
     def stream(self, outputs: str | Sequence[str] | None = None) -> Stream:
-        """As `CompiledNetwork.stream`. By default it gives the first layer that was exported."""
+        """As `Network.stream`. By default it gives the first layer that was exported."""
         outputs = self._layers[0] if outputs is None else outputs
         names = convert_option("outputs", [outputs] if isinstance(outputs, str) else outputs, list[str], "argument")
         return Stream(_StoredStep(self._loaded, names), by_name=not isinstance(outputs, str))

@@ -105,7 +105,7 @@ class Trainer:
         )
 
     def step(self, seqs: Iterable[Seq]) -> float:
-        """One step on these sequences. Returns the loss before it, as `CompiledNetwork.gradients` defines it.
+        """One step on these sequences. Returns the loss before it, as `Network.gradients` defines it.
 
         If the loss or a gradient is not finite, this raises an `Error` and changes nothing.
         """

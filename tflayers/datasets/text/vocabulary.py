@@ -116,6 +116,7 @@ class Vocabulary:
 
     @staticmethod
     def create_vocab(**options: Any) -> Vocabulary:
+        """The vocabulary that these options describe, as `targets` or `vocab` gives them in a config."""
         return opened(VocabularyOptions.parse(options))
 
     @property
