@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +107,11 @@ def settings_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-PAGES = {"layers.md": layers_page, "settings.md": settings_page, "api.md": lambda: api_page(_NOTICE)}
+PAGES: dict[str, Callable[[], str]] = {
+    "layers.md": layers_page,
+    "settings.md": settings_page,
+    "api.md": lambda: api_page(_NOTICE),
+}
 
 if __name__ == "__main__":
     for page, write in PAGES.items():
