@@ -210,7 +210,7 @@ def test_only_a_formula_that_reads_other_frames_gets_a_loop():
 def test_noise_keeps_its_shape_and_differs_between_sequences():
     noisy = layer("0 * x + tf.random.normal([B, 1, 1])", loss="as_is")
     net, seqs = compiled({"output": noisy}), sequences([3, 3, 2])
-    net.noise_seed = lambda: (1, 2)
+    net.next_seed = lambda: (1, 2)
     values = [np.unique(result["output"]) for result in net.run(seqs)]
     assert [len(one) for one in values] == [1, 1, 1] and len(np.unique(values)) == 3
     assert net.gradients(seqs)[0] == pytest.approx(4 * np.dot(np.ravel(values), [3, 3, 2]), rel=1e-5)

@@ -31,7 +31,7 @@ def drawn(formulas, size=8):
     net = tflayers.compile(network | {"output": {"class": "copy", "from": names}}, {"data": {"shape": (1,)}})
 
     def run(seed):
-        net.noise_seed = lambda: seed
+        net.next_seed = lambda: seed
         return net.run(SEQS)[0]["output"].reshape(len(names), size)
 
     return run

@@ -213,7 +213,7 @@ def test_the_noise_of_a_custom_score_follows_from_the_seed():
     net = tflayers.compile(decoder(choice={"custom_score_combine": noisy}), EXTERN_DATA)
     found = []
     for seed in ((1, 5), (1, 5), (1, 6)):
-        net.noise_seed = lambda seed=seed: seed
+        net.next_seed = lambda seed=seed: seed
         found.append(net.search(sequences(), "decoder"))
     assert found[0] == found[1] != found[2]
 

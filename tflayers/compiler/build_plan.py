@@ -50,7 +50,7 @@ def make_plans(
     )
     try:
         return plan, for_search()
-    except Error as error:  # a mistake in a layer with `only_on_search` must not stop training
+    except Error as error:  # an error in a layer with `only_on_search` must not stop training
         if not any(map(_is_search_only, LayerTable(network, plan.inputs).entries.values())):
             raise
         search_plan = for_search(with_search_only=False)
@@ -84,8 +84,8 @@ def make_plan(
     needed = passes.run(roots)
     # What nothing needs comes last, so that it cannot give a Dim its lengths before a needed layer does.
     notes = [f"{table.entries[path].place}: {text}" for path in needed for text in passes.inferred[path].warnings]
-    mistakes = passes.run_spare()
-    notes += [*idle_option_warnings(passes, needed), *mistakes]
+    errors = passes.run_unneeded()
+    notes += [*idle_option_warnings(passes, needed), *errors]
     plan = _assemble(passes, inputs, needed, notes, search)
     return replace(plan, warnings=(*plan.warnings, *check_declared_labels(plan, extern_data)))
 

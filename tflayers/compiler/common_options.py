@@ -36,7 +36,9 @@ class InputOptions(Options):
         "an axis with None varies, and one with 1 does not.",
         default=None,
     )
-    dropout_axis: Axes | None = option("The axes along which the noise varies, instead of a noise shape.", default=None)
+    dropout_axis: Axes | None = option(
+        "The axes along which the mask varies, instead of `dropout_noise_shape`.", default=None
+    )
     dropout_on_forward: bool = option("Drops outside training too.", default=False)
     in_dim: Dim | None = option("The source's axis to treat as the features.", default=None)
 

@@ -1,4 +1,4 @@
-"""What each node reads, where a loop or a layer with branches counts as one piece."""
+"""For streaming: what each node reads, where a loop or a `cond` counts as one node."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Takes each entry through the passes, and decides which mistakes matter."""
+"""Takes each entry through the passes, and decides which errors are only warnings."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tflayers.compiler.traversal import in_dependency_order, reachable
 from tflayers.errors import Error, located
 from tflayers.tensor.rewriting import pairing_by_size
 
-_MAX_WARNED_MISTAKES = 20  # finding a suggestion takes time in proportion to the network
+_MAX_WARNED_ERRORS = 20  # finding a suggestion takes time in proportion to the network
 
 
 class Pipeline:
@@ -32,7 +32,7 @@ class Pipeline:
         self.parameters: dict[str, ParamInfo] = {}
 
     def run(self, roots: Sequence[str]) -> list[str]:
-        """The roots and all that they need, in order. Raises the first mistake."""
+        """The roots and all that they need, in order. Raises the first error."""
         # An owner of shared parameters is needed too, but not first: it may well read the layer that shares them.
         needed = reachable(roots, self._wants)
         for path in self.table.entries:
@@ -51,31 +51,31 @@ class Pipeline:
         self.parameters = {name: sharing.parameter(name) for path in order for name in self.param_names[path].values()}
         return order
 
-    def run_spare(self) -> list[str]:
-        """The same for the other entries. Returns their mistakes."""
-        mistakes: list[Error] = []
+    def run_unneeded(self) -> list[str]:
+        """The same for the other entries. Returns their errors as warnings."""
+        errors: list[Error] = []
 
         def attempt(step: Callable[[str], object], paths: Iterable[str]) -> None:
             for path in paths:
                 try:
-                    if len(mistakes) < _MAX_WARNED_MISTAKES:
+                    if len(errors) < _MAX_WARNED_ERRORS:
                         step(path)
                 except Error as error:
-                    mistakes.append(error)
+                    errors.append(error)
 
         attempt(self._parse, [path for path in self.table.entries if path not in self.parsed])
-        # The unit of a loop is inferred as a whole, so what is spare in it is only parsed.
-        spare = {
+        # The unit of a loop is inferred as a whole, so what it does not need is only parsed.
+        unneeded = {
             path: None for path, parsed in self.parsed.items() if not (parsed.entry.scope.loop or parsed.entry.is_loop)
         }
-        order, cycles = in_dependency_order(spare, self._needs)
-        mistakes += map(self._cycle_error, cycles[:1])
-        order = [path for path in order if path in self.parsed and path not in self.inferred and path in spare]
+        order, cycles = in_dependency_order(unneeded, self._needs)
+        errors += map(self._cycle_error, cycles[:1])
+        order = [path for path in order if path in self.parsed and path not in self.inferred and path in unneeded]
         attempt(self._infer, (path for path in order if all(map(self.templates.has, self.parsed[path].all_refs))))
         attempt(
             functools.partial(self._name_params, self._sharing()), (path for path in order if path in self.inferred)
         )
-        return list(dict.fromkeys(f"{error} (No output or loss needs this layer.)" for error in mistakes))
+        return list(dict.fromkeys(f"{error} (No output or loss needs this layer.)" for error in errors))
 
     def _parse(self, path: str) -> None:
         with located(self.table.entries[path].place):

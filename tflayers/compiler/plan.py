@@ -35,12 +35,12 @@ class Node:
     refs: Mapping[LayerRef, Port] = field(default_factory=dict)
     parts: Mapping[str, Data] = field(default_factory=dict)
     new_dims: tuple[Dim, ...] = ()  # the dynamic dims whose lengths it gives
-    after: tuple[int, ...] = ()  # nodes that give lengths which no source brings along
+    after: tuple[int, ...] = ()  # further nodes that must run first, mostly for the lengths of its dims
     branch: str | None = None  # the path of the cond branch that holds it
     params: Mapping[str, str] = field(default_factory=dict)  # its own name for a parameter -> the network's
-    finishes: bool = False  # whether a common option has put it after its layer's activation
+    finishes: bool = False  # whether a common option, such as `batch_norm`, has put it after the activation
 
-    loop: str | None = None  # the loop at whose every step it has another value
+    loop: str | None = None  # the innermost loop in which its value changes from step to step
     keeps_state: bool = False
     hoistable: bool = True
     mask: Port | None = None  # its state changes only at the steps where this is true

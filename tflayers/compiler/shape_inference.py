@@ -191,7 +191,7 @@ class ShapeInference:
         del self.nodes[count:]
 
     def has(self, ref: Ref) -> bool:
-        """Whether `port` can answer, if only with a mistake."""
+        """Whether the entry that `ref` names has been added. Its sub-layer may still not exist."""
         return ref in self.ports if ref.view == "previous" else ref.view == "index" or Ref(ref.path) in self.ports
 
     def data(self, port: Port) -> Data:

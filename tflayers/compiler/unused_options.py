@@ -101,7 +101,7 @@ def _of_loop(loop: ParsedEntry) -> dict[str, str]:
 
 
 def _given(given: Mapping[str, object], options: Options, idle: Mapping[str, str]) -> Iterator[str]:
-    """A value that asks for nothing is no mistake: a default, or 0 and False where the default is None."""
+    """A value that asks for nothing is no error: a default, or 0 and False where the default is None."""
     cls: Any = type(options)
     for name in idle:
         if name in given:

@@ -111,7 +111,7 @@ class Search:
         if not batch.size:
             return []
         program = net.program(("search", self.layer), self._plan, [self.port], self.finish)
-        return self.read(program(batch, net.noise_seed()), seqs)
+        return self.read(program(batch, net.next_seed()), seqs)
 
     def finish(self, lowering: Lowering) -> object:
         """The tensors that `read` needs."""

@@ -36,6 +36,16 @@ class ExportRequest:
     def plan_of(self, net: CompiledNetwork) -> Plan:
         return net.search_plan if self.search else net.plan
 
+    def describe(self, inputs: Sequence[Endpoint], outputs: Sequence[Endpoint]) -> dict[str, Any]:
+        """The entries that the description of every export has."""
+        keys = dict.fromkeys(endpoint.vocabulary for endpoint in (*inputs, *outputs) if endpoint.vocabulary)
+        return {
+            "inputs": [endpoint.to_json() for endpoint in inputs],
+            "outputs": [endpoint.to_json() for endpoint in outputs],
+            "vocabularies": {key: list(self.vocabularies[key]) for key in keys},
+            "record": self.record,
+        }
+
 
 def prepared(net: CompiledNetwork, request: ExportRequest) -> tuple[Plan, Mapping[str, Array]]:
     """The plan and the parameters, after the passes for inference."""
@@ -63,10 +73,7 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
     if not inputs:
         raise Error(f"there is nothing to export: {listing(request.layers)} reads no data")
     outputs = [namer.output(name) for name in request.layers]
-    for endpoint in (*inputs, *outputs) if target.converted else ():
-        if endpoint.signature.dtype.startswith("complex"):
-            name = endpoint.signature.name
-            raise Error(f"{name!r} is complex, as no input or output of {target.name} can be. Export its 'abs'.")
+    refuse_complex([*inputs, *outputs], target)
     specs = {
         node: tf.TensorSpec([target.batch_size, *spec.shape[1:]], spec.dtype)
         for endpoint in inputs
@@ -91,14 +98,10 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
         return dict(zip(nodes, results, strict=True)), lowering.trace.checks
 
     def description(read: Sequence[Endpoint]) -> dict[str, Any]:
-        keys = dict.fromkeys(endpoint.vocabulary for endpoint in (*read, *outputs) if endpoint.vocabulary)
         return {
             "kind": "search" if request.search else "network",
             "batch_size": target.batch_size,
-            "inputs": [endpoint.to_json() for endpoint in read],
-            "outputs": [endpoint.to_json() for endpoint in outputs],
-            "vocabularies": {key: list(request.vocabularies[key]) for key in keys},
-            "record": request.record,
+            **request.describe(read, outputs),
             **({"work": asdict(GraphCost.of(plan, ports))} if target.uses("split_batches") else {}),
             **({} if target.takes_empty else {"least_lengths": least_lengths(plan, ports, read)}),
         }
@@ -107,6 +110,12 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
     unread = graph.unread_inputs()
     read = [endpoint for endpoint in inputs if endpoint is main or not unread.issuperset(endpoint.nodes)]
     return graph.with_inputs([node for endpoint in read for node in endpoint.nodes], description(read))
+
+
+def refuse_complex(endpoints: Sequence[Endpoint], target: Target) -> None:
+    for one in (endpoint.signature for endpoint in endpoints):
+        if target.converted and one.dtype.startswith("complex"):
+            raise Error(f"{one.name!r} is complex, as no input or output of {target.name} can be. Export its 'abs'.")
 
 
 def constants(plan: Plan, nodes: Sequence[int], values: Mapping[str, Array]) -> dict[str, tf.Tensor]:

@@ -16,7 +16,7 @@ from tflayers.export.comparison import Arrays, compare
 from tflayers.export.description import Endpoint, NodeNamer, spelled
 from tflayers.export.formats import Format, LoadedExport, load, written
 from tflayers.export.formats.base import reading
-from tflayers.export.freezing import ExportRequest, constants, prepared
+from tflayers.export.freezing import ExportRequest, constants, prepared, refuse_complex
 from tflayers.export.traced_graph import Tensors, TracedGraph, trace_graph
 from tflayers.export.verification import batch_of, random_sequences
 from tflayers.layers.core.build_context import Check
@@ -37,16 +37,14 @@ def freeze_step(net: CompiledNetwork, request: ExportRequest, target: Target) ->
     plan, values = prepared(net, request)
     stream = plan_stream(plan, request.layers)
     slots = slots_of(stream)
-    for name, data in [*stream.inputs.items(), *((name, plan.template(at)) for name, at in stream.outputs.items())]:
-        if target.converted and data.dtype == "complex64":
-            raise Error(f"{name!r} is complex, as no input or output of {target.name} can be. Export its 'abs'.")
-    if target.converted and (kept := [slot.holds for slot in slots.values() if slot.dtype == "complex64"]):
-        raise Error(f"the {kept[0]} are complex, as no state of {target.name} can be. Take 'abs' right after the stft.")
     namer = NodeNamer(plan, request.names, request.vocabularies, request.reserved)
     inputs, outputs = (
         [replace(one, nodes=one.nodes[:1]) for one in side]  # a chunk has no padding, and so no lengths
         for side in (map(namer.input, stream.inputs), map(namer.output, stream.outputs))
     )
+    refuse_complex([*inputs, *outputs], target)
+    if target.converted and (kept := [slot.holds for slot in slots.values() if slot.dtype == "complex64"]):
+        raise Error(f"the {kept[0]} are complex, as no state of {target.name} can be. Take 'abs' right after the stft.")
     taken = {one.nodes[0].lower() for one in (*inputs, *outputs)}
 
     def free(name: str) -> str:
@@ -72,18 +70,9 @@ def freeze_step(net: CompiledNetwork, request: ExportRequest, target: Target) ->
         results = {one.nodes[0]: tensor for one, tensor in zip(outputs, step.outputs, strict=True)}
         return results | dict(zip(after, map(step.next_state.get, slots), strict=True)), trace.checks
 
-    keys = dict.fromkeys(one.vocabulary for one in (*inputs, *outputs) if one.vocabulary)
-    description = {
-        "kind": KIND,
-        "batch_size": 1,
-        "inputs": [one.to_json() for one in inputs],
-        "outputs": [one.to_json() for one in outputs],
-        "last": last,
-        "state": state,
-        "timing": [_timing(stream, name) for name in stream.outputs],
-        "vocabularies": {key: list(request.vocabularies[key]) for key in keys},
-        "record": request.record,
-    }
+    timing = [_timing(stream, name) for name in stream.outputs]
+    description = {"kind": KIND, "batch_size": 1, **request.describe(inputs, outputs)}
+    description |= {"last": last, "state": state, "timing": timing}
     return trace_graph(build, specs, description, target, [node.place for node in plan.nodes])
 
 

@@ -35,7 +35,7 @@ def export(
     if samples is None or not _long_enough(samples, graph, signatures):
         samples = make_batch(signatures, random_sequences(plan, ports))
     kept = _long_enough(samples, graph, signatures) or list(range(samples.size))
-    seed = net.noise_seed()
+    seed = net.next_seed()
     seqs = unpadded(signatures, samples.arrays, samples.size)
 
     def batches(inputs: Sequence[Signature], given: Arrays) -> Iterator[Batch]:  # the export may read fewer keys

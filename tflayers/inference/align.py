@@ -45,7 +45,7 @@ def align_to_hdf(chosen: SelectedCheckpoint, dataset: str, layer: str | None, pa
         program = net.program(("align", objective.path), plan, ports, lambda lowering: [*map(lowering.result, ports)])
         with (whole := reader.whole_pass(display, in_file_order=True)) as batches:
             for batch, records in batches:
-                results = (_unpadded(*result) for result in program(batch, net.noise_seed()))
+                results = (_unpadded(*result) for result in program(batch, net.next_seed()))
                 for record, scores, target in zip(records, *results, strict=True):
                     with located(record.origin):
                         found = _aligned(objective, scores, target)

@@ -58,7 +58,7 @@ def forward_to_hdf(chosen: SelectedCheckpoint, dataset: str, layer: str, path: s
     with SimpleHDFWriter(path, dim, ndim=max(sized_axes, 1) + has_features) as writer, whole as batches:
         net = load_network(config, chosen.checkpoint)
         for batch, records in batches:
-            padded, *lengths = net.forward_program([layer], search=False)(batch, net.noise_seed())
+            padded, *lengths = net.forward_program([layer], search=False)(batch, net.next_seed())
             sizes = [
                 lengths.pop(0) if size is None else np.full(batch.size, size) for size in output.shape[:sized_axes]
             ]

@@ -20,7 +20,7 @@ from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes, find_axes
 from tflayers.tensor.data import INT_TYPES, DType, dynamic_dims
 
-# oneDNN fuses these into the conv or matrix product right before them.
+# oneDNN fuses these into the conv or matrix multiplication right before them.
 _FUSED = ("relu", "relu6", "elu", "leaky_relu", "tanh")
 
 
@@ -133,7 +133,7 @@ class Dropout(Builtin):
     on_forward: bool = option("Whether to drop outside training too.", default=False)
 
     def _varying(self, x: Data) -> list[Dim]:
-        """The dims along which the noise differs."""
+        """The dims along which the mask differs."""
         extents: dict[Dim, int | None] = {dim: None if dim == x.feature_dim else 1 for dim in x.dims}
         if isinstance(self.noise_shape, tuple):
             if len(self.noise_shape) != len(x.dims):

@@ -314,4 +314,4 @@ class GenericAttentionLayer(Builtin, name="generic_attention"):
         first, second, out = (
             "".join(map(letters.__getitem__, axes)) for axes in (weights.dims, base_dims, pairing.out)
         )
-        return ctx.value(ctx.shared_product(f"{first},{second}->{out}", weights, base), pairing.out)
+        return ctx.value(ctx.shared_einsum(f"{first},{second}->{out}", weights, base), pairing.out)

@@ -104,5 +104,5 @@ class DotLayer(Builtin, name="dot"):
         letters = dict(zip(dict.fromkeys([batch_dim, *a.dims, *second]), string.ascii_letters[1:], strict=False))
         out = sorted((dim for dim in product.out if dim in letters), key=lambda dim: dim != batch_dim)
         first_axes, second_axes, out_axes = ("".join(letters[dim] for dim in dims) for dims in (a.dims, second, out))
-        y = ctx.value(ctx.shared_product(f"{first_axes},{second_axes}->{out_axes}", a, b), out)
+        y = ctx.value(ctx.shared_einsum(f"{first_axes},{second_axes}->{out_axes}", a, b), out)
         return ctx.value(y.spread_over(product.out), product.out)

@@ -1,4 +1,4 @@
-"""Matrix products over the features."""
+"""Layers that multiply the features by a matrix of weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tflayers.errors import Error, located
 from tflayers.layers.activation import Activated
 from tflayers.layers.core.activations import Activation
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import feature_of, need_float32
+from tflayers.layers.core.checks import class_count, feature_of, need_float32
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import LayerRef, idle_if
@@ -90,9 +90,7 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
     def infer(self, ctx: InferContext, x: Data) -> Data:
         feature = ctx.distinct(ctx.out_feature(), without(x.dims, x.feature_dim))
         if x.sparse:
-            if x.dim is None:
-                raise Error(f"the number of classes of {x.name!r} is unknown. Give it with set_sparse_dim.")
-            inputs, out = x.dim, Data(x.name, [*x.dims, feature], feature_dim=feature, time_dim=x.time_dim)
+            inputs, out = class_count(x), Data(x.name, [*x.dims, feature], feature_dim=feature, time_dim=x.time_dim)
         else:
             need_float32(x)
             old, inputs = feature_of(x)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from tflayers.errors import Error, located, show
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import feature_of, need_float32, own_axis
+from tflayers.layers.core.checks import class_count, feature_of, need_float32, own_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State, idle_if
@@ -228,8 +228,6 @@ class Recurrent(Builtin):
         if not x.sparse:
             need_float32(x)
             feature_of(x)
-        if x.dim is None:
-            raise Error(f"the number of classes of {x.name!r} is unknown. Give it with set_sparse_dim.")
         if not self.input_projection:
             if not isinstance(unit, NativeLstm):
                 raise Error(f"option 'input_projection' cannot be False for {self.unit!r}. Use the unit nativelstm2.")
@@ -240,7 +238,7 @@ class Recurrent(Builtin):
                     f"without 'input_projection' the source must hold the 4 * {size} values of the gates, but "
                     f"{x.name!r} is {x}. Put a linear layer with n_out {4 * size} before this one."
                 )
-        return x.dim
+        return class_count(x)
 
     def _starts(self, unit: Unit) -> dict[str, float | LayerRef]:
         given = self._given_starts(unit)

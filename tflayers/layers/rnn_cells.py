@@ -244,7 +244,7 @@ def _declare_joined(ctx: InferContext, spec: CellSpec, scope: str, blocks: int, 
 def _joined(
     ctx: BuildContext, x: tf.Tensor, scope: str, blocks: int, shifts: Sequence[float] = ()
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """From a matrix with rows for the input and then for h: the input's product, and the rows for h."""
+    """From a matrix with rows for the input and then for h: the input times its rows, and the rows for h."""
     kernel, bias = ctx.param(f"rec/{scope}/kernel"), ctx.param(f"rec/{scope}/bias")
     size = kernel.shape[1] // blocks
     for_input, for_state = tf.split(kernel, [kernel.shape[0] - size, size])

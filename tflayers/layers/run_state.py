@@ -1,4 +1,4 @@
-"""Layers whose values come from the run: its mode, its progress and its noise."""
+"""Layers whose values come from the run: its mode, its progress and its random numbers."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from tflayers.layers.core.checks import feature_of, need_float32
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, Identity, Layer, LayerRef, idle_if
 from tflayers.layers.core.value import Value
-from tflayers.layers.formula.random_ops import seeded_noise
+from tflayers.layers.formula.random_ops import seeded_random_ops
 from tflayers.layers.formula.scope import View, data_view, view_of_layer
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, option
@@ -111,7 +111,7 @@ class ChoiceLayer(Builtin, name="choice"):
             "scores_beam_in": self.beam_size,
             "base_beam_in": self.beam_size,
         }
-        with seeded_noise(ctx):
+        with seeded_random_ops(ctx):
             return run_users_code(
                 "option 'custom_score_combine'",
                 lambda: tf.reshape(tf.ensure_shape(combine(**arguments), [None, *shape[1:]]), [-1, shape[2]]),

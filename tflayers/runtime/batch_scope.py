@@ -19,7 +19,7 @@ from tflayers.layers.core.build_context import BuildContext, Check, Grid, Sharin
 from tflayers.layers.core.layer import Layer, LayerRef, State, is_builtin
 from tflayers.layers.core.shape_check import fitted
 from tflayers.layers.core.value import Value, is_huge, packable_dim, without
-from tflayers.layers.formula.random_ops import seeded_noise
+from tflayers.layers.formula.random_ops import seeded_random_ops
 from tflayers.lazy import tf
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.data import outer_order, spell
@@ -150,7 +150,7 @@ class BatchScope:
             return (layer.build(ctx, *sources), {}) if state is None else getattr(layer, method)(ctx, state, *sources)
 
         trusted = is_builtin(type(layer))
-        with nullcontext() if trusted else seeded_noise(ctx):
+        with nullcontext() if trusted else seeded_random_ops(ctx):
             result, new_state = run() if trusted else run_users_code(f"{method}()", run)
         if unset := [dim for dim in node.new_dims if not self.layout.has_lengths(dim)]:
             raise Error(f"build() must call ctx.set_lengths for the dim {unset[0].name!r}")

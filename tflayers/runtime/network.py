@@ -108,7 +108,7 @@ class CompiledNetwork:
         if not batch.size:
             trainable = (name for name, parameter in self.plan.parameters.items() if parameter.trainable)
             return 0.0, {name: np.zeros(self.plan.params[name], np.float32) for name in trainable}
-        loss, gradients, infeasible = program(batch, self.noise_seed())
+        loss, gradients, infeasible = program(batch, self.next_seed())
         warn_all(infeasible_reports(objectives, infeasible, batch))
         return float(loss), gradients
 
@@ -118,7 +118,7 @@ class CompiledNetwork:
         if not batch.size:
             return []
         plan = self.search_plan if search else self.plan
-        arrays = self.forward_program(names, search=search)(batch, seed or self.noise_seed())
+        arrays = self.forward_program(names, search=search)(batch, seed or self.next_seed())
         return unpadded([Signature.of(name, plan.template(plan.ports[name])) for name in names], arrays, batch.size)
 
     def forward_program(self, names: Sequence[str], *, search: bool) -> Program:
@@ -136,8 +136,8 @@ class CompiledNetwork:
             self._programs[key] = Program(plan, self.variables, ports, finish, target=self.target, **modes)
         return self._programs[key]
 
-    def noise_seed(self) -> tuple[int, int]:
-        """For noise outside training. Training steps count upwards from 0, so these count downwards."""
+    def next_seed(self) -> tuple[int, int]:
+        """For random numbers outside training. Training steps count upwards from 0, so these count downwards."""
         return self.seed, -next(self._calls)
 
 

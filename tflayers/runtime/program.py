@@ -156,12 +156,8 @@ class Program:
         return [tf.constant(value, spec.dtype) for value, spec in zip(values, self._specs, strict=True)]
 
     def _checked(self, result: Any, checks: Sequence[Any], batch: Batch | None) -> Any:
-        for parts, (holds, numbers) in zip(self._messages, checks, strict=True):
-            if batch is not None and (failed := np.flatnonzero(~holds.numpy())).size:
-                text = parts[0] + "".join(
-                    f"{n.numpy()[failed[0]]}{part}" for n, part in zip(numbers, parts[1:], strict=True)
-                )
-                raise Error(f"{batch.name_of(int(failed[0]))}: {text}")
+        if batch is not None and (failure := first_failure(self._messages, checks)):
+            raise Error(f"{batch.name_of(failure[0])}: {failure[1]}")
         if not self._as_arrays:
             return result
         return tf.nest.map_structure(lambda tensor: None if tensor is None else tensor.numpy(), result)
@@ -172,9 +168,7 @@ class Program:
             if max(batch.size for batch in batches) == 1:
                 return Error(f"there is not enough memory for {names}, even in a batch of its own. Cut it shorter.")
             return Error(f"there is not enough memory for the batch of {names}. Run fewer sequences at once.")
-        scopes = re.findall(r"\{\{node [^}]*?\bn(\d+)_", error.message)
-        place = self._plan.nodes[int(scopes[-1])].place if scopes else "the network"
-        return Error(f"{place} failed on the batch of {names}: {cause_of(error)}")
+        return Error(f"{place_of(self._plan, error)} failed on the batch of {names}: {cause_of(error)}")
 
 
 def _replicated(strategy: tf.distribute.Strategy, traced: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
@@ -199,6 +193,21 @@ def is_from_a_peer(error: tf.errors.OpError) -> bool:
     errors = tf.errors
     kinds = errors.UnavailableError, errors.AbortedError, errors.CancelledError, errors.DeadlineExceededError
     return isinstance(error, kinds) or "Collective ops is aborted" in error.message
+
+
+def first_failure(messages: Sequence[Sequence[str]], checks: Sequence[Any]) -> tuple[int, str] | None:
+    """The row and the message of the first check that has failed. Each check is its `holds` and its `values`."""
+    for parts, (holds, numbers) in zip(messages, checks, strict=True):
+        if (failed := np.flatnonzero(~holds.numpy())).size:
+            rest = (f"{number.numpy()[failed[0]]}{part}" for number, part in zip(numbers, parts[1:], strict=True))
+            return int(failed[0]), parts[0] + "".join(rest)
+    return None
+
+
+def place_of(plan: Plan, error: tf.errors.OpError) -> str:
+    """The layer whose op has failed, found by its `scope_name`."""
+    scopes = re.findall(r"\{\{node [^}]*?\bn(\d+)_", error.message)
+    return plan.nodes[int(scopes[-1])].place if scopes else "the network"
 
 
 def cause_of(error: tf.errors.OpError) -> str:

@@ -48,12 +48,12 @@ _REDUCTIONS = {"max": "amax", "min": "amin", "mean": "sum"}
 
 class TorchBackend(EagerBackend):
     def __init__(self) -> None:
-        self._noise = torch.Generator()
+        self._generator = torch.Generator()
         self.set_seed(0)
         self.forget_batch()
 
     def set_seed(self, seed: int) -> None:
-        self._noise.manual_seed(seed)
+        self._generator.manual_seed(seed)
         self._seeds = np.random.default_rng(seed)
 
     def forget_batch(self) -> None:
@@ -129,8 +129,8 @@ class TorchBackend(EagerBackend):
     def random(self, distribution: str, out: Tensor) -> torch.Tensor:
         raw = torch.empty(self.layout.shape(out.dims))
         if distribution == "truncated_normal":
-            return torch.nn.init.trunc_normal_(raw, generator=self._noise)
-        return getattr(raw, f"{distribution}_")(generator=self._noise)
+            return torch.nn.init.trunc_normal_(raw, generator=self._generator)
+        return getattr(raw, f"{distribution}_")(generator=self._generator)
 
     def parameter(self, parameter: Parameter) -> torch.Tensor:
         if parameter.value is None:

@@ -97,8 +97,10 @@ class FusingBackend(LayersBackend):
             return None
         varying = [batch_dim, *dims] if any(dim in self.joined for dim in dims) else list(dims)
         is_full = len(varying) == len(self.ref(x).dims) + self.ref(x).batched
-        noise: dict[str, Any] = {"dropout_noise_shape": {"*": None}} if is_full else {"dropout_axis": varying}
-        return self.layer("dropout", x, out, dropout=rate, **noise, dropout_on_forward=flag is True or None, noisy=True)
+        mask: dict[str, Any] = {"dropout_noise_shape": {"*": None}} if is_full else {"dropout_axis": varying}
+        return self.layer(
+            "dropout", x, out, dropout=rate, **mask, dropout_on_forward=flag is True or None, is_random=True
+        )
 
     def fused_lstm(
         self, gates: Tensor, time: Dim, weight: Tensor, c: Tensor, h: Tensor, out: Tensor
@@ -165,7 +167,7 @@ class FusingBackend(LayersBackend):
             attention_left_only=causal or None,
             attention_dropout=None if flag is False else rate or None,
             key_shift=shift,
-            noisy=True,
+            is_random=True,
         )
 
 

@@ -111,7 +111,7 @@ class LayerGraph:
         self._draws: Counter[Hashable] = Counter()
 
     def start_step(self) -> None:
-        """Two draws of noise in one step differ. The same draw in two steps is one layer."""
+        """Two random draws in one step differ. The same draw in two steps is one layer."""
         self._draws.clear()
 
     def own(self, dim: Dim) -> Dim:
@@ -132,10 +132,10 @@ class LayerGraph:
         options: Mapping[str, Any],
         *,
         defines: Iterable[Dim] = (),
-        noisy: bool = False,
+        is_random: bool = False,
         stays: bool = False,
     ) -> PendingLayer:
-        """What does not change from step to step of a loop goes before it, unless it is `noisy` or `stays`."""
+        """What does not change from step to step of a loop goes before it, unless it is `is_random` or `stays`."""
         reads: list[ValueRef] = []
         needed: dict[Dim, None] = {}
         inner: list[ValueRef] = []
@@ -157,10 +157,10 @@ class LayerGraph:
         for ref in reads:
             self.need_usable(ref)
         block = self.block
-        while block and block.repeats and not (noisy or stays or any(ref.node.block is block for ref in reads)):
+        while block and block.repeats and not (is_random or stays or any(ref.node.block is block for ref in reads)):
             block = block.parent
         key: Hashable = block, as_key(spec)
-        if noisy:
+        if is_random:
             self._draws[key] += 1
             key = key, self._draws[key]
         if key not in self._nodes:

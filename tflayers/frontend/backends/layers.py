@@ -60,7 +60,7 @@ class LayersBackend(TracingBackend):
         Beside them, `hint` goes into its name, `batched` says what its sources do not, and the graph takes the rest.
         """
         hint, batched = options.pop("hint", kind), options.pop("batched", None)
-        how = {name: options.pop(name) for name in ("defines", "noisy", "stays") if name in options}
+        how = {name: options.pop(name) for name in ("defines", "is_random", "stays") if name in options}
         if any(dim.dimension == 0 for dim in out.dims):
             return self.result(PendingLayer({}, "void"), out, batched=True)
         spec = {name: value for name, value in {"class": kind, "from": source, **options}.items() if value is not None}
@@ -130,7 +130,7 @@ class LayersBackend(TracingBackend):
         return self.layer("constant", None, out, value=value, shape=list(out.dims), dtype=out.dtype)
 
     def random(self, distribution: str, out: Tensor) -> ValueRef:
-        return self.layer("random", None, out, shape=list(out.dims), distribution=distribution, noisy=True)
+        return self.layer("random", None, out, shape=list(out.dims), distribution=distribution, is_random=True)
 
     def stored(self, parameter: Parameter) -> ValueRef:
         """The parameter as it is when a step begins."""

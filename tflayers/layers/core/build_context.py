@@ -192,12 +192,12 @@ class BuildContext:
         self.trace.checks.append(Check(holds, parts, tuple(message[1::2])))
 
     def heavy(self, op: Callable[..., tf.Tensor], *operands: tf.Tensor | None) -> tf.Tensor:
-        """`op` of float32 operands, for a large product. With `mixed_precision` it runs in that type."""
+        """`op` of float32 operands, for a large matrix multiplication. With `mixed_precision` it runs in that type."""
         if (precision := self.trace.mixed_precision) is None:
             return op(*operands)
         return tf.cast(op(*(None if x is None else tf.cast(x, precision) for x in operands)), tf.float32)
 
-    def shared_product(self, equation: str, rows: Value, other: Value) -> tf.Tensor:
+    def shared_einsum(self, equation: str, rows: Value, other: Value) -> tf.Tensor:
         """`tf.einsum` of two padded values, in which "b" is the batch.
 
         Steps and hypotheses of one sequence share the values of the network around their loop. This spares such a

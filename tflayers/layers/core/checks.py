@@ -90,6 +90,13 @@ def own_axis(x: Data, axis: Axes) -> Dim:
     return find_axis(x, axis)
 
 
+def class_count(x: Data) -> int:
+    """The number of classes of a sparse template, or of features of a dense one."""
+    if x.dim is None:
+        raise Error(f"the number of classes of {x.name!r} is unknown. Give it with set_sparse_dim.")
+    return x.dim
+
+
 def means_loop_time(x: Data, axis: Axes) -> bool:
     """Inside a loop, "T" is the loop's own time wherever the source has no other."""
     return isinstance(axis, str) and axis.lower() in ("t", "time") and x.time_dim is None and not dynamic_dims(x)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from tflayers.layers.formula.axes import BATCH, ONE, Findings, Size, Tracked, Untraceable
-from tflayers.layers.formula.op_rules import NOISE, RULES, SHAPE_INPUT, Op
+from tflayers.layers.formula.op_rules import RANDOM_OPS, RULES, SHAPE_INPUT, Op
 from tflayers.layers.formula.shapes import computed
 from tflayers.lazy import tf
 from tflayers.tensor import Dim, batch_dim
@@ -82,7 +82,7 @@ class _AxisTracker:
             return self._branches(op) if kind == "If" else self._loop(op)
         if (numbers := computed(op)) is not None:
             return numbers
-        self.found.draws_noise |= "Random" in kind or kind in ("Multinomial", "TruncatedNormal", "TruncatedNormalV2")
+        self.found.is_random |= "Random" in kind or kind in ("Multinomial", "TruncatedNormal", "TruncatedNormalV2")
         try:
             return self._by_rule(op)
         except Untraceable:
@@ -99,8 +99,8 @@ class _AxisTracker:
             counts = Counter(factor for size in axes for factor in size.factors if not isinstance(factor, int))
             if counts[batch_dim] > 1:
                 raise Untraceable
-            shares_noise = op.type in NOISE.split() and counts and not self._varying <= counts.keys()
-            if shares_noise or None in counts or max(counts.values(), default=0) > 1:
+            shares_draws = op.type in RANDOM_OPS.split() and counts and not self._varying <= counts.keys()
+            if shares_draws or None in counts or max(counts.values(), default=0) > 1:
                 self.found.reads_time = True
             tracked.append(Tracked(axes, batch_dim in counts and any(x.is_data for x in op.inputs)))
         return tracked

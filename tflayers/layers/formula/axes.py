@@ -60,7 +60,7 @@ Axes: TypeAlias = tuple[Size, ...]
 @dataclass(frozen=True, eq=False)
 class Tracked:
     axes: Axes | None  # None where the batch was lost track of
-    is_data: bool = False  # whether it follows from the values of the sequences, and not just from lengths and noise
+    is_data: bool = False  # whether it follows from the values of the sequences, and not just from lengths or chance
     content: NDArray[Any] | None = None  # of a shape, an axis or the like: ints, and a `Size` where it is not static
 
     @property
@@ -111,7 +111,7 @@ class Findings:
     """The first op that may or may not move values from one sequence to another."""
     mixing_op: str | None = None
     """The first op that names the batch axis to do that."""
-    draws_noise: bool = False
+    is_random: bool = False
     may_fail_on_padding: bool = False
 
     @property

@@ -45,14 +45,14 @@ class FormulaFunction:
             inner = in_other_batch(ctx, size, lengths, seed=seed, step=None)
             with tf.name_scope(scope.rpartition("/")[2]):  # which tells messages the layer
                 result = run(inner, [Value(x, data, data.dims) for x, data in zip(given, sources, strict=False)])
-            fitted(inner, result, ctx.out.dims, stretch=False)  # for the mistakes that show already
+            fitted(inner, result, ctx.out.dims, stretch=False)  # for the errors that show already
             return result
 
         self._specs = [tf.TensorSpec([dim.dimension for dim in data.dims], data.dtype) for data in sources]
         self._specs += [tf.TensorSpec([None], tf.int32) for _ in self._dims]
         self._specs += [tf.TensorSpec([], tf.int32), tf.TensorSpec([2], tf.int64)]
         self._function = tf.function(formula, autograph=False).get_concrete_function(*self._specs)
-        # An export keeps whatever the call is given: a key that nothing reads, or the seed as a sign of noise.
+        # An export keeps whatever the call is given: a key that nothing reads, or the seed as a sign of randomness.
         self._is_read = [bool(x.consumers()) for x in self._function.inputs[: len(self._specs)]]
         self._lengths_read = list(itertools.compress(self._dims, self._is_read[len(sources) :]))
 
@@ -70,7 +70,7 @@ class FormulaFunction:
         if ctx.layout.target.converted and tf.get_static_value(ctx.layout.batch_size) == 1:
             return self._stretched(ctx, read)
         if not found.keeps_sequences_apart or (found.reads_time and self._dims):
-            in_groups = found.keeps_sequences_apart and not found.draws_noise
+            in_groups = found.keeps_sequences_apart and not found.is_random
             return on_each_sequence(
                 ctx, read, self._stretched, self._lengths_read, in_groups=in_groups, seeded=self._is_read[-1]
             )

@@ -96,7 +96,7 @@ def _elementwise(op: Op, *inputs: Tracked) -> Axes:
         inputs = (rows, *inputs[1:])
     if all(x.axes is not None for x in inputs) or not any(x.is_data for x in inputs):
         return op.broadcast(x.known_axes for x in inputs)
-    # However a mask or noise was made, it leaves each sequence's values where they are.
+    # However a mask or a random value was made, it leaves each sequence's values where they are.
     if (own := op.static_axes()) is None:
         raise Untraceable
     axes = op.broadcast([(ONE,) * len(own), *(x.known_axes for x in inputs if x.is_data)])
@@ -271,15 +271,15 @@ def _fill(op: Op, shape: Tracked, value: Tracked) -> Axes:
     return op.broadcast([shape.as_shape(), value.known_axes])
 
 
-NOISE = (
+RANDOM_OPS = (
     "RandomStandardNormal RandomUniform RandomUniformInt StatelessRandomNormal StatelessRandomNormalV2 "
     "StatelessRandomUniform StatelessRandomUniformInt StatelessRandomUniformIntV2 StatelessRandomUniformV2 "
     "StatelessTruncatedNormal StatelessTruncatedNormalV2 TruncatedNormal"
 )
 
 
-@_rule(NOISE, shape_input=0)
-def _noise(op: Op, shape: Tracked, *others: Tracked) -> Axes:
+@_rule(RANDOM_OPS, shape_input=0)
+def _random(op: Op, shape: Tracked, *others: Tracked) -> Axes:
     if any(x.is_data for x in others):
         raise Untraceable
     return shape.as_shape()

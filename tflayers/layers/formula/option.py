@@ -16,7 +16,7 @@ from tflayers.layers.core.operands import safe_operand
 from tflayers.layers.core.shape_check import fitted
 from tflayers.layers.core.value import Value
 from tflayers.layers.formula.function import FormulaFunction
-from tflayers.layers.formula.random_ops import seeded_noise
+from tflayers.layers.formula.random_ops import seeded_random_ops
 from tflayers.layers.formula.scope import View, data_view, expression_globals, layer_view
 from tflayers.layers.formula.syntax import (
     check_names,
@@ -48,7 +48,7 @@ class Formula(Parsed):
         return cls(value, parse_expression(value) if isinstance(value, str) else None)
 
     def check(self, names: Mapping[str, Any], source_count: int) -> None:
-        """Finds the mistakes that show without running it."""
+        """Finds the errors that show without running it."""
         if self.tree is not None:
             with located("option 'eval'"):
                 check_names(self.tree, names, source_count)
@@ -120,7 +120,7 @@ class Formula(Parsed):
                 raise Error("it returned None. Return the resulting tensor.")
             return tf.convert_to_tensor(result.placeholder if isinstance(result, View) else result)
 
-        with seeded_noise(ctx):
+        with seeded_random_ops(ctx):
             return run_users_code("it", run)
 
 

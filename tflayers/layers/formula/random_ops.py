@@ -1,4 +1,4 @@
-"""TensorFlow's random ops for users' functions, made stateless so that a resumed run draws the same noise.
+"""TensorFlow's random ops for users' functions, made stateless so that a resumed run draws the same numbers.
 
 A draw depends on the run's seed, the step, the layer, the op's place in the function, and each enclosing iteration.
 """
@@ -19,7 +19,7 @@ from tflayers.lazy import tf
 
 
 @dataclass(frozen=True)
-class _Noise:
+class _Draws:
     ctx: BuildContext
     graph: tf.Graph  # that of the function, or of the loop body that it is in
     ops: Iterator[int]
@@ -31,24 +31,24 @@ _STATEFUL_OPS = frozenset(
     "Multinomial RandomGamma RandomPoissonV2 RandomShuffle RandomStandardNormal RandomUniform RandomUniformInt "
     "TruncatedNormal".split()
 )
-_NOISE: ContextVar[_Noise | None] = ContextVar("noise", default=None)
+_DRAWS: ContextVar[_Draws | None] = ContextVar("draws", default=None)
 
 
 @contextmanager
-def _drawing(noise: _Noise | None) -> Iterator[None]:
-    token = _NOISE.set(noise)
+def _drawing(draws: _Draws | None) -> Iterator[None]:
+    token = _DRAWS.set(draws)
     try:
         yield
     finally:
-        _NOISE.reset(token)
+        _DRAWS.reset(token)
 
 
 @contextmanager
-def seeded_noise(ctx: BuildContext) -> Iterator[None]:
-    """Within this, the ops below draw the noise of that layer."""
+def seeded_random_ops(ctx: BuildContext) -> Iterator[None]:
+    """Within this, the ops below draw that layer's random numbers."""
     graph = tf.compat.v1.get_default_graph()
     ops_before = graph.version
-    with _drawing(_Noise(ctx, graph, itertools.count())):
+    with _drawing(_Draws(ctx, graph, itertools.count())):
         yield
     if ctx.training and (added := graph.version - ops_before):
         for op in graph.get_operations()[-added:]:
@@ -61,17 +61,17 @@ def seeded_noise(ctx: BuildContext) -> Iterator[None]:
                 )
 
 
-def _current() -> _Noise | None:
+def _current() -> _Draws | None:
     """None outside a layer, and in a graph that runs more often than the iterations tell."""
-    noise, graph = _NOISE.get(), tf.compat.v1.get_default_graph()
-    while noise and graph is not noise.graph and type(graph).__name__.startswith("CondBranch"):
+    draws, graph = _DRAWS.get(), tf.compat.v1.get_default_graph()
+    while draws and graph is not draws.graph and type(graph).__name__.startswith("CondBranch"):
         graph = graph.outer_graph
-    return noise if noise and graph is noise.graph else None
+    return draws if draws and graph is draws.graph else None
 
 
 def _seed() -> tf.Tensor:
-    if (noise := _current()) is None:
-        if outer := _NOISE.get():
+    if (draws := _current()) is None:
+        if outer := _DRAWS.get():
             warnings.warn(
                 f"{outer.ctx.place}: noise inside tf.function, tf.scan or tf.foldl does not follow from random_seed, "
                 "so a resumed run will differ. Use a plain function and tf.while_loop.",
@@ -79,17 +79,17 @@ def _seed() -> tf.Tensor:
                 stacklevel=2,
             )
         return tf.random.uniform([2], maxval=2**62, dtype=tf.int64)
-    seed = noise.ctx.seed(f"noise {next(noise.ops)}")
-    for iteration in noise.iterations:
+    seed = draws.ctx.seed(f"noise {next(draws.ops)}")
+    for iteration in draws.iterations:
         # Hashing first keeps iteration 1 of one step apart from iteration 0 of the next.
         seed = tf.random.stateless_uniform([2], seed, maxval=2**62, dtype=tf.int64) + tf.cast(iteration, tf.int64)
     return seed
 
 
-def _iteration(noise: _Noise | None, index: tf.Tensor, run: Callable[[], Any]) -> Any:
-    if noise is None:
+def _iteration(draws: _Draws | None, index: tf.Tensor, run: Callable[[], Any]) -> Any:
+    if draws is None:
         return run()
-    with _drawing(replace(noise, graph=tf.compat.v1.get_default_graph(), iterations=(*noise.iterations, index))):
+    with _drawing(replace(draws, graph=tf.compat.v1.get_default_graph(), iterations=(*draws.iterations, index))):
         return run()
 
 
@@ -105,15 +105,15 @@ def _while_loop(
     maximum_iterations: Any = None,
     return_same_structure: bool = True,
 ) -> Any:
-    noise = _current()
+    draws = _current()
 
     def step(index: tf.Tensor, values: list[Any]) -> tuple[tf.Tensor, list[Any]]:
-        result = _iteration(noise, index, lambda: body(*values))
+        result = _iteration(draws, index, lambda: body(*values))
         is_bare = not isinstance(result, list | tuple) or (len(values) == 1 and len(result) != 1)
         return index + 1, [result] if is_bare else list(result)
 
     _, values = tf.while_loop(
-        lambda index, values: _iteration(noise, index, lambda: cond(*values)),
+        lambda index, values: _iteration(draws, index, lambda: cond(*values)),
         step,
         (tf.constant(0), list(loop_vars)),
         None if shape_invariants is None else (tf.TensorShape([]), list(shape_invariants)),
@@ -134,15 +134,15 @@ def _old_while_loop(*args: Any, **options: Any) -> Any:
 
 
 def _map_fn(fn: Callable[[Any], Any], elems: Any, dtype: Any = None, **options: Any) -> Any:
-    noise = _current()
+    draws = _current()
     elems = tf.nest.map_structure(lambda x: x if tf.is_tensor(x) else tf.convert_to_tensor(x), elems)
     if options.get("fn_output_signature") is None:
         options["fn_output_signature"] = dtype or tf.nest.map_structure(lambda x: x.dtype, elems)
     indices = tf.range(tf.shape(tf.nest.flatten(elems)[0])[0])
-    return tf.map_fn(lambda pair: _iteration(noise, pair[0], lambda: fn(pair[1])), (indices, elems), **options)
+    return tf.map_fn(lambda pair: _iteration(draws, pair[0], lambda: fn(pair[1])), (indices, elems), **options)
 
 
-# A `seed` of the user's has nothing to add: the noise is repeatable already, and each op has its own.
+# A `seed` of the user's has nothing to add: the numbers are repeatable already, and each op has its own.
 def _uniform(
     shape: Any, minval: Any = 0, maxval: Any = None, dtype: Any = "float32", seed: Any = None, name: Any = None
 ) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""`tf` as users' formulas and configs see it: with the names of both versions, and with repeatable noise."""
+"""`tf` as users' formulas and configs see it: with the names of both versions, and with repeatable random ops."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import sizes
 from tflayers.lazy import tf
 
-_LEAST_BLOCK = 16  # queries; smaller products cost more in overhead than they save
+_LEAST_BLOCK = 16  # queries; smaller matrix multiplications cost more in overhead than they save
 
 
 class AttentionBlocks:

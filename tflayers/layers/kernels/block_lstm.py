@@ -13,7 +13,7 @@ from tflayers.layers.kernels.padded_scan import reordered
 from tflayers.layers.kernels.weight_padding import narrowed
 from tflayers.lazy import tf
 
-_STEPS = 24  # more make each step's product larger, and fewer need more calls
+_STEPS = 24  # more make each step's matrix multiplication larger, and fewer need more calls
 
 
 def block_lstm(

@@ -1,7 +1,7 @@
 """A 2D conv with stride 1, and gradients that are faster than TensorFlow's own where it runs without oneDNN.
 
 Those write a copy of every window to memory. Here the input's gradient is a conv with the turned kernel, and the
-kernel's is one product for each place in the window.
+kernel's is one matrix multiplication for each place in the window.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tflayers.layers.kernels.custom_gradient import with_custom_gradient
 from tflayers.lazy import tf
 
-# With fewer inputs, the windows' copy is small. With more outputs, the product that follows it outweighs it.
+# With fewer inputs, the windows' copy is small. With more outputs, the matrix multiplication after it outweighs it.
 _LEAST_INPUTS, _MOST_OUTPUTS = 8, 64
 
 

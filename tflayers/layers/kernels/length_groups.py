@@ -1,7 +1,7 @@
 """A batch as a few groups of sequences of similar length, each padded by itself.
 
-Attention's work grows with the square of the padded length. And on a CPU, a batch of small products runs on one core,
-but the groups run side by side.
+Attention's work grows with the square of the padded length. And on a CPU, a batch of small matrix multiplications runs
+on one core, but the groups run side by side.
 """
 
 from __future__ import annotations

@@ -62,7 +62,7 @@ def lstm(
 
 
 def _multiplier(steps: PackedSteps, weights: tf.Tensor, columns: int) -> Callable[[tf.Tensor], tf.Tensor]:
-    """A product with `weights` that has that many columns."""
+    """A function that multiplies by `weights`, and gives that many columns."""
     spaced = widened(weights, spaced_width(steps.layout.target, columns))
     return lambda x: narrowed(tf.matmul(x, spaced), columns)
 

@@ -23,11 +23,11 @@ def fastest_lstm(
     *,
     gradient: bool,
 ) -> list[tf.Tensor]:
-    """As `lstm`. Where `gates` is a product, that is built again as suits the ops, and so never runs itself."""
+    """As `lstm`. If `gates` is `x W + b`, that is built again as suits the ops, and `gates` stays unused."""
     target = steps.layout.target
     projection, width = projection_of([gates]), gates.shape[1]
     if target.processor == "gpu" and target.uses("cudnn_lstm"):
-        # The op always projects its input, so gates that are no plain product go through the identity.
+        # The op always projects its input, so gates that are not `x W + b` go through the identity.
         x, (for_input,), (bias,) = projection or (gates, [tf.eye(width)], [tf.zeros([width])])
         return cudnn_lstm(steps, x, [for_input, weights, bias], initial, order, gradient=gradient)
     if projection:

@@ -64,11 +64,11 @@ def on_each_sequence(
     in_groups: bool,
     seeded: bool,
 ) -> Value:
-    """A loop over the padded `sources`, in which each sequence is cut to its length and has its own noise.
+    """A loop over the padded `sources`, in which each sequence is cut to its length and draws its own numbers.
 
     `compute` may read the lengths of `further_dims` too. With `in_groups`, sequences of the same lengths share an
     iteration, as a decoder's steps and hypotheses of one sequence then do. Only if `seeded` does the loop read the
-    seed, which an export takes as a sign of noise.
+    seed, which an export takes as a sign of randomness.
     """
     layout, order = ctx.layout, (batch_dim, *without(ctx.out.dims, batch_dim))
     dynamic = [dim for data in (ctx.out, *(x.data for x in sources)) for dim in dynamic_dims(data)]

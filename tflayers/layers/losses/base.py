@@ -11,7 +11,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, Layer, LayerRef
 from tflayers.layers.core.value import Value, without
-from tflayers.layers.formula.random_ops import seeded_noise
+from tflayers.layers.formula.random_ops import seeded_random_ops
 from tflayers.layers.losses.sums import frame_count, total_of, with_unknown_wrong
 from tflayers.lazy import tf
 from tflayers.options import Options, option
@@ -162,7 +162,7 @@ class Loss(Options):
         once = all(batch_dim not in one.dims for one in (x, target, *ctx.inputs.values()) if one is not None)
         output, target = (one and self._for_build(ctx, one, x.data) for one in (x, target))
         inputs = {ref: self._for_build(ctx, one, x.data) for ref, one in ctx.inputs.items()}
-        with located(f"{ctx.place}: loss {self.class_name!r}"), seeded_noise(ctx):
+        with located(f"{ctx.place}: loss {self.class_name!r}"), seeded_random_ops(ctx):
             result = run_users_code("build()", lambda: self.build(replace(ctx, inputs=inputs), output, target))
             losses, errors = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
             losses, errors = self._fitted(ctx, losses, output), errors is not None and self._fitted(ctx, errors, output)

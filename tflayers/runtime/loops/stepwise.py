@@ -43,7 +43,7 @@ class StepwiseLoop:
         loop = plan.loops[plan.nodes[port.node].beam or ""]
         assert loop.choice is not None
         self._variables, self._loop, self._choice = net.variables, loop, loop.choice
-        self._batch, self._seed = Batch([], batch.size, batch.name_of), net.noise_seed()
+        self._batch, self._seed = Batch([], batch.size, batch.name_of), net.next_seed()
         self._members = members_of(plan, loop.key, [loop.choice])
         self._outer_ports = _outer_ports(plan, loop, self._members)
         dims = (dim for port in self._outer_ports for dim in dynamic_dims(plan.template(port)))

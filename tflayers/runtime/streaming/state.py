@@ -58,7 +58,7 @@ def slots_of(stream: StreamPlan) -> dict[Hashable, Slot]:
 
 
 def trace_for(stream: StreamPlan, params: Mapping[str, tf.Tensor], target: Target = IN_PROCESS) -> Trace:
-    """Its geometry is that of one frame."""
+    """In its layout, every dynamic dim has one frame."""
     plan, one = stream.plan, tf.constant(1)
     names, seed = {data.name for data in stream.inputs.values()}, tf.zeros([2], tf.int64)
     layout = ChunkLayout(lambda _: ChunkExtent(one, one), target)

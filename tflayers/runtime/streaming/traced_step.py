@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from tflayers.errors import Error
 from tflayers.layers.core.target import Target
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array, Signature
-from tflayers.runtime.program import cause_of
+from tflayers.runtime.program import cause_of, first_failure, place_of
 from tflayers.runtime.streaming.state import slots_of, trace_for
 from tflayers.runtime.streaming.step import Step
 from tflayers.runtime.streaming.stream import StepFunction
@@ -41,11 +40,7 @@ class TracedStep(StepFunction):
         try:
             outputs, state, checks = self._function(*map(tf.convert_to_tensor, (last, *feeds, *state)))
         except tf.errors.OpError as error:
-            scopes = re.findall(r"\{\{node [^}]*?\bn(\d+)_", error.message)
-            place = self._plan.nodes[int(scopes[-1])].place if scopes else "the network"
-            raise Error(f"{place} failed on this chunk: {cause_of(error)}") from error
-        for parts, (holds, numbers) in zip(self._messages, checks, strict=True):
-            if not holds.numpy().all():
-                rest = (f"{number.numpy()[0]}{part}" for number, part in zip(numbers, parts[1:], strict=True))
-                raise Error(parts[0] + "".join(rest))
+            raise Error(f"{place_of(self._plan, error)} failed on this chunk: {cause_of(error)}") from error
+        if failure := first_failure(self._messages, checks):
+            raise Error(failure[1])
         return [tensor.numpy() for tensor in outputs], list(state)
