@@ -49,7 +49,7 @@ def test_the_clients_of_the_manual_give_the_same_labels(tmp_path, monkeypatch, c
     assert train_main(["config.py"]) == 0
     for line in blocks("docs/export.md", "sh")[0].splitlines():
         capsys.readouterr()
-        assert main(shlex.split(line)[1:]) == 0
+        assert main(shlex.split(line, comments=True)[1:]) == 0
     assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line][:6] == [
         "onnx, format version 2: a network",
         "input dims dtype tensors labels",
@@ -58,7 +58,7 @@ def test_the_clients_of_the_manual_give_the_same_labels(tmp_path, monkeypatch, c
         "output [batch, data:time, 30] float32 output, output_lengths classes",
         f"vocabulary 'classes', 30 labels: {' '.join(repr(f'class {n}') for n in range(12))} ...",
     ]
-    *clients, own = blocks("docs/export.md", "python")[:5]
+    own, *clients = blocks("docs/export.md", "python")[:5]
     exec(own, {})
     assert all(len(client.splitlines()) <= 10 for client in clients)
     script = "import sys; sys.modules['tflayers'] = None\n" + "".join(f"exec({client!r}, {{}})\n" for client in clients)
