@@ -71,6 +71,16 @@ def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
     assert len(run_examples("docs/data.md")["dataset"]) == 2
 
 
+def test_the_training_page_trains_saves_and_fine_tunes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("config.py").write_text(blocks("docs/training.md", "python")[0])
+    for line in blocks("docs/training.md", "sh")[0].splitlines():
+        command, *arguments = shlex.split(line, comments=True)
+        assert {"tf-train": train_main, "tflayers": main}[command](arguments) == 0
+    names = run_examples("docs/training.md")
+    assert tflayers.load("saved_tuned").evaluate(names["dev"])["score"] < names["scores"]["score"]
+
+
 def test_the_frontends_examples_run_and_its_table_names_what_exists():
     names = run_examples("docs/frontend.md")
     rf, extern_data = names["rf"], names["extern_data"]
