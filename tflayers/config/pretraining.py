@@ -32,8 +32,8 @@ class WrapEpochValue:
 
 
 class Repeated(Options):
-    default: Count = option("The epochs of each step.", default=1)
-    final: Count | None = option("Those of the last step.", default=None)
+    default: Count = option("The number of epochs for each step.", default=1)
+    final: Count | None = option("The number of epochs for the last step.", default=None)
 
 
 Repetitions: TypeAlias = Count | tuple[Count, ...] | Repeated
@@ -45,25 +45,30 @@ class Pretrain(Options):
     unsupported = ("greedy", "network_init_args", "original_network_json")
 
     construction_algo: Algorithm | None = option(
-        "`f(idx, net_dict)` gets a copy of `network`, and returns the network of step `idx`, or None at the end. "
-        '"from_output" (the default) and "from_input" grow a plain stack of layers.',
+        "A function `f(idx, net_dict)` that gets a copy of `network`, and returns the network for step `idx`, or "
+        'None when there are no more steps. "from_output" (the default) and "from_input" grow a plain stack of '
+        "layers, one level at a time.",
         default=None,
     )
     repetitions: Repetitions | None = option(
-        'The epochs of each step: one number, a list whose last goes on, or `{"default": 1, "final": 2}`. '
-        "A network's entry `#repetition` wins.",
+        "The number of epochs for each step: one number, a list whose last number also applies to the remaining "
+        'steps, or `{"default": 1, "final": 2}`. A network\'s entry `#repetition` overrides it.',
         default=None,
     )
     copy_param_mode: CopyMode | None = option(
-        'A parameter whose shape changes starts anew ("ifpossible", the default) or keeps the part that fits '
-        '("subset"). With "reset" all start anew. A network\'s entry `#copy_param_mode` wins.',
+        'What happens to a parameter whose shape changes. "ifpossible" (the default) initializes it again, and '
+        '"subset" keeps the part that fits. "reset" initializes all parameters again. A network\'s entry '
+        "`#copy_param_mode` overrides it.",
         default=None,
     )
     copy_output_layer: Literal[True, "ifpossible"] | None = option(
-        "The output layer is copied like any other.", default=None
+        "Accepted for RETURNN's configs. The output layer's parameters are always carried over like the others.",
+        default=None,
     )
-    output_layers: tuple[str, ...] = option("The layer on top of the stack.", default=("output",))
-    input_layers: tuple[str, ...] = option("The data at its bottom.", default=("data",))
+    output_layers: tuple[str, ...] = option(
+        'The layer at the top of the stack that "from_output" or "from_input" grows.', default=("output",)
+    )
+    input_layers: tuple[str, ...] = option("The data keys at the bottom of that stack.", default=("data",))
 
 
 class Pretraining:

@@ -14,31 +14,51 @@ LengthLimit: TypeAlias = float | Mapping[str, float] | Literal[False, ""] | None
 
 class DataSettings(Options):
     train: Any = option("The training [dataset](data.md).", default=None)
-    dev: Any = option("The dataset that is scored after each epoch, and that picks the best one.", default=None)
-    eval: Any = option("A further dataset to score after each epoch.", default=None)
-    eval_datasets: Mapping[str, Any] | None = option("More of those, by name.", default=None)
+    dev: Any = option(
+        "The validation set. It is scored after each epoch, and its score chooses the best epoch.", default=None
+    )
+    eval: Any = option("Another dataset to score after each epoch, such as a test set.", default=None)
+    eval_datasets: Mapping[str, Any] | None = option(
+        "More datasets to score after each epoch, as a dict by name.", default=None
+    )
     batch_size: PositiveInt | Mapping[str, PositiveInt] | Unlimited = option(
-        "The most padded frames in a batch, for every key or by key.", default=5000
+        "The maximum number of frames in a [batch](data.md#batches), including padding. A number applies to each "
+        "data key, and a dict gives each key its own limit. To limit the sequences, use `max_seqs`.",
+        default=5000,
     )
     batch_size_dev: PositiveInt | Mapping[str, PositiveInt] | Unlimited = option(
-        "Takes the place of `batch_size` outside training.", default=None
+        "Replaces `batch_size` outside training.", default=None
     )
-    max_seqs: PositiveInt | Unlimited = option("The most sequences in a batch.", default=None)
-    batching: str = option("The training set's `seq_ordering`, if it has none.", default="random")
+    max_seqs: PositiveInt | Unlimited = option("The maximum number of sequences in a batch.", default=None)
+    batching: str = option(
+        "The [order](data.md#order-and-selection) of the training set, unless it has its own `seq_ordering`.",
+        default="random",
+    )
     max_seq_length: LengthLimit = option(
-        "Training leaves out longer sequences. For every key, by key, or if negative for `target`.", default=None
+        "Training skips sequences that are longer than this. A number applies to every data key, and a dict gives "
+        "each key its own limit. A negative number such as -75 limits only the target, here to 75.",
+        default=None,
     )
-    min_seq_length: LengthLimit = option("Training leaves out shorter sequences.", default=None)
-    chunking: Chunking | None = option("Training cuts sequences into [chunks](data.md#chunks).", default=None)
-    min_chunk_size: Count = option("A sequence's later chunks must be longer than this.", default=0)
+    min_seq_length: LengthLimit = option(
+        "Training skips sequences that are shorter than this. It takes the same forms as `max_seq_length`.",
+        default=None,
+    )
+    chunking: Chunking | None = option("Cuts the training sequences into [chunks](data.md#chunks).", default=None)
+    min_chunk_size: Count = option(
+        "A chunk is dropped if no more than this many frames are left at its start, unless it is the sequence's first.",
+        default=0,
+    )
     context_window: ContextWindow = option(
-        "Adds this many frames, less one, around each sequence or chunk of `data`, or by key.", default=None
+        "Extends each sequence or chunk of `data` by enough frames for a window of this width: 5 adds 2 on each "
+        "side. A dict gives a width for each data key.",
+        default=None,
     )
     max_unknown_share: Share = option(
-        "Training stops if more of a dataset's labels than this are the vocabulary's unknown label.", default=0.5
+        "Training stops if more than this share of a dataset's labels is the vocabulary's unknown label.", default=0.5
     )
     forward_callback: Any = option(
-        "Gets each sequence's outputs in `tflayers forward`: a [callback](data.md#your-own-output).", default=None
+        "A [callback](data.md#your-own-output) that receives each sequence's outputs from `tflayers forward`.",
+        default=None,
     )
 
     def ordering_of(self, dataset: str) -> str:

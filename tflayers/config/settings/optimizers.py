@@ -15,26 +15,31 @@ Positive: TypeAlias = Annotated[float, Limit("a number above 0", lambda x: 0 < x
 class Sgd(Options):
     """Stochastic gradient descent."""
 
-    momentum: Rate = option("The share of the last step that the next keeps.", default=0.0)
-    nesterov: bool = option("Uses Nesterov's momentum.", default=False)
+    momentum: Rate = option("The share of the previous update that is added to the next.", default=0.0)
+    nesterov: bool = option("Uses Nesterov momentum.", default=False)
 
 
 class Adam(Options):
     """Adam."""
 
-    beta1: Rate = option("The decay of the gradient's mean.", default=0.9)
-    beta2: Rate = option("The decay of its square's mean.", default=0.999)
-    epsilon: Positive = option("Added to the root of that, as in TensorFlow.", default=1e-8)
+    beta1: Rate = option("The decay of the moving average of the gradient.", default=0.9)
+    beta2: Rate = option("The decay of the moving average of the squared gradient.", default=0.999)
+    epsilon: Positive = option(
+        "Added to the square root of the second moment, to avoid division by zero. It is placed as in TensorFlow.",
+        default=1e-8,
+    )
 
 
 class Nadam(Adam):
-    """Adam with Nesterov's momentum and a constant `beta1`, as in TensorFlow 1. Keras's Nadam is another."""
+    """Adam with Nesterov momentum and a constant `beta1`, as in TensorFlow 1. It differs from Keras's Nadam."""
 
 
 class AdamW(Adam):
     """Adam with decoupled weight decay."""
 
-    weight_decay: NonNegative = option("Each step shrinks every parameter by this times the rate.", default=0.01)
+    weight_decay: NonNegative = option(
+        "Each update multiplies every parameter by 1 - `weight_decay` * learning rate.", default=0.01
+    )
 
 
 OPTIMIZERS: dict[str, type[Sgd | Adam]] = {"adam": Adam, "adamw": AdamW, "nadam": Nadam, "sgd": Sgd}

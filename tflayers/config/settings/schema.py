@@ -15,43 +15,63 @@ from tflayers.options import Count, Options, option
 
 
 class NetworkSettings(Options):
-    network: Any = option("The layers: a dict from name to options.", default=None)
+    network: Any = option("The [network](networks.md): a dict from each layer's name to its options.", default=None)
     get_network: Callable[..., Any] | None = option(
-        "`f(epoch, **_)` gives [each epoch's network](from-returnn.md#networks-that-change), instead of `network`.",
+        "Instead of `network`, a function `f(epoch, **_)` that returns [each epoch's "
+        "network](from-returnn.md#networks-that-change).",
         default=None,
     )
     get_model: Callable[..., Any] | None = option(
-        "`f(epoch, **_)` gives a [module](frontend.md#configs), instead of `network`.", default=None
+        "Instead of `network`, a function `f(epoch, **_)` that returns a [module](frontend.md#configs).", default=None
     )
-    train_step: Callable[..., Any] | None = option("`f(model, extern_data, **_)` marks its losses.", default=None)
-    forward_step: Callable[..., Any] | None = option("`f(model, extern_data, **_)` marks its outputs.", default=None)
+    train_step: Callable[..., Any] | None = option(
+        "With `get_model`, a function `f(model, extern_data, **_)` that computes and marks the losses.", default=None
+    )
+    forward_step: Callable[..., Any] | None = option(
+        "With `get_model`, a function `f(model, extern_data, **_)` that computes and marks the outputs.", default=None
+    )
     pretrain: bool | Literal["default"] | Pretrain = option(
-        "Trains other networks first. A dict has [options](from-returnn.md#pretraining).", default=False
+        "First trains smaller networks that grow into `network`. Give True, or a dict of "
+        "[options](from-returnn.md#pretraining).",
+        default=False,
     )
-    pretrain_construction_algo: Algorithm = option("For a `pretrain` that names none.", default="from_output")
-    pretrain_repetitions: Repetitions = option("For a `pretrain` that gives none.", default=1)
-    extern_data: Any = option("The template of each data key.", default=None)
-    num_inputs: Any = option("Without `extern_data`, the number of features of `data`.", default=None)
-    num_outputs: Any = option(
-        "Without `extern_data`, the target's number of classes, or a dict by key of numbers, `(dim, 1)` for sparse, "
-        "`(dim, 2)` for dense, or templates.",
+    pretrain_construction_algo: Algorithm = option(
+        "The default for the option `construction_algo` of `pretrain`.", default="from_output"
+    )
+    pretrain_repetitions: Repetitions = option("The default for the option `repetitions` of `pretrain`.", default=1)
+    extern_data: Any = option(
+        "The [shape and type](#extern_data) of each data key. For [arrays](data.md#arrays), it can be inferred.",
         default=None,
     )
-    sparse_input: bool = option("`num_inputs` counts classes.", default=False)
-    behavior_version: Count = option("Chooses RETURNN's defaults of that version, up to 24.", default=0)
-    target: str = option("The target of a loss that names none.", default="classes")
+    num_inputs: Any = option("An older alternative to `extern_data`: the number of features of `data`.", default=None)
+    num_outputs: Any = option(
+        "An older alternative to `extern_data`: the target's number of classes, or a dict by data key. A value in "
+        "the dict is a number, `(dim, 1)` for class indices, `(dim, 2)` for features, or an entry as in "
+        "`extern_data`.",
+        default=None,
+    )
+    sparse_input: bool = option(
+        "Says that `data` holds class indices, so that `num_inputs` is the number of classes.", default=False
+    )
+    behavior_version: Count = option(
+        "Selects the defaults of that version of RETURNN. The highest is 24; use that for new work.", default=0
+    )
+    target: str = option("The data key that a loss uses as its target, unless its layer names one.", default="classes")
 
 
 class Settings(NetworkSettings, DataSettings, TrainingSettings, ScheduleSettings):
     """A config's settings."""
 
-    search_output_layer: str = option("The layer that `tflayers search` and `export --search` take.", default="output")
+    search_output_layer: str = option(
+        "The layer that `tflayers search` and `export --search` decode.", default="output"
+    )
     disabled_optimizations: tuple[Optimization, ...] = option(
-        "[Optimisations](performance.md#optimisations) to switch off, to compare or to narrow down a fault.", default=()
+        "[Optimisations](performance.md#optimisations) to switch off, to measure their effect or to track down a bug.",
+        default=(),
     )
     allow_mismatch: tuple[str, ...] = option(
         "Layers and data keys that may [differ from the checkpoint's](training.md#a-deliberate-change) on purpose. "
-        'It also takes "network" for all layers, and "behavior_version".',
+        'The list may also hold "network" for all layers, and "behavior_version".',
         default=(),
     )
     task: str = option(

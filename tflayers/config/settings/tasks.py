@@ -14,21 +14,28 @@ _TASKS = ("train", "eval", "forward", "search")
 
 class TaskSettings(Options):
     load: FileName | None = option(
-        "A checkpoint [to use](experiments.md#which-checkpoint), or to go on training from.", default=None
+        "A checkpoint [for commands to use](experiments.md#which-checkpoint), or to resume training from.", default=None
     )
-    load_epoch: Offset | None = option("The epoch that commands and tasks use.", default=None)
-    epoch: Offset | None = option("Another name for `load_epoch`, for tasks and as `++epoch`.", default=None)
-    eval_output_file: FileName | None = option('Gets the scores of the task "eval".', default=None)
-    forward_data: Any = option('The [dataset](experiments.md#tasks) of the task "forward".', default=None)
-    forward_output_layer: str | None = option("The layer that is forwarded. By default `output`.", default=None)
+    load_epoch: Offset | None = option("The epoch that commands and tasks use instead of the best one.", default=None)
+    epoch: Offset | None = option(
+        'Another name for `load_epoch`. It counts only as `++epoch`, or if `task` is not "train".', default=None
+    )
+    eval_output_file: FileName | None = option('The file to which the task "eval" writes its scores.', default=None)
+    forward_data: Any = option('The [dataset](experiments.md#tasks) that the task "forward" reads.', default=None)
+    forward_output_layer: str | None = option(
+        "The layer whose output forwarding writes. By default `output`.", default=None
+    )
     output_file: FileName | None = option(
-        'The HDF file of the task "forward". By default `dump-fwd-epoch-N.hdf`.', default=None
+        'The HDF file that the task "forward" writes. By default `dump-fwd-epoch-N.hdf`.', default=None
     )
-    forward_override_hdf_output: bool = option("Lets that task replace an existing file.", default=False)
-    search_data: Any = option('The [dataset](experiments.md#tasks) of the task "search".', default=None)
-    search_output_file: FileName | None = option("Gets its hypotheses.", default=None)
+    forward_override_hdf_output: bool = option('Lets the task "forward" overwrite an existing file.', default=False)
+    search_data: Any = option('The [dataset](experiments.md#tasks) that the task "search" reads.', default=None)
+    search_output_file: FileName | None = option(
+        'The file to which the task "search" writes its hypotheses.', default=None
+    )
     search_output_file_format: Literal["txt", "py"] = option(
-        "A line for each sequence, or a Python dict by tag.", default="txt"
+        'The format of `search_output_file`: "txt" is a line for each sequence, and "py" is a Python dict by tag.',
+        default="txt",
     )
 
 

@@ -10,44 +10,73 @@ from tflayers.options import Count, NonNegative, Options, PositiveInt, Rate, See
 
 
 class TrainingSettings(Options):
-    model: str | PathLike[str] | None = option("The checkpoints' prefix.", default=None)
-    num_epochs: Count | None = option("The last epoch.", default=None)
-    start_epoch: PositiveInt | Literal["auto"] = option(
-        "The first epoch. It needs the checkpoint before it, and never trains an existing one again.", default="auto"
+    model: str | PathLike[str] | None = option(
+        "The path prefix of the checkpoints. With `runs/net`, epoch 1 is saved as `runs/net.001`.", default=None
     )
-    start_batch: Literal["auto", 0] = option("A run always continues at the batch where it stopped.", default="auto")
-    save_interval: PositiveInt = option("Only every n-th epoch's checkpoint is kept, and the newest.", default=1)
+    num_epochs: Count | None = option(
+        "The total number of epochs, including those that a resumed run has already done.", default=None
+    )
+    start_epoch: PositiveInt | Literal["auto"] = option(
+        "The first epoch to train. The previous epoch's checkpoint must exist, and an epoch that exists is never "
+        "trained again.",
+        default="auto",
+    )
+    start_batch: Literal["auto", 0] = option(
+        "Accepted for RETURNN's configs. A run always resumes at the batch where it stopped.", default="auto"
+    )
+    save_interval: PositiveInt = option("Keeps only every n-th epoch's checkpoint, and the newest.", default=1)
     save_interval_seconds: NonNegative = option(
-        "The time between [checkpoints within an epoch](training.md#stopping-and-resuming). 0 is off.", default=180.0
+        "The time between [checkpoints within an epoch](training.md#stopping-and-resuming). 0 turns them off.",
+        default=180.0,
     )
     optimizer: Any = option(
-        '`{"class": "adam"}`, "adamw", "nadam" or "sgd", with [options](#optimizers). By default SGD.', default=None
+        'A dict such as `{"class": "adam"}`, with the optimizer\'s [options](#optimizers). The classes are "adam", '
+        '"adamw", "nadam" and "sgd". The default is SGD.',
+        default=None,
     )
-    adam: bool = option("Without `optimizer`, chooses Adam.", default=False)
-    nadam: bool = option("Without `optimizer` or `adam`, chooses Nadam.", default=False)
-    momentum: Rate = option("SGD's `momentum`, unless `optimizer` has one.", default=0.0)
-    optimizer_epsilon: Positive | None = option("Adam's `epsilon`, unless `optimizer` has one.", default=None)
-    accum_grad_multiple_step: Count = option("An update takes the sum of this many steps' gradients.", default=1)
-    gradient_noise: NonNegative = option("The deviation of the noise added to each update's gradient.", default=0.0)
-    gradient_clip: NonNegative = option("Limits each gradient value to this. 0 is off.", default=0.0)
-    gradient_clip_norm: NonNegative = option("Limits the norm of each parameter's gradient.", default=0.0)
-    gradient_clip_global_norm: NonNegative = option("Limits the norm of all gradients together.", default=0.0)
+    adam: bool = option("Chooses Adam, if `optimizer` is not set.", default=False)
+    nadam: bool = option("Chooses Nadam, if neither `optimizer` nor `adam` is set.", default=False)
+    momentum: Rate = option("SGD's `momentum`, unless `optimizer` gives one.", default=0.0)
+    optimizer_epsilon: Positive | None = option("Adam's `epsilon`, unless `optimizer` gives one.", default=None)
+    accum_grad_multiple_step: Count = option(
+        "Gradient accumulation: each update uses the sum of the gradients of this many steps.", default=1
+    )
+    gradient_noise: NonNegative = option(
+        "The standard deviation of Gaussian noise that is added to each update's gradient.", default=0.0
+    )
+    gradient_clip: NonNegative = option(
+        "Clips each value of the gradient to this magnitude. 0 turns it off.", default=0.0
+    )
+    gradient_clip_norm: NonNegative = option(
+        "Clips each parameter's gradient to this norm. 0 turns it off.", default=0.0
+    )
+    gradient_clip_global_norm: NonNegative = option(
+        "Clips the gradients of all parameters together to this norm. 0 turns it off.", default=0.0
+    )
     mixed_precision: Literal["bfloat16", False, ""] | None = option(
-        "Runs a training step's [large products](performance.md#mixed-precision) in that type.", default=None
+        "Runs a training step's [large matrix multiplications and convolutions](performance.md#mixed-precision) in "
+        "this type.",
+        default=None,
     )
-    stop_on_nonfinite_train_score: bool = option("If False, such a batch is reported and skipped.", default=True)
-    random_seed: Seed = option("Decides the first parameters, the data's order and all noise.", default=1)
+    stop_on_nonfinite_train_score: bool = option(
+        "Stops training if a loss or a gradient is NaN or infinite. If False, that batch is reported and skipped.",
+        default=True,
+    )
+    random_seed: Seed = option(
+        "The seed for the initial parameters, the order of the data, dropout and all other random numbers.", default=1
+    )
     device: Literal["cpu", "gpu"] | None = option(
-        '"cpu" hides all GPUs. By default one is used if found.', default=None
+        '"cpu" hides all GPUs. By default, a GPU is used if there is one.', default=None
     )
     num_devices: PositiveInt | Literal["all"] = option(
-        "The [GPUs that each process trains on](distributed.md).", default=1
+        "The number of [GPUs that each process trains on](distributed.md).", default=1
     )
     trusted_network: bool = option(
-        "Lets [workers on several hosts](distributed.md) listen on the network, where anyone can run code in them.",
+        "Allows [training on several hosts](distributed.md). The workers then listen on the network, and anyone who "
+        "reaches them can run code as you.",
         default=False,
     )
-    worker_timeout_seconds: Positive = option("How long a worker waits for the others to start.", default=600.0)
+    worker_timeout_seconds: Positive = option("How long a worker waits for the other workers to start.", default=600.0)
 
     def chosen_optimizer(self) -> Sgd | Adam:
         flagged = "adam" if self.adam else "nadam" if self.nadam else "sgd"
