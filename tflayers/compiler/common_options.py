@@ -30,16 +30,17 @@ class Reuse(Options):
 class InputOptions(Options):
     """For layers that join their sources into one."""
 
-    dropout: Rate | None = option("The share of the source's values set to zero in training.", default=0.0)
+    dropout: Rate | None = option("The dropout rate, applied to the layer's input in training.", default=0.0)
     dropout_noise_shape: NoiseShape | None = option(
-        'By default one mask over the features serves the whole batch. `{"*": None}` draws for every value; '
-        "an axis with None varies, and one with 1 does not.",
+        "The dropout mask's shape. By default all frames and sequences of a batch share one mask over the features. "
+        '`{"*": None}` drops each value independently, as Keras does. The mask varies along an axis with None, and '
+        "is shared along an axis with 1.",
         default=None,
     )
     dropout_axis: Axes | None = option(
-        "The axes along which the mask varies, instead of `dropout_noise_shape`.", default=None
+        "The axes along which the dropout mask varies. An alternative to `dropout_noise_shape`.", default=None
     )
-    dropout_on_forward: bool = option("Drops outside training too.", default=False)
+    dropout_on_forward: bool = option("Applies the dropout outside training too.", default=False)
     in_dim: Dim | None = option("The source's axis to treat as the features.", default=None)
 
 
@@ -60,47 +61,72 @@ class CommonOptions(Options):
     )
 
     n_out: PositiveInt | None = option(
-        "The number of output features. Checked where the layer cannot choose.", default=None
-    )
-    out_dim: Dim | None = option("Your own Dim for the features, or for the axis that the layer makes.", default=None)
-    out_type: OutType | Callable[..., Any] | None = option(
-        "The output's `dim`, `shape`, `dtype`, `sparse` and so on. `eval` follows it; elsewhere it is checked.",
+        "The number of output features, like Keras's `units`. If it follows from the source, it is only checked.",
         default=None,
     )
-    out_shape: Collection[Dim] | None = option("The output's Dims, in any order. Checked.", default=None)
-    size_target: str | None = option("A data key whose time dim and lengths the output takes.", default=None)
-    lengths_from: tuple[str, ...] = option(
-        "Layers that give the lengths of dynamic Dims which other options name, but no source has.", default=()
+    out_dim: Dim | None = option(
+        "A Dim of your own for the output's feature axis, or for the new axis that the layer makes.", default=None
     )
-    batch_norm: bool | BatchNormLayer = option("Batch norm after the activation: True, or its options.", default=False)
+    out_type: OutType | Callable[..., Any] | None = option(
+        "Declares the output's `dim`, `shape`, `dtype`, `sparse` and so on. Only `eval` needs this. For other "
+        "layers it is checked against the real output.",
+        default=None,
+    )
+    out_shape: Collection[Dim] | None = option(
+        "The Dims that you expect the output to have, in any order. A difference is an error.", default=None
+    )
+    size_target: str | None = option("A data key. The output takes that key's time dim and lengths.", default=None)
+    lengths_from: tuple[str, ...] = option(
+        "Layers to take lengths from, if another option names a dynamic Dim that none of the sources has.", default=()
+    )
+    batch_norm: bool | BatchNormLayer = option(
+        "Adds a batch norm after the activation. Give True, or a dict of that layer's options.", default=False
+    )
     loss: str | None = option("One of the [losses](#losses).", default=None)
     loss_opts: Mapping[str, Any] | None = option("The loss's options.", default=None)
     loss_scale: float = option("Multiplies the loss.", default=1.0)
-    target: str | tuple[str] | None = option('A data key, or `"layer:<name>"`. By default "classes".', default=None)
+    target: str | tuple[str] | None = option(
+        'The loss\'s target: a data key, or `"layer:<name>"`. By default "classes".', default=None
+    )
     only_on_eval: bool = option("Reports the loss, but does not train on it.", default=False)
-    loss_only_on_non_search: bool = option("Leaves the loss out of the search plan.", default=False)
-    only_on_search: bool = option("Makes the layer an output of the search plan alone.", default=False)
-    is_output_layer: bool | None = option("Keeps the layer though no output or loss needs it.", default=None)
-    register_as_extern_data: str | None = option("Lets other layers use this one as that data key.", default=None)
-    trainable: bool = option("If False, gradients pass through, but the parameters get none.", default=True)
+    loss_only_on_non_search: bool = option("Does not compute the loss during search.", default=False)
+    only_on_search: bool = option(
+        "Keeps the layer and its loss during search. Outside search, it is built only if another layer reads it.",
+        default=False,
+    )
+    is_output_layer: bool | None = option(
+        "Keeps the layer in the network even if no output or loss needs it.", default=None
+    )
+    register_as_extern_data: str | None = option(
+        "A new data key, under which other layers can read this layer's output.", default=None
+    )
+    trainable: bool = option(
+        "If False, the layer's parameters are frozen. Gradients still pass through it.", default=True
+    )
     L2: NonNegative | None = option(
-        "Adds this times the squares of the layer's own parameters, once a batch.", default=None
+        "L2 regularisation: adds this factor times the sum of the layer's squared parameters to each batch's loss.",
+        default=None,
     )
     reuse_params: str | Reuse | None = option(
-        'A layer whose parameters to share, or `{"map": {"W": {"reuse_layer": "a"}, "b": None}}`.', default=None
+        'Shares parameters. Name a layer to share all of its parameters, or choose for each one, as in `{"map": '
+        '{"W": {"reuse_layer": "a"}, "b": None}}`.',
+        default=None,
     )
     control_dependencies_on_output: Callable[..., Any] | None = option(
-        "Takes `layer`, whose `output.placeholder` is the result, and returns ops to run with it.", default=None
+        "A function that returns TensorFlow ops to run along with the layer. It gets the layer's result as "
+        "`layer.output.placeholder`.",
+        default=None,
     )
     name_scope: str | None = option(
-        "Stands for the layer's name in its parameters' names, and for the `rec` that follows it.", default=None
+        "The prefix of the parameters' names. It replaces the layer's name, and the `rec` that would follow that.",
+        default=None,
     )
-    param_device: Literal["CPU", "GPU"] | None = option("Where the parameters live.", default=None)
+    param_device: Literal["CPU", "GPU"] | None = option("The device that stores the parameters.", default=None)
     initial_output: bool | float | str | None = option(
-        'In a loop, what `prev:` gives at the first step: a number (by default 0), a layer, or "var" for the parameter '
-        "`init_<layer>_var`. A `cumsum` starts from it, also outside a loop.",
+        'In a loop, the value of `prev:<layer>` in the first step: a number (by default 0), a layer, or "var" for a '
+        "trained parameter `init_<layer>_var`. A `cumsum` starts from it, also outside a loop.",
         default=None,
     )
     collocate_with: str | tuple[str, ...] | None = option(
-        "No effect: the compiler decides what to hoist.", default=None
+        "No effect: the compiler decides which layers to move out of a loop.", default=None
     )

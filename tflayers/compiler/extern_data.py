@@ -20,7 +20,9 @@ class DataKeyOptions(OutType):
     vocab: Vocabulary | VocabularyOptions | None = option(
         "The [vocabulary](data.md#vocabularies) of the labels. It implies `sparse` and `dim`.", default=None
     )
-    same_dim_tags_as: Mapping[Axes, Dim] | None = option("A Dim to use for each axis named.", default=None)
+    same_dim_tags_as: Mapping[Axes, Dim] | None = option(
+        'Maps axes to Dims, as in `{"T": time}`. Keys with the same time Dim must have equal lengths.', default=None
+    )
     available_for_inference: bool = option("No effect: a layer reads the keys that it needs.", default=True)
 
 

@@ -75,11 +75,16 @@ class Loss(Options):
     reads_weights: ClassVar[bool] = False  # whether it scores with `in_place_of` its layer
 
     scale: float = option("Multiplies the loss, as `loss_scale` does.", default=1.0)
-    use_normalized_loss: bool = option("Trains on the mean over the batch's frames, not the sum.", default=False)
-    count: LayerRef | None = option(
-        "A layer whose sum stands for the number of frames in scores and means.", default=None
+    use_normalized_loss: bool = option(
+        "Trains on the mean over the batch's frames instead of their sum.", default=False
     )
-    count_once: bool = option("Whether that layer holds one value for the batch, not for each sequence.", default=False)
+    count: LayerRef | None = option(
+        "A layer whose sum replaces the number of frames as the divisor of the score and of `use_normalized_loss`.",
+        default=None,
+    )
+    count_once: bool = option(
+        "True if `count` holds one value for the whole batch, and not one for each sequence.", default=False
+    )
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()

@@ -54,19 +54,23 @@ class _Paths(NamedTuple):
 
 
 class Ctc(Loss, name="ctc"):
-    """Connectionist temporal classification. The error is the label error rate.
+    """Connectionist temporal classification. The reported error is the label error rate.
 
-    A target that cannot fit its frames is counted and reported, and adds 0 to the loss and the gradient.
+    If a target is too long for its frames, it adds 0 to the loss and the gradient. Such targets are counted and
+    reported.
     """
 
     unsupported = ("auto_clip_target_len", "use_viterbi")
 
     blank_index: Offset = option(
-        "The blank's class. By default it follows the target's classes. Give its number if it is one of them.",
+        "The blank's index. By default the blank is an extra class after the target's. Give its index if it is one "
+        "of the target's classes.",
         default=-1,
     )
-    beam_width: PositiveInt = option("The beam for the reported error. 1 is the best path.", default=1)
-    output_in_log_space: bool = option("Whether the layer gives logits or log-probabilities.", default=False)
+    beam_width: PositiveInt = option("The beam size for computing the reported error. 1 is greedy decoding.", default=1)
+    output_in_log_space: bool = option(
+        "True if the layer gives logits or log-probabilities, and not probabilities.", default=False
+    )
     target_collapse_repeated: bool = option("Merges the target's repeated labels first.", default=False)
     ctc_opts: CtcOpts | None = option(
         "`ctc_merge_repeated`, `preprocess_collapse_repeated`, `logits_normalize` and others.",
@@ -182,7 +186,7 @@ class Ctc(Loss, name="ctc"):
 
 
 class CtcLossLayer(Builtin, name="ctc_loss"):
-    """Each sequence's CTC loss, from logits. It is 0 for a target that cannot fit its frames."""
+    """Computes each sequence's CTC loss from logits. It is 0 if the target is too long for the frames."""
 
     targets: LayerRef = option("The labels, as indices of the source's features.")
     blank_index: Offset = option("The blank's index among the features.", default=-1)

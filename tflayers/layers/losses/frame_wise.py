@@ -101,15 +101,17 @@ def _over_features(x: Value, values: tf.Tensor, reduce: Callable[..., tf.Tensor]
 
 
 class CrossEntropy(_FrameWise, name="ce"):
-    """Cross entropy against class indices or distributions. The error counts frames whose best class is wrong."""
+    """Cross-entropy against class indices or distributions. The error is the share of misclassified frames."""
 
     unsupported = ("label_smoothing_gaussian", "safe_log_opts", "debug_dump")
 
     label_smoothing: Rate = option("Moves that much probability from the label to the other classes.", default=0.0)
-    focal_loss_factor: NonNegative = option("Weighs a frame by (1 - p(label)) to this power.", default=0.0)
+    focal_loss_factor: NonNegative = option(
+        "Focal loss: weights each frame by (1 - p(label)) to this power.", default=0.0
+    )
     fake_upper_bound: NonNegative | None = option("Caps each frame's loss, but not its gradient.", default=None)
     input_type: Literal["prob", "log_prob", "logits"] = option(
-        "What the layer gives. A layer that ends in log_softmax needs none.", default="prob"
+        "What the layer's output holds. It need not be set if the layer ends in log_softmax.", default="prob"
     )
     use_fused: bool = option("No effect: the compiler chooses the ops.", default=True)
 
@@ -162,7 +164,7 @@ class CrossEntropy(_FrameWise, name="ce"):
 
 
 class BinaryCrossEntropy(_FrameWise, name="bin_ce"):
-    """Binary cross entropy on logits, averaged over the features. The error is the share of wrong signs."""
+    """Binary cross-entropy on logits, averaged over the features. The error is the share of wrongly signed logits."""
 
     pos_weight: NonNegative | None = option("A factor on the loss of positive targets.", default=None)
 
@@ -207,13 +209,15 @@ class MeanAbsoluteError(_FrameWise, name="mean_l1"):
 
 
 class AsIs(Loss, name="as_is"):
-    """The layer's own values, summed. The score is that sum for each frame."""
+    """Uses the layer's output itself as the loss. The score is its sum divided by the number of frames."""
 
     needs_target = False
 
-    as_error: bool = option("Reports it as an error, and does not train on it.", default=False)
+    as_error: bool = option("Only reports the value, as an error rate, and does not train on it.", default=False)
     once: bool | None = option(
-        "Whether it counts once a step, not for each sequence. By default, if it has no batch axis.", default=None
+        "Whether the loss is added once for each step, and not for each sequence. On by default if it has no batch "
+        "axis.",
+        default=None,
     )
 
     @property

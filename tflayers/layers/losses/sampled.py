@@ -32,14 +32,17 @@ class SamplingLoss(Loss, name="sampling_loss"):
     reads_weights = True
     unsupported = ("num_splits", "sampler_args")
 
-    num_sampled: PositiveInt = option("The classes to draw in each step.", default=128)
+    num_sampled: PositiveInt = option("The number of classes to sample in each step.", default=128)
     sampler: Literal["log_uniform", "uniform"] = option(
         '"log_uniform" suits classes that are sorted by falling frequency.', default="log_uniform"
     )
     nce_loss: bool = option("Noise-contrastive estimation instead of the sampled softmax.", default=False)
-    nce_log_norm_term: float = option("For that, the log of the normaliser: it is taken off each logit.", default=0.0)
+    nce_log_norm_term: float = option(
+        "With `nce_loss`, the logarithm of the normaliser. It is subtracted from each logit.", default=0.0
+    )
     remove_accidental_hits: bool | None = option(
-        "Whether a frame ignores its own target among the samples. By default, unless `nce_loss`.", default=None
+        "Whether a frame ignores a sampled class that equals its target. On by default, except with `nce_loss`.",
+        default=None,
     )
     use_full_softmax: bool = option("Trains on the exact cross entropy instead.", default=False)
 
