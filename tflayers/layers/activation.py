@@ -27,7 +27,7 @@ _FUSED = ("relu", "relu6", "elu", "leaky_relu", "tanh")
 class ActivationLayer(Builtin, name="activation"):
     """Applies an activation function. `softmax` and `log_softmax` run over the features."""
 
-    activation: Activation | None = option('A name such as "relu", or arithmetic on names such as "10 * sigmoid".')
+    activation: Activation | None = option('A name such as "relu", or an expression such as "10 * sigmoid".')
     opts: Mapping[str, Any] | None = option("Arguments of the function, such as `eps` of `safe_log`.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
@@ -83,7 +83,7 @@ class Activated(Builtin):
 
 
 class GatingLayer(Builtin, name="gating"):
-    """Splits the features in two, and multiplies the first half by the gate that the second half gives."""
+    """A gated unit such as GLU: splits the features in half, and returns `activation(a) * gate_activation(b)`."""
 
     activation: Activation | None = option("Applied to the first half.")
     gate_activation: Activation | None = option("Applied to the second half.", default="sigmoid")
@@ -108,7 +108,7 @@ class GatingLayer(Builtin, name="gating"):
 
 
 class CastLayer(Builtin, name="cast"):
-    """Converts to another dtype. Floats are cut towards zero."""
+    """Converts to another dtype. A float becomes an integer by rounding towards zero."""
 
     dtype: DType = option("The new dtype.")
 

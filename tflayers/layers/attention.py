@@ -48,10 +48,12 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
 
     num_heads: PositiveInt = option("The number of heads. It must divide `total_key_dim` and `n_out`.")
     total_key_dim: PositiveInt = option("The size of the keys of all heads together.")
-    attention_left_only: bool = option("A frame attends only to itself and to earlier frames.", default=False)
+    attention_left_only: bool = option(
+        "Causal attention: a frame attends only to itself and to earlier frames.", default=False
+    )
     history: PositiveInt | None = option(
-        "With `attention_left_only`: to at most that many earlier frames. Memory is then linear in the length, and a "
-        "stream's state is bounded.",
+        "With `attention_left_only`, the most earlier frames that a frame attends to. Memory is then linear in the "
+        "length, and a stream's state is bounded.",
         default=None,
     )
     input_projection: bool = option(
@@ -59,7 +61,7 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
     )
     attention_dropout: Rate = option("Dropout on the attention weights.", default=0.0, recorded=False)
     key_shift: TableRef | None = option("A `relative_positional_encoding` layer, added to each key.", default=None)
-    forward_weights_init: Initializer = option("The weights' first values.", default="glorot_uniform")
+    forward_weights_init: Initializer = option("The initializer of the weights.", default="glorot_uniform")
 
     @property
     def _key_size(self) -> int:
@@ -259,17 +261,17 @@ class _Pairing:
 
 
 class GenericAttentionLayer(Builtin, name="generic_attention"):
-    """The sum of `base` over its time, weighted by `weights`.
+    """Computes an attention context: the sum of `base` over its time axis, weighted by `weights`.
 
-    Each axis of `base` but time and features, such as heads, pairs with one of `weights`. The output has those axes,
-    then the other axes of `weights`, then the features.
+    Any other axis of `base` except the features, such as the heads, must match an axis of `weights`. The output has
+    those axes, then the remaining axes of `weights`, then the features.
     """
 
     takes = "none"
 
     weights: LayerRef = option("The weights, usually from `softmax_over_spatial`.")
-    base: LayerRef = option("The frames to sum.")
-    auto_squeeze: bool = option("Drops the axes of size 1 that `weights` alone has.", default=True)
+    base: LayerRef = option("The values to attend over, such as the encoder's output.")
+    auto_squeeze: bool = option("Removes axes of size 1 that only `weights` has.", default=True)
 
     def _pairing(self, path: str, weights: Data, base: Data) -> _Pairing:
         with located("option 'base'"):

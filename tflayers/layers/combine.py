@@ -73,7 +73,7 @@ class Broadcasting(Builtin):
     takes = "each"
 
     allow_broadcast_all_sources: bool | None = option(
-        "Allows a result with more axes than any one source. By default, below behavior_version 4.", default=None
+        "Allows a result with more axes than any one source has. On by default below behavior_version 4.", default=None
     )
 
     def common(self, ctx: InferContext, sources: Sequence[Data]) -> Data:
@@ -90,7 +90,7 @@ class Broadcasting(Builtin):
 
 
 class CombineLayer(Broadcasting, Activated, name="combine"):
-    """Combines its sources from left to right. Parameter: `b`, with `with_bias`."""
+    """Combines its sources element-wise, from left to right. With `with_bias` it has the parameter `b`."""
 
     kind: Literal[
         "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "average", "maximum", "minimum",
@@ -98,15 +98,13 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
     ] = option('The operation. "eval" is the `eval` layer.')  # fmt: skip
     with_bias: bool = option("Adds a bias for each feature.", default=False)
     eval: Formula | None = option("See [Formulas](networks.md#formulas).", default=None)
-    eval_locals: Mapping[str, Any] | None = option("Further names for `eval`.", default=None)
+    eval_locals: Mapping[str, Any] | None = option("Variables that the formula can use, by name.", default=None)
     mixes_sequences: bool | None = option(
-        "True gives `eval` the whole padded batch, as mixup needs. False runs it on each sequence alone. By default it "
-        "runs alone too, but is refused if it works along the batch axis.",
+        "True gives the formula the whole padded batch, as mixup needs. False runs it on each sequence separately. "
+        "So does the default, but it refuses a formula that works along the batch axis.",
         default=None,
     )
-    eval_for_output_loss: bool = option(
-        "No effect: no layer has a loss signal of its own.", default=False, recorded=False
-    )
+    eval_for_output_loss: bool = option("No effect: accepted for RETURNN's configs.", default=False, recorded=False)
 
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
         if self.kind == "eval":
@@ -199,7 +197,10 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
 
 
 class EvalLayer(CombineLayer, name="eval"):
-    """Computes a formula of its sources. The output is like their broadcast, unless `out_type` or `n_out` says else."""
+    """Runs your own TensorFlow expression or function on its sources, like Keras's `Lambda`.
+
+    The output has the shape of the sources broadcast together, unless `out_type` or `n_out` declares another.
+    """
 
     kind: Literal["eval"] = option("As in `combine`.", default="eval")
     eval: Formula = option("See [Formulas](networks.md#formulas).")
@@ -241,7 +242,7 @@ class CompareLayer(Broadcasting, name="compare"):
 
 
 class SwitchLayer(Builtin, name="switch"):
-    """Takes each value from one of two layers, by a condition."""
+    """Chooses element-wise between two layers by a condition, like `tf.where`."""
 
     takes = "none"
 

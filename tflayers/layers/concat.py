@@ -27,13 +27,13 @@ from tflayers.users_code import run_users_code
 
 
 class CopyLayer(Identity, name="copy"):
-    """Its source. Several sources are joined on the feature axis, as for most layers."""
+    """Returns its source unchanged. Several sources are concatenated on the feature axis."""
 
-    extra_deps: tuple[LayerRef, ...] = option("Layers that the network must then hold too.", default=())
+    extra_deps: tuple[LayerRef, ...] = option("Layers to keep in the network along with this one.", default=())
 
 
 class DropoutLayer(CopyLayer, name="dropout"):
-    """A `copy`, named for its use with the common option `dropout`."""
+    """Dropout, at the rate that the common option `dropout` gives. Otherwise the same as `copy`."""
 
 
 class WithDependencies(Builtin):
@@ -62,12 +62,12 @@ def _rest(x: Data, dim: Dim) -> Data:
 
 
 class ConcatLayer(Builtin, name="concat"):
-    """Joins sources along an axis: `"from": [("a", "T"), ("b", "T")]`. On a dynamic axis, no padding lies between."""
+    """Concatenates sources along an axis, as in `"from": [("a", "T"), ("b", "T")]`, with no padding between them."""
 
     takes = "pairs"
 
     axes: tuple[Axes, ...] = option("The axis of each source, if `from` holds plain names.")
-    allow_broadcast: bool = option("Repeats a source along the other axes that it lacks.", default=False)
+    allow_broadcast: bool = option("Broadcasts a source along any other axes that it lacks.", default=False)
 
     def _parts(self, sources: Sequence[Data]) -> list[Dim]:
         if len(self.axes) != len(sources):
@@ -167,7 +167,7 @@ class StackLayer(Builtin, name="stack"):
 
 
 class SplitLayer(Builtin, name="split"):
-    """Splits a static axis. The parts are the sub-layers `<layer>/0`, `<layer>/1`, ...; the layer is its source."""
+    """Splits a static axis. Read the parts as `<layer>/0`, `<layer>/1`, ... The layer itself returns its source."""
 
     axis: Axes = option("The axis to split.", default="F")
     num_splits: PositiveInt | None = option("The number of equal parts.", default=None)

@@ -72,10 +72,10 @@ class VariableLayer(Builtin, name="variable"):
 
     shape: tuple[PositiveInt | Dim, ...] = option("The parameter's shape.")
     dtype: DType = option("Only a float32 variable is trained.", default="float32")
-    init: Initializer | None = option("Its first values. By default zeros.", default=None)
+    init: Initializer | None = option("The initializer. By default zeros.", default=None)
     add_batch_axis: bool = option("Repeats it for each sequence.", default=False)
     add_time_axis: bool = option("Adds a time axis of size 1.", default=False)
-    saveable: Literal[True] = option("Checkpoints hold every parameter.", default=True)
+    saveable: Literal[True] = option("Must be True, because checkpoints hold every parameter.", default=True)
     param_name: str | None = option("Its name within the layer.", default=None)
 
     def _name(self, path: str) -> str:
@@ -115,7 +115,7 @@ class LengthLayer(Builtin, name="length"):
     axis: Axes = option("The axis to measure.", default="T")
     dtype: DType = option("The result's dtype.", default="int32")
     add_time_axis: bool = option("Adds a time axis of size 1.", default=False)
-    sparse: bool = option("No effect, as in RETURNN: lengths are no classes.", default=False, recorded=False)
+    sparse: bool = option("No effect, as in RETURNN.", default=False, recorded=False)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dims = [batch_dim] if own_axis(x, self.axis).is_dynamic() else []
@@ -133,7 +133,7 @@ class LengthLayer(Builtin, name="length"):
 
 
 class RangeInAxisLayer(Builtin, name="range_in_axis"):
-    """0, 1, 2, ... along one axis of the source."""
+    """Returns the positions 0, 1, 2, ... of one axis of the source."""
 
     input_format = "own"
     unsupported = ("unbroadcast", "keepdims")
@@ -167,7 +167,7 @@ class RangeInAxisLayer(Builtin, name="range_in_axis"):
 
 
 class RangeFromLengthLayer(Builtin, name="range_from_length"):
-    """0, 1, 2, ... along a new axis, whose lengths the source gives. A length below 0 counts as 0."""
+    """Returns 0, 1, 2, ... on a new axis. The source gives each sequence's length, and a negative one counts as 0."""
 
     out_spatial_dim: Dim | None = option("Your own new Dim for the axis.", default=None)
 

@@ -112,24 +112,36 @@ def channels_of(x: Data, spatial: Sequence[Dim]) -> tuple[Dim, int]:
 
 
 class ConvLayer(Spatial, Weighted, name="conv"):
-    """Convolution over 1 to 3 axes. Parameters: `W` (the filter's axes, in / groups, out) and `bias`."""
+    """Convolution over 1 to 3 axes, with `n_out` filters.
+
+    Parameters: `W` of shape (*filter_size, input features / groups, n_out), and `bias`.
+    """
 
     unsupported = ("filter_perm", "pad_seq_len_to_power")
 
-    filter_size: Sizes = option("The filter's extent on each spatial axis.")
+    filter_size: Sizes = option("The kernel size on each spatial axis.")
     padding: Padding = option("See [Padding](networks.md#padding).")
     strides: PerAxis = option("The step between windows.", default=1)
-    dilation_rate: PerAxis = option("The step within a window.", default=1)
-    groups: PositiveInt = option("Convolves that many groups of features apart. Depthwise: one a feature.", default=1)
-    with_bias: bool | None = option("Whether to add `bias`. By default, from behavior_version 10.", default=None)
-    filter: LayerRef | None = option("A layer to use instead of `W`.", default=None)
-    filter_axes: tuple[Dim, ...] | None = option("Its Dims, in the order: the filter's axes, in, out.", default=None)
+    dilation_rate: PerAxis = option("The dilation: the spacing of a window's elements.", default=1)
+    groups: PositiveInt = option(
+        "Splits the features into this many groups, each convolved separately. One group for each feature is a "
+        "depthwise convolution.",
+        default=1,
+    )
+    with_bias: bool | None = option("Whether to add `bias`. On by default from behavior_version 10.", default=None)
+    filter: LayerRef | None = option("A layer whose output is used as `W`.", default=None)
+    filter_axes: tuple[Dim, ...] | None = option(
+        "The Dims of `filter`, in the order: spatial axes, input features, output features.", default=None
+    )
     input_expand_dims: Annotated[int, Limit("0, 1, 2 or 3", lambda n: 0 <= n <= 3)] = option(
         "Adds that many spatial axes of size 1 to the input.", default=0
     )
-    input_add_feature_dim: bool = option("Makes the features a spatial axis, under one new feature.", default=False)
+    input_add_feature_dim: bool = option(
+        "Treats the feature axis as a spatial axis and adds one channel, as for a 2D convolution on a spectrogram.",
+        default=False,
+    )
     input_split_feature_dim: PositiveInt | None = option(
-        "Splits the features into a spatial axis and that many features.", default=None
+        "Splits the feature axis into a spatial axis and this many channels.", default=None
     )
     auto_use_channel_first: bool = option("No effect: the compiler chooses the layout.", default=True, recorded=False)
 

@@ -28,20 +28,24 @@ class _Product:
 
 
 class DotLayer(Builtin, name="dot"):
-    """Multiplies two sources and sums over some axes. The output has the common axes, then `var1`, then `var2`.
+    """Multiplies two sources and sums over some axes, like a batched matrix multiplication or `einsum`.
 
-    Below behavior_version 3 the defaults are `red1=-1`, `red2=-2`, `var1=-2` and `var2=-1`.
+    The output has the axes that both sources share, then `var1`, then `var2`. Below behavior_version 3 the defaults are
+    `red1=-1`, `red2=-2`, `var1=-2` and `var2=-1`.
     """
 
     takes = "each"
 
     reduce: Axes | None = option("The axes to sum over, in both sources.", default=None)
-    red1: Axes | Unset | None = option("Those of the first source.", default=UNSET)
-    red2: Axes | Unset | None = option("Those of the second source.", default=UNSET)
-    var1: Axes | Unset | None = option("Axes of the first source alone. By default those unmatched.", default=UNSET)
-    var2: Axes | Unset | None = option("Axes of the second source alone.", default=UNSET)
+    red1: Axes | Unset | None = option("The first source's axes to sum over, instead of `reduce`.", default=UNSET)
+    red2: Axes | Unset | None = option("The second source's axes to sum over, instead of `reduce`.", default=UNSET)
+    var1: Axes | Unset | None = option(
+        "The output's axes that come only from the first source. By default, those that the second lacks.",
+        default=UNSET,
+    )
+    var2: Axes | Unset | None = option("The output's axes that come only from the second source.", default=UNSET)
     add_var2_if_empty: bool | None = option(
-        "Adds an axis of size 1 if `var2` is empty. By default, below behavior_version 3.", default=None
+        "Adds an axis of size 1 if `var2` is empty. On by default below behavior_version 3.", default=None
     )
     use_mask: bool = option("No effect: padding never counts.", default=True, recorded=False)
 

@@ -60,7 +60,7 @@ class _AgainstTarget(Builtin):
 
 
 class EditDistanceTableLayer(_AgainstTarget, name="edit_distance_table"):
-    """For each label of the source, the edit distance from the source so far to each prefix of the target."""
+    """Computes the edit distance between each prefix of the source's labels and each prefix of the target."""
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         prefixes = self._prefixes(ctx.input(self.target))

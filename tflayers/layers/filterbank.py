@@ -21,13 +21,15 @@ _MEL_BREAK_HZ = 700.0
 
 
 class MelFilterbankLayer(Builtin, name="mel_filterbank"):
-    """Sums a spectrum's bins under triangles of height 1, evenly spaced on the mel scale. It takes no logarithm."""
+    """Applies triangular mel filters of height 1 to a spectrum. It does not take the logarithm."""
 
-    sampling_rate: PositiveInt = option("The signal's samples a second.", default=16000)
+    sampling_rate: PositiveInt = option("The audio's sample rate, in Hz.", default=16000)
     fft_size: PositiveInt = option("The transform's size. The source has `fft_size // 2 + 1` bins.", default=1024)
     nr_of_filters: PositiveInt = option("The number of output features.", default=80)
     f_min: NonNegative | None = option("Where the first filter starts, in Hz. By default 0.", default=None)
-    f_max: NonNegative | None = option("Where the last one ends. By default half the sampling rate.", default=None)
+    f_max: NonNegative | None = option(
+        "Where the last filter ends, in Hz. By default half the sampling rate.", default=None
+    )
 
     @property
     def _band(self) -> tuple[float, float]:

@@ -72,15 +72,18 @@ def _batch_first(dims: Sequence[Dim]) -> list[Dim]:
 
 
 class GatherLayer(Builtin, name="gather"):
-    """Reads an axis at given positions. Their own axes take its place. A position out of range stops the run.
+    """Selects the entries at given positions of an axis, like `tf.gather`. A position out of range is an error.
 
-    The axes that the positions share with the source come first. The features are then the last static axis.
+    The axes of `position` replace that axis. Those that `position` shares with the source come first in the output, and
+    the last static axis becomes the feature axis.
     """
 
     axis: Axes = option("The axis to read.")
     position: Offset | LayerRef = option("One position, or a layer of them.")
     clip_to_valid: bool = option("Moves a position out of range to the nearest end instead.", default=False)
-    fill_value: bool | int | float | None = option("Gives this for a position out of range instead.", default=None)
+    fill_value: bool | int | float | None = option(
+        "The result for a position out of range, instead of an error.", default=None
+    )
 
     @property
     def _must_be_inside(self) -> bool:
@@ -127,7 +130,7 @@ class SliceNdLayer(Builtin, name="slice_nd"):
         "A size, a Dim, a layer with one size a sequence, or None for all frames to the end."
     )
     start: Offset | LayerRef | None = option("One position, or a layer of them. By default 0.", default=None)
-    min_size: Count | None = option("The least size, where that is dynamic.", default=None)
+    min_size: Count | None = option("The minimum size, if the size differs between sequences.", default=None)
     axis: Axes = option("The axis to read.", default="T")
     out_spatial_dim: Dim | None = option("Your own Dim for the slice.", default=None)
 
@@ -181,7 +184,9 @@ class SliceNdLayer(Builtin, name="slice_nd"):
 class RepeatLayer(Builtin, name="repeat"):
     """Repeats each frame."""
 
-    repetitions: PositiveInt | LayerRef = option("One count, or a layer with a count for each frame. It may be 0.")
+    repetitions: PositiveInt | LayerRef = option(
+        "How often: one number, or a layer with a count for each frame, which may be 0."
+    )
     axis: Axes = option("The axis to lengthen.", default="T")
 
     def infer(self, ctx: InferContext, x: Data) -> Data:

@@ -27,9 +27,9 @@ class Weighted(Activated):
 
     prefers_packed = uses_target = True
 
-    forward_weights_init: Initializer = option("The weights' first values.", default="glorot_uniform")
-    bias_init: Initializer = option("The bias's first values.", default=0.0)
-    bias: LayerRef | None = option("A layer to add instead of a parameter.", default=None)
+    forward_weights_init: Initializer = option("The initializer of the weights.", default="glorot_uniform")
+    bias_init: Initializer = option("The initializer of the bias.", default=0.0)
+    bias: LayerRef | None = option("A layer whose output is used as the bias.", default=None)
 
     def declare_bias(self, ctx: InferContext, name: str, size: int, *, wanted: bool) -> None:
         if self.bias is not None:
@@ -78,14 +78,14 @@ def project(
 
 
 class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
-    """`activation(x W + b)` over the features. For class indices, an embedding. Parameters: `W`, `b`."""
+    """A dense layer, `activation(x W + b)`. If the source holds class indices, an embedding. Parameters: `W`, `b`."""
 
     unsupported = ("grad_filter",)
 
     with_bias: bool = option("Whether to add `b`.", default=True)
     use_transposed_weights: bool = option("Stores `W` as (out, in) instead of (in, out).", default=False)
-    weights: LayerRef | None = option("A layer to use instead of `W`.", default=None)
-    weights_axes: tuple[Dim, ...] | None = option("Its Dims, in the order of the axes of `W`.", default=None)
+    weights: LayerRef | None = option("A layer whose output is used as `W`.", default=None)
+    weights_axes: tuple[Dim, ...] | None = option("The Dims of `weights`, in the axis order of `W`.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         feature = ctx.distinct(ctx.out_feature(), without(x.dims, x.feature_dim))

@@ -68,10 +68,11 @@ def _limit(node: ast.expr, length: Callable[[LayerRef], Any]) -> Any:
 
 
 class LoopLayer(Identity):
-    """Runs a network once for each step. [Loops and search](loops.md) explains it.
+    """A loop that runs a network once for each step, such as a decoder. See [Loops and search](loops.md).
 
-    The steps are the frames of `from`. Without a source they are those of `target`, and in search they go on until the
-    unit's layer `end` is true. The parameters are under `<layer>/rec/`, or right under a `name_scope`.
+    It takes one step for each frame of `from`. Without a source it takes one for each label of `target`, and in search
+    it runs until the unit's layer `end` is true. The parameters are under `<layer>/rec/`, or directly under a
+    `name_scope`.
     """
 
     class_name = "rec"
@@ -80,10 +81,12 @@ class LoopLayer(Identity):
 
     unit: Mapping[str, Any] = option("The network. Its `output`, over all steps, is this layer's.")
     max_seq_len: StepLimit | None = option(
-        f"Ends a free-running sequence. By default {DEFAULT_MAX_STEPS}.", default=None
+        f"The maximum number of steps, if the loop runs until `end`. By default {DEFAULT_MAX_STEPS}.", default=None
     )
-    include_eos: bool = option("Keeps the step at which `end` is true.", default=False)
-    optimize_move_layers_out: bool = option("Hoists what no cycle holds. The results are the same.", default=True)
+    include_eos: bool = option("Keeps the last step, at which `end` is true, in the output.", default=False)
+    optimize_move_layers_out: bool = option(
+        "Moves the layers that do not depend on earlier steps out of the loop. The results are the same.", default=True
+    )
     back_prop: bool | None = option("If False, no gradient flows into the loop.", default=None)
     direction: Literal[1] = option("A network runs forwards only.", default=1)
     cheating: bool | str | None = option(
@@ -124,11 +127,11 @@ class Growth(NamedTuple):
 
 
 class WhileLoopLayer(Identity, name="while_loop"):
-    """A loop with explicit state, as `rf.scan` writes it. The output is each sequence's number of steps.
+    """A loop with explicit state, which `rf.scan` compiles to. Its output is each sequence's number of steps.
 
-    The body reads each key of `state` and `frames` as `data:<key>`, and the layers around it as `base:<name>`. Its
-    `output`, if it has one, says whether a sequence takes a further step. The sub-layer `<key>` is a state after the
-    sequence's last step, and that of a `stacked` layer has all its steps. [Loops and search](loops.md) explains more.
+    The body reads each key of `state` and `frames` as `data:<key>`, and outer layers as `base:<name>`. If the body has
+    a layer `output`, that says whether a sequence takes another step. After the loop, `<layer>/<key>` is a state's
+    final value, and `<layer>/<name>` holds all steps of a `stacked` layer. See [Loops and search](loops.md).
     """
 
     takes = "none"
@@ -136,7 +139,8 @@ class WhileLoopLayer(Identity, name="while_loop"):
 
     body: Mapping[str, Any] = option("The network of one step.")
     axis: Dim = option(
-        "The steps. If it has lengths, the loop ends where they do. A new Dim gets the numbers of steps."
+        "The Dim of the steps. If it already has lengths, they end the loop. A new Dim gets each sequence's number "
+        "of steps as its lengths."
     )
     condition: LayerRef | None = option("Whether a sequence takes the first step. By default, all do.", default=None)
     max_seq_len: Count | LayerRef | None = option(
@@ -145,20 +149,26 @@ class WhileLoopLayer(Identity, name="while_loop"):
         default=None,
     )
     state: Mapping[str, tuple[str, str]] = option(
-        "For each key, a layer with its first value, and a layer of the body with its next.", default={}
+        "Maps each key to a pair: the outer layer with its initial value, and the body's layer with its next value.",
+        default={},
     )
-    frames: Mapping[str, LayerRef] = option("For each key, a layer that is read one frame a step.", default={})
-    stacked: tuple[str, ...] = option("Layers of the body to collect.", default=())
+    frames: Mapping[str, LayerRef] = option(
+        "Maps each key to an outer layer, of which each step reads one frame.", default={}
+    )
+    stacked: tuple[str, ...] = option("Layers of the body whose outputs are collected over all steps.", default=())
     growing: Mapping[str, tuple[GrowingDims, ...]] = option(
-        "For a key of `state`, each axis whose length changes, as four Dims: that of the first value, a new one for "
-        "the body, that of the next value, and a new one for the result. For an axis that starts empty, give `Dim(0)`, "
-        "and a first value without it.",
+        "For a key of `state`, the axes whose length changes between steps. Give each as four Dims: the initial "
+        "value's, a new one for the body, the next value's, and a new one for the result. If the axis starts empty, "
+        "give `Dim(0)` first, and an initial value without that axis.",
         default={},
     )
     shared: tuple[str, ...] = option(
-        "Keys of `state` that belong to the whole batch, and so change until its last sequence has ended.", default=()
+        "Keys of `state` that have one value for the whole batch. They keep changing until every sequence has ended.",
+        default=(),
     )
-    optimize_move_layers_out: bool = option("Hoists what no cycle holds. The results are the same.", default=True)
+    optimize_move_layers_out: bool = option(
+        "Moves the layers that do not depend on earlier steps out of the loop. The results are the same.", default=True
+    )
 
     def further_refs(self) -> Collection[LayerRef]:
         names = [*(later for _, later in self.state.values()), *self.stacked, *["output"] * ("output" in self.body)]

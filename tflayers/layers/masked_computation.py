@@ -66,16 +66,18 @@ class _Masked(Builtin):
 
 
 class MaskedComputationLayer(_Masked, name="masked_computation"):
-    """Runs a layer on the frames where the mask is true. The output has only those frames.
+    """Runs a layer only on the frames where the mask is true. The output has only those frames.
 
-    Inside a loop, the unit's state, the output and the sub-layers stay as they are on the other steps. Until the mask
-    is first true, the output is the `initial_output` of this layer, or else that of the unit.
+    Inside a loop, a step whose mask is false leaves the unit's state, the output and the sub-layers unchanged. Until
+    the mask is first true, the output is this layer's `initial_output`, or else the unit's.
     """
 
     nested_layers = "masked unit"
     unsupported = ("in_spatial_dim", "out_spatial_dim")
 
-    unit: Mapping[str, Any] = option("The layer's dict. It sees the source as `data`, and owns the parameters.")
+    unit: Mapping[str, Any] = option(
+        "The dict of the layer to run. It reads the source as `data`, and owns the parameters."
+    )
     masked_from: str | None = option("Outside a loop: the source with its frames already selected.", default=None)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
@@ -126,7 +128,7 @@ class UnmaskLayer(_Masked, name="unmask"):
     """
 
     initial_output: float | bool | None = option(
-        "Outside a loop, what the frames before the first such frame get. Inside, what `prev:` starts from.",
+        "Outside a loop, the value of the frames before the mask is first true. In a loop, the first value of `prev:`.",
         default=None,
     )
 

@@ -48,7 +48,10 @@ class _Ranged(Builtin):
 
 
 class SoftmaxOverSpatialLayer(_Ranged, name="softmax_over_spatial"):
-    """Softmax over an axis, which becomes the last. Positions left out get 0, or -1e30 in log space."""
+    """Softmax over an axis such as time, as for attention weights. That axis becomes the output's last.
+
+    Padding and positions outside the chosen range get 0, or -1e30 with `log_space`.
+    """
 
     axis: Axes | None = option("The axis to normalise over. By default time.", default=None)
     energy_factor: float | None = option("Multiplies the source first.", default=None)
@@ -85,9 +88,9 @@ class SoftmaxOverSpatialLayer(_Ranged, name="softmax_over_spatial"):
 class SeqLenMaskLayer(_Ranged, name="seq_len_mask"):
     """Sets the positions outside a range to a value."""
 
-    mask_value: float = option("What they are set to.")
+    mask_value: float = option("The value for the positions outside the range.")
     axis: Axes = option("The axis of the range.", default="T")
-    seq_len_source: LayerRef | None = option("A layer whose length on time ends the range.", default=None)
+    seq_len_source: LayerRef | None = option("A layer whose sequence lengths give the end of the range.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_fits_dtype(self.mask_value, x, "mask_value")

@@ -16,10 +16,10 @@ from tflayers.tensor.data import in_fixed_order
 
 
 class NBestLayer(Builtin, name="nbest"):
-    """The best of the hypotheses that a search of your own has found. `search` lists them all, with their scores.
+    """Returns the best hypothesis of a search that you wrote yourself, and lets `tflayers search` list all of them.
 
-    The source holds their labels, on a static beam axis and a time axis. The sub-layers `labels`, `lengths` and
-    `scores` have the whole beam.
+    The source holds the hypotheses' labels, with a static beam axis and a time axis. The sub-layers `labels`, `lengths`
+    and `scores` hold the whole beam.
     """
 
     input_format = "logical"

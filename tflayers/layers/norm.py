@@ -61,7 +61,7 @@ def batch_moments(ctx: BuildContext, x: Value, dims: Sequence[Dim]) -> tuple[tf.
 class NormLayer(Builtin, name="norm"):
     """Normalises each sequence to mean 0 and variance 1 over some axes. Parameters: `scale`, `bias`."""
 
-    axes: Axes | None = option("The axes of the statistics.", default=None)
+    axes: Axes | None = option("The axes to compute the mean and variance over.", default=None)
     axis: Axes | None = option("The same as `axes`.", default=None)
     param_shape: Axes = option("The static axes that the parameters have.", default="F")
     scale: bool | LayerRef = option("Whether to multiply by `scale`, or a layer to multiply by.", default=True)
@@ -141,43 +141,54 @@ def _normalised(ctx: BuildContext, x: Value, dims: Sequence[Dim], epsilon: float
 
 
 class BatchNormLayer(Builtin, name="batch_norm"):
-    """Normalises each feature: in training by the batch's real frames, otherwise by running statistics.
+    """Batch normalisation of each feature, which ignores the padding.
 
-    Parameters, under `batch_norm/`: `gamma`, `beta`, `mean` and `variance`, named by `param_version`. The running
-    statistics change in training only. Where a default differs, the first value holds below behavior_version 12.
+    Training uses the batch's statistics and updates the running statistics. Inference uses the running statistics. The
+    parameters `gamma`, `beta`, `mean` and `variance` are under `batch_norm/`.
     """
 
     input_format = "own"
 
     epsilon: NonNegative = option("Added to the variance.", default=1e-3)
     momentum: Share | None = option(
-        "The new batch's weight in the running statistics: 0.99, 0.1.", default=None, recorded=False
+        "The new batch's weight in the running statistics, as in PyTorch (Keras's momentum is 1 minus this). By "
+        "default 0.1, or 0.99 below behavior_version 12.",
+        default=None,
+        recorded=False,
     )
     update_sample_only_in_training: bool = option(
         "No effect: only training updates the statistics.", default=True, recorded=False
     )
     delay_sample_update: bool | None = option(
-        "With `use_sample`, training uses the running statistics from before the step: False, True.",
+        "Whether `use_sample` reads the running statistics from before this step's update. On by default from "
+        "behavior_version 12.",
         default=None,
         recorded=False,
     )
     param_version: Literal[0, 1, 2] | None = option(
-        "The parameters' names and shapes: 0, 2.", default=None, recorded=False
+        "Selects the parameters' names and shapes in a checkpoint. By default 2, or 0 below behavior_version 12.",
+        default=None,
+        recorded=False,
     )
     use_shift: bool = option("Whether to add `beta`.", default=True)
     use_std: bool = option("Whether to multiply by `gamma`.", default=True)
-    use_sample: Share = option("The running statistics' weight in training.", default=0.0)
+    use_sample: Share = option(
+        "In training, mixes the running statistics into the batch's with this weight.", default=0.0
+    )
     force_sample: bool = option("Applies `use_sample` outside training too.", default=False)
-    gamma_init: Initializer = option("The first values of `gamma`.", default=1.0)
-    beta_init: Initializer = option("The first values of `beta`.", default=0.0)
+    gamma_init: Initializer = option("The initializer of `gamma`.", default=1.0)
+    beta_init: Initializer = option("The initializer of `beta`.", default=0.0)
     mean: LayerRef | None = option(
-        "A layer to use instead of that parameter. The sub-layer `mean` is then its next value, for an `assign`.",
+        "A layer whose output is used as the running mean. `<layer>/mean` is then the updated mean, to store with "
+        "`assign`.",
         default=None,
     )
-    variance: LayerRef | None = option("The same for the variance.", default=None)
-    gamma: LayerRef | None = option("A layer to use instead of that parameter.", default=None)
-    beta: LayerRef | None = option("A layer to use instead of that parameter.", default=None)
-    axes: Axes | None = option("Checked only: the feature axis, or all the others.", default=None, recorded=False)
+    variance: LayerRef | None = option("As `mean`, for the running variance.", default=None)
+    gamma: LayerRef | None = option("A layer whose output replaces this parameter.", default=None)
+    beta: LayerRef | None = option("A layer whose output replaces this parameter.", default=None)
+    axes: Axes | None = option(
+        "Only checked: it must name the feature axis, or all other axes.", default=None, recorded=False
+    )
     masked_time: bool = option("No effect: padding never counts.", default=True, recorded=False)
     fused: bool = option("No effect: the compiler chooses the ops.", default=True, recorded=False)
     fused_bn: bool = option("No effect: the compiler chooses the ops.", default=True, recorded=False)

@@ -32,9 +32,10 @@ Mode: TypeAlias = Literal["constant", "reflect", "symmetric", "replication", "re
 
 
 class PadLayer(Builtin, name="pad"):
-    """Pads axes. The right side starts at each sequence's own end.
+    """Pads axes. The padding on the right follows each sequence's own last frame.
 
-    The modes are NumPy's constant, reflect, symmetric, edge and wrap, for any amount. An empty sequence gets zeros.
+    The modes work like those of `np.pad`, for any amount: "replication" and "replicate" are its "edge", and "circular"
+    is its "wrap". An empty sequence is padded with zeros.
     """
 
     input_format = "own"
@@ -151,7 +152,7 @@ class PrefixInTimeLayer(_Affix, name="prefix_in_time"):
 
     unsupported = ("size_base",)
 
-    prefix: float | LayerRef = option("Their value, or a layer that gives one frame.", default=0.0)
+    prefix: float | LayerRef = option("The new frames' value, or a layer that gives one frame.", default=0.0)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return self._infer(ctx, x, self.prefix, "prefix")
@@ -166,7 +167,7 @@ class PrefixInTimeLayer(_Affix, name="prefix_in_time"):
 class PostfixInTimeLayer(_Affix, name="postfix_in_time"):
     """Adds frames at each sequence's own end."""
 
-    postfix: float | LayerRef = option("Their value, or a layer that gives one frame.", default=0.0)
+    postfix: float | LayerRef = option("The new frames' value, or a layer that gives one frame.", default=0.0)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return self._infer(ctx, x, self.postfix, "postfix")

@@ -23,10 +23,10 @@ class PoolLayer(Spatial, name="pool"):
     """Reduces each window to its maximum or mean. A window with no real frame gives 0."""
 
     mode: Literal["max", "avg"] = option("How a window is reduced.")
-    pool_size: Sizes = option("The window's extent on each spatial axis.")
+    pool_size: Sizes = option("The window's size on each spatial axis.")
     padding: Padding = option("See [Padding](networks.md#padding).", default="valid")
     strides: PerAxis | None = option("The step between windows. By default `pool_size`.", default=None)
-    dilation_rate: PerAxis = option("The step within a window.", default=1)
+    dilation_rate: PerAxis = option("The dilation: the spacing of a window's elements.", default=1)
     use_channel_first: bool = option("No effect: the compiler chooses the layout.", default=True, recorded=False)
 
     def _windows(self, x: Data) -> list[Window]:

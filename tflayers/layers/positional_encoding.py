@@ -43,15 +43,15 @@ def table_rows(queries: tf.Tensor, keys: tf.Tensor, rows: int) -> tf.Tensor:
 
 
 class PositionalEncodingLayer(Builtin, name="positional_encoding"):
-    """Sines and cosines of each frame's position, in place of the features or added to them.
+    """The Transformer's sinusoidal position encoding. It replaces the source's features, or is added to them.
 
-    In a loop, the position of a source without time is the number of the step.
+    In a loop, if the source has no time axis, the position is the number of the step.
     """
 
     unsupported = ("axis",)
 
     add_to_input: bool = option("Adds the encoding to the source. Otherwise `n_out` gives its size.", default=False)
-    constant: Offset = option("From 0 up, the position of every frame.", default=-1)
+    constant: Offset = option("If it is 0 or more, every frame is encoded with this position.", default=-1)
     offset: LayerRef | None = option("Added to the positions: a number for each sequence or frame.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
@@ -119,10 +119,12 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
     input_format = "own"  # only the source's lengths are read
     unsupported = ("query_spatial_dim", "key_value_spatial_dim", "query_offset")
 
-    clipping: Count = option("Greater distances share the encoding of this one.", default=16)
+    clipping: Count = option(
+        "The largest distance with its own encoding. Greater distances are clipped to it.", default=16
+    )
     fixed: bool = option("Uses sines and cosines instead of a parameter.", default=False)
-    forward_weights_init: Initializer = option("The table's first values.", default="glorot_uniform")
-    weights: LayerRef | None = option("A layer to use instead of the parameter.", default=None)
+    forward_weights_init: Initializer = option("The initializer of the table.", default="glorot_uniform")
+    weights: LayerRef | None = option("A layer whose output replaces the parameter.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         feature, rows = ctx.out_feature(), 2 * self.clipping + 1

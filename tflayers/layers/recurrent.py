@@ -59,30 +59,37 @@ class Recurrent(Builtin):
     units: ClassVar[Mapping[str, type[Unit]]] = UNITS
 
     unit: UnitName = option(
-        "The kind of cell, in any case. Its parameters are under `rec/`, or right under a `name_scope`."
+        "The [cell](#cells), in upper or lower case. Its parameters are under `<layer>/rec/`, or directly under a "
+        "`name_scope`."
     )
     unit_opts: Mapping[str, Any] | None = option("The unit's own options.", default=None)
-    direction: Literal[1, -1] | None = option("With -1, each sequence is read from its own end.", default=1)
+    direction: Literal[1, -1] | None = option("-1 runs backwards, from each sequence's own last frame.", default=1)
     initial_state: Start | Mapping[Literal["c", "h"], Start] | tuple[Start, ...] | None = option(
-        'A number or a layer for each part of the state: `{"c": …, "h": …}`, or a list in that order. '
-        "One number serves all parts. By default zeros. In a loop, `prev:` starts from it too.",
+        'The initial state, by default zeros. Give one number, or a number or a layer for each part, as `{"c": …, '
+        '"h": …}` or as a list in that order. In a loop, `prev:` starts from it too.',
         default=None,
     )
     input_projection: bool = option(
-        "If False, the source holds the four gates, and there is no `W` or `b`. For nativelstm2.", default=True
+        "If False, the source already holds the four gates' inputs, and there is no `W` or `b`. Only for nativelstm2.",
+        default=True,
     )
     forward_weights_init: Initializer | None = option(
-        "For the input's weights. By default `recurrent_weights_init`, or else Glorot.", default=None
+        "The initializer of the input weights. By default `recurrent_weights_init`, or else Glorot.", default=None
     )
     recurrent_weights_init: Initializer | None = option(
-        "For the state's weights, and for a `kernel`, which holds both. By default `forward_weights_init`.",
+        "The initializer of the recurrent weights, and of a `kernel`, which holds the input weights too. By default "
+        "`forward_weights_init`.",
         default=None,
     )
-    recurrent_weights: LayerRef | None = option("A layer to use instead of `W_re`. For nativelstm2.", default=None)
-    recurrent_weights_axes: tuple[Dim, ...] | None = option(
-        "Its Dims, in the order of the axes of `W_re`.", default=None
+    recurrent_weights: LayerRef | None = option(
+        "A layer whose output is used as `W_re`. Only for nativelstm2.", default=None
     )
-    bias_init: Initializer | None = option("By default 0, but 1 for the gates of a GRU.", default=None)
+    recurrent_weights_axes: tuple[Dim, ...] | None = option(
+        "The Dims of `recurrent_weights`, in the axis order of `W_re`.", default=None
+    )
+    bias_init: Initializer | None = option(
+        "The initializer of the bias. By default 0, but 1 for the gates of a GRU.", default=None
+    )
     axis: Axes | None = option("The axis to run along. By default time, or inside a loop its steps.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
@@ -267,7 +274,11 @@ class Recurrent(Builtin):
 
 
 class RecLayer(Recurrent, name="rec"):
-    """Runs a recurrent unit over time. The sub-layers `c`, `h` and `state` (both joined) are its last state."""
+    """A recurrent layer, such as an LSTM or a GRU, with `n_out` units. It returns the output of every frame.
+
+    The sub-layers `c` and `h` hold its final state, and `state` holds both concatenated. If `unit` is a dict, see [rec
+    with a network](#rec-with-a-network).
+    """
 
     nested_layers = "unit"  # if that is a dict, `LoopLayer` takes its place
     scope_in_returnn = "/rec"
@@ -281,19 +292,24 @@ class RecLayer(Recurrent, name="rec"):
 
 
 class RnnCellLayer(Recurrent, name="rnn_cell"):
-    """As `rec`, except that the unit lstmblock has the parameters, gate order and forget bias of standardlstm."""
+    """A recurrent cell, which works like `rec` with that cell.
+
+    The one difference is the unit lstmblock. Here it has the parameters, gate order and forget bias of standardlstm.
+    """
 
     units = UNITS | {"lstmblock": StandardLstm}
     unsupported = ("weights_init",)
 
 
 class GetLastHiddenStateLayer(Builtin, name="get_last_hidden_state"):
-    """The state of recurrent layers after each sequence's last frame. Inside a loop, that after the step."""
+    """Returns a recurrent layer's state after each sequence's last frame, or inside a loop after the current step."""
 
     takes = "each"
 
-    key: Literal["*", "c", "h"] | None = option('A part of the state, or "*" for c and h joined.', default="*")
-    combine: Literal["concat", "add"] = option("How several sources become one.", default="concat")
+    key: Literal["*", "c", "h"] | None = option(
+        '"c" for the cell state, "h" for the hidden state, or "*" for both concatenated.', default="*"
+    )
+    combine: Literal["concat", "add"] = option("How the states of several sources are combined.", default="concat")
 
     def source_part(self) -> str:
         return "state" if self.key in (None, "*") else str(self.key)

@@ -46,7 +46,9 @@ class ReduceLayer(Builtin, name="reduce"):
     axes: Axes | None = option("The axes to reduce.", default=None)
     axis: Axes | None = option("The same as `axes`.", default=None)
     keep_dims: bool = option("Keeps each reduced axis, with size 1.", default=False)
-    enforce_batch_dim_axis: Count | None = option("Where the batch is when `axes` holds numbers.", default=None)
+    enforce_batch_dim_axis: Count | None = option(
+        "The batch axis's position, for counting the axes if `axes` holds numbers.", default=None
+    )
     use_time_mask: bool | None = option("No effect: padding never counts.", default=True, recorded=False)
 
     def reads_along(self, x: Data) -> Sequence[Dim]:
@@ -104,10 +106,10 @@ class ReduceLayer(Builtin, name="reduce"):
 
 
 class ReduceOutLayer(Builtin, name="reduce_out"):
-    """Reduces each run of neighbouring features to one. With "max", this is maxout."""
+    """Reduces each group of consecutive features to one feature. With "max", this is maxout."""
 
     mode: Literal["max", "min", "sum", "mean", "avg"] = option("The reduction.")
-    num_pieces: PositiveInt = option("The features in a run.")
+    num_pieces: PositiveInt = option("The number of features in a group.")
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_float(x)
@@ -186,7 +188,7 @@ class TopKLayer(Builtin, name="top_k"):
 
     axis: Axes = option("The axis to choose from. A sequence shorter than k gives all that it has.")
     k: PositiveInt = option("How many to keep.")
-    k_dim: Dim | None = option("Your own Dim for the new axis, on a static axis.", default=None)
+    k_dim: Dim | None = option("Your own Dim for the new axis. Only if `axis` is static.", default=None)
     sorted: bool = option("No effect: the result is always sorted.", default=True, recorded=False)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:

@@ -80,23 +80,29 @@ class Relabel(Builtin):
 
 
 class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
-    """Gives the source other lengths, dims, axis roles or classes."""
+    """Changes how a tensor is described: its lengths, its dims, which axes are time and features, or its classes."""
 
     input_format = "own"
     unsupported = ("switch_axes", "batch_dim_base")
 
-    size_base: LayerRef | None = option("Takes this layer's time dim, and cuts to its length.", default=None)
+    size_base: LayerRef | None = option(
+        "A layer whose time dim the output takes. The source is cut to that layer's lengths.", default=None
+    )
     set_dim_tags: Mapping[Axes, Dim] | tuple[tuple[Axes, Dim], ...] | None = option(
         "A new Dim for each axis named. The lengths must agree.", default=None
     )
     set_axes: Mapping[Literal["T", "F"], Axes | None] | None = option(
-        "Makes other axes time or features.", default=None
+        "Chooses which axis is time and which holds the features.", default=None
     )
     set_sparse: bool | None = option("Whether the values are class indices.", default=None)
     set_sparse_dim: PositiveInt | Dim | None = option("The number of classes.", default=None)
     increase_sparse_dim: Offset | None = option("Adds to the number of classes.", default=None)
-    enforce_batch_major: bool = option("Moves the batch to the front of the logical order.", default=False)
-    enforce_time_major: bool = option("Moves time to the front of the logical order.", default=False)
+    enforce_batch_major: bool = option(
+        "Makes the batch the first axis, for options that count axes by number and for `eval`.", default=False
+    )
+    enforce_time_major: bool = option(
+        "Makes time the first axis, for options that count axes by number and for `eval`.", default=False
+    )
 
     def _named(self, x: Data) -> dict[Dim, Dim]:
         return {own_axis(x, axis): dim for axis, dim in dict(self.set_dim_tags or {}).items()}

@@ -36,7 +36,7 @@ from tflayers.tensor.dim import alias, owned_dim
 class ExpandDimsLayer(Builtin, name="expand_dims"):
     """Adds an axis, and repeats the source along it."""
 
-    axis: Literal["spatial", "T", "time", "F", "feature"] | Offset = option("The new axis's role, or its place.")
+    axis: Literal["spatial", "T", "time", "F", "feature"] | Offset = option("The kind of axis to add, or its position.")
     dim: PositiveInt | Dim = option("Its size, or a Dim.", default=1)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
@@ -63,7 +63,7 @@ class ExpandDimsLayer(Builtin, name="expand_dims"):
 
 
 class TransposeLayer(Builtin, name="transpose"):
-    """Sets the logical order of the axes. As an output, it leaves the network in that order, after the batch."""
+    """Reorders the axes. If the layer is an output of the network, its result has this order after the batch axis."""
 
     input_format = "own"
 
@@ -87,8 +87,10 @@ class SqueezeLayer(Builtin, name="squeeze"):
     """Removes axes of size 1."""
 
     axis: Axes = option("The axes to remove.")
-    enforce_batch_dim_axis: Count | None = option("Where the batch is when `axis` is a number.", default=None)
-    allow_no_op: bool = option("Allows `axis` to name nothing.", default=False)
+    enforce_batch_dim_axis: Count | None = option(
+        "The batch axis's position, for counting the axes if `axis` is a number.", default=None
+    )
+    allow_no_op: bool = option("Allows `axis` to match no axis.", default=False)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dims = own_axes(with_batch_at(x, self.enforce_batch_dim_axis), self.axis)
@@ -108,9 +110,10 @@ class SqueezeLayer(Builtin, name="squeeze"):
 
 
 class SplitDimsLayer(Builtin, name="split_dims"):
-    """Splits one axis into several. The last of them varies fastest.
+    """Reshapes one axis into several, in row-major order.
 
-    Split features go to the last new axis, unless `dims` holds their own Dim beside axes of size 1.
+    If the feature axis is split, the last new axis holds the features. But if `dims` only adds axes of size 1 beside
+    the feature axis's own Dim, that Dim still holds them.
     """
 
     axis: Axes = option("The axis to split.")
@@ -118,7 +121,7 @@ class SplitDimsLayer(Builtin, name="split_dims"):
         "The new sizes. One may be -1, or a dynamic Dim, for what remains."
     )
     pad_to_multiples: bool | None = option(
-        "Pads the axis until it divides. By default, if it is dynamic.", default=None
+        "Pads the axis to a multiple of the new sizes. On by default for a dynamic axis.", default=None
     )
     pad_value: float = option("What it is padded with.", default=0)
 
@@ -189,11 +192,12 @@ class SplitDimsLayer(Builtin, name="split_dims"):
 
 
 class MergeDimsLayer(Builtin, name="merge_dims"):
-    """Merges axes into one. The last varies fastest, and no padding lies inside the result."""
+    """Flattens several axes into one, in row-major order. No padding is left inside the merged axis."""
 
     axes: Axes = option("The axes to merge.")
     keep_order: bool | None = option(
-        "Merges in the order written, not in the source's. By default, from behavior_version 6.", default=None
+        "Merges the axes in the order of `axes`, not in the source's order. On by default from behavior_version 6.",
+        default=None,
     )
 
     def _merged(self, x: Data, behavior_version: int) -> Sequence[Dim]:

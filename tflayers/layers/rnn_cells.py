@@ -76,14 +76,20 @@ class Unit(Options):
 
 
 class NativeLstm(Unit):
-    """`W`, `W_re` and `b`, with the gates in the order cell input, input, forget, output. No forget bias."""
+    """An LSTM with input weights `W`, recurrent weights `W_re` and bias `b`. Nothing is added to the forget gate.
+
+    The gates are in the order: cell input, input, forget, output.
+    """
 
     has_input_weights = True
 
     rec_weight_dropout: Rate = option(
-        "The share of `W_re` set to zero in training, once a batch.", default=0.0, recorded=False
+        "The dropout rate on `W_re` in training, with one mask for each batch.", default=0.0, recorded=False
     )
-    gate_order: Literal["jifo", "ifjo", "ijfo"] = option('Another order. "j" is the cell input.', default="jifo")
+    gate_order: Literal["jifo", "ifjo", "ijfo"] = option(
+        "The gates' order in the weights: i is the input gate, f forget, o output, and j the cell input.",
+        default="jifo",
+    )
 
     def declare(self, ctx: InferContext, spec: CellSpec) -> None:
         if spec.projects:
@@ -103,7 +109,10 @@ class NativeLstm(Unit):
 
 
 class StandardLstm(Unit):
-    """`lstm_cell/kernel` and `lstm_cell/bias`, with the gates in the order input, cell input, forget, output."""
+    """An LSTM whose `lstm_cell/kernel` holds both the input and the recurrent weights. Its bias is `lstm_cell/bias`.
+
+    The gates are in the order: input, cell input, forget, output.
+    """
 
     unsupported = ("activation", "cell_clip", "num_proj", "proj_clip", "use_peephole", "use_peepholes")
 
@@ -117,12 +126,15 @@ class StandardLstm(Unit):
 
 
 class ZoneoutLstm(Unit):
-    """A standard LSTM in which each value of the state stays as it was: in training by chance, else by that share."""
+    """A standardlstm with zoneout: in training, each state value keeps its previous value with some probability.
 
-    zoneout_factor_cell: Share = option("That chance for c.", default=0.0)
-    zoneout_factor_output: Share = option("That chance for h.", default=0.0)
+    Outside training, the previous and the new value are mixed, with that probability as the previous one's weight.
+    """
+
+    zoneout_factor_cell: Share = option("The zoneout probability of the cell state c.", default=0.0)
+    zoneout_factor_output: Share = option("The zoneout probability of the hidden state h.", default=0.0)
     use_zoneout_output: bool | None = option(
-        "Whether the output is h after zoneout, not before. By default it is from `behavior_version` 17.", default=None
+        "Whether the output is h after zoneout instead of before. On by default from behavior_version 17.", default=None
     )
 
     def declare(self, ctx: InferContext, spec: CellSpec) -> None:
@@ -149,7 +161,10 @@ class ZoneoutLstm(Unit):
 
 
 class Gru(Unit):
-    """`kernel` and `bias` of `gru_cell/gates` (reset, update) and of `gru_cell/candidate`, which reads the reset h."""
+    """A GRU that applies the reset gate before the recurrent weights, like Keras's with `reset_after=False`.
+
+    `gru_cell/gates` (reset, then update) and `gru_cell/candidate` each have the parameters `kernel` and `bias`.
+    """
 
     parts = ("h",)
     unsupported = ("activation", "bias_initializer", "kernel_initializer")
@@ -172,7 +187,10 @@ class Gru(Unit):
 
 
 class LayerNormLstm(Unit):
-    """`W_ff`, `W_re`, and `gamma_…` and `beta_…` for each norm. The gates are in the order of the standard LSTM."""
+    """An LSTM with layer normalisation. The gates are in the order of standardlstm.
+
+    Parameters: the input weights `W_ff`, the recurrent weights `W_re`, and `gamma_…` and `beta_…` for each norm.
+    """
 
     has_input_weights = True
     unsupported = (
@@ -180,11 +198,11 @@ class LayerNormLstm(Unit):
         *("norm_gain", "norm_shift", "with_concat"),
     )
 
-    global_norm: bool = option("Normalises the input's and the state's share of the gates apart.", default=True)
-    global_norm_joined: bool = option("Normalises their sum.", default=False)
-    per_gate_norm: bool = option("Normalises each gate of their sum.", default=False)
-    cell_norm: bool = option("Normalises c.", default=True)
-    cell_norm_in_output: bool = option("Whether h reads c after that norm, not before.", default=True)
+    global_norm: bool = option("Normalises the projected input and the projected state separately.", default=True)
+    global_norm_joined: bool = option("Normalises the sum of the projected input and state.", default=False)
+    per_gate_norm: bool = option("Normalises that sum separately for each gate.", default=False)
+    cell_norm: bool = option("Normalises the cell state c.", default=True)
+    cell_norm_in_output: bool = option("Whether the output h is computed from the normalised c.", default=True)
     variance_epsilon: NonNegative = option("Added to each variance.", default=1e-12)
 
     def _norms(self) -> dict[str, int]:

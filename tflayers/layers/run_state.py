@@ -14,11 +14,11 @@ from tflayers.tensor import Data, Dim
 
 
 class RunStateLayer(Builtin, name="run_state"):
-    """Whether this is a training step, or that step's number from 0, or its epoch. Outside training: False, 0 and 1."""
+    """Returns the train flag, the training step (from 0) or the epoch. Outside training these are False, 0 and 1."""
 
     takes = "none"
 
-    key: Literal["train_flag", "step", "epoch"] = option("Which of the three.")
+    key: Literal["train_flag", "step", "epoch"] = option("The value to return.")
 
     def infer(self, ctx: InferContext) -> Data:
         return Data(ctx.path, [], "bool" if self.key == "train_flag" else "int32")
@@ -40,7 +40,7 @@ class RandomLayer(Builtin, name="random"):
 
     shape: tuple[Dim, ...] = option("The axes. Without `batch_dim` or a dynamic one, all sequences share the numbers.")
     distribution: Literal["uniform", "normal", "truncated_normal"] = option(
-        "From 0 to below 1, or of mean 0 and deviation 1, or that cut at -2 and 2."
+        "Uniform in [0, 1), standard normal, or standard normal truncated at -2 and 2."
     )
 
     def infer(self, ctx: InferContext) -> Data:

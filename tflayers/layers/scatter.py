@@ -83,9 +83,10 @@ class ScatterNdLayer(Builtin, name="scatter_nd"):
 
 
 class ScatterLayer(Builtin, name="scatter"):
-    """Sends each value to a position of a new axis, and reduces those that meet. A position that gets none is zero.
+    """Writes each value to a given position of a new axis. Positions that receive no value are zero.
 
-    The source and the positions pair up by their very Dims, and broadcast along the others.
+    Values with the same position are reduced by `mode`. The axes of the source and of `position` match only if they
+    have the same Dim, and all others are broadcast.
     """
 
     position: LayerRef = option("Where each value goes.")
@@ -133,7 +134,7 @@ def _scattered(
 
 
 class SwapAxesLayer(Builtin, name="swap_axes"):
-    """Swaps two axes in the logical order. If the features were the last static axis, they are so afterwards too."""
+    """Swaps two axes. If the last static axis held the features, then the new last static axis holds them."""
 
     axis1: Axes = option("One axis.")
     axis2: Axes = option("The other.")

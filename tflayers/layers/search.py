@@ -25,32 +25,38 @@ TARGET = LayerRef("target")  # the current label, for a choice that cheats
 
 
 class ChoiceLayer(Builtin, name="choice"):
-    """Chooses a loop's next label. In search it keeps the best hypotheses; otherwise it gives the target's label."""
+    """Chooses a decoder's next label: by beam search during search, and otherwise from the target (teacher forcing)."""
 
     is_choice = uses_target = True
     unsupported = ("scheduled_sampling",)
 
-    beam_size: PositiveInt = option("The hypotheses kept for each sequence.")
+    beam_size: PositiveInt = option("The number of hypotheses kept for each sequence.")
     input_type: Literal["prob", "log_prob", "logits", "regression"] = option(
         'What the source holds. With "regression" there is no search: the source is fed back as it is.', default="prob"
     )
-    length_normalization: bool = option("Ranks hypotheses by their score for each step.", default=True)
+    length_normalization: bool = option(
+        "Ranks hypotheses by their score divided by their number of steps.", default=True
+    )
     prob_scale: float = option("Multiplies each step's log-probabilities.", default=1.0)
     search: bool | None = option(
         "If False, it gives the target's label in search too. If True, it always searches.", default=None
     )
     cheating: bool | Literal["exclusive"] | None = option(
-        'Keeps the target\'s labels as the last hypothesis, and stops where they do. With "exclusive", no other '
-        "repeats it.",
+        'Forces the target sequence into the beam as its last hypothesis, and ends the search with it. "exclusive" '
+        "also keeps other hypotheses from being equal to it.",
         default=False,
     )
     base_beam_score_scale: float = option("Multiplies a hypothesis's score so far.", default=1.0)
-    random_sample_scale: float = option("Adds that much Gumbel noise: 1 samples the labels.", default=0.0)
+    random_sample_scale: float = option(
+        "The scale of Gumbel noise added to the scores. With 1, the labels are sampled.", default=0.0
+    )
     keep_beams: bool = option("After the first step, each hypothesis goes on with its own best label.", default=False)
     custom_score_combine: Callable[..., Any] | None = option(
         "A [function](loops.md#search) that gives each extended hypothesis its score.", default=None
     )
-    explicit_search_sources: tuple[LayerRef, ...] | None = option("Layers for that function to read.", default=None)
+    explicit_search_sources: tuple[LayerRef, ...] | None = option(
+        "Layers that `custom_score_combine` can read.", default=None
+    )
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         if self.input_type == "regression":
@@ -143,7 +149,7 @@ class TargetLabel(Identity):
 
 
 class DecideLayer(Builtin, name="decide"):
-    """Each sequence's best hypothesis. Outside search, a copy."""
+    """Picks each sequence's best hypothesis from the beam. Outside search it returns its source."""
 
     input_format = "own"
 

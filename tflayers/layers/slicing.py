@@ -89,8 +89,10 @@ class ShiftAxisLayer(Builtin, name="shift_axis"):
     axis: Axes = option("The axis to shift along.")
     amount: Offset = option("How far: to the right if positive, to the left if negative.")
     pad: bool = option("Fills the positions that become free. If False, they are cut.", default=True)
-    pad_value: float | bool = option("What they are filled with.", default=0)
-    adjust_size_info: bool = option("After a shift to the left, a dynamic axis gets shorter.", default=True)
+    pad_value: float | bool = option("The value for the positions that become free.", default=0)
+    adjust_size_info: bool = option(
+        "Whether a shift to the left shortens a dynamic axis, instead of filling its end.", default=True
+    )
 
     def idle_options(self) -> dict[str, str]:
         return idle_if(not self.pad, "without 'pad'", "pad_value", "adjust_size_info")
@@ -125,9 +127,11 @@ class ResizeLayer(Builtin, name="resize"):
     unsupported = ("fill_dropout",)
 
     axis: Axes = option("The axis to lengthen.")
-    factor: PositiveInt = option("The new frames for each old one.")
+    factor: PositiveInt = option("The number of output frames for each input frame.")
     kind: Literal["nn", "nearest_neighbor", "linear", "fill"] = option(
-        "Repeats each frame, moves linearly towards the next, or follows it with `fill_value`.", default="nn"
+        '"nn" and "nearest_neighbor" repeat each frame, "linear" interpolates towards the next, and "fill" inserts '
+        "`fill_value` after it.",
+        default="nn",
     )
     fill_value: float | None = option('The value for "fill". By default 0.', default=None)
 

@@ -87,29 +87,34 @@ def make_stretches(
 
 
 class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
-    """The transpose of a convolution over 1 to 3 axes, which upsamples.
+    """Transposed convolution over 1 to 3 axes, which upsamples.
 
-    Parameters: `W_native_transposed_conv` (the filter's axes, out, in; for one axis, a 1 follows it) and `bias`.
-    A Dim in `out_spatial_dims` that has its lengths already gives them to the output, so the layer can undo a strided
-    conv or pool of any length.
+    Parameters: `bias`, and `W_native_transposed_conv` of shape (*filter_size, n_out, input features), where a 1D
+    filter's size is followed by a 1. If `out_spatial_dims` names a Dim whose lengths are already known, the output gets
+    those lengths. So the layer can restore the exact length from before a strided conv or pool.
     """
 
     unsupported = ("filter_perm",)
 
-    filter_size: Sizes = option("The filter's extent on each spatial axis.")
+    filter_size: Sizes = option("The kernel size on each spatial axis.")
     strides: PerAxis | None = option("The upsampling factor. By default `filter_size`.", default=None)
     padding: Literal["same", "centered", "valid"] = option(
-        '"same" and "centered" give T * stride frames, and undo that conv. "valid" keeps the filter\'s overhang too.',
+        '"same" and "centered" give T * stride frames, and transpose a conv with that padding. "valid" also keeps '
+        "the frames by which the filter overhangs.",
         default="same",
     )
     remove_padding: Count | tuple[Count, ...] = option("Frames to cut from both ends of the output.", default=0)
     output_padding: Count | tuple[Count | None, ...] | None = option(
-        'Makes the length (T - 1) * stride + size + this; with "same", less 2 * (size // 2).', default=None
+        'Sets the output length to (T - 1) * stride + size + output_padding. With "same", 2 * (size // 2) is '
+        "subtracted.",
+        default=None,
     )
     with_bias: bool = option("Whether to add `bias`.", default=True)
 
-    filter: LayerRef | None = option("A layer to use instead of the parameter.", default=None)
-    filter_axes: tuple[Dim, ...] | None = option("Its Dims, in the order: the filter's axes, out, in.", default=None)
+    filter: LayerRef | None = option("A layer whose output replaces the parameter.", default=None)
+    filter_axes: tuple[Dim, ...] | None = option(
+        "The Dims of `filter`, in the order: spatial axes, output features, input features.", default=None
+    )
 
     def idle_options(self) -> dict[str, str]:
         return self.idle_for(self.filter, "filter", self.with_bias)

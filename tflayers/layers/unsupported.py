@@ -27,7 +27,7 @@ class Unrunnable(Builtin):
 
 
 class FastBaumWelchLayer(Builtin, name="fast_bw"):
-    """A soft alignment from the external RASR program. It has its source's template, and cannot run."""
+    """RETURNN's soft alignment by the external program RASR. A network with it can be checked, but it cannot run."""
 
     align_target: Any = option("Not read.", default=None)
     sprint_opts: Any = option("Not read.", default=None)

@@ -23,9 +23,9 @@ from tflayers.tensor.dim import alias, owned_dim
 
 
 class WindowLayer(Builtin, name="window"):
-    """Gives each frame its neighbours on a new axis. Beyond the sequence's ends they are zero.
+    """Gives each frame a window of its neighbours, on a new axis. Frames beyond the sequence's ends are zero.
 
-    Inside a loop it holds the last steps, so `window_right` must be 0.
+    Inside a loop the window holds the latest steps, so `window_right` must be 0.
     """
 
     window_size: PositiveInt | None = option("The frames in a window.", default=None)
@@ -100,7 +100,7 @@ class WindowLayer(Builtin, name="window"):
 
 
 class StftLayer(Builtin, name="stft"):
-    """The short-time Fourier transform under a Hann window. Only whole frames count. The result is complex.
+    """The short-time Fourier transform with a Hann window. The result is complex, and an incomplete frame is dropped.
 
     The window is TensorFlow's: periodic for an even `frame_size`, symmetric for an odd one.
     """

@@ -156,7 +156,7 @@ _BY_LETTERS = {name.replace("_", ""): entry for name, entry in NAMED.items()}
 
 @dataclass(frozen=True)
 class Initializer(Parsed):
-    """A number, an array, a name, a call such as "random_normal_initializer(stddev=0.1)", or a dict with "class"."""
+    """Give a number, an array, a name, a call like "random_normal_initializer(stddev=0.1)", or a dict with "class"."""
 
     distribution: _Distribution
     expected = "an initializer"
