@@ -271,6 +271,7 @@ SETTINGS = {
     **each(batches, {"chunking": 4}, min_chunk_size=2),
     **each(learned, **OF_A_STEP, adam=True, nadam=True, momentum=0.9, num_epochs=2),
     **each(learned, {"adam": True}, optimizer_epsilon=0.1),
+    **each(learned, warmup_steps=5, learning_rate_schedule="cosine"),
     **each(learned, dynamic_learning_rate=lambda learning_rate: learning_rate / 2),
     **each(learned, import_model_train_epoch1=f"{EARLIER}.001", load=RENAMED),
     **each(learned, preload_from_files={"all": {"filename": RENAMED, "init_for_train": True}}),

@@ -237,3 +237,13 @@ def test_leaving_out_an_overridden_rate_asks_for_nothing(experiment):
         assert train_main([*newbob, "++num_epochs", str(epochs), *override]) == 0
     assert train_main([*newbob, "++num_epochs", "5", "++learning_rate", "0.5"]) == 0
     assert [one["learning_rate"] for one in scores().values()] == [0.008, 0.008, 0.004, 0.5, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("shape", "later"), [("constant", 1), ("linear", 1 / 3), ("cosine", 0.25), ("inverse_sqrt", 0.2)]
+)
+def test_warm_up_and_decay(shape, later):
+    config = config_of(learning_rate=2.0, num_epochs=3, warmup_steps=4, learning_rate_schedule=shape)
+    schedule = LearningRateSchedule(config, History.of(config))
+    assert [schedule.step_rate(1, step, 0.0) for step in range(4)] == [0.5, 1.0, 1.5, 2.0]
+    assert schedule.step_rate(1, 99, 2.0) == pytest.approx(2 * later)

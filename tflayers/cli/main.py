@@ -26,6 +26,7 @@ _COMMANDS = {
     "inspect": "Print what an exported model says of itself: its inputs, outputs, dims and vocabularies.",
     "average": "Join the parameters of the best epochs into one checkpoint.",
     "report": "Write one HTML page with the learning curves and a drawing of the network.",
+    "vocab": "Build a vocabulary of characters, words or SentencePiece units from a dataset.",
     "dump": "Write a whole dataset to an HDF file.",
     "profile": "Print the time and the memory that each layer takes in a training step.",
 }

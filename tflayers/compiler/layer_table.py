@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from tflayers.compiler.common_options import InputOptions
-from tflayers.errors import Error, show, suggest
+from tflayers.errors import Error, located, show, suggest
 from tflayers.layers.core.layer import LAYERS, Layer
 from tflayers.layers.loop import BODY, Previous, StepOf
 
@@ -155,9 +155,12 @@ class LayerTable:
             if key in self.registered or key in self.keys:
                 raise Error(f"{entry.place}: option 'register_as_extern_data': the data key {key!r} exists already")
             self.registered[key] = entry
-        if entry.cls.nested_layers == "subnetwork" and isinstance(entry.get("subnetwork"), Mapping):
-            entry.inner = self._add_scope(entry.get("subnetwork"), entry, depth + 1)
-            self._add_sources(entry, entry.inner)
+        if entry.cls.nested_layers == "subnetwork":
+            with located(entry.place):
+                network = entry.cls.inner_network(entry.spec)
+            if isinstance(network, Mapping):
+                entry.inner = self._add_scope(network, entry, depth + 1)
+                self._add_sources(entry, entry.inner)
         elif entry.is_loop:
             if entry.scope.loop is not None or entry.is_private:
                 raise Error(f"{entry.place}: a loop inside a loop or a cond is not supported")
@@ -202,7 +205,9 @@ class LayerTable:
         """A subnetwork's sources are copy layers of the enclosing scope."""
         given = entry.get("masked_from") if entry.is_premasked else entry.spec.get("from", "data")
         sources = list(given) if isinstance(given, list | tuple) else [given]
-        options = {name: entry.spec[name] for name in InputOptions.fields if name in entry.spec}
+        options = {
+            name: entry.spec[name] for name in InputOptions.fields if name in entry.spec.keys() - entry.cls.fields
+        }
         groups = {"data": sources} if sources else {}
         if not entry.spec.get("concat_sources", True):
             groups = {str(i): [name] for i, name in enumerate(sources)}

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from tflayers.compiler.build_plan import make_plan, make_plans
 from tflayers.compiler.plan import Plan
 from tflayers.config.epoch_networks import EpochNetwork, Networks, extern_data_of
+from tflayers.config.implied_extern_data import implied_extern_data
 from tflayers.config.layer_errors import extern_data_errors, has_unrunnable, layer_errors
 from tflayers.config.network_changes import turning_points
 from tflayers.config.script import Script
@@ -21,7 +22,6 @@ from tflayers.config.settings.data import DataSettings
 from tflayers.config.settings.optimizers import Adam, Sgd
 from tflayers.config.settings.schema import NetworkSettings, Settings
 from tflayers.config.settings.tasks import TaskSettings
-from tflayers.datasets.arrays import in_memory, infer_extern_data
 from tflayers.errors import Error, ErrorList, located, show, suggest
 from tflayers.users_code import run_users_code
 
@@ -126,16 +126,6 @@ def config_from_settings(settings: Mapping[str, Any]) -> Config:
     return _Stages("settings", script).load({}, False, None)
 
 
-def _implied_settings(names: Mapping[str, Any]) -> dict[str, Any]:
-    """`extern_data`, if the config has none and its data is in memory."""
-    if any(names.get(name) is not None for name in ("extern_data", "num_outputs", "get_model")):
-        return {}
-    further = names.get("eval_datasets")
-    given = [*map(names.get, ("train", "dev", "eval")), *(further.values() if isinstance(further, Mapping) else ())]
-    datasets = [in_memory(one) for one in given if one is not None]
-    return {"extern_data": infer_extern_data(filter(None, datasets))} if datasets and datasets[0] else {}
-
-
 class _NoPlan:
     """Also stands in while a config with a wrong network is checked for further mistakes."""
 
@@ -152,6 +142,7 @@ class _Stages:
         self.overridden: Collection[str] = ()
         self.checked_epochs: list[int] = []
         self._names: dict[str, Any] = {}
+        self._no_extern_data: list[str] = []  # why the datasets do not tell it
         self._made = WeakKeyDictionary[Config, EpochNetwork]()
         self._by_epoch = WeakValueDictionary[int, Config]()
         self._recent = deque[Config](maxlen=_KEPT_STAGES)
@@ -163,8 +154,11 @@ class _Stages:
         with located(self.path), self.script.active({}):
             has_run = self.script.run(problems)
             self._names = dict(self.script.names)
-            with problems.collecting("extern_data cannot be told from the data"):
-                self._names |= _implied_settings(self._names)
+            if has_run and not data_only:
+                try:
+                    self._names |= implied_extern_data(self._names)
+                except Error as error:
+                    self._no_extern_data = [f"'extern_data' cannot be told from {error}"]
             notes = self._notes(overrides)
             if not has_run:
                 problems.add(*validation.refused(self._names), *self.script.unsupported_in_functions())
@@ -216,7 +210,9 @@ class _Stages:
     def _main(self, problems: ErrorList, notes: Sequence[str]) -> Config:
         """The config as it is loaded. The later stages are checked too."""
         settings = validation.read_settings(self._names, problems)
-        problems.add(*validation.refused(self._names), *validation.missing(self._names, notes))
+        problems.add(
+            *validation.refused(self._names), *validation.missing(self._names, [*notes, *self._no_extern_data])
+        )
         network = EpochNetwork(settings.network, {}, "ifpossible")
         with problems.collecting():
             has_model = settings.get_model is not None and (settings.extern_data or settings.num_outputs)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tflayers.datasets.hdf.dataset import HDFDataset
     from tflayers.datasets.hdf.writer import SimpleHDFWriter
     from tflayers.datasets.text.vocabulary import Vocabulary
+    from tflayers.datasets.vocab_building import build_vocab
 
 __all__ = [
     "Dataset",
@@ -20,6 +21,7 @@ __all__ = [
     "HDFDataset",
     "SimpleHDFWriter",
     "Vocabulary",
+    "build_vocab",
     "log_mel",
     "open_dataset",
     "read_wav",
@@ -32,6 +34,7 @@ _MODULES = {
     "HDFDataset": "hdf.dataset",
     "SimpleHDFWriter": "hdf.writer",
     "Vocabulary": "text.vocabulary",
+    "build_vocab": "vocab_building",
     "log_mel": "audio.log_mel",
     "open_dataset": "factory",
     "read_wav": "audio.log_mel",

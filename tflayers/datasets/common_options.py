@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar
 
+from tflayers.datasets.base import KeyInfo
 from tflayers.datasets.chunking import Chunking, ContextWindow
 from tflayers.datasets.description import DataDescription
 from tflayers.datasets.options import DataOptions
 from tflayers.datasets.ordering import Ordering
+from tflayers.datasets.text.vocabulary import Vocabulary
 from tflayers.errors import Error
 from tflayers.options import Count, NonNegative, PositiveInt, Rate, Seed, option
 
@@ -42,6 +44,10 @@ class DatasetOptions(DataOptions):
 
     def description(self) -> DataDescription | None:
         """As far as the options tell it. None if the dataset must be opened."""
+        return None
+
+    def declared_keys(self) -> tuple[Mapping[str, KeyInfo], Mapping[str, Vocabulary]] | None:
+        """The keys that a network may read, and their vocabularies. None if the dataset must be opened."""
         return None
 
     def epoch_and_seed(self, epoch: int, seed: int) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from tflayers.layers import (  # noqa: F401
     batch_ops,
     combine,
     concat,
+    conformer,
     constants,
     containers,
     dot,
@@ -27,6 +28,7 @@ from tflayers.layers import (  # noqa: F401
     scatter,
     search,
     slicing,
+    specaugment,
     unsupported,
 )
 from tflayers.layers.conv import ConvLayer

@@ -42,10 +42,31 @@ class SubnetworkLayer(Identity, name="subnetwork"):
         'A checkpoint with its first parameters, or a dict with "filename" and "params_prefix".', default=None
     )
 
+    @classmethod
+    def inner_network(cls, spec: Mapping[str, Any]) -> object:
+        return spec.get("subnetwork")
+
     def initial_checkpoint(self) -> tuple[str, str] | None:
         if isinstance(load := self.load_on_init, LoadOnInit):
             return os.fspath(load.filename), load.params_prefix
         return None if load is None else (os.fspath(load), "")
+
+
+class Composite(Identity):
+    """A subnetwork that its class writes from the options."""
+
+    nested_layers = "subnetwork"
+
+    def network(self) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def inner_network(cls, spec: Mapping[str, Any]) -> object:
+        try:
+            layer = cls(**{name: spec[name] for name in cls.fields if name in spec})
+        except Error:  # parsing reports it, together with the entry's other errors
+            return None
+        return layer.network()
 
 
 @dataclass(frozen=True)

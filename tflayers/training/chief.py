@@ -149,8 +149,8 @@ class Chief:
         if position.fraction is None and self._needs_progress:
             self._needs_progress = False
             self._display.warn(
-                "dynamic_learning_rate takes epoch_continuous, but the training data does not tell its progress, so "
-                "that moves by whole epochs only. Give its sequences 'complete_frac', or it 'estimated_num_seqs'."
+                "the learning rate follows the progress within an epoch, which the training data does not tell, so "
+                "it moves by whole epochs only. Give its sequences 'complete_frac', or it 'estimated_num_seqs'."
             )
         return self._schedule.step_rate(position.epoch, step, position.epoch - 1 + (position.fraction or 0.0))
 

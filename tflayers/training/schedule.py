@@ -11,6 +11,7 @@ from tflayers.checkpoints.score_names import find_key, measure_of
 from tflayers.compiler.build_plan import warn_all
 from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
+from tflayers.config.settings.schema import Settings
 from tflayers.errors import Error, ErrorList, located, show, suggest
 from tflayers.reporting.display import Display
 from tflayers.training.dynamic_learning_rate import DynamicRate
@@ -116,14 +117,16 @@ class LearningRateSchedule:
         """`step` counts from 0, over all epochs."""
         if self._running is None or self._running[0] != epoch:
             self._running = epoch, self.epoch_rate(epoch)
-        if self._dynamic is None:
-            return self._running[1]
-        with located(self._config.path):
-            return self._dynamic(step, self._running[1], epoch, epoch_continuous)
+        rate = self._running[1]
+        if self._dynamic is not None:
+            with located(self._config.path):
+                rate = self._dynamic(step, rate, epoch, epoch_continuous)
+        return rate * _warmup_and_decay(self._settings, step, epoch_continuous)
 
     @property
     def follows_progress(self) -> bool:
-        return self._dynamic is not None and "epoch_continuous" in self._dynamic.named
+        is_named = self._dynamic is not None and "epoch_continuous" in self._dynamic.named
+        return is_named or self._settings.learning_rate_schedule in ("linear", "cosine")
 
     def save(self) -> None:
         self._history.save_rate_file()
@@ -193,3 +196,15 @@ class LearningRateSchedule:
         if settings.learning_rate_control_relative_error_relative_lr and rate > 0:
             change /= rate / (settings.learning_rate or 1.0)
         return change
+
+
+def _warmup_and_decay(settings: Settings, step: int, epochs_done: float) -> float:
+    """A factor on the learning rate."""
+    warmup, done = max(settings.warmup_steps, 1), epochs_done / (settings.num_epochs or math.inf)
+    decay = {
+        "constant": 1.0,
+        "linear": 1 - done,
+        "cosine": (1 + math.cos(math.pi * done)) / 2,
+        "inverse_sqrt": math.sqrt(min(warmup / (step + 1), 1)),
+    }
+    return min((step + 1) / warmup, 1) * decay[settings.learning_rate_schedule]

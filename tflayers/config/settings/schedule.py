@@ -118,6 +118,12 @@ class ScheduleSettings(TaskSettings):
         "`newbob_multi_num_epochs`.",
         default=None,
     )
+    warmup_steps: Count = option("The learning rate rises linearly from zero over the first so many steps.", default=0)
+    learning_rate_schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = option(
+        'How the learning rate falls from step to step: "linear" and "cosine" reach zero at the end of `num_epochs`, '
+        'and "inverse_sqrt" starts to fall after `warmup_steps`.',
+        default="constant",
+    )
     dynamic_learning_rate: Callable[..., Any] | None = option(
         "A function that returns [each step's learning rate](experiments.md#a-rate-for-each-step).", default=None
     )

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tflayers.datasets.audio.log_mel import ENERGY_FLOOR, in_samples, mel_energies, mono, windows_of
-from tflayers.datasets.base import Array
+from tflayers.datasets.base import Array, KeyInfo
 from tflayers.datasets.description import POST_PROCESS
 from tflayers.datasets.options import DataOptions
 from tflayers.datasets.ordering import Ints, seeded
@@ -74,6 +74,7 @@ class Features:
         self._count = options.num_feature_filters or (1 if options.features == "raw" else 40)
         width = self._count * (1 + options.with_delta)
         self.dim = width * options.join_frames
+        self.info = KeyInfo((None, self.dim), "float32", self.dim, sparse=False)
         self._mean, self._deviation = (_statistic(options, name, width) for name in ("norm_mean", "norm_std_dev"))
         if isinstance(self._deviation, np.ndarray) and not (self._deviation > 0).all():
             raise Error(f"'norm_std_dev' must be above 0, but holds {self._deviation.min()}.")

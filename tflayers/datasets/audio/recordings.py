@@ -45,6 +45,11 @@ class RecordingOptions(IndexedOptions):
         spellings = {} if self.targets is None else {"classes": opened(self.targets).spelling}
         return DataDescription(spellings, {} if self.audio is None else {"data": Features(self.audio).settings()})
 
+    def declared_keys(self) -> tuple[Mapping[str, KeyInfo], Mapping[str, Vocabulary]]:
+        vocabularies = {} if self.targets is None else {"classes": opened(self.targets)}
+        keys = {key: LabelStore(one.num_labels).info for key, one in vocabularies.items()}
+        return ({} if self.audio is None else {"data": Features(self.audio).info}) | keys, vocabularies
+
 
 class Recording(NamedTuple):
     tag: str
@@ -78,7 +83,7 @@ class Recordings(Dataset):
         self._seconds = np.array(seconds, np.float64)
         keys = {key: store.info for key, store in self._stores.items()}
         if self._features is not None:
-            keys = {"data": KeyInfo((None, self._features.dim), "float32", self._features.dim, sparse=False), **keys}
+            keys = {"data": self._features.info, **keys}
         if not keys:
             raise Error("'audio' and 'targets' are both None, so there is nothing to read.")
         self.keys, self.vocabularies = keys, vocabularies

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.datasets.base import Array, Dataset
+from tflayers.datasets.base import Array, Dataset, KeyInfo
 from tflayers.datasets.common_options import IndexedOptions
 from tflayers.datasets.description import DataDescription
 from tflayers.datasets.options import DataOptions, file_paths, one_path
@@ -80,8 +80,11 @@ class LmOptions(IndexedOptions):
             yield from self.left_idle("word_based", "beside that in 'parse_orth_opts'")
 
     def description(self) -> DataDescription:
+        return DataDescription.of_labels({}, self.declared_keys()[1])
+
+    def declared_keys(self) -> tuple[Mapping[str, KeyInfo], Mapping[str, Vocabulary]]:
         vocabulary = _Symbols(self).vocabulary if self.orth_vocab is None else opened(self.orth_vocab)
-        return DataDescription(dict.fromkeys(self.keys, vocabulary.spelling))
+        return dict.fromkeys(self.keys, LabelStore(vocabulary.num_labels).info), dict.fromkeys(self.keys, vocabulary)
 
     @classmethod
     def conflicts(cls, given: Mapping[str, Any]) -> Iterable[str]:

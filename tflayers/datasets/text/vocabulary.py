@@ -245,6 +245,16 @@ class BytePairEncoding(Vocabulary):
         return self.look_up(self._merges.split(*text.split()))
 
 
+def import_sentencepiece() -> Any:
+    try:
+        import sentencepiece
+    except ImportError:
+        raise Error(
+            'SentencePieces needs the package sentencepiece. In a clone, run: pip install ".[sentencepiece]"'
+        ) from None
+    return sentencepiece
+
+
 class SentencePieces(Vocabulary):
     options = _SentencePieceOptions
     units = "pieces"
@@ -253,14 +263,8 @@ class SentencePieces(Vocabulary):
         return transcript
 
     def _load(self, spec: Any) -> dict[str, int]:
-        try:
-            import sentencepiece
-        except ImportError:
-            raise Error(
-                'SentencePieces needs the package sentencepiece. In a clone, run: pip install ".[sentencepiece]"'
-            ) from None
         self.name = one_path(spec.model_file, "model_file")
-        self._model = sentencepiece.SentencePieceProcessor()
+        self._model = import_sentencepiece().SentencePieceProcessor()
         try:
             with open_binary(self.name) as file:
                 self._model.load_from_serialized_proto(file.read(2**30))

@@ -59,6 +59,11 @@ class LayerProperties(Options):
     scope_in_returnn: ClassVar[str] = ""
     """What follows the layer's name in the name of its output, in a graph that RETURNN has built."""
 
+    @classmethod
+    def inner_network(cls, spec: Mapping[str, Any]) -> object:
+        """For a subnetwork: its dict, given the entry's."""
+        return None
+
     def runs_users_code(self) -> bool:
         return any(callable(value) and not isinstance(value, Parsed) for value in vars(self).values())
 
