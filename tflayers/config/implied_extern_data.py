@@ -12,7 +12,7 @@ from tflayers.errors import Error, located
 
 
 def implied_extern_data(names: Mapping[str, Any]) -> dict[str, Any]:
-    """The setting, unless the config has its own, or no dataset. Arrays are all looked at, and of other datasets the first."""
+    """The setting, unless the config has its own. All arrays are looked at, and of other datasets the first."""
     if any(names.get(name) is not None for name in ("extern_data", "num_outputs", "get_model")):
         return {}
     further = names.get("eval_datasets")
