@@ -29,6 +29,7 @@ def pair(lengths=(5, 2, 7, 4), seed=0):
         ((FRAMES, np.zeros((4, 5))), {"data": {"dim": 3}, "classes": {"shape": (None,)}}),
         ((FRAMES, np.zeros(4)), {"data": {"dim": 3}, "classes": {"shape": ()}}),
         (([[1, 2], [0]], [True, False]), {"data": LABEL, "classes": {"dim": 2, "sparse": True, "shape": ()}}),
+        (({"data": RAGGED}, {"words": [[0, 2], []]}), {"data": {"dim": 3}, "words": LABEL}),
         (np.zeros((4, 7)), {"data": {"shape": (7,)}}),
     ],
 )

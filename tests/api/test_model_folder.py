@@ -14,8 +14,9 @@ import tflayers
 import tflayers.frontend as rf
 from tests.frontend.test_configs import folder  # noqa: F401
 from tests.networks import EXTERN_DATA, classifier, linear, sequences
-from tflayers import Dim, Layer, batch_dim
+from tflayers import Dim, Layer, Loss, batch_dim
 from tflayers.cli.main import main, train_main
+from tflayers.layers.losses import LOSSES
 from tflayers.lazy import tf
 
 pytestmark = pytest.mark.usefixtures("experiment")
@@ -28,8 +29,13 @@ def scaled(source, by=SCALE + 1, **_):
     return doubled(source(0)) * by + OPTIONS.shift
 
 
+@functools.cache
+def factor():
+    return 2
+
+
 def doubled(x):
-    return tf.tanh(x) * 2
+    return tf.tanh(x) * factor()
 
 
 def shifting(shift):
@@ -42,6 +48,13 @@ class SavedSquare(Layer, name="saved_square"):
 
     def build(self, ctx, x):
         return tf.square(x.tensor) * SCALE
+
+
+class SavedLoss(Loss, name="saved_loss"):
+    needs_target = False
+
+    def build(self, ctx, output, target):
+        return tf.square(output.tensor)
 
 
 def with_weights_set(network, extern_data=EXTERN_DATA):
@@ -83,6 +96,13 @@ def test_your_own_code_is_saved_with_the_values_that_it_reads(layer, monkeypatch
     monkeypatch.setitem(globals(), "SCALE", 0.0)
     assert "tests" not in Path("saved/config.py").read_text()
     assert_same(SimpleNamespace(run=lambda _: expected), tflayers.load("saved"))
+
+
+def test_your_own_loss_is_saved(monkeypatch):
+    (net := with_weights_set({"output": linear("data", loss="saved_loss")})).save("saved")
+    expected = net.evaluate(sequences())
+    monkeypatch.delitem(LOSSES, "saved_loss")
+    assert tflayers.load("saved").evaluate(sequences()) == expected
 
 
 def test_code_without_source_is_refused_and_leaves_nothing():

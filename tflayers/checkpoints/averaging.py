@@ -19,6 +19,8 @@ _EPOCHS = "tflayers/averaged_epochs"
 
 def epochs_to_average(config: Config, history: History, best: int | None, given: Sequence[int] | None) -> list[int]:
     """`given`, or else the best by dev score among the epochs that have the best one's parameters."""
+    if not history.epochs and config.settings.load:
+        raise Error(f"{config.path} has one set of weights and no trained epochs, so there is nothing to average.")
     history.choose(None)
     epochs = sorted({history.choose(epoch) for epoch in given}) if given else history.best_epochs()
     if not epochs:

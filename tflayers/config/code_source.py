@@ -39,6 +39,8 @@ class CodeWriter:
             keywords = [f"{name}={self._literal(one)}" for name, one in value.keywords.items()]
             arguments = ", ".join([*map(self._literal, (value.func, *value.args)), *keywords])
             return f"{self.imported(functools.partial)}({arguments})"
+        if not isinstance(value, FunctionType) and callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            value = inspect.unwrap(value) if is_users_function(inspect.unwrap(value)) else value  # a cache or a trace
         if is_users_function(value) or (isinstance(value, type) and is_users_class(value)):
             return self._defined(value)
         if not callable(value) and (attributes := attributes_of(value, self._attributes)) is not None:

@@ -17,7 +17,6 @@ from tflayers.config.code_source import CodeWriter
 from tflayers.config.loading import Config
 from tflayers.config.settings.validation import KNOWN
 from tflayers.errors import located, show
-from tflayers.layers.core.layer import is_builtin
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.rewriting import source_of
 
@@ -46,8 +45,10 @@ def network_source(
         for key, data in read_extern_data(settings.extern_data).items()
     }
     nodes = (*config.plan.nodes, *config.search_plan.nodes)
-    for kind in dict.fromkeys(type(node.layer) for node in nodes if node.layer and not is_builtin(type(node.layer))):
-        writer.code.expression(kind)
+    used = [*(node.layer for node in nodes if node.layer), *(objective.loss for objective in config.plan.objectives)]
+    for kind in dict.fromkeys(map(type, used)):
+        if not kind.__module__.startswith("tflayers."):
+            writer.code.expression(kind)
     values: dict[str, Any] = {"behavior_version": settings.behavior_version}
     if settings.target != "classes":
         values["target"] = settings.target

@@ -44,8 +44,10 @@ class ArraySequences(Sequence[dict[str, Any]]):
 
 
 def _is_pair(given: object) -> bool:
-    """A tuple of two dicts is two sequences."""
-    return isinstance(given, tuple) and len(given) == 2 and not all(isinstance(part, Mapping) for part in given)
+    """A tuple of two dicts is two sequences if they share a key."""
+    if not isinstance(given, tuple) or len(given) != 2:
+        return False
+    return not all(isinstance(part, Mapping) for part in given) or given[0].keys().isdisjoint(given[1])
 
 
 def is_arrays(given: Any) -> bool:

@@ -39,7 +39,7 @@ class SubnetworkLayer(Identity, name="subnetwork"):
     subnetwork: Mapping[str, Any] = option("The network. Its `output` is this layer's; others are `<layer>/<name>`.")
     concat_sources: bool = option("If False, the sources are `data:0`, `data:1`, ... instead of one.", default=True)
     load_on_init: str | PathLike[str] | LoadOnInit | None = option(
-        'A checkpoint with its first parameters, or a dict with "filename" and "params_prefix".', default=None
+        'A checkpoint with its initial parameters, or a dict with "filename" and "params_prefix".', default=None
     )
 
     @classmethod
@@ -87,7 +87,7 @@ class CondLayer(Builtin, name="cond"):
     true_layer: LayerRef = option("A layer's dict or name.")
     false_layer: LayerRef = option("A layer's dict or name.")
     results: tuple[str, ...] = option(
-        "Where both are subnetworks: further layers that both have, which become sub-layers.", default=()
+        "If both branches are subnetworks: further layers that both have, to read as `<layer>/<name>`.", default=()
     )
 
     def further_refs(self) -> Collection[LayerRef]:
