@@ -106,7 +106,8 @@ def test_scores_in_training_and_afterwards_go_by_the_names(capsys):
 def test_audio_must_be_like_that_of_training(capsys):
     datasets = {
         "train": corpus("a", ["ab"]),
-        "fast": corpus("b", ["ab"], 16000),
+        "fast": corpus("b", ["ab"], 16000, sample_rate=16000),
+        "any": corpus("d", ["ab"], 16000),
         "slow": corpus("c", ["ab"], step_len=0.02),
     }
     Path("config.py").write_text(
@@ -121,6 +122,7 @@ def test_audio_must_be_like_that_of_training(capsys):
     for arguments in (["eval", "++dev", "fast"], ["search", "++dev", "fast", "-o", "out"]):
         assert main([arguments[0], "config.py", *arguments[1:]]) == 2
         assert rate in capsys.readouterr().err
+    assert main(["eval", "config.py", "++dev", "any", "++train", "any"]) == 0
     assert train_main(["config.py", "++train", "fast", "++num_epochs", "2"]) == 2
     assert rate in capsys.readouterr().err
     assert main(["export", "config.py", "-o", "model.pb"]) == main(["inspect", "model.pb"]) == 0

@@ -308,6 +308,7 @@ RECORDINGS = {
     "targets": {"class": "Utf8ByteTargets"},
     "targets_post_process": str.upper,
     "segment_file": "tags",
+    "speed_perturbation": Case([3], refusal="a factor from 0.5 to 2"),  # it acts only in training: see test_resampling
 }
 ODD_TEXT, NO_SYMBOLS = {"corpus_file": "odd text"}, {"orth_symbols_file": None}
 ANY_VOCABULARY = {"seq_postfix": [1], "num_labels": Case(99, refusal="'num_labels' is 99")}
@@ -394,7 +395,7 @@ AUDIO_CASES = {
     "num_feature_filters": 3,
     "window_len": 0.02,
     "step_len": 0.02,
-    "sample_rate": Case(16000, refusal="'sample_rate' is 16000"),
+    "sample_rate": 16000,
     "preemphasis": 0.9,
     "peak_normalization": False,
     "with_delta": True,

@@ -9,7 +9,7 @@ import soundfile
 
 from tests.datasets.helpers import contents, tone
 from tflayers.datasets import log_mel, open_dataset, read_wav
-from tflayers.datasets.audio import recordings
+from tflayers.datasets.audio import ogg_zip
 from tflayers.datasets.audio.features import AudioOptions, Features
 from tflayers.errors import Error
 
@@ -38,7 +38,7 @@ def test_features_and_labels_are_those_of_returnn(shared, monkeypatch, kind):
         content = dataset.content(tags.index(tag))
         samples = soundfile.read(io.BytesIO(content))[0].astype(np.float32)
         np.testing.assert_allclose(read_wav(content)[0], samples, atol=1e-6)
-        with mock.patch.object(recordings, "decode", return_value=(samples, 8000)):
+        with mock.patch.object(ogg_zip, "decode", return_value=(samples, 8000)):
             np.testing.assert_allclose(dataset[tags.index(tag)]["data"], stored[f"{kind}_{number}"], atol=2e-5)
         assert dataset[tags.index(tag)]["classes"].tolist() == stored[f"classes_{number}"].tolist()
     assert dataset.lengths("data").tolist() == [len(seq["data"]) for seq in dataset]
@@ -71,9 +71,8 @@ def test_a_bad_entry_is_named_on_opening(write, entry, message):
     [
         (b"OggS" + bytes(99), "this is damaged"),
         (tone(99)[:-9], "the audio is truncated"),
-        (tone(9, rate=16000), "the sample rate is 16000 Hz, but c/x.wav has 8000"),
     ],
-    ids=range(3),
+    ids=range(2),
 )
 def test_bad_audio_is_named_on_reading(write, audio, message):
     dataset = open_dataset(zip_options(LISTING % "{'text': '', 'duration': 1, 'file': 'y.wav'}", second=audio))
@@ -181,11 +180,11 @@ def test_bad_manifests(folder, write, manifest, message):
         open_dataset({**folder, "path": write("corpus/list", manifest)})
 
 
-def test_channels_are_averaged_and_rates_must_agree(folder, write):
-    assert open_dataset({**folder, "targets": None})[0]["data"][0] == pytest.approx(0.25)
-    write("corpus/z.wav", tone(9, rate=16000))
-    with pytest.raises(Error, match=r"z.wav: the sample rate is 16000 Hz, but .*y.flac has 8000"):
-        open_dataset({**folder, "targets": None})
+def test_channels_are_averaged_and_the_first_file_gives_the_rate(folder, write):
+    write("corpus/z.wav", tone(900, rate=24000))
+    dataset = open_dataset({**folder, "targets": None})
+    assert dataset[0]["data"][0] == pytest.approx(0.25)
+    assert (dataset.tag(1), len(dataset[1]["data"]), dataset.lengths("data")[1]) == ("z", 300, 300)
 
 
 def test_read_wav_and_log_mel_give_the_features_of_a_dataset(folder):

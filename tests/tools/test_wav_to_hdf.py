@@ -119,11 +119,10 @@ def test_bad_arguments(capsys, arguments, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (wav_bytes(bytes(20), rate=16000), "the sample rate is 16000 Hz, but .*no_0.wav has 8000 Hz"),
         (wav_bytes(bytes(20))[:-4], "the audio is truncated"),
         (wav_bytes(bytes(2**20)), "the file is larger than 1 MB"),
     ],
-    ids=["rate", "truncated", "large"],
+    ids=["truncated", "large"],
 )
 def test_a_bad_file_leaves_no_output(capsys, content, message):
     Path("wavs/z.wav").write_bytes(content)

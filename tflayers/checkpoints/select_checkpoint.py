@@ -38,6 +38,7 @@ def select_checkpoint(config: Config, epoch: int | None = None, checkpoint: str 
             )
     data = data_of_config(chosen.config)
     if chosen.checkpoint and (record := read_record(chosen.checkpoint)):
+        data = data.at_rates(record.data.rates)
         check_record(chosen.checkpoint, record, chosen.config, data)
         data = data | record.data | data.only(chosen.config.settings.allow_mismatch)
     check_preloaded_labels(chosen.config, data, first_epoch=False, training=False)

@@ -90,6 +90,14 @@ class Dataset(ABC):
         """As `read`. Random augmentation depends on these arguments alone, so that resuming is exact."""
         return self.read(index, keys)
 
+    def at_rates(self, rates: Mapping[str, int]) -> Dataset:
+        """With its audio resampled to these rates, given by key, unless its options name a rate."""
+        return self
+
+    def for_training(self, epoch: int, seed: int) -> Dataset:
+        """The same sequences, with the augmentation that only training gets, and with the lengths that it gives."""
+        return self
+
     def description(self) -> DataDescription:
         return DataDescription.of_labels(self.labels, self.vocabularies)
 

@@ -19,10 +19,12 @@ _KNOWN_POST_PROCESSES = "post_processes"
 
 @dataclass(frozen=True)
 class DataDescription:
-    """Each field is a dict by data key."""
+    """By data key."""
 
     spellings: Mapping[str, Spelling] = field(default_factory=dict)
     audio: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    any_rate: frozenset[str] = field(default=frozenset(), compare=False)
+    """The keys whose audio is resampled to the model's rate. Their "sample_rate" is only the first file's."""
 
     @classmethod
     def of_labels(cls, names: Mapping[str, Sequence[str]], vocabularies: Mapping[str, Vocabulary]) -> DataDescription:
@@ -35,6 +37,7 @@ class DataDescription:
         return cls(
             {key: found for key, (name, own) in data_map.items() if (found := parts[name].spellings.get(own))},
             {key: audio for key, (name, own) in data_map.items() if (audio := parts[name].audio.get(own))},
+            frozenset(key for key, (name, own) in data_map.items() if own in parts[name].any_rate),
         )
 
     @classmethod
@@ -53,7 +56,17 @@ class DataDescription:
             knows_more = list(own.labels) == list(spelling.labels) and (spelling.is_guessed or own == spelling)
             spellings[key] = own if knows_more else spelling
         audio = {key: {**self.audio.get(key, {}), **settings} for key, settings in other.audio.items()}
-        return DataDescription(spellings, {**self.audio, **audio})
+        any_rate = self.any_rate.difference(other.rates) | other.any_rate
+        return DataDescription(spellings, {**self.audio, **audio}, any_rate)
+
+    @property
+    def rates(self) -> dict[str, int]:
+        return {key: settings["sample_rate"] for key, settings in self.audio.items() if "sample_rate" in settings}
+
+    def at_rates(self, rates: Mapping[str, int]) -> DataDescription:
+        """That of the same dataset, once it is resampled where it takes any rate."""
+        changed = {key: {**self.audio[key], "sample_rate": rates[key]} for key in self.any_rate.intersection(rates)}
+        return replace(self, audio={**self.audio, **changed})
 
     def only(self, keys: Iterable[str]) -> DataDescription:
         return self.of_parts({"": self}, {key: ("", key) for key in keys})

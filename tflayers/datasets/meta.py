@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -97,6 +98,21 @@ class MetaDataset(Dataset):
             name, own = self._map[key]
             arrays[key] = self._parts[name].read_in_epoch(int(self._rows[name][index]), [own], epoch, seed)[own]
         return arrays
+
+    def at_rates(self, rates: Mapping[str, int]) -> Dataset:
+        parts = dict(self._parts)
+        for key, (name, own) in self._map.items():
+            if key in rates:
+                parts[name] = parts[name].at_rates({own: rates[key]})
+        return self._of(parts)
+
+    def for_training(self, epoch: int, seed: int) -> Dataset:
+        return self._of({name: part.for_training(epoch, seed) for name, part in self._parts.items()})
+
+    def _of(self, parts: Mapping[str, Dataset]) -> Dataset:
+        changed = copy.copy(self)
+        changed._parts = parts
+        return changed
 
     def tag(self, index: int) -> str:
         return self._parts[self._lead].tag(int(self._rows[self._lead][index]))

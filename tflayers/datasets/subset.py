@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -40,6 +41,17 @@ class Subset(Dataset):
 
     def read_in_epoch(self, index: int, keys: Iterable[str], epoch: int, seed: int) -> dict[str, Array]:
         return self._whole.read_in_epoch(int(self._indices[index]), keys, *self._options.epoch_and_seed(epoch, seed))
+
+    def at_rates(self, rates: Mapping[str, int]) -> Dataset:
+        return self._of(self._whole.at_rates(rates))
+
+    def for_training(self, epoch: int, seed: int) -> Dataset:
+        return self._of(self._whole.for_training(*self._options.epoch_and_seed(epoch, seed)))
+
+    def _of(self, whole: Dataset) -> Dataset:
+        changed = copy.copy(self)
+        changed._whole = whole
+        return changed
 
     def tag(self, index: int) -> str:
         return self._whole.tag(int(self._indices[index]))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tflayers.checkpoints.data_matching import data_of_config
 from tflayers.compiler.extern_data import read_extern_data, vocabularies_of
 from tflayers.config.loading import Config
 from tflayers.datasets.base import Array, Dataset, Example, KeyInfo
@@ -29,6 +30,8 @@ def dump_to_hdf(config: Config, dataset: str, path: str, display: Display) -> in
     classes = _declared_classes(config) | {key: len(names) for key, names in source.labels.items() if names}
     records: Iterator[Example]
     if isinstance(source, Dataset):
+        if dataset != "train" and source.description().any_rate:
+            source = source.at_rates(data_of_config(config).rates)
         records = records_of(source, np.arange(len(source)), list(source.keys))
     else:
         records = source.records()

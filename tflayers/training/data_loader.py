@@ -87,14 +87,17 @@ class DataLoader:
         self._declared = list(plan.inputs)
         self._counts: dict[int, EpochCounts] = {}
         self._also, self._relabelings = also, dict[str, Relabeling]()
+        if name != "train":
+            expected = expected or data_of_config(config)
         with located(f"dataset {name!r}"):
             if isinstance(self.dataset, Dataset):
+                self.dataset = self.dataset.at_rates(expected.rates if expected else {})
                 declared = {key: KeyInfo(x.shape, x.dtype, x.dim, x.sparse) for key, x in templates.items()}
                 self.dataset.check_fits(declared)
             elif self.dataset.may_be_sampled:
                 self.sample(1)  # so that most mistakes show before TensorFlow loads
             self.own = self.dataset.description()
-        self.expected = expected or data_of_config(config, self.own if name == "train" else None)
+        self.expected = expected or data_of_config(config, self.own)
         with located(f"dataset {name!r}"):
             infos = self.dataset.keys if isinstance(self.dataset, Dataset) else {}
             self._relabelings = match_dataset(config, self.expected, self.own, infos, [*templates, *also])
@@ -217,7 +220,8 @@ class DataLoader:
             if isinstance(self.dataset, Dataset):
                 self.dataset.known(rules.shortest.keys() | rules.longest.keys())
                 order = self.dataset.epoch_order(epoch, seed)
-                yield from planned(self.dataset, order, rules, counts, epoch=epoch, seed=seed, keep_order=False)
+                augmented = self.dataset.for_training(epoch, seed)
+                yield from planned(augmented, order, rules, counts, epoch=epoch, seed=seed, keep_order=False)
             else:
                 yield from streamed(self.dataset.records(rules.measured_keys, epoch=epoch, seed=seed), rules, counts)
             if counts.left_out == counts.seen:

@@ -44,7 +44,7 @@ class AudioOptions(DataOptions):
     num_feature_filters: _Filters | None = option("Their number: 40, or 1 for raw samples.", default=None)
     window_len: _Seconds = option("The length of a window.", default=0.025)
     step_len: _Seconds = option("The step between windows.", default=0.010)
-    sample_rate: PositiveInt | None = option("The rate that every file must have.", default=None)
+    sample_rate: PositiveInt | None = option("The rate that the audio is resampled to.", default=None)
     preemphasis: Share | None = option("The share of the sample before that is subtracted.", default=None)
     peak_normalization: bool = option("Scales the audio to peak 1.", default=True)
     with_delta: bool | Literal[2] = option("Appends the derivatives up to this order.", default=False)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
+from tflayers.datasets.audio.corpus_entry import CorpusEntry, find_file
+from tflayers.datasets.audio.kaldi import KALDI_FILES, kaldi_entries
 from tflayers.datasets.audio.manifest_times import time_columns
 from tflayers.datasets.text.files import composed, filled_lines, read_lines, read_text
 from tflayers.datasets.text.literals import dicts_of_list, parse_literal
@@ -27,18 +27,13 @@ _DELIMITERS = "\t|;,"
 _MOST_TITLE_LINES = 20
 
 
-class ManifestEntry(NamedTuple):
-    tag: str
-    file: str
-    text: str | None
-    place: str
-    times: Mapping[str, str] = MappingProxyType({})
-    """The columns that say where in the file the sequence starts or ends."""
-
-
-def entries(path: str, *, with_text: bool) -> Iterator[ManifestEntry]:
+def entries(path: str, *, with_text: bool) -> Iterator[CorpusEntry]:
+    if os.path.basename(path) == "wav.scp":
+        return kaldi_entries(os.path.dirname(path), with_text=with_text)
     if not os.path.isdir(path):
         return _of_manifest(path)
+    if os.path.lexists(os.path.join(path, "wav.scp")):
+        return kaldi_entries(path, with_text=with_text)
     manifest = next(filter(os.path.isfile, (os.path.join(path, name) for name in _FOLDER_MANIFESTS)), None)
     return _of_manifest(manifest) if manifest else _of_folder(path, with_text)
 
@@ -46,7 +41,7 @@ def entries(path: str, *, with_text: bool) -> Iterator[ManifestEntry]:
 def files_read(path: str) -> Iterator[str]:
     """All that `entries` may read for `path`, and the recordings that it lists."""
     if os.path.isdir(path):
-        yield from (os.path.join(path, name) for name in _FOLDER_MANIFESTS)
+        yield from (os.path.join(path, name) for name in (*_FOLDER_MANIFESTS, *KALDI_FILES))
         for folder, names in walk(path):
             transcripts = [*_transcripts_beside(names).values(), *(one for one in names if one.endswith(".trans.txt"))]
             yield from (os.path.join(folder, name) for name in transcripts if name)
@@ -69,7 +64,7 @@ def walk(folder: str) -> Iterator[tuple[str, list[str]]]:
         yield current, sorted(name for name in names if not name.startswith("._"))
 
 
-def _of_folder(root: str, with_text: bool) -> Iterator[ManifestEntry]:
+def _of_folder(root: str, with_text: bool) -> Iterator[CorpusEntry]:
     for folder, names in walk(root):
         transcripts = _transcripts_beside(names)
         listed: dict[str, tuple[str, str]] = {}
@@ -81,12 +76,12 @@ def _of_folder(root: str, with_text: bool) -> Iterator[ManifestEntry]:
             file, stem = os.path.join(folder, name), _stem(name)
             tag = _tag_of(os.path.relpath(file, root))
             if not with_text:
-                yield ManifestEntry(tag, file, None, file)
+                yield CorpusEntry(tag, file, None, file)
             elif stem in listed:
-                yield ManifestEntry(tag, file, *listed[stem])
+                yield CorpusEntry(tag, file, *listed[stem])
             elif beside := transcripts.get(stem):
                 place = os.path.join(folder, beside)
-                yield ManifestEntry(tag, file, " ".join(read_text(place).split()), place)
+                yield CorpusEntry(tag, file, " ".join(read_text(place).split()), place)
             else:
                 raise Error(
                     f"{file}: there is no transcript. Put it in {stem}.txt beside the audio, or give a manifest as "
@@ -114,7 +109,7 @@ def _tag_of(relative: str) -> str:
     return os.path.splitext(relative.replace("\\", "/").removeprefix("./"))[0]
 
 
-def _of_manifest(path: str) -> Iterator[ManifestEntry]:
+def _of_manifest(path: str) -> Iterator[CorpusEntry]:
     _, first = next(_uncommented(path), (0, ""))
     listed: Iterable[tuple[int, Any]]
     if first.startswith("{"):
@@ -135,7 +130,7 @@ def _column_name(cell: object) -> str:
     return re.sub(r"[\s-]+", "_", str(cell).strip().lower())
 
 
-def _entry(row: object, folder: str, place: str) -> ManifestEntry:
+def _entry(row: object, folder: str, place: str) -> CorpusEntry:
     if not isinstance(row, Mapping):
         raise Error(f'{place}: a line is a dict such as {{"file": "a.wav", "text": "one"}}, not {show(row)}.')
     times = time_columns(row)
@@ -145,19 +140,12 @@ def _entry(row: object, folder: str, place: str) -> ManifestEntry:
         raise Error(f"{place}: no audio file is named. Put its path under one of {listing(_COLUMNS['file'][:3])}.")
     if not isinstance(text, str | None):
         raise Error(f"{place}: the transcript must be a string, not {show(text)}.")
-    if (found := _found(file, folder)) is None:
+    if (found := find_file(file, (folder, "", os.path.join(folder, "clips")))) is None:
         raise Error(
             f"{place}: there is no file {show(file)}. Paths start at the manifest's folder, or else the working one."
         )
     tag = "" if tag is None else str(tag).strip()
-    return ManifestEntry(tag or _tag_of(file), found, text and " ".join(text.split()), place, times)
-
-
-def _found(file: str, folder: str) -> str | None:
-    slashed = file.replace("\\", "/")
-    spellings = dict.fromkeys((file, slashed, composed(slashed), unicodedata.normalize("NFD", slashed)))
-    folders = (folder, "", os.path.join(folder, "clips"))  # the last is where Common Voice has its audio
-    return next(filter(os.path.isfile, (os.path.join(start, one) for start in folders for one in spellings)), None)
+    return CorpusEntry(tag or _tag_of(file), found, text and " ".join(text.split()), place, times=times)
 
 
 def _table(path: str) -> Iterator[tuple[int, dict[str, str]]]:

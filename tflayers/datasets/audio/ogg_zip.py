@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tflayers.datasets.audio.audio_io import MAX_BYTES
+from tflayers.datasets.audio.audio_io import MAX_BYTES, decode
+from tflayers.datasets.audio.audio_stream import Samples
+from tflayers.datasets.audio.corpus_entry import MAX_SECONDS
 from tflayers.datasets.audio.manifest_times import check_starts, time_columns
 from tflayers.datasets.audio.recordings import Recording, RecordingOptions, Recordings
 from tflayers.datasets.options import file_paths
@@ -20,7 +22,6 @@ from tflayers.errors import Error, located, show
 from tflayers.options import option
 
 _ZIP_ERRORS = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
-_MAX_SECONDS = 10**6
 
 
 class OggZipOptions(RecordingOptions):
@@ -84,7 +85,7 @@ class Archive:
             with located(place):
                 file_name = _field(entry, "file", str, needed=options.audio is not None) or ""
                 seconds = _field(entry, "duration", int | float, needed=True)
-                if not 0 <= seconds < _MAX_SECONDS:
+                if not 0 <= seconds < MAX_SECONDS:
                     raise Error(f"'duration' must be the length in seconds, not {show(seconds)}.")
                 member = folder + file_name
                 if options.audio is not None:
@@ -142,6 +143,12 @@ class OggZipDataset(Recordings):
             for recording in archive.recordings(options):
                 self._archive_of.append(archive)
                 yield recording
+
+    def samples(self, index: int, rate: int) -> Samples:
+        return decode(self.content(index), rate)[0]
+
+    def recorded_rate(self, index: int) -> int:
+        return decode(self.content(index))[1]
 
     def content(self, index: int) -> bytes:
         with self._archive_of[index].member(self._files[index]) as file:

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tflayers.datasets.audio.audio_io import decode
+from tflayers.datasets.audio.audio_io import resample
+from tflayers.datasets.audio.audio_stream import Samples
 from tflayers.datasets.audio.features import AudioOptions, Features
 from tflayers.datasets.base import Array, Dataset, KeyInfo
 from tflayers.datasets.common_options import IndexedOptions
 from tflayers.datasets.description import DataDescription
-from tflayers.datasets.ordering import Ints
+from tflayers.datasets.ordering import Ints, seeded
 from tflayers.datasets.text.label_store import LabelStore
+from tflayers.datasets.text.spelling import Spelling
 from tflayers.datasets.text.vocabulary import Utf8ByteTargets, Vocabulary, VocabularyOptions, opened, post_processed
 from tflayers.errors import Error, located, show
-from tflayers.options import option
+from tflayers.options import Limit, option
+
+_Speed: TypeAlias = Annotated[float, Limit("a factor from 0.5 to 2, such as 0.9", lambda x: 0.5 <= x <= 2)]
 
 
 class RecordingOptions(IndexedOptions):
@@ -28,27 +33,37 @@ class RecordingOptions(IndexedOptions):
     targets: Vocabulary | VocabularyOptions | None = option("The vocabulary; None for no labels.", default=None)
     targets_post_process: Callable[[str], str] | None = option("Changes each transcript first.", default=None)
     segment_file: Any = option("Keeps only the tags that it lists.", default=None)
+    speed_perturbation: tuple[_Speed, ...] = option("Training plays each sequence at one of these speeds.", default=())
 
     @property
     def is_augmented(self) -> bool:
-        return self.audio is not None and self.audio.pre_process is not None
+        return self.audio is not None and bool(self.audio.pre_process or self.speed_perturbation)
 
     def idle(self) -> Iterable[str]:
         yield from super().idle()
         if self.targets is None:
             yield from self.left_idle("targets_post_process", "without 'targets'")
+        if self.audio is None:
+            yield from self.left_idle("speed_perturbation", "without 'audio'")
 
     def tag_files(self) -> dict[str, Any]:
         return {**super().tag_files(), "segment_file": self.segment_file}
 
     def description(self) -> DataDescription:
         spellings = {} if self.targets is None else {"classes": opened(self.targets).spelling}
-        return DataDescription(spellings, {} if self.audio is None else {"data": Features(self.audio).settings()})
+        return _described(spellings, None if self.audio is None else Features(self.audio), None)
 
     def declared_keys(self) -> tuple[Mapping[str, KeyInfo], Mapping[str, Vocabulary]]:
         vocabularies = {} if self.targets is None else {"classes": opened(self.targets)}
         keys = {key: LabelStore(one.num_labels).info for key, one in vocabularies.items()}
         return ({} if self.audio is None else {"data": Features(self.audio).info}) | keys, vocabularies
+
+
+def _described(spellings: Mapping[str, Spelling], features: Features | None, rate: int | None) -> DataDescription:
+    if features is None:
+        return DataDescription(spellings)
+    any_rate = frozenset(() if features.options.sample_rate else ["data"])
+    return DataDescription(spellings, {"data": features.settings(rate)}, any_rate)
 
 
 class Recording(NamedTuple):
@@ -89,7 +104,8 @@ class Recordings(Dataset):
         self.keys, self.vocabularies = keys, vocabularies
         self.labels = {"classes": vocabularies["classes"].labels} if vocabularies else {}
         self._rate = options.audio and options.audio.sample_rate
-        self._rate_source = "'sample_rate' is"
+        self._speed_choices = options.speed_perturbation if options.audio else ()
+        self._speeds: Array | None = None
 
     def _add_labels(self, one: Recording, vocabularies: Mapping[str, Vocabulary], options: RecordingOptions) -> None:
         if not vocabularies:
@@ -102,8 +118,27 @@ class Recordings(Dataset):
                 self._stores[key].append(vocabulary.get_seq(text))
 
     @abstractmethod
-    def content(self, index: int) -> bytes:
-        """The audio file of sequence `index`."""
+    def samples(self, index: int, rate: int) -> Samples:
+        """Those of sequence `index`, resampled to `rate`."""
+
+    @abstractmethod
+    def recorded_rate(self, index: int) -> int: ...
+
+    def at_rates(self, rates: Mapping[str, int]) -> Dataset:
+        if "data" not in rates or self._features is None or self._features.options.sample_rate:
+            return self
+        resampled = copy.copy(self)
+        resampled._rate = rates["data"]
+        return resampled
+
+    def for_training(self, epoch: int, seed: int) -> Dataset:
+        if not self._speed_choices or not len(self):
+            return self
+        self._common_rate()  # once, and not in each copy
+        perturbed = copy.copy(self)
+        perturbed._speeds = speeds = seeded(seed, epoch, len(self)).choice(self._speed_choices, len(self))
+        perturbed._seconds = self._seconds / speeds
+        return perturbed
 
     def __len__(self) -> int:
         return len(self._tags)
@@ -112,10 +147,8 @@ class Recordings(Dataset):
         return self._tags[index]
 
     def description(self) -> DataDescription:
-        spellings = super().description().spellings
-        if self._features is None or not len(self):
-            return DataDescription(spellings)
-        return DataDescription(spellings, {"data": self._features.settings(self._common_rate())})
+        features = self._features if len(self) else None
+        return _described(super().description().spellings, features, features and self._common_rate())
 
     def transcript(self, index: int, key: str) -> str | None:
         if key not in self.vocabularies:
@@ -145,19 +178,15 @@ class Recordings(Dataset):
 
     def _audio(self, index: int, epoch: int, seed: int) -> Array:
         assert self._features is not None
-        tag, wanted = self._tags[index], self._common_rate()
+        tag, rate = self._tags[index], self._common_rate()
         with located(self.origin(index)):
-            samples, rate = decode(self.content(index))
-            if rate != wanted:
-                raise Error(other_rate(rate, f"{self._rate_source} {wanted}"))
+            samples = self.samples(index, rate)
+            if self._speeds is not None:
+                samples = resample(samples, rate * float(self._speeds[index]), rate)
             return self._features(samples, rate, tag, (seed, epoch, zlib.crc32(tag.encode(errors="replace"))))
 
     def _common_rate(self) -> int:
         if not self._rate:
             with located(self.origin(0)):
-                self._rate, self._rate_source = decode(self.content(0))[1], f"{self._files[0]} has"
+                self._rate = self.recorded_rate(0)
         return self._rate
-
-
-def other_rate(rate: int, instead: str) -> str:
-    return f"the sample rate is {rate} Hz, but {instead} Hz. Resample the files to one rate."
