@@ -125,6 +125,8 @@ def test_audio_must_be_like_that_of_training(capsys):
     assert main(["eval", "config.py", "++dev", "any", "++train", "any"]) == 0
     assert train_main(["config.py", "++train", "fast", "++num_epochs", "2"]) == 2
     assert rate in capsys.readouterr().err
+    assert train_main(["config.py", "++train", "any", "++num_epochs", "2"]) == 0
+    assert "sequences at 8000 Hz" in capsys.readouterr().out
     assert main(["export", "config.py", "-o", "model.pb"]) == main(["inspect", "model.pb"]) == 0
     assert re.search("audio 'data': features 'mfcc', .* sample_rate 8000", capsys.readouterr().out)
 

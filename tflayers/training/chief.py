@@ -85,9 +85,10 @@ class Chief:
             record = read_record(prefix) if prefix else None
         if not record:
             return
+        data = data.at_rates(record.data.rates)
         self.data = record.data | data
         if stage.datasets.get("train") is not config.stage(last + 1).datasets.get("train"):
-            data = data_of_config(stage)
+            data = data_of_config(stage).at_rates(record.data.rates)
         if check_record(prefix, record, stage, data):
             if not will_train:
                 raise Error(

@@ -104,6 +104,12 @@ class DataLoader:
         if doubtful := [key for key, one in self._relabelings.items() if not one.is_complete]:
             deque(self.sample_records(self.size or 0, doubtful), 0)  # now, and not after an epoch
 
+    def resample_to(self, rates: Mapping[str, int]) -> None:
+        """For a training set, which is opened before the model's rates are known."""
+        if isinstance(self.dataset, Dataset) and self.own.any_rate:
+            self.dataset = self.dataset.at_rates(rates)
+            self.own, self.expected = self.own.at_rates(rates), self.expected.at_rates(rates)
+
     @property
     def size(self) -> int | None:
         return len(self.dataset) if isinstance(self.dataset, Dataset) else self.dataset.size

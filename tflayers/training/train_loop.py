@@ -83,6 +83,7 @@ class _Run:
         self._readers: dict[str, tuple[Config, DataLoader]] = {}
         self._snapshot: TrainerState | None = None  # on the chief, what the next trainer starts from
         self._resumed_from: str | None = None
+        self._rates: dict[str, int] = {}  # the model's sample rates, which every training set is resampled to
 
     def run(self, cluster: Cluster, with_server: bool) -> None:
         chief = self._chief
@@ -90,6 +91,7 @@ class _Run:
         if has_work or cluster.size > 1:
             with self._replicas_of(cluster, with_server) as self._replicas:
                 position = EpochPosition(**self._replicas.by_chief(self._resume))
+                self._rates = self._replicas.by_chief(lambda: self._rates)
                 with handling(self._stop):
                     self._train_from(position)
         elif chief:
@@ -119,6 +121,7 @@ class _Run:
         stage = self._config.stage(last + 1)
         train = self._reader(stage, "train")
         chief.check_record(train.expected, will_train=True)
+        self._rates = chief.data.rates
         with stage.active():
             readers = [self._reader(stage, name) for name in stage.datasets]
             train.check_training(last + 1)
@@ -145,6 +148,7 @@ class _Run:
                 expected = self._chief.data if self._chief and name != "train" else None
                 reader = DataLoader(stage, name, ports, expected, earlier=reader)
             self._readers[name] = stage, reader
+        reader.resample_to(self._rates)
         return reader
 
     def _resume(self) -> dict[str, object]:
@@ -153,7 +157,8 @@ class _Run:
         last, position = chief.history.last_epoch, EpochPosition(self._num_epochs + 1)
         if last < self._num_epochs:
             stage, count = self._config.stage(last + 1), self._replicas.workers * self._replicas.devices
-            data = self._reader(stage, "train").describe() + f", with {count} replicas" * (count > 1)
+            audio = "".join(f" at {rate} Hz" for rate in list(self._rates.values())[:1])
+            data = self._reader(stage, "train").describe() + audio + f", with {count} replicas" * (count > 1)
             self._display.say(f"Training {stage.plan.num_params:,} parameters on {data}.")
             self._snapshot, position, self._resumed_from = chief.start()
         if names := self._unscored(chief):

@@ -84,7 +84,7 @@ class AudioStream:
     def blocks(self, start: int = 0, stop: int | None = None, channels: Sequence[int] = ()) -> Iterator[Samples]:
         """The samples with the numbers from `start` to before `stop`, averaged over `channels` or else over all."""
         position, frames = self._frames_from(start)
-        for frame, following in itertools.pairwise(itertools.chain(frames, [None])):
+        for frame, following in _with_next(frames):
             if frame.sample_rate != self.rate:
                 raise Error(f"the sample rate changes from {self.rate} to {frame.sample_rate} Hz. Resample the file.")
             end = position + frame.samples
@@ -116,7 +116,7 @@ class AudioStream:
     def _frames(self) -> Iterator[Any]:
         decoder = _decoder(self._stream)
         packets = (packet for packet in self._stream.container.demux(self._stream) if packet.size)
-        for packet, following in itertools.pairwise(itertools.chain(packets, [None])):
+        for packet, following in _with_next(packets):
             self._truncation.note(packet)
             if self._truncation.is_empty_wav:
                 return
@@ -124,6 +124,10 @@ class AudioStream:
             if following is not None or self._format != "mp3" or bytes(packet)[0] == 0xFF:
                 yield from decoder.decode(packet)
         yield from decoder.decode(None)
+
+
+def _with_next(items: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
+    return itertools.pairwise(itertools.chain(items, [None]))
 
 
 def _decoder(stream: Any) -> Any:

@@ -148,7 +148,7 @@ class Recordings(Dataset):
 
     def description(self) -> DataDescription:
         features = self._features if len(self) else None
-        return _described(super().description().spellings, features, features and self._common_rate())
+        return _described(super().description().spellings, features, self._common_rate() if features else None)
 
     def transcript(self, index: int, key: str) -> str | None:
         if key not in self.vocabularies:
