@@ -10,6 +10,7 @@ from typing import Any
 from tflayers.compiler.common_options import CommonOptions, InputOptions
 from tflayers.compiler.extern_data import DataKeyOptions
 from tflayers.config.pretraining import Pretrain
+from tflayers.config.settings.decoding import DecodingOptions
 from tflayers.config.settings.optimizers import OPTIMIZERS
 from tflayers.config.settings.schedule import Cleanup, Preload
 from tflayers.config.settings.schema import IGNORED, UNSUPPORTED, WARNED, Settings
@@ -90,6 +91,9 @@ def settings_page() -> str:
         _table(DataKeyOptions),
         "## Optimizers",
         *_sections(OPTIMIZERS),
+        "## decoding",
+        "The flags of `tflayers search` override these options. See [Decoding](decoding.md).",
+        _table(DecodingOptions),
         "## pretrain",
         "As a dict, it has these options. See [Moving from RETURNN](from-returnn.md).",
         _table(Pretrain),

@@ -32,6 +32,7 @@ from tflayers.cli.main import main, train_main
 from tflayers.compiler.extern_data import DataKeyOptions
 from tflayers.config.loading import config_from_settings
 from tflayers.config.pretraining import Pretrain, Repeated
+from tflayers.config.settings.decoding import DecodingOptions
 from tflayers.config.settings.optimizers import OPTIMIZERS
 from tflayers.config.settings.schedule import Cleanup, Preload
 from tflayers.config.settings.schema import FIXES, IGNORED, UNSUPPORTED, WARNED, Settings
@@ -255,7 +256,7 @@ MOSTLY_UNKNOWN = {
     "extern_data": EXTERN_DATA | {"classes": {"vocab": {"labels": ["UNK", "a", "b", "c"]}}},
     "train": [{"data": np.eye(3), "classes": "a y z"}],
 }
-WORKERS = "tests/training/test_workers.py"
+WORKERS, FUSION = "tests/training/test_workers.py", "tests/decoding/test_fusion.py"
 
 SETTINGS = {
     **each(networks, network=STACK, extern_data=EXTERN_DATA | {"data": {"dim": 5}}),
@@ -326,6 +327,7 @@ SETTINGS = {
     "forward_override_hdf_output": Case(task, True, FORWARD | {"output_file": "old.hdf"}, cures="old.hdf exists"),
     **each(task, SEARCH, search_output_layer="worst", search_data=TRAIN, search_output_file="found"),
     **each(task, SEARCH, search_output_file_format="py"),
+    "decoding": Elsewhere(FUSION, "test_each_option_changes_the_search_as_a_setting_and_as_a_flag"),
     "disabled_optimizations": Elsewhere(
         "tests/test_optimizations.py", "test_the_setting_reaches_the_network_and_a_wrong_name_is_refused"
     ),
@@ -364,6 +366,7 @@ OWNERS = {
             ),
         },
     ),
+    "decoding": (DecodingOptions, dict.fromkeys(DecodingOptions.fields, SETTINGS["decoding"])),
     "repetitions": (Repeated, each(within(pretrained, "repetitions"), default=2, final=2)),
     "preload_from_files": (
         Preload,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,8 +12,10 @@ import numpy as np
 
 from tflayers.checkpoints.io import load_network, save_arrays
 from tflayers.checkpoints.record import ModelRecord
+from tflayers.checkpoints.select_checkpoint import select_checkpoint
 from tflayers.config.loading import FOLDER_CONFIG, Config, load_config
 from tflayers.config.network_source import Code, network_source
+from tflayers.config.settings.decoding import FILES, DecodingOptions, is_neural
 from tflayers.config.settings.schema import Settings
 from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error, located
@@ -24,7 +27,7 @@ from tflayers.runtime.network import CompiledNetwork
 
 WEIGHTS = "weights"
 _HEADER = '"""A model folder of tflayers. Every command takes the folder in place of a config."""'
-_OWN_FILES = re.compile(rf"config\.py|__pycache__|{WEIGHTS}\.(index|data-.*)|.*\.(vocab|bpe|model)")
+_OWN_FILES = re.compile(rf"config\.py|__pycache__|{WEIGHTS}\.(index|data-.*)|.*\.(vocab|bpe|model)|decoding\..*")
 _KEPT_SETTINGS = ("forward_output_layer", "context_window", "batch_size", "max_seqs", "disabled_optimizations")
 
 
@@ -33,7 +36,8 @@ def save_model(net: CompiledNetwork, config: Config, data: DataDescription, fold
 
     def write(scratch: str) -> None:
         with config.active():
-            text, has_code = _config_text(config, _vocabularies(data.only(config.plan.inputs), scratch))
+            vocabularies = _vocabularies(data.only(config.plan.inputs), scratch)
+            text, has_code = _config_text(config, vocabularies, _decoding(config.settings.decoding, scratch))
         with open(os.path.join(scratch, FOLDER_CONFIG), "w", encoding="utf-8") as file:
             file.write(text)
         saved = load_config(scratch)
@@ -89,12 +93,33 @@ def _vocabularies(data: DataDescription, folder: str) -> dict[str, dict[str, Any
     return saved
 
 
-def _config_text(config: Config, vocabularies: Mapping[str, Any]) -> tuple[str, bool]:
+def _decoding(options: DecodingOptions, folder: str) -> dict[str, Any]:
+    """The setting, with a copy of each of its files in the folder."""
+    saved = options.given()
+    for name in saved.keys() & FILES:
+        with located(f"setting 'decoding': option {name!r}"):
+            path = os.fspath(saved[name])
+            if not os.path.exists(path):
+                raise Error(f"there is no file {path}")
+            if name == "lm" and is_neural(path):
+                chosen, copy = select_checkpoint(load_config(path)), "decoding.lm"
+                with chosen.config.active():
+                    lm = load_network(chosen.config, chosen.checkpoint)
+                save_model(lm, chosen.config, chosen.data, os.path.join(folder, copy))
+            else:
+                copy = f"decoding.{name}{os.path.splitext(path)[1]}"
+                shutil.copyfile(path, os.path.join(folder, copy))
+        saved[name] = _in_folder(copy)
+    return saved
+
+
+def _config_text(config: Config, vocabularies: Mapping[str, Any], decoding: Mapping[str, Any]) -> tuple[str, bool]:
     """Also says whether it holds code of the user's."""
     settings = {name: vars(config.settings)[name] for name in _KEPT_SETTINGS}
     settings = {name: value for name, value in settings.items() if value != Settings.fields[name].default}
     if config.settings.get_model is not None or config.settings.search_output_layer != "output":
         settings["search_output_layer"] = searched_layer(config)
+    settings |= {"decoding": decoding} if decoding else {}
     settings |= {"load": _in_folder(WEIGHTS), "model": Code('os.path.join(folder, "runs", "net")')}
     start = ("import os", "folder = os.path.dirname(os.path.abspath(__file__))")
     source = network_source(config, vocabularies, settings, start)

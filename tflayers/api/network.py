@@ -24,6 +24,7 @@ from tflayers.errors import Error
 from tflayers.export.description import Names
 from tflayers.export.exporter import Exporter, ExportOptions, format_by_ending
 from tflayers.export.formats import FormatName
+from tflayers.inference.fusion import Fusion
 from tflayers.layers.core.target import Optimization
 from tflayers.options import Seed, convert_option
 from tflayers.reporting.display import Display
@@ -67,6 +68,7 @@ class Network(CompiledNetwork):
 
     _source: Config | Mapping[str, Any] = MappingProxyType({})
     _data: DataDescription | None = None
+    _fusion: tuple[object, Fusion] | None = None
 
     def describe_by(self, source: Config | Mapping[str, Any], data: DataDescription | None = None) -> None:
         """Settings become a config only once one is needed, because that infers the network again."""
@@ -140,14 +142,27 @@ class Network(CompiledNetwork):
         beam_size: int | None = None,
         scorers: Scorers = (),
         decoder: Decoder | None = None,
+        decoding: Mapping[str, Any] | None = None,
     ) -> list[list[Hypothesis]]:
         """For each sequence, its hypotheses from the best down.
 
         `scorers` holds pairs of a `Scorer`, such as a language model, and its weight. `decoder` replaces the usual
-        beam search.
+        beam search. `decoding` overrides options of the config's setting of that name, as in `{"lm": "lm.arpa"}`.
         """
-        search, seqs = make_search(self.search_plan, layer, beam_size, scorers, decoder), check_sequences(seqs)
-        return search.run(self, make_batch(input_signatures(self.search_plan, [search.port]), seqs), seqs)
+        changes = convert_option("decoding", {} if decoding is None else decoding, dict[str, Any], "argument")
+        search = make_search(self.search_plan, layer, beam_size, scorers, decoder)
+        if "beam" in changes and (beam_size or decoder):
+            raise Error("'decoding' has a 'beam', so give neither 'beam_size' nor 'decoder'.")
+        if changes or (isinstance(self._source, Config) and self._source.settings.decoding.given()):
+            search = self.fusion(layer, changes).search({"beam": beam_size} if beam_size else {}, scorers, decoder)
+        seqs = check_sequences(seqs)
+        return search.run(self, make_batch(input_signatures(self.search_plan, search.ports), seqs), seqs)
+
+    def fusion(self, layer: str, changes: Mapping[str, Any]) -> Fusion:
+        """The last one is kept, so that a search for each batch does not read its language model again."""
+        if self._fusion is None or self._fusion[0] != (layer, changes):
+            self._fusion = (layer, dict(changes)), Fusion(*self._described(), layer, changes)
+        return self._fusion[1]
 
 
 def _path(given: object) -> str:

@@ -2,7 +2,8 @@
 
 from tflayers.decoding.beam_search import BeamSearch
 from tflayers.decoding.ctc import CtcBeamSearch, CtcGreedy
+from tflayers.decoding.ctc_prefix import CtcPrefixScorer
 from tflayers.decoding.decoder import Decoder, Hypothesis
 from tflayers.decoding.scorer import Scorer
 
-__all__ = ["BeamSearch", "CtcBeamSearch", "CtcGreedy", "Decoder", "Hypothesis", "Scorer"]
+__all__ = ["BeamSearch", "CtcBeamSearch", "CtcGreedy", "CtcPrefixScorer", "Decoder", "Hypothesis", "Scorer"]

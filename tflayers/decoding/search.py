@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from tflayers.compiler.plan import Objective, Plan, Port
+from tflayers.config.settings.decoding import named
 from tflayers.decoding.beam_search import BeamSearch
 from tflayers.decoding.ctc import CtcBeamSearch
+from tflayers.decoding.ctc_prefix import CtcPrefixScorer
 from tflayers.decoding.decoder import Decoder, Hypothesis
 from tflayers.decoding.loop_scorer import LoopScorer
 from tflayers.decoding.scorer import Array, Scorers, Seqs, checked_scorers
@@ -30,7 +32,13 @@ from tflayers.runtime.network import CompiledNetwork
 
 
 def make_search(
-    plan: Plan, layer: str, beam_size: int | None = None, scorers: Scorers = (), decoder: Decoder | None = None
+    plan: Plan,
+    layer: str,
+    beam_size: int | None = None,
+    scorers: Scorers = (),
+    decoder: Decoder | None = None,
+    *,
+    ctc_weight: float | None = None,
 ) -> Search:
     """For a layer of a plan for search. It needs no TensorFlow until it runs."""
     port, scorers = plan.port(layer), checked_scorers(scorers)
@@ -39,7 +47,9 @@ def make_search(
         raise Error(f"'decoder' must be a Decoder, such as CtcGreedy(), not {show(decoder)}")
     if decoder is not None and beam_size is not None:
         raise Error("give 'decoder' or 'beam_size', not both. The decoder has its own beam.")
-    if objective := next((one for one in plan.objectives if one.path == layer and one.loss.topology), None):
+    if objective := frame_objective(plan, layer):
+        if ctc_weight is not None:
+            raise Error(f"{named('ctc_weight')} is for an attention decoder, and {layer!r} is CTC alone. Leave it out.")
         with located(f"layer {layer!r}"):
             return _FrameSearch(plan, objective, beam_size, scorers, decoder)
     if not gives_labels(plan, port):
@@ -48,15 +58,36 @@ def make_search(
             "labels, such as those of a rec layer with a choice, or a layer with the loss 'ctc'."
         )
     has_beam = plan.nodes[hypotheses_of(plan, port).node].beam is not None
-    if beam_size or scorers or decoder:
+    if beam_size or scorers or decoder or ctc_weight is not None:
         if not has_beam:
             raise Error(f"{layer!r} gives its labels itself, so there is no beam to set and no scorer to add")
         with located(f"layer {layer!r}"):
-            return _StepwiseBeam(plan, layer, beam_size, scorers, decoder)
+            return _StepwiseBeam(plan, layer, beam_size, scorers, decoder, ctc_weight)
     if has_beam:
         return _CompiledBeam(plan, layer)
     is_marked = isinstance(plan.nodes[plan.origin(port).node].layer, NBestLayer)
     return _MarkedBeam(plan, layer) if is_marked else Search(plan, layer)
+
+
+def frame_objective(plan: Plan, layer: str) -> Objective | None:
+    """The layer's loss, if that spells labels frame by frame as CTC does."""
+    return next((one for one in plan.objectives if one.path == layer and one.loss.topology), None)
+
+
+def ctc_beside(plan: Plan, layer: str) -> Objective | None:
+    """The CTC loss on the target of the attention decoder `layer`. Of several, it is the one after the most layers."""
+    search = Search(plan, layer)
+    key, classes = search.target_key(""), plan.template(search.port).dim or 0
+
+    def fits(objective: Objective) -> bool:
+        topology, target = objective.loss.topology, objective.target
+        if not (topology and topology.merges_repeats and target) or search.end_label is None:
+            return False
+        # Only one of the two may have a class for the end label or the blank. Modules do not name their target.
+        is_alike = abs((plan.template(objective.output).dim or 0) - classes) <= 1
+        return is_alike and (not key or key in plan.needed_inputs([target]))
+
+    return max(filter(fits, plan.objectives), key=lambda one: len(plan.needed([one.output])), default=None)
 
 
 def gives_labels(plan: Plan, port: Port) -> bool:
@@ -90,12 +121,20 @@ def frame_log_probs(objective: Objective, scores: Array, *, normalise: bool = Tr
     return scores
 
 
+def _by_sequence(objective: Objective, arrays: Sequence[Array]) -> list[Array]:
+    """The log-probabilities of each sequence, from the padded scores and their lengths."""
+    scores, *lengths = arrays  # a static time axis has no lengths
+    rows = [row[:length] for row, length in zip(scores, *lengths, strict=True)] if lengths else scores
+    return [frame_log_probs(objective, one) for one in rows]
+
+
 class Search:
     """Reads a layer that gives one sequence of labels, which has no score. Subclasses read other layers."""
 
     def __init__(self, plan: Plan, layer: str) -> None:
         self.layer, self._plan = layer, plan
         self.port = hypotheses_of(plan, plan.port(layer))
+        self.score_names = ["model"]  # of a hypothesis's `scores`
 
     def target_key(self, default: str) -> str:
         """The data key whose labels it finds."""
@@ -103,15 +142,29 @@ class Search:
         return targets.get(self.layer, targets.get(loop, default)) or ""
 
     @property
+    def ports(self) -> list[Port]:
+        """All that it reads."""
+        return [self.port]
+
+    @property
     def end_label(self) -> int | None:
         return self._plan.end_label(self.port)
 
     def run(self, net: CompiledNetwork, batch: Batch, seqs: Seqs) -> list[list[Hypothesis]]:
         """For each of `seqs`, which `batch` holds, its hypotheses from the best down."""
-        if not batch.size:
-            return []
-        program = net.program(("search", self.layer), self._plan, [self.port], self.finish)
-        return self.read(program(batch, net.next_seed()), seqs)
+        return self.read(self.encode(net, batch), seqs) if batch.size else []
+
+    def encode(self, net: CompiledNetwork, batch: Batch) -> Any:
+        """Runs what no scorer and no weight changes. `read` takes the result, any number of times."""
+        return net.program(("search", self.layer), self._plan, [self.port], self.finish)(batch, net.next_seed())
+
+    def scored_classes(self) -> tuple[int, int]:
+        """The number of columns that a scorer must give, and the column for the end of the sentence."""
+        if self._plan.nodes[self.port.node].beam is None:
+            raise Error(f"{self.layer!r} gives its labels itself, so there is no scorer to add")
+        if self.end_label is None:
+            raise Error(f"the loop of {self.layer!r} has no end label, so no sentence ends. Give it a layer 'end'.")
+        return self._plan.template(self.port).dim or 0, self.end_label
 
     def finish(self, lowering: Lowering) -> object:
         """The tensors that `read` needs."""
@@ -136,10 +189,12 @@ class _FrameSearch(Search):
         self._blank = topology.blank
         self._decoder = decoder or CtcBeamSearch(**{"beam_size": beam_size} if beam_size else {})
 
+    def scored_classes(self) -> tuple[int, int]:
+        classes = self._plan.template(self._objective.output).dim or 1
+        return classes, self._blank % classes
+
     def read(self, arrays: Any, seqs: Seqs) -> list[list[Hypothesis]]:
-        scores, *lengths = arrays  # a static time axis has no lengths
-        scores = [row[:length] for row, length in zip(scores, *lengths, strict=True)] if lengths else scores
-        log_probs = (frame_log_probs(self._objective, one) for one in scores)
+        log_probs = _by_sequence(self._objective, arrays)
         seqs = [{**seq, "log_probs": one, "blank": self._blank} for seq, one in zip(seqs, log_probs, strict=True)]
         return self._decoder.decode(seqs, self._scorers)
 
@@ -168,20 +223,42 @@ class _CompiledBeam(Search):
 
 
 class _StepwiseBeam(_CompiledBeam):
-    """A decoder in NumPy, with the loop as its first scorer."""
+    """A decoder in NumPy, with the loop as its first scorer. In joint decoding, CTC is the second."""
 
     def __init__(
-        self, plan: Plan, layer: str, beam_size: int | None, scorers: Scorers, decoder: Decoder | None
+        self,
+        plan: Plan,
+        layer: str,
+        beam_size: int | None,
+        scorers: Scorers,
+        decoder: Decoder | None,
+        ctc_weight: float | None,
     ) -> None:
         super().__init__(plan, layer)
         self._loop, self._scorers = plan.loops[plan.nodes[self.port.node].beam or ""], scorers
         choice = self._checked_choice()
+        self._ctc, self._weight = None, 1.0
+        if ctc_weight is not None:
+            self._add_ctc(ctc_weight)
         self._decoder = decoder or BeamSearch(
             beam_size=beam_size or choice.beam_size,
             end_label=self.end_label,
             length_normalization=choice.length_normalization,
             include_end=self._loop.include_eos,
         )
+
+    def _add_ctc(self, weight: float) -> None:
+        with located(named("ctc_weight")):
+            classes, end = self.scored_classes()
+            if not (objective := ctc_beside(self._plan, self.layer)):
+                raise Error(
+                    "joint decoding needs a layer with the loss 'ctc' on the decoder's target, and the network has "
+                    "none. Add one to the encoder and train with it, or leave the weight out."
+                )
+        if weight and objective.loss.topology:
+            self._ctc, self._weight = objective, 1 - weight
+            self._scorers = [(CtcPrefixScorer(classes, end, objective.loss.topology.blank), weight), *self._scorers]
+            self.score_names.append("ctc")
 
     def _checked_choice(self) -> ChoiceLayer:
         plan, loop, labels = self._plan, self._loop, Port(self._loop.choice or 0)
@@ -202,11 +279,19 @@ class _StepwiseBeam(_CompiledBeam):
             "the beam is the option 'beam_size' of the choice."
         )
 
-    def run(self, net: CompiledNetwork, batch: Batch, seqs: Seqs) -> list[list[Hypothesis]]:
-        if not batch.size:
-            return []
-        model = LoopScorer(StepwiseLoop(net, self.port, batch))
-        return list(map(self._decided, self._decoder.decode(model.prepared(seqs), [(model, 1.0), *self._scorers])))
+    @property
+    def ports(self) -> list[Port]:
+        return [self.port, *([self._ctc.logits or self._ctc.output] if self._ctc else [])]
+
+    def encode(self, net: CompiledNetwork, batch: Batch) -> StepwiseLoop:
+        return StepwiseLoop(net, self.port, batch, tuple(self.ports[1:]))
+
+    def read(self, loop: Any, seqs: Seqs) -> list[list[Hypothesis]]:
+        seqs = (model := LoopScorer(loop)).prepared(seqs)
+        if self._ctc:
+            log_probs = _by_sequence(self._ctc, loop.beside[0])
+            seqs = [{**seq, "log_probs": one} for seq, one in zip(seqs, log_probs, strict=True)]
+        return list(map(self._decided, self._decoder.decode(seqs, [(model, self._weight), *self._scorers])))
 
 
 class _MarkedBeam(Search):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 
 from tflayers.checkpoints.io import load_network
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
@@ -20,7 +21,7 @@ def search_to_file(
 ) -> dict[str, EditCounts]:
     """Returns the errors in labels and in words, or nothing if the dataset has no references."""
     config, key = chosen.config, search.target_key(chosen.config.settings.target)
-    reader = DataLoader(config, dataset, [search.port], chosen.data, search=True, also=[key])
+    reader = DataLoader(config, dataset, search.ports, chosen.data, search=True, also=[key])
     rates, has_references = ErrorRates(reader, key, search.end_label), False
     lines: dict[int, str] = {}
     with scratch_prefix(path) as scratch, open(scratch, "w", encoding="utf-8") as file:
@@ -29,7 +30,7 @@ def search_to_file(
             for batch, records in batches:
                 results = search.run(net, batch, [record.arrays for record in records])
                 for record, found in zip(records, results, strict=True):
-                    entries = [_as_json(one, rates.text(one.labels)) for one in found[:nbest]]
+                    entries = [_as_json(one, rates.text(one.labels), search.score_names) for one in found[:nbest]]
                     lines[record.position] = json.dumps({"tag": record.tag, "hypotheses": entries}, ensure_ascii=False)
                     if key in record.arrays:
                         rates.add(record, found[0].labels if found else [])
@@ -40,8 +41,13 @@ def search_to_file(
     return {"label": rates.labels, "word": rates.words} if has_references else {}
 
 
-def _as_json(hypothesis: Hypothesis, text: str) -> dict[str, object]:
-    return {"text": text, "labels": hypothesis.labels, "score": hypothesis.score, "cut_off": hypothesis.cut_off}
+def _as_json(hypothesis: Hypothesis, text: str, score_names: list[str]) -> dict[str, object]:
+    entry = {"text": text, "labels": hypothesis.labels, "score": hypothesis.score, "cut_off": hypothesis.cut_off}
+    # JSON has no infinity, which a scorer with the weight 0 may give.
+    scores = {
+        name: one if math.isfinite(one) else None for name, one in zip(score_names, hypothesis.scores, strict=False)
+    }
+    return entry | ({"scores": scores} if len(scores) > 1 else {})
 
 
 def print_error_rates(errors: dict[str, EditCounts]) -> None:

@@ -14,10 +14,10 @@ from tflayers.checkpoints.io import load_network
 from tflayers.checkpoints.score_names import MEASURE, in_returnn_spelling, with_exp
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
 from tflayers.config.loading import Config
-from tflayers.decoding.search import make_search
 from tflayers.errors import Error
 from tflayers.files import commit, scratch_folder, scratch_prefix
 from tflayers.inference.forward import Load, forward_dataset
+from tflayers.inference.fusion import Fusion
 from tflayers.inference.outputs import searched_layer
 from tflayers.inference.search import print_error_rates, search_to_file
 from tflayers.reporting.display import Display
@@ -77,7 +77,7 @@ def _forward(chosen: SelectedCheckpoint, load: Load) -> None:
 def _search(chosen: SelectedCheckpoint) -> None:
     chosen, dataset = _with_dataset(chosen, "search_data")
     config, settings, display = chosen.config, chosen.config.settings, Display()
-    how = make_search(config.search_plan, searched_layer(config))
+    how = Fusion(config, chosen.data, searched_layer(config), {}).search()
     node = config.search_plan.nodes[config.search_plan.port(how.layer).node]
     has_beam = settings.search_output_file_format == "py" and node.beam is not None
     if path := _output(chosen, settings.search_output_file):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from tflayers.config.pretraining import Algorithm, Pretrain, Repetitions
 from tflayers.config.settings.data import DataSettings
+from tflayers.config.settings.decoding import DecodingOptions
 from tflayers.config.settings.schedule import ScheduleSettings
 from tflayers.config.settings.training import TrainingSettings
 from tflayers.layers.core.target import Optimization
@@ -64,6 +65,10 @@ class Settings(NetworkSettings, DataSettings, TrainingSettings, ScheduleSettings
 
     search_output_layer: str = option(
         "The layer that `tflayers search` and `export --search` decode.", default="output"
+    )
+    decoding: DecodingOptions = option(
+        "The beam, the language model and the weights that a search uses: a dict of [options](#decoding).",
+        default={},
     )
     disabled_optimizations: tuple[Optimization, ...] = option(
         "[Optimisations](performance.md#optimisations) to switch off, to measure their effect or to track down a bug.",

@@ -34,10 +34,11 @@ class StepwiseLoop:
     """The loop on one batch. Making it runs the layers before the loop, and the first step up to the choice.
 
     `limits` has each sequence's most steps, `first_log_probs` its scores for the first label, and `first_state` its
-    state. A state stays in TensorFlow's tensors.
+    state. A state stays in TensorFlow's tensors. `beside` has the values of further layers, as `Lowering.result`
+    gives them, so that the encoder need not run again for those.
     """
 
-    def __init__(self, net: CompiledNetwork, port: Port, batch: Batch) -> None:
+    def __init__(self, net: CompiledNetwork, port: Port, batch: Batch, beside: tuple[Port, ...] = ()) -> None:
         """`port` has the loop's hypotheses, and `batch` the data keys that it needs."""
         plan = self._plan = net.search_plan
         loop = plan.loops[plan.nodes[port.node].beam or ""]
@@ -49,12 +50,17 @@ class StepwiseLoop:
         dims = (dim for port in self._outer_ports for dim in dynamic_dims(plan.template(port)))
         self._dims = list(dict.fromkeys(leaf for dim in dims for leaf in leaves(dim)))
 
-        ports = [*(Port(plan.inputs[key]) for key in plan.needed_inputs([port])), *self._outer_ports]
-        start = net.program(("first step", port), plan, ports, self._first_step, as_arrays=False)
-        self._fixed, limits, log_probs, self.first_state, _ = start(batch, self._seed)
+        ports = [*(Port(plan.inputs[key]) for key in plan.needed_inputs([port])), *self._outer_ports, *beside]
+
+        def first_step(lowering: Lowering) -> object:
+            return self._first_step(lowering), list(map(lowering.result, beside))
+
+        start = net.program(("first step", port, beside), plan, ports, first_step, as_arrays=False)
+        (self._fixed, limits, log_probs, self.first_state, _), others = start(batch, self._seed)
+        self.beside = [[tensor.numpy() for tensor in one] for one in others]
         self.limits, self.first_log_probs = limits.numpy(), log_probs.numpy()
 
-        (fixed, _, _, state, initial), _ = start.function.structured_outputs
+        ((fixed, _, _, state, initial), _), _ = start.function.structured_outputs
         specs = (
             tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), fixed),
             {key: _state_spec(initial.get(key, x)) for key, x in state.items()},
@@ -67,6 +73,11 @@ class StepwiseLoop:
 
         arguments = tf.nest.flatten(specs)
         self._next = net.program(("next step", port), plan, [], next_step, arguments=arguments, as_arrays=False)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = tf.nest.flatten((self._fixed, self.first_state, self.first_log_probs, self.beside))
+        return sum(np.asarray(one).nbytes for one in arrays)
 
     def step(self, state: State, index: int, rows: Array, owner: Array, labels: Array) -> tuple[Array, State]:
         """Ends the step `index` of those `rows` of the state with `labels`, and runs the next one up to the choice.
