@@ -30,6 +30,7 @@ SETTINGS = {
     "eval_datasets": {"test": SEQS[:2]},
     "model": "run/net",
     "num_epochs": 1,
+    "learning_rate": 0.01,
     "tf_log_dir": False,
 }
 

@@ -8,7 +8,11 @@ from typing import Any
 from tflayers.config.settings.decoding import FILES, DecodingOptions, flag
 from tflayers.options import convert_option, field_types
 
-_KINDS: dict[str, tuple[type, str]] = {"beam": (int, "N"), "lm_units": (str, "UNITS"), **dict.fromkeys(FILES, (str, "FILE"))}
+_KINDS: dict[str, tuple[type, str]] = {
+    "beam": (int, "N"),
+    "lm_units": (str, "UNITS"),
+    **dict.fromkeys(FILES, (str, "FILE")),
+}
 
 
 def add_decoding(parser: ArgumentParser) -> None:

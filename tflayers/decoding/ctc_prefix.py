@@ -22,7 +22,7 @@ class _Frames(NamedTuple):
     probs: Array
 
 
-class _Paths(NamedTuple):
+class _PrefixPaths(NamedTuple):
     """For each hypothesis. The last two have a column for each number of frames, from 0."""
 
     frames: list[_Frames]
@@ -43,7 +43,7 @@ class CtcPrefixScorer(Scorer):
         """`classes` and `end_label` are those of the search. Its labels have the same numbers in CTC."""
         self._classes, self._end, self._blank = classes, end_label, blank
 
-    def initial_state(self, seqs: Seqs) -> _Paths:
+    def initial_state(self, seqs: Seqs) -> _PrefixPaths:
         arrays = [np.asarray(seq["log_probs"]) for seq in seqs]
         if not -(own := arrays[0].shape[1]) <= self._blank < own:
             raise Error(f"the blank is class {self._blank}, but the scores have only {own} classes.")
@@ -54,9 +54,9 @@ class CtcPrefixScorer(Scorer):
         last = np.full(len(frames), NO_LABEL)
         in_blank[:, 1:] = _columns(frames, np.full(len(frames), self._blank), in_blank.shape[1] - 1).cumsum(axis=1)
         in_blank[has_nan] = -np.inf  # as in the other searches, such a sequence gets no hypothesis
-        return _Paths(frames, last, np.zeros(len(frames)), np.full_like(in_blank, -np.inf), in_blank)
+        return _PrefixPaths(frames, last, np.zeros(len(frames)), np.full_like(in_blank, -np.inf), in_blank)
 
-    def step(self, state: _Paths, labels: Array) -> tuple[Array, _Paths]:
+    def step(self, state: _PrefixPaths, labels: Array) -> tuple[Array, _PrefixPaths]:
         own = state.frames[0].probs.shape[1]
         # A label that CTC lacks comes only under the weight 0. It is taken as the blank, which no path spells.
         labels = np.where(labels < own, labels, self._blank % own)
@@ -77,7 +77,7 @@ class CtcPrefixScorer(Scorer):
             scores[:, self._end] = np.logaddexp(scores[:, self._end], with_end)
         return scores - np.where(state.prefix > -np.inf, state.prefix, 0)[:, None], state
 
-    def _extended(self, state: _Paths, labels: Array) -> _Paths:
+    def _extended(self, state: _PrefixPaths, labels: Array) -> _PrefixPaths:
         frames, width = state.frames, state.in_label.shape[1] - 1
         before = np.logaddexp(state.in_blank, np.where((labels == state.last)[:, None], -np.inf, state.in_label))
         before[labels == self._blank % frames[0].probs.shape[1]] = -np.inf
@@ -85,7 +85,9 @@ class CtcPrefixScorer(Scorer):
         is_real = np.arange(width) < _lengths(frames)[:, None]
         in_label = _staying(before, own)
         in_blank = _staying(in_label, _columns(frames, np.full(len(labels), self._blank), width))
-        return _Paths(frames, labels, _log_sum(np.where(is_real, before[:, :-1] + own, -np.inf)), in_label, in_blank)
+        return _PrefixPaths(
+            frames, labels, _log_sum(np.where(is_real, before[:, :-1] + own, -np.inf)), in_label, in_blank
+        )
 
 
 def _frames(log_probs: Array) -> _Frames:
@@ -120,7 +122,7 @@ def _staying(entering: Array, log_probs: Array) -> Array:
     return paths
 
 
-def _whole(state: _Paths) -> Array:
+def _whole(state: _PrefixPaths) -> Array:
     """The log-probability of exactly each hypothesis's labels."""
     at = np.arange(len(state.last)), _lengths(state.frames)
     whole: Array = np.logaddexp(state.in_label[at], state.in_blank[at])

@@ -237,7 +237,8 @@ class _StepwiseBeam(_CompiledBeam):
         super().__init__(plan, layer)
         self._loop, self._scorers = plan.loops[plan.nodes[self.port.node].beam or ""], scorers
         choice = self._checked_choice()
-        self._ctc, self._weight = None, 1.0
+        self._ctc: Objective | None = None
+        self._weight = 1.0  # of the attention decoder
         if ctc_weight is not None:
             self._add_ctc(ctc_weight)
         self._decoder = decoder or BeamSearch(

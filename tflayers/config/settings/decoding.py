@@ -43,7 +43,8 @@ class DecodingOptions(Options):
     words: _File = option("A text file that lists the only words that the search may find.", default=None)
     boost: _File = option("A text file with one phrase on each line, which the search favours.", default=None)
     boost_weight: _Finite | None = option(
-        f"Is added to the score for each word of such a phrase. By default it is {DEFAULT_WEIGHTS['boost_weight']}.", default=None
+        f"Is added to the score for each word of such a phrase. By default it is {DEFAULT_WEIGHTS['boost_weight']}.",
+        default=None,
     )
     ctc_weight: Share | None = option(
         "The share of the CTC layer's score in joint decoding. The attention decoder has the rest. By default it is 0.",
