@@ -27,6 +27,10 @@ from tools.api_reference import api_page
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 _NOTICE = "<!-- Written by `python -m tools.write_reference`. Edit the source, not this page. -->"
+_REFUSED = (
+    'A list headed "Refused by name" has the options of RETURNN\'s that tflayers does not implement. Using one is an '
+    "error that names it, unless its value turns it off, as `None` does."
+)
 
 
 def _names(names: Iterable[str]) -> str:
@@ -55,7 +59,11 @@ def layers_page() -> str:
     ]
     parts = [
         f"{_NOTICE}\n\n# Layer reference",
-        "[Writing networks](networks.md) explains sources, axes and padding.",
+        "This page lists each layer class with its options. [Writing networks](networks.md) explains sources, axes and "
+        "padding.",
+        "Some layers have *sub-layers*: further outputs, or layers inside them. Other layers read one as "
+        "`<layer>/<name>`. For example, `lstm/c` is the final cell state of a layer named `lstm`.",
+        _REFUSED,
         " · ".join(f"[{name}](#{name})" for name in layers),
         "## Common options",
         "`class` names the layer's class, and `from` its source or a list of them (by default `data`).",
@@ -85,6 +93,7 @@ def settings_page() -> str:
     parts = [
         f"{_NOTICE}\n\n# Settings reference",
         "A config is a Python module, and these of its globals are settings. See [Training](training.md).",
+        _REFUSED,
         _table(Settings, "Setting"),
         "## extern_data",
         "Each key has a dict of these options. By default a key is [batch, time, dim], or [batch, time] if sparse.",
