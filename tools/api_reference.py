@@ -36,6 +36,7 @@ MEMBERS: dict[type, str] = {
     datasets.ForwardCallback: "init process_seq finish",
     decoding.Scorer: "initial_state step reorder join",
     decoding.Decoder: "decode",
+    decoding.TextScorers: "weighted",
 }
 RESULTS = (Run, Plan, FrozenModel, StreamingModel, Stream)
 _CONSTANTS = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -88,7 +89,41 @@ class CtcBeamSearch(_CtcDecoder):
                 break
             with np.errstate(invalid="ignore"):  # a sequence with NaN loses its hypotheses
                 beam.step(frames[starts[beam.owner] + time], time, self.beam_size)
-        return found
+        return [_ended(*one, blank, scorers) for one in zip(found, seqs, arrays, strict=True)]
+
+
+def _ended(
+    found: list[Hypothesis], seq: Mapping[str, Any], log_probs: Array, blank: int, scorers: Scorers
+) -> list[Hypothesis]:
+    """Those of `found` that the scorers allow to end. If there are none, the first one, as far as it could end.
+
+    With a word list, for example, all hypotheses of a narrow beam may be in the middle of a word.
+    """
+    if (allowed := [one for one in found if one.score != -np.inf]) or not found:
+        return allowed
+    labels, frames, row = found[0].labels, found[0].frames or [], np.zeros(1, int)
+    replayed, best = WeightedScorers(scorers, [seq], log_probs.shape[1]), None
+    for count, label in enumerate(labels):
+        if (total := float(replayed.total(sums := replayed.sums_with(row, blank))[0])) > -np.inf:
+            best = count, total, sums[0].tolist()
+        replayed.advance(row, np.array([label]))
+    if best is None:
+        return []
+    count, total, scores = best
+    own = _log_likelihood(log_probs, labels[:count], blank)
+    return [Hypothesis(labels[:count], own + total, True, (own, *scores), frames[:count])] if own > -np.inf else []
+
+
+def _log_likelihood(log_probs: Array, labels: list[int], blank: int) -> float:
+    """Summed over all paths."""
+    classes = np.full(2 * len(labels) + 1, blank)
+    classes[1::2] = labels
+    skip = np.where(classes != np.r_[blank, blank, classes][:-2], 0, -np.inf)
+    paths = np.full(len(classes) + 2, -np.inf)
+    paths[2] = 0
+    for frame in log_probs:
+        paths[2:] = np.logaddexp(np.logaddexp(paths[2:], paths[1:-1]), paths[:-2] + skip) + frame[classes]
+    return float(np.logaddexp(paths[-1], paths[-2]))
 
 
 class _Prefixes:
@@ -152,10 +187,9 @@ class _Prefixes:
         own, sums = np.logaddexp(self._in_blank, self._in_label)[rows], self._scorers.sums_with(rows, self._blank)
         totals, found = own + self._scorers.total(sums), []
         for at in np.argsort(-totals, kind="stable"):
-            if totals[at] > -np.inf:
-                labels, frames = self._tree.read(int(self._node[rows[at]]))
-                scores = (float(own[at]), *sums[at].tolist())
-                found.append((int(self.owner[rows[at]]), Hypothesis(labels, float(totals[at]), False, scores, frames)))
+            labels, frames = self._tree.read(int(self._node[rows[at]]))
+            scores = (float(own[at]), *sums[at].tolist())
+            found.append((int(self.owner[rows[at]]), Hypothesis(labels, float(totals[at]), False, scores, frames)))
         self._keep(others)
         self._scorers.advance(others)
         return found

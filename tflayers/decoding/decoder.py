@@ -20,7 +20,8 @@ class Hypothesis(NamedTuple):
     score: float | None
     """What it is ranked by: the weighted sum of `scores`. None if the network gives labels without a score."""
     cut_off: bool = False
-    """Whether the limit on the steps stopped it before its end label."""
+    """Whether the limit on the steps stopped it before its end label. With CTC, whether its last labels were dropped,
+    because the scorers let no hypothesis of the beam end."""
     scores: tuple[float, ...] = ()
     """The model's log-probability, then each further scorer's, without their weights. With length normalisation,
     each is divided by the steps."""

@@ -84,10 +84,10 @@ class Spelling:
         """The text of these units, which need not be listed."""
         if self.units == "words":
             return re.sub(f"{CONTINUED}( |$)", "", " ".join(names))
-        text = b"".join(map(self._bytes_of, names)).decode(errors="replace")
+        text = b"".join(map(self.bytes_of, names)).decode(errors="replace")
         return text if self.space == " " else text.strip(" ")
 
-    def _bytes_of(self, name: str) -> bytes:
+    def bytes_of(self, name: str) -> bytes:
         if byte := _BYTE.fullmatch(name):
             return bytes.fromhex(byte[1])
         if self.units == "byte_pieces" and _BYTE_OF.keys() >= set(name):

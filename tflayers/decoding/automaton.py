@@ -1,0 +1,81 @@
+"""Scorers with a small state that can be compared, so that their scores can be cached."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tflayers.decoding.ngram import NgramModel
+from tflayers.decoding.scorer import NO_LABEL, Array, Scorer, Seqs
+
+_CACHED_SCORES = 2**21
+
+
+def cached_rows(function: Callable[..., Array], classes: int) -> Callable[..., Array]:
+    """Keeps the latest results, up to about 16 MB. They must not be changed."""
+    return functools.lru_cache(_CACHED_SCORES // (classes + 50) + 8)(function)
+
+
+class Automaton(Scorer):
+    """A scorer that can also score one label of one hypothesis. A hypothesis's state is hashable."""
+
+    start: Any
+
+    def __init__(self, classes: int, end_label: int) -> None:
+        self.classes, self.end_label = classes, end_label
+        self._row = cached_rows(self.row, classes)
+
+    @abc.abstractmethod
+    def follow(self, state: Any, label: int) -> tuple[float, Any]:
+        """The score of a label other than the end label, and the state after it."""
+
+    @abc.abstractmethod
+    def end(self, state: Any) -> float:
+        """The score of the sentence's end."""
+
+    @abc.abstractmethod
+    def row(self, state: Any) -> Array:
+        """What `follow` and `end` give, for all labels at once."""
+
+    def initial_state(self, seqs: Seqs) -> list[Any]:
+        return [self.start] * len(seqs)
+
+    def step(self, state: list[Any], labels: Array) -> tuple[Array, list[Any]]:
+        pairs = zip(state, labels.tolist(), strict=True)
+        state = [one if label == NO_LABEL else self.follow(one, label)[1] for one, label in pairs]
+        return np.array(list(map(self._row, state))), state
+
+
+class LabelNgramScorer(Automaton):
+    """An n-gram model whose words are the labels. A state is one of its contexts."""
+
+    def __init__(self, lm: NgramModel, words: list[int | None], end_label: int) -> None:
+        """`words` has each label's word in `lm`, or None if the label is no part of the text."""
+        super().__init__(len(words), end_label)
+        self._lm, self._words, self.start = lm, words, lm.start
+        self._silent = [label for label, word in enumerate(words) if word is None and label != end_label]
+        self._used, self._columns = np.unique([lm.end if word is None else word for word in words], return_inverse=True)
+        self._after = cached_rows(self._scores_after, len(self._used))
+
+    def follow(self, state: int, label: int) -> tuple[float, int]:
+        return (0.0, state) if (word := self._words[label]) is None else self._lm.score(state, word)
+
+    def end(self, state: int) -> float:
+        return self._lm.score(state, self._lm.end)[0]
+
+    def row(self, state: int) -> Array:
+        row: Array = self._after(state)[self._columns]
+        row[self._silent] = 0
+        return row
+
+    def _scores_after(self, context: int) -> Array:
+        words, log_probs, back_off, shorter = self._lm.listed_after(context)
+        scores = self._after(shorter) + back_off if context else np.empty(len(self._used))
+        places = self._used.searchsorted(words)
+        is_used = self._used.take(places, mode="clip") == words
+        scores[places[is_used]] = log_probs[is_used]
+        return scores
