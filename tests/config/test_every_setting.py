@@ -110,7 +110,7 @@ def rates(settings):
     config = config_of({"dev": DEV, "learning_rate": 1.0} | settings)
     schedule, result = LearningRateSchedule(config, history := History.of(config)), []
     for epoch, score in enumerate([3.0, 2.5, 2.48, 2.2, 2.25, 2.1, 2.09, 2.0, 2.01, 1.995, 1.99, 2.2, 2.3], 1):
-        result.append(schedule.epoch_rate(epoch))
+        result.append(schedule.lr_of_epoch(epoch))
         history.scores[epoch] = {"learning_rate": result[-1], "dev_score": score, "dev_error": 1 / epoch}
     return result
 

@@ -28,7 +28,7 @@ def test_overrides(load):
 
 def test_learning_rates(load):
     by_epoch = load("learning_rates = {3: 0.5, 5: 0.1}").settings
-    assert [by_epoch.rate_of(epoch) for epoch in range(1, 7)] == [0.03, 0.03, 0.5, 0.5, 0.1, 0.1]
+    assert [by_epoch.given_lr(epoch) for epoch in range(1, 7)] == [0.03, 0.03, 0.5, 0.5, 0.1, 0.1]
 
 
 def test_only_near_misses_and_skipped_settings_warn(load):
@@ -92,7 +92,7 @@ class Mine(Layer, name="test_from_config"):
 def test_older_and_looser_spellings(load):
     more = "import numpy\noptimizer, adam, batch_size = None, True, 3e3\nlearning_rates = numpy.linspace(1, 2, 3)\n"
     config = load(more + "max_seq_length, chunking, min_learning_rate = float('inf'), '0:0', 1e-6", device="None")
-    assert (type(config.optimizer).__name__, config.settings.batch_size, config.settings.rate_of(2)) == (
+    assert (type(config.optimizer).__name__, config.settings.batch_size, config.settings.given_lr(2)) == (
         "Adam",
         3000,
         1.5,

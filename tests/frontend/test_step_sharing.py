@@ -8,7 +8,7 @@ import tflayers.frontend as rf
 from tests.export.exporting import trained
 from tests.frontend.cases import CASES
 from tests.frontend.running import EXTERN_DATA, Model, sequences, time
-from tflayers import Dim
+from tflayers import Dim, batch_dim
 from tflayers.frontend.network import network_of
 
 
@@ -79,3 +79,18 @@ def test_two_draws_of_one_step_stay_two():
     both = network(lambda _, data: _draws(1), lambda _, data: _draws(2))
     (result,) = trained(both, EXTERN_DATA).run(sequences()[:1], ["a0", "b0", "b1"])
     assert result["a0"] == result["b0"] != result["b1"]
+
+
+def test_the_updates_of_a_batch_norm_are_named_after_its_module():
+    feature = Dim(3)
+
+    def get_model():
+        model = rf.Module()
+        model.norm = rf.BatchNorm(feature)
+        return model
+
+    def step(*, model, extern_data):
+        model.norm(extern_data["data"]).mark_as_loss("loss")
+
+    network = rf.to_network(get_model, step, {"data": {"dims": [batch_dim, Dim(), feature]}}, behavior_version=24)
+    assert [name for name, layer in network.items() if layer["class"] == "assign"] == ["norm.assign", "norm.assign_1"]

@@ -22,7 +22,7 @@ from tflayers.inference.forward import forward_to_callback, forward_to_hdf
 from tflayers.inference.outputs import main_output
 from tflayers.inference.search import search_to_file
 from tflayers.reporting.display import Display
-from tflayers.training.validation import ScoreAccumulator, score_dataset, scoring_reader
+from tflayers.training.validation import ScoreAccumulator, score_dataset, scoring_loader
 
 CTC = {"class": "activation", "activation": "softmax", "from": "data", "loss": "ctc", "target": "classes"}
 SEQS = {"long": ([0, 0, 2, 1], "unit"), "short": ([1], "it it"), "other": ([1, 2, 1], "it it")}
@@ -64,7 +64,7 @@ def test_a_stream_is_searched_and_scored_with_progress(tmp_path, display, capsys
         ("other", "it it"),
     ]
     assert (counts["word"].deletions, counts["word"].length) == (1, 5)
-    assert score_dataset(load_network(config, None), scoring_reader(config, "dev"), display)["dev_infeasible"] == 1
+    assert score_dataset(load_network(config, None), scoring_loader(config, "dev"), display)["dev_infeasible"] == 1
     assert sum("67%" in line and "remaining" in line for line in capsys.readouterr().out.splitlines()) == 2
 
 

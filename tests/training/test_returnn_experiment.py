@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.training.runs import checkpoints, logged, stored
-from tflayers.checkpoints.learning_rate_file import read_rate_file
+from tflayers.checkpoints.learning_rate_file import read_learning_rate_file
 from tflayers.cli.main import main, train_main
 from tflayers.datasets import HDFDataset
 
@@ -19,7 +19,7 @@ def test_it_gives_its_stored_results_and_continues_at_epoch_4(shared, tmp_path, 
         path.chmod(0o755)
     monkeypatch.chdir(folder)
     want, rates = np.load("dev_forward.npz"), Path("learning_rates").read_text()
-    before = read_rate_file("learning_rates")
+    before = read_learning_rate_file("learning_rates")
 
     assert main(["eval", "digits.config", "--json"]) == 0
     got = json.loads(capsys.readouterr().out)
@@ -38,7 +38,7 @@ def test_it_gives_its_stored_results_and_continues_at_epoch_4(shared, tmp_path, 
     printed = capsys.readouterr().out
     assert "Resuming after epoch 3" in printed
     assert checkpoints("net-model") == ["network.003", "network.004"]
-    entries, (*steps, end) = read_rate_file("learning_rates"), logged("net-model/network")
+    entries, (*steps, end) = read_learning_rate_file("learning_rates"), logged("net-model/network")
     assert (entries[4].rate, {epoch: entries[epoch] for epoch in (1, 2, 3)}) == (0.0025, before)
     assert entries[4].scores["dev_score"] < want["dev_score"]
     assert [line["step"] for line in steps] == list(range(231, stored("net-model/network.004")["global_step"] + 1))

@@ -32,7 +32,7 @@ def rates(scores, **settings):
     config = config_of(**settings)
     schedule, result = LearningRateSchedule(config, history := History.of(config)), []
     for epoch, one in enumerate([*scores, {}], 1):
-        result.append(schedule.epoch_rate(epoch))
+        result.append(schedule.lr_of_epoch(epoch))
         history.scores[epoch] = {"learning_rate": result[-1], **one}
     return result
 
@@ -153,25 +153,25 @@ def test_mistakes_come_before_the_first_step(settings, message):
 def test_a_rate_that_was_planned_or_edited_in_returnns_file_counts():
     config = config_of(**NEWBOB, learning_rate_file="rates")
     history = history_with(config, [{"learning_rate": 1.0, "train_score": 1.0, "dev_score": 1.0}] * 2)
-    history.save_rate_file()
+    history.save_learning_rate_file()
     text = Path("rates").read_text()
     Path("rates").write_text(text.replace("2: EpochData(learningRate=1.0", "2: EpochData(learningRate=0.6"))
-    assert LearningRateSchedule(config, History.of(config)).epoch_rate(3) == 0.3
+    assert LearningRateSchedule(config, History.of(config)).lr_of_epoch(3) == 0.3
     Path("rates").write_text(text.rstrip("}\n") + "3: EpochData(learningRate=0.7, error={}),\n}")
-    assert LearningRateSchedule(config, History.of(config)).epoch_rate(3) == 0.7
+    assert LearningRateSchedule(config, History.of(config)).lr_of_epoch(3) == 0.7
 
 
 def test_a_lost_record_of_rates_is_reported():
     touch_checkpoint("out/net.007")
     config = config_of(**NEWBOB, learning_rate_file="gone")
-    with pytest.warns(NetworkWarning, match="gone has no rate for epoch 7"):
-        assert LearningRateSchedule(config, History.of(config)).epoch_rate(8) == 1
+    with pytest.warns(NetworkWarning, match="gone has no learning rate for epoch 7"):
+        assert LearningRateSchedule(config, History.of(config)).lr_of_epoch(8) == 1
 
 
 def step_rates(config):
     schedule = LearningRateSchedule(config, History.of(config))
     with config.active():
-        return [schedule.step_rate(*moment) for moment in ((1, 0, 0.0), (1, 5, 0.5), (3, 20, 2.25))]
+        return [schedule.lr_of_step(*moment) for moment in ((1, 0, 0.0), (1, 5, 0.5), (3, 20, 2.25))]
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,7 @@ def test_a_bad_rate_names_the_setting(function, message):
 def test_a_rate_that_follows_a_progress_which_is_unknown_warns_once(capsys):
     config = config_of(dynamic_learning_rate=lambda epoch_continuous: epoch_continuous)
     with in_charge(config, Display()) as chief:
-        assert [chief.step_rate(EpochPosition(2, fraction=fraction), 0) for fraction in (0.5, None, None)] == [
+        assert [chief.lr_of_step(EpochPosition(2, fraction=fraction), 0) for fraction in (0.5, None, None)] == [
             1.5,
             1,
             1,
@@ -245,5 +245,5 @@ def test_leaving_out_an_overridden_rate_asks_for_nothing(experiment):
 def test_warm_up_and_decay(shape, later):
     config = config_of(learning_rate=2.0, num_epochs=3, warmup_steps=4, learning_rate_schedule=shape)
     schedule = LearningRateSchedule(config, History.of(config))
-    assert [schedule.step_rate(1, step, 0.0) for step in range(4)] == [0.5, 1.0, 1.5, 2.0]
-    assert schedule.step_rate(1, 99, 2.0) == pytest.approx(2 * later)
+    assert [schedule.lr_of_step(1, step, 0.0) for step in range(4)] == [0.5, 1.0, 1.5, 2.0]
+    assert schedule.lr_of_step(1, 99, 2.0) == pytest.approx(2 * later)

@@ -33,7 +33,7 @@ from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.program import Program, input_signatures
 from tflayers.runtime.streaming.stream import Stream
 from tflayers.training.protected_files import refuse_overwriting
-from tflayers.training.validation import score_dataset, scoring_reader
+from tflayers.training.validation import score_dataset, scoring_loader
 
 
 def compile(
@@ -100,7 +100,7 @@ class Network(CompiledNetwork):
         """
         config, expected = self._described()
         with config.active():
-            loader = scoring_reader(replace(config, datasets={"data": data}), "data", expected, search=search)
+            loader = scoring_loader(replace(config, datasets={"data": data}), "data", expected, search=search)
             scores = score_dataset(self, loader, Display())
         return {name.removeprefix("data_"): value for name, value in scores.items()}
 

@@ -33,14 +33,14 @@ def kept_epochs(options: Cleanup, history: History) -> set[int]:
 
 
 def _milestones(last: int) -> set[int]:
-    """Also those of the later rules, which would otherwise be gone when their time comes."""
+    """The epochs that `_MILESTONES` keeps, including those that a later rule will want once the run is longer."""
     rules = [(step, first) for until, step, first in _MILESTONES if until is None or last <= until]
     doubles = {first * 2**power for _, first in rules for power in range(last.bit_length())}
     return doubles.union(*(range(step, last + 1, step) for step, _ in rules))
 
 
 def _unscored(history: History) -> set[int]:
-    """Any of these might be the best."""
+    """The epochs without a score. They are kept, because any of them might be the best."""
     name = "dev_score" if any(find_key(scores, "dev_score") for scores in history.scores.values()) else "train_score"
     return {epoch for epoch in history.epochs if not find_key(history.scores.get(epoch, {}), name)}
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Self
 
-from tflayers.checkpoints.learning_rate_file import EpochEntry, read_rate_file, write_rate_file
+from tflayers.checkpoints.learning_rate_file import EpochEntry, read_learning_rate_file, write_learning_rate_file
 from tflayers.checkpoints.score_names import Scores, find_key, in_returnn_spelling, with_exp
 from tflayers.config.loading import Config
 from tflayers.errors import Error, listing
@@ -27,7 +27,7 @@ def checkpoint_prefix(name: str | os.PathLike[str]) -> str:
 
 
 def epoch_in(prefix: str) -> int:
-    """0 for a name that ends in none."""
+    """The epoch at the end of a checkpoint's name, or 0 if it has none."""
     return int(match[1]) if (match := re.search(rf"\.{_EPOCH}$", prefix)) else 0
 
 
@@ -41,14 +41,14 @@ class History:
         self.model, self._config = model, config
         self.path = f"{model}.scores.json"
         self._prefixes = _found_checkpoints(model)
-        self._rate_file = os.fspath(config.settings.learning_rate_file or "") if config else ""
+        self._lr_file = os.fspath(config.settings.learning_rate_file or "") if config else ""
         if config and config.settings.load:
             prefix = checkpoint_prefix(config.settings.load)
             if (epoch := epoch_in(prefix)) > max(self._prefixes, default=0):
                 self._prefixes[epoch] = prefix
         self.epochs = sorted(self._prefixes)
-        entries = read_rate_file(self._rate_file) if self._rate_file else {}
-        self.planned_rates = {
+        entries = read_learning_rate_file(self._lr_file) if self._lr_file else {}
+        self.planned_learning_rates = {
             epoch: entry.rate for epoch, entry in entries.items() if entry.rate is not None and not entry.scores
         }
         own_scores, changes = self._read()
@@ -118,20 +118,20 @@ class History:
         write_text(self.path, json.dumps(stored, indent=1))
 
     def note_change(self, **what: float) -> None:
-        """For the next epoch. It is stored with that epoch's scores."""
+        """Notes a change that the next epoch begins with. It is stored with that epoch's scores."""
         self.changes.setdefault(self.last_epoch + 1, {}).update(what)
 
-    def save_rate_file(self) -> None:
+    def save_learning_rate_file(self) -> None:
         """Adds the recorded epochs to RETURNN's file, if the config names one. All else in it stays."""
-        if not self._rate_file:
+        if not self._lr_file:
             return
-        entries = read_rate_file(self._rate_file)
+        entries = read_learning_rate_file(self._lr_file)
         for epoch, scores in self.scores.items():
             values = {key: math.nan if one is None else one for key, one in in_returnn_spelling(scores).items()}
             if (entry := entries.get(epoch)) and _is_same_run(scores, entry):
                 values |= entry.values
             entries[epoch] = EpochEntry(scores.get("learning_rate"), values)
-        write_rate_file(os.path.realpath(self._rate_file), entries)
+        write_learning_rate_file(os.path.realpath(self._lr_file), entries)
 
     def _read(self) -> tuple[dict[int, dict[str, float | None]], dict[int, dict[str, float]]]:
         try:
@@ -156,7 +156,7 @@ class History:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise Error(
                 f"{self.path} is damaged ({error}). Mend it, or rename it to go on without the earlier scores. "
-                "Their checkpoints then stay, but are not chosen as the best, and a rate control starts anew."
+                "Their checkpoints then stay, but are not chosen as the best, and the learning-rate control restarts."
             ) from None
 
 

@@ -32,8 +32,8 @@ class EpochEntry:
         return {key: float(value) for key, value in self.values.items() if key[:1] != ":" and _is_number(value)}
 
 
-def read_rate_file(path: str) -> dict[int, EpochEntry]:
-    """Nothing, if there is no such file."""
+def read_learning_rate_file(path: str) -> dict[int, EpochEntry]:
+    """The entries by epoch. A missing file has none."""
     try:
         with open(path, "rb") as file:
             source = file.read(_MAX_BYTES + 1)
@@ -44,7 +44,7 @@ def read_rate_file(path: str) -> dict[int, EpochEntry]:
     with located(f"the learning_rate_file {path}"):
         if len(source) > _MAX_BYTES:
             raise Error(f"it is over {_MAX_BYTES >> 20} MB. Is this the right file?")
-        return parse_rates(_decoded(source))
+        return parse_learning_rates(_decoded(source))
 
 
 def _decoded(source: bytes) -> str:
@@ -54,7 +54,7 @@ def _decoded(source: bytes) -> str:
         raise Error("it is not UTF-8 text. Save it as that.") from None
 
 
-def parse_rates(text: str) -> dict[int, EpochEntry]:
+def parse_learning_rates(text: str) -> dict[int, EpochEntry]:
     try:
         # In a list, so that indentation, comments and an empty file need no care.
         with warnings.catch_warnings(action="ignore"):  # about odd escapes
@@ -93,7 +93,7 @@ def _entry(node: ast.expr) -> EpochEntry:
     if not (isinstance(values, dict) and isinstance(meta, dict) and all(isinstance(key, str) for key in values)):
         raise _refusal(node, expected)
     if not (rate is None or (_is_number(rate) and 0 <= rate < math.inf)):
-        raise Error(f"line {node.lineno}: the rate must be a number from 0, not {show(rate)}.")
+        raise Error(f"line {node.lineno}: the learning rate must be a number from 0, not {show(rate)}.")
     for key, value in values.items():
         if key[:1] != ":" and not (value is None or _is_number(value)):
             raise Error(f"line {node.lineno}: the epoch's {show(key)} must be a number, not {show(value)}.")
@@ -144,7 +144,7 @@ def _refusal(node: ast.expr, expected: str) -> Error:
     return Error(f"line {node.lineno}, column {node.col_offset + 1}: expected {expected}. The file is read, never run.")
 
 
-def spell_rates(entries: Mapping[int, EpochEntry]) -> str:
+def format_learning_rates(entries: Mapping[int, EpochEntry]) -> str:
     lines = ["{"]
     for epoch, entry in sorted(entries.items()):
         lines.append(f"{epoch}: EpochData(learningRate={entry.rate!r}, error={{")
@@ -153,5 +153,5 @@ def spell_rates(entries: Mapping[int, EpochEntry]) -> str:
     return "\n".join([*lines, "}\n"])
 
 
-def write_rate_file(path: str, entries: Mapping[int, EpochEntry]) -> None:
-    write_text(path, spell_rates(entries))
+def write_learning_rate_file(path: str, entries: Mapping[int, EpochEntry]) -> None:
+    write_text(path, format_learning_rates(entries))

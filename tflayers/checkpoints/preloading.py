@@ -28,7 +28,7 @@ def checkpoints_read_by(config: Config) -> list[str]:
 
 
 def _entries(config: Config, *, first_epoch: bool, training: bool) -> dict[str, Preload]:
-    """By the place that messages name. An earlier one wins over a later one."""
+    """The entries that apply, by their name in messages. An earlier one wins over a later one."""
     settings = config.settings
     applies = {"always": True, True: training and first_epoch, False: not training}
     entries = {
@@ -48,7 +48,7 @@ def preloads_for_use(config: Config) -> bool:
 
 
 def check_preloading(config: Config, *, first_epoch: bool, training: bool = True) -> None:
-    """What can be told without TensorFlow."""
+    """Checks the checkpoints to preload, as far as that needs no TensorFlow."""
     settings = config.settings
     if training and settings.load and settings.import_model_train_epoch1 and not History(config.model).epochs:
         raise Error(
@@ -76,7 +76,7 @@ def _idle_names(config: Config, entry: Preload) -> Iterator[str]:
 
 
 def check_preloaded_labels(config: Config, data: DataDescription, *, first_epoch: bool, training: bool = True) -> None:
-    """A checkpoint for another task may have any labels. The model's own labels in another order are a mistake."""
+    """A checkpoint for another task may have any labels. The model's own labels in another order are an error."""
     for place, entry in _entries(config, first_epoch=first_epoch, training=training).items():
         record = read_record(prefix := checkpoint_prefix(entry.filename))
         theirs = [list(spelling.labels) for spelling in record.data.spellings.values()] if record else []

@@ -11,7 +11,7 @@ from tflayers.checkpoints.io import load_network
 from tflayers.checkpoints.score_names import with_exp
 from tflayers.cli.common import add_dataset, add_model, trained_model
 from tflayers.reporting.display import Display
-from tflayers.training.validation import format_scores, score_dataset, scoring_reader
+from tflayers.training.validation import format_scores, score_dataset, scoring_loader
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     with trained_model(args) as model:
-        loader = scoring_reader(model.config, args.dataset, model.data, search=args.search)
+        loader = scoring_loader(model.config, args.dataset, model.data, search=args.search)
         display = Display(sys.stderr if args.json else None)
         scores = score_dataset(load_network(model.config, model.checkpoint), loader, display)
     scores = scores if args.search else with_exp(model.config, scores)

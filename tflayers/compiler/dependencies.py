@@ -18,7 +18,7 @@ class Dependencies(NamedTuple):
 
 
 def reads_of(plan: Plan, wanted: Iterable[Port]) -> dict[int, Dependencies]:
-    """For each node outside loops, in order. Of the layers in loops, for those that are `wanted` or read outside."""
+    """What each node outside a loop reads. A loop's result is listed only if it is `wanted` or read."""
     read = {port.node for port in wanted} | {port.node for node in plan.nodes for port in node.ports}
     read |= {loop.frames.node for loop in plan.loops.values() if loop.frames}
     return {

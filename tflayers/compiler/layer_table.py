@@ -263,7 +263,7 @@ class LayerTable:
         raise Error(f"unknown layer {show(name)}. {hint}")
 
     def resolve_key(self, scope: Scope, key: str, *, is_target: bool = False) -> Ref:
-        """The whole value, wherever it is asked for."""
+        """A data key with all its frames, even inside a loop."""
         known = [*self.keys, *self.registered]
         while scope.owner is not None:
             own_key = "data" if key == "source" and scope.owner.is_loop else key

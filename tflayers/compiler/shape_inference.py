@@ -12,7 +12,7 @@ from tflayers.compiler.layer_table import Ref, input_path
 from tflayers.compiler.param_scopes import has_name_scope, layer_name
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Loop, Node, Objective, Port, template_of
-from tflayers.errors import Error, listing, located, show, suggest
+from tflayers.errors import Error, in_option, listing, located, show, suggest
 from tflayers.layers.activation import Dropout
 from tflayers.layers.combine import CombineLayer
 from tflayers.layers.concat import JoinFeatures, WithDependencies
@@ -29,6 +29,7 @@ from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
 from tflayers.layers.unsupported import Unrunnable
 from tflayers.options import convert_option
 from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import find_axis
 from tflayers.tensor.data import dynamic_dims, renamed, spell
 from tflayers.tensor.dim import leaves, plain, sized
 from tflayers.tensor.rewriting import pairing_by_size, substituted
@@ -92,11 +93,10 @@ class ShapeInference:
         sources = [self.port(ref) for ref in parsed.sources]
         if parsed.layer.takes == "joined":
             source = sources[0] if len(sources) == 1 else step(JoinFeatures(), *sources)
-            if options.in_dim is not None and options.in_dim not in (
-                (x := self.data(source)).feature_dim,
-                x.sparse_dim,
-            ):
-                source = step(ReinterpretDataLayer(set_axes={"F": options.in_dim}), source)
+            x = self.data(source)
+            if options.in_dim not in (None, x.feature_dim, x.sparse_dim):
+                with in_option("in_dim"):
+                    source = step(ReinterpretDataLayer(set_axes={"F": options.in_dim}), source)
             if options.dropout:
                 if options.dropout_axis is not None and options.dropout_noise_shape is not None:
                     raise Error("give 'dropout_axis' or 'dropout_noise_shape', not both")
@@ -127,9 +127,11 @@ class ShapeInference:
             need_subset(self.data(first), out, "initial_output")
             need_same_dtype([out, self.data(first)])
             port = step(CombineLayer(kind="add"), port, first)
-        renames = dict(declared.renames)
+        renames, renamed_by = dict(declared.renames), declared.renamed_by
         if common.out_dim is not None and common.out_dim not in (*out.dims, out.sparse_dim):
-            renames[declared.out_dim_for or feature_of(out)[0]] = common.out_dim
+            with in_option("out_dim"):
+                renames[declared.out_dim_for or feature_of(out)[0]] = common.out_dim
+            renamed_by = ["out_dim", *renamed_by]
         for follower in parsed.layer.followers():
             port = step(follower, port)
         if common.control_dependencies_on_output is not None:
@@ -137,10 +139,14 @@ class ShapeInference:
         if parsed.unrunnable:
             port = step(Unrunnable(what=parsed.unrunnable), port)
         if renames:
-            port = finish(Relabel(pairs=renames), port)
+            with located(f"option {' or '.join(map(repr, renamed_by))}", renamed_by[0]):
+                port = finish(Relabel(pairs=renames), port)
         if parsed.size_target is not None and not parsed.entry.is_loop:
-            base = LayerRef("size_target")
-            port = finish(ReinterpretDataLayer(size_base=base), port, {base: self.port(parsed.size_target)})
+            with in_option("size_target"):
+                name, base = LayerRef("size_target"), self.port(parsed.size_target)
+                for one in (port, base):  # here, or the error would name the option of the layer below
+                    find_axis(self.data(one), "T")
+                port = finish(ReinterpretDataLayer(size_base=name), port, {name: base})
         if common.batch_norm:
             port = finish(BatchNormLayer() if common.batch_norm is True else common.batch_norm, port)
         _check_output(
@@ -361,5 +367,5 @@ def _check_output(common: CommonOptions, out: Data, *, follows_out_type: bool) -
     if common.out_type is not None and not follows_out_type:
         if not isinstance(common.out_type, OutType):
             raise Error("option 'out_type' can be a function for an eval layer only. Remove it.")
-        with located("option 'out_type'"):
+        with in_option("out_type"):
             common.out_type.check(out)

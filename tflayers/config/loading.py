@@ -27,7 +27,7 @@ from tflayers.users_code import run_users_code
 
 FOLDER_CONFIG = "config.py"  # in a model folder
 
-# How far loading looks ahead for mistakes in later networks.
+# How far loading looks ahead for errors in later networks.
 _CHECKED_EPOCHS = 2000
 _CHECKED_NETWORKS = 32
 _CHECKED_FAILURES = 8
@@ -57,7 +57,7 @@ class Config:
         return self._stages.of_epoch(epoch)
 
     def stages(self) -> Iterator[Config]:
-        """Itself, and each other one that loading has looked at. Planning them for search may find further mistakes."""
+        """Itself, and each other one that loading has looked at. Planning them for search may find further errors."""
         yield self
         yield from map(self.stage, self._stages.checked_epochs)
 
@@ -127,7 +127,7 @@ def config_from_settings(settings: Mapping[str, Any]) -> Config:
 
 
 class _NoPlan:
-    """Also stands in while a config with a wrong network is checked for further mistakes."""
+    """Also stands in while a config with a wrong network is checked for further errors."""
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"a config that is loaded for its data alone has no plan, so no {name!r}")
@@ -269,7 +269,7 @@ class _Stages:
         return [*notes, *unsaid, *(f"{text} (Training does not need it.)" for text in in_functions)]
 
     def _stage(self, network: EpochNetwork, problems: ErrorList, *, with_search: bool = True) -> Config:
-        """Without search it takes half the time. Such a stage is dropped once the config is loaded."""
+        """The config with that network. One without search is planned in half the time, but only serves to check."""
         if known := next((config for config, other in self._newest_first() if other.is_like(network)), None):
             return known
         own = ErrorList()

@@ -22,7 +22,7 @@ from tflayers.inference.outputs import searched_layer
 from tflayers.inference.search import print_error_rates, search_to_file
 from tflayers.reporting.display import Display
 from tflayers.training.protected_files import refuse_overwriting
-from tflayers.training.validation import format_scores, score_dataset, scoring_reader
+from tflayers.training.validation import format_scores, score_dataset, scoring_loader
 
 _WHOLE_BEAM = 2**30
 
@@ -39,7 +39,7 @@ def run_task(chosen: SelectedCheckpoint, load: Load) -> None:
 
 def _evaluate(chosen: SelectedCheckpoint) -> None:
     config, display, results = chosen.config, Display(), {}
-    readers = [scoring_reader(config, name, chosen.data) for name in config.datasets if name != "train"]
+    readers = [scoring_loader(config, name, chosen.data) for name in config.datasets if name != "train"]
     if not readers:
         raise Error(f"{config.path}: the task 'eval' needs one of the settings 'dev', 'eval' and 'eval_datasets'.")
     path = _output(chosen, config.settings.eval_output_file)

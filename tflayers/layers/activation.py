@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.activations import Activation
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float, need_number
@@ -32,7 +32,7 @@ class ActivationLayer(Builtin, name="activation"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         activation = self.activation or Activation.parse("identity")
-        with located("option 'opts'"):
+        with in_option("opts"):
             activation.check_opts(dict(self.opts or {}))
         if activation.text == "abs" and x.dtype == "complex64":
             return x.with_type("float32")
@@ -141,7 +141,7 @@ class Dropout(Builtin):
             extents = dict(zip(x.dims, self.noise_shape, strict=True))
         elif self.noise_shape:
             for axes, extent in sorted(self.noise_shape.items(), key=lambda item: item[0] != "*"):
-                with located("option 'dropout_noise_shape'"):
+                with in_option("dropout_noise_shape"):
                     extents |= dict.fromkeys(find_axes(x, axes), extent)
         for dim, extent in extents.items():
             if extent not in (None, 1, dim.dimension):
@@ -149,7 +149,7 @@ class Dropout(Builtin):
         return [dim for dim, extent in extents.items() if extent != 1]
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        with located("option 'dropout'"):
+        with in_option("dropout"):
             need_float(x)
         self._varying(x)
         return x

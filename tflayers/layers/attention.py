@@ -6,7 +6,7 @@ import functools
 import string
 from dataclasses import dataclass
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float, need_float32, need_same_dtype
 from tflayers.layers.core.infer_context import InferContext
@@ -249,14 +249,14 @@ def _relative_energy(queries: tf.Tensor, table: tf.Tensor, position: tf.Tensor, 
 
 
 def _same_lengths(dim: Dim, time: Dim) -> bool:
-    """Also for the primed copy of `time` that a product of a sequence with itself has."""
+    """Also true for the alias of `time` that `dot` makes when both its sources have that dim."""
     is_copy = dim.is_dynamic() and dim.name.rstrip("'") == time.name and leaves(dim) == leaves(time)
     return is_copy or plain(dim) == plain(time)
 
 
 @dataclass(frozen=True)
 class _Pairing:
-    base: dict[Dim, Dim]  # what each dim of the base is called in the product
+    base: dict[Dim, Dim]  # what each dim of the base is called in the matrix multiplication
     out: tuple[Dim, ...]
 
 
@@ -274,12 +274,12 @@ class GenericAttentionLayer(Builtin, name="generic_attention"):
     auto_squeeze: bool = option("Removes axes of size 1 that only `weights` has.", default=True)
 
     def _pairing(self, path: str, weights: Data, base: Data) -> _Pairing:
-        with located("option 'base'"):
+        with in_option("base"):
             time = find_axis(base, "T")
         # Of two axes with those lengths, the last is the one that softmax_over_spatial normalised.
         summed = next((dim for dim in reversed(weights.dims) if _same_lengths(dim, time)), None)
         if summed is None:
-            with located("option 'weights'"):
+            with in_option("weights"):
                 raise clash(weights, base, find_axis(weights, "T"), time)
         heads, rest = without(base.dims, batch_dim, time, base.feature_dim), without(weights.dims, batch_dim, summed)
         pairs = match_dims(*(Data(path, dims, feature_dim=None) for dims in (heads, rest)))

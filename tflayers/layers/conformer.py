@@ -85,8 +85,8 @@ class ConformerLayer(Composite, name="conformer"):
         return network | {"output": {"class": "layer_norm", "from": residual}}
 
     def _dropout(self) -> Spec:
-        noise = {"dropout": self.dropout, "dropout_noise_shape": {"*": None}} if self.dropout else {}
-        return {"class": "dropout", **noise}
+        options = {"dropout": self.dropout, "dropout_noise_shape": {"*": None}} if self.dropout else {}
+        return {"class": "dropout", **options}
 
 
 # All that depends on behavior_version.

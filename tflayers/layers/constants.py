@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import dtype_of, need_fits_dtype, need_int, own_axis, with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
@@ -40,7 +40,7 @@ class ConstantLayer(Builtin, name="constant"):
     sparse_dim: Dim | None = option("Makes the values indices of these classes.", default=None)
 
     def infer(self, ctx: InferContext) -> Data:
-        with located("option 'value'"):
+        with in_option("value"):
             dtype = dtype_of(self.value)
         own_shape = np.shape(self.value)
         dims = _dims_of(ctx, own_shape if self.shape is None else self.shape)

@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeAlias
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, own_axes, per_axis
 from tflayers.layers.core.infer_context import InferContext
@@ -62,7 +62,7 @@ class Spatial(Builtin):
     use_time_mask: bool = option("No effect: padding is always masked.", default=True, recorded=False)
 
     def spatial_dims(self, x: Data, count: int, size_option: str) -> tuple[Dim, ...]:
-        with located("option 'in_spatial_dims'"):
+        with in_option("in_spatial_dims"):
             dims = own_axes(x, "spatial" if self.in_spatial_dims is None else self.in_spatial_dims)
         if len(dims) != count:
             fix = "Name them in 'in_spatial_dims'." if len(dims) > count else "Make another with split_dims."

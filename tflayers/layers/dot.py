@@ -1,11 +1,11 @@
-"""The product of two layers over some of their axes."""
+"""Matrix multiplication of two layers over any of their axes."""
 
 from __future__ import annotations
 
 import string
 from dataclasses import dataclass
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_float, need_same_dtype, own_axes
 from tflayers.layers.core.infer_context import InferContext
@@ -21,9 +21,9 @@ from tflayers.tensor.matching import match_dims
 
 
 @dataclass(frozen=True)
-class _Product:
+class _Contraction:
     reduced: tuple[Dim, ...]  # as the first source has them
-    second: dict[Dim, Dim]  # what each dim of the second source is called in the product
+    second: dict[Dim, Dim]  # what each dim of the second source is called in the matrix multiplication
     out: tuple[Dim, ...]
 
 
@@ -49,7 +49,7 @@ class DotLayer(Builtin, name="dot"):
     )
     use_mask: bool = option("No effect: padding never counts.", default=True, recorded=False)
 
-    def _product(self, path: str, behavior_version: int, a: Data, b: Data) -> _Product:
+    def _contraction(self, path: str, behavior_version: int, a: Data, b: Data) -> _Contraction:
         old = behavior_version < 3 and self.reduce is None
         if self.reduce is not None and (self.red1, self.red2) != (UNSET, UNSET):
             raise Error("give 'reduce', or 'red1' and 'red2', but not both")
@@ -60,7 +60,7 @@ class DotLayer(Builtin, name="dot"):
             raise Error("only 'var1' and 'var2' can be \"auto\". Name the axes to sum over.")
 
         def axes(name: str, x: Data, given: Axes | Unset | None, default: Axes | None) -> tuple[Dim, ...]:
-            with located(f"option {name!r}"):
+            with in_option(name):
                 return own_axes(x, default if given is UNSET else None if given == "auto" else given)
 
         red1 = axes("red1", a, self.red1, -1 if old else self.reduce)
@@ -86,27 +86,27 @@ class DotLayer(Builtin, name="dot"):
         out = [*common, *var1, *only1, *own.values()]
         if not own and (old if self.add_var2_if_empty is None else self.add_var2_if_empty):
             out.append(owned_dim(1, path, "feature"))
-        return _Product(red1, {batch_dim: batch_dim} | pairs | own | dict(zip(red2, red1, strict=True)), tuple(out))
+        return _Contraction(red1, {batch_dim: batch_dim} | pairs | own | dict(zip(red2, red1, strict=True)), tuple(out))
 
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
         if len(sources) != 2:
             raise Error(f"dot takes two sources, but 'from' gives {len(sources)}")
         need_float(sources[0])
         need_same_dtype(sources)
-        return Data(ctx.path, self._product(ctx.path, ctx.behavior_version, *sources).out, sources[0].dtype)
+        return Data(ctx.path, self._contraction(ctx.path, ctx.behavior_version, *sources).out, sources[0].dtype)
 
     def reach(self, ctx: ReachContext, a: Data, b: Data) -> Reach:
-        if all(dim.is_static() for dim in self._product(ctx.path, ctx.behavior_version, a, b).reduced):
+        if all(dim.is_static() for dim in self._contraction(ctx.path, ctx.behavior_version, a, b).reduced):
             return Reach()
         return Reach.everything("it sums over the whole time axis. Sum over the axis of a window layer instead.")
 
     def build(self, ctx: BuildContext, a: Value, b: Value) -> Value:
-        product = self._product(ctx.path, ctx.behavior_version, a.data, b.data)
-        if any(dim.is_dynamic() for dim in product.reduced):
+        contraction = self._contraction(ctx.path, ctx.behavior_version, a.data, b.data)
+        if any(dim.is_dynamic() for dim in contraction.reduced):
             a, b = ctx.layout.masked(a), ctx.layout.masked(b)
-        second = [product.second[dim] for dim in b.dims]
+        second = [contraction.second[dim] for dim in b.dims]
         letters = dict(zip(dict.fromkeys([batch_dim, *a.dims, *second]), string.ascii_letters[1:], strict=False))
-        out = sorted((dim for dim in product.out if dim in letters), key=lambda dim: dim != batch_dim)
+        out = sorted((dim for dim in contraction.out if dim in letters), key=lambda dim: dim != batch_dim)
         first_axes, second_axes, out_axes = ("".join(letters[dim] for dim in dims) for dims in (a.dims, second, out))
         y = ctx.value(ctx.shared_einsum(f"{first_axes},{second_axes}->{out_axes}", a, b), out)
-        return ctx.value(y.spread_over(product.out), product.out)
+        return ctx.value(y.spread_over(contraction.out), contraction.out)

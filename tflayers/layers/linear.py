@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Sequence
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.activation import Activated
 from tflayers.layers.core.activations import Activation
 from tflayers.layers.core.build_context import BuildContext
@@ -55,7 +55,7 @@ def given_weights(
 ) -> None:
     """Checks a layer that stands for a parameter of that shape. `axes` are its Dims in the parameter's order."""
     x = ctx.input(ref)
-    with located(f"option {option!r}"):
+    with in_option(option):
         need_float32(x)
         if axes is not None and (len(axes) != len(x.dims) or set(axes) != set(x.dims)):
             raise Error(f"{x.name!r} is {x}, so '{option}_axes' cannot be {spell(axes)}")

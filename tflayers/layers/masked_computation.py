@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_fits_dtype, with_batch
 from tflayers.layers.core.infer_context import InferContext
@@ -134,7 +134,7 @@ class UnmaskLayer(_Masked, name="unmask"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_fits_dtype(self.initial_output or 0, x, "initial_output")
-        with located("option 'mask'"):
+        with in_option("mask"):
             time = find_axis(ctx.input(self.mask), "T")
         _check_mask(ctx.input(self.mask), [time])
         return with_batch(x.replacing({find_axis(x, "T"): time}))

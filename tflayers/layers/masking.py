@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_fits_dtype, need_float32, need_number, need_subset, own_axis
 from tflayers.layers.core.infer_context import InferContext
@@ -96,7 +96,7 @@ class SeqLenMaskLayer(_Ranged, name="seq_len_mask"):
         need_fits_dtype(self.mask_value, x, "mask_value")
         self._check_range(ctx, x, own_axis(x, self.axis))
         if self.seq_len_source:
-            with located("option 'seq_len_source'"):
+            with in_option("seq_len_source"):
                 find_axis(ctx.input(self.seq_len_source), "T")
                 find_axis(x, "B")
         return x

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.checks import with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.options import Offset, Options, PositiveInt, convert_option, option
@@ -139,7 +139,7 @@ def formula_template(ctx: InferContext, sources: Sequence[Data], common: Callabl
             raise Error(f"'shape' has more dynamic axes than the sources {base}, and a formula cannot give lengths")
         return ctx.new_dim(size, role)
 
-    with located("option 'out_type'"):
+    with in_option("out_type"):
         out = base if given is None else given.applied_to(base, new_dim)
         if size is not None and out.dim != size and (given is None or given.shape is None):
             out = OutType(dim=size).applied_to(out, new_dim)

@@ -84,7 +84,7 @@ class PadLayer(Builtin, name="pad"):
     def build(self, ctx: BuildContext, x: Value) -> Value:
         todo = self._amounts(x.data)
         while todo:
-            # An axis waits if it would become the Dim that another still is. Axes only grow, so one is always free.
+            # An axis waits if it would become the Dim that another still is. Axes only grow, so one can always go next.
             dim = next(dim for dim, (left, right) in todo.items() if left + dim + right not in without(x.dims, dim))
             x = padded(ctx.layout, x, dim, *todo.pop(dim), self.mode, self.value or 0)
         return x

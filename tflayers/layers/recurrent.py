@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
-from tflayers.errors import Error, located, show
+from tflayers.errors import Error, in_option, located, show
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import class_count, feature_of, need_float32, own_axis
 from tflayers.layers.core.infer_context import InferContext
@@ -215,13 +215,13 @@ class Recurrent(Builtin):
         return super().recorded_options() | {"unit": name, "unit_opts": self._unit()}
 
     def _unit(self) -> Unit:
-        with located(f"option 'unit_opts' of the unit {self.unit!r}"):
+        with located(f"option 'unit_opts' of the unit {self.unit!r}", "unit_opts"):
             return from_mapping(self.units[self.unit], self.unit_opts or {})
 
     def _time(self, x: Data, in_loop: bool) -> Dim | None:
         """The dim to run along, or None for the steps of the loop."""
         if self.axis is not None:
-            with located("option 'axis'"):
+            with in_option("axis"):
                 if (time := own_axis(x, self.axis)) == x.feature_dim:
                     raise Error(f"{show(self.axis)} names the features of {x}. Name the axis of its frames.")
             return time

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import own_axis, with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
@@ -108,7 +108,7 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
         return {own_axis(x, axis): dim for axis, dim in dict(self.set_dim_tags or {}).items()}
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        with located("option 'set_dim_tags'"):
+        with in_option("set_dim_tags"):
             out = relabel_template(ctx, x, self._named(x))
         if self.size_base:
             out = relabel_template(ctx, out, _time_pair(out, ctx.input(self.size_base)), cut=True)
@@ -154,5 +154,5 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
 
 
 def _time_pair(x: Data, base: Data) -> dict[Dim, Dim]:
-    with located("option 'size_base'"):
+    with in_option("size_base"):
         return {find_axis(x, "T"): find_axis(base, "T")}

@@ -147,8 +147,8 @@ class ZoneoutLstm(Unit):
         inputs, results = [gates], 2 if zoned_output else 3
         if ctx.training:
             for part, factor in zip(self.parts, factors, strict=True):
-                noise = tf.random.stateless_uniform([tf.shape(gates)[0], weights.shape[0]], ctx.seed(f"zoneout_{part}"))
-                inputs.append(tf.cast(noise < factor, tf.float32))
+                draws = tf.random.stateless_uniform([tf.shape(gates)[0], weights.shape[0]], ctx.seed(f"zoneout_{part}"))
+                inputs.append(tf.cast(draws < factor, tf.float32))
 
         def advance(now: Sequence[tf.Tensor], state: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
             fresh = lstm_step(tf.matmul(state[1], weights) + now[0], state[0], "ijfo")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Literal
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_int, need_number, own_axes, own_axis, with_features_last
 from tflayers.layers.core.infer_context import InferContext
@@ -53,7 +53,7 @@ class ScatterNdLayer(Builtin, name="scatter_nd"):
 
     def _axes(self, x: Data, position: Data) -> tuple[Dim, tuple[Dim, ...], dict[Dim, Dim]]:
         """The scattered axis, the other axes of `position`, and what the dims of `x` are called there."""
-        with located("option 'position_axis'"):
+        with in_option("position_axis"):
             dim = own_axis(position, self.position_axis)
         # Features are a frame's content, and pair only with the very same dim.
         frames = [own for own in x.dims if own != x.feature_dim or own in position.dims]
@@ -67,7 +67,7 @@ class ScatterNdLayer(Builtin, name="scatter_nd"):
         need_int(position := ctx.input(self.position), "position")
         dim, outer, pairs = self._axes(x, position)
         rest = without(x.dims, batch_dim, *pairs)
-        with located("option 'output_dim_via_time_from'"):
+        with in_option("output_dim_via_time_from"):
             new = ctx.distinct(find_axis(ctx.input(self.output_dim_via_time_from), "T"), [*outer, *rest])
         dims = [batch_dim, *swapped(without(position.dims, batch_dim), dim, new), *rest]
         return Data(x.name, dims, x.dtype, feature_dim=x.feature_dim if x.feature_dim in rest else None)
@@ -140,9 +140,9 @@ class SwapAxesLayer(Builtin, name="swap_axes"):
     axis2: Axes = option("The other.")
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        with located("option 'axis1'"):
+        with in_option("axis1"):
             first = find_axis(x, self.axis1)
-        with located("option 'axis2'"):
+        with in_option("axis2"):
             second = find_axis(x, self.axis2)
         dims = [{first: second, second: first}.get(dim, dim) for dim in x.dims]
         return with_features_last(x, dims)

@@ -26,7 +26,7 @@ class DamagedCheckpoint(Error):
 
 
 def files_of(prefix: str) -> list[str]:
-    """The index comes first."""
+    """The checkpoint's files, with the index first."""
     folder, name = os.path.split(prefix)
     own = filter(re.compile(re.escape(name) + SUFFIXES).fullmatch, os.listdir(folder or "."))
     return [os.path.join(folder, file) for file in sorted(own, key=lambda file: not file.endswith(INDEX_SUFFIX))]

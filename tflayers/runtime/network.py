@@ -13,7 +13,7 @@ import numpy as np
 from tflayers.compiler.build_plan import warn_all
 from tflayers.compiler.plan import Objective, ParamInfo, Plan, Port
 from tflayers.compiler.streaming.plan import plan_stream
-from tflayers.errors import Error, located, show, suggest
+from tflayers.errors import Error, in_option, located, show, suggest
 from tflayers.layers.core.checks import dtype_of
 from tflayers.layers.core.target import Optimization
 from tflayers.lazy import tf
@@ -165,7 +165,7 @@ def first_values(parameters: Mapping[str, ParamInfo], seed: int) -> dict[str, Ar
             if parameter.stored_as is None:
                 values[name] = spec.init.draw(name, spec.shape, spec.dtype, seed)
             else:
-                with located("option 'load_on_init'"):
+                with in_option("load_on_init"):
                     prefix, names = parameter.stored_as
                     stored = open_checkpoint(prefix)
                     stored_name = next((one for one in names if one in stored.shapes), names[0])

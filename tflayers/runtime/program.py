@@ -189,7 +189,7 @@ def _replicated(strategy: tf.distribute.Strategy, traced: Callable[..., Any], sp
 
 
 def is_from_a_peer(error: tf.errors.OpError) -> bool:
-    """Whether the cause is another worker, or the way to it."""
+    """Whether the cause is another worker, or the connection to it."""
     errors = tf.errors
     kinds = errors.UnavailableError, errors.AbortedError, errors.CancelledError, errors.DeadlineExceededError
     return isinstance(error, kinds) or "Collective ops is aborted" in error.message

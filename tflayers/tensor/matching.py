@@ -31,7 +31,7 @@ def broadcast(sources: Sequence[Data], *, outer: bool | None = False, shown: Seq
     """The template that holds all axes of `sources`. An axis of size 1 stretches.
 
     `outer` says whether the result may have more axes than any one source. None allows that unless the axes that
-    differ have the same role, which is nearly always a mistake. A message quotes `shown` for the sources, if given.
+    differ have the same role, which is nearly always an error. A message quotes `shown` for the sources, if given.
     """
     result = max(sources, key=lambda data: (len(data.dims), sum(dim.dimension != 1 for dim in data.dims)))
     shown = shown or sources

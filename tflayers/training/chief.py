@@ -1,4 +1,4 @@
-"""The files of a run: checkpoints, scores, rates and logs. Of several workers, only worker 0 touches them."""
+"""The files of a run: checkpoints, scores, learning rates and logs. Of several workers, only worker 0 has them."""
 
 from __future__ import annotations
 
@@ -43,8 +43,8 @@ def in_charge(config: Config, display: Display) -> Iterator[Chief]:
     """Locks the model's files. This needs no TensorFlow."""
     with ExitStack() as stack:
         stack.enter_context(locked(config.model, "model"))
-        if rate_file := config.settings.learning_rate_file:
-            stack.enter_context(locked(os.fspath(rate_file), "learning_rate_file"))
+        if lr_file := config.settings.learning_rate_file:
+            stack.enter_context(locked(os.fspath(lr_file), "learning_rate_file"))
         yield Chief(config, stack.enter_context(RunLog(config)), display)
 
 
@@ -60,7 +60,7 @@ class Chief:
         self._record: tuple[Config, ModelRecord] | None = None
 
     def check_start(self) -> None:
-        """The mistakes that should cost neither an epoch nor the wait for TensorFlow."""
+        """Finds errors now that would otherwise show after TensorFlow has loaded, or after an epoch."""
         epoch = self.history.last_epoch + 1
         deque(self._config.stages(), 0)
         if later := self._partials.after_epoch(epoch):
@@ -69,7 +69,7 @@ class Chief:
                 "or the checkpoints that it was started from, or choose another 'model' to train anew."
             )
         check_start_epoch(self._config, self.history, self._display)
-        self._schedule.epoch_rate(epoch)
+        self._schedule.lr_of_epoch(epoch)
         check_preloading(self._config.stage(epoch), first_epoch=not self._resumable())
         with scratch_prefix(self.history.path) as probe:
             open(probe, "wb").close()
@@ -110,7 +110,7 @@ class Chief:
         self._record_of(epoch)
 
     def _resumable(self) -> list[str]:
-        """The oldest first."""
+        """The checkpoints that the run could resume from, the oldest first."""
         whole = [self.history.checkpoint(epoch) for epoch in sorted(self.history.epochs)]
         return whole + self._partials.of_epoch(self.history.last_epoch + 1)
 
@@ -146,14 +146,14 @@ class Chief:
             return snapshot, EpochPosition(last + 1), known[-1]
         return into_stage(before, stage, snapshot), EpochPosition(last + 1), None
 
-    def step_rate(self, position: EpochPosition, step: int) -> float:
+    def lr_of_step(self, position: EpochPosition, step: int) -> float:
         if position.fraction is None and self._needs_progress:
             self._needs_progress = False
             self._display.warn(
                 "the learning rate follows the progress within an epoch, which the training data does not tell, so "
                 "it moves by whole epochs only. Give its sequences 'complete_frac', or it 'estimated_num_seqs'."
             )
-        return self._schedule.step_rate(position.epoch, step, position.epoch - 1 + (position.fraction or 0.0))
+        return self._schedule.lr_of_step(position.epoch, step, position.epoch - 1 + (position.fraction or 0.0))
 
     def save_partial(self, trainer: Trainer, position: EpochPosition) -> None:
         with self._telling_what_is_kept():
@@ -162,11 +162,11 @@ class Chief:
             self._partials.save(trainer, self._record_of(position.epoch), position)
 
     def save_epoch(self, epoch: int, trainer: Trainer, scores: Mapping[str, float]) -> None:
-        """The scores go first. Without their checkpoint they count for nothing."""
+        """Writes the scores before the checkpoint, because scores without a checkpoint are ignored."""
         settings = self._config.settings
         is_provisional = epoch % settings.save_interval and epoch != settings.num_epochs
         with self._telling_what_is_kept():
-            self.history.record(epoch, {"learning_rate": self._schedule.epoch_rate(epoch), **scores})
+            self.history.record(epoch, {"learning_rate": self._schedule.lr_of_epoch(epoch), **scores})
             notes = {_PROVISIONAL: np.array(1)} if is_provisional else {}
             save_checkpoint(self.history.checkpoint(epoch), trainer, self._record_of(epoch), notes)
         self.history.epochs.append(epoch)

@@ -95,7 +95,7 @@ class DataLoader:
                 declared = {key: KeyInfo(x.shape, x.dtype, x.dim, x.sparse) for key, x in templates.items()}
                 self.dataset.check_fits(declared)
             elif self.dataset.may_be_sampled:
-                self.sample(1)  # so that most mistakes show before TensorFlow loads
+                self.sample(1)  # so that most errors show before TensorFlow loads
             self.own = self.dataset.description()
         self.expected = expected or data_of_config(config, self.own)
         with located(f"dataset {name!r}"):
@@ -150,7 +150,7 @@ class DataLoader:
         return map(self._relabeled, itertools.islice(self.dataset.records(keys), count))
 
     def check_training(self, epoch: int) -> None:
-        """Plans an epoch's first batch, so that mistakes in `chunking` and the like show before TensorFlow loads."""
+        """Plans an epoch's first batch, so that errors in `chunking` and the like show before TensorFlow loads."""
         if isinstance(self.dataset, Dataset) or self.dataset.may_be_sampled:
             next(self._training_groups(epoch))
 

@@ -18,7 +18,7 @@ _PLACE = "setting 'dynamic_learning_rate'"
 _DTYPES = {"global_train_step": "int64", "learning_rate": "float32", "epoch": "int64", "epoch_continuous": "float32"}
 
 
-class DynamicRate:
+class DynamicLearningRate:
     """The function gets Python numbers. If it cannot work with those, it is traced with tensors."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -35,7 +35,7 @@ class DynamicRate:
             raise Error(f"{_PLACE}: it cannot be called ({error}). It gets {listing(offered)}, by keyword.") from None
 
     def __call__(self, *values: float) -> float:
-        """Takes the step, the epoch's rate, the epoch, and the epochs done so far."""
+        """Takes the step, the epoch's learning rate, the epoch, and the epochs done so far."""
         with located(f"{_PLACE}, at step {values[0]}"):
             try:
                 result = self._traced(*values) if self._traced else self._in_python(values)
@@ -46,9 +46,9 @@ class DynamicRate:
                 raise Error(f"it failed with {describe_failure(error)}") from error
             if not isinstance(result, int | float | np.number | np.ndarray) or np.ndim(result) or result is True:
                 raise Error(f"it must return a number, not {show(result)}")
-            if not 0 <= (rate := float(result)) < math.inf:
-                raise Error(f"it returned {rate}, but a rate is a finite number from 0")
-        return rate
+            if not 0 <= (lr := float(result)) < math.inf:
+                raise Error(f"it returned {lr}, but a learning rate is a finite number from 0")
+        return lr
 
     def _call(self, *values: Any) -> Any:
         arguments = dict(zip(_DTYPES, values, strict=True))
@@ -62,7 +62,7 @@ class DynamicRate:
             try:
                 return self._trace(values)
             except Exception as traced_error:
-                # Where Python numbers only lacked what tensors have, the real mistake is the one of the trace.
+                # Where Python numbers only lacked what tensors have, the real error is the one of the trace.
                 raise traced_error if isinstance(error, AttributeError) else error from None
         # Outside a graph, TensorFlow 1's decay schedules give a function.
         return self._trace(values) if callable(result) else result

@@ -31,7 +31,7 @@ _BATCHING_OF_A_DATASET = (
 
 
 class _Offer(NamedTuple):
-    """What a worker tells the others before each step. Of the last two, the chief's count."""
+    """What a worker tells the others before each step. For the last two fields, the chief's values are used."""
 
     batches: int
     fraction: float | None
@@ -39,7 +39,7 @@ class _Offer(NamedTuple):
     padded_frames: int
     seconds_waiting: float
     signal: int
-    rate: float
+    lr: float
     save_is_due: bool
 
 
@@ -48,47 +48,50 @@ class Epoch:
         self,
         stage: Config,
         trainer: Trainer,
-        reader: DataLoader,
+        loader: DataLoader,
         position: EpochPosition,
         chief: Chief | None,
         display: Display,
     ) -> None:
         self._settings, self._trainer, self._replicas = stage.settings, trainer, trainer.replicas
-        self._reader, self._chief, self._display = reader, chief, display
-        self.figures, self._tally = Throughput(), ScoreAccumulator(trainer.objectives)
+        self._loader, self._chief, self._display = loader, chief, display
+        self.figures, self._accumulator = Throughput(), ScoreAccumulator(trainer.objectives)
         self._filler: Batch | None = None
         self._failure: NonFiniteLoss | None = None
         self._saved_at, self._saved_batches = time.monotonic(), position.batches
-        batching = _batching_of(stage, reader)
+        batching = _batching_of(stage, loader)
         if position.batches and (changed := position.changed(batching)):
             display.warn(f"{changed[0]} has changed, so epoch {position.epoch} reads its data from the start")
             position, self._saved_batches = EpochPosition(position.epoch), 0
         self._position, position.batching, trainer.epoch = position, batching, position.epoch
         for state in position.tallies[self._replicas.worker :: self._replicas.workers]:
-            self._tally.add_state(state)
+            self._accumulator.add_state(state)
 
     def run(self, title: str, stop: StopRequest) -> dict[str, float]:
         """Returns the training scores."""
         position, workers = self._position, self._replicas.workers
         # The chief takes the next batch, so it has one whenever any worker has.
         skip, share = divmod(position.batches + self._replicas.worker, workers)
-        reading = self._reader.training_batches(position.epoch, skip=skip, worker=share, workers=workers)
+        reading = self._loader.training_batches(position.epoch, skip=skip, worker=share, workers=workers)
         with self._display.fractions(title) as report, reading as stream:
             while self._step(stream, stop):
-                report(position.fraction, f"score {self._tally.score:.4f}, {format_throughput(self.figures.values())}")
+                report(
+                    position.fraction,
+                    f"score {self._accumulator.score:.4f}, {format_throughput(self.figures.values())}",
+                )
         if not position.batches:
             raise Error(f"epoch {position.epoch} has no batch. Does max_seq_length leave out every sequence?")
-        tally = ScoreAccumulator(self._trainer.objectives)
-        for state in self._replicas.gathered(self._tally.state()):
-            tally.add_state(state)
-        for line in self._reader.notes(position.epoch):
+        accumulator = ScoreAccumulator(self._trainer.objectives)
+        for state in self._replicas.gathered(self._accumulator.state()):
+            accumulator.add_state(state)
+        for line in self._loader.notes(position.epoch):
             self._display.say(line)
-        for line in tally.reports():
+        for line in accumulator.reports():
             self._display.warn(line)
-        return tally.results("train") | ({"train_skipped_batches": position.skipped} if position.skipped else {})
+        return accumulator.results("train") | ({"train_skipped_batches": position.skipped} if position.skipped else {})
 
     def _step(self, stream: Iterator[tuple[Batch, float | None]], stop: StopRequest) -> bool:
-        """Returns whether there was one to take."""
+        """Takes one step. Returns False if the epoch had no batch left."""
         trainer, position, start = self._trainer, self._position, time.monotonic()
         taken = list(islice(stream, self._replicas.devices))
         batches, now, interval = [batch for batch, _ in taken], time.monotonic(), self._settings.save_interval_seconds
@@ -98,7 +101,7 @@ class Epoch:
             *count_frames(trainer.program.inputs, batches),
             seconds_waiting=now - start,
             signal=stop.signal,
-            rate=self._chief.step_rate(position, trainer.steps_done) if self._chief and batches else 0.0,
+            lr=self._chief.lr_of_step(position, trainer.steps_done) if self._chief and batches else 0.0,
             save_is_due=0 < interval <= now - self._saved_at,
         )
         offers = [_Offer(*offer) for offer in self._replicas.gathered(own)]
@@ -116,7 +119,7 @@ class Epoch:
             self._display.say(f"Stopped by {name} {place} epoch {position.epoch}. The same command continues there.")
             stop_by(number)
 
-        trainer.learning_rate = offers[0].rate
+        trainer.learning_rate = offers[0].lr
         note_batches(batches, training=True)
         score = self._learn(batches, count)
         note_batches([])
@@ -149,30 +152,30 @@ class Epoch:
             self._position.skipped += count
             self._display.warn(f"a batch is skipped: {error}")
             return None
-        tally = ScoreAccumulator(self._trainer.objectives)
+        accumulator = ScoreAccumulator(self._trainer.objectives)
         for scores, batch in zip(results, batches, strict=True):
-            tally.add(scores, batch)
-            self._tally.add(scores, batch)
-        return tally.score
+            accumulator.add(scores, batch)
+            self._accumulator.add(scores, batch)
+        return accumulator.score
 
     def _first_batch(self) -> Batch:
-        with self._reader.training_batches(self._position.epoch) as stream:
+        with self._loader.training_batches(self._position.epoch) as stream:
             return next(stream)[0]
 
     def _save(self) -> None:
         position, chief = self._position, self._chief
         if position.batches > self._saved_batches:
-            position.tallies = self._replicas.gathered(self._tally.state())
+            position.tallies = self._replicas.gathered(self._accumulator.state())
             self._replicas.by_chief(lambda: chief.save_partial(self._trainer, position) if chief else None)
             self._saved_at, self._saved_batches = time.monotonic(), position.batches
 
 
-def _batching_of(stage: Config, reader: DataLoader) -> dict[str, str]:
+def _batching_of(stage: Config, loader: DataLoader) -> dict[str, str]:
     """What decides which batches an epoch has, and which scores. Not the data's paths: a job may get its own copy."""
     values = {name: getattr(stage.settings, name) for name in _BATCHING}
     for name in _BATCHING_OF_A_DATASET:
-        values[f"the dataset's {name}"] = getattr(reader.dataset, name, getattr(reader.options, name, None))
-    values["the number of sequences"] = reader.describe()
+        values[f"the dataset's {name}"] = getattr(loader.dataset, name, getattr(loader.options, name, None))
+    values["the number of sequences"] = loader.describe()
     values["the set of losses"] = [objective.path for objective in stage.plan.objectives]
     return {name: _spelled(value) for name, value in values.items()}
 

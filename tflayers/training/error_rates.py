@@ -15,9 +15,9 @@ _LOST = "\0"  # stands for what the vocabulary lacked, and so matches nothing
 class ErrorRates:
     """Sums over the sequences of one key. `end` is the label that stops a decoder, which is no word."""
 
-    def __init__(self, reader: DataLoader, key: str, end: int | None) -> None:
-        self._reader, self.key, self._end = reader, key, end
-        self.spelling = reader.spelling_of(key)
+    def __init__(self, loader: DataLoader, key: str, end: int | None) -> None:
+        self._loader, self.key, self._end = loader, key, end
+        self.spelling = loader.spelling_of(key)
         self.labels, self.words = EditCounts(), EditCounts()
 
     def text(self, labels: Sequence[int]) -> str:
@@ -34,7 +34,7 @@ class ErrorRates:
 
     def _reference(self, record: Example) -> tuple[list[int], str]:
         stored = record.arrays[self.key].tolist()
-        labels, transcript = self._without_end(stored), self._reader.transcript(record, self.key)
+        labels, transcript = self._without_end(stored), self._loader.transcript(record, self.key)
         if (spelling := self.spelling) is None:
             return labels, self.text(stored)
         if transcript is not None and len(labels) < len(stored):

@@ -17,7 +17,7 @@ def slot_names(optimizer: Sgd | Adam) -> tuple[str, ...]:
 
 
 def global_norm(gradients: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    """In float64, so it is finite if all gradients are."""
+    """The norm of all gradients together. It is a float64, and so finite if all gradients are."""
     tensors = list(gradients.values())
     rough = tf.cast(tf.linalg.global_norm(tensors), tf.float64)
     # The squares of gradients that need clipping can overflow float32.
@@ -47,7 +47,7 @@ def apply_updates(
     variables: Mapping[str, tf.Variable],
     slots: Mapping[str, Sequence[tf.Variable]],
     gradients: Mapping[str, tf.Tensor],
-    rate: tf.Tensor,
+    lr: tf.Tensor,
     updates_done: tf.Tensor,
 ) -> None:
     if isinstance(optimizer, Sgd):
@@ -57,13 +57,13 @@ def apply_updates(
                 tf.raw_ops.ResourceApplyMomentum(
                     var=handle,
                     accum=slots[name][0].handle,
-                    lr=rate,
+                    lr=lr,
                     grad=gradient,
                     momentum=optimizer.momentum,
                     use_nesterov=optimizer.nesterov,
                 )
             else:
-                tf.raw_ops.ResourceApplyGradientDescent(var=handle, alpha=rate, delta=gradient)
+                tf.raw_ops.ResourceApplyGradientDescent(var=handle, alpha=lr, delta=gradient)
         return
     count = tf.cast(updates_done + 1, tf.float32)
     beta1, beta2, epsilon = map(tf.constant, (optimizer.beta1, optimizer.beta2, optimizer.epsilon))
@@ -78,9 +78,9 @@ def apply_updates(
     for name, gradient in gradients.items():
         variable, (mean, square) = variables[name], slots[name]
         if isinstance(optimizer, AdamW) and optimizer.weight_decay:
-            tf.raw_ops.AssignSubVariableOp(resource=variable.handle, value=variable * (rate * optimizer.weight_decay))
+            tf.raw_ops.AssignSubVariableOp(resource=variable.handle, value=variable * (lr * optimizer.weight_decay))
         tf.raw_ops.ResourceApplyAdam(
-            var=variable.handle, m=mean.handle, v=square.handle, lr=rate, grad=gradient, **constants
+            var=variable.handle, m=mean.handle, v=square.handle, lr=lr, grad=gradient, **constants
         )
 
 

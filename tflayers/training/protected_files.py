@@ -103,7 +103,7 @@ def _read_files(config: Config) -> Iterator[tuple[str, str]]:
     for stage in config.stages():
         datasets = {f"the dataset {name!r}": options for name, options in stage.datasets.items()}
         for name in ("forward_data", "search_data"):
-            with contextlib.suppress(Error), stage.active():  # each mistake is reported where the data is read
+            with contextlib.suppress(Error), stage.active():  # each error is reported where the data is read
                 datasets[f"the setting {name!r}"] = stage.dataset_of_task(name)[1]
         for name, options in datasets.items():
             if not any(options is other for other in seen):

@@ -43,7 +43,7 @@ class EpochPosition:
     batches: int = 0  # of all workers
     fraction: float | None = 0.0
     skipped: int = 0  # of those batches, for a loss that was not finite
-    tallies: list[Any] = field(default_factory=list)  # each worker's scores so far
+    tallies: list[Any] = field(default_factory=list)  # each worker's summed scores. The name is a stored key.
     batching: dict[str, str] = field(default_factory=dict)  # what `batches` depends on
 
     def changed(self, batching: Mapping[str, str]) -> list[str]:
@@ -67,7 +67,7 @@ class MidEpochCheckpoints:
         return f"{self._model}.partial.{epoch:03}.{batches:06}"
 
     def of_epoch(self, epoch: int) -> list[str]:
-        """The oldest first."""
+        """The checkpoints within that epoch, the oldest first."""
         found = [int(one[2]) for one in self._files().values() if int(one[1]) == epoch and one[3] == "index"]
         return [self._prefix(epoch, batches) for batches in sorted(found)]
 
@@ -83,7 +83,7 @@ class MidEpochCheckpoints:
         self.remove(keep=known[: known.index(prefix) + 1][-_KEPT:])
 
     def remove(self, keep: list[str] | None = None) -> None:
-        """Also what a run that was killed while saving or removing has left."""
+        """Removes all but `keep`, including the leftovers of a run that was killed while saving or removing one."""
         for file, match in self._files().items():
             if (prefix := self._prefix(int(match[1]), int(match[2]))) not in (keep or ()):
                 remove_checkpoint(prefix)

@@ -14,11 +14,11 @@ from tflayers.config.loading import Config
 from tflayers.config.settings.schema import Settings
 from tflayers.errors import Error, ErrorList, located, show, suggest
 from tflayers.reporting.display import Display
-from tflayers.training.dynamic_learning_rate import DynamicRate
+from tflayers.training.dynamic_learning_rate import DynamicLearningRate
 
 
 def check_schedule(config: Config) -> None:
-    """The mistakes that need neither the model's files nor TensorFlow."""
+    """The errors that need neither the model's files nor TensorFlow."""
     with located(config.path):
         add_schedule_errors(config, problems := ErrorList())
         problems.raise_any()
@@ -28,7 +28,7 @@ def add_schedule_errors(config: Config, problems: ErrorList) -> None:
     settings = config.settings
     if settings.dynamic_learning_rate:
         with problems.collecting():
-            DynamicRate(settings.dynamic_learning_rate)
+            DynamicLearningRate(settings.dynamic_learning_rate)
     if settings.learning_rate_control != "constant" and "train" in config.datasets and isinstance(config.plan, Plan):
         with problems.collecting("setting 'learning_rate_control_error_measure'"):
             _check_measures(config)
@@ -43,7 +43,7 @@ def _check_measures(config: Config) -> None:
     if not (names := _measures(config)):
         return
     plans = [config.plan]
-    with contextlib.suppress(Error):  # that network's mistakes are told by themselves
+    with contextlib.suppress(Error):  # that network's errors are reported elsewhere
         plans.append(config.stage(config.settings.num_epochs or 1).plan)
     layers = {objective.path for plan in plans for objective in plan.objectives}
     # One loss answers to RETURNN's usual name, whatever its layer is called.
@@ -57,7 +57,7 @@ class LearningRateSchedule:
     def __init__(self, config: Config, history: History) -> None:
         check_schedule(config)
         self._config, self._settings, self._history = config, config.settings, history
-        self._dynamic = DynamicRate(function) if (function := config.settings.dynamic_learning_rate) else None
+        self._dynamic = DynamicLearningRate(function) if (function := config.settings.dynamic_learning_rate) else None
         self._running: tuple[int, float] | None = None
         control = self._settings.learning_rate_control
         if self._dynamic and control != "constant" and "learning_rate" not in self._dynamic.taken:
@@ -66,62 +66,62 @@ class LearningRateSchedule:
         self._restart: tuple[int, float] | None = None
         with located(config.path):
             self._follow_setting()
-            rate = self.epoch_rate(last + 1)
-        if last and self._fixed_rate(last + 1) is None and history.scores.get(last, {}).get("learning_rate") is None:
+            lr = self.lr_of_epoch(last + 1)
+        if last and self._fixed_lr(last + 1) is None and history.scores.get(last, {}).get("learning_rate") is None:
             where = self._settings.learning_rate_file or history.path
-            warn_all([f"{where} has no rate for epoch {last}, so the control goes on from {rate:g}"])
+            warn_all([f"{where} has no learning rate for epoch {last}, so the control goes on from {lr:g}"])
 
     def _follow_setting(self) -> None:
-        """A control goes on from the last epoch's rate, unless the user has asked for another `learning_rate` since.
+        """A control goes on from the last epoch's learning rate, unless the user has changed `learning_rate` since.
 
         The config's value and the command line's are noted apart, so that leaving out an override asks for nothing.
         """
-        history, config, rate = self._history, self._config, self._settings.learning_rate
+        history, config, lr = self._history, self._config, self._settings.learning_rate
         epoch = history.last_epoch + 1
         history.changes[epoch] = {"model": 1} if history.changes.get(epoch, {}).get("model") else {}
         noted = [change for _, change in sorted(history.changes.items()) if "learning_rate" in change]
-        if rate is None or epoch > (self._settings.num_epochs or 0):
+        if lr is None or epoch > (self._settings.num_epochs or 0):
             return
-        own = config.script.own_values.get("learning_rate", rate)
-        own = own if isinstance(own, int | float) else rate
-        first = history.scores.get(1, {}).get("learning_rate") if self._fixed_rate(1) == rate else None
+        own = config.script.own_values.get("learning_rate", lr)
+        own = own if isinstance(own, int | float) else lr
+        first = history.scores.get(1, {}).get("learning_rate") if self._fixed_lr(1) == lr else None
         before = noted[-1] if noted else {"learning_rate": own if first is None else first}
-        now = {"learning_rate": own} | ({"override": rate} if "learning_rate" in config.overridden else {})
+        now = {"learning_rate": own} | ({"override": lr} if "learning_rate" in config.overridden else {})
         if "override" in now:
-            is_new = rate != before.get("override", before["learning_rate"])
+            is_new = lr != before.get("override", before["learning_rate"])
         else:
-            is_new = rate != before["learning_rate"]
+            is_new = lr != before["learning_rate"]
         if not noted or any(before.get(name) != now.get(name) for name in ("learning_rate", "override")):
             history.note_change(**now)
         if epoch == 1 or not is_new:
             return
-        if self._fixed_rate(epoch) is None:
-            self._restart = epoch, rate
-            Display().say(f"learning_rate has changed, so the control goes on from {rate:g}.")
-        elif (fixed := self._fixed_rate(epoch)) != rate:
+        if self._fixed_lr(epoch) is None:
+            self._restart = epoch, lr
+            Display().say(f"learning_rate has changed, so the control goes on from {lr:g}.")
+        elif (fixed := self._fixed_lr(epoch)) != lr:
             others = "'learning_rates', pretraining, '#config' or the learning_rate_file"
-            warn_all([f"learning_rate is now {rate:g}, but {others} gives epoch {epoch} the rate {fixed:g}"])
+            warn_all([f"learning_rate is now {lr:g}, but {others} gives epoch {epoch} the learning rate {fixed:g}"])
 
-    def epoch_rate(self, epoch: int) -> float:
-        """Follows from the settings and from what earlier epochs recorded."""
-        if (fixed := self._fixed_rate(epoch)) is not None:
+    def lr_of_epoch(self, epoch: int) -> float:
+        """It follows from the settings and from the scores of the earlier epochs."""
+        if (fixed := self._fixed_lr(epoch)) is not None:
             return fixed
-        rates: dict[int, float] = {}
+        lrs: dict[int, float] = {}
         for one in range(1, epoch + 1):
-            rate = self._history.scores.get(one, {}).get("learning_rate") if one < epoch else None
-            rate = self._fixed_rate(one) if rate is None else rate
-            rates[one] = self._controlled(one, rates) if rate is None else rate
-        return rates[epoch]
+            lr = self._history.scores.get(one, {}).get("learning_rate") if one < epoch else None
+            lr = self._fixed_lr(one) if lr is None else lr
+            lrs[one] = self._controlled(one, lrs) if lr is None else lr
+        return lrs[epoch]
 
-    def step_rate(self, epoch: int, step: int, epoch_continuous: float) -> float:
+    def lr_of_step(self, epoch: int, step: int, epoch_continuous: float) -> float:
         """`step` counts from 0, over all epochs."""
         if self._running is None or self._running[0] != epoch:
-            self._running = epoch, self.epoch_rate(epoch)
-        rate = self._running[1]
+            self._running = epoch, self.lr_of_epoch(epoch)
+        lr = self._running[1]
         if self._dynamic is not None:
             with located(self._config.path):
-                rate = self._dynamic(step, rate, epoch, epoch_continuous)
-        return rate * _warmup_and_decay(self._settings, step, epoch_continuous)
+                lr = self._dynamic(step, lr, epoch, epoch_continuous)
+        return lr * _warmup_and_decay(self._settings, step, epoch_continuous)
 
     @property
     def follows_progress(self) -> bool:
@@ -129,42 +129,40 @@ class LearningRateSchedule:
         return is_named or self._settings.learning_rate_schedule in ("linear", "cosine")
 
     def save(self) -> None:
-        self._history.save_rate_file()
+        self._history.save_learning_rate_file()
 
-    def _fixed_rate(self, epoch: int) -> float | None:
-        """None where the control decides."""
-        config, settings, given = self._config, self._settings, self._settings.given_rates()
+    def _fixed_lr(self, epoch: int) -> float | None:
+        """The learning rate that the config fixes for that epoch, or None where the control decides."""
+        config, settings, given = self._config, self._settings, self._settings.given_learning_rates()
         if "learning_rate" in (stage := config.stage(epoch)).changes:
             return stage.settings.learning_rate
         if not settings.use_learning_rate_control_always:
             if config.is_pretraining(epoch):
                 return (
-                    self._base_rate(epoch)
-                    if settings.pretrain_learning_rate is None
-                    else settings.pretrain_learning_rate
+                    self._base_lr(epoch) if settings.pretrain_learning_rate is None else settings.pretrain_learning_rate
                 )
             if epoch > 1 and config.is_pretraining(epoch - 1):
-                return self._base_rate(epoch)
+                return self._base_lr(epoch)
         if epoch in given or epoch == 1 or settings.learning_rate_control == "constant":
             unset = settings.learning_rate is None and epoch < min(given, default=math.inf)
-            return 1.0 if unset and self._dynamic else settings.rate_of(epoch)
+            return 1.0 if unset and self._dynamic else settings.given_lr(epoch)
         if self._restart and self._restart[0] == epoch:
             return self._restart[1]
-        return self._history.planned_rates.get(epoch)
+        return self._history.planned_learning_rates.get(epoch)
 
-    def _base_rate(self, epoch: int) -> float:
-        rate = self._settings.learning_rate
-        return self._settings.rate_of(epoch) if rate is None else rate
+    def _base_lr(self, epoch: int) -> float:
+        lr = self._settings.learning_rate
+        return self._settings.given_lr(epoch) if lr is None else lr
 
-    def _controlled(self, epoch: int, rates: dict[int, float]) -> float:
-        settings, rate = self._settings, rates[epoch - 1]
+    def _controlled(self, epoch: int, lrs: dict[int, float]) -> float:
+        settings, lr = self._settings, lrs[epoch - 1]
         held = range(epoch - settings.learning_rate_control_min_num_epochs_per_new_lr, epoch)
-        if any(rates.get(one) != rate for one in held):
-            return rate
-        factor = self._factor(epoch, rates)
-        return max(rate * factor, settings.min_learning_rate if factor < 1 else 0.0)
+        if any(lrs.get(one) != lr for one in held):
+            return lr
+        factor = self._factor(epoch, lrs)
+        return max(lr * factor, settings.min_learning_rate if factor < 1 else 0.0)
 
-    def _factor(self, epoch: int, rates: dict[int, float]) -> float:
+    def _factor(self, epoch: int, lrs: dict[int, float]) -> float:
         settings, window = self._settings, 1
         absolute = settings.learning_rate_control == "newbob_abs"
         too_little = enough = settings.newbob_error_threshold if absolute else settings.newbob_relative_error_threshold
@@ -174,7 +172,7 @@ class LearningRateSchedule:
                 enough = settings.newbob_relative_error_grow_threshold
             if (epoch - 1) % (settings.newbob_multi_update_interval or window):
                 return 1.0
-        changes = [self._change(one, rates[one], absolute) for one in range(max(epoch - window, 2), epoch)]
+        changes = [self._change(one, lrs[one], absolute) for one in range(max(epoch - window, 2), epoch)]
         known = [change for change in changes if change is not None]
         if not changes or len(known) < len(changes):
             return 1.0
@@ -184,8 +182,8 @@ class LearningRateSchedule:
             return settings.learning_rate_growth or settings.newbob_learning_rate_growth or 1.0
         return 1.0
 
-    def _change(self, epoch: int, rate: float, absolute: bool) -> float | None:
-        """From the epoch before. None if either has no finite score."""
+    def _change(self, epoch: int, lr: float, absolute: bool) -> float | None:
+        """The score's change since the epoch before. None if either has no finite score."""
         settings, names = self._settings, _measures(self._config)
         old, new = (measure_of(self._history.scores.get(one, {}), names) for one in (epoch - 1, epoch))
         if old is None or new is None or not math.isfinite(new - old):
@@ -193,8 +191,8 @@ class LearningRateSchedule:
         if absolute:
             return new - old
         change = (new - old) / max(abs(old if settings.newbob_relative_error_div_by_old else new), 1e-30)
-        if settings.learning_rate_control_relative_error_relative_lr and rate > 0:
-            change /= rate / (settings.learning_rate or 1.0)
+        if settings.learning_rate_control_relative_error_relative_lr and lr > 0:
+            change /= lr / (settings.learning_rate or 1.0)
         return change
 
 

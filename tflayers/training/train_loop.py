@@ -80,7 +80,7 @@ class _Run:
     ) -> None:
         self._config, self._num_epochs, self._chief, self._display = config, num_epochs, chief, display
         self._replicas, self._stop = ALONE, stop
-        self._readers: dict[str, tuple[Config, DataLoader]] = {}
+        self._loaders: dict[str, tuple[Config, DataLoader]] = {}
         self._snapshot: TrainerState | None = None  # on the chief, what the next trainer starts from
         self._resumed_from: str | None = None
         self._rates: dict[str, int] = {}  # the model's sample rates, which every training set is resampled to
@@ -119,14 +119,14 @@ class _Run:
             return bool(unscored)
         chief.check_start()
         stage = self._config.stage(last + 1)
-        train = self._reader(stage, "train")
+        train = self._loader(stage, "train")
         chief.check_record(train.expected, will_train=True)
         self._rates = chief.data.rates
         with stage.active():
-            readers = [self._reader(stage, name) for name in stage.datasets]
+            loaders = [self._loader(stage, name) for name in stage.datasets]
             train.check_training(last + 1)
-            for reader in readers:
-                for line in report_unknown_labels(reader, stage.settings.max_unknown_share):
+            for loader in loaders:
+                for line in report_unknown_labels(loader, stage.settings.max_unknown_share):
                     self._display.say(line)
             if note := train.batch_size_note():
                 self._display.warn(note)
@@ -139,17 +139,17 @@ class _Run:
         names = [name for name in self._config.stage(last).datasets if name != "train"] if last else []
         return [name for name in names if not any(key.startswith(f"{name}_score") for key in known)]
 
-    def _reader(self, stage: Config, name: str) -> DataLoader:
-        known, reader = self._readers.get(name, (None, None))
-        if reader is None or known is not stage:
+    def _loader(self, stage: Config, name: str) -> DataLoader:
+        known, loader = self._loaders.get(name, (None, None))
+        if loader is None or known is not stage:
             with located(stage.path):
                 ports = ports_of(objectives_of(stage.plan, for_training=name == "train"))
             with stage.active():
                 expected = self._chief.data if self._chief and name != "train" else None
-                reader = DataLoader(stage, name, ports, expected, earlier=reader)
-            self._readers[name] = stage, reader
-        reader.resample_to(self._rates)
-        return reader
+                loader = DataLoader(stage, name, ports, expected, earlier=loader)
+            self._loaders[name] = stage, loader
+        loader.resample_to(self._rates)
+        return loader
 
     def _resume(self) -> dict[str, object]:
         chief = self._chief
@@ -158,7 +158,7 @@ class _Run:
         if last < self._num_epochs:
             stage, count = self._config.stage(last + 1), self._replicas.workers * self._replicas.devices
             audio = "".join(f" at {rate} Hz" for rate in list(self._rates.values())[:1])
-            data = self._reader(stage, "train").describe() + audio + f", with {count} replicas" * (count > 1)
+            data = self._loader(stage, "train").describe() + audio + f", with {count} replicas" * (count > 1)
             self._display.say(f"Training {stage.plan.num_params:,} parameters on {data}.")
             self._snapshot, position, self._resumed_from = chief.start()
         if names := self._unscored(chief):
@@ -181,8 +181,8 @@ class _Run:
                     trainer = None
                     gc.collect()  # graphs are cycles, and Python cannot see how much memory their kernels hold
                 if trainer is None and self._chief:
-                    others = [loader.own for name, (_, loader) in self._readers.items() if name != "train"]
-                    self._chief.begin_stage(epoch, self._reader(stage, "train").expected, others)
+                    others = [loader.own for name, (_, loader) in self._loaders.items() if name != "train"]
+                    self._chief.begin_stage(epoch, self._loader(stage, "train").expected, others)
                 trainer = trainer or self._trainer(stage)
                 self._train_epoch(stage, trainer, position if position.epoch == epoch else EpochPosition(epoch))
 
@@ -207,7 +207,7 @@ class _Run:
             accum_grad_multiple_step=settings.accum_grad_multiple_step,
             mixed_precision=settings.mixed_precision or None,
             replicas=self._replicas,
-            unknown_labels=unknown_labels_of(self._reader(stage, "train")),
+            unknown_labels=unknown_labels_of(self._loader(stage, "train")),
         )
         if snapshot and not snapshot.restore_progress(trainer) and self._resumed_from:
             self._display.warn(f"{self._resumed_from} has no state for this optimizer, so that starts anew")
@@ -216,9 +216,9 @@ class _Run:
         return trainer
 
     def _train_epoch(self, stage: Config, trainer: Trainer, position: EpochPosition) -> None:
-        epoch, chief, reader = position.epoch, self._chief, self._reader(stage, "train")
+        epoch, chief, loader = position.epoch, self._chief, self._loader(stage, "train")
         steps, title = (
-            Epoch(stage, trainer, reader, position, chief, self._display),
+            Epoch(stage, trainer, loader, position, chief, self._display),
             f"epoch {epoch}/{self._num_epochs}",
         )
         try:
@@ -254,7 +254,7 @@ class _Run:
         for name in names:
             try:
                 with self._stop.at_once():
-                    scores |= score_dataset(net, self._reader(stage, name), self._display)
+                    scores |= score_dataset(net, self._loader(stage, name), self._display)
             except (KeyboardInterrupt, Terminated):
                 self._display.say(f"Stopped while scoring epoch {epoch}. The same command continues there.")
                 raise

@@ -70,7 +70,7 @@ class Trainer:
         self.optimizer = optimizer if isinstance(optimizer, Sgd | Adam) else parse_optimizer(optimizer)
         self.objectives = objectives_of(net.plan, for_training=True)
         self.epoch = 1  # which the graph can read
-        self.steps_done = 0  # which decides the noise
+        self.steps_done = 0  # which seeds the random ops
         self.updates_done = 0  # since the optimizer's state began
         self.steps_accumulated = 0  # since the last update
         self.gradient_norm: float | None = None  # before noise and clipping; None if the last step only accumulated
@@ -125,9 +125,9 @@ class Trainer:
 
         A device of this worker that gets none runs on `filler`, which counts for nothing.
         """
-        rate = convert_option("learning_rate", self.learning_rate, NonNegative)
+        lr = convert_option("learning_rate", self.learning_rate, NonNegative)
         is_update = self.steps_accumulated + 1 >= self._steps_per_update
-        arguments = (rate, self.updates_done, *[is_update] * bool(self.accumulated))
+        arguments = (lr, self.updates_done, *[is_update] * bool(self.accumulated))
         if self.replicas.strategy is None:
             results = [self.program(batches[0], (self.net.seed, self.steps_done), *arguments, epoch=self.epoch)]
         else:
@@ -148,7 +148,7 @@ class Trainer:
         return float(loss), [[BatchScore(*score) for score in result[-1]] for result in results[: len(batches)]]
 
     def _finish(
-        self, lowering: Lowering, rate: tf.Tensor, updates_done: tf.Tensor, is_update: tf.Tensor | None = None
+        self, lowering: Lowering, lr: tf.Tensor, updates_done: tf.Tensor, is_update: tf.Tensor | None = None
     ) -> object:
         scores = scores_of(lowering, self.objectives, self._unknown_labels)
         loss, gradients, statistics, checks_hold = step_result(lowering, self.objectives, scores)
@@ -160,7 +160,7 @@ class Trainer:
 
         def update() -> None:
             final = self._noisy_and_clipped(gradients, norm, lowering.trace.seed[1])
-            apply_updates(self.optimizer, self.net.variables, self.slots, final, rate, updates_done)
+            apply_updates(self.optimizer, self.net.variables, self.slots, final, lr, updates_done)
             assign(self.accumulated, {name: tf.zeros_like(gradients[name]) for name in self.accumulated})
 
         def apply() -> tf.Tensor:

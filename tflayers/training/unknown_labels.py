@@ -10,20 +10,20 @@ from tflayers.training.data_loader import DataLoader
 _MAX_SEQUENCES = 20_000
 
 
-def unknown_labels_of(reader: DataLoader) -> dict[str, int]:
+def unknown_labels_of(loader: DataLoader) -> dict[str, int]:
     """By data key, for those whose vocabulary has one."""
-    spellings = {one.name: reader.spelling_of(one.name) for one in reader.inputs}
+    spellings = {one.name: loader.spelling_of(one.name) for one in loader.inputs}
     return {key: one.unknown for key, one in spellings.items() if one and one.unknown is not None}
 
 
-def report_unknown_labels(reader: DataLoader, max_share: float) -> list[str]:
+def report_unknown_labels(loader: DataLoader, max_share: float) -> list[str]:
     """A line for each key that has some. Stops if they are more than `max_share`."""
-    spellings = {one.name: found for one in reader.inputs if (found := reader.spelling_of(one.name))}
+    spellings = {one.name: found for one in loader.inputs if (found := loader.spelling_of(one.name))}
     spellings = {key: spelling for key, spelling in spellings.items() if spelling.unknown is not None}
     if not spellings:
         return []
     unknown, total, count = Counter[str](), Counter[str](), 0
-    for record in reader.sample_records(_MAX_SEQUENCES, list(spellings)):
+    for record in loader.sample_records(_MAX_SEQUENCES, list(spellings)):
         count += 1
         for key, spelling in spellings.items():
             labels = spelling.content(record.arrays[key].ravel().tolist())
@@ -34,9 +34,9 @@ def report_unknown_labels(reader: DataLoader, max_share: float) -> list[str]:
         if not unknown[key]:
             continue
         share, name = unknown[key] / total[key], spelling.labels[spelling.unknown or 0]
-        line = f"dataset {reader.name!r}: {unknown[key]:,} of {total[key]:,} labels of {key!r} ({share:.2%})"
+        line = f"dataset {loader.name!r}: {unknown[key]:,} of {total[key]:,} labels of {key!r} ({share:.2%})"
         line += f" are the unknown label {show(name)}" + f", in a sample of {count:,} sequences" * (
-            count != reader.size
+            count != loader.size
         )
         if share > max_share:
             raise Error(

@@ -76,7 +76,7 @@ class ScoreAccumulator:
         return [asdict(sums) for _, sums in self._sums]
 
     def add_state(self, state: Sequence[Mapping[str, Any]]) -> None:
-        """Adds the `state` of another tally of the same objectives."""
+        """Adds the `state` of another accumulator of the same objectives."""
         for (_, sums), other in zip(self._sums, state, strict=True):
             sums.add(_Sums(**other))
 
@@ -116,7 +116,7 @@ class ScoreAccumulator:
         ]
 
 
-def scoring_reader(
+def scoring_loader(
     config: Config, name: str, expected: DataDescription | None = None, *, search: bool = False
 ) -> DataLoader:
     plan = config.search_plan if search else config.plan
@@ -125,14 +125,14 @@ def scoring_reader(
     return DataLoader(config, name, ports_of(objectives_of(plan, for_training=False)), expected, search=search)
 
 
-def score_dataset(net: CompiledNetwork, reader: DataLoader, display: Display) -> dict[str, float]:
-    plan = net.search_plan if reader.search else net.plan
+def score_dataset(net: CompiledNetwork, loader: DataLoader, display: Display) -> dict[str, float]:
+    plan = net.search_plan if loader.search else net.plan
     objectives = objectives_of(plan, for_training=False)
-    unknown = unknown_labels_of(reader)
+    unknown = unknown_labels_of(loader)
     # After a search, the errors are counted as `tflayers search` counts them: with its beam, and in words too.
-    searches = {place: found for place, one in enumerate(objectives) if reader.search and (found := _search(plan, one))}
+    searches = {place: found for place, one in enumerate(objectives) if loader.search and (found := _search(plan, one))}
     rates = {
-        place: ErrorRates(reader, plan.targets[search.layer] or "", search.end_label)
+        place: ErrorRates(loader, plan.targets[search.layer] or "", search.end_label)
         for place, search in searches.items()
     }
 
@@ -140,22 +140,22 @@ def score_dataset(net: CompiledNetwork, reader: DataLoader, display: Display) ->
         scores = scores_of(lowering, objectives, unknown)
         return as_tuples(scores), {place: search.finish(lowering) for place, search in searches.items()}
 
-    program = net.program(("scores", reader.search, *unknown.items()), plan, ports_of(objectives), finish)
-    tally = ScoreAccumulator(objectives)
-    with (whole := reader.whole_pass(display, chunks=not reader.search)) as batches:
+    program = net.program(("scores", loader.search, *unknown.items()), plan, ports_of(objectives), finish)
+    accumulator = ScoreAccumulator(objectives)
+    with (whole := loader.whole_pass(display, chunks=not loader.search)) as batches:
         for index, (batch, records) in enumerate(batches):
             results, decoded = program(batch, (net.seed, -1 - index))
             scores = [BatchScore(*score) for score in results]
             for place, search in searches.items():
                 beams = search.read(decoded[place], [record.arrays for record in records])
                 scores[place] = _recounted(scores[place], rates[place], records, beams)
-            tally.add(scores, batch)
-            whole.note = f"score {tally.score:.4f}"
-    for report in tally.reports():
+            accumulator.add(scores, batch)
+            whole.note = f"score {accumulator.score:.4f}"
+    for report in accumulator.reports():
         display.warn(report)
     by_layer = {search.layer: rates[place].words.rate for place, search in searches.items()}
-    words = {f"{reader.name}_word_error": by_layer.get("output", rate) for rate in list(by_layer.values())[:1]}
-    return tally.results(reader.name) | words
+    words = {f"{loader.name}_word_error": by_layer.get("output", rate) for rate in list(by_layer.values())[:1]}
+    return accumulator.results(loader.name) | words
 
 
 def _search(plan: Plan, objective: Objective) -> Search | None:

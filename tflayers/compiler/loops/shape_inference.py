@@ -13,7 +13,7 @@ from tflayers.compiler.objectives import add_objective
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Loop
 from tflayers.compiler.shape_inference import Inferred, ShapeInference
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option, located
 from tflayers.layers.constants import ConstantLayer
 from tflayers.layers.loop import DEFAULT_MAX_STEPS, LoopLayer, MaxSteps
 from tflayers.layers.masked_computation import Held
@@ -59,7 +59,7 @@ def _timing(templates: ShapeInference, loop: ParsedEntry, unit: Sequence[ParsedE
     frames = next((templates.port(Ref(ref.path, ref.part)) for ref in given if ref is not None), None)
     if frames is None and not has_end and layer.max_seq_len is None:
         raise Error("nothing ends the loop. Give it 'from' or 'target', or a layer 'end', or 'max_seq_len'.")
-    with located("option 'from'"):
+    with in_option("from"):
         templates.need_no_hypotheses(frames)
         frames_time = frames and find_axis(templates.data(frames), "T")
     may_end_early = has_end and (bool(choices) or not any(targets))
@@ -102,7 +102,7 @@ def _finish(templates: ShapeInference, parsed: ParsedEntry, unit: Sequence[Parse
         end = templates.port(Ref(f"{path}/end")) if templates.has(Ref(f"{path}/end")) else None
         if end is not None and ((data := templates.data(end)).dtype != "bool" or data.shape):
             raise Error(f"the layer 'end' is {data}, but must be one bool for each sequence. Use compare, and squeeze.")
-        with located("option 'max_seq_len'"):
+        with in_option("max_seq_len"):
             if layer.max_seq_len is not None:
                 named = [templates.port(parsed.limits[ref]) for ref in layer.max_seq_len.refs]
                 limit = templates.helper(parsed, MaxSteps(limit=layer.max_seq_len), *named)

@@ -39,7 +39,7 @@ class _Basis(enum.IntEnum):
 
 
 def first_templates(templates: ShapeInference, unit: Sequence[ParsedEntry], previous: Sequence[Ref]) -> dict[Ref, Data]:
-    """It leaves `templates` as they were."""
+    """The estimated template of each `prev:`. It leaves `templates` unchanged."""
     mark, entries = templates.mark(), {parsed.entry.path: parsed for parsed in unit}
     needed = reachable(
         (ref.path for ref in previous), lambda path: (ref.path for ref in _inputs(entries[path]) if ref.path in entries)
@@ -62,7 +62,7 @@ def first_templates(templates: ShapeInference, unit: Sequence[ParsedEntry], prev
 
 
 def current_template(templates: ShapeInference, previous: Ref) -> Data:
-    """That of the layer which a `prev:` follows."""
+    """The template of the layer that a `prev:` reads."""
     return with_batch(templates.data(templates.port(Ref(previous.path, previous.part))))
 
 

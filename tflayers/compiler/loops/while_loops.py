@@ -13,7 +13,7 @@ from tflayers.compiler.loops.choices import pruning_choice
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Loop, Node, Port
 from tflayers.compiler.shape_inference import ShapeInference
-from tflayers.errors import Error, listing, located
+from tflayers.errors import Error, in_option, listing
 from tflayers.layers.constants import ConstantLayer
 from tflayers.layers.containers import Branch
 from tflayers.layers.core.checks import need_int
@@ -98,7 +98,7 @@ def _loop(templates: ShapeInference, parsed: ParsedEntry, layer: WhileLoopLayer,
             raise Error(f"{axis!r} gives the steps, so remove 'max_seq_len', or give a new Dim(None) as the 'axis'")
         frames = templates.helper(parsed, ConstantLayer(value=False, shape=(axis,)))
     elif isinstance(given, LayerRef):
-        with located("option 'max_seq_len'"):
+        with in_option("max_seq_len"):
             need_int(x := templates.data(limit := ports[given]), "max_seq_len")
             if x.shape:
                 raise Error(f"{x.name!r} {x} must hold one number for each sequence. Use reduce.")

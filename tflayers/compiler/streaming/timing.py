@@ -54,7 +54,7 @@ class Timing(NamedTuple):
 
 
 def common_timing(timings: Iterable[Timing]) -> Timing:
-    """That of the frames which all of them have."""
+    """The timing of the frames that are ready in all of the values."""
     (pace, length), *others = dict.fromkeys(timings)
     for other in others:
         pace = pace.slowest(other.pace)

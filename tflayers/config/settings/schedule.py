@@ -154,15 +154,15 @@ class ScheduleSettings(TaskSettings):
         "The folder for TensorBoard's logs, by default `<model>.tensorboard`. False turns them off.", default=None
     )
 
-    def rate_of(self, epoch: int) -> float:
-        """The rate without a control."""
-        given = self.given_rates()
+    def given_lr(self, epoch: int) -> float:
+        """The learning rate without a control."""
+        given = self.given_learning_rates()
         last = max((start for start in given if start <= epoch), default=None)
         rate = self.learning_rate if last is None else given[last]
         if rate is None:
             raise Error("the setting 'learning_rate' is missing. Add one, such as learning_rate = 0.001.")
         return rate
 
-    def given_rates(self) -> Mapping[int, float]:
+    def given_learning_rates(self) -> Mapping[int, float]:
         given = self.learning_rates or {}
         return dict(enumerate(given, 1)) if isinstance(given, tuple) else given

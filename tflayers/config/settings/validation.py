@@ -119,14 +119,14 @@ def _own_ordering(settings: Settings) -> str | None:
     """None if the setting `batching` decides, or may: a plain function can return any dataset."""
     if (train := settings.train) is None or (callable(train) and not inspect.isgeneratorfunction(train)):
         return None
-    from tflayers.datasets.factory import own_ordering  # here, because it brings every reader
+    from tflayers.datasets.factory import own_ordering  # here, because it imports every dataset class
 
     return own_ordering(train, settings.batching)
 
 
 def _idle_in_datasets(settings: Settings) -> Iterator[str]:
     for name, options in _named_datasets(settings, ErrorList()).items():
-        from tflayers.datasets.factory import idle_dataset_options  # here, because it brings every reader
+        from tflayers.datasets.factory import idle_dataset_options  # here, because it imports every dataset class
 
         yield from (f"dataset {name!r}: {text}" for text in idle_dataset_options(options, settings.ordering_of(name)))
 
@@ -210,7 +210,7 @@ def _named_datasets(settings: Settings, problems: ErrorList) -> dict[str, Any]:
 def read_datasets(settings: Settings, problems: ErrorList) -> dict[str, Any]:
     datasets = _named_datasets(settings, problems)
     for name, options in datasets.items():
-        from tflayers.datasets.factory import check_dataset_options  # here, because it brings every reader
+        from tflayers.datasets.factory import check_dataset_options  # here, because it imports every dataset class
 
         with problems.collecting(f"dataset {name!r}"):
             check_dataset_options(options, settings.ordering_of(name))

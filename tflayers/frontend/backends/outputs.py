@@ -36,14 +36,15 @@ def hypotheses_node(backend: LayersBackend, marked: MarkedHypotheses, origin: st
 
 
 def assignments(backend: LayersBackend) -> list[ValueRef]:
-    return [
-        backend.layer("assign", backend.single(value), parameter, variable=backend.stored(parameter))
-        for parameter, value in backend.assigned.items()
-    ]
+    refs = []
+    for parameter, value in backend.assigned.items():
+        refs.append(backend.layer("assign", backend.single(value), parameter, variable=backend.stored(parameter)))
+        refs[-1].node.module = backend.ref(value).node.module  # no module is running now, after the step
+    return refs
 
 
 def loss_node(backend: LayersBackend, loss: MarkedLoss, assigned: list[ValueRef]) -> PendingLayer:
-    """`assigned` rides on the loss, so that a training step runs it."""
+    """The loss depends on the layers in `assigned`, so that a training step runs them."""
     ref, count = backend.ref(loss.values), loss.count
     options: dict[str, Any] = {"use_normalized_loss": loss.use_normalized_loss or None}
     if not loss.as_error and ref.node.as_loss is not None:

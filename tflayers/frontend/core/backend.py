@@ -97,7 +97,7 @@ class Backend(ABC):
 
     @abstractmethod
     def unmerge(self, x: Tensor, dim: Dim, parts: Sequence[Dim], out: Tensor) -> Raw:
-        """All are static."""
+        """Splits `dim` into `parts`. All these dims are static."""
 
     @abstractmethod
     def join_batch(self, x: Tensor, dim: Dim, joined: Dim, out: Tensor) -> Raw:

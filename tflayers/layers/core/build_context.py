@@ -29,7 +29,7 @@ class Check:
 
 
 class Grid(NamedTuple):
-    """Between rows that are steps or hypotheses, and [sequences, each one's rows]."""
+    """Converts between a flat list of steps or hypotheses, and the shape [sequences, rows of each sequence]."""
 
     by_sequence: Callable[[tf.Tensor], tf.Tensor]
     as_rows: Callable[[tf.Tensor], tf.Tensor]

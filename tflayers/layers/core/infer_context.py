@@ -45,6 +45,7 @@ class Declared:
     sub_outputs: dict[str, Data] = field(default_factory=dict)
     new_dims: list[Dim] = field(default_factory=list)
     renames: dict[Dim, Dim] = field(default_factory=dict)
+    renamed_by: list[str] = field(default_factory=list)  # the options that ask for `renames`
     out_dim_for: Dim | None = None
     sizes: dict[Dim, int] = field(default_factory=dict)  # for each `Dim(None)` that was given to a static axis
     keeps_state: bool = False
@@ -117,12 +118,13 @@ class InferContext:
         self.declared.sub_outputs[name] = data
 
     def rename(self, dims: Sequence[Dim], given: Dim | Sequence[Dim] | None, option: str) -> None:
-        """Has output dims go by the user's own Dim objects."""
+        """Replaces output dims by the user's own Dim objects, which that option gives."""
         if given is None:
             return
         given = (given,) if isinstance(given, Dim) else given
         if len(given) != len(dims):
             raise Error(f"option {option!r} must hold {len(dims)} dims, one for each axis, but holds {len(given)}")
+        self.declared.renamed_by.append(option)
         self.declared.renames.update((old, new) for old, new in zip(dims, given, strict=True) if old != new)
 
     def rename_to_out_dim(self, dim: Dim) -> None:

@@ -1,6 +1,6 @@
 """What the compiler's passes ask a layer, so that none of them tests for a class.
 
-Each default is safe for a layer of which nothing is known: at worst, an optimisation passes it by.
+Each default is safe for a layer of which nothing is known: at worst, an optimisation skips it.
 """
 
 from __future__ import annotations
@@ -120,7 +120,7 @@ class LayerProperties(Options):
         return None
 
     def foldable_weights(self) -> FoldableWeights | None:
-        """Where a scale and a shift of its output features can go."""
+        """The weights and the bias that a following batch norm can be folded into."""
         return None
 
     def scale_and_shift(self, ctx: FoldContext) -> tuple[Any, Any] | None:

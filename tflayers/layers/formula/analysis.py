@@ -39,7 +39,7 @@ def analyse(
 
 
 def nodes_of(graph_def: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
-    """With those of loops and branches."""
+    """All nodes of the graph, including those inside its loops and branches."""
     return [*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)]
 
 

@@ -57,12 +57,12 @@ class FormulaFunction:
         self._lengths_read = list(itertools.compress(self._dims, self._is_read[len(sources) :]))
 
     def on_whole_batch(self, sources: Sequence[Value]) -> Value:
-        """With zeros in the padding."""
+        """Runs the formula once on the padded batch, with zeros in the padding."""
         ctx = self._ctx
         return ctx.guarded(self._stretched(ctx, [ctx.layout.masked(x) for x in self._read(sources)]))
 
     def by_the_alone_rule(self, sources: Sequence[Value], *, check_mixing: bool) -> Value:
-        """In the cheapest way that gives each sequence the result it gets alone."""
+        """Runs the formula in the cheapest way that gives each sequence the result it gets alone."""
         ctx, read, graph_def = self._ctx, self._read(sources), self._function.graph.as_graph_def(add_shapes=True)
         found = self._findings(graph_def)
         if check_mixing:

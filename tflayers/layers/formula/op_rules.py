@@ -25,7 +25,7 @@ class Op:
         return self.node.attr[name]
 
     def static_axes(self, output: int = 0) -> Axes | None:
-        """Of a result, by what TensorFlow knows of its shape."""
+        """The axes of an output, as far as TensorFlow knows its shape."""
         shapes = self.attribute("_output_shapes").list.shape
         if output >= len(shapes) or shapes[output].unknown_rank:
             return None
@@ -45,7 +45,7 @@ class Op:
         return tuple(own[place] if place in changed else size for place, size in enumerate(axes))
 
     def common(self, sizes: Iterable[Size]) -> Size:
-        """Of axes that are broadcast against each other."""
+        """The size that these axes broadcast to."""
         different = list(dict.fromkeys(size for size in sizes if size != ONE))
         if len(different) > 1:
             if any(size.has_batch for size in different):
@@ -322,16 +322,16 @@ def _gather(op: Op, x: Tracked, indices: Tracked, axis: Tracked) -> Axes:
 def _matmul(op: Op, x: Tracked, y: Tracked) -> Axes:
     first, second = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     terms = "...ji" if op.attribute(first).b else "...ij", "...kj" if op.attribute(second).b else "...jk"
-    return _product(op, terms, "...ik")
+    return _contraction(op, terms, "...ik")
 
 
 @_rule("Einsum")
 def _einsum(op: Op, *_: Tracked) -> Axes:
     terms, _arrow, result = op.attribute("equation").s.decode().partition("->")
-    return _product(op, terms.split(","), result)
+    return _contraction(op, terms.split(","), result)
 
 
-def _product(op: Op, terms: Sequence[str], result: str) -> Axes:
+def _contraction(op: Op, terms: Sequence[str], result: str) -> Axes:
     named: dict[str, list[Size]] = {}
     unnamed = []
     for term, x in zip(terms, op.inputs, strict=True):

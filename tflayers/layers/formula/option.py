@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from tflayers.errors import Error, located
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import with_batch_at
 from tflayers.layers.core.expressions import parse_expression
@@ -50,7 +50,7 @@ class Formula(Parsed):
     def check(self, names: Mapping[str, Any], source_count: int) -> None:
         """Finds the errors that show without running it."""
         if self.tree is not None:
-            with located("option 'eval'"):
+            with in_option("eval"):
                 check_names(self.tree, names, source_count)
 
     def is_elementwise(self, names: Mapping[str, Any]) -> bool:
@@ -62,7 +62,7 @@ class Formula(Parsed):
     ) -> Value:
         templates = [x.data for x in sources]
         common = _common(templates, ctx.out)
-        with located("option 'eval'"):
+        with in_option("eval"):
             if self.tree is not None and self.is_elementwise(names) and common and common.dims == ctx.out.dims:
                 return self._in_any_layout(ctx, self.tree, sources, names)
             function = FormulaFunction(

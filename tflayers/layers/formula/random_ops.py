@@ -54,7 +54,7 @@ def seeded_random_ops(ctx: BuildContext) -> Iterator[None]:
         for op in graph.get_operations()[-added:]:
             if op.type in _STATEFUL_OPS:
                 warnings.warn(
-                    f"{ctx.place}: its noise ({op.type}) does not follow from random_seed, so a resumed run will "
+                    f"{ctx.place}: its randomness ({op.type}) does not follow from random_seed, so a resumed run will "
                     "differ. Define it in a config file, or use tf.random.stateless_* with a layer's ctx.seed().",
                     NetworkWarning,
                     stacklevel=3,
@@ -73,8 +73,8 @@ def _seed() -> tf.Tensor:
     if (draws := _current()) is None:
         if outer := _DRAWS.get():
             warnings.warn(
-                f"{outer.ctx.place}: noise inside tf.function, tf.scan or tf.foldl does not follow from random_seed, "
-                "so a resumed run will differ. Use a plain function and tf.while_loop.",
+                f"{outer.ctx.place}: randomness inside tf.function, tf.scan or tf.foldl does not follow from "
+                "random_seed, so a resumed run will differ. Use a plain function and tf.while_loop.",
                 NetworkWarning,
                 stacklevel=2,
             )

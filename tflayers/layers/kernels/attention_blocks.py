@@ -36,7 +36,7 @@ class AttentionBlocks:
         return tf.reshape(padded, [self._batch * self._heads, self._count, self._size, x.shape[-1]])
 
     def of_keys(self, x: tf.Tensor) -> tf.Tensor:
-        """For the values too."""
+        """Cuts keys or values into blocks."""
         _, _, length, size = sizes(x := nonempty(x, 2))
         return tf.gather(tf.reshape(x, [self._batch * self._heads, length, size]), self._index, axis=1)
 

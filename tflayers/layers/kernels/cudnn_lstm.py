@@ -22,7 +22,7 @@ def cudnn_lstm(
 ) -> list[tf.Tensor]:
     """As `lstm`, from the rows `x`, their weights, those of h, and the bias. Each row of c is its sequence's last."""
     *matrices, bias = (reordered(one, order, "ifjo") for one in parameters)
-    # Gate after gate, each matrix as [out, in]. There is a second bias, for the product of h.
+    # Gate after gate, each matrix as [out, in]. There is a second bias, for the recurrent weights.
     flat = tf.concat([*(tf.reshape(tf.transpose(one), [-1]) for one in matrices), bias, tf.zeros_like(bias)], 0)
     # The op takes no empty batch or sequence. Those get a frame of zeros, whose result is not read.
     lengths = tf.maximum(nonempty(tf.gather(steps.lengths, steps.order), 0), 1)

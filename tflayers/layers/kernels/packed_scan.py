@@ -82,7 +82,7 @@ class PackedSteps:
         return shape, [_sliced(matrix, begin, shape) for matrix in matrices]
 
     def collector(self, width: int) -> tf.TensorArray:
-        """Takes each step's rows."""
+        """An array with one matrix of that width for each step."""
         return tf.TensorArray(tf.float32, tf.size(self.sizes), element_shape=[None, width], infer_shape=False)
 
     def _once(self, key: object, make: Callable[[], _T]) -> _T:

@@ -60,7 +60,7 @@ class SamplingLoss(Loss, name="sampling_loss"):
         }
 
     def in_place_of(self, layer: Layer | None, sources: Sequence[Data]) -> FrameScores:
-        """With it, training never computes all logits."""
+        """A layer that scores the sampled classes only, so that training never computes all logits."""
         if not isinstance(layer, LinearLayer) or sources[0].sparse:
             raise Error("it reads the weights of a softmax or linear layer with a dense source. Put it on that layer.")
         return FrameScores(loss=self, linear=layer)

@@ -147,7 +147,7 @@ class FreeRunningLoop:
             return step.array(port, count := tf.shape(frames)[0]).unstack(frames), count - 1
 
     def _rank(self, total: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
-        """One rule for hypotheses that ended, that go on, and that the limit cut off."""
+        """The score to rank by. It is the same for hypotheses that have ended, go on, or were cut off."""
         normalised = self._choice is not None and self._choice.length_normalization
         return total / tf.cast(tf.maximum(steps, 1), tf.float32) if normalised else total
 

@@ -58,7 +58,7 @@ def slots_of(stream: StreamPlan) -> dict[Hashable, Slot]:
 
 
 def trace_for(stream: StreamPlan, params: Mapping[str, tf.Tensor], target: Target = IN_PROCESS) -> Trace:
-    """In its layout, every dynamic dim has one frame."""
+    """The `Trace` for a stream's step. In its layout, every dynamic dim has one frame."""
     plan, one = stream.plan, tf.constant(1)
     names, seed = {data.name for data in stream.inputs.values()}, tf.zeros([2], tf.int64)
     layout = ChunkLayout(lambda _: ChunkExtent(one, one), target)
@@ -70,7 +70,7 @@ def _shape(data: Data) -> tuple[int | None, ...]:
 
 
 def _first_state(stream: StreamPlan, index: int) -> State:
-    """In a graph of its own, since only the shapes are wanted."""
+    """Builds a node's initial state in a throwaway graph, to learn its shapes."""
     plan, node, reads = stream.plan, stream.plan.nodes[index], stream.flows.reads[index]
 
     def stand_in(port: Port) -> Value:
