@@ -67,6 +67,7 @@ def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
     assert run_examples("docs/networks.md")["results"][1]["output"].shape == (3, 30)
     assert len(run_examples("docs/loops.md")["hypotheses"]) == 4
     assert run_examples("docs/decoding.md")["best"].frames == [1, 3]
+    assert run_examples("docs/language-models.md")["best"].labels == [1, 0, 3]
     assert run_examples("docs/experiments.md")["run"].best_epoch == 3
     assert len(run_examples("docs/data.md")["dataset"]) == 2
 

@@ -27,6 +27,7 @@ _COMMANDS = {
     "average": "Join the parameters of the best epochs into one checkpoint.",
     "report": "Write one HTML page with the learning curves and a drawing of the network.",
     "vocab": "Build a vocabulary of characters, words or SentencePiece units from a dataset.",
+    "lm": "Estimate an n-gram language model from a dataset's text, and write it as an ARPA file.",
     "dump": "Write a whole dataset to an HDF file.",
     "profile": "Print the time and the memory that each layer takes in a training step.",
 }

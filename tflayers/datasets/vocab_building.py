@@ -59,7 +59,7 @@ def write_vocab(dataset: Any, path: str, units: VocabUnits, size: int | None) ->
         raise Error(f"{units!r} needs a size, such as 500 for a hundred hours of speech.")
     if size is not None and size < 3:
         raise Error(f"the size {size} leaves no room beside {END} and {UNKNOWN}.")
-    if not (texts := [" ".join(words) for text in _texts(dataset) if (words := text.split())]):
+    if not (texts := [" ".join(words) for text in dataset_texts(dataset) if (words := text.split())]):
         raise Error("the dataset has no text to build a vocabulary from.")
     content = _pieces(texts, units, size) if units in _PIECES else _listed(texts, units, size)
     with scratch_prefix(path) as scratch:
@@ -67,7 +67,7 @@ def write_vocab(dataset: Any, path: str, units: VocabUnits, size: int | None) ->
         commit(scratch, path)
 
 
-def _texts(dataset: Any) -> Iterator[str]:
+def dataset_texts(dataset: Any) -> Iterator[str]:
     """As training sees them, after the dataset's filters and post-processing."""
     if isinstance(dataset, str | os.PathLike):
         is_text = _is_plain_text(os.fspath(dataset))
@@ -81,7 +81,7 @@ def _texts(dataset: Any) -> Iterator[str]:
     else:
         key, given = "classes", given | {"audio": None, "targets": _BYTES}
     if given.get("class") not in ("AudioDataset", "OggZipDataset", "LmDataset"):
-        raise Error(f"a vocabulary needs the text of an AudioDataset, OggZipDataset or LmDataset, not {show(dataset)}.")
+        raise Error(f"this needs the text of an AudioDataset, OggZipDataset or LmDataset, not {show(dataset)}.")
     opened = open_dataset(given)
     assert isinstance(opened, Dataset)
     return (bytes(opened.read(index, [key])[key].tolist()).decode() for index in range(len(opened)))
