@@ -125,8 +125,10 @@ def test_audio_must_be_like_that_of_training(capsys):
     assert main(["eval", "config.py", "++dev", "any", "++train", "any"]) == 0
     assert train_main(["config.py", "++train", "fast", "++num_epochs", "2"]) == 2
     assert rate in capsys.readouterr().err
-    assert train_main(["config.py", "++train", "any", "++num_epochs", "2"]) == 0
-    assert "sequences at 8000 Hz" in capsys.readouterr().out
+    assert train_main(["config.py", "++train", "any", "++num_epochs", "2", "++batch_seconds", "9"]) == 0
+    assert re.search(r"(?s)sequences at 8000 Hz.*\d audio s/s", capsys.readouterr().out)
+    values = json.loads(Path("net.log.jsonl").read_text().splitlines()[-1])["values"]
+    assert values["audio_seconds_per_second"] == pytest.approx(values["frames_per_second"] / 100)
     assert main(["export", "config.py", "-o", "model.pb"]) == main(["inspect", "model.pb"]) == 0
     assert re.search("audio 'data': features 'mfcc', .* sample_rate 8000", capsys.readouterr().out)
 

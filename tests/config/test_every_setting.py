@@ -269,6 +269,7 @@ SETTINGS = {
     **each(networks, {"extern_data": EXTERN_DATA | {"other": {"dim": 2, "sparse": True}}}, target="other"),
     **each(batches, train=DEV, batch_size=7, batch_size_dev=4, max_seqs=1, batching="sorted", random_seed=2),
     **each(batches, max_seq_length=5, min_seq_length=3, chunking="4:2", context_window=3),
+    "batch_seconds": Case(batches, 10, refusal="'batch_seconds' needs audio"),  # and see test_audio_batches
     **each(batches, {"chunking": 4}, min_chunk_size=2),
     **each(learned, **OF_A_STEP, adam=True, nadam=True, momentum=0.9, num_epochs=2),
     **each(learned, {"adam": True}, optimizer_epsilon=0.1),

@@ -308,7 +308,9 @@ RECORDINGS = {
     "targets": {"class": "Utf8ByteTargets"},
     "targets_post_process": str.upper,
     "segment_file": "tags",
-    "speed_perturbation": Case([3], refusal="a factor from 0.5 to 2"),  # it acts only in training: see test_resampling
+    "speed_perturbation": Case(
+        [3], refusal="a factor from 0.5 to 2"
+    ),  # it acts only in training: see test_audio_batches
 }
 ODD_TEXT, NO_SYMBOLS = {"corpus_file": "odd text"}, {"orth_symbols_file": None}
 ANY_VOCABULARY = {"seq_postfix": [1], "num_labels": Case(99, refusal="'num_labels' is 99")}

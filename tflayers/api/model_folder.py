@@ -28,7 +28,14 @@ from tflayers.runtime.network import CompiledNetwork
 WEIGHTS = "weights"
 _HEADER = '"""A model folder of tflayers. Every command takes the folder in place of a config."""'
 _OWN_FILES = re.compile(rf"config\.py|__pycache__|{WEIGHTS}\.(index|data-.*)|.*\.(vocab|bpe|model)|decoding\..*")
-_KEPT_SETTINGS = ("forward_output_layer", "context_window", "batch_size", "max_seqs", "disabled_optimizations")
+_KEPT_SETTINGS = (
+    "forward_output_layer",
+    "context_window",
+    "batch_size",
+    "batch_seconds",
+    "max_seqs",
+    "disabled_optimizations",
+)
 
 
 def save_model(net: CompiledNetwork, config: Config, data: DataDescription, folder: str) -> None:

@@ -61,6 +61,8 @@ class Dataset(ABC):
     """Those of the keys that come from text."""
     exact_lengths: bool = True
     """If False, `lengths` are estimates."""
+    reads_in_parallel: bool = False
+    """Whether several threads may read at once, and gain by it."""
     seq_ordering: str = "default"
     partition_epoch: int = 1
     order_options: tuple[IndexedOptions, ...] = ()

@@ -63,6 +63,16 @@ class DataDescription:
     def rates(self) -> dict[str, int]:
         return {key: settings["sample_rate"] for key, settings in self.audio.items() if "sample_rate" in settings}
 
+    @property
+    def frame_seconds(self) -> dict[str, float]:
+        """The time from one frame to the next, for each key of audio."""
+        shifts = {}
+        for key, rate in self.rates.items():
+            settings = self.audio[key]
+            samples = int(settings["step_len"] * rate + 1e-9) if "step_len" in settings else 1
+            shifts[key] = samples * settings.get("join_frames", 1) / rate
+        return shifts
+
     def at_rates(self, rates: Mapping[str, int]) -> DataDescription:
         """That of the same dataset, once it is resampled where it takes any rate."""
         changed = {key: {**self.audio[key], "sample_rate": rates[key]} for key in self.any_rate.intersection(rates)}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +19,8 @@ from tflayers.datasets.text.files import composed
 from tflayers.datasets.text.label_files import read_stored_tags, tag_list
 from tflayers.errors import Error, located, show, suggest
 from tflayers.options import option
+
+_ONE_READER = threading.RLock()  # for the parts that cannot be read in parallel
 
 
 class MetaOptions(IndexedOptions):
@@ -63,6 +67,7 @@ class MetaDataset(Dataset):
             key: found for key, (name, own) in self._map.items() if (found := parts[name].vocabularies.get(own))
         }
         self.exact_lengths = all(part.exact_lengths for part in parts.values())
+        self.reads_in_parallel = any(part.reads_in_parallel for part in parts.values())
         self._controlled = options.seq_order_control_dataset is not None
         self._lead = options.seq_order_control_dataset or self._map.get("data", next(iter(self._map.values())))[0]
         self._rows = self._matched(options)
@@ -96,7 +101,9 @@ class MetaDataset(Dataset):
         arrays = {}
         for key in self.known(keys):
             name, own = self._map[key]
-            arrays[key] = self._parts[name].read_in_epoch(int(self._rows[name][index]), [own], epoch, seed)[own]
+            part = self._parts[name]
+            with contextlib.nullcontext() if part.reads_in_parallel else _ONE_READER:
+                arrays[key] = part.read_in_epoch(int(self._rows[name][index]), [own], epoch, seed)[own]
         return arrays
 
     def at_rates(self, rates: Mapping[str, int]) -> Dataset:

@@ -30,7 +30,7 @@ class Subset(Dataset):
         super().__init__(seq_ordering=whole.seq_ordering, partition_epoch=whole.partition_epoch)
         self.keys, self.labels, self.vocabularies = whole.keys, whole.labels, whole.vocabularies
         self.exact_lengths, self.order_options = whole.exact_lengths, (options, *whole.order_options)
-        self._whole, self._options = whole, options
+        self._whole, self._options, self.reads_in_parallel = whole, options, whole.reads_in_parallel
         self._indices = _kept(whole, options)
 
     def __len__(self) -> int:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -28,6 +29,7 @@ from tflayers.datasets.prefetch import prefetched
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.datasets.text.vocabulary import Vocabulary
 from tflayers.errors import Error, located, show, suggest
+from tflayers.lazy import core_count
 from tflayers.reporting.display import Display
 from tflayers.reporting.out_of_memory import note_batches
 from tflayers.runtime.batch import Batch, Seq, make_batch
@@ -86,6 +88,7 @@ class DataLoader:
         self._timed = [key for key, x in templates.items() if x.shape[:1] == (None,)]
         self._declared = list(plan.inputs)
         self._counts: dict[int, EpochCounts] = {}
+        self._max_threads = core_count() if isinstance(self.dataset, Dataset) and self.dataset.reads_in_parallel else 1
         self._also, self._relabelings = also, dict[str, Relabeling]()
         if name != "train":
             expected = expected or data_of_config(config)
@@ -116,6 +119,12 @@ class DataLoader:
 
     def describe(self) -> str:
         return "an unknown number of sequences" if self.size is None else f"{self.size:,} sequences"
+
+    @property
+    def frame_seconds(self) -> dict[str, float]:
+        """How long a frame lasts, for each input that is audio."""
+        known = self.expected.frame_seconds | self.own.frame_seconds
+        return {key: known[key] for key in self._timed if key in known}
 
     def spelling_of(self, key: str) -> Spelling | None:
         """That of the labels as they are read, which have the model's numbers."""
@@ -162,8 +171,12 @@ class DataLoader:
         They depend on the seed and the epoch alone. The share is None if the dataset cannot tell it.
         """
         own = itertools.islice(self._training_groups(epoch), worker + skip * workers, None, workers)
-        groups = (list(map(self._relabeled, read())) for read in own)
-        return prefetched((self._padded(records), records[-1].fraction) for records in groups)
+
+        def prepare(read: Group) -> tuple[Batch, float | None]:
+            batch, records = self._prepared(read)
+            return batch, records[-1].fraction
+
+        return prefetched(own, prepare, max_threads=self._max_threads)
 
     def notes(self, epoch: int) -> list[str]:
         """What a user should know of an epoch whose batches have been read."""
@@ -185,6 +198,8 @@ class DataLoader:
         is_alone = np.any([2 * lengths[key] > limit for key, limit in limits.items()], 0)
         if len(is_alone) < 2 or not is_alone.all():
             return None
+        if self._settings.batch_seconds:
+            return "each batch holds one sequence. Raise batch_seconds, which counts the audio of a whole batch."
         count = min(*limits.values(), 32)
         return (
             f"batch_size is {show(rules.batch_size)}, so each batch holds one sequence: batch_size counts frames. "
@@ -193,21 +208,25 @@ class DataLoader:
 
     def whole_pass(self, display: Display, *, in_file_order: bool = False, chunks: bool = False) -> FullPass:
         """Every sequence once, whatever `partition_epoch` is."""
-        return FullPass(self.name, display, self._whole(in_file_order, chunks, self._also))
+        prepare = functools.partial(self._prepared, also=self._also)
+        reading = prefetched(self._whole(in_file_order, chunks), prepare, max_threads=self._max_threads)
+        return FullPass(self.name, display, reading)
 
-    def _whole(self, in_file_order: bool, chunks: bool, also: Sequence[str]) -> Iterator[tuple[Batch, list[Example]]]:
+    def _whole(self, in_file_order: bool, chunks: bool) -> Iterator[Group]:
         rules, dataset = self._rules(training=False, chunks=chunks), self.dataset
         if isinstance(dataset, Dataset):
             order = np.arange(len(dataset)) if in_file_order else dataset.full_order()
-            groups = planned(dataset, order, rules, EpochCounts(), epoch=1, seed=0, keep_order=in_file_order)
+            yield from planned(dataset, order, rules, EpochCounts(), epoch=1, seed=0, keep_order=in_file_order)
         else:
-            groups = streamed(dataset.records(rules.measured_keys, also), rules, EpochCounts())
-        for records in (read() for read in groups):
-            if also and isinstance(dataset, Dataset):
-                for record in records:
-                    record.arrays.update(dataset.read(record.position, [key for key in also if key in dataset.keys]))
-            records = list(map(self._relabeled, records))
-            yield self._padded(records), records
+            yield from streamed(dataset.records(rules.measured_keys, self._also), rules, EpochCounts())
+
+    def _prepared(self, read: Group, also: Sequence[str] = ()) -> tuple[Batch, list[Example]]:
+        records, dataset = read(), self.dataset
+        if also and isinstance(dataset, Dataset):
+            for record in records:
+                record.arrays.update(dataset.read(record.position, [key for key in also if key in dataset.keys]))
+        records = list(map(self._relabeled, records))
+        return self._padded(records), records
 
     def _relabeled(self, record: Example) -> Example:
         if not self._relabelings:
@@ -245,15 +264,27 @@ class DataLoader:
                 )
         least = settings.min_chunk_size if own.min_chunk_size is None else own.min_chunk_size
         cutter = Chunker(self._timed, chunking or Chunking(), least, context)
-        size = settings.batch_size if training or settings.batch_size_dev is None else settings.batch_size_dev
-        rules = BatchingRules(
-            [one.name for one in self.inputs], _unless_off(size), _unless_off(settings.max_seqs), cutter
-        )
+        is_for_dev = not training and settings.batch_size_dev is not None
+        size = _unless_off(settings.batch_size_dev if is_for_dev else settings.batch_size)
+        rules = BatchingRules([one.name for one in self.inputs], size, _unless_off(settings.max_seqs), cutter)
+        if settings.batch_seconds and not is_for_dev:
+            rules = replace(rules, batch_size=self._within_seconds(rules.frame_limits, settings.batch_seconds))
         if not training:
             return rules
         return replace(
             rules, shortest=self._by_key(settings.min_seq_length), longest=self._by_key(settings.max_seq_length)
         )
+
+    def _within_seconds(self, frame_limits: Mapping[str, int], seconds: float) -> dict[str, int]:
+        if not self.frame_seconds:
+            raise Error(
+                "'batch_seconds' needs audio, but no key that the network reads is known to hold any. It works with "
+                "AudioDataset, OggZipDataset and their dumps. For other data, give 'batch_size' in frames."
+            )
+        limits = dict(frame_limits)
+        for key, frame in self.frame_seconds.items():
+            limits[key] = max(int(min(seconds / frame + 1e-6, limits.get(key, 2**62))), 1)
+        return limits
 
     def _by_key(self, limit: LengthLimit) -> dict[str, float]:
         if not isinstance(limit, Mapping):
@@ -284,7 +315,9 @@ def _unless_off(limit: Any) -> Any:
 class FullPass:
     """Iterates over each batch with its records, and shows the progress. `note` is shown beside that."""
 
-    def __init__(self, title: str, display: Display, batches: Iterable[tuple[Batch, list[Example]]]) -> None:
+    def __init__(
+        self, title: str, display: Display, batches: AbstractContextManager[Iterator[tuple[Batch, list[Example]]]]
+    ) -> None:
         self._title, self._display, self._batches = title, display, batches
         self.count = 0
         self.note = ""
@@ -297,7 +330,7 @@ class FullPass:
         self._running.close()
 
     def _run(self) -> Generator[tuple[Batch, list[Example]], None, None]:
-        with self._display.fractions(self._title) as report, prefetched(self._batches) as batches:
+        with self._display.fractions(self._title) as report, self._batches as batches:
             for batch, records in batches:
                 note_batches([batch])
                 yield batch, records

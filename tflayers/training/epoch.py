@@ -12,7 +12,7 @@ from tflayers.config.loading import Config
 from tflayers.errors import Error
 from tflayers.reporting.display import Display
 from tflayers.reporting.out_of_memory import note_batches
-from tflayers.reporting.throughput import Throughput, count_frames, format_throughput
+from tflayers.reporting.throughput import Throughput, count_audio_seconds, count_frames, format_throughput
 from tflayers.runtime.batch import Batch
 from tflayers.training.chief import Chief
 from tflayers.training.data_loader import DataLoader
@@ -22,7 +22,8 @@ from tflayers.training.trainer import NonFiniteLoss, Trainer
 from tflayers.training.validation import ScoreAccumulator
 
 _BATCHING = (
-    "batch_size max_seqs batching chunking min_chunk_size context_window max_seq_length min_seq_length random_seed"
+    "batch_size batch_seconds max_seqs batching chunking min_chunk_size context_window max_seq_length min_seq_length "
+    "random_seed"
 ).split()
 _BATCHING_OF_A_DATASET = (
     "seq_ordering partition_epoch chunking min_chunk_size context_window epoch_wise_filter fixed_random_seed "
@@ -37,6 +38,7 @@ class _Offer(NamedTuple):
     fraction: float | None
     frames: int
     padded_frames: int
+    audio_seconds: float
     seconds_waiting: float
     signal: int
     lr: float
@@ -99,6 +101,7 @@ class Epoch:
             len(batches),
             taken[-1][1] if taken else None,
             *count_frames(trainer.program.inputs, batches),
+            audio_seconds=count_audio_seconds(trainer.program.inputs, batches, self._reader.frame_seconds),
             seconds_waiting=now - start,
             signal=stop.signal,
             lr=self._chief.lr_of_step(position, trainer.steps_done) if self._chief and batches else 0.0,
@@ -133,6 +136,7 @@ class Epoch:
             max(offer.seconds_waiting for offer in offers),
             norm or 0.0,
             norm is not None,
+            sum(offer.audio_seconds for offer in offers),
         )
         self.figures.add(figures)
         if self._chief and score is not None:

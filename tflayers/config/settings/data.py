@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from tflayers.datasets.chunking import Chunking, ContextWindow
-from tflayers.options import Count, Options, PositiveInt, Share, option
+from tflayers.errors import ErrorList
+from tflayers.options import Count, Limit, Options, PositiveInt, Share, option
 
 Unlimited: TypeAlias = Literal[0, -1] | None
+Seconds: TypeAlias = Annotated[float, Limit("a number above 0", lambda x: x > 0)]
 LengthLimit: TypeAlias = float | Mapping[str, float] | Literal[False, ""] | None
 
 
@@ -26,8 +28,13 @@ class DataSettings(Options):
         "data key, and a dict gives each key its own limit. To limit the sequences, use `max_seqs`.",
         default=5000,
     )
+    batch_seconds: Seconds | None = option(
+        "The maximum seconds of audio in a [batch](data.md#batches), including padding. With it, `batch_size` "
+        "applies only if you set that too.",
+        default=None,
+    )
     batch_size_dev: PositiveInt | Mapping[str, PositiveInt] | Unlimited = option(
-        "Replaces `batch_size` outside training.", default=None
+        "Replaces `batch_size` and `batch_seconds` outside training.", default=None
     )
     max_seqs: PositiveInt | Unlimited = option("The maximum number of sequences in a batch.", default=None)
     batching: str = option(
@@ -60,6 +67,9 @@ class DataSettings(Options):
         "A [callback](data.md#your-own-output) that receives each sequence's outputs from `tflayers forward`.",
         default=None,
     )
+
+    def _read(self, values: Mapping[str, Any], errors: ErrorList) -> None:
+        super()._read({"batch_size": None, **values} if values.get("batch_seconds") else values, errors)
 
     def ordering_of(self, dataset: str) -> str:
         """The `seq_ordering` of the dataset with that name, if it has none of its own."""

@@ -20,6 +20,7 @@ _MAX_RATE = 1_000_000
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 _FILLED_FORMATS = ("ogg", "au", "nistsphere")  # FFmpeg may return what fills up their last block
 _WARM_UP_SECONDS = 1.0  # after a seek, a lossy codec needs some earlier frames to give the right samples
+_SETTLING_FRAMES = 2
 _FFMPEG_OPTIONS = {
     # FFmpeg also knows playlists, which would make it open the files and URLs that they name.
     "format_whitelist": "wav,w64,aiff,au,caf,nistsphere,flac,ogg,mp3,aac,mov,matroska",
@@ -101,17 +102,26 @@ class AudioStream:
 
     def _frames_from(self, start: int) -> tuple[int, Iterator[Any]]:
         """Decoded frames that begin no later than the sample `start`, and the number of their first sample."""
-        stream = self._stream
-        seconds = start / self.rate - _WARM_UP_SECONDS
-        if seconds <= 0:
-            return 0, self._frames()
-        origin = stream.start_time or 0
-        stream.container.seek(origin + int(seconds / stream.time_base), stream=stream)
-        frames = self._frames()
-        first = next(frames, None)
-        if first is None:
-            return 0, frames
-        return round((first.pts - origin) * stream.time_base * self.rate), itertools.chain([first], frames)
+        stream, frames = self._stream, self._frames()
+        # A decoder drops its delay from the first frames, so only a later one ties the file's times to the samples.
+        head = list(itertools.islice(frames, _SETTLING_FRAMES + 1))
+        known = sum(frame.samples for frame in head[:-1])
+        margin = round(_WARM_UP_SECONDS * self.rate) + _SETTLING_FRAMES * max((one.samples for one in head), default=0)
+        has_exact_times = not stream.codec_context.name.startswith("adpcm")
+        if start - margin <= known or len(head) <= _SETTLING_FRAMES or head[-1].pts is None or not has_exact_times:
+            return 0, itertools.chain(head, frames)
+        anchor, samples_per_tick = head[-1], stream.time_base * self.rate
+        stream.container.seek(anchor.pts + int((start - margin - known) / samples_per_tick), stream=stream)
+        frames = itertools.islice(self._frames(), _SETTLING_FRAMES, None)
+        if (first := next(frames, None)) is None:
+            return start, frames  # the file ends before it
+        distance = round((first.pts - anchor.pts) * samples_per_tick)
+        in_frames = round(distance / anchor.samples) * anchor.samples
+        if abs(in_frames - distance) < samples_per_tick:  # Matroska rounds times to milliseconds
+            distance = in_frames
+        if known + distance > start:
+            raise Error("the file's index is damaged, so a segment cannot be found. Convert it to WAV or FLAC.")
+        return known + distance, itertools.chain([first], frames)
 
     def _frames(self) -> Iterator[Any]:
         decoder = _decoder(self._stream)

@@ -138,7 +138,8 @@ class Features:
         if kind == "db_mel_filterbank":
             return 20 * np.log10(np.maximum(energies, 1e-10))
         decibels = 10 * np.log10(np.maximum(energies, 1e-10))
-        cepstra: Array = np.maximum(decibels, decibels.max() - 80) @ _cosines(self._count)
+        # Unlike a matrix multiplication, einsum wakes no threads of BLAS.
+        cepstra: Array = np.einsum("tm,mc->tc", np.maximum(decibels, decibels.max() - 80), _cosines(self._count))
         cepstra[:, 0] = np.sqrt(np.einsum("ij,ij->i", windows, windows) / windows.shape[1])
         return cepstra
 

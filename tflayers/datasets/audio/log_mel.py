@@ -70,12 +70,13 @@ def windows_of(signal: NDArray[Any], window: int, step: int) -> NDArray[Any]:
 def mel_energies(frames: NDArray[Any], rate: int, num_filters: int) -> NDArray[np.float64]:
     window = frames.shape[1]
     taper = np.hanning(window + 1)[:-1]
-    filters = _mel_filters(rate, window, num_filters)
+    bins, weights, starts = _mel_bands(rate, window, num_filters)
     energies = np.empty((len(frames), num_filters))
     block = max(_SAMPLES_PER_BLOCK // window, 1)  # the spectra of a long recording would not fit in memory at once
     for start in range(0, len(frames), block):
-        power = np.abs(np.fft.rfft(frames[start : start + block] * taper)) ** 2
-        energies[start : start + block] = power @ filters
+        spectra = np.fft.rfft(frames[start : start + block] * taper)
+        power = spectra.real**2 + spectra.imag**2
+        energies[start : start + block] = np.add.reduceat(power.take(bins, axis=1) * weights, starts, axis=1)
     return energies
 
 
@@ -99,6 +100,18 @@ def in_samples(name: str, seconds: object, rate: int) -> int:
 
 
 @functools.lru_cache(maxsize=8)
+def _mel_bands(rate: int, window: int, num_filters: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """The filters' frequency bins and weights, end to end, and where each filter starts.
+
+    A matrix multiplication would wake the threads of BLAS, which then spin and take the cores from training.
+    """
+    filters = _mel_filters(rate, window, num_filters).T
+    is_used = filters > 0
+    is_used[:, 0] |= ~is_used.any(axis=1)  # a filter may lie between two bins
+    owners, bins = np.nonzero(is_used)
+    return bins, filters[owners, bins], np.searchsorted(owners, np.arange(num_filters))
+
+
 def _mel_filters(rate: int, window: int, num_filters: int) -> NDArray[np.float64]:
     """Triangles of equal area, evenly spaced on Slaney's mel scale: linear up to 1 kHz (15 mel), then logarithmic."""
     hz_per_mel, log_step = 1000 / 15, math.log(6.4) / 27

@@ -79,6 +79,7 @@ class Recordings(Dataset):
     """The keys are "data" (features), "classes" (labels) and "orth" (the transcript's bytes). No audio is kept."""
 
     exact_lengths = False  # durations are rounded, and the user's functions may change them
+    reads_in_parallel = True
 
     def __init__(self, recordings: Iterable[Recording], options: RecordingOptions) -> None:
         super().__init__()

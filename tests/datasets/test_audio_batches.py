@@ -1,4 +1,4 @@
-"""Audio at the model's rate, and at other speeds in training."""
+"""Audio at the rate of the model and at other speeds, in batches of seconds, from several threads."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from tests.datasets.helpers import tone
 from tflayers.config.loading import config_from_settings
 from tflayers.datasets import open_dataset
 from tflayers.reporting.display import Display
+from tflayers.training import data_loader
 from tflayers.training.data_loader import DataLoader
 
 RAW = {"features": "raw", "peak_normalization": False}
@@ -62,3 +63,31 @@ def test_speeds_follow_the_epoch_and_act_only_in_training(corpus, wrapped):
 def test_speed_changes_the_pitch_too(corpus):
     samples = open_dataset(corpus("a", 8000, speed_perturbation=[1.25])).for_training(1, 1)[0]["data"][:, 0]
     assert np.abs(np.fft.rfft(samples, 8000)).argmax() == 1250
+
+
+@pytest.mark.parametrize(
+    ("audio", "settings", "trained", "scored"),
+    [
+        (RAW, {}, 8, 8),  # more than the default of batch_size
+        ({"num_feature_filters": 1}, {}, 7, 7),  # 0.1 s give 11 frames
+        (RAW | {"sample_rate": 16000}, {"batch_size": 4800}, 3, 3),
+        (RAW, {"batch_size_dev": 1600, "max_seqs": 5}, 5, 2),
+    ],
+)
+def test_batches_in_seconds(corpus, audio, settings, trained, scored):
+    reader = loader(train=corpus("a", 8000, 9, audio=audio), batch_seconds=0.8, **settings)
+    assert max(map(len, trained_lengths(reader, 1))) == trained
+    with reader.whole_pass(Display()) as batches:
+        assert max(batch.size for batch, _ in batches) == scored
+
+
+def test_batches_do_not_depend_on_the_number_of_threads(corpus, monkeypatch):
+    audio = RAW | {"pre_process": lambda samples, random_state: samples + random_state.normal(size=len(samples))}
+    train = joined(corpus("a", 8000, 30, audio=audio, speed_perturbation=[0.9, 1.1]))
+
+    def batches(threads):
+        monkeypatch.setattr(data_loader, "core_count", lambda: threads)
+        with loader(train=train, max_seqs=2).training_batches(1) as stream:
+            return [(batch.arrays[0].tobytes(), done) for batch, done in stream]
+
+    assert batches(1) == batches(5)
