@@ -101,7 +101,7 @@ class Epoch:
             len(batches),
             taken[-1][1] if taken else None,
             *count_frames(trainer.program.inputs, batches),
-            audio_seconds=count_audio_seconds(trainer.program.inputs, batches, self._reader.frame_seconds),
+            audio_seconds=count_audio_seconds(trainer.program.inputs, batches, self._loader.frame_seconds),
             seconds_waiting=now - start,
             signal=stop.signal,
             lr=self._chief.lr_of_step(position, trainer.steps_done) if self._chief and batches else 0.0,
