@@ -25,7 +25,7 @@ def load(path: str | os.PathLike[str], *, epoch: int | None = None) -> Network |
     `StreamingModel`.
     """
     path = os.fspath(convert_option("path", path, str | os.PathLike[str], "argument"))
-    if not _is_export(path):
+    if not is_export(path):
         config = load_config(path)
         warn_all(config.warnings)
         with config.active():
@@ -37,7 +37,7 @@ def load(path: str | os.PathLike[str], *, epoch: int | None = None) -> Network |
         return StreamingModel(loaded) if loaded.description.get("kind") == KIND else FrozenModel(loaded)
 
 
-def _is_export(path: str) -> bool:
+def is_export(path: str) -> bool:
     if os.path.isdir(path):
         return os.path.isfile(os.path.join(path, "saved_model.pb")) and not os.path.exists(
             os.path.join(path, FOLDER_CONFIG)

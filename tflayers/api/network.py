@@ -25,6 +25,8 @@ from tflayers.export.description import Names
 from tflayers.export.exporter import Exporter, ExportOptions, format_by_ending
 from tflayers.export.formats import FormatName
 from tflayers.inference.fusion import Fusion
+from tflayers.inference.transcription.network_recognizer import NetworkRecognizer
+from tflayers.inference.transcription.transcriber import DEFAULT_WINDOW, Audio, transcribe_audio
 from tflayers.layers.core.target import Optimization
 from tflayers.options import Seed, convert_option
 from tflayers.reporting.display import Display
@@ -103,6 +105,26 @@ class Network(CompiledNetwork):
             loader = scoring_loader(replace(config, datasets={"data": data}), "data", expected, search=search)
             scores = score_dataset(self, loader, Display())
         return {name.removeprefix("data_"): value for name, value in scores.items()}
+
+    def transcribe(
+        self,
+        audio: Audio | Iterable[Audio],
+        *,
+        sample_rate: int | None = None,
+        decoding: Mapping[str, Any] | None = None,
+        window: float = DEFAULT_WINDOW,
+        language: str | None = None,
+        layer: str | None = None,
+    ) -> Any:
+        """The `Transcript` of a recording of any length, or for a list of recordings a list of them.
+
+        A recording is a file's path, or an array of samples at `sample_rate`. `decoding` is as for `search`. `window`
+        is the most seconds that are decoded at once.
+        """
+        config, data = self._described()
+        with config.active():
+            recognizer = NetworkRecognizer(config, data, lambda: self, layer, decoding or {})
+            return transcribe_audio(recognizer, audio, sample_rate, window, language)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a model folder, which `tflayers.load` and every command take. It can be moved."""

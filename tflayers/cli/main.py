@@ -21,6 +21,7 @@ _COMMANDS = {
     "eval": "Print the scores and errors of a dataset.",
     "forward": "Write a layer's output for each sequence to an HDF file, or hand it to the config's forward_callback.",
     "search": "Write each sequence's best hypotheses, and print the error rates.",
+    "transcribe": "Print the words of recordings of any length, as text, or with times as JSON, CTM or SRT.",
     "align": "Write each sequence's best CTC path through its target to an HDF file.",
     "export": "Write a model for inference, once it has been loaded again and compared with the trained network.",
     "inspect": "Print what an exported model says of itself: its inputs, outputs, dims and vocabularies.",

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tflayers.datasets.text.vocabulary import Vocabulary
 
 POST_PROCESS = "post_process"
-_KNOWN_POST_PROCESSES = "post_processes"
+KNOWN_POST_PROCESSES = "post_processes"
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class DataDescription:
         audio = {}
         for key, own in self.audio.items():
             theirs = [other.audio[key].get(POST_PROCESS) for other in others if key in other.audio]
-            audio[key] = {**own, _KNOWN_POST_PROCESSES: [own.get(POST_PROCESS), *(theirs or [None])]}
+            audio[key] = {**own, KNOWN_POST_PROCESSES: [own.get(POST_PROCESS), *(theirs or [None])]}
         return replace(self, audio=audio)
 
 
@@ -113,9 +113,9 @@ def audio_differences(expected: Mapping[str, Any], found: Mapping[str, Any]) -> 
     differences = [
         f"the audio setting {name!r} at {show(found[name])}, in place of {show(value)}"
         for name, value in expected.items()
-        if name not in (POST_PROCESS, _KNOWN_POST_PROCESSES) and found.get(name, value) != value
+        if name not in (POST_PROCESS, KNOWN_POST_PROCESSES) and found.get(name, value) != value
     ]
-    known = expected.get(_KNOWN_POST_PROCESSES)
+    known = expected.get(KNOWN_POST_PROCESSES)
     if known and POST_PROCESS in found and not any(same_fingerprint(one, found[POST_PROCESS]) for one in known):
         differences.append(f"another {POST_PROCESS!r} than the datasets of its training")
     return differences

@@ -63,7 +63,7 @@ class NodeNamer:
         base = f"{_scope_in_returnn(plan, layer)}/output_batch_major" if self._names == "returnn" else layer
         endpoint = self._endpoint(layer, data := plan.template(port), labels_key(plan, port), base)
         end_label = plan.end_label(hypotheses_of(plan, port)) if data.sparse else None
-        return replace(endpoint, end_label=end_label, blank=_blank_of(plan, data))
+        return replace(endpoint, end_label=end_label, blank=blank_of(plan, data))
 
     def _endpoint(self, name: str, data: Data, key: str | None, base: str, *, by_axis: bool = False) -> Endpoint:
         signature = Signature.of(name, data)
@@ -83,7 +83,7 @@ class NodeNamer:
         return Endpoint(signature, tuple(base + suffix for suffix in suffixes), dims, known)
 
 
-def _blank_of(plan: Plan, x: Data) -> int | None:
+def blank_of(plan: Plan, x: Data) -> int | None:
     """Among the classes that a loss such as CTC reads."""
     for objective in () if x.sparse else plan.objectives:
         if (topology := objective.loss.topology) and classes_of(plan.template(objective.output)) == classes_of(x):

@@ -17,6 +17,7 @@ from tflayers.export import verification
 from tflayers.export.description import Names
 from tflayers.export.formats import FORMATS, Format, FormatName
 from tflayers.export.freezing import ExportRequest
+from tflayers.export.speech import describe_speech
 from tflayers.export.streaming import export_step
 from tflayers.inference.outputs import main_output, searched_layer
 from tflayers.options import Options, option
@@ -80,7 +81,8 @@ class Exporter:
                 warn_all([f"comparing on random sequences, because of {error}"])
         labels = {key: spelling.labels for key, spelling in data.spellings.items()}
         record = ModelRecord.of(config, data).to_json()
-        self._request = ExportRequest(layers, options.search, options.names, labels, record)
+        speech = None if options.streaming else describe_speech(config, data, plan, layers, search=options.search)
+        self._request = ExportRequest(layers, options.search, options.names, labels, record, speech)
 
     def write(self, net: CompiledNetwork) -> float:
         """Returns the largest difference between the export and `net`."""

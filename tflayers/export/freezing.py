@@ -31,6 +31,7 @@ class ExportRequest:
     names: Names = "tflayers"
     vocabularies: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by key of `extern_data`
     record: Mapping[str, Any] | None = None  # the model record
+    speech: Mapping[str, Any] | None = None  # how to transcribe with it
     reserved: Collection[str] = ()  # names that the format allows no input
 
     def plan_of(self, net: CompiledNetwork) -> Plan:
@@ -44,6 +45,7 @@ class ExportRequest:
             "outputs": [endpoint.to_json() for endpoint in outputs],
             "vocabularies": {key: list(self.vocabularies[key]) for key in keys},
             "record": self.record,
+            **({"speech": self.speech} if self.speech else {}),
         }
 
 

@@ -12,6 +12,8 @@ from tflayers.export.batch_splitting import GraphCost
 from tflayers.export.description import Endpoint, spelled
 from tflayers.export.formats import LoadedExport, load
 from tflayers.export.formats.base import FailedCheck, SplittableExport, reading
+from tflayers.export.speech import ExportRecognizer
+from tflayers.inference.transcription.transcriber import DEFAULT_WINDOW, Audio, transcribe_audio
 from tflayers.options import convert_option
 from tflayers.runtime.batch import Array, Batch, Seq, batches_of, unpadded
 
@@ -54,6 +56,23 @@ class FrozenModel:
             if name not in self._outputs:
                 raise Error(f"the layer {show(name)} was not exported. {suggest(name, self._outputs)}")
         return [one for batch in batches_of(self.inputs, seqs) for one in self.run_batch(batch, names)]
+
+    def transcribe(
+        self,
+        audio: Audio | Iterable[Audio],
+        *,
+        sample_rate: int | None = None,
+        decoding: Mapping[str, Any] | None = None,
+        window: float = DEFAULT_WINDOW,
+        language: str | None = None,
+        layer: str | None = None,
+    ) -> Any:
+        """As `Network.transcribe`."""
+        return transcribe_audio(self.recognizer(layer, decoding or {}), audio, sample_rate, window, language)
+
+    def recognizer(self, layer: str | None, decoding: Mapping[str, Any]) -> ExportRecognizer:
+        with reading("the export"):
+            return ExportRecognizer(self.description, self.run, layer, decoding)
 
     def run_batch(
         self, batch: Batch, names: Sequence[str], seed: tuple[int, int] | None = None

@@ -87,6 +87,13 @@ class Spelling:
         text = b"".join(map(self.bytes_of, names)).decode(errors="replace")
         return text if self.space == " " else text.strip(" ")
 
+    def written(self, label: int) -> bytes:
+        """What one label adds to a text, in UTF-8 and with its spaces."""
+        (name,) = self.names([label])
+        if self.units != "words":
+            return self.bytes_of(name)
+        return (name.removesuffix(CONTINUED) if name.endswith(CONTINUED) else f"{name} ").encode(errors="replace")
+
     def bytes_of(self, name: str) -> bytes:
         if byte := _BYTE.fullmatch(name):
             return bytes.fromhex(byte[1])

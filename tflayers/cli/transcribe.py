@@ -1,0 +1,151 @@
+"""`tflayers transcribe`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from tflayers.api.load import is_export
+from tflayers.checkpoints.io import load_network
+from tflayers.cli.common import trained_model
+from tflayers.cli.decoding_arguments import add_decoding, read_decoding
+from tflayers.datasets.audio.manifests import AUDIO_ENDINGS
+from tflayers.errors import Error, located
+from tflayers.export.frozen_model import load_frozen
+from tflayers.files import commit, scratch_prefix, write_text
+from tflayers.inference.transcription.formats import TRANSCRIPT_FORMATS, ctm_name, stem_of
+from tflayers.inference.transcription.network_recognizer import NetworkRecognizer
+from tflayers.inference.transcription.recognizer import Recognizer
+from tflayers.inference.transcription.transcriber import DEFAULT_WINDOW, AudioSource, Transcriber, WindowSeconds
+from tflayers.options import convert_option
+from tflayers.reporting.display import clock, print_if_possible
+from tflayers.training.protected_files import refuse_overwriting
+
+_FORMAT_BY_ENDING = {one.ending: name for name, one in TRANSCRIPT_FORMATS.items()} | {".jsonl": "json"}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a config, a model folder or an export")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="recordings of any length and sample rate")
+    parser.add_argument("--format", choices=list(TRANSCRIPT_FORMATS), help="default: as OUT ends, or text")
+    parser.add_argument("-o", "--output", metavar="OUT", help="a file for all, or a FOLDER/ for one file each")
+    parser.add_argument("--language", metavar="L", help="for a multilingual model")
+    longest = f"the most that is decoded at once (default: {DEFAULT_WINDOW:g})"
+    parser.add_argument("--window", type=float, default=DEFAULT_WINDOW, metavar="SECONDS", help=longest)
+    add_decoding(parser)
+    parser.add_argument("--layer", metavar="NAME", help="default: the setting search_output_layer")
+    parser.add_argument("--epoch", type=int, metavar="N", help="default: the best by dev score")
+    parser.add_argument("--checkpoint", metavar="PREFIX", help="any other checkpoint, such as an average")
+
+
+def run(args: Namespace) -> int:
+    window = convert_option("--window", args.window, WindowSeconds)
+    name = args.format or _FORMAT_BY_ENDING.get(os.path.splitext(args.output or "")[1].lower(), "text")
+    own_outputs = _own_outputs(args.files, args.output, name)
+    outputs = own_outputs or [args.output] * (args.output is not None)
+    _refuse_replacing(outputs, [args.model, *args.files, *read_decoding(args).values()])
+    status = 0
+    with _recognizer(args, outputs) as recognizer:
+        transcriber = Transcriber(recognizer, window, args.language)
+        if name != "text" and recognizer.lacks_times:
+            raise Error(f"the format {name} needs the words' times, but {recognizer.lacks_times}. Text needs none.")
+        sources = map(AudioSource.of_file, args.files)
+        results = transcriber.run(sources, lambda seconds: _show_progress(f"Transcribed {clock(seconds)} of speech"))
+        with _writer(args.output, own_outputs) as write, contextlib.closing(results):
+            for index, result in enumerate(results):
+                _show_progress("")
+                if isinstance(result, Error):
+                    print_if_possible(f"error: {result}", sys.stderr)
+                    status = 2
+                else:
+                    write(index, TRANSCRIPT_FORMATS[name].write(args.files[index], result))
+    return status
+
+
+def _own_outputs(files: Sequence[str], output: str | None, format_name: str) -> list[str]:
+    """One for each file if `output` is a folder, and else none."""
+    if output == "":
+        raise Error("-o is empty. Name a file or a folder.")
+    is_folder = output is not None and (os.path.isdir(output) or output.endswith(("/", os.sep)))
+    if format_name == "srt" and len(files) > 1 and not is_folder:
+        raise Error("an SRT file holds one recording. For several, name a folder, as in -o subtitles/")
+    if format_name == "ctm":
+        _refuse_same_names(files, ctm_name)
+    if output is None or not is_folder:
+        return []
+    _refuse_same_names(files, lambda file: stem_of(file).casefold())
+    return [os.path.join(output, stem_of(file) + TRANSCRIPT_FORMATS[format_name].ending) for file in files]
+
+
+def _refuse_same_names(files: Sequence[str], name_of: Callable[[str], str]) -> None:
+    seen: dict[str, str] = {}
+    for file in files:
+        if (name := name_of(file)) in seen:
+            raise Error(f"{seen[name]} and {file} would have the same name in the output. Transcribe them separately.")
+        seen[name] = file
+
+
+def _refuse_replacing(outputs: Sequence[str], inputs: Sequence[object]) -> None:
+    def identity(path: str) -> object:
+        with contextlib.suppress(OSError):
+            return os.stat(path)[1:3]  # the inode and the device, so that links count too
+        return os.path.realpath(path)
+
+    read = {identity(path): path for path in inputs if isinstance(path, str)} if outputs else {}
+    for path in outputs:
+        if identity(path) in read:
+            raise Error(f"{path} is the input {read[identity(path)]}. Write to another name.")
+        if path.lower().endswith(AUDIO_ENDINGS):  # as in `-o *.wav`
+            raise Error(f"{path} has the name of a recording. Write to another name.")
+        if os.path.isdir(path):
+            raise Error(f"{path} cannot be written: it is a folder")
+
+
+@contextmanager
+def _recognizer(args: Namespace, outputs: Sequence[str]) -> Iterator[Recognizer]:
+    if args.model.lower().endswith(AUDIO_ENDINGS):
+        raise Error(f"{args.model} is a recording. The model comes first: tflayers transcribe MODEL FILE...")
+    if not is_export(args.model):
+        named = Namespace(config=[args.model], overrides=args.overrides, epoch=args.epoch, checkpoint=args.checkpoint)
+        with trained_model(named) as model:
+            for path in outputs:
+                refuse_overwriting(model.config, path, args.checkpoint)
+            load = functools.partial(load_network, model.config, model.checkpoint)
+            yield NetworkRecognizer(model.config, model.data, load, args.layer, read_decoding(args))
+        return
+    flags = [f"--{name}" for name in ("epoch", "checkpoint") if vars(args)[name] is not None]
+    if flags := flags + [f"++{key}" for key in args.overrides]:
+        raise Error(f"{args.model} is an export, which has no config and no epochs. Leave out {flags[0]}.")
+    export = load_frozen(args.model)
+    with located(args.model):
+        recognizer = export.recognizer(args.layer, read_decoding(args))
+    yield recognizer
+
+
+@contextmanager
+def _writer(output: str | None, own_outputs: Sequence[str]) -> Iterator[Callable[[int, str], object]]:
+    """Gives a function that takes a recording's number and its text."""
+    if output is None:
+        yield lambda _, text: print(text, end="", flush=True)
+    elif own_outputs:
+        with scratch_prefix(own_outputs[0]) as probe:  # an unwritable folder should not cost the work
+            open(probe, "wb").close()
+        yield lambda index, text: write_text(own_outputs[index], text.encode(errors="backslashreplace").decode())
+    else:
+        with scratch_prefix(output) as scratch:
+            with open(scratch, "w", encoding="utf-8", errors="backslashreplace") as file:
+                counts: list[int] = []
+                yield lambda _, text: counts.append(file.write(text))
+            if counts:  # if every recording was bad, an earlier output stays
+                commit(scratch, output)
+
+
+def _show_progress(text: str) -> None:
+    """In one line that the next call erases. Elsewhere than on a terminal, stderr only names the bad files."""
+    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,100 @@
+"""How a model gets its input from samples, and when its output's frames are. No TensorFlow."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from collections.abc import Collection, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from tflayers.compiler.plan import Plan, Port
+from tflayers.config.loading import Config
+from tflayers.datasets.audio.features import AudioOptions, Features
+from tflayers.datasets.audio.log_mel import in_samples
+from tflayers.datasets.base import Array
+from tflayers.datasets.chunking import Chunker, Chunking
+from tflayers.datasets.description import KNOWN_POST_PROCESSES, POST_PROCESS, DataDescription
+from tflayers.datasets.factory import describe_dataset, parsed_options, resolved
+from tflayers.errors import Error, listing
+from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor.dim import evaluate, leaves
+
+_LONG = 2**40  # input frames, beside which the lengths' rounding and padding vanish
+_FUNCTIONS = ("pre_process", POST_PROCESS)
+
+
+class FrameTimes(NamedTuple):
+    """Frame n of an output starts at `offset + n * shift` seconds."""
+
+    shift: float
+    offset: float
+
+
+class AudioInput:
+    """The one key of `keys` that a model reads, with the features that `data` records for it."""
+
+    def __init__(
+        self, data: DataDescription, keys: Collection[str], context_window: Mapping[str, int], **functions: Any
+    ) -> None:
+        if not (known := [key for key in keys if key in data.audio]):
+            raise Error(
+                "the model does not say how its input is computed from audio. It must be trained on a dataset with "
+                "the option 'audio', such as an AudioDataset."
+            )
+        self.key, settings = known[0], dict(data.audio[known[0]])
+        if others := [key for key in keys if key != self.key]:
+            raise Error(f"the model also reads {listing(others)}, which a recording does not give")
+        own = settings.pop(POST_PROCESS, None)
+        if None not in settings.pop(KNOWN_POST_PROCESSES, [own]) and POST_PROCESS not in functions:
+            raise Error(
+                f"the model's features need the function {POST_PROCESS!r}, which only its config has. Transcribe with "
+                "the config, whose 'dev' must have that function in its option 'audio'."
+            )
+        if "sample_rate" not in settings:
+            raise Error("the model does not say its sample rate. Add 'sample_rate' to its datasets' option 'audio'.")
+        if any(isinstance(value, str) and value != "per_seq" for name, value in settings.items() if "norm_" in name):
+            raise Error("the model's record is damaged: it names a file in place of its normalisation statistics")
+        delta = settings.get("with_delta", 0)
+        self._features = Features(AudioOptions(**settings | functions | {"with_delta": delta == 1 or delta or False}))
+        self.rate: int = settings["sample_rate"]
+        self.has_functions = bool(functions)
+        self._context = context_window.get(self.key, 1)
+        self._chunker = Chunker([self.key], Chunking(), 0, context_window)
+
+    @classmethod
+    def of_config(cls, config: Config, data: DataDescription, keys: Collection[str]) -> AudioInput:
+        """With the functions of the first dataset that is not for training, as search would apply them."""
+        functions = {}
+        for name in sorted(config.datasets.keys() - {"train"}, key=lambda name: (name != "dev", name))[:1]:
+            with contextlib.suppress(Error):  # the data need not be on this machine
+                options = resolved(config.datasets[name])
+                if isinstance(audio := getattr(parsed_options(options), "audio", None), AudioOptions):
+                    functions = {one: vars(audio)[one] for one in _FUNCTIONS if vars(audio)[one]}
+                if not any("sample_rate" in settings for settings in data.audio.values()):
+                    data = describe_dataset(options) | data
+        context = config.settings.context_window
+        return cls(data, keys, context if isinstance(context, Mapping) else {"data": context or 1}, **functions)
+
+    def __call__(self, samples: Array, name: str) -> dict[str, Array]:
+        return self._chunker.piece({self.key: self._features(samples, self.rate, name, (0, 1))}, 0)
+
+    def frame_times(self, plan: Plan, port: Port) -> FrameTimes | None:
+        """From the expression of the output's time dim. None unless that follows from the input's length alone."""
+        (time, *_), found = dynamic_dims(plan.nodes[plan.inputs[self.key]].out), dynamic_dims(plan.template(port))
+        if len(found) != 1 or leaves(dim := next(iter(found))) != [time]:
+            return None
+
+        def frames(length: int) -> int:
+            return int(evaluate(dim, {time: length + self._context - 1}))
+
+        if (gained := frames(2 * _LONG) - frames(_LONG)) <= 0:
+            return None
+        stride = Fraction(_LONG, gained).limit_denominator(10_000)
+        # Windows without padding need more input than their strides add up to. Half of that lies before each frame.
+        needed = bisect.bisect_left(range(_LONG + 1), frames(_LONG), key=frames)
+        excess = max(needed - frames(_LONG) * stride, Fraction(0))
+        options = self._features.options
+        samples = 1 if options.features == "raw" else in_samples("step_len", options.step_len, self.rate)
+        step = Fraction(samples * options.join_frames, self.rate)
+        return FrameTimes(float(stride * step), float(excess / 2 * step))

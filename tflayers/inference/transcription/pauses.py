@@ -1,0 +1,60 @@
+"""Finds where nobody speaks: where the sound is faint, and no frequency band rises above its background."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tflayers.datasets.audio.log_mel import mel_energies
+from tflayers.datasets.base import Array
+
+_FRAME_SECONDS = 0.02
+_BANDS = 8
+_SMOOTHED_FRAMES = 5
+_BACKGROUND_FRAMES = 75  # what a band holds for this long is no speech
+# As ratios of powers.
+_RISE = 10 ** (7 / 10)
+_BELOW_LOUDEST = 10 ** (-15 / 10)
+_FAINT = 10 ** (-50 / 10)  # of full scale
+_INAUDIBLE = 10 ** (-100 / 10)
+
+
+class Loudness:
+    """The levels of some audio. `loudest` is the highest power of the recording before it."""
+
+    def __init__(self, samples: Array, rate: int, loudest: float = 0.0) -> None:
+        self._frame = size = max(round(rate * _FRAME_SECONDS), 1)
+        self._length = len(samples)
+        frames = samples[: len(samples) // size * size].reshape(-1, size).astype(np.float64)
+        frames -= frames.mean(axis=1, keepdims=True)
+        self._power = _sliding(np.mean, np.mean(frames**2, axis=1), _SMOOTHED_FRAMES)
+        self.loudest = max(loudest, float(self._power.max(initial=0)))
+        bands = _sliding(np.mean, mel_energies(frames, rate, _BANDS), _SMOOTHED_FRAMES) + _INAUDIBLE
+        background = _sliding(np.max, _sliding(np.min, bands, _BACKGROUND_FRAMES), _BACKGROUND_FRAMES)
+        is_faint = self._power < max(self.loudest * _BELOW_LOUDEST, _FAINT)
+        self._is_pause = is_faint & (np.mean(bands / background, axis=1) < _RISE)
+
+    @property
+    def is_silent(self) -> bool:
+        """Also if it is too short for a word."""
+        return len(self._is_pause) < 2 or bool(self._is_pause.all())
+
+    def pauses(self) -> list[tuple[int, int]]:
+        """Where each starts and ends, in samples."""
+        (edges,) = np.diff(self._is_pause, prepend=False, append=False).nonzero()
+        edges = np.where(edges == len(self._is_pause), self._length, edges * self._frame)
+        return [(start, end) for start, end in edges.reshape(-1, 2).tolist()]
+
+    def quietest(self, start: int, end: int) -> int:
+        """The sample between these at which the power is least."""
+        first = start // self._frame
+        return (first + int(self._power[first : end // self._frame].argmin())) * self._frame + self._frame // 2
+
+
+def _sliding(reduce: Callable[..., Array], frames: Array, width: int) -> Array:
+    if not len(frames):
+        return frames
+    padded = np.pad(frames, [(width // 2, width // 2), *[(0, 0)] * (frames.ndim - 1)], mode="reflect")
+    return reduce(sliding_window_view(padded, width, axis=0), axis=-1)

@@ -1,0 +1,68 @@
+"""`Transcript` and its words, from labels with times."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tflayers.datasets.text.spelling import Spelling
+from tflayers.inference.transcription.joining import TimedLabel
+
+
+class Word(NamedTuple):
+    """A word of a transcript. `start` and `end` are seconds from the start of the recording."""
+
+    text: str
+    start: float
+    end: float
+    confidence: float
+    """From 0 to 1: the probability of its least certain label."""
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What was said in one recording. `str` gives its text."""
+
+    text: str
+    words: list[Word] | None
+    """None if the model gives no times."""
+    duration: float
+    """Of the recording, in seconds."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def transcript_of(
+    stretches: Sequence[Sequence[TimedLabel]], spelling: Spelling, duration: float, *, has_times: bool
+) -> Transcript:
+    """`stretches` are the labels between the pauses at which the recording was cut."""
+    texts = [spelling.joined(spelling.names(one.label for one in labels)) for labels in stretches]
+    if len(texts) > 1:
+        texts = [text.strip() for text in texts if text.strip()]
+    words = [word for labels in stretches for word in _words(labels, spelling, duration)] if has_times else None
+    return Transcript((" " if has_spaces(spelling) else "").join(texts), words, duration)
+
+
+def has_spaces(spelling: Spelling) -> bool:
+    """Without them, as in Chinese, each character counts as a word."""
+    return spelling.units != "characters" or spelling.space is not None
+
+
+def splits_words(spelling: Spelling, before: int, after: int) -> bool:
+    return spelling.written(before)[-1:].isspace() or spelling.written(after)[:1].isspace()
+
+
+def _words(labels: Sequence[TimedLabel], spelling: Spelling, duration: float) -> Iterator[Word]:
+    written = [spelling.written(one.label) + b" " * (not has_spaces(spelling)) for one in labels]
+    ends, last_end = list(itertools.accumulate(map(len, written))), 0.0
+    for found in re.finditer(rb"\S+", b"".join(written)):  # in bytes, because a label may be part of a character
+        own = labels[bisect.bisect_right(ends, found.start()) : bisect.bisect_left(ends, found.end()) + 1]
+        start = min(max(own[0].start, last_end), duration)
+        last_end = min(max(own[-1].end, start), duration)
+        confidence = min(one.probability for one in own)
+        yield Word(found[0].decode(errors="replace"), round(start, 3), round(last_end, 3), round(confidence, 4))
