@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from tflayers.decoding import CtcBeamSearch, CtcGreedy
 from tflayers.errors import Error
 
-__all__ = ["EditCounts", "ctc_beam_search", "edit_counts", "edit_distance", "error_rate", "greedy_ctc"]
+__all__ = ["EditCounts", "ctc_beam_search", "edit_alignment", "edit_counts", "edit_distance", "error_rate", "greedy_ctc"]
+
+T = TypeVar("T", bound=Hashable)
+_PAIR, _DELETE, _INSERT = range(3)
 
 
 def greedy_ctc(scores: ArrayLike, blank: int = -1) -> list[int]:
@@ -63,6 +68,31 @@ def edit_counts(hypothesis: Iterable[Hashable], reference: Iterable[Hashable]) -
     edits, deletions = divmod(Levenshtein.distance(wanted, found, weights=(unit, unit + 1, unit)), unit)
     insertions = deletions + len(found) - len(wanted)
     return EditCounts(edits - deletions - insertions, deletions, insertions, len(wanted))
+
+
+def edit_alignment(hypothesis: Iterable[T], reference: Iterable[T]) -> list[tuple[T | None, T | None]]:
+    """Pairs of an item of `reference` and one of `hypothesis`, with the edits that `edit_counts` counts.
+
+    A deletion is `(item, None)`, and an insertion is `(None, item)`.
+    """
+    found, wanted = list(hypothesis), list(reference)
+    if found == wanted:
+        return list(zip(wanted, found, strict=True))
+    numbers: dict[T, int] = {}
+    columns = np.array([numbers.setdefault(item, len(numbers)) for item in found], int)
+    unit = len(wanted) + 1  # the costs are those of `edit_counts`
+    costs = inserted = np.arange(len(found) + 1) * unit
+    moves = np.full((len(wanted) + 1, len(found) + 1), _INSERT, np.int8)
+    for row, item in enumerate(wanted, 1):
+        deleted = costs + unit + 1
+        paired = np.concatenate([deleted[:1] + 1, costs[:-1] + unit * (columns != numbers.get(item, -1))])
+        costs = np.minimum.accumulate(np.minimum(deleted, paired) - inserted) + inserted
+        moves[row] = np.where(costs == paired, _PAIR, np.where(costs == deleted, _DELETE, _INSERT))
+    pairs = []
+    while found or wanted:
+        move = moves[len(wanted), len(found)]
+        pairs.append((None if move == _INSERT else wanted.pop(), None if move == _DELETE else found.pop()))
+    return pairs[::-1]
 
 
 def edit_distance(a: Iterable[Hashable], b: Iterable[Hashable]) -> int:

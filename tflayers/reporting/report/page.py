@@ -15,9 +15,11 @@ from tflayers.files import write_text
 from tflayers.reporting.layer_graph import count_layers
 from tflayers.reporting.logs import log_path, read_log
 from tflayers.reporting.report.charts import Thinned, line_chart, spell
+from tflayers.reporting.report.errors_section import errors_section
 from tflayers.reporting.report.markup import Markup, tag
 from tflayers.reporting.report.network_section import network_section
 from tflayers.reporting.report.style import STYLE
+from tflayers.reporting.word_errors import stored_errors
 
 _SHARES = {"padding_share": "Padding, in %", "waiting_share": "Waiting for data, in %"}
 _COLOURS = {"train": 0, "dev": 1}  # further datasets follow
@@ -71,6 +73,8 @@ def report_page(config: Config) -> str:
         body += [tag("h2", "Steps"), note, tag("div", charts, class_="charts")]
     if scores:
         body += [tag("h2", "Epochs"), tag("div", _table(scores, history, best), class_="card epochs")]
+    for errors in stored_errors(config.model) if history else ():
+        body += errors_section(errors)
     body.append(tag("h2", f"Network of epoch {last or planned}" if staged else "Network"))
     body += network_section(plan, stage.search_plan)
     return f"<!DOCTYPE html>\n{tag('html', tag('head', _HEAD, tag('title', title)), tag('body', body), lang='en')}\n"

@@ -40,6 +40,13 @@ table { width: 100%; border-collapse: collapse; font-size: 13px; font-variant-nu
 th, td { padding: 5px 12px; text-align: right; white-space: nowrap; border-bottom: 1px solid var(--line); }
 th { position: sticky; top: 0; background: var(--card); }
 tr.best { background: var(--weights); font-weight: 600; }
+.words th, .words td { text-align: left; vertical-align: top; }
+.words td:last-child { width: 100%; white-space: normal; }
+.counts { max-height: 300px; }
+.counts th:last-child, .counts td:last-child { text-align: right; white-space: nowrap; }
+del, ins { padding: 0 3px; border-radius: 3px; color: var(--ink); background: var(--loss); }
+ins { background: var(--weights); }
+.after { margin-top: 14px; }
 .input { --c: var(--input); } .weights { --c: var(--weights); } .loss { --c: var(--loss); } .plain { --c: var(--card); }
 .legend i { border: 1px solid var(--wire); }
 .legend i.looped { border: 2px solid var(--loop); width: 8px; height: 8px; }
