@@ -12,7 +12,15 @@ from numpy.typing import ArrayLike
 from tflayers.decoding import CtcBeamSearch, CtcGreedy
 from tflayers.errors import Error
 
-__all__ = ["EditCounts", "ctc_beam_search", "edit_alignment", "edit_counts", "edit_distance", "error_rate", "greedy_ctc"]
+__all__ = [
+    "EditCounts",
+    "ctc_beam_search",
+    "edit_alignment",
+    "edit_counts",
+    "edit_distance",
+    "error_rate",
+    "greedy_ctc",
+]
 
 T = TypeVar("T", bound=Hashable)
 _PAIR, _DELETE, _INSERT = range(3)

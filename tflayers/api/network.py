@@ -25,6 +25,7 @@ from tflayers.export.description import Names
 from tflayers.export.exporter import Exporter, ExportOptions, format_by_ending
 from tflayers.export.formats import FormatName
 from tflayers.inference.fusion import Fusion
+from tflayers.inference.outputs import searched_layer
 from tflayers.inference.transcription.network_recognizer import NetworkRecognizer
 from tflayers.inference.transcription.transcriber import DEFAULT_WINDOW, Audio, transcribe_audio
 from tflayers.layers.core.target import Optimization
@@ -123,7 +124,8 @@ class Network(CompiledNetwork):
         """
         config, data = self._described()
         with config.active():
-            recognizer = NetworkRecognizer(config, data, lambda: self, layer, decoding or {})
+            fusion = self.fusion(layer or searched_layer(config), _changes(decoding))
+            recognizer = NetworkRecognizer(config, data, fusion, lambda: self)
             return transcribe_audio(recognizer, audio, sample_rate, window, language)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -171,7 +173,7 @@ class Network(CompiledNetwork):
         `scorers` holds pairs of a `Scorer`, such as a language model, and its weight. `decoder` replaces the usual
         beam search. `decoding` overrides options of the config's setting of that name, as in `{"lm": "lm.arpa"}`.
         """
-        changes = convert_option("decoding", {} if decoding is None else decoding, dict[str, Any], "argument")
+        changes = _changes(decoding)
         search = make_search(self.search_plan, layer, beam_size, scorers, decoder)
         if "beam" in changes and (beam_size or decoder):
             raise Error("'decoding' has a 'beam', so give neither 'beam_size' nor 'decoder'.")
@@ -185,6 +187,10 @@ class Network(CompiledNetwork):
         if self._fusion is None or self._fusion[0] != (layer, changes):
             self._fusion = (layer, dict(changes)), Fusion(*self._described(), layer, changes)
         return self._fusion[1]
+
+
+def _changes(decoding: object) -> dict[str, Any]:
+    return convert_option("decoding", decoding, dict[str, Any] | None, "argument") or {}
 
 
 def _path(given: object) -> str:

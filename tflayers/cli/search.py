@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from tflayers.cli.common import add_dataset, add_model, add_output, trained_model
 from tflayers.cli.decoding_arguments import add_decoding, read_decoding
+from tflayers.inference.error_files import ErrorFiles
 from tflayers.inference.fusion import Fusion
 from tflayers.inference.outputs import searched_layer
 from tflayers.inference.search import print_error_rates, search_to_file
@@ -26,6 +27,8 @@ def run(args: Namespace) -> None:
     nbest, changes = convert_option("--nbest", args.nbest, PositiveInt), read_decoding(args)
     with trained_model(args) as model:
         search = Fusion(model.config, model.data, args.layer or searched_layer(model.config), changes).search()
-        errors = search_to_file(model, args.dataset, search, args.output, nbest, Display())
+        error_files = ErrorFiles(model, args.dataset, args.output)
+        errors = search_to_file(model, args.dataset, search, args.output, nbest, Display(), error_files)
     print(f"Wrote the hypotheses of {model} to {args.output}.")
+    error_files.write()
     print_error_rates(errors)

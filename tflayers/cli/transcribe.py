@@ -18,6 +18,8 @@ from tflayers.datasets.audio.manifests import AUDIO_ENDINGS
 from tflayers.errors import Error, located
 from tflayers.export.frozen_model import load_frozen
 from tflayers.files import commit, scratch_prefix, write_text
+from tflayers.inference.fusion import Fusion
+from tflayers.inference.outputs import searched_layer
 from tflayers.inference.transcription.formats import TRANSCRIPT_FORMATS, ctm_name, stem_of
 from tflayers.inference.transcription.network_recognizer import NetworkRecognizer
 from tflayers.inference.transcription.recognizer import Recognizer
@@ -116,7 +118,8 @@ def _recognizer(args: Namespace, outputs: Sequence[str]) -> Iterator[Recognizer]
             for path in outputs:
                 refuse_overwriting(model.config, path, args.checkpoint)
             load = functools.partial(load_network, model.config, model.checkpoint)
-            yield NetworkRecognizer(model.config, model.data, load, args.layer, read_decoding(args))
+            fusion = Fusion(model.config, model.data, args.layer or searched_layer(model.config), read_decoding(args))
+            yield NetworkRecognizer(model.config, model.data, fusion, load)
         return
     flags = [f"--{name}" for name in ("epoch", "checkpoint") if vars(args)[name] is not None]
     if flags := flags + [f"++{key}" for key in args.overrides]:

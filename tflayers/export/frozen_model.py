@@ -39,6 +39,7 @@ class FrozenModel:
         self.inputs = [one.signature for one in self._inputs]
         self._outputs = {output.signature.name: output for output in outputs}
         self._work = GraphCost(**self.description["work"]) if "work" in self.description else None
+        self._recognizer: tuple[object, ExportRecognizer] | None = None
 
     @property
     def description(self) -> Mapping[str, Any]:
@@ -68,11 +69,16 @@ class FrozenModel:
         layer: str | None = None,
     ) -> Any:
         """As `Network.transcribe`."""
-        return transcribe_audio(self.recognizer(layer, decoding or {}), audio, sample_rate, window, language)
+        changes = convert_option("decoding", decoding, dict[str, Any] | None, "argument") or {}
+        return transcribe_audio(self.recognizer(layer, changes), audio, sample_rate, window, language)
 
     def recognizer(self, layer: str | None, decoding: Mapping[str, Any]) -> ExportRecognizer:
-        with reading("the export"):
-            return ExportRecognizer(self.description, self.run, layer, decoding)
+        """The last one is kept, so that a call for each file does not read its language model again."""
+        if self._recognizer is None or self._recognizer[0] != (layer, decoding):
+            with reading("the export"):
+                recognizer = ExportRecognizer(self.description, self.run, layer, decoding)
+            self._recognizer = (layer, dict(decoding)), recognizer
+        return self._recognizer[1]
 
     def run_batch(
         self, batch: Batch, names: Sequence[str], seed: tuple[int, int] | None = None

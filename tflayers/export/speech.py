@@ -10,7 +10,7 @@ import numpy as np
 from tflayers.compiler.labels import labels_key
 from tflayers.compiler.plan import Plan, Port
 from tflayers.config.loading import Config
-from tflayers.config.settings.decoding import DecodingOptions
+from tflayers.config.settings.decoding import DecodingOptions, flag
 from tflayers.datasets.description import DataDescription
 from tflayers.decoding.ctc import CtcBeamSearch
 from tflayers.decoding.decoder import Hypothesis
@@ -119,9 +119,9 @@ class ExportRecognizer(Recognizer):
         options = DecodingOptions().overridden(decoding)
         if self._holds == "labels":
             self.lacks_times = "an export with --search gives only labels. Export the CTC layer without --search"
-            if given := [name for name, value in vars(options).items() if value is not None]:
+            if given := list(options.given()):
                 raise Error(
-                    f"the export has its search built in, so --{given[0].replace('_', '-')} cannot change it. "
+                    f"the export has its search built in, so {flag(given[0])} cannot change it. "
                     "Export the CTC layer without --search, or transcribe with the config."
                 )
             return

@@ -10,6 +10,7 @@ from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
 from tflayers.decoding.decoder import Hypothesis
 from tflayers.decoding.search import Search
 from tflayers.files import commit, scratch_prefix
+from tflayers.inference.error_files import ErrorFiles
 from tflayers.metrics import EditCounts
 from tflayers.reporting.display import Display
 from tflayers.training.data_loader import DataLoader
@@ -17,7 +18,13 @@ from tflayers.training.error_rates import ErrorRates
 
 
 def search_to_file(
-    chosen: SelectedCheckpoint, dataset: str, search: Search, path: str, nbest: int, display: Display
+    chosen: SelectedCheckpoint,
+    dataset: str,
+    search: Search,
+    path: str,
+    nbest: int,
+    display: Display,
+    error_files: ErrorFiles | None = None,
 ) -> dict[str, EditCounts]:
     """Returns the errors in labels and in words, or nothing if the dataset has no references."""
     config, key = chosen.config, search.target_key(chosen.config.settings.target)
@@ -35,6 +42,8 @@ def search_to_file(
                     if key in record.arrays:
                         rates.add(record, found[0].labels if found else [])
                         has_references = True
+                        if error_files:
+                            error_files.add(record, *rates.last_words)
         file.writelines(f"{lines[index]}\n" for index in sorted(lines))
         file.close()
         commit(scratch, path)

@@ -1,4 +1,4 @@
-"""Each utterance's words aligned with its reference, and the commonest confusions: as text, and stored for the report."""
+"""Each utterance aligned with its reference, and the commonest confusions: as text, and stored for the report."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from tflayers.datasets.base import Example
 from tflayers.metrics import EditCounts, edit_counts
 from tflayers.training.data_loader import DataLoader
 
-_LOST = "\0"  # stands for what the vocabulary lacked, and so matches nothing
+LOST = "\0"  # stands for what the vocabulary lacked, and so matches nothing
 
 
 class ErrorRates:
@@ -19,6 +19,7 @@ class ErrorRates:
         self._loader, self.key, self._end = loader, key, end
         self.spelling = loader.spelling_of(key)
         self.labels, self.words = EditCounts(), EditCounts()
+        self.last_words: tuple[list[str], list[str]] = [], []  # of the last hypothesis, and of its reference
 
     def text(self, labels: Sequence[int]) -> str:
         labels = self._without_end(labels)
@@ -29,7 +30,8 @@ class ErrorRates:
         found, (labels, text) = self._without_end(hypothesis), self._reference(record)
         counts = edit_counts(found, labels)
         self.labels += counts
-        self.words += edit_counts(_words(self.text(hypothesis)), _words(text))
+        self.last_words = _words(self.text(hypothesis)), _words(text)
+        self.words += edit_counts(*self.last_words)
         return counts
 
     def _reference(self, record: Example) -> tuple[list[int], str]:
@@ -44,7 +46,7 @@ class ErrorRates:
         if transcript is None:
             content = spelling.content(labels)
             names = zip(content, spelling.names(content), strict=True)
-            transcript = spelling.joined(_LOST if label == spelling.unknown else name for label, name in names)
+            transcript = spelling.joined(LOST if label == spelling.unknown else name for label, name in names)
         return [-1 if label == spelling.unknown else label for label in labels], transcript
 
     def _without_end(self, labels: Sequence[int]) -> list[int]:

@@ -24,7 +24,9 @@ from tflayers.reporting.logs import log_files
 from tflayers.runtime.checkpoint_reader import SUFFIXES
 from tflayers.users_code import is_users_file
 
-_OF_THE_MODEL = rf"(\.(pretrain\.|partial\.\d+\.)?\d+{SUFFIXES}|\.(scores|errors\.[^/]+)\.json|\.log\.jsonl|\.tensorboard(/.*)?)"
+_OF_THE_MODEL = (
+    rf"(\.(pretrain\.|partial\.\d+\.)?\d+{SUFFIXES}|\.(scores|errors\.[^/]+)\.json|\.log\.jsonl|\.tensorboard(/.*)?)"
+)
 _outputs: list[str] = []  # existing files that the running command will replace
 
 

@@ -55,8 +55,8 @@ class AudioInput:
             raise Error("the model does not say its sample rate. Add 'sample_rate' to its datasets' option 'audio'.")
         if any(isinstance(value, str) and value != "per_seq" for name, value in settings.items() if "norm_" in name):
             raise Error("the model's record is damaged: it names a file in place of its normalisation statistics")
-        delta = settings.get("with_delta", 0)
-        self._features = Features(AudioOptions(**settings | functions | {"with_delta": delta == 1 or delta or False}))
+        settings["with_delta"] = 2 if settings.get("with_delta") == 2 else bool(settings.get("with_delta"))
+        self._features = Features(AudioOptions(**settings | functions))
         self.rate: int = settings["sample_rate"]
         self.has_functions = bool(functions)
         self._context = context_window.get(self.key, 1)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from tflayers.config.loading import Config
 from tflayers.datasets.description import DataDescription
 from tflayers.decoding.scorer import Seqs
-from tflayers.decoding.search import frame_log_probs
+from tflayers.decoding.search import ctc_beside, frame_log_probs, frame_objective
 from tflayers.errors import Error
 from tflayers.inference.fusion import Fusion
-from tflayers.inference.outputs import searched_layer
 from tflayers.inference.transcription.audio_input import AudioInput
 from tflayers.inference.transcription.joining import TimedLabel
 from tflayers.inference.transcription.recognizer import Recognizer
@@ -25,29 +23,17 @@ class NetworkRecognizer(Recognizer):
     """`load` is called at the first use, so that errors show before TensorFlow loads."""
 
     def __init__(
-        self,
-        config: Config,
-        data: DataDescription,
-        load: Callable[[], CompiledNetwork],
-        layer: str | None,
-        decoding: Mapping[str, Any],
+        self, config: Config, data: DataDescription, fusion: Fusion, load: Callable[[], CompiledNetwork]
     ) -> None:
-        self._plan, self._load, layer = config.search_plan, functools.cache(load), layer or searched_layer(config)
-        plan, self._search = self._plan, Fusion(config, data, layer, decoding).search()
-        self._inputs = input_signatures(plan, [self._search.port])
+        self._plan, self._search, self._load = fusion.plan, fusion.search(), functools.cache(load)
+        plan, layer = fusion.plan, fusion.layer
+        self._inputs = input_signatures(plan, self._search.ports)
         self.audio = AudioInput.of_config(config, data, [one.name for one in self._inputs])
         if (key := self._search.target_key(config.settings.target)) not in data.spellings:
             raise Error(f"the model has no names for the labels of {key!r}. Give that key of extern_data a 'vocab'.")
         self.spelling, self.end_label = data.spellings[key], self._search.end_label
-        heads = [
-            one
-            for one in plan.objectives
-            if one.loss.topology and one.loss.topology.merges_repeats
-            if one.path == layer or (plan.targets.get(one.path) == key and not one.loss.topology.collapses_target)
-        ]
-        # Of several heads, the deepest is the best, and the others are auxiliary.
-        self._ctc = max(heads, key=lambda one: (one.path == layer, len(plan.needed(one.ports[:1]))), default=None)
-        self._times = self._ctc and self.audio.frame_times(plan, self._ctc.ports[0])
+        self._ctc = frame_objective(plan, layer) or ctc_beside(plan, layer)
+        self._times = self.audio.frame_times(plan, self._ctc.ports[0]) if self._ctc else None
         if self._ctc is None:
             self.lacks_times = f"times come from a layer with the loss 'ctc' on {key!r}, and the network has none"
         elif self._times is None:
@@ -61,12 +47,12 @@ class NetworkRecognizer(Recognizer):
         if ctc is None or self._times is None:
             return [list(map(TimedLabel, self.best_labels(found))) for found in search.run(net, batch, seqs)]
         assert ctc.loss.topology is not None
-        port = ctc.ports[0]
-        program = net.program(("posteriors", ctc.path), self._plan, [port], lambda lowering: lowering.result(port))
-        arrays = program(batch, net.next_seed())
-        results = search.read(arrays, seqs) if ctc.path == search.layer else search.run(net, batch, seqs)
-        blank = ctc.loss.topology.blank
+        port, blank = ctc.ports[0], ctc.loss.topology.blank
+        arrays = encoded = search.encode(net, batch)
+        if ctc.path != search.layer:
+            program = net.program(("posteriors", ctc.path), self._plan, [port], lambda lowering: lowering.result(port))
+            arrays = program(make_batch(program.inputs, seqs), net.next_seed())
         return [
             self.aligned(self.best_labels(found), frame_log_probs(ctc, scores[:length]), blank, self._times)
-            for found, scores, length in zip(results, *arrays, strict=True)
+            for found, scores, length in zip(search.read(encoded, seqs), *arrays, strict=True)
         ]

@@ -75,9 +75,9 @@ class _WindowCutter:
         """Where the window ends, and how much of it the next one repeats."""
         limit = start + self.longest
         cuts = [
-            ((end - begin) / self._rate, cut)
+            ((end - begin) / self._rate, min(begin + self._margin, (begin + end) // 2, limit))
             for begin, end in pauses
-            if begin > start + self._overlap and (cut := min(begin + self._margin, (begin + end) // 2)) <= limit
+            if start + self._overlap < begin <= limit
         ]
         if long := [cut for seconds, cut in cuts if seconds >= _LONG_PAUSE]:
             return long[0], 0

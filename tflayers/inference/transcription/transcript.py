@@ -14,24 +14,27 @@ from tflayers.inference.transcription.joining import TimedLabel
 
 
 class Word(NamedTuple):
-    """A word of a transcript. `start` and `end` are seconds from the start of the recording."""
+    """A word of a transcript: its `text`, its `start` and `end` in seconds, and its `confidence`.
+
+    The confidence is from 0 to 1. It is the probability of the word's least certain label.
+    """
 
     text: str
     start: float
     end: float
     confidence: float
-    """From 0 to 1: the probability of its least certain label."""
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """What was said in one recording. `str` gives its text."""
+    """What was said in one recording: its `text`, which `str` gives too, its `words`, and its `duration` in seconds.
+
+    `words` is a list of `Word`, or None if the model gives no times.
+    """
 
     text: str
     words: list[Word] | None
-    """None if the model gives no times."""
     duration: float
-    """Of the recording, in seconds."""
 
     def __str__(self) -> str:
         return self.text
