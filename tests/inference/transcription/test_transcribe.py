@@ -10,6 +10,7 @@ import pytest
 import tflayers
 from tests.inference.transcription import tones
 from tests.inference.transcription.tones import CONFIG, LETTER, RATE, TONE, random_words, spoken, write_wav
+from tests.test_docs import blocks, run_commands, run_examples
 from tflayers.cli.main import main
 from tflayers.config.loading import config_from_settings
 from tflayers.datasets.audio.features import AudioOptions, Features
@@ -241,6 +242,14 @@ def test_a_post_process_comes_from_the_config(folder, capsys):
     assert negated.transcribe("a.wav").text == "ab c"
     assert main(["export", "negated.py", "-o", "negated.onnx"]) == 0
     assert "a function of the config" in run(capsys, "negated.onnx", "a.wav")[2]
+
+
+def test_the_manual_runs(folder):
+    write_wav("talk.wav", spoken("ab c"))
+    write_wav("call.wav", spoken("b"))
+    run_commands(*blocks("docs/transcribing.md", "sh"))
+    assert [one.text for one in run_examples("docs/transcribing.md")["transcripts"]] == ["b", ""]
+    assert Path("talk.srt").read_text().endswith("ab c\n\n")
 
 
 def test_a_network_without_audio_settings_is_refused():
