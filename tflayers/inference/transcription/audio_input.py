@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from tflayers.compiler.plan import Plan, Port
 from tflayers.config.loading import Config
 from tflayers.datasets.audio.features import AudioOptions, Features
-from tflayers.datasets.audio.log_mel import in_samples
 from tflayers.datasets.base import Array
 from tflayers.datasets.chunking import Chunker, Chunking
 from tflayers.datasets.description import KNOWN_POST_PROCESSES, POST_PROCESS, DataDescription
@@ -57,7 +56,7 @@ class AudioInput:
             raise Error("the model's record is damaged: it names a file in place of its normalisation statistics")
         settings["with_delta"] = 2 if settings.get("with_delta") == 2 else bool(settings.get("with_delta"))
         self._features = Features(AudioOptions(**settings | functions))
-        self.rate: int = settings["sample_rate"]
+        self.rate, self._step = data.rates[self.key], data.frame_seconds[self.key]
         self.has_functions = bool(functions)
         self._context = context_window.get(self.key, 1)
         self._chunker = Chunker([self.key], Chunking(), 0, context_window)
@@ -71,7 +70,7 @@ class AudioInput:
                 options = resolved(config.datasets[name])
                 if isinstance(audio := getattr(parsed_options(options), "audio", None), AudioOptions):
                     functions = {one: vars(audio)[one] for one in _FUNCTIONS if vars(audio)[one]}
-                if not any("sample_rate" in settings for settings in data.audio.values()):
+                if not data.rates:
                     data = describe_dataset(options) | data
         context = config.settings.context_window
         return cls(data, keys, context if isinstance(context, Mapping) else {"data": context or 1}, **functions)
@@ -94,7 +93,4 @@ class AudioInput:
         # Windows without padding need more input than their strides add up to. Half of that lies before each frame.
         needed = bisect.bisect_left(range(_LONG + 1), frames(_LONG), key=frames)
         excess = max(needed - frames(_LONG) * stride, Fraction(0))
-        options = self._features.options
-        samples = 1 if options.features == "raw" else in_samples("step_len", options.step_len, self.rate)
-        step = Fraction(samples * options.join_frames, self.rate)
-        return FrameTimes(float(stride * step), float(excess / 2 * step))
+        return FrameTimes(float(stride) * self._step, float(excess / 2) * self._step)

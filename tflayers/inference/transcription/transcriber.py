@@ -69,7 +69,7 @@ class Transcriber:
     ) -> Generator[Transcript | Error, None, None]:
         """For each source in turn, its transcript or an error that names it. `report` gets the seconds done."""
         has_times, done = self.recognizer.lacks_times is None, 0.0
-        with prefetched(self._pools(sources), depth=1) as pools:
+        with prefetched(self._pools(sources), lambda pool: pool, depth=1) as pools:
             for pieces, finished in pools:
                 for batch in _batches(pieces):
                     self.recognizer.prepare()
