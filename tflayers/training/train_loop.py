@@ -235,7 +235,7 @@ class _Run:
             remaining = elapsed / max(epoch - self._start_epoch, 1e-3) * (self._num_epochs - epoch)
             times = f"{clock(elapsed)} elapsed, {clock(remaining)} remaining"
             self._display.say(f"{title}: {format_scores(with_exp(stage, scores))} ({times})")
-            rate = f"learning rate {chief.history.scores[epoch]['learning_rate']:.3g}"
+            rate = f"learning rate {trainer.learning_rate:.3g}"  # the last step's, as it may change within an epoch
             self._display.say(f"  {rate}, {format_throughput(figures)}".rstrip(", "))
             chief.tidy()
 
