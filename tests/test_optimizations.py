@@ -48,6 +48,7 @@ def chain(*layers):
 IN_TRAINING = [
     ("packed_frames", chain(WIDE, DEPTHWISE, conv("l1", strides=2))),
     ("attention_groups", chain(WIDE, ATTENTION, {**ATTENTION, "attention_left_only": True, "history": 3})),
+    ("attention_groups", chain(WIDE, {"class": "transformer", "n_out": 8, "num_layers": 1, "num_kv_heads": 4})),
     ("conv_gradients", chain(WIDE, conv("l0", 8, filter_size=(4,)), conv("l1", padding="valid"))),
     ("layer_norm_kernel", chain(WIDE, {"class": "layer_norm"})),
     ("lstm_kernel", lstm(3, direction=-1)),
@@ -58,7 +59,7 @@ IN_EXPORTS = [
     ("spaced_weights", chain(linear("data", 256, activation="relu"), linear("l0", 256, with_bias=False))),
     ("attention_groups", chain(WIDE, ATTENTION)),
 ]
-ELSEWHERE = {"short_noise", "cudnn_lstm", "resolve_train_flag", "fold_batch_norm", "split_batches"}
+ELSEWHERE = {"kv_cache", "short_noise", "cudnn_lstm", "resolve_train_flag", "fold_batch_norm", "split_batches"}
 
 
 def both_ways(name, network):

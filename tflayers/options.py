@@ -44,6 +44,7 @@ PositiveInt: TypeAlias = Annotated[int, Limit("a whole number from 1", lambda n:
 Count: TypeAlias = Annotated[int, Limit("a whole number from 0", lambda n: 0 <= n <= _MAX_COUNT)]
 Offset: TypeAlias = Annotated[int, Limit("a whole number", lambda n: abs(n) <= _MAX_COUNT)]
 Seed: TypeAlias = Annotated[int, Limit("a whole number from 0", lambda n: 0 <= n < 2**62)]
+Positive: TypeAlias = Annotated[float, Limit("a number above 0", lambda x: 0 < x < math.inf)]
 NonNegative: TypeAlias = Annotated[float, Limit("a number from 0", lambda x: 0 <= x < math.inf)]
 Rate: TypeAlias = Annotated[float, Limit("a number from 0 to below 1", lambda x: 0 <= x < 1)]
 Share: TypeAlias = Annotated[float, Limit("a number from 0 to 1", lambda x: 0 <= x <= 1)]

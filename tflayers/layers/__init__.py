@@ -17,6 +17,7 @@ from tflayers.layers import (  # noqa: F401
     loop,
     masked_computation,
     masking,
+    multi_head_attention,
     nbest,
     norm,
     positional_encoding,
@@ -29,6 +30,7 @@ from tflayers.layers import (  # noqa: F401
     search,
     slicing,
     specaugment,
+    transformer,
     unsupported,
 )
 from tflayers.layers.conv import ConvLayer

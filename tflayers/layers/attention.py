@@ -18,6 +18,7 @@ from tflayers.layers.kernels.attention_blocks import AttentionBlocks
 from tflayers.layers.kernels.dropout import dropout_factors
 from tflayers.layers.kernels.length_groups import LengthGroups
 from tflayers.layers.linear import project
+from tflayers.layers.multi_head_attention import EXCLUDED
 from tflayers.layers.positional_encoding import is_one_step, table_rows
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, Rate, option
@@ -25,9 +26,6 @@ from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
 from tflayers.tensor.dim import alias, constant_dim, leaves, plain
 from tflayers.tensor.matching import clash, match_dims
-
-# Not -inf: a row with no key to attend to then stays finite, and so do its gradients.
-_EXCLUDED = -1e30
 
 
 class TableRef(LayerRef):
@@ -143,7 +141,7 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         role: str = "attention",
     ) -> tf.Tensor:
         blocks = AttentionBlocks(queries, keys, history)
-        penalty = self._earlier(blocks.query_position, blocks.key_position) + tf.where(blocks.has_key, 0.0, _EXCLUDED)
+        penalty = self._earlier(blocks.query_position, blocks.key_position) + tf.where(blocks.has_key, 0.0, EXCLUDED)
         parts = blocks.of_queries(queries), blocks.of_keys(keys), blocks.of_keys(values)
         return blocks.joined(self._attend(ctx, *parts, blocks.query_position, penalty, role))
 
@@ -188,13 +186,13 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         visible = keys[None, :] <= queries[:, None]
         if self.history is not None:
             visible &= keys[None, :] >= queries[:, None] - self.history
-        return tf.where(visible, 0.0, _EXCLUDED)
+        return tf.where(visible, 0.0, EXCLUDED)
 
     def _penalty(self, position: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
         """What to add to the energies of whole sequences."""
         if self.attention_left_only:  # this hides the padding from real frames too
             return self._earlier(position, position)
-        return tf.where(position < tf.reshape(lengths, [-1, 1, 1, 1]), 0.0, _EXCLUDED)
+        return tf.where(position < tf.reshape(lengths, [-1, 1, 1, 1]), 0.0, EXCLUDED)
 
     def _remembered(self, keys: tf.Tensor, values: tf.Tensor) -> State:
         if self.history is None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 from tflayers.errors import Error
-from tflayers.layers.containers import Composite
+from tflayers.layers.containers import Composite, Spec, chain, dropout_spec
 from tflayers.layers.core.layer import idle_if
 from tflayers.options import PositiveInt, Rate, option
-
-Spec = dict[str, Any]
 
 
 class ConformerLayer(Composite, name="conformer"):
@@ -45,7 +43,7 @@ class ConformerLayer(Composite, name="conformer"):
             raise Error("option 'history' needs 'causal'. Set that to True.")
         blocks = {f"block{number}": self._block() for number in range(1, self.num_layers + 1)}
         layers = {"front": self._front(), **blocks}
-        return _chain({name: {"class": "subnetwork", "subnetwork": inner} for name, inner in layers.items()})
+        return chain({name: {"class": "subnetwork", "subnetwork": inner} for name, inner in layers.items()})
 
     def _front(self) -> dict[str, Spec]:
         conv = {"class": "conv", "n_out": self.subsampling_channels, "filter_size": (3, 3), "strides": (2, 2)}
@@ -54,13 +52,14 @@ class ConformerLayer(Composite, name="conformer"):
         if layers:
             split: Spec = {"class": "split_dims", "axis": "F", "dims": (-1, 1)}
             layers = {"channels": split, **layers, "features": {"class": "merge_dims", "axes": "static"}}
-        return _chain(layers | {"linear": {"class": "linear", "n_out": self.n_out}, "dropout": self._dropout()})
+        layers |= {"linear": {"class": "linear", "n_out": self.n_out}, "dropout": dropout_spec(self.dropout)}
+        return chain(layers)
 
     def _block(self) -> dict[str, Spec]:
         width, size = self.n_out, self.conv_kernel_size
-        project: dict[str, Spec] = {"out": {"class": "linear", "n_out": width}, "dropout": self._dropout()}
+        project: dict[str, Spec] = {"out": {"class": "linear", "n_out": width}, "dropout": dropout_spec(self.dropout)}
         hidden = {"class": "linear", "n_out": self.ff_dim or 4 * width, "activation": "swish"}
-        feed_forward = {"hidden": hidden, "hidden_dropout": self._dropout()}
+        feed_forward = {"hidden": hidden, "hidden_dropout": dropout_spec(self.dropout)}
         heads = {"class": "self_attention", "n_out": width, "total_key_dim": width, "num_heads": self.num_heads}
         heads |= {"key_shift": "positions", "attention_left_only": self.causal, "history": self.history}
         depthwise = {"class": "conv", "n_out": width, "groups": width, "filter_size": (size,)}
@@ -84,10 +83,6 @@ class ConformerLayer(Composite, name="conformer"):
             network[part], residual = {**add, "from": [residual, last]}, part
         return network | {"output": {"class": "layer_norm", "from": residual}}
 
-    def _dropout(self) -> Spec:
-        options = {"dropout": self.dropout, "dropout_noise_shape": {"*": None}} if self.dropout else {}
-        return {"class": "dropout", **options}
-
 
 # All that depends on behavior_version.
 _BATCH_NORM = {
@@ -97,9 +92,3 @@ _BATCH_NORM = {
     "param_version": 2,
     "masked_time": True,
 }
-
-
-def _chain(layers: dict[str, Spec]) -> dict[str, Spec]:
-    """A network in which each layer reads the one before."""
-    layers = layers | {"output": {"class": "copy"}}
-    return {name: {**layers[name], "from": last} for name, last in zip(layers, ["data", *layers], strict=False)}

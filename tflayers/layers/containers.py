@@ -21,6 +21,8 @@ from tflayers.options import Options, option
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.matching import match_dims
 
+Spec = dict[str, Any]
+
 
 class LoadOnInit(Options):
     """Where a subnetwork's parameters start from."""
@@ -67,6 +69,17 @@ class Composite(Identity):
         except Error:  # parsing reports it, together with the entry's other errors
             return None
         return layer.network()
+
+
+def chain(layers: dict[str, Spec]) -> dict[str, Spec]:
+    """A network in which each layer reads the one before."""
+    layers = layers | {"output": {"class": "copy"}}
+    return {name: {**layers[name], "from": last} for name, last in zip(layers, ["data", *layers], strict=False)}
+
+
+def dropout_spec(rate: float) -> Spec:
+    """Dropout of single values, at every behavior_version."""
+    return {"class": "dropout", **({"dropout": rate, "dropout_noise_shape": {"*": None}} if rate else {})}
 
 
 @dataclass(frozen=True)

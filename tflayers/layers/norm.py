@@ -122,6 +122,26 @@ class LayerNormLayer(Builtin, name="layer_norm"):
         return _normalised(ctx, x, dims, self.epsilon, _own_params(ctx, dims))
 
 
+class RmsNormLayer(Builtin, name="rms_norm"):
+    """Divides each frame by the root mean square of its features. Parameter: `scale`."""
+
+    epsilon: NonNegative = option("Added to the mean square.", default=1e-6)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        ctx.param("scale", [feature_of(x)[1]], 1)
+        return x
+
+    def reads_along(self, x: Data) -> Sequence[Dim]:
+        return [feature_of(x)[0]]
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        x = x.ending_in(feature_of(x.data)[0])
+        x = x if self.epsilon else ctx.guarded(x, 1)
+        factor = tf.math.rsqrt(tf.reduce_mean(tf.square(x.tensor), -1, keepdims=True) + self.epsilon)
+        return x.like(x.tensor * factor * ctx.param("scale"))
+
+
 def _own_params(ctx: BuildContext, dims: Sequence[Dim]) -> dict[str, Value]:
     return {name: Value(ctx.param(name), Data(name, dims), tuple(dims)) for name in ctx.param_names}
 

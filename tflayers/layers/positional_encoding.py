@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import feature_of, need_float32, need_number, need_subset
+from tflayers.layers.core.checks import feature_of, need_float32, need_number, need_subset, with_batch
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
-from tflayers.layers.core.value import Value, without
+from tflayers.layers.core.value import Value, sizes, without
 from tflayers.layers.linear import given_weights, weights_of
 from tflayers.lazy import tf
-from tflayers.options import Count, Offset, option
+from tflayers.options import Count, Offset, Positive, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
 from tflayers.tensor.data import dynamic_dims
@@ -42,7 +44,43 @@ def table_rows(queries: tf.Tensor, keys: tf.Tensor, rows: int) -> tf.Tensor:
     return tf.clip_by_value(keys[None, :] - queries[:, None] + rows // 2, 0, rows - 1)
 
 
-class PositionalEncodingLayer(Builtin, name="positional_encoding"):
+class _ByPosition(Builtin):
+    """A layer that treats each frame by its position: its index in time, or in a loop the number of the step."""
+
+    def _encoded(self, ctx: BuildContext, x: Value, position: tf.Tensor, dims: Sequence[Dim]) -> Value:
+        """`position` has the axes `dims`."""
+        raise NotImplementedError
+
+    def _with_position(self, ctx: InferContext, x: Data) -> Data:
+        if not is_one_step(ctx, x):
+            find_axis(x, "T")
+            return x
+        ctx.keeps_state()
+        return with_batch(x)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        time = find_axis(x.data, "T")
+        if x.packed:
+            return self._encoded(ctx, x, ctx.layout.frames(time, True).position, [batch_dim, time])
+        return self._encoded(ctx, x, tf.range(ctx.layout.width(time)), [time])
+
+    def first_state(self, ctx: BuildContext, x: Data) -> State:
+        return {"position": tf.zeros([ctx.layout.batch_size], tf.int32)}
+
+    def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        return self._encoded(ctx, x, state["position"], [batch_dim]), {"position": state["position"] + 1}
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach(resumes=x.time_dim == ctx.time)
+
+    def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        time = find_axis(x.data, "T")
+        count, x = ctx.layout.width(time), ctx.layout.padded(x)
+        y = self._encoded(ctx, x, state["position"][:, None] + tf.range(count), [batch_dim, time])
+        return y, {"position": state["position"] + count}
+
+
+class PositionalEncodingLayer(_ByPosition, name="positional_encoding"):
     """The Transformer's sinusoidal position encoding. It replaces the source's features, or is added to them.
 
     In a loop, if the source has no time axis, the position is the number of the step.
@@ -62,38 +100,18 @@ class PositionalEncodingLayer(Builtin, name="positional_encoding"):
         else:
             feature = ctx.distinct(ctx.out_feature(), frames)
         dims = [feature if dim == x.feature_dim else dim for dim in x.dims] if x.feature_dim else [*frames, feature]
-        if self.constant < 0:
-            if is_one_step(ctx, x):
-                ctx.keeps_state()
-                dims = dims if batch_dim in dims else [batch_dim, *dims]
-            else:
-                find_axis(x, "T")
         out = Data(x.name, dims, feature_dim=feature, time_dim=x.time_dim)
+        out = self._with_position(ctx, out) if self.constant < 0 else out
         if self.offset:
             need_number(ctx.input(self.offset))
             need_subset(ctx.input(self.offset), _frames(out), "offset")
         return out
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        if self.constant >= 0:
-            return self._encoded(ctx, x, tf.constant(self.constant), [])
-        time = find_axis(x.data, "T")
-        return self._encoded(ctx, x, tf.range(ctx.layout.width(time)), [time])
-
-    def first_state(self, ctx: BuildContext, x: Data) -> State:
-        return {"position": tf.zeros([ctx.layout.batch_size], tf.int32)}
-
-    def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
-        return self._encoded(ctx, x, state["position"], [batch_dim]), {"position": state["position"] + 1}
+        return super().build(ctx, x) if self.constant < 0 else self._encoded(ctx, x, tf.constant(self.constant), [])
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return Reach(resumes=self.constant < 0 and x.time_dim == ctx.time)
-
-    def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
-        time = find_axis(x.data, "T")
-        count = ctx.layout.width(time)
-        y = self._encoded(ctx, x, state["position"][:, None] + tf.range(count), [batch_dim, time])
-        return y, {"position": state["position"] + count}
+        return super().reach(ctx, x) if self.constant < 0 else Reach()
 
     def _encoded(self, ctx: BuildContext, x: Value, position: tf.Tensor, dims: Sequence[Dim]) -> Value:
         feature, size = feature_of(ctx.out)
@@ -107,6 +125,79 @@ class PositionalEncodingLayer(Builtin, name="positional_encoding"):
 
 def _frames(x: Data) -> Data:
     return Data(x.name, without(x.dims, x.feature_dim), feature_dim=None)
+
+
+class PositionalEmbeddingLayer(_ByPosition, name="positional_embedding"):
+    """Adds a learned vector for each position to the source. Parameter: `W`, with a row for each position.
+
+    In a loop, if the source has no time axis, the position is the number of the step.
+    """
+
+    input_format = "own"
+
+    max_length: PositiveInt = option("The number of positions. A longer sequence is an error.")
+    forward_weights_init: Initializer = option("The initializer of `W`.", default="glorot_uniform")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        if x.time_dim is not None and (x.time_dim.dimension or 0) > self.max_length:
+            raise Error(f"option 'max_length' is {self.max_length}, but {x.name!r} {x} has more frames")
+        ctx.param("W", (self.max_length, feature_of(x)[1]), self.forward_weights_init)
+        return self._with_position(ctx, x)
+
+    def _encoded(self, ctx: BuildContext, x: Value, position: tf.Tensor, dims: Sequence[Dim]) -> Value:
+        if batch_dim in dims and not x.packed:  # a step or a chunk
+            needed = tf.reduce_max(position, list(range(1, len(dims)))) + 1
+        else:
+            needed = ctx.lengths(dims[-1])
+        message = f" positions, but 'max_length' is {self.max_length}. Cut the sequence into shorter ones."
+        ctx.require(needed <= self.max_length, "it needs ", needed, message)
+        rows = tf.gather(ctx.param("W"), tf.clip_by_value(position, 0, self.max_length - 1))
+        x = ctx.layout.batched(x) if batch_dim in dims else x
+        return x.like(x.tensor + ctx.value(rows, [*dims, feature_of(x.data)[0]]).spread_over(x.dims))
+
+
+class RotaryEncodingLayer(_ByPosition, name="rotary_encoding"):
+    """Rotary position encoding (RoPE) of queries or keys, so that their dot products depend on their distance.
+
+    In each head, feature i of the first half and feature i of the second half are rotated together, by the angle
+    `position * base ** (-2 * i / head_dim) / factors[i]`. In a loop, the position is the number of the step.
+    """
+
+    input_format = "own"
+
+    head_dim: PositiveInt | None = option("The size of a head. By default all features are one head.", default=None)
+    base: Positive = option("The larger it is, the more slowly the later features turn.", default=10000.0)
+    factors: Positive | tuple[Positive, ...] = option(
+        "Slows the rotation down, to reach longer contexts: one number, or one for each pair of features.", default=1.0
+    )
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        size = self.head_dim or feature_of(x)[1]
+        if size % 2 or feature_of(x)[1] % size:
+            raise Error(f"option 'head_dim' is {size}, but must be even and divide the features of {x.name!r} {x}")
+        if isinstance(self.factors, tuple) and len(self.factors) != size // 2:
+            raise Error(f"option 'factors' has {len(self.factors)} numbers, but a head has {size // 2} pairs")
+        return self._with_position(ctx, x)
+
+    def _encoded(self, ctx: BuildContext, x: Value, position: tf.Tensor, dims: Sequence[Dim]) -> Value:
+        feature, width = feature_of(x.data)
+        size, x = self.head_dim or width, (ctx.layout.batched(x) if batch_dim in dims else x).ending_in(feature)
+
+        def turns() -> tuple[tf.Tensor, tf.Tensor]:
+            rates = self.base ** (-np.arange(0, size, 2) / size) / np.array(self.factors)
+            along = ctx.value(tf.cast(position, tf.float32), dims).spread_over(x.dims)
+            angle = tf.expand_dims(along, -1) * rates.astype(np.float32)
+            return tf.cos(angle), tf.sin(angle)
+
+        # Over whole sequences, all layers that read the same axis share the angles.
+        key = "rotary", tuple(dims), x.dims[:-1], x.packed, size, self.base, self.factors
+        cos, sin = ctx.layout.once(key, turns) if x.packed or batch_dim not in dims else turns()
+        outer = sizes(x.tensor)[:-1]
+        first, second = tf.split(tf.reshape(x.tensor, [*outer, width // size, size]), 2, -1)
+        turned = tf.concat([first * cos - second * sin, second * cos + first * sin], -1)
+        return x.like(tf.reshape(turned, [*outer, width]))
 
 
 class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encoding"):

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, TypeAlias
 
 from tflayers.errors import Error, listing, located, show
-from tflayers.options import Limit, NonNegative, Options, Rate, convert_option, from_mapping, option
-
-Positive: TypeAlias = Annotated[float, Limit("a number above 0", lambda x: 0 < x < math.inf)]
+from tflayers.options import NonNegative, Options, Positive, Rate, convert_option, from_mapping, option
 
 
 class Sgd(Options):

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from tflayers.config.settings.tasks import FileName, TaskSettings
 from tflayers.errors import Error
-from tflayers.options import Count, Limit, NonNegative, Options, PositiveInt, option
+from tflayers.options import Count, Limit, NonNegative, Options, Positive, PositiveInt, option
 
 Number: TypeAlias = Annotated[float, Limit("a number", lambda x: not math.isnan(x))]
-Factor: TypeAlias = Annotated[float, Limit("a number above 0", lambda x: 0 < x < math.inf)]
 Names: TypeAlias = tuple[str, ...] | set[str] | frozenset[str]
 Control: TypeAlias = Literal["constant", "newbob", "newbob_rel", "newbob_relative", "newbob_abs", "newbob_multi_epoch"]
 
@@ -88,14 +87,14 @@ class ScheduleSettings(TaskSettings):
         default=None,
     )
     min_learning_rate: NonNegative = option("The control never lowers the learning rate below this.", default=0.0)
-    newbob_learning_rate_decay: Factor | None = option(
+    newbob_learning_rate_decay: Positive | None = option(
         "The learning rate is multiplied by this when the score has improved too little. By default 0.5.", default=None
     )
-    newbob_learning_rate_growth: Factor | None = option(
+    newbob_learning_rate_growth: Positive | None = option(
         "The learning rate is multiplied by this when the score has improved enough. By default 1.", default=None
     )
-    learning_rate_decay: Factor | None = option("Another name for `newbob_learning_rate_decay`.", default=None)
-    learning_rate_growth: Factor | None = option("Another name for `newbob_learning_rate_growth`.", default=None)
+    learning_rate_decay: Positive | None = option("Another name for `newbob_learning_rate_decay`.", default=None)
+    learning_rate_growth: Positive | None = option("Another name for `newbob_learning_rate_growth`.", default=None)
     newbob_relative_error_threshold: Number = option(
         "The score has improved too little if its relative change is above this. -0.01 asks for an improvement of 1%.",
         default=-0.01,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from os import PathLike
 from typing import Any, Literal
 
-from tflayers.config.settings.optimizers import Adam, Positive, Sgd, parse_optimizer
-from tflayers.options import Count, NonNegative, Options, PositiveInt, Rate, Seed, option
+from tflayers.config.settings.optimizers import Adam, Sgd, parse_optimizer
+from tflayers.options import Count, NonNegative, Options, Positive, PositiveInt, Rate, Seed, option
 
 
 class TrainingSettings(Options):

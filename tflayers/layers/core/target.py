@@ -9,6 +9,7 @@ from typing import Literal
 Optimization = Literal[
     "packed_frames",
     "attention_groups",
+    "kv_cache",
     "conv_gradients",
     "layer_norm_kernel",
     "short_noise",

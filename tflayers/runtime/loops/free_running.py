@@ -62,7 +62,9 @@ class FreeRunningLoop:
             if self._choice is not None:
                 prune = functools.partial(self._prune, beam=beam, live=live)
                 (parents, labels, beam), state = step.until_choice(state, n, frames, live, prune)
-                state, live, written = step.reorder(state, parents), tf.gather(live, parents), [parents]
+                if self.size > 1:  # otherwise each row is its own parent, and a copy of the state would be wasted
+                    state, live = step.reorder(state, parents), tf.gather(live, parents)
+                written = [parents]
             outputs, state = step.step(state, n, frames, live, labels)
             ends = loop.end is not None and live & (outputs[loop.end] if loop.ends_on else ~outputs[loop.end])
             beam = _Beam(beam.total, beam.steps + tf.cast(live, tf.int32), beam.ended | ends)

@@ -13,14 +13,14 @@ from tflayers.compiler.plan import Loop, Plan, Port
 from tflayers.layers.core.build_context import Grid
 from tflayers.layers.core.layer import State
 from tflayers.layers.core.sequence_layout import nonempty
-from tflayers.layers.core.value import sizes
+from tflayers.layers.core.value import Value, sizes
 from tflayers.layers.search import ChoiceLayer
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array, Batch
 from tflayers.runtime.batch_scope import BatchScope, building
 from tflayers.runtime.loops.fixed_length import frames_of
 from tflayers.runtime.loops.free_running import step_limits
-from tflayers.runtime.loops.rows import from_rows, row_order, where_rows
+from tflayers.runtime.loops.rows import row_order, where_rows
 from tflayers.runtime.loops.run import run_loop
 from tflayers.runtime.loops.step import LoopStep
 from tflayers.runtime.lowering import Lowering
@@ -103,7 +103,7 @@ class StepwiseLoop:
         log_probs, state = step.until_choice(initial, index, frames, limits > 0, self._log_probs)
         step.report_checks(state)
         values = map(step.scope.value, self._outer_ports)  # padded with zeros
-        fixed = [x.arranged(row_order(x.data)).tensor for x in values], list(map(layout.lengths, self._dims))
+        fixed = [x.arranged(x.data.dims).tensor for x in values], list(map(layout.lengths, self._dims))
         return fixed, limits, log_probs, state, initial
 
     def _next_step(self, lowering: Lowering, fixed: Any, state: State, index: tf.Tensor, *per_row: tf.Tensor) -> object:
@@ -111,7 +111,8 @@ class StepwiseLoop:
         for dim, own in zip(self._dims, lengths, strict=True):
             outer.layout.set_lengths(dim, own)
         for port, tensor in zip(self._outer_ports, tensors, strict=True):
-            outer.values[port] = replace(from_rows(tensor, self._plan.template(port)), fill=0)
+            template = self._plan.template(port)
+            outer.values[port] = Value(tensor, template, template.dims, fill=0)
         scope = outer.for_rows(owner, _grid(outer.layout.batch_size, owner, places))
         step = LoopStep(scope, self._loop, self._members, [])
         _, state = step.step(step.reorder(state, rows), index, self._frames(outer, index, owner), None, labels)
