@@ -25,7 +25,6 @@ def decoder(beam_size=1, **options):
         "blocks": {**SMALL, **GATED, "from": "placed", "num_layers": 2, "memory": "base:data"},
         "prob": {"class": "softmax", "from": "blocks", "loss": "ce"},
         "output": {"class": "choice", "from": "prob", "beam_size": beam_size, "length_normalization": False},
-        "end": {"class": "compare", "from": "output", "value": 7},
     }
     return {"output": {"class": "rec", "from": [], "unit": unit, "target": "classes", "max_seq_len": STEPS, **options}}
 
@@ -56,7 +55,8 @@ def test_step_by_step_equals_hoisted(hoisted, disabled):
 
 def test_the_keys_of_the_memory_are_computed_before_the_loop():
     plan = tflayers.infer(decoder(), EXTERN_DATA, search=True)
-    outside = {node.path.rpartition("/")[2] for node in plan.nodes if "block1" in node.path and node.loop is None}
+    nodes = [node for node in plan.nodes if "block1" in node.path and not node.result_of]
+    outside = {node.path.rpartition("/")[2] for node in nodes if node.loop is None}
     assert outside == {"cross_key", "cross_value", "cross_key_heads", "cross_value_heads"}
 
 

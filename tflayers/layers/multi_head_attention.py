@@ -123,12 +123,8 @@ class AttentionLayer(Builtin, name="attention"):
     def build(self, ctx: BuildContext, queries: Value, keys: Value, values: Value) -> Value:
         layout, time, sources = ctx.layout, find_axis(keys.data, "T"), (queries, keys, values)
         is_plain = all(x.data.time_dim == time and not _heads_axis(x.data) for x in sources)
-        if (
-            is_plain
-            and time.is_dynamic()
-            and layout.target.uses("attention_groups")
-            and layout.target.processor != "gpu"
-        ):
+        in_groups = layout.target.uses("attention_groups") and layout.target.processor != "gpu" and time.is_dynamic()
+        if is_plain and in_groups:
             return self._in_groups(ctx, time, *sources)
         k, v, lengths = _by_head(ctx, keys, self._heads), _by_head(ctx, values, self._heads), ctx.lengths(time)
         q, sharing = _by_head(ctx, queries, self._heads), ctx.trace.sharing

@@ -28,10 +28,12 @@ def written_in_place(cache: State, key: tf.Tensor, value: tf.Tensor) -> State:
     """Adds one step. The cache grows by blocks, and in between TensorFlow writes into its buffer without a copy."""
     (rows, heads, _, _), length = sizes(key), cache["length"]
     capacity = (tf.reduce_max(nonempty(length, 0)) // _BLOCK + 1) * _BLOCK
+    missing = tf.maximum(capacity - sizes(cache["keys"])[2], 0)
     parts = tf.range(rows)[:, None], tf.range(heads), length[:, None]
     cells = tf.stack([tf.broadcast_to(part, [rows, heads]) for part in parts], 2)
-    keys, values = (
-        tf.tensor_scatter_nd_update(nonempty(cache[name], 2, capacity), cells, new[:, :, 0])
-        for name, new in (("keys", key), ("values", value))
-    )
-    return {"keys": keys, "values": values, "length": length + 1}
+
+    def written(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        grown = tf.ensure_shape(tf.pad(old, [[0, 0], [0, 0], [0, missing], [0, 0]]), [None, heads, None, new.shape[3]])
+        return tf.tensor_scatter_nd_update(grown, cells, new[:, :, 0])
+
+    return {"keys": written(cache["keys"], key), "values": written(cache["values"], value), "length": length + 1}
