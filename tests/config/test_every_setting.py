@@ -390,6 +390,7 @@ OWNERS = {
             **each(template, {"dim": 3}, same_dim_tags_as={"T": TIME}),
             **each(template, {"shape": (None, None, 3)}, time_dim_axis=2),
             **each(template, {"sparse": True}, sparse_dim=CLASSES, vocab={"labels": ["a", "b"]}),
+            "default": Elsewhere("tests/export/test_defaults.py", "test_a_key_with_a_default_may_be_left_out"),
             **each(template, {"shape": (None, 3, 3)}, feature_dim_axis=2),
             **each(template, {"dims": [batch_dim, TIME, FEATURES, CLASSES]}, feature_dim=FEATURES),
         },

@@ -10,7 +10,7 @@ from tflayers.layers.core.layer import LAYERS, is_builtin
 
 
 def test_every_layer_has_a_case():
-    nested = {"choice"}  # it has a meaning inside a loop only, and the case of `decide` holds one
+    nested = {"choice", "constrain_labels"}  # they have a meaning inside a loop only, and tests of their own
     unrunnable = {"fast_bw"}
     assert {case.layer["class"] for case in CASES} | nested | unrunnable == {
         name for name, cls in LAYERS.items() if is_builtin(cls)

@@ -156,6 +156,16 @@ def _decoder(choice, **loop):
     return {"class": "rec", "from": [], "unit": unit, "max_seq_len": 5, **loop}
 
 
+def _constrained(options):
+    loop = _decoder({"from": "allowed", "input_type": "logits"}, max_seq_len=20)
+    loop["unit"]["allowed"] = {"class": "constrain_labels", "from": "prob", **options}
+    return loop
+
+
+_REPEATING = {"max_repeats": 1, "end_label": 0, "previous": "prev:output", "suppress": [0, 1, 2]}
+OTHERS["opening"] = {"class": "constant", "value": [3, -1]}
+
+
 def _penalised(layer, scores_in, scores_base, **_):
     last = tf.reshape(layer.explicit_search_sources[0].output.placeholder, [-1, 3])
     return scores_base + scores_in - tf.one_hot(tf.cast(last, tf.int32), 4)
@@ -206,6 +216,19 @@ LAYER_OPTIONS = {
             ),
         },
         _decoder,
+    ),
+    "constrain_labels": Owner(
+        {},
+        {
+            "prompt": Given("base:opening", prompt_choices=[1]),
+            "prompt_choices": Given([2], prompt="base:opening", prompt_choices=[1]),
+            "suppress": [0, 1],
+            "suppress_first": [0, 1],
+            "max_repeats": Given(20, **_REPEATING),
+            "end_label": Given(2, **_REPEATING),
+            "previous": Given(":i", **_REPEATING),
+        },
+        _constrained,
     ),
     "combine": Owner({"from": ["data", "data:other"], "kind": "add"}, {**_COMBINE, "kind": "mul"}),
     "compare": Owner({"value": 0, "kind": "less"}, {**_BROADCASTING, "kind": "greater", "value": 1}),
@@ -356,6 +379,24 @@ LAYER_OPTIONS = {
     "masked_computation": Owner(
         {"mask": "data:keep", "unit": copy("data")},
         {"mask": "data:skip", "unit": scaled("data", 2), "masked_from": "kept2"},
+    ),
+    "log_mel": Owner(
+        {"from": "score", "n_out": 2, "frame_size": 6, "frame_shift": 1},
+        {
+            "sampling_rate": 2000,
+            "frame_size": 4,
+            "frame_shift": 2,
+            "fft_size": 8,
+            "padding": "reflect",
+            "pad_to": 20,
+            "f_min": 500,
+            "f_max": 6000,
+            "mel_scale": "slaney",
+            "unit_area": True,
+            "floor": 100,
+            "log_base": 2,
+            "dynamic_range": 0.01,
+        },
     ),
     "mel_filterbank": Owner(
         {"from": "wide"},

@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-from tflayers.compiler.extern_data import read_extern_data
+from tflayers.compiler.extern_data import defaults_of, read_extern_data
 from tflayers.compiler.labels import check_declared_labels
 from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, input_path
 from tflayers.compiler.pipeline import Pipeline
@@ -86,7 +86,7 @@ def make_plan(
     notes = [f"{table.entries[path].place}: {text}" for path in needed for text in passes.inferred[path].warnings]
     errors = passes.run_unneeded()
     notes += [*idle_option_warnings(passes, needed), *errors]
-    plan = _assemble(passes, inputs, needed, notes, search)
+    plan = replace(_assemble(passes, inputs, needed, notes, search), defaults=defaults_of(extern_data, inputs))
     return replace(plan, warnings=(*plan.warnings, *check_declared_labels(plan, extern_data)))
 
 

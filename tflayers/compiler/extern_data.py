@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from tflayers.datasets.text.vocabulary import Vocabulary, VocabularyOptions, opened
 from tflayers.errors import Error, located, show
+from tflayers.layers.core.checks import dtype_of, need_fits_dtype
 from tflayers.layers.out_type import OutType
 from tflayers.options import from_mapping, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -23,6 +27,9 @@ class DataKeyOptions(OutType):
     same_dim_tags_as: Mapping[Axes, Dim] | None = option(
         'Maps axes to Dims, as in `{"T": time}`. Keys with the same time Dim must have equal lengths.', default=None
     )
+    default: Any = option(
+        "For a key of a fixed shape: its value where a sequence, or the whole dataset, lacks it.", default=None
+    )
     available_for_inference: bool = option("No effect: a layer reads the keys that it needs.", default=True)
 
 
@@ -39,6 +46,21 @@ def read_extern_data(extern_data: object) -> dict[str, Data]:
                 raise Error(f"{data} has an axis of size 0")
             templates[key] = renamed(data, "data" if key == "data" else f"data:{key}")
     return templates
+
+
+def defaults_of(extern_data: object, templates: Mapping[str, Data]) -> dict[str, Any]:
+    """The `default` of each key that has one, as a number or nested lists."""
+    defaults = {}
+    for key, entry in extern_data.items() if isinstance(extern_data, Mapping) else ():
+        if isinstance(entry, Mapping) and (value := entry.get("default")) is not None:
+            with located(f"extern_data {key!r}"):
+                with located("option 'default'"):
+                    dtype_of(value)
+                need_fits_dtype(value, templates[key], "default")
+                if np.shape(value) != (shape := templates[key].shape):
+                    raise Error(f"option 'default' has the shape {np.shape(value)}, but the key has {shape}")
+            defaults[key] = np.asarray(value).astype(templates[key].dtype).tolist()
+    return defaults
 
 
 def vocabularies_of(extern_data: object) -> dict[str, Vocabulary]:

@@ -160,6 +160,7 @@ class Plan:
     differs_in_search: bool
     # A parameter's name -> the name that older checkpoints have for it. Only for those that were renamed.
     former_param_names: Mapping[str, str]
+    defaults: Mapping[str, object] = field(default_factory=dict)  # for the extern_data keys that a sequence may lack
 
     def __repr__(self) -> str:
         return f"Plan({len(self.layers)} layers, {self.num_params:,} parameters)"

@@ -35,7 +35,8 @@ class Endpoint:
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Endpoint:
         axes = entry["axes"] and tuple(entry["axes"])
-        signature = Signature(entry["name"], tuple(entry["shape"]), entry["dtype"], entry["classes"], axes)
+        name, shape, dtype, classes = (entry[key] for key in ("name", "shape", "dtype", "classes"))
+        signature = Signature(name, tuple(shape), dtype, classes, axes, entry.get("default"))
         labels = (entry.get(name) for name in ("vocabulary", "end_label", "blank"))
         return cls(signature, tuple(entry["nodes"]), tuple(entry.get("dims", ())), *labels)
 
@@ -55,8 +56,10 @@ class NodeNamer:
     def input(self, key: str) -> Endpoint:
         data = self._plan.nodes[self._plan.inputs[key]].out
         if self._names == "returnn":
-            return self._endpoint(key, data, key, f"extern_data/placeholders/{key}/{key}", by_axis=True)
-        return self._endpoint(key, data, key, f"{key}_" if key in self._reserved else key)
+            endpoint = self._endpoint(key, data, key, f"extern_data/placeholders/{key}/{key}", by_axis=True)
+        else:
+            endpoint = self._endpoint(key, data, key, f"{key}_" if key in self._reserved else key)
+        return replace(endpoint, signature=replace(endpoint.signature, default=self._plan.defaults.get(key)))
 
     def output(self, layer: str) -> Endpoint:
         plan, port = self._plan, self._plan.port(layer)

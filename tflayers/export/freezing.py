@@ -82,15 +82,17 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
         for node, spec in zip(endpoint.nodes, tensor_specs(endpoint.signature), strict=True)
     }
 
-    main = next((endpoint for endpoint in inputs if endpoint.signature.name == "data"), inputs[0])
+    main = min(inputs, key=lambda one: (one.signature.default is not None, one.signature.name != "data"))
 
     def build(feeds: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
+        size = tf.constant(target.batch_size) if target.batch_size else tf.shape(feeds[main.nodes[-1]])[0]
+        optional = {one.nodes[0]: one.signature.shape for one in inputs if one.signature.default is not None}
         lowering = lower(
             plan,
             ports,
-            list(feeds.values()),
+            [tf.broadcast_to(x, [size, *optional[node]]) if node in optional else x for node, x in feeds.items()],
             constants(plan, plan.needed(ports), values),
-            batch_size=tf.constant(target.batch_size) if target.batch_size else tf.shape(feeds[main.nodes[-1]])[0],
+            batch_size=size,
             seed=seed,
             zero_padded=False,
             target=target,

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tflayers.compiler.traversal import reachable
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import Check
@@ -68,7 +70,13 @@ def trace_graph(
 ) -> TracedGraph:
     """`build` must give its parameters as constants. Of its ops, those stay that an output or a check needs."""
     with tf.Graph().as_default() as graph:
-        feeds = {name: tf.compat.v1.placeholder(spec.dtype, spec.shape, name) for name, spec in inputs.items()}
+        defaults = {} if target.converted else default_feeds(description)
+        feeds = {
+            name: tf.compat.v1.placeholder_with_default(tf.constant(defaults[name]), spec.shape, name)
+            if name in defaults
+            else tf.compat.v1.placeholder(spec.dtype, spec.shape, name)
+            for name, spec in inputs.items()
+        }
         with tf.name_scope("tflayers"):
             seed = tf.identity(tf.random.uniform([2], maxval=2**56, dtype=tf.int64), _leaf(SEED_NODE))
             if not target.converted:
@@ -95,6 +103,14 @@ def trace_graph(
     if target.converted and (noisy := _readers(graph_def, SEED_NODE)):
         raise traced.refusal(noisy[0], "it draws random numbers outside training")
     return traced
+
+
+def default_feeds(description: Mapping[str, Any]) -> dict[str, Any]:
+    """For each input that a client may leave out, one row, which stands for all sequences."""
+    entries = [one for one in description.get("inputs", ()) if one.get("default") is not None]
+    return {
+        one["nodes"][0]: np.array([one["default"]], one["dtype"]) for one in entries
+    }  # static axes keep their order
 
 
 def all_nodes(graph_def: tf.compat.v1.GraphDef) -> Iterator[tuple[str, tf.compat.v1.NodeDef]]:

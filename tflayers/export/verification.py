@@ -87,4 +87,5 @@ def random_sequences(plan: Plan, ports: Sequence[Port]) -> list[Seq]:
             return rng.integers(0, data.dim if data.sparse and data.dim else 2, shape)
         return rng.uniform(0.1, 1, shape)  # positive, in case a layer takes the logarithm
 
+    inputs = {key: data for key, data in inputs.items() if key not in plan.defaults}
     return [{key: array(data, length) for key, data in inputs.items()} for length in (2 * unit + 1, unit, 3 * unit)]

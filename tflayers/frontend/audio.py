@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from tflayers.frontend.core.dims import batched_for
 from tflayers.frontend.core.errors import checked, user_error
@@ -19,6 +20,7 @@ from tflayers.frontend.core.tensor import (
     with_dims,
     with_feature,
 )
+from tflayers.frontend.ops.concat import pad
 from tflayers.frontend.ops.cond import cond
 from tflayers.frontend.ops.conv import stft
 from tflayers.frontend.ops.creation import cast, convert_to_tensor
@@ -27,16 +29,15 @@ from tflayers.frontend.ops.lengths import new_dim
 from tflayers.frontend.ops.masks import range_over_dim, size_of
 from tflayers.frontend.ops.matmul import affine
 from tflayers.frontend.ops.random import random_uniform
-from tflayers.frontend.ops.reduce import reduce_any
+from tflayers.frontend.ops.reduce import reduce_any, reduce_max
 from tflayers.frontend.ops.reshape import squeeze
 from tflayers.frontend.run_ctx import get_run_ctx
-from tflayers.layers.filterbank import mel_filters
-from tflayers.options import Count, NonNegative, PositiveInt
+from tflayers.layers.filterbank import MelScale, mel_filters
+from tflayers.layers.log_mel import FramePadding
+from tflayers.options import Count, NonNegative, Positive, PositiveInt
 from tflayers.tensor import Dim
 
 __all__ = ["log_mel_filterbank_from_raw", "mel_filterbank", "specaugment"]
-
-_LEAST_POWER = 1e-10
 
 
 def mel_filterbank(
@@ -48,15 +49,18 @@ def mel_filterbank(
     fft_length: int | None = None,
     f_min: float | None = None,
     f_max: float | None = None,
+    mel_scale: str = "htk",
+    unit_area: bool = False,
 ) -> Tensor:
-    """Sums a spectrum's bins under triangles of height 1, evenly spaced on the mel scale."""
+    """Sums a spectrum's bins under triangles, evenly spaced on the mel scale. Their height is 1, or else their area."""
     bins, rate = static_size(axis_of(need_float(x, "x"), in_dim, "in_dim"), "in_dim"), sampling_rate
     if (size := checked("fft_length", fft_length or 2 * (bins - 1), PositiveInt)) // 2 + 1 != bins:
         raise user_error(f"'fft_length' is {size}, which gives {size // 2 + 1} bins, but 'in_dim' is {in_dim!r}")
     high = checked("sampling_rate", rate, PositiveInt) / 2 if f_max is None else checked("f_max", f_max, NonNegative)
     if (low := checked("f_min", f_min or 0, NonNegative)) >= high:
         raise user_error(f"'f_min' is {low:g}, but must be below 'f_max', which is {high:g}")
-    filters = mel_filters(rate, size, static_size(out_dim, "out_dim"), low, high)
+    shape = checked("mel_scale", mel_scale, MelScale), checked("unit_area", unit_area, bool)
+    filters = mel_filters(rate, size, static_size(out_dim, "out_dim"), low, high, *shape)
     return with_feature(affine(x, convert_to_tensor(filters, dims=[in_dim, out_dim]), None, in_dim), out_dim)
 
 
@@ -70,17 +74,35 @@ def log_mel_filterbank_from_raw(
     step_len: float = 0.01,
     n_fft: int | None = None,
     log_base: float = 10,
+    padding: str = "valid",
+    f_min: float | None = None,
+    f_max: float | None = None,
+    mel_scale: str = "htk",
+    unit_area: bool = False,
+    floor: float = 1e-10,
+    dynamic_range: float | None = None,
 ) -> tuple[Tensor, Dim]:
-    """The logarithm of each frame's mel power, and the frames' dim. The window and the step are in seconds."""
+    """The logarithm of each frame's mel power, and the frames' dim. The window and the step are in seconds.
+
+    The options from `padding` on are those of the layer `log_mel`. For a fixed length, first use `slice` with `size`.
+    """
     x, rate = need_float(raw_audio, "raw_audio"), checked("sampling_rate", sampling_rate, PositiveInt)
     x = squeeze(x, x.feature_dim) if x.feature_dim is not None and x.feature_dim.dimension == 1 else x
     size, step = int(checked("window_len", window_len, float) * rate), int(checked("step_len", step_len, float) * rate)
     if min(size, step) < 1 or checked("log_base", log_base, float) <= 1:
         raise user_error("'window_len' and 'step_len' must be at least one sample long, and 'log_base' above 1")
-    n_fft = n_fft or 1 << (size - 1).bit_length()
-    spectra, frames, bins = stft(x, in_spatial_dim=in_spatial_dim, frame_step=step, frame_length=size, fft_length=n_fft)
-    power = mel_filterbank(square(abs(spectra)), in_dim=bins, out_dim=out_dim, sampling_rate=rate, fft_length=n_fft)
-    return with_feature(safe_log(power, eps=_LEAST_POWER) * (1 / math.log(log_base)), out_dim), frames
+    n_fft, time = n_fft or 1 << (size - 1).bit_length(), in_spatial_dim
+    if checked("padding", padding, FramePadding) == "reflect":
+        x, (time,) = pad(x, axes=[time], padding=[(size // 2, (size - 1) // 2)], mode="reflect")
+    spectra, frames, bins = stft(x, in_spatial_dim=time, frame_step=step, frame_length=size, fft_length=n_fft)
+    filters: dict[str, Any] = {"f_min": f_min, "f_max": f_max, "mel_scale": mel_scale, "unit_area": unit_area}
+    power = square(abs(spectra))
+    power = mel_filterbank(power, in_dim=bins, out_dim=out_dim, sampling_rate=rate, fft_length=n_fft, **filters)
+    logs = safe_log(power, eps=checked("floor", floor, Positive)) * (1 / math.log(log_base))
+    if dynamic_range is not None:
+        least = reduce_max(logs, axis=[frames, out_dim]) - checked("dynamic_range", dynamic_range, Positive)
+        logs = combine_bc(logs, "maximum", least)
+    return with_feature(logs, out_dim), frames
 
 
 def _with_gaps(x: Tensor, axis: Dim, outer: Sequence[Dim], least: Operand, most: Operand, width: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from tflayers.lazy import tf
 from tflayers.options import NonNegative, PositiveInt, option
 from tflayers.tensor import Data, Dim
 
+MelScale: TypeAlias = Literal["htk", "slaney"]
 _MEL_BREAK_HZ = 700.0
 
 
@@ -33,7 +35,7 @@ class MelFilterbankLayer(Builtin, name="mel_filterbank"):
 
     @property
     def _band(self) -> tuple[float, float]:
-        return self.f_min or 0.0, self.sampling_rate / 2 if self.f_max is None else self.f_max
+        return frequency_band(self.sampling_rate, self.f_min, self.f_max)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         if x.dtype == "complex64":
@@ -45,9 +47,7 @@ class MelFilterbankLayer(Builtin, name="mel_filterbank"):
                 f"option 'fft_size' is {self.fft_size}, which gives {self.fft_size // 2 + 1} bins, but the source "
                 f"{x.name!r} {x} has {bins}. Set it to the size of the transform."
             )
-        low, high = self._band
-        if low >= high:
-            raise Error(f"option 'f_min' is {low:g}, but must be below 'f_max', which is {high:g}")
+        frequency_band(self.sampling_rate, self.f_min, self.f_max)
         return x.replacing({feature: ctx.new_dim(self.nr_of_filters, "feature")})
 
     def reads_along(self, x: Data) -> Collection[Dim]:
@@ -63,10 +63,31 @@ class MelFilterbankLayer(Builtin, name="mel_filterbank"):
         return ctx.value(ctx.layout.reshaped(y, dims, x.packed), dims, fill=0 if x.fill == 0 else None)
 
 
-def mel_filters(sampling_rate: int, fft_size: int, count: int, low: float, high: float) -> NDArray[np.float32]:
+def frequency_band(sampling_rate: int, f_min: float | None, f_max: float | None) -> tuple[float, float]:
+    low, high = f_min or 0.0, sampling_rate / 2 if f_max is None else f_max
+    if low >= high:
+        raise Error(f"option 'f_min' is {low:g}, but must be below 'f_max', which is {high:g}")
+    return low, high
+
+
+def mel_filters(
+    sampling_rate: int,
+    fft_size: int,
+    count: int,
+    low: float,
+    high: float,
+    scale: MelScale = "htk",
+    unit_area: bool = False,
+) -> NDArray[np.float32]:
     """[bins, filters]."""
-    # Even steps in mel, log(1 + f / 700), are even ratios of f + 700.
-    edges = np.geomspace(low + _MEL_BREAK_HZ, high + _MEL_BREAK_HZ, count + 2) - _MEL_BREAK_HZ
+    if scale == "htk":  # even steps in mel, log(1 + f / 700), are even ratios of f + 700
+        edges = np.geomspace(low + _MEL_BREAK_HZ, high + _MEL_BREAK_HZ, count + 2) - _MEL_BREAK_HZ
+    else:  # in units of 1 kHz, which are 15 mels. Above it, 27 mels are a factor of 6.4.
+        growth, ends = 6.4 ** (15 / 27), np.array([low, high]) / 1000
+        first, last = np.minimum(ends, 1) + np.log(np.maximum(ends, 1)) / np.log(growth)
+        mels = np.linspace(first, last, count + 2)
+        edges = 1000 * np.where(mels < 1, mels, growth ** (mels - 1))
     hertz = np.arange(fft_size // 2 + 1)[:, None] * sampling_rate / fft_size
     rising, falling = (hertz - edges[:-2]) / np.diff(edges[:-1]), (edges[2:] - hertz) / np.diff(edges[1:])
-    return np.asarray(np.maximum(np.minimum(rising, falling), 0), np.float32)
+    heights = 2 / (edges[2:] - edges[:-2]) if unit_area else 1
+    return np.asarray(np.maximum(np.minimum(rising, falling), 0) * heights, np.float32)

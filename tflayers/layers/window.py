@@ -12,6 +12,7 @@ from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import nonempty
+from tflayers.layers.core.target import Target
 from tflayers.layers.core.value import Value, swapped, without
 from tflayers.layers.kernels.gather import gather_along
 from tflayers.layers.kernels.sliding_window import Window
@@ -133,15 +134,20 @@ class StftLayer(Builtin, name="stft"):
         *_, frames, bins = ctx.out.dims
         others = [dim for dim in x.dims if dim in ctx.out.dims and dim != window.dim]
         samples = ctx.layout.reshaped(x.ending_in(window.dim).tensor, [*others, window.dim], False)
-        samples = nonempty(samples, len(others), self.frame_size)
-        size = self.fft_size or self.frame_size
-        if ctx.layout.target.converted:  # TensorFlow cuts the frames with a long chain of reshapes
-            if not ctx.layout.target.has_any_fft_size and size & (size - 1):
-                raise Error(f"LiteRT has no transform of size {size}. Train with a power of two as 'fft_size'.")
-            starts = tf.range(ctx.layout.width(frames)) * self.frame_shift
-            cut = tf.gather(samples, starts[:, None] + tf.range(self.frame_size), axis=len(others))
-            return ctx.value(
-                tf.signal.rfft(cut * tf.signal.hann_window(self.frame_size), [size]), [*others, frames, bins]
-            )
-        spectra = tf.signal.stft(samples, self.frame_size, self.frame_shift, size)
-        return ctx.value(spectra[..., : ctx.layout.width(frames), :], [*others, frames, bins])
+        sizes = self.frame_size, self.frame_shift, self.fft_size or self.frame_size
+        return ctx.value(spectra(ctx.layout.target, samples, ctx.layout.width(frames), *sizes), [*others, frames, bins])
+
+
+def spectra(
+    target: Target, samples: tf.Tensor, count: int | tf.Tensor, size: int, shift: int, fft_size: int
+) -> tf.Tensor:
+    """The transforms of the first `count` frames along the last axis: [..., count, bins]."""
+    axis = samples.shape.rank - 1
+    samples = nonempty(samples, axis, size)
+    if not target.converted:
+        return tf.signal.stft(samples, size, shift, fft_size)[..., :count, :]
+    if not target.has_any_fft_size and fft_size & (fft_size - 1):
+        raise Error(f"LiteRT has no transform of size {fft_size}. Train with a power of two as 'fft_size'.")
+    # TensorFlow cuts the frames with a long chain of reshapes.
+    cut = tf.gather(samples, tf.range(count)[:, None] * shift + tf.range(size), axis=axis)
+    return tf.signal.rfft(cut * tf.signal.hann_window(size), [fft_size])

@@ -30,12 +30,14 @@ class Signature:
     dtype: str
     classes: int | None = None
     axes: tuple[int, ...] | None = None  # for an input whose arrays come in another order: how to transpose them
+    default: Any = None  # for an input that a sequence may lack
 
     @classmethod
-    def of(cls, name: str, data: Data) -> Signature:
+    def of(cls, name: str, data: Data, default: object = None) -> Signature:
         own, order = without(data.dims, batch_dim), without(outer_order(data), batch_dim)
         axes = None if own == order else tuple(map(own.index, order))
-        return cls(name, tuple(dim.dimension for dim in order), data.dtype, data.dim if data.sparse else None, axes)
+        classes = data.dim if data.sparse else None
+        return cls(name, tuple(dim.dimension for dim in order), data.dtype, classes, axes, default)
 
     @property
     def dynamic_axes(self) -> list[int]:
@@ -94,10 +96,10 @@ def make_batch(inputs: Sequence[Signature], seqs: Sequence[Seq], name_of: Callab
 
 def _checked(signature: Signature, seq: Seq) -> Array:
     key, shape = signature.name, signature.shape
-    if key not in seq:
+    if key not in seq and signature.default is None:
         raise Error(f"the key {key!r} is missing. It has {listing(seq) or 'none'}.")
     try:
-        given = array = np.asarray(seq[key])
+        given = array = np.asarray(seq.get(key, signature.default))
     except ValueError:
         raise Error(f"{key!r} is not an array: its rows differ in length") from None
     if array.shape == (0,) and shape[:1] == (None,):  # an empty list knows neither its other axes nor its dtype

@@ -25,7 +25,7 @@ def tensor_specs(signature: Signature) -> list[tf.TensorSpec]:
 
 
 def input_signatures(plan: Plan, ports: Iterable[Port]) -> list[Signature]:
-    return [Signature.of(key, data) for key, data in plan.needed_inputs(ports).items()]
+    return [Signature.of(key, data, plan.defaults.get(key)) for key, data in plan.needed_inputs(ports).items()]
 
 
 def lower(

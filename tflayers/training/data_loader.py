@@ -85,6 +85,9 @@ class DataLoader:
         self._fixed_shapes = {
             key: [size or 0 for size in x.shape] for key, x in templates.items() if None not in x.shape
         }
+        given = self.dataset.keys if isinstance(self.dataset, Dataset) else ()
+        templates = {key: x for key, x in templates.items() if key in given or key not in plan.defaults}
+        self._keys, self._optional = list(templates), [one.name for one in self.inputs if one.name not in templates]
         self._timed = [key for key, x in templates.items() if x.shape[:1] == (None,)]
         self._declared = list(plan.inputs)
         self._counts: dict[int, EpochCounts] = {}
@@ -156,7 +159,7 @@ class DataLoader:
             size = len(self.dataset)
             spread = np.arange(size) if count >= size else np.linspace(0, size - 1, count).astype(np.int64)
             return map(self._relabeled, records_of(self.dataset, spread, keys))
-        return map(self._relabeled, itertools.islice(self.dataset.records(keys), count))
+        return map(self._relabeled, itertools.islice(self.dataset.records(keys, self._optional), count))
 
     def check_training(self, epoch: int) -> None:
         """Plans an epoch's first batch, so that errors in `chunking` and the like show before TensorFlow loads."""
@@ -218,7 +221,9 @@ class DataLoader:
             order = np.arange(len(dataset)) if in_file_order else dataset.full_order()
             yield from planned(dataset, order, rules, EpochCounts(), epoch=1, seed=0, keep_order=in_file_order)
         else:
-            yield from streamed(dataset.records(rules.measured_keys, self._also), rules, EpochCounts())
+            yield from streamed(
+                dataset.records(rules.measured_keys, [*self._also, *self._optional]), rules, EpochCounts()
+            )
 
     def _prepared(self, read: Group, also: Sequence[str] = ()) -> tuple[Batch, list[Example]]:
         records, dataset = read(), self.dataset
@@ -248,7 +253,8 @@ class DataLoader:
                 augmented = self.dataset.for_training(epoch, seed)
                 yield from planned(augmented, order, rules, counts, epoch=epoch, seed=seed, keep_order=False)
             else:
-                yield from streamed(self.dataset.records(rules.measured_keys, epoch=epoch, seed=seed), rules, counts)
+                records = self.dataset.records(rules.measured_keys, self._optional, epoch=epoch, seed=seed)
+                yield from streamed(records, rules, counts)
             if counts.left_out == counts.seen:
                 raise Error(" ".join([f"epoch {epoch} has no sequences.", *self.notes(epoch)]))
 
@@ -266,7 +272,7 @@ class DataLoader:
         cutter = Chunker(self._timed, chunking or Chunking(), least, context)
         is_for_dev = not training and settings.batch_size_dev is not None
         size = _unless_off(settings.batch_size_dev if is_for_dev else settings.batch_size)
-        rules = BatchingRules([one.name for one in self.inputs], size, _unless_off(settings.max_seqs), cutter)
+        rules = BatchingRules(self._keys, size, _unless_off(settings.max_seqs), cutter)
         if settings.batch_seconds and not is_for_dev:
             rules = replace(rules, batch_size=self._within_seconds(rules.frame_limits, settings.batch_seconds))
         if not training:
@@ -298,7 +304,8 @@ class DataLoader:
 
     def _shaped(self, seq: Seq) -> Seq:
         """A value without a time axis is stored as one frame, or flat."""
-        fitting = {key: shape for key, shape in self._fixed_shapes.items() if _is_stored_as(seq[key].shape, shape)}
+        shapes = {key: shape for key, shape in self._fixed_shapes.items() if key in seq}
+        fitting = {key: shape for key, shape in shapes.items() if _is_stored_as(seq[key].shape, shape)}
         return {**seq, **{key: seq[key].reshape(shape) for key, shape in fitting.items()}}
 
 

@@ -133,5 +133,13 @@ def log_mel(m, x, data):
 
 
 @case()
+def centred_log_mel(m, x, data):
+    samples, dim = rf.merge_dims(x, dims=[time, feat])
+    options = {"sampling_rate": 100, "window_len": 0.09, "step_len": 0.04, "padding": "reflect", "dynamic_range": 0.5}
+    options |= {"mel_scale": "slaney", "unit_area": True, "floor": 1e-3}
+    return rf.audio.log_mel_filterbank_from_raw(samples, in_spatial_dim=dim, out_dim=three, **options)[0]
+
+
+@case()
 def mel_filters(m, x, data):
     return rf.audio.mel_filterbank(abs(x), in_dim=feat, out_dim=three, sampling_rate=100, fft_length=6)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from tflayers import __version__
 from tflayers.compiler.traversal import in_dependency_order
@@ -26,7 +26,7 @@ from tflayers.export.to_onnx.builder import (
 )
 from tflayers.export.to_onnx.conv_ops import OF_COMPLEX, ON_EACH_PART, Complex
 from tflayers.export.to_onnx.rnn_ops import recurrence
-from tflayers.export.traced_graph import DESCRIPTION_NODE, TracedGraph
+from tflayers.export.traced_graph import DESCRIPTION_NODE, TracedGraph, default_feeds
 from tflayers.lazy import tf
 
 _IR_VERSION = 8  # the oldest that has the opset, so that older runtimes load the file
@@ -54,8 +54,9 @@ def translate(graph: TracedGraph) -> onnx.ModelProto:
         b.nodes.append(helper.make_node("Identity", [result.name], [name], name))
     nodes = needed_nodes(b.nodes, list(graph.outputs))
     borders = [[_border(graph, x) for x in side] for side in (inputs.values(), outputs)]
+    defaults = [numpy_helper.from_array(row, name) for name, row in default_feeds(graph.description).items()]
     model = helper.make_model(
-        helper.make_graph(nodes, "tflayers", borders[0], borders[1], b.initializers(nodes)),
+        helper.make_graph(nodes, "tflayers", borders[0], borders[1], [*b.initializers(nodes), *defaults]),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=_IR_VERSION,
         producer_name="tflayers",
