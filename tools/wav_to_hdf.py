@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tflayers.config.loading import load_config
+from tflayers.datasets.audio.audio_folders import walk
 from tflayers.datasets.audio.dataset import AudioDataset, AudioFileOptions
-from tflayers.datasets.audio.manifests import walk
 from tflayers.datasets.audio.ogg_zip import Archive
 from tflayers.datasets.hdf.dataset import HDFDataset
 from tflayers.datasets.text.files import composed

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from tests.datasets.helpers import tone, wav_bytes
 from tflayers.datasets import read_wav
 from tflayers.datasets.audio import audio_io
-from tflayers.datasets.audio.audio_io import decode, measure
+from tflayers.datasets.audio.audio_io import decode, measure, read_blocks, read_segment
+from tflayers.datasets.audio.audio_stream import AudioStream
 from tflayers.errors import Error
 
 SIGNAL = 0.4 * np.sin(np.arange(20_001) * 0.2) * np.hanning(24_001)[2000:-2000]
@@ -170,3 +171,58 @@ def test_pyav_is_imported_on_first_use_and_needs_no_other_package():
         "assert 'av' not in sys.modules; print(len(read_wav(sys.stdin.buffer.read())[0]))"
     )
     assert int(subprocess.check_output([sys.executable, "-c", code], input=encoded("FLAC/PCM_24"))) == len(SIGNAL)
+
+
+def muxed(container_format, codec, rate, repeats):
+    frame = av.AudioFrame.from_ndarray(
+        np.tile(SIGNAL, repeats * 3 // 2)[None].astype(np.float32), format="flt", layout="mono"
+    )
+    frame.sample_rate, frame.pts = rate, 0
+    with av.open(file := io.BytesIO(), "w", format=container_format) as container:
+        stream = container.add_stream(codec, rate=rate, layout="mono")
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
+
+
+@functools.cache
+def long_file(kind, repeats=6):
+    if kind in ("WEBM", "MKA"):
+        return muxed(*{"WEBM": ("webm", "libopus", 24000), "MKA": ("matroska", "flac", 22050)}[kind], repeats)
+    container, subtype = kind.split("/")
+    soundfile.write(file := io.BytesIO(), np.tile(SIGNAL, repeats), 16000, format=container, subtype=subtype)
+    return file.getvalue()
+
+
+@functools.cache
+def whole(kind, rate):
+    return decode(long_file(kind), rate)[0]
+
+
+SEEKABLE = [*FORMATS, "WAV/IMA_ADPCM", "WEBM", "MKA"]
+
+
+@given(st.sampled_from(SEEKABLE), st.sampled_from([8000, 16000, 22050]), st.floats(0, 6), st.none() | st.floats(0, 0.6))
+def test_a_segment_is_that_slice_of_the_whole_file(write, kind, rate, start, seconds):
+    end = None if seconds is None else start + seconds
+    expected = whole(kind, rate)[round(start * rate) : None if end is None else round(end * rate)]
+    found = read_segment(write("a", long_file(kind)), start, end, rate)
+    # Opus restarts its prediction after a seek.
+    np.testing.assert_allclose(found, expected, atol=1e-3 if kind in ("OGG/OPUS", "WEBM") else 1e-5, strict=True)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SEEKABLE if "ADPCM" not in kind])
+def test_what_is_before_a_segment_is_not_decoded(write, monkeypatch, kind):
+    decoded, frames = [], AudioStream._frames
+    path = write("a", long_file(kind, 24))
+    monkeypatch.setattr(
+        AudioStream, "_frames", lambda self: (decoded.append(one.samples / self.rate) or one for one in frames(self))
+    )
+    read_segment(path, 28.0, 28.1)
+    assert 0.1 < sum(decoded) < 10  # a page of Ogg or a cluster of Matroska holds some seconds
+
+
+@pytest.mark.parametrize("rate", [None, 8000, 44100])
+def test_blocks_join_to_the_whole_file(write, rate):
+    blocks = list(read_blocks(write("a", long_file("FLAC/PCM_24")), rate))
+    np.testing.assert_allclose(np.concatenate(blocks), whole("FLAC/PCM_24", rate), atol=1e-6, strict=True)
+    assert len(blocks) > 10

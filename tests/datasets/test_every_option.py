@@ -333,7 +333,9 @@ DATASETS = {
             "zip_audio_files_have_name_as_prefix": False,
         },
     ),
-    "AudioDataset": Owner(sequences, FILES, RECORDINGS | {"path": "b.jsonl"}),
+    "AudioDataset": Owner(
+        sequences, FILES, RECORDINGS | {"path": "b.jsonl", "data_root": Case("other", refusal="there is no file")}
+    ),
     "LmDataset": Owner(
         sequences,
         LM,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.datasets.helpers import tone
 from tflayers.datasets import open_dataset
-from tflayers.datasets.audio.manifests import entries
+from tflayers.datasets.audio.corpus import entries
 from tflayers.errors import Error
 
 JOINED, APART = "r\u00e9sum\u00e9", "re\u0301sume\u0301"
@@ -63,14 +63,15 @@ def test_a_sentence_that_is_one_quotation(write, speaker, cells, expected):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *((name, 0.5) for name in "offset start_time BEGIN startTime begintime segment-start from_sec tmin".split()),
-        *((name, 1.5) for name in "end stop End_Time endSec utt_end to duration dur_s".split()),
+        *((name, 0.5) for name in "start_time BEGIN startTime begintime segment-start from_sec tmin".split()),
+        *((name, 1.5) for name in "end stop End_Time endSec utt_end to dur_s".split()),
         ("Start (ms)", 500),
         ("chapter_start", "00:01.5"),
         ("start", "PT1S"),
         ("end_ms", 1500),
         ("duration", 1500),
-        ("duration", 1),
+        ("offset", "0,5"),
+        ("offset", -1),
         ("stop_sample", 12_000),
         ("end", "0:00:01,5"),
         ("timestamp", [0.0, 1.5]),

@@ -167,8 +167,8 @@ def test_manifests(folder, save, manifest):
         ("y.flac\ta\ny.flac\tq\n", "line 2, sequence 'y': 'q' is not in"),
         ("file,words\ny.flac,a\n", "line 2, sequence 'y': there is no transcript"),
         (
-            '{"file": "y.flac", "text": "a", "offset": 2}',
-            "line 1: 'offset' is '2'. Reading a part of a file is not supported",
+            '{"file": "y.flac", "text": "a", "start": 2}',
+            "line 1: 'start' is '2'. Reading a part of a file is not supported",
         ),
         ('{"file": "y.flac", "text": "a"}\n{"file": "y', "line 2: this is neither JSON"),
         ("one\ty.flac\ta\n", "this is no manifest"),

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tflayers.datasets.audio.corpus_entry import CorpusEntry, Segment, find_file, seconds_of
+from tflayers.datasets.audio.corpus_entry import WHOLE_FILE, CorpusEntry, FileFinder, Segment, seconds_of
 from tflayers.datasets.text.files import composed, filled_lines
 from tflayers.errors import Error, show
 
@@ -40,7 +39,7 @@ class _Table:
             )
 
 
-def kaldi_entries(folder: str, *, with_text: bool) -> Iterator[CorpusEntry]:
+def kaldi_entries(folder: str, roots: Sequence[str], *, with_text: bool) -> Iterator[CorpusEntry]:
     wav_scp, text, segments, utt2dur = (os.path.join(folder, name) for name in KALDI_FILES)
     recordings = _Table(wav_scp)
     utterances = _Table(segments) if os.path.lexists(segments) else recordings
@@ -50,9 +49,9 @@ def kaldi_entries(folder: str, *, with_text: bool) -> Iterator[CorpusEntry]:
     if with_text:
         utterances.check_all_in(texts, "transcript")
         texts.check_all_in(utterances, "audio")
-    file_of = functools.lru_cache(1024)(lambda key: _file(recordings[key], folder, recordings.place(key)))
+    find = FileFinder(roots)
     for tag in utterances.rows:
-        place, recording, segment = utterances.place(tag), tag, Segment()
+        place, recording, segment = utterances.place(tag), tag, WHOLE_FILE
         if utterances is not recordings:
             recording, segment = _segment(utterances[tag], place)
             if recording not in recordings.rows:
@@ -61,23 +60,22 @@ def kaldi_entries(folder: str, *, with_text: bool) -> Iterator[CorpusEntry]:
         if seconds is None and tag in durations.rows:
             seconds = seconds_of(durations[tag], "the duration", durations.place(tag))
         transcript, place = (" ".join(texts[tag].split()), texts.place(tag)) if with_text else (None, place)
-        yield CorpusEntry(tag, file_of(recording), transcript, place, seconds, segment)
+        file = _file(recordings[recording], find, recordings.place(recording))
+        yield CorpusEntry(tag, file, transcript, place, seconds, segment)
 
 
-def _file(name: str, folder: str, place: str) -> str:
+def _file(name: str, find: FileFinder, place: str) -> str:
     if name.endswith("|") or name.startswith("|"):
         raise Error(
             f"{place}: {show(name)} is a piped command, and data never runs code. Give the audio file's path in its "
             "place: it may have any usual format and sample rate."
         )
-    if found := find_file(name, (folder, "")):
-        return found
     if re.search(r":\d+(\[.*\])?$", name):
         raise Error(
             f"{place}: {show(name)} is an offset into an ark file, which is not supported. Write the recordings to "
             "files of their own, for example with Kaldi's wav-copy."
         )
-    raise Error(f"{place}: there is no file {show(name)}. Paths start at this folder, or else the working one.")
+    return find(name, place)
 
 
 def _segment(line: str, place: str) -> tuple[str, Segment]:

@@ -1,4 +1,4 @@
-"""The columns by which a manifest gives a part of a recording. Only whole files are read, so a part is refused."""
+"""Columns that hold times in an unknown unit. They may describe the whole file, but a part of it is refused."""
 
 from __future__ import annotations
 
@@ -27,6 +27,10 @@ _PAIR = re.compile(r"[\[(]?\s*([\d.:]+)\s*(?:,|-+>?|\s)\s*([\d.:]+)\s*[\])]?")
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(-?\d+(?:[.,]\d*)?(?:e[-+]?\d+)?|\.\d+)\s*(?:m?s|sec)?")
 
 
+def is_time_column(name: str) -> bool:
+    return _kind(name) is not None
+
+
 def time_columns(row: Mapping[Any, object]) -> dict[str, str]:
     """Those of the row that hold a time, under any usual name."""
     timed = ((str(name), str(value).strip()) for name, value in row.items() if _kind(str(name)))
@@ -51,8 +55,8 @@ def ending_elsewhere(times: Mapping[str, str], samples: int, rate: int) -> Error
 
 def _refusal(name: str, value: str, contrast: str) -> Error:
     return Error(
-        f"{name!r} is {show(value)}{contrast}. Reading a part of a file is not supported: cut the audio into one file "
-        f"for each sequence. If the whole file is meant, remove or rename {name!r}."
+        f"{name!r} is {show(value)}{contrast}. Reading a part of a file is not supported in this form: AudioDataset "
+        f"takes 'offset' and 'duration', both in seconds. If the whole file is meant, remove or rename {name!r}."
     )
 
 

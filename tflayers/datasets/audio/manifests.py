@@ -1,151 +1,77 @@
-"""Lists of audio files with their transcripts: tables, JSON lines, and folders."""
+"""Files that list audio files with their transcripts: tables, JSON lines and JSON lists."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tflayers.datasets.audio.corpus_entry import CorpusEntry, find_file
-from tflayers.datasets.audio.kaldi import KALDI_FILES, kaldi_entries
-from tflayers.datasets.audio.manifest_times import time_columns
-from tflayers.datasets.text.files import composed, filled_lines, read_lines, read_text
+from tflayers.datasets.audio.corpus_entry import CorpusEntry, FileFinder
+from tflayers.datasets.audio.lhotse import cut_entry, is_lhotse
+from tflayers.datasets.audio.manifest_rows import FILE_COLUMNS, column_name, columns_of
+from tflayers.datasets.text.files import filled_lines, read_lines, read_text
 from tflayers.datasets.text.literals import dicts_of_list, parse_literal
 from tflayers.datasets.text.tables import quotes_cells, rows
 from tflayers.errors import Error, listing, show
 
-AUDIO_ENDINGS = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".sph")
-_FOLDER_MANIFESTS = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
-_COLUMNS = {
-    "file": "file audio_filepath path audio file_name filename wav_filename wav audio_path audio_file".split(),
-    "text": "text transcript transcription sentence".split(),
-    "tag": "seq_name seq_tag tag id".split(),
-}
+AUDIO_ENDINGS = tuple(
+    ".wav .flac .ogg .oga .opus .mp3 .aif .aiff .au .sph .m4a .mp4 .aac .webm .mka .mkv .mov .caf .w64 .rf64 .wave "
+    ".aifc .snd .nist "
+    # These cannot be decoded, and a folder that holds one must say so.
+    ".wma .amr .ape .wv .wv1 .wv2 .shn .spx .ac3 .mp2 .gsm .pcm".split()
+)
+CLIP_DURATIONS = "clip_durations.tsv"
 _DELIMITERS = "\t|;,"
 _MOST_TITLE_LINES = 20
 
 
-def entries(path: str, *, with_text: bool) -> Iterator[CorpusEntry]:
-    if os.path.basename(path) == "wav.scp":
-        return kaldi_entries(os.path.dirname(path), with_text=with_text)
-    if not os.path.isdir(path):
-        return _of_manifest(path)
-    if os.path.lexists(os.path.join(path, "wav.scp")):
-        return kaldi_entries(path, with_text=with_text)
-    manifest = next(filter(os.path.isfile, (os.path.join(path, name) for name in _FOLDER_MANIFESTS)), None)
-    return _of_manifest(manifest) if manifest else _of_folder(path, with_text)
-
-
-def files_read(path: str) -> Iterator[str]:
-    """All that `entries` may read for `path`, and the recordings that it lists."""
-    if os.path.isdir(path):
-        yield from (os.path.join(path, name) for name in (*_FOLDER_MANIFESTS, *KALDI_FILES))
-        for folder, names in walk(path):
-            transcripts = [*_transcripts_beside(names).values(), *(one for one in names if one.endswith(".trans.txt"))]
-            yield from (os.path.join(folder, name) for name in transcripts if name)
-    yield from (entry.file for entry in entries(path, with_text=False))
-
-
-def walk(folder: str) -> Iterator[tuple[str, list[str]]]:
-    """Each folder within `folder` once, with its files' names, in sorted order and without what macOS adds."""
-
-    def refuse(error: OSError) -> None:
-        raise Error(f"{error.filename}: the folder cannot be read ({error.strerror}).")
-
-    visited = set()
-    for current, subfolders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        subfolders[:] = sorted(set(subfolders) - {"__MACOSX"})
-        if (real := os.path.realpath(current)) in visited:  # links may form a cycle
-            subfolders.clear()
-            continue
-        visited.add(real)
-        yield current, sorted(name for name in names if not name.startswith("._"))
-
-
-def _of_folder(root: str, with_text: bool) -> Iterator[CorpusEntry]:
-    for folder, names in walk(root):
-        transcripts = _transcripts_beside(names)
-        listed: dict[str, tuple[str, str]] = {}
-        for path in (os.path.join(folder, name) for name in names if with_text and name.endswith(".trans.txt")):
-            for number, line in filled_lines(path):
-                stem, *words = line.split()
-                listed[composed(stem)] = " ".join(words), f"{path}, line {number}"
-        for name in filter(_is_audio, names):
-            file, stem = os.path.join(folder, name), _stem(name)
-            tag = _tag_of(os.path.relpath(file, root))
-            if not with_text:
-                yield CorpusEntry(tag, file, None, file)
-            elif stem in listed:
-                yield CorpusEntry(tag, file, *listed[stem])
-            elif beside := transcripts.get(stem):
-                place = os.path.join(folder, beside)
-                yield CorpusEntry(tag, file, " ".join(read_text(place).split()), place)
-            else:
-                raise Error(
-                    f"{file}: there is no transcript. Put it in {stem}.txt beside the audio, or give a manifest as "
-                    "'path', or set 'targets' to None."
-                )
-
-
-def _transcripts_beside(names: list[str]) -> dict[str, str | None]:
-    """For each recording's stem, its transcript. One in another letter case will do, unless it has its own audio."""
-    stems = {_stem(name) for name in names if _is_audio(name)}
-    texts = {_stem(name): name for ending in (".lab", ".txt") for name in names if name.lower().endswith(ending)}
-    spare = {stem.lower(): name for stem, name in texts.items() if stem not in stems}
-    return {stem: texts.get(stem) or spare.get(stem.lower()) for stem in stems}
-
-
-def _stem(name: str) -> str:
-    return composed(os.path.splitext(name)[0])
-
-
-def _is_audio(name: str) -> bool:
+def has_audio_ending(name: str) -> bool:
     return name.lower().endswith(AUDIO_ENDINGS)
 
 
-def _tag_of(relative: str) -> str:
-    return os.path.splitext(relative.replace("\\", "/").removeprefix("./"))[0]
+def is_header(cells: Sequence[str]) -> bool:
+    return any(column_name(cell) in FILE_COLUMNS for cell in cells) and not any(map(has_audio_ending, cells))
 
 
-def _of_manifest(path: str) -> Iterator[CorpusEntry]:
+def manifest_entries(path: str, roots: Sequence[str], *, with_text: bool) -> Iterator[CorpusEntry]:
+    """Relative paths start at the first of `roots` that has the file."""
+    find = FileFinder([*roots, os.path.join(roots[0], "clips")])  # where Common Voice has its audio
+    clips: dict[str, float] | None = None
+    for number, row in _rows(path):
+        place = f"{path}, line {number}"
+        if not isinstance(row, dict):
+            raise Error(f'{place}: a line is a dict such as {{"file": "a.wav", "text": "one"}}, not {show(row)}.')
+        columns = columns_of(tuple(row))
+        if columns.file is None and is_lhotse(row):
+            yield cut_entry(row, find, place, with_text=with_text)
+            continue
+        entry = columns.entry(row, find, place)
+        if "client_id" in row and entry.seconds is None and not entry.times and not entry.segment.start:
+            clips = _clip_seconds(os.path.dirname(path)) if clips is None else clips
+            entry = entry._replace(seconds=clips.get(row[columns.file]))
+        yield entry
+
+
+def _clip_seconds(folder: str) -> dict[str, float]:
+    """Common Voice lists them in milliseconds. A clip that is not listed there is measured."""
+    path = os.path.join(folder, CLIP_DURATIONS)
+    pairs = (line.partition("\t") for _, line in (filled_lines(path) if os.path.isfile(path) else ()))
+    return {clip: int(length) / 1000 for clip, _, length in pairs if length.isdecimal() and len(length) < 9}
+
+
+def _rows(path: str) -> Iterable[tuple[int, Any]]:
     _, first = next(_uncommented(path), (0, ""))
-    listed: Iterable[tuple[int, Any]]
     if first.startswith("{"):
-        listed = ((number, parse_literal(line, path, number)) for number, line in _uncommented(path))
-    elif re.match(r"\[\s*(\{|\]|$)", first):
-        listed = dicts_of_list(read_text(path), path)
-    else:
-        listed = _table(path) if first else ()
-    for number, row in listed:
-        yield _entry(row, os.path.dirname(path), f"{path}, line {number}")
+        return ((number, parse_literal(line, path, number)) for number, line in _uncommented(path))
+    if re.match(r"\[\s*(\{|\]|$)", first):
+        return dicts_of_list(read_text(path), path)
+    return _table(path) if first else ()
 
 
 def _uncommented(path: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in filled_lines(path) if not line.startswith(("# ", "// ")))
-
-
-def _column_name(cell: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(cell).strip().lower())
-
-
-def _entry(row: object, folder: str, place: str) -> CorpusEntry:
-    if not isinstance(row, Mapping):
-        raise Error(f'{place}: a line is a dict such as {{"file": "a.wav", "text": "one"}}, not {show(row)}.')
-    times = time_columns(row)
-    row = {_column_name(name): value for name, value in row.items()}
-    file, text, tag = (next((row[name] for name in names if name in row), None) for names in _COLUMNS.values())
-    if not isinstance(file, str) or not (file := file.strip()):
-        raise Error(f"{place}: no audio file is named. Put its path under one of {listing(_COLUMNS['file'][:3])}.")
-    if not isinstance(text, str | None):
-        raise Error(f"{place}: the transcript must be a string, not {show(text)}.")
-    if (found := find_file(file, (folder, "", os.path.join(folder, "clips")))) is None:
-        raise Error(
-            f"{place}: there is no file {show(file)}. Paths start at the manifest's folder, or else the working one."
-        )
-    tag = "" if tag is None else str(tag).strip()
-    return CorpusEntry(tag or _tag_of(file), found, text and " ".join(text.split()), place, times=times)
 
 
 def _table(path: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -157,8 +83,7 @@ def _table(path: str) -> Iterator[tuple[int, dict[str, str]]]:
     for number, cells in rows(itertools.islice(read_lines(path), start, None), delimiter, path, quoted=quoted):
         while cells and not cells[-1].strip() and len(cells) > len(header):
             cells.pop()
-        names = list(map(_column_name, cells))
-        if not any(names) or names == header or (cells[0].startswith("#") and not any(map(_is_audio, names))):
+        if _is_no_row(cells, header):
             continue
         if len(cells) > len(header) or any(header[len(cells) :]):
             advice = f" Name all columns in the first line, and put quotes around a transcript with {delimiter!r}."
@@ -169,17 +94,26 @@ def _table(path: str) -> Iterator[tuple[int, dict[str, str]]]:
         yield number, dict(zip(header, cells, strict=False))
 
 
+def _is_no_row(cells: list[str], header: list[str]) -> bool:
+    """Whether it is empty, a comment, or the header again, as when tables were joined."""
+    if not any(map(str.strip, cells)):
+        return True
+    if cells[0].startswith("#"):
+        return not any(has_audio_ending(cell.strip()) for cell in cells)
+    return all(column_name(cell) == name for cell, name in itertools.zip_longest(cells, header))
+
+
 def _table_layout(path: str) -> tuple[int, str, list[str]]:
     """The lines to skip, the delimiter and the columns' names."""
     for number, line in itertools.islice(filled_lines(path), _MOST_TITLE_LINES):
         # The first delimiter counts: a transcript may hold the others.
         for delimiter in sorted(filter(line.__contains__, _DELIMITERS), key=line.index) or ["\t"]:
             cells = [cell.strip().strip('"') for cell in line.split(delimiter)]
-            if _is_audio(cells[0]):
+            if has_audio_ending(cells[0]):
                 return number - 1, delimiter, ["file", "text"][: len(cells)]
-            if set(map(_column_name, cells)) & set(_COLUMNS["file"]) and not any(map(_is_audio, cells)):
+            if is_header(cells):
                 _, raw = next(itertools.islice(read_lines(path), number - 1, None))
-                return number, delimiter, [_column_name(cell.strip().strip('"')) for cell in raw.split(delimiter)]
+                return number, delimiter, [column_name(cell.strip().strip('"')) for cell in raw.split(delimiter)]
         if any(ending in line.lower() for ending in AUDIO_ENDINGS) and not line.startswith("#"):
             break
     raise Error(

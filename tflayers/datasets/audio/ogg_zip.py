@@ -12,9 +12,9 @@ from typing import Any
 
 from tflayers.datasets.audio.audio_io import MAX_BYTES, decode
 from tflayers.datasets.audio.audio_stream import Samples
-from tflayers.datasets.audio.corpus_entry import MAX_SECONDS
+from tflayers.datasets.audio.corpus_entry import MAX_SECONDS, CorpusEntry
 from tflayers.datasets.audio.manifest_times import check_starts, time_columns
-from tflayers.datasets.audio.recordings import Recording, RecordingOptions, Recordings
+from tflayers.datasets.audio.recordings import RecordingOptions, Recordings
 from tflayers.datasets.options import file_paths
 from tflayers.datasets.text.files import composed, no_such_file, text_of, unpacked
 from tflayers.datasets.text.literals import dicts_of_list
@@ -72,7 +72,7 @@ class Archive:
         """Each member's size in bytes, once it is unpacked."""
         return {info.filename: info.file_size for info in self._zip.infolist()}
 
-    def recordings(self, options: OggZipOptions) -> Iterator[Recording]:
+    def recordings(self, options: OggZipOptions) -> Iterator[CorpusEntry]:
         members = set(self._zip.namelist())
         name = self._content_name(members, options)
         listing = f"{self.path}/{name}.txt"
@@ -94,7 +94,7 @@ class Archive:
                         raise Error(f"the zip holds no file {show(member)}.")
                 tag = _field(entry, "seq_name", str, needed=not file_name) or file_name
                 transcript = _field(entry, "text", str, needed=False)
-            yield Recording(tag, member, transcript, seconds, place)
+            yield CorpusEntry(tag, member, transcript, place, seconds)
 
     def _content_name(self, members: set[str], options: OggZipOptions) -> str:
         given, path = options.content_name, self.path
@@ -138,7 +138,7 @@ class OggZipDataset(Recordings):
         self._archive_of: list[Archive] = []
         super().__init__(self._listed(options), options)
 
-    def _listed(self, options: OggZipOptions) -> Iterator[Recording]:
+    def _listed(self, options: OggZipOptions) -> Iterator[CorpusEntry]:
         for archive in map(Archive, file_paths(options.path, "path")):
             for recording in archive.recordings(options):
                 self._archive_of.append(archive)

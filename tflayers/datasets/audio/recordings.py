@@ -6,12 +6,13 @@ import copy
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
 from tflayers.datasets.audio.audio_io import resample
 from tflayers.datasets.audio.audio_stream import Samples
+from tflayers.datasets.audio.corpus_entry import CorpusEntry
 from tflayers.datasets.audio.features import AudioOptions, Features
 from tflayers.datasets.base import Array, Dataset, KeyInfo
 from tflayers.datasets.common_options import IndexedOptions
@@ -66,22 +67,13 @@ def _described(spellings: Mapping[str, Spelling], features: Features | None, rat
     return DataDescription(spellings, {"data": features.settings(rate)}, any_rate)
 
 
-class Recording(NamedTuple):
-    tag: str
-    file: str
-    text: str | None
-    seconds: float
-    place: str
-    """Where its transcript stands, for messages."""
-
-
 class Recordings(Dataset):
     """The keys are "data" (features), "classes" (labels) and "orth" (the transcript's bytes). No audio is kept."""
 
     exact_lengths = False  # durations are rounded, and the user's functions may change them
     reads_in_parallel = True
 
-    def __init__(self, recordings: Iterable[Recording], options: RecordingOptions) -> None:
+    def __init__(self, recordings: Iterable[CorpusEntry], options: RecordingOptions) -> None:
         super().__init__()
         self._features = None if options.audio is None else Features(options.audio)
         vocabularies: dict[str, Vocabulary] = {}
@@ -92,7 +84,8 @@ class Recordings(Dataset):
         self._files: list[str] = []
         seconds = []
         for recording in recordings:
-            self._add_labels(recording, vocabularies, options)
+            if vocabularies:
+                self._add_labels(recording, vocabularies["classes"], options)
             self._tags.append(recording.tag)
             self._files.append(recording.file)
             seconds.append(recording.seconds)
@@ -108,15 +101,16 @@ class Recordings(Dataset):
         self._speed_choices = options.speed_perturbation if options.audio else ()
         self._speeds: Array | None = None
 
-    def _add_labels(self, one: Recording, vocabularies: Mapping[str, Vocabulary], options: RecordingOptions) -> None:
-        if not vocabularies:
-            return
-        with located(f"{one.place}, sequence {show(one.tag)}"):
+    def _add_labels(self, one: CorpusEntry, vocabulary: Vocabulary, options: RecordingOptions) -> None:
+        try:
             if one.text is None:
                 raise Error("there is no transcript. Add one, or set 'targets' to None.")
             text = post_processed(one.text, "targets_post_process", options.targets_post_process)
-            for key, vocabulary in vocabularies.items():
-                self._stores[key].append(vocabulary.get_seq(text))
+            self._stores["classes"].append(vocabulary.get_seq(text))
+            self._stores["orth"].append_bytes(text.encode(errors="replace"))
+        except Error as error:  # `located` would spell out a million places that are never shown
+            error.at(f"{one.place}, sequence {show(one.tag)}")
+            raise
 
     @abstractmethod
     def samples(self, index: int, rate: int) -> Samples:
