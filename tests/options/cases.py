@@ -301,7 +301,7 @@ LAYER_OPTIONS = {
         {"from": ["first", "second", "second"], "num_heads": 2},
         {
             "num_heads": 1,
-            "num_kv_heads": Given(1, num_heads=4, **{"from": ["gates", "first", "first"]}),
+            "num_kv_heads": Refused(1),  # the sizes of the sources leave one value
             "causal": True,
             "scale": 2,
             "attention_dropout": 0.5,
