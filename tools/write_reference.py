@@ -11,6 +11,7 @@ from tflayers.compiler.common_options import CommonOptions, InputOptions
 from tflayers.compiler.extern_data import DataKeyOptions
 from tflayers.config.pretraining import Pretrain
 from tflayers.config.settings.decoding import DecodingOptions
+from tflayers.config.settings.fine_tuning import Lora
 from tflayers.config.settings.optimizers import OPTIMIZERS
 from tflayers.config.settings.schedule import Cleanup, Preload
 from tflayers.config.settings.schema import IGNORED, UNSUPPORTED, WARNED, Settings
@@ -103,6 +104,9 @@ def settings_page() -> str:
         "## decoding",
         "The flags of `tflayers search` override these options. See [Decoding](decoding.md).",
         _table(DecodingOptions),
+        "## lora",
+        "See [LoRA](fine-tuning.md#lora).",
+        _table(Lora),
         "## pretrain",
         "As a dict, it has these options. See [Moving from RETURNN](from-returnn.md).",
         _table(Pretrain),

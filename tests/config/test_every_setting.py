@@ -33,6 +33,7 @@ from tflayers.compiler.extern_data import DataKeyOptions
 from tflayers.config.loading import config_from_settings
 from tflayers.config.pretraining import Pretrain, Repeated
 from tflayers.config.settings.decoding import DecodingOptions
+from tflayers.config.settings.fine_tuning import Lora
 from tflayers.config.settings.optimizers import OPTIMIZERS
 from tflayers.config.settings.schedule import Cleanup, Preload
 from tflayers.config.settings.schema import FIXES, IGNORED, UNSUPPORTED, WARNED, Settings
@@ -272,6 +273,7 @@ SETTINGS = {
     "batch_seconds": Case(batches, 10, refusal="'batch_seconds' needs audio"),  # and see test_audio_batches
     **each(batches, {"chunking": 4}, min_chunk_size=2),
     **each(learned, **OF_A_STEP, adam=True, nadam=True, momentum=0.9, num_epochs=2),
+    **each(learned, freeze="output/b", learning_rate_multipliers={"output": 2}, lora={"layers": "output"}),
     **each(learned, {"adam": True}, optimizer_epsilon=0.1),
     **each(learned, warmup_steps=5, learning_rate_schedule="cosine"),
     **each(learned, dynamic_learning_rate=lambda learning_rate: learning_rate / 2),
@@ -368,6 +370,10 @@ OWNERS = {
         },
     ),
     "decoding": (DecodingOptions, dict.fromkeys(DecodingOptions.fields, SETTINGS["decoding"])),
+    "lora": (
+        Lora,
+        each(within(trained, "lora", {"layers": "a"}, network=STACK), layers="b", rank=2, alpha=2, also_train="c"),
+    ),
     "repetitions": (Repeated, each(within(pretrained, "repetitions"), default=2, final=2)),
     "preload_from_files": (
         Preload,

@@ -7,7 +7,7 @@ import os
 from tflayers.api.network import Network, load_selected
 from tflayers.checkpoints.select_checkpoint import select_checkpoint
 from tflayers.compiler.build_plan import warn_all
-from tflayers.config.loading import FOLDER_CONFIG, load_config
+from tflayers.config.loading import FOLDER_CONFIG, ConfigPaths, config_paths, load_config
 from tflayers.errors import Error
 from tflayers.export.formats import FORMATS, format_of
 from tflayers.export.formats import load as load_export
@@ -17,16 +17,16 @@ from tflayers.export.streaming import KIND, StreamingModel
 from tflayers.options import PositiveInt, convert_option
 
 
-def load(path: str | os.PathLike[str], *, epoch: int | None = None) -> Network | FrozenModel | StreamingModel:
+def load(path: ConfigPaths, *, epoch: int | None = None) -> Network | FrozenModel | StreamingModel:
     """Opens a model folder, a config or an export.
 
     A model folder or a config gives a `Network`, with the parameters of `epoch` or else of the best epoch. Its config
     is a program, so load only one that you trust. An export gives a `FrozenModel`, or for a streaming step a
-    `StreamingModel`.
+    `StreamingModel`. A list of configs runs them in turn, as in `[folder, "tuning.py"]`.
     """
-    path = os.fspath(convert_option("path", path, str | os.PathLike[str], "argument"))
-    if not is_export(path):
-        config = load_config(path)
+    path, *others = config_paths(path)
+    if others or not is_export(path):
+        config = load_config([path, *others])
         warn_all(config.warnings)
         with config.active():
             return load_selected(select_checkpoint(config, convert_option("epoch", epoch, PositiveInt | None)))

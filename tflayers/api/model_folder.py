@@ -13,7 +13,7 @@ import numpy as np
 from tflayers.checkpoints.io import load_network, save_arrays
 from tflayers.checkpoints.record import ModelRecord
 from tflayers.checkpoints.select_checkpoint import select_checkpoint
-from tflayers.config.loading import FOLDER_CONFIG, Config, load_config
+from tflayers.config.loading import FOLDER_CONFIG, FOLDER_WEIGHTS, Config, load_config
 from tflayers.config.network_source import Code, network_source
 from tflayers.config.settings.decoding import FILES, DecodingOptions, is_neural
 from tflayers.config.settings.schema import Settings
@@ -25,9 +25,8 @@ from tflayers.inference.outputs import output_layers, searched_layer
 from tflayers.runtime.batch import make_batch
 from tflayers.runtime.network import CompiledNetwork
 
-WEIGHTS = "weights"
 _HEADER = '"""A model folder of tflayers. Every command takes the folder in place of a config."""'
-_OWN_FILES = re.compile(rf"config\.py|__pycache__|{WEIGHTS}\.(index|data-.*)|.*\.(vocab|bpe|model)|decoding\..*")
+_OWN_FILES = re.compile(rf"config\.py|__pycache__|{FOLDER_WEIGHTS}\.(index|data-.*)|.*\.(vocab|bpe|model)|decoding\..*")
 _KEPT_SETTINGS = (
     "forward_output_layer",
     "context_window",
@@ -49,9 +48,9 @@ def save_model(net: CompiledNetwork, config: Config, data: DataDescription, fold
             file.write(text)
         saved = load_config(scratch)
         with saved.active():
-            save_arrays(os.path.join(scratch, WEIGHTS), net.get_params(), ModelRecord.of(saved, data))
+            save_arrays(os.path.join(scratch, FOLDER_WEIGHTS), net.merged_params(), ModelRecord.of(saved, data))
             if has_code:
-                _compare(net, load_network(saved, os.path.join(scratch, WEIGHTS)), config)
+                _compare(net, load_network(saved, os.path.join(scratch, FOLDER_WEIGHTS)), config)
 
     with located(f"the model cannot be saved as {folder}"):
         write_folder(folder, write)
@@ -127,7 +126,7 @@ def _config_text(config: Config, vocabularies: Mapping[str, Any], decoding: Mapp
     if config.settings.get_model is not None or config.settings.search_output_layer != "output":
         settings["search_output_layer"] = searched_layer(config)
     settings |= {"decoding": decoding} if decoding else {}
-    settings |= {"load": _in_folder(WEIGHTS), "model": Code('os.path.join(folder, "runs", "net")')}
+    settings |= {"load": _in_folder(FOLDER_WEIGHTS), "model": Code('os.path.join(folder, "runs", "net")')}
     start = ("import os", "folder = os.path.dirname(os.path.abspath(__file__))")
     source = network_source(config, vocabularies, settings, start)
     return f"{_HEADER}\n\n{source.text}\n", source.has_code

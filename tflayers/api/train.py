@@ -13,7 +13,7 @@ from tflayers.checkpoints.history import History
 from tflayers.checkpoints.record import read_record
 from tflayers.checkpoints.select_checkpoint import select_checkpoint
 from tflayers.compiler.build_plan import warn_all
-from tflayers.config.loading import Config, config_from_settings, load_config
+from tflayers.config.loading import Config, ConfigPaths, config_from_settings, load_config
 from tflayers.errors import Error, show
 from tflayers.reporting.display import Display
 from tflayers.training import train_loop
@@ -46,14 +46,15 @@ class Run:
         return load_selected(select_checkpoint(self._config, epoch, history.checkpoint(epoch)))
 
 
-def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, /, **settings: Any) -> Run:
+def train(config: ConfigPaths | Mapping[str, Any] | None = None, /, **settings: Any) -> Run:
     """Does what `tf-train` does, resuming included. Keywords are settings, and replace those of `config`.
 
-    `config` is a config's path, a model folder, or a dict of settings. `train` and `dev` may be `(X, y)`, and
-    `extern_data` then follows from them. Without `model`, the checkpoints last as long as the result does.
+    `config` is a config's path, a model folder, a list of these, or a dict of settings. `train` and `dev` may be
+    `(X, y)`, and `extern_data` then follows from them. Without `model`, the checkpoints last as long as the result
+    does.
     """
     folder = None
-    if isinstance(config, str | os.PathLike):
+    if isinstance(config, str | os.PathLike | list | tuple):
         loaded = load_config(config, settings)
     elif config is None or isinstance(config, Mapping):
         given = {**(config or {}), **settings}

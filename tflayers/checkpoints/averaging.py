@@ -45,6 +45,8 @@ def average(config: Config, history: History, epochs: Sequence[int], prefix: str
     newest = open_checkpoint(history.checkpoint(epochs[-1]), stage)
     # RETURNN saves only what training needs.
     shapes = {name: one for name, one in shapes_of(stage).items() if name in stage.plan.params or name in newest.shapes}
+    factors = stage.plan.low_rank_factors  # they are merged as they are read: a mean of products is no product of means
+    shapes = {name: one for name, one in shapes.items() if name not in factors}
     result = newest.read_matching(shapes)
     sums = {name: array.astype(np.float64) for name, array in result.items() if array.dtype.kind == "f"}
     for epoch in epochs[:-1]:

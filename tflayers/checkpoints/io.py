@@ -18,7 +18,7 @@ from tflayers.lazy import tf
 from tflayers.runtime.batch import Array
 from tflayers.runtime.checkpoint_reader import DATA_SUFFIX, INDEX_SUFFIX, CheckpointReader, files_of
 from tflayers.runtime.devices import choose_device
-from tflayers.runtime.network import CompiledNetwork
+from tflayers.runtime.network import CompiledNetwork, first_values
 from tflayers.runtime.program import cause_of
 
 FORMAT_VERSION = 1
@@ -78,10 +78,17 @@ def unused_params(stored: CheckpointReader, config: Config) -> list[str]:
 
 
 def read_params(stored: CheckpointReader, config: Config, optional: Collection[str]) -> dict[str, Array]:
-    """An `optional` parameter is left out unless it is there and fits."""
-    shapes = shapes_of(config)
+    """An `optional` parameter is left out unless it is there and fits. A low-rank update that is not starts at zero."""
+    stored.keep_apart({**config.search_plan.low_rank, **config.plan.low_rank})
+    new = (config.search_plan.low_rank_factors | config.plan.low_rank_factors) - stored.shapes.keys()
+    shapes = {name: shape for name, shape in shapes_of(config).items() if name not in new}
     wanted = {name: shape for name, shape in shapes.items() if name not in optional or stored.shapes.get(name) == shape}
-    return stored.read_matching(wanted, unused_params(stored, config))
+    return stored.read_matching(wanted, unused_params(stored, config)) | first_params(config, new)
+
+
+def first_params(config: Config, names: Collection[str]) -> dict[str, Array]:
+    parameters = {**config.search_plan.parameters, **config.plan.parameters}
+    return first_values({name: one for name, one in parameters.items() if name in names}, config.settings.random_seed)
 
 
 def network_of(
@@ -98,6 +105,4 @@ def load_network(config: Config, prefix: str | None, kind: type[CompiledNetwork]
     given = preloaded(config, first_epoch=False, training=False)
     if prefix:
         return network_of(config, read_params(open_checkpoint(prefix, config), config, given) | given, kind)
-    net = network_of(config, None, kind)
-    net.set_params(given)
-    return net
+    return network_of(config, first_params(config, shapes_of(config).keys() - given.keys()) | given, kind)

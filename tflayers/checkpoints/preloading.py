@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from tflayers.checkpoints.history import History, checkpoint_prefix
 from tflayers.checkpoints.record import read_record
@@ -16,6 +16,8 @@ from tflayers.datasets.description import DataDescription, label_difference
 from tflayers.errors import Error, closest, listing, located, show
 from tflayers.runtime.batch import Array
 from tflayers.runtime.checkpoint_reader import CheckpointReader
+
+_LOAD = "setting 'load'"
 
 
 def checkpoints_read_by(config: Config) -> list[str]:
@@ -78,6 +80,8 @@ def _idle_names(config: Config, entry: Preload) -> Iterator[str]:
 def check_preloaded_labels(config: Config, data: DataDescription, *, first_epoch: bool, training: bool = True) -> None:
     """A checkpoint for another task may have any labels. The model's own labels in another order are an error."""
     for place, entry in _entries(config, first_epoch=first_epoch, training=training).items():
+        if place == _LOAD:  # its record is compared as a whole
+            continue
         record = read_record(prefix := checkpoint_prefix(entry.filename))
         theirs = [list(spelling.labels) for spelling in record.data.spellings.values()] if record else []
         for key, spelling in data.spellings.items():
@@ -91,20 +95,26 @@ def check_preloaded_labels(config: Config, data: DataDescription, *, first_epoch
                 )
 
 
-def preloaded(config: Config, *, first_epoch: bool, training: bool = True) -> dict[str, Array]:
-    """The parameters that replace the first values, or those of the model's own checkpoint."""
+def preloaded(
+    config: Config, *, first_epoch: bool, training: bool = True, fresh: Collection[str] = ()
+) -> dict[str, Array]:
+    """The parameters that replace the first values, or those of the model's own checkpoint. `load` skips `fresh`."""
     shapes = _shapes(config)
     arrays: dict[str, Array] = {}
     for place, entry in _entries(config, first_epoch=first_epoch, training=training).items():
         with located(f"{config.path}: {place}"):
             names = {name: there for name, there in _stored_names(entry, shapes).items() if name not in arrays}
+            names = {name: there for name, there in names.items() if place != _LOAD or name not in fresh}
             former = {**config.search_plan.former_param_names, **config.plan.former_param_names}
             arrays |= _read(entry, names, shapes, former)
     return arrays
 
 
 def _shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    return {**config.search_plan.params, **config.plan.params}
+    """Without the low-rank updates. A checkpoint's own are merged into the weights that it gives."""
+    plans = config.search_plan, config.plan
+    factors = config.search_plan.low_rank_factors | config.plan.low_rank_factors
+    return {name: shape for plan in plans for name, shape in plan.params.items() if name not in factors}
 
 
 def _without_prefix(entry: Preload, name: str) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tflayers.compiler.network_description import changed_losses, describe_network, network_differences
-from tflayers.config.loading import Config
+from tflayers.config.loading import FOLDER_CONFIG, Config
 from tflayers.datasets.description import DataDescription, audio_differences, label_difference, splitting_difference
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.errors import Error, show
@@ -36,6 +37,12 @@ class ModelRecord:
         return cls(
             plan.behavior_version, network, data.only(plan.inputs), {key: n for key, n in by_key.items() if n > 1}
         )
+
+    @property
+    def classes(self) -> Mapping[str, int]:
+        """For each key of class indices, their number. It is known also where the labels have no names."""
+        classes: Mapping[str, int] = self.network.get("classes", {})
+        return classes
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -97,10 +104,12 @@ def read_record(prefix: str) -> ModelRecord | None:
     return record
 
 
-def check_record(prefix: str, stored: ModelRecord, stage: Config, data: DataDescription) -> bool:
+def check_record(
+    prefix: str, stored: ModelRecord, stage: Config, data: DataDescription, expected: Collection[str] = ()
+) -> bool:
     """Stops if the config differs from the checkpoint. Returns whether its scores would be others all the same.
 
-    They are if the config allows a difference, or has other losses.
+    They are if the config allows a difference, or has other losses. The keys and layers in `expected` may differ.
     """
     differences = stored.differences(given := ModelRecord.of(stage, data))
     allowed = stage.settings.allow_mismatch
@@ -108,12 +117,14 @@ def check_record(prefix: str, stored: ModelRecord, stage: Config, data: DataDesc
     refused = {
         name: text
         for name, text in differences.items()
-        if name not in allowed and (name in others or "network" not in allowed)
+        if name not in allowed and name not in expected and (name in others or "network" not in allowed)
     }
     if refused:
         rest = [f"and {len(refused) - _MAX_LISTED:,} more"] * (len(refused) > _MAX_LISTED)
         names = list(refused) if len(refused) <= 3 else ["network", *(name for name in refused if name in others)]
         lines = [f"{stage.path} does not fit the checkpoint {prefix}:", *list(refused.values())[:_MAX_LISTED], *rest]
+        if os.path.basename(stage.path) == FOLDER_CONFIG and stage.settings.load and len(stage.script.paths) == 1:
+            lines[-1] += "\nIf it was fine-tuned with a second config, name that one too."
         raise Error(
             "\n  - ".join(lines) + "\nUndo the change, or choose another 'model' to train anew. If the parameters are "
             f"meant to be used this way, set allow_mismatch = {show([*allowed, *names])}."

@@ -9,7 +9,7 @@ from tflayers.checkpoints.data_matching import data_of_config
 from tflayers.checkpoints.history import History, checkpoint_prefix, epoch_in
 from tflayers.checkpoints.preloading import check_preloaded_labels, check_preloading, preloaded, preloads_for_use
 from tflayers.checkpoints.record import check_record, read_record
-from tflayers.config.loading import Config
+from tflayers.config.loading import FOLDER_WEIGHTS, Config
 from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error, listing
 
@@ -31,7 +31,8 @@ def select_checkpoint(config: Config, epoch: int | None = None, checkpoint: str 
     check_preloading(chosen.config, first_epoch=False, training=False)
     if chosen.checkpoint is None:
         given = preloaded(chosen.config, first_epoch=False, training=False)
-        if missing := [name for name in chosen.config.plan.params if name not in given]:
+        known = {*given, *chosen.config.plan.low_rank_factors}
+        if missing := [name for name in chosen.config.plan.params if name not in known]:
             raise Error(
                 f"the model has no checkpoint, and 'preload_from_files' does not give {listing(missing)}. "
                 "Run tf-train first, or give --checkpoint."
@@ -52,6 +53,8 @@ def _chosen(config: Config, epoch: int | None, checkpoint: str | None) -> Select
     has_epochs = bool(settings.model and History(config.model).epochs)
     # In a config for training, `load` is where the run began, and `epoch` may be a loop's variable.
     meant = {name for name in ("load", "epoch") if settings.task != "train" or name in overridden}
+    if has_epochs and "load" not in overridden and _loads_own_weights(config):
+        meant.discard("load")
     if epoch is None:
         epochs = (settings.load_epoch, settings.epoch if "epoch" in meant else None)
         epoch = next((one for one in epochs if one and one > 0), None)
@@ -64,6 +67,12 @@ def _chosen(config: Config, epoch: int | None, checkpoint: str | None) -> Select
     history = History.of(config)
     epoch = history.choose(epoch)
     return SelectedCheckpoint(config.stage(epoch), history.checkpoint(epoch), epoch)
+
+
+def _loads_own_weights(config: Config) -> bool:
+    """Whether `load` is that of a model folder, and so where its fine-tuning began, whatever the task."""
+    own = {os.path.realpath(os.path.join(os.path.dirname(path), FOLDER_WEIGHTS)) for path in config.script.paths}
+    return os.path.realpath(config.settings.load or "") in own
 
 
 def named_checkpoint(config: Config, name: str, epoch: int | None) -> SelectedCheckpoint:

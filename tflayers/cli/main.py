@@ -24,6 +24,7 @@ _COMMANDS = {
     "transcribe": "Print the words of recordings of any length, as text, or with times as JSON, CTM or SRT.",
     "align": "Write each sequence's best CTC path through its target to an HDF file.",
     "export": "Write a model for inference, once it has been loaded again and compared with the trained network.",
+    "save": "Write the trained network as a model folder, with any low-rank updates merged.",
     "inspect": "Print what an exported model says of itself: its inputs, outputs, dims and vocabularies.",
     "average": "Join the parameters of the best epochs into one checkpoint.",
     "report": "Write one HTML page with the learning curves and a drawing of the network.",

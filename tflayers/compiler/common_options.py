@@ -101,7 +101,7 @@ class CommonOptions(Options):
         "A new data key, under which other layers can read this layer's output.", default=None
     )
     trainable: bool = option(
-        "If False, the layer's parameters are frozen. Gradients still pass through it.", default=True
+        "If False, the layer is [frozen](fine-tuning.md#freezing). Gradients still pass through it.", default=True
     )
     L2: NonNegative | None = option(
         "L2 regularisation: adds this factor times the sum of the layer's squared parameters to each batch's loss.",

@@ -46,6 +46,7 @@ def describe_network(plan: Plan, layers: Collection[str]) -> dict[str, Any]:
     return {
         "layers": named,
         "targets": targets,
+        "classes": {key: x.dim for key, index in plan.inputs.items() if (x := plan.nodes[index].out).sparse},
         "losses": losses,
         "uses": uses[0],
         "other_uses": uses[1],

@@ -58,7 +58,7 @@ class ParameterPass:
     def parameter(self, name: str) -> ParamInfo:
         entry, spec, _, former = self._by_name[name]
         family = self._family(entry)
-        stored_as = None
+        stored_as, trainable = None, all(parsed.common.trainable for parsed in family)
         for parsed in family:
             if (checkpoint := parsed.layer.initial_checkpoint()) is not None:
                 names = _relative(param_scope(parsed.entry), name), _former_relative(parsed.entry, former)
@@ -66,11 +66,12 @@ class ParameterPass:
         return ParamInfo(
             spec,
             entry.path,
-            trainable=not spec.statistic and all(parsed.common.trainable for parsed in family),
+            trainable=not spec.statistic and trainable,
             l2=0.0 if spec.statistic else sum(parsed.common.L2 or 0.0 for parsed in family),
             device=next((parsed.common.param_device for parsed in family if parsed.common.param_device), None),
             stored_as=stored_as,
             former_name=former,
+            frozen=not trainable and not self._parsed[entry.path].layer.may_be_assigned,
         )
 
     def _family(self, entry: LayerEntry) -> list[ParsedEntry]:

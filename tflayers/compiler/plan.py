@@ -136,6 +136,25 @@ class ParamInfo:
     device: str | None
     stored_as: tuple[str, tuple[str, ...]] | None  # for `load_on_init`: a checkpoint, and the names to try in it
     former_name: str
+    frozen: bool = False  # not trainable, and no layer updates it either, as batch norm does its statistics
+    learning_rate_multiplier: float = 1.0
+
+
+class LowRankUpdate(NamedTuple):
+    """Layers see a weight matrix plus `scale` times the product of the parameters `a` and `b`."""
+
+    a: str
+    b: str
+    rank: int
+    scale: float
+
+    @classmethod
+    def of(cls, weights: str, rank: int, alpha: float) -> LowRankUpdate:
+        return cls(f"{weights}/lora_a", f"{weights}/lora_b", rank, alpha / rank)
+
+    @property
+    def factors(self) -> tuple[str, str]:
+        return self.a, self.b
 
 
 @dataclass(frozen=True, repr=False)
@@ -161,6 +180,7 @@ class Plan:
     # A parameter's name -> the name that older checkpoints have for it. Only for those that were renamed.
     former_param_names: Mapping[str, str]
     defaults: Mapping[str, object] = field(default_factory=dict)  # for the extern_data keys that a sequence may lack
+    low_rank: Mapping[str, LowRankUpdate] = field(default_factory=dict)  # by the name of the weights
 
     def __repr__(self) -> str:
         return f"Plan({len(self.layers)} layers, {self.num_params:,} parameters)"
@@ -168,6 +188,14 @@ class Plan:
     @property
     def num_params(self) -> int:
         return sum(map(math.prod, self.params.values()))
+
+    @property
+    def num_trainable(self) -> int:
+        return sum(math.prod(one.spec.shape) for one in self.parameters.values() if one.trainable)
+
+    @property
+    def low_rank_factors(self) -> set[str]:
+        return {name for update in self.low_rank.values() for name in update.factors}
 
     def template(self, port: Port) -> Data:
         return template_of(self.nodes, port)

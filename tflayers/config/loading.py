@@ -7,25 +7,30 @@ import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, TypeAlias, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from tflayers.compiler.build_plan import make_plan, make_plans
 from tflayers.compiler.plan import Plan
 from tflayers.config.epoch_networks import EpochNetwork, Networks, extern_data_of
+from tflayers.config.fine_tuning import fine_tuned, same_fine_tuning
 from tflayers.config.implied_extern_data import implied_extern_data
 from tflayers.config.layer_errors import extern_data_errors, has_unrunnable, layer_errors
 from tflayers.config.network_changes import turning_points
 from tflayers.config.script import Script
 from tflayers.config.settings import validation
 from tflayers.config.settings.data import DataSettings
+from tflayers.config.settings.fine_tuning import FineTuningSettings
 from tflayers.config.settings.optimizers import Adam, Sgd
 from tflayers.config.settings.schema import NetworkSettings, Settings
 from tflayers.config.settings.tasks import TaskSettings
 from tflayers.errors import Error, ErrorList, located, show, suggest
+from tflayers.options import convert_option
 from tflayers.users_code import run_users_code
 
-FOLDER_CONFIG = "config.py"  # in a model folder
+FOLDER_CONFIG, FOLDER_WEIGHTS = "config.py", "weights"  # in a model folder
+
+ConfigPaths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 # How far loading looks ahead for errors in later networks.
 _CHECKED_EPOCHS = 2000
@@ -103,8 +108,13 @@ class Config:
             return setting, run_users_code(show(text), lambda: eval(text, dict(self.names)))
 
 
+def config_paths(given: ConfigPaths) -> list[str]:
+    listed = given if isinstance(given, list | tuple) and given else [given]
+    return [os.fspath(convert_option("path", one, str | os.PathLike[str], "argument")) for one in listed]
+
+
 def load_config(
-    path: str | os.PathLike[str] | Sequence[str],
+    path: ConfigPaths,
     overrides: Mapping[str, Any] | None = None,
     *,
     data_only: bool = False,
@@ -114,8 +124,7 @@ def load_config(
 
     `further_checks` adds to the list of problems. The config that it gets has no plan if the network is among them.
     """
-    paths = [os.fspath(path)] if isinstance(path, str | os.PathLike) else [os.fspath(one) for one in path]
-    paths = [os.path.join(one, FOLDER_CONFIG) if os.path.isdir(one) else one for one in paths]
+    paths = [os.path.join(one, FOLDER_CONFIG) if os.path.isdir(one) else one for one in config_paths(path)]
     return _Stages(" + ".join(paths), Script(paths, overrides or {})).load(overrides or {}, data_only, further_checks)
 
 
@@ -304,8 +313,16 @@ class _Stages:
         self, settings: Settings, network: EpochNetwork, problems: ErrorList, with_search: bool
     ) -> tuple[Plan, Plan] | None:
         for config, other in self._newest_first():
-            if replace(network, changes=other.changes, copy_param_mode=other.copy_param_mode).is_like(other):
+            is_like = replace(network, changes=other.changes, copy_param_mode=other.copy_param_mode).is_like(other)
+            if is_like and same_fine_tuning(config.settings, settings):
                 return config.plan, config.search_plan
+        if (plans := self._inferred(settings, problems, with_search)) is not None:
+            with problems.collecting():
+                strict = not self._made or any(name in network.changes for name in FineTuningSettings.fields)
+                return fine_tuned(plans, settings, strict=strict)
+        return plans
+
+    def _inferred(self, settings: Settings, problems: ErrorList, with_search: bool) -> tuple[Plan, Plan] | None:
         first = None
         try:
             if settings.network is not None and settings.extern_data is not None:

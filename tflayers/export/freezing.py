@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tflayers.compiler.optimize import InferenceNetwork, for_inference
@@ -51,8 +51,8 @@ class ExportRequest:
 
 def prepared(net: CompiledNetwork, request: ExportRequest) -> tuple[Plan, Mapping[str, Array]]:
     """The plan and the parameters, after the passes for inference."""
-    plan = request.plan_of(net)
-    whole = InferenceNetwork(plan, [plan.port(name) for name in request.layers], net.get_params(), _evaluated)
+    plan = replace(request.plan_of(net), low_rank={})
+    whole = InferenceNetwork(plan, [plan.port(name) for name in request.layers], net.merged_params(), _evaluated)
     result = for_inference(whole, net.target.disabled)
     return result.plan, result.params
 

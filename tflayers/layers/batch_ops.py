@@ -84,6 +84,6 @@ class AssignLayer(Builtin, name="assign"):
         name = next((name for name, tensor in ctx.trace.params.items() if tensor is variable.tensor), None)
         if name is None:
             raise Error(f"option 'variable': {variable.data.name!r} is no variable layer")
-        if ctx.training:
+        if ctx.training and name not in ctx.trace.frozen:
             ctx.trace.updates[name] = x.arranged(variable.dims).tensor
         return x

@@ -68,6 +68,7 @@ class VariableLayer(Builtin, name="variable"):
     """A parameter as a layer. It is stored as `<layer>/<layer's own name>`."""
 
     takes = "none"
+    may_be_assigned = True
     unsupported = ("init_by_layer", "non_critical_for_restore")
 
     shape: tuple[PositiveInt | Dim, ...] = option("The parameter's shape.")

@@ -15,6 +15,7 @@ from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import LayerRef, idle_if
 from tflayers.layers.core.properties import FoldableWeights
 from tflayers.layers.core.value import Value, as_rows, without
+from tflayers.layers.kernels.low_rank import terms_of
 from tflayers.layers.kernels.weight_padding import add_bias, narrowed, spaced_projection
 from tflayers.lazy import tf
 from tflayers.options import option
@@ -70,6 +71,12 @@ def weights_of(ctx: BuildContext, ref: LayerRef | None, axes: Sequence[Dim] | No
 def project(
     ctx: BuildContext, rows: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None, *, transposed: bool = False
 ) -> tf.Tensor:
+    if terms := terms_of(weights):
+        base, *factors = terms
+        update = rows
+        for factor in reversed(factors) if transposed else factors:
+            update = tf.matmul(update, factor, transpose_b=transposed)
+        return project(ctx, rows, base, bias, transposed=transposed) + update
     target = ctx.layout.target
     # Spacing pays where the weights are constants, which are widened once. In a loop that would be once a step.
     if target.stored and not transposed and ctx.trace.step is None:
@@ -106,6 +113,9 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
 
     def idle_options(self) -> dict[str, str]:
         return self.idle_for(self.weights, "weights", self.with_bias)
+
+    def weight_matrix(self, x: Data) -> str | LayerRef | None:
+        return None if x.sparse else self.weights or "W"
 
     def foldable_weights(self) -> FoldableWeights:
         return FoldableWeights("W", "b", "weights", 0 if self.use_transposed_weights else -1)

@@ -282,18 +282,19 @@ class BatchNormLayer(Builtin, name="batch_norm"):
         )
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        momentum, own_weight = self._shares(ctx.behavior_version, training=ctx.training)
-        feature, size = feature_of(x.data)
         prefix = self._prefix(ctx.path, ctx.behavior_version)
-        x = (ctx.layout.padded(x) if own_weight and not ctx.training else x).ending_in(feature)
+        training = ctx.training and not ctx.is_frozen(weights_of(ctx, self.mean, None, prefix + "mean"))
+        momentum, own_weight = self._shares(ctx.behavior_version, training=training)
+        feature, size = feature_of(x.data)
+        x = (ctx.layout.padded(x) if own_weight and not training else x).ending_in(feature)
 
         def stored(name: str) -> tf.Tensor:
             return tf.reshape(weights_of(ctx, vars(self)[name], None, prefix + name), [size])
 
         mean, variance = stored("mean"), stored("variance")
         later = {"mean": mean, "variance": variance}
-        if own_weight or ctx.training:
-            if ctx.training:
+        if own_weight or training:
+            if training:
                 *own, any_real = batch_moments(ctx, x, without(x.dims, feature))
                 step = momentum * tf.cast(any_real, tf.float32)
                 for (name, old), new in zip(dict(later).items(), own, strict=True):
@@ -307,7 +308,7 @@ class BatchNormLayer(Builtin, name="batch_norm"):
         for name, value in later.items():
             if (given := vars(self)[name]) is not None:
                 ctx.sub_values[name] = ctx.input(given).like(value)
-            elif ctx.training:
+            elif training:
                 ctx.update_param(prefix + name, tf.reshape(value, ctx.param(prefix + name).shape))
         factor = tf.math.rsqrt(variance + self.epsilon)
         factor = factor * stored("gamma") if self.use_std else factor

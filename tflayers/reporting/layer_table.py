@@ -20,11 +20,10 @@ def plan_table(outline: Outline, rows: Sequence[Row]) -> str:
         cells.append((indented(group.name, depth), outline.kind(group), dims, count, details))
     lines = [aligned(cells, "<<<><"), *folding_note(rows, "show its first copy")]
     total = plan.num_params
-    trainable = sum(math.prod(plan.params[name]) for name, parameter in plan.parameters.items() if parameter.trainable)
+    frozen = sum(math.prod(one.spec.shape) for one in plan.parameters.values() if one.frozen)
+    shares = f" ({plan.num_trainable:,} trainable" + f", {frozen:,} frozen" * bool(frozen) + ")"
     layers = count_layers(plan)
-    lines.append(
-        f"\n{layers:,} layers, {total:,} parameters" + (f" ({trainable:,} trainable)" if trainable < total else "")
-    )
+    lines.append(f"\n{layers:,} layers, {total:,} parameters" + shares * (plan.num_trainable < total))
     for objective in plan.objectives:
         needs = "".join(f", which needs {own} = {other} in each sequence" for own, other in objective.agreements)
         lines.append(f"loss of {objective.path!r}: {objective.loss.class_name}{needs}")

@@ -10,12 +10,15 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from tflayers.compiler.plan import LowRankUpdate
 from tflayers.errors import Error
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array
+from tflayers.runtime.parameters import merged
 
 INDEX_SUFFIX, DATA_SUFFIX = ".index", ".data-00000-of-00001"
 SUFFIXES = r"\.(index|meta|data-\d{5}-of-\d{5})"
+LORA_SCALE = "tflayers/lora_scale/"  # and the name of the weights
 
 
 class DamagedCheckpoint(Error):
@@ -33,6 +36,8 @@ def files_of(prefix: str) -> list[str]:
 
 
 class CheckpointReader:
+    """A weight matrix is read with its low-rank update merged, so that any network can use it."""
+
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         if not os.path.isfile(prefix + INDEX_SUFFIX):
@@ -41,6 +46,19 @@ class CheckpointReader:
             self._reader = tf.train.load_checkpoint(os.fsencode(self._plain_prefix()))
             self.shapes = {name: tuple(shape) for name, shape in self._reader.get_variable_to_shape_map().items()}
         self._stored_names: dict[str, str] = {}
+        self._updates: dict[str, LowRankUpdate] = {}
+        for name in [one.removeprefix(LORA_SCALE) for one in self.shapes if one.startswith(LORA_SCALE)]:
+            update = LowRankUpdate.of(name, 1, float(self.read(LORA_SCALE + name)))
+            self._updates[name] = update._replace(rank=self.shapes.pop(update.a)[1])
+            del self.shapes[update.b]
+
+    def keep_apart(self, updates: Mapping[str, LowRankUpdate]) -> None:
+        """Where the checkpoint has the same update, it is not merged: its factors are parameters of their own."""
+        for name, update in updates.items():
+            if self._updates.get(name) == update:
+                del self._updates[name]
+                rows, columns = self.shapes[name]
+                self.shapes |= {update.a: (rows, update.rank), update.b: (update.rank, columns)}
 
     def _plain_prefix(self) -> str:
         """TensorFlow takes "gs://x" for a remote file system, and "[2026]" for a pattern that no escape can save."""
@@ -61,7 +79,9 @@ class CheckpointReader:
 
     def read(self, name: str) -> Array:
         with self._reading():
-            return np.asarray(self._reader.get_tensor(self._stored_names.get(name, name)))
+            array = np.asarray(self._reader.get_tensor(self._stored_names.get(name, name)))
+        update = self._updates.get(name)
+        return merged(array, self.read(update.a), self.read(update.b), update.scale) if update else array
 
     def read_matching(self, shapes: Mapping[str, tuple[int, ...]], unused: Iterable[str] = ()) -> dict[str, Array]:
         """`unused` are stored names that the message lists too, since one may be what a missing one was called."""

@@ -23,6 +23,7 @@ from tflayers.runtime.checkpoint_reader import CheckpointReader
 from tflayers.runtime.devices import target_for
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
+from tflayers.runtime.parameters import merged_params
 from tflayers.runtime.program import Program
 from tflayers.runtime.streaming.stream import Stream
 from tflayers.runtime.streaming.traced_step import TracedStep
@@ -135,6 +136,10 @@ class CompiledNetwork:
         if key not in self._programs:
             self._programs[key] = Program(plan, self.variables, ports, finish, target=self.target, **modes)
         return self._programs[key]
+
+    def merged_params(self) -> dict[str, Array]:
+        """The parameters of the same network without `lora`."""
+        return merged_params(self.get_params(), {**self.search_plan.low_rank, **self.plan.low_rank})
 
     def next_seed(self) -> tuple[int, int]:
         """For random numbers outside training. Training steps count upwards from 0, so these count downwards."""

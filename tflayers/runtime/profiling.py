@@ -15,6 +15,7 @@ from tflayers.lazy import tf
 from tflayers.runtime.batch import Batch
 from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
+from tflayers.runtime.parameters import parameter_tensors
 from tflayers.runtime.program import cause_of, input_signatures, lower, tensor_specs
 
 _WARM_UP, _RUNS = 2, 5
@@ -51,7 +52,8 @@ def profile(
         size, seed = tf.compat.v1.placeholder(tf.int32, []), tf.compat.v1.placeholder(tf.int64, [2])
         modes: dict[str, Any] = {"training": training, "differentiating": training}
         modes["mixed_precision"] = mixed_precision if training else None
-        lowering = lower(plan, ports, feeds, params, batch_size=size, seed=seed, target=net.target, **modes)
+        tensors = parameter_tensors(plan, params, params)
+        lowering = lower(plan, ports, feeds, tensors, batch_size=size, seed=seed, target=net.target, **modes)
         if training:
             objectives = objectives_of(plan, for_training=True)
             results: object = loss_and_gradients(lowering, objectives, scores_of(lowering, objectives))

@@ -17,6 +17,7 @@ from tflayers.layers.core.target import IN_PROCESS, Target
 from tflayers.lazy import tf, without_collecting
 from tflayers.runtime.batch import Batch, Signature
 from tflayers.runtime.lowering import Lowering
+from tflayers.runtime.parameters import parameter_tensors
 
 
 def tensor_specs(signature: Signature) -> list[tf.TensorSpec]:
@@ -52,6 +53,7 @@ def lower(
     trace = Trace(layout, plan.behavior_version, params, plan.dim_origins, input_names, training, differentiating, seed)
     trace.epoch, trace.replica = trace.epoch if epoch is None else epoch, replica
     trace.mixed_precision = mixed_precision
+    trace.frozen = {name for name, parameter in plan.parameters.items() if parameter.frozen}
     lowering = Lowering(plan, trace, by_key, zero_padded=zero_padded)
     lowering.build(ports)
     return lowering
@@ -87,9 +89,7 @@ class Program:
 
         def traced(counts: tf.Tensor, seed: tf.Tensor, *tensors: tf.Tensor, replica: Replica | None = None) -> Any:
             size, epoch = tf.unstack(counts)
-            params = {
-                name: tf.convert_to_tensor(variables[name]) for name in (plan.params if differentiating else used)
-            }
+            params = parameter_tensors(plan, variables, plan.params if differentiating else used)
             feeds = tensors[len(arguments) :]
             lowering = lower(
                 plan,

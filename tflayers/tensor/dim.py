@@ -8,7 +8,7 @@ import hashlib
 import math
 import numbers
 import os
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from typing import Any, ClassVar, Literal, NoReturn, final
 
 from tflayers.errors import Error, show
@@ -181,6 +181,15 @@ def leaves(dim: Dim) -> list[Dim]:
         seen.update(dict.fromkeys(new))
         todo += new
     return [part for part in seen if part._rule == "leaf" and part.dimension is None]
+
+
+def is_made_of(dim: Dim, parts: Collection[Dim]) -> bool:
+    """Whether `dim` is one of `parts`, or an expression with one."""
+    seen, todo = {dim}, [dim]
+    for one in todo:  # which grows meanwhile
+        todo += set(one._operands) - seen
+        seen.update(one._operands)
+    return not seen.isdisjoint(parts)
 
 
 def evaluate(dim: Dim, known: MutableMapping[Dim, Any], maximum: Callable[[Any, Any], Any] = max) -> Any:

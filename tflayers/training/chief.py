@@ -13,6 +13,7 @@ from tflayers.checkpoints.cleanup import is_read_by, remove_old_checkpoints
 from tflayers.checkpoints.data_matching import data_of_config
 from tflayers.checkpoints.history import History, checkpoint_prefix
 from tflayers.checkpoints.io import remove_checkpoint
+from tflayers.checkpoints.new_vocabulary import VocabularyChange, vocabulary_change
 from tflayers.checkpoints.preloading import check_preloaded_labels, check_preloading
 from tflayers.checkpoints.record import ModelRecord, check_record, read_record
 from tflayers.config.loading import Config
@@ -57,6 +58,7 @@ class Chief:
         self._schedule = LearningRateSchedule(config, self.history)
         self._needs_progress = self._schedule.follows_progress
         self.data = DataDescription()  # what the model's inputs and targets mean
+        self._new_labels = VocabularyChange()
         self._record: tuple[Config, ModelRecord] | None = None
 
     def check_start(self) -> None:
@@ -89,7 +91,10 @@ class Chief:
         self.data = record.data | data
         if stage.datasets.get("train") is not config.stage(last + 1).datasets.get("train"):
             data = data_of_config(stage).at_rates(record.data.rates)
-        if check_record(prefix, record, stage, data):
+        if not known and will_train:
+            self._new_labels = vocabulary_change(record, stage, data)
+            check_record(prefix, record, stage, data, self._new_labels.changed)
+        elif check_record(prefix, record, stage, data):
             if not will_train:
                 raise Error(
                     f"{config.path} has other losses than {prefix}, or differs as allow_mismatch lets it. No epoch is "
@@ -135,7 +140,9 @@ class Chief:
         stage, partials = self._config.stage(last + 1), self._partials.of_epoch(last + 1)
         if not known:
             self._partials.remove()
-            return first_snapshot(stage), EpochPosition(1), None
+            for note in self._new_labels.notes:
+                self._display.say(note)
+            return first_snapshot(stage, self._new_labels.fresh), EpochPosition(1), None
         snapshot, position = self.read(last + bool(partials), known[-1])
         self._partials.remove(keep=partials)
         if partials and position:

@@ -47,12 +47,12 @@ def apply_updates(
     variables: Mapping[str, tf.Variable],
     slots: Mapping[str, Sequence[tf.Variable]],
     gradients: Mapping[str, tf.Tensor],
-    lr: tf.Tensor,
+    lrs: Mapping[str, tf.Tensor],
     updates_done: tf.Tensor,
 ) -> None:
     if isinstance(optimizer, Sgd):
         for name, gradient in gradients.items():
-            handle = variables[name].handle
+            handle, lr = variables[name].handle, lrs[name]
             if optimizer.momentum:
                 tf.raw_ops.ResourceApplyMomentum(
                     var=handle,
@@ -76,7 +76,7 @@ def apply_updates(
         "use_nesterov": isinstance(optimizer, Nadam),
     }
     for name, gradient in gradients.items():
-        variable, (mean, square) = variables[name], slots[name]
+        variable, (mean, square), lr = variables[name], slots[name], lrs[name]
         if isinstance(optimizer, AdamW) and optimizer.weight_decay:
             tf.raw_ops.AssignSubVariableOp(resource=variable.handle, value=variable * (lr * optimizer.weight_decay))
         tf.raw_ops.ResourceApplyAdam(

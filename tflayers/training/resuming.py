@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from tflayers.checkpoints.history import History, checkpoint_prefix
 from tflayers.checkpoints.io import (
+    first_params,
     network_of,
     open_checkpoint,
     read_params,
@@ -131,8 +132,10 @@ def _parsed(prefix: str, text: bytes) -> EpochPosition:
     return EpochPosition(**stored)
 
 
-def first_snapshot(stage: Config) -> TrainerState:
-    return TrainerState(network_of(stage, None).get_params() | preloaded(stage, first_epoch=True))
+def first_snapshot(stage: Config, fresh: Collection[str]) -> TrainerState:
+    """The parameters in `fresh` are not taken from `load`."""
+    given = preloaded(stage, first_epoch=True, fresh=fresh)
+    return TrainerState(first_params(stage, shapes_of(stage).keys() - given.keys()) | given)
 
 
 def into_stage(before: Config, stage: Config, old: TrainerState) -> TrainerState:

@@ -159,7 +159,10 @@ class _Run:
             stage, count = self._config.stage(last + 1), self._replicas.workers * self._replicas.devices
             audio = "".join(f" at {rate} Hz" for rate in list(self._rates.values())[:1])
             data = self._loader(stage, "train").describe() + audio + f", with {count} replicas" * (count > 1)
-            self._display.say(f"Training {stage.plan.num_params:,} parameters on {data}.")
+            plan = stage.plan
+            is_partial = any(parameter.frozen for parameter in plan.parameters.values())
+            share = f"{plan.num_trainable:,} of " * is_partial
+            self._display.say(f"Training {share}{plan.num_params:,} parameters on {data}.")
             self._snapshot, position, self._resumed_from = chief.start()
         if names := self._unscored(chief):
             snapshot, stage = chief.read(last, chief.history.checkpoint(last))[0], self._config.stage(last)

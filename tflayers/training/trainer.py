@@ -82,7 +82,8 @@ class Trainer:
         trainable = [name for name, parameter in net.plan.parameters.items() if parameter.trainable]
         if not trainable:
             raise Error(
-                "the network has no trainable parameter. Remove a 'trainable': False, or add a layer that has one."
+                "the network has no trainable parameter. Remove a 'trainable': False or a part from 'freeze', "
+                "or add a layer that has one."
             )
 
         def zeros(name: str) -> tf.Variable:
@@ -160,7 +161,9 @@ class Trainer:
 
         def update() -> None:
             final = self._noisy_and_clipped(gradients, norm, lowering.trace.seed[1])
-            apply_updates(self.optimizer, self.net.variables, self.slots, final, lr, updates_done)
+            factors = {name: self.net.plan.parameters[name].learning_rate_multiplier for name in final}
+            lrs = {name: lr if factor == 1 else lr * factor for name, factor in factors.items()}
+            apply_updates(self.optimizer, self.net.variables, self.slots, final, lrs, updates_done)
             assign(self.accumulated, {name: tf.zeros_like(gradients[name]) for name in self.accumulated})
 
         def apply() -> tf.Tensor:

@@ -12,7 +12,7 @@ from tflayers.checkpoints.io import OPTIMIZER, STEP, save_arrays
 from tflayers.checkpoints.record import ModelRecord
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array
-from tflayers.runtime.checkpoint_reader import CheckpointReader
+from tflayers.runtime.checkpoint_reader import LORA_SCALE, CheckpointReader
 from tflayers.training.optimizers import slot_names
 from tflayers.training.trainer import Trainer
 
@@ -85,7 +85,9 @@ def share_progress(trainer: Trainer) -> None:
 
 
 def save_checkpoint(prefix: str, trainer: Trainer, record: ModelRecord, notes: Mapping[str, Array]) -> None:
-    save_arrays(prefix, {**trainer.net.variables, **_progress(trainer), **notes}, record)
+    updates = {**trainer.net.search_plan.low_rank, **trainer.net.plan.low_rank}
+    scales = {LORA_SCALE + name: np.float64(update.scale) for name, update in updates.items()}
+    save_arrays(prefix, {**trainer.net.variables, **scales, **_progress(trainer), **notes}, record)
 
 
 def read_progress(stored: CheckpointReader) -> dict[str, Array]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tflayers.config.pretraining import Algorithm, Pretrain, Repetitions
 from tflayers.config.settings.data import DataSettings
 from tflayers.config.settings.decoding import DecodingOptions
+from tflayers.config.settings.fine_tuning import FineTuningSettings
 from tflayers.config.settings.schedule import ScheduleSettings
 from tflayers.config.settings.training import TrainingSettings
 from tflayers.layers.core.target import Optimization
@@ -60,7 +61,7 @@ class NetworkSettings(Options):
     target: str = option("The data key that a loss uses as its target, unless its layer names one.", default="classes")
 
 
-class Settings(NetworkSettings, DataSettings, TrainingSettings, ScheduleSettings):
+class Settings(NetworkSettings, DataSettings, TrainingSettings, ScheduleSettings, FineTuningSettings):
     """A config's settings."""
 
     search_output_layer: str = option(

@@ -19,7 +19,7 @@ KNOWN = (*Settings.fields, *UNSUPPORTED, *WARNED, *IGNORED)
 _NEAR_MISS = 0.85
 _OF_THE_RUN = (
     "device model num_epochs random_seed task start_epoch save_interval num_devices trusted_network "
-    "worker_timeout_seconds"
+    "worker_timeout_seconds lora"
 )
 _FOR_THE_WHOLE_RUN = frozenset(
     {*NetworkSettings.fields, *ScheduleSettings.fields, *_OF_THE_RUN.split()} - {"learning_rate"}

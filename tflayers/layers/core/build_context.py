@@ -80,6 +80,7 @@ class Trace:
     epoch: tf.Tensor = field(default_factory=lambda: tf.constant(1))  # int32, from 1; outside training it is 1
     replica: Replica | None = None
     mixed_precision: Precision | None = None
+    frozen: Collection[str] = ()  # the parameters that no layer may update
 
     def summed_over_replicas(self, tensor: tf.Tensor) -> tf.Tensor:
         """Turns a sum over this graph's sequences into the sum over the joined batch. It is differentiable.
@@ -128,9 +129,14 @@ class BuildContext:
             raise Error(f"infer() declared no parameter {name!r}. {suggest(name, self.param_names)}")
         return self.trace.params[self.param_names[name]]
 
+    def is_frozen(self, tensor: tf.Tensor) -> bool:
+        """Whether this is a parameter that training must leave as it is."""
+        return any(self.trace.params.get(name) is tensor for name in self.trace.frozen)
+
     def update_param(self, name: str, value: tf.Tensor) -> None:
-        """Sets a parameter at the end of this training step."""
-        self.trace.updates[self.param_names[name]] = value
+        """Sets a parameter at the end of this training step, unless it is frozen."""
+        if self.param_names[name] not in self.trace.frozen:
+            self.trace.updates[self.param_names[name]] = value
 
     def lengths(self, dim: Dim) -> tf.Tensor:
         """Each sequence's length on `dim`."""

@@ -56,6 +56,8 @@ class LayerProperties(Options):
     """Whether the output has the features of all sources side by side."""
     picks_hypothesis: ClassVar[bool] = False
     """Whether its source has a value for each hypothesis, and its output one for each sequence."""
+    may_be_assigned: ClassVar[bool] = False
+    """Whether its parameter is what an `assign` layer sets, which `"trainable": False` then does not prevent."""
     scope_in_returnn: ClassVar[str] = ""
     """What follows the layer's name in the name of its output, in a graph that RETURNN has built."""
 
@@ -125,6 +127,12 @@ class LayerProperties(Options):
 
     def scale_and_shift(self, ctx: FoldContext) -> tuple[Any, Any] | None:
         """If, outside training, it multiplies each feature by a fixed number and adds another: those, in NumPy."""
+        return None
+
+    # Fine-tuning
+
+    def weight_matrix(self, *sources: Any, **_: Any) -> str | LayerRef | None:
+        """The parameter, or the layer, that it multiplies its source by. The setting `lora` can update it."""
         return None
 
     # Checkpoints

@@ -25,6 +25,7 @@ from tflayers.runtime.loops.run import run_loop
 from tflayers.runtime.loops.step import LoopStep
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import CompiledNetwork
+from tflayers.runtime.parameters import parameter_tensors
 from tflayers.tensor import batch_dim
 from tflayers.tensor.data import dynamic_dims
 from tflayers.tensor.dim import leaves
@@ -126,7 +127,7 @@ class StepwiseLoop:
         """An empty one that can read the loop's parameters."""
         nodes = (self._plan.nodes[index] for index in self._plan.needed([Port(self._choice)]))
         names = {name for node in nodes if node.block for name in node.params.values()}
-        params = {name: tf.convert_to_tensor(self._variables[name]) for name in sorted(names)}
+        params = parameter_tensors(self._plan, self._variables, sorted(names))
         return BatchScope(self._plan, replace(lowering.trace, params=params), run_loop)
 
     def _frames(self, outer: BatchScope, index: tf.Tensor, owner: tf.Tensor) -> dict[Port, tf.Tensor]:

@@ -10,6 +10,7 @@ from tflayers.errors import Error
 from tflayers.layers.core.target import Target
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array, Signature
+from tflayers.runtime.parameters import parameter_tensors
 from tflayers.runtime.program import cause_of, first_failure, place_of
 from tflayers.runtime.streaming.state import slots_of, trace_for
 from tflayers.runtime.streaming.step import Step
@@ -25,7 +26,7 @@ class TracedStep(StepFunction):
         self._messages: list[tuple[str, ...]] = []
 
         def traced(last: tf.Tensor, *tensors: tf.Tensor) -> Any:
-            trace = trace_for(stream, {name: tf.convert_to_tensor(variables[name]) for name in stream.params}, target)
+            trace = trace_for(stream, parameter_tensors(stream.plan, variables, stream.params), target)
             feeds, state = zip(stream.inputs, tensors, strict=False), zip(slots, tensors[-len(slots) :], strict=True)
             step = Step(stream, trace, dict(feeds), last, dict(state))
             self._messages = [check.parts for check in trace.checks]
