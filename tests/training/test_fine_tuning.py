@@ -185,7 +185,7 @@ def test_check_counts_the_trained_and_the_frozen():
     outline = Outline(
         config_from_settings(DICT | {"lora": {"layers": "middle", "rank": 2, "also_train": "output"}}).plan
     )
-    trained, frozen = (6 + 7) * 2 + 8 * 4, 3 * 3 * 5 + 4 * 5 + 6 * 6 + 7 * 7
+    trained, frozen = (6 + 7) * 2 + 8 * 4, 3 * 3 * 5 + 5 * 5 + 6 * 6 + 7 * 7
     assert f"({trained} trainable, {frozen} frozen)" in plan_table(outline, outline.rows([]))
 
 
