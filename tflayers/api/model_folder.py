@@ -12,7 +12,6 @@ import numpy as np
 
 from tflayers.checkpoints.io import load_network, save_arrays
 from tflayers.checkpoints.record import ModelRecord
-from tflayers.checkpoints.select_checkpoint import select_checkpoint
 from tflayers.config.loading import FOLDER_CONFIG, FOLDER_WEIGHTS, Config, load_config
 from tflayers.config.network_source import Code, network_source
 from tflayers.config.settings.decoding import FILES, DecodingOptions, is_neural
@@ -21,6 +20,7 @@ from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error, located
 from tflayers.export.verification import random_sequences
 from tflayers.files import commit, scratch_prefix, sync
+from tflayers.inference.neural_lm import LanguageModel
 from tflayers.inference.outputs import output_layers, searched_layer
 from tflayers.runtime.batch import make_batch
 from tflayers.runtime.network import CompiledNetwork
@@ -108,7 +108,7 @@ def _decoding(options: DecodingOptions, folder: str) -> dict[str, Any]:
             if not os.path.exists(path):
                 raise Error(f"there is no file {path}")
             if name == "lm" and is_neural(path):
-                chosen, copy = select_checkpoint(load_config(path)), "decoding.lm"
+                chosen, copy = LanguageModel(path).chosen, "decoding.lm"
                 with chosen.config.active():
                     lm = load_network(chosen.config, chosen.checkpoint)
                 save_model(lm, chosen.config, chosen.data, os.path.join(folder, copy))

@@ -25,6 +25,8 @@ def run(args: Namespace) -> None:
     with trained_model(args) as model:
         loader = scoring_loader(model.config, args.dataset, model.data, search=args.search)
         display = Display(sys.stderr if args.json else None)
+        if args.search and model.config.settings.decoding.given():
+            display.warn("eval --search scores the network alone. `tflayers search` applies the setting 'decoding'.")
         scores = score_dataset(load_network(model.config, model.checkpoint), loader, display)
     scores = scores if args.search else with_exp(model.config, scores)
     which = {"epoch": model.epoch} if model.epoch else {"checkpoint": model.checkpoint}

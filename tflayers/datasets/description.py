@@ -25,6 +25,8 @@ class DataDescription:
     audio: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     any_rate: frozenset[str] = field(default=frozenset(), compare=False)
     """The keys whose audio is resampled to the model's rate. Their "sample_rate" is only the first file's."""
+    starts: Mapping[str, int] = field(default_factory=dict)
+    """For a key that holds another one's labels one step later, the label that it starts with."""
 
     @classmethod
     def of_labels(cls, names: Mapping[str, Sequence[str]], vocabularies: Mapping[str, Vocabulary]) -> DataDescription:
@@ -38,15 +40,18 @@ class DataDescription:
             {key: found for key, (name, own) in data_map.items() if (found := parts[name].spellings.get(own))},
             {key: audio for key, (name, own) in data_map.items() if (audio := parts[name].audio.get(own))},
             frozenset(key for key, (name, own) in data_map.items() if own in parts[name].any_rate),
+            {key: parts[name].starts[own] for key, (name, own) in data_map.items() if own in parts[name].starts},
         )
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> DataDescription:
         spellings = {key: Spelling.from_json(entry) for key, entry in stored["labels"].items()}
-        return cls(spellings, {key: dict(settings) for key, settings in stored["audio"].items()})
+        audio = {key: dict(settings) for key, settings in stored["audio"].items()}
+        return cls(spellings, audio, starts={key: int(label) for key, label in stored.get("starts", {}).items()})
 
     def to_json(self) -> dict[str, Any]:
-        return {"labels": {key: one.to_json() for key, one in self.spellings.items()}, "audio": self.audio}
+        labels = {key: one.to_json() for key, one in self.spellings.items()}
+        return {"labels": labels, "audio": self.audio} | ({"starts": self.starts} if self.starts else {})
 
     def __or__(self, other: DataDescription) -> DataDescription:
         """Where both know a key's labels, or one of its audio settings, `other` wins."""
@@ -57,7 +62,7 @@ class DataDescription:
             spellings[key] = own if knows_more else spelling
         audio = {key: {**self.audio.get(key, {}), **settings} for key, settings in other.audio.items()}
         any_rate = self.any_rate.difference(other.rates) | other.any_rate
-        return DataDescription(spellings, {**self.audio, **audio}, any_rate)
+        return DataDescription(spellings, {**self.audio, **audio}, any_rate, {**self.starts, **other.starts})
 
     @property
     def rates(self) -> dict[str, int]:

@@ -147,6 +147,13 @@ class Search:
         return [self.port]
 
     @property
+    def choice_beam(self) -> int | None:
+        """The `beam_size` of the loop's choice, if the layer has one."""
+        loop = self._plan.loops.get(self._plan.nodes[self.port.node].beam or "")
+        choice = None if loop is None or loop.choice is None else self._plan.nodes[loop.choice].layer
+        return choice.beam_size if isinstance(choice, ChoiceLayer) else None
+
+    @property
     def end_label(self) -> int | None:
         return self._plan.end_label(self.port)
 

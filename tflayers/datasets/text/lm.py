@@ -6,6 +6,7 @@ import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -80,7 +81,13 @@ class LmOptions(IndexedOptions):
             yield from self.left_idle("word_based", "beside that in 'parse_orth_opts'")
 
     def description(self) -> DataDescription:
-        return DataDescription.of_labels({}, self.declared_keys()[1])
+        vocabularies = self.declared_keys()[1]
+        return replace(DataDescription.of_labels({}, vocabularies), starts=self.starts(vocabularies["data"]))
+
+    def starts(self, vocabulary: Vocabulary) -> dict[str, int]:
+        if not self.add_delayed_seq_data:
+            return {}
+        return {"delayed": vocabulary.id_of(self.delayed_seq_data_start_symbol, "delayed_seq_data_start_symbol")}
 
     def declared_keys(self) -> tuple[Mapping[str, KeyInfo], Mapping[str, Vocabulary]]:
         vocabulary = _Symbols(self).vocabulary if self.orth_vocab is None else opened(self.orth_vocab)
@@ -159,8 +166,7 @@ class LmDataset(Dataset):
         self.keys = dict.fromkeys(options.keys, self._store.info)
         self.labels = dict.fromkeys(self.keys, vocabulary.labels)
         self.vocabularies = dict.fromkeys(self.keys, vocabulary)
-        if options.add_delayed_seq_data:
-            self._start = vocabulary.id_of(options.delayed_seq_data_start_symbol, "delayed_seq_data_start_symbol")
+        self._starts = options.starts(vocabulary)
         self._tag_prefix = options.tag_prefix
         self._files = file_paths(options.corpus_file, "corpus_file")
         self._first_of_file: list[int] = []
@@ -185,7 +191,12 @@ class LmDataset(Dataset):
 
     def read(self, index: int, keys: Iterable[str]) -> dict[str, Array]:
         labels = self._store[index]
-        return {key: labels if key == "data" else np.insert(labels, 0, self._start)[:-1] for key in self.known(keys)}
+        return {
+            key: labels if key == "data" else np.insert(labels, 0, self._starts[key])[:-1] for key in self.known(keys)
+        }
+
+    def description(self) -> DataDescription:
+        return replace(super().description(), starts=self._starts)
 
     def tag(self, index: int) -> str:
         return f"{self._tag_prefix}line-{range(len(self))[index]}"

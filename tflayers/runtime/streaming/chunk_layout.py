@@ -27,11 +27,14 @@ class ChunkExtent(NamedTuple):
 
 
 class ChunkLayout(SequenceLayout):
-    """`extent` gives that of each dynamic dim. One sequence is packed as it lies, so no frame ever moves for that."""
+    """`extent` gives that of each dynamic dim. One sequence is packed as it lies, so no frame ever moves for that.
 
-    def __init__(self, extent: Callable[[Dim], ChunkExtent], target: Target) -> None:
-        super().__init__(tf.constant(1), {}, target.without(["packed_frames"]))
-        self._extent = extent
+    With `rows`, it holds that many sequences, which all have the same extents.
+    """
+
+    def __init__(self, extent: Callable[[Dim], ChunkExtent], target: Target, rows: int | tf.Tensor = 1) -> None:
+        super().__init__(tf.convert_to_tensor(rows), {}, target.without(["packed_frames"]))
+        self._extent, self._rows, self._is_one = extent, rows, isinstance(rows, int)
 
     def set_lengths(self, dim: Dim, lengths: tf.Tensor) -> None:
         """The stream knows them already."""
@@ -43,14 +46,21 @@ class ChunkLayout(SequenceLayout):
         if not dim.is_dynamic():
             return super().length(dim)
         length = self._extent(dim).length
-        return self.once(("length", length.ref()), lambda: tf.reshape(length, [1]))
+        return self.once(
+            ("length", length.ref()), lambda: tf.reshape(length, [1]) if self._is_one else tf.fill([self._rows], length)
+        )
 
     def width(self, dim: Dim) -> int | tf.Tensor:
-        return self._extent(dim).width if dim.is_dynamic() else 1 if dim == batch_dim else dim.dimension
+        return self._extent(dim).width if dim.is_dynamic() else self._rows if dim == batch_dim else dim.dimension
 
     def frames(self, dim: Dim, packed: bool) -> Frames:
         frames = super().frames(dim, False)
-        return replace(frames, sequence=tf.zeros_like(frames.position)) if packed else frames
+        if not packed:
+            return frames
+        if self._is_one:
+            return replace(frames, sequence=tf.zeros_like(frames.position))
+        zeros = tf.zeros_like(frames.real, tf.int32)
+        return replace(frames, sequence=frames.sequence + zeros, position=frames.position + zeros)
 
     def masked(self, x: Value, fill: float = 0) -> Value:
         extents = [self._extent(dim) for dim in x.dims if dim.is_dynamic()]

@@ -57,11 +57,13 @@ def slots_of(stream: StreamPlan) -> dict[Hashable, Slot]:
     return slots
 
 
-def trace_for(stream: StreamPlan, params: Mapping[str, tf.Tensor], target: Target = IN_PROCESS) -> Trace:
+def trace_for(
+    stream: StreamPlan, params: Mapping[str, tf.Tensor], target: Target = IN_PROCESS, rows: int | tf.Tensor = 1
+) -> Trace:
     """The `Trace` for a stream's step. In its layout, every dynamic dim has one frame."""
     plan, one = stream.plan, tf.constant(1)
     names, seed = {data.name for data in stream.inputs.values()}, tf.zeros([2], tf.int64)
-    layout = ChunkLayout(lambda _: ChunkExtent(one, one), target)
+    layout = ChunkLayout(lambda _: ChunkExtent(one, one), target, rows)
     return Trace(layout, plan.behavior_version, params, plan.dim_origins, names, False, False, seed)
 
 

@@ -1,6 +1,7 @@
 """One step of a stream as TensorFlow ops. `Network.stream` and the exports run this same graph.
 
 A chunk is a tensor [1, frames, ...] that holds just the frames which are new in this step, and they may be none.
+If the trace's layout has more rows, so has each chunk.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from tflayers.runtime.streaming.chunk_layout import ChunkExtent, ChunkLayout, ch
 from tflayers.runtime.streaming.frame_counts import FrameCounts, difference
 from tflayers.runtime.streaming.recurrent_state import Outputs, resumed
 from tflayers.runtime.streaming.state import POSITION
-from tflayers.tensor import Dim
+from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import outer_order
 
 
@@ -67,7 +68,7 @@ class Step:
         else:
             values, first, end = (self._resumed if stage.reach.resumes else self._slid)(index, stage)
             for port, x in self._with_frames(index, values).items():
-                self._chunks[port, stage.made] = _cut(x, first, end)
+                self._chunks[port, stage.made] = self._cut(x, first, end)
         if stage is not None and stage.expected is not None:
             spans = self._counts.span(stage.made), self._counts.length(stage.expected)
             have, want = (tf.cast(span[1:], tf.int32) for span in spans)
@@ -101,13 +102,14 @@ class Step:
     def _piece(
         self, extent: Callable[[Dim], ChunkExtent], frames: Callable[[Port], tf.Tensor], least: int = 1
     ) -> BatchScope:
-        layout = ChunkLayout(extent, self._trace.layout.target)
+        rows = self._trace.layout.width(batch_dim)
+        layout = ChunkLayout(extent, self._trace.layout.target, rows)
 
         def fetch(port: Port) -> Value:
             if port in self._constants:
                 return self._constants[port]
             data, tensor = self._plan.template(port), frames(port)
-            order, filler = chunk_order(data), tf.zeros([1, least, *tensor.shape[2:]], tensor.dtype)
+            order, filler = chunk_order(data), tf.zeros([rows, least, *tensor.shape[2:]], tensor.dtype)
             return Value(tf.concat([tensor, filler], 1)[:, : layout.width(order[1])], data, order, fill=0)
 
         return BatchScope(self._plan, replace(self._trace, layout=layout), run_loop, fetch)
@@ -117,7 +119,7 @@ class Step:
         if (port, timing) not in self._chunks:
             own, count = self._timing(port), self._counts.new(timing)
             if own == timing:
-                self._chunks[port, timing] = _cut(self._scopes[own].values[port], 0, count)
+                self._chunks[port, timing] = self._cut(self._scopes[own].values[port], 0, count)
             else:
                 self._chunks[port, timing] = self._queued((port, timing), self._chunk(port, own), count)[:, :count]
         return self._chunks[port, timing]
@@ -169,12 +171,11 @@ class Step:
         assert timing is not None
         return timing
 
-
-def _cut(x: Value, first: int | tf.Tensor, end: tf.Tensor) -> tf.Tensor:
-    order = chunk_order(x.data)
-    tensor = x.arranged(order).tensor[:, first:end]
-    tensor.set_shape([1, None, *(dim.dimension for dim in order[2:])])
-    return tensor
+    def _cut(self, x: Value, first: int | tf.Tensor, end: tf.Tensor) -> tf.Tensor:
+        order, rows = chunk_order(x.data), self._trace.layout.width(batch_dim)
+        tensor = x.arranged(order).tensor[:, first:end]
+        tensor.set_shape([rows if isinstance(rows, int) else None, None, *(dim.dimension for dim in order[2:])])
+        return tensor
 
 
 def _first_kept(reach: Reach, fed: tf.Tensor, made: tf.Tensor) -> tf.Tensor:
