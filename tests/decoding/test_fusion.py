@@ -35,10 +35,7 @@ SETTINGS = {
     "train": SEQS,
     "dev": SEQS,
     "eval_datasets": {"test": SEQS[:2]},
-    "model": "run/net",
-    "num_epochs": 1,
-    "learning_rate": 0.01,
-    "tf_log_dir": False,
+    "load": "acoustic/weights",
 }
 
 
@@ -46,7 +43,7 @@ SETTINGS = {
 def folder(tmp_path_factory):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("fusion")):
         Path("config.py").write_text(f"from {__name__} import SETTINGS\nglobals().update(SETTINGS)\n")
-        tflayers.train("config.py")
+        lms.saved(SETTINGS | {"load": None}, "acoustic")
         for name, text in {"lm": "\n".join(TEXTS), "words": "a\nab", "boost": "b a"}.items():
             Path(f"{name}.txt").write_text(text)
         assert main(["lm", "lm.txt", "-o", "lm.arpa"]) == 0
@@ -70,7 +67,7 @@ def searched(*arguments, config="config.py"):
 
 
 ALL = {
-    "beam": 6,
+    "beam": 60,
     "lm": "lm.arpa",
     "lm_weight": 0.3,
     "unknown_penalty": 0.2,
@@ -113,8 +110,9 @@ def test_each_option_changes_the_search_as_a_setting_and_as_a_flag(net):
     for name, value in ({name: 0.1 for name, value in ALL.items() if not isinstance(value, str)} | others).items():
         changed = ALL | {name: value} | ({"lm_weight": None, "unknown_penalty": None} if name == "lm" else {})
         assert net.search(INPUTS, decoding=changed) != usual, name
-    with pytest.raises(Error, match=r"lm\.arpa"):
-        net.search(INPUTS, decoding=ALL | {"lm_units": "labels", "unknown_penalty": None})
+    assert net.search(INPUTS, decoding={"lm": "lm.arpa", "lm_units": "labels"}) != net.search(
+        INPUTS, decoding={"lm": "lm.arpa"}
+    )
 
 
 @pytest.mark.parametrize("ctc_weight", [0, 0.4])
