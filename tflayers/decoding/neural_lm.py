@@ -13,7 +13,7 @@ import numpy as np
 from tflayers.compiler.streaming.plan import StreamPlan, obstacle_of, plan_stream
 from tflayers.compiler.streaming.receptive_field import Flows
 from tflayers.compiler.streaming.timing import Pace
-from tflayers.decoding.prediction import Prediction
+from tflayers.decoding.prediction import LmPrediction
 from tflayers.decoding.scorer import NO_LABEL, Array, Scorer, Seqs
 from tflayers.errors import Error
 from tflayers.runtime.batch import make_batch
@@ -44,7 +44,7 @@ class _History(NamedTuple):
 class NextLabel:
     """Runs a language model on whole texts. `start` is the first label of the prediction's delayed key."""
 
-    def __init__(self, net: CompiledNetwork, prediction: Prediction, start: int) -> None:
+    def __init__(self, net: CompiledNetwork, prediction: LmPrediction, start: int) -> None:
         self.net, self.prediction, self.start = net, prediction, start
         ports = [prediction.port, prediction.target]
         self._program = net.program(ports[0], net.plan, ports, lambda lowering: list(map(lowering.result, ports)))

@@ -18,7 +18,7 @@ from tflayers.tensor import Data, batch_dim
 _Form = Literal["prob", "log_prob", "logits"]
 
 
-class Prediction(NamedTuple):
+class LmPrediction(NamedTuple):
     """What the loss of a language model compares, outside search."""
 
     port: Port  # the scores, as (labels, classes)
@@ -38,7 +38,7 @@ class Prediction(NamedTuple):
         return scores
 
 
-def find_prediction(plan: Plan) -> Prediction:
+def find_prediction(plan: Plan) -> LmPrediction:
     """Of several losses, it takes the one with the largest scale, and then the one after the most layers."""
     for objective in sorted(plan.objectives, key=lambda one: (-one.scale, -len(plan.needed([one.output])))):
         port, form = _scores(plan, objective)
@@ -54,7 +54,7 @@ def find_prediction(plan: Plan) -> Prediction:
                 f"it is no language model, because it predicts {keys[0]!r} from {listing(others or keys)}. A language "
                 "model reads only the labels that it predicts."
             )
-        return Prediction(port, form, classes, target, keys[0], next(iter(others), None))
+        return LmPrediction(port, form, classes, target, keys[0], next(iter(others), None))
     raise Error(
         "it is no language model, because it has no loss 'ce' on a sequence of labels. With modules, compute "
         "rf.cross_entropy for the whole sequence, outside any loop."
