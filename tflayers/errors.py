@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Self
+from typing import Any, Self
 
 __all__ = ["Error", "NetworkWarning"]
 
@@ -119,6 +120,14 @@ def suggest(name: object, choices: Iterable[str]) -> str:
     if (match := closest(name, choices)) is not None:
         return f"Did you mean {match!r}?"
     return f"Choose from {listing(sorted(choices))}." if choices else "There are none to choose from."
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A package that only one of the extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise Error(f'this needs the package {module}. In a clone, run: pip install ".[{extra}]"') from None
 
 
 @contextmanager

@@ -10,9 +10,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from tflayers.errors import Error
 
+_T = TypeVar("_T")
 _unfinished: list[str] = []
 _observers: list[Callable[[], None]] = []
 
@@ -106,3 +108,22 @@ def write_text(path: str, text: str) -> None:
     with scratch_prefix(path) as scratch:
         Path(scratch).write_text(text, encoding="utf-8")
         commit(scratch, path)
+
+
+def write_folder(folder: str, write: Callable[[str], _T]) -> _T:
+    """`write` fills a hidden folder, which then takes the place of `folder`."""
+    folder = os.path.realpath(folder)
+    with scratch_prefix(folder) as scratch:
+        os.mkdir(scratch)
+        result = write(scratch)
+        names = sorted(os.listdir(scratch), key=lambda name: name.endswith(".py"))  # a config says it is complete
+        if os.path.isdir(folder) and not os.listdir(folder):  # which may be the working directory
+            for name in names:
+                commit(os.path.join(scratch, name), os.path.join(folder, name))
+            return result
+        for name in names:
+            sync(os.path.join(scratch, name))
+        if os.path.exists(folder):
+            os.rename(folder, f"{scratch}.replaced")
+        os.rename(scratch, folder)
+        return result

@@ -15,16 +15,18 @@ from tflayers.export.formats.base import reading
 from tflayers.export.frozen_model import FrozenModel
 from tflayers.export.streaming import KIND, StreamingModel
 from tflayers.options import PositiveInt, convert_option
+from tflayers.pretrained.cache import model_path
 
 
 def load(path: ConfigPaths, *, epoch: int | None = None) -> Network | FrozenModel | StreamingModel:
-    """Opens a model folder, a config or an export.
+    """Opens a model folder, a config, an export, or a [pretrained model](pretrained.md) by its name on the hub.
 
     A model folder or a config gives a `Network`, with the parameters of `epoch` or else of the best epoch. Its config
     is a program, so load only one that you trust. An export gives a `FrozenModel`, or for a streaming step a
     `StreamingModel`. A list of configs runs them in turn, as in `[folder, "tuning.py"]`.
     """
     path, *others = config_paths(path)
+    path = model_path(path)
     if others or not is_export(path):
         config = load_config([path, *others])
         warn_all(config.warnings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,17 @@ from tflayers.config.settings.schema import Settings
 from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error, located
 from tflayers.export.verification import random_sequences
-from tflayers.files import commit, scratch_prefix, sync
+from tflayers.files import write_folder
 from tflayers.inference.neural_lm import LanguageModel
 from tflayers.inference.outputs import output_layers, searched_layer
+from tflayers.pretrained.config_text import in_folder
 from tflayers.runtime.batch import make_batch
 from tflayers.runtime.network import CompiledNetwork
 
 _HEADER = '"""A model folder of tflayers. Every command takes the folder in place of a config."""'
-_OWN_FILES = re.compile(rf"config\.py|__pycache__|{FOLDER_WEIGHTS}\.(index|data-.*)|.*\.(vocab|bpe|model)|decoding\..*")
+_OWN_FILES = re.compile(
+    rf"config\.py|__pycache__|{FOLDER_WEIGHTS}\.(index|data-.*)|.*\.(vocab|bpe|model|tokenizer)|decoding\..*"
+)
 _KEPT_SETTINGS = (
     "forward_output_layer",
     "context_window",
@@ -53,27 +56,9 @@ def save_model(net: CompiledNetwork, config: Config, data: DataDescription, fold
                 _compare(net, load_network(saved, os.path.join(scratch, FOLDER_WEIGHTS)), config)
 
     with located(f"the model cannot be saved as {folder}"):
+        if os.path.exists(folder) and not _is_replaceable(folder):
+            raise Error("that holds something other than an earlier saved model. Name a new folder.")
         write_folder(folder, write)
-
-
-def write_folder(folder: str, write: Callable[[str], None]) -> None:
-    """`write` fills a hidden folder, which then takes the place of `folder`."""
-    folder = os.path.realpath(folder)
-    if os.path.exists(folder) and not _is_replaceable(folder):
-        raise Error("that holds something other than an earlier saved model. Name a new folder.")
-    with scratch_prefix(folder) as scratch:
-        os.mkdir(scratch)
-        write(scratch)
-        names = sorted(os.listdir(scratch), key=lambda name: name == FOLDER_CONFIG)
-        if os.path.isdir(folder) and not os.listdir(folder):  # which may be the working directory
-            for name in names:
-                commit(os.path.join(scratch, name), os.path.join(folder, name))
-            return
-        for name in names:
-            sync(os.path.join(scratch, name))
-        if os.path.exists(folder):
-            os.rename(folder, f"{scratch}.replaced")
-        os.rename(scratch, folder)
 
 
 def _is_replaceable(folder: str) -> bool:
@@ -85,17 +70,13 @@ def _is_replaceable(folder: str) -> bool:
         return file.readline().strip() == _HEADER.encode()
 
 
-def _in_folder(name: str) -> Code:
-    return Code(f"os.path.join(folder, {name!r})")
-
-
 def _vocabularies(data: DataDescription, folder: str) -> dict[str, dict[str, Any]]:
     """Labels that came without a vocabulary, as an HDF file's do, are in the checkpoint's record alone."""
     saved = {}
     for number, (key, spelling) in enumerate(data.spellings.items()):
         if spelling.vocabulary is not None:
             options = spelling.vocabulary.save(folder, key if key.isidentifier() else f"key{number}")
-            saved[key] = {name: _in_folder(one) if name.endswith("_file") else one for name, one in options.items()}
+            saved[key] = {name: in_folder(one) if name.endswith("_file") else one for name, one in options.items()}
     return saved
 
 
@@ -115,7 +96,7 @@ def _decoding(options: DecodingOptions, folder: str) -> dict[str, Any]:
             else:
                 copy = f"decoding.{name}{os.path.splitext(path)[1]}"
                 shutil.copyfile(path, os.path.join(folder, copy))
-        saved[name] = _in_folder(copy)
+        saved[name] = in_folder(copy)
     return saved
 
 
@@ -126,7 +107,7 @@ def _config_text(config: Config, vocabularies: Mapping[str, Any], decoding: Mapp
     if config.settings.get_model is not None or config.settings.search_output_layer != "output":
         settings["search_output_layer"] = searched_layer(config)
     settings |= {"decoding": decoding} if decoding else {}
-    settings |= {"load": _in_folder(FOLDER_WEIGHTS), "model": Code('os.path.join(folder, "runs", "net")')}
+    settings |= {"load": in_folder(FOLDER_WEIGHTS), "model": Code('os.path.join(folder, "runs", "net")')}
     start = ("import os", "folder = os.path.dirname(os.path.abspath(__file__))")
     source = network_source(config, vocabularies, settings, start)
     return f"{_HEADER}\n\n{source.text}\n", source.has_code

@@ -16,7 +16,7 @@ from tflayers.errors import Error
 from tflayers.files import commit, scratch_prefix
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array
-from tflayers.runtime.checkpoint_reader import DATA_SUFFIX, INDEX_SUFFIX, CheckpointReader, files_of
+from tflayers.runtime.checkpoint_reader import DATA_SUFFIX, INDEX_SUFFIX, CheckpointReader, LazyArrays, files_of
 from tflayers.runtime.devices import choose_device
 from tflayers.runtime.network import CompiledNetwork, first_values
 from tflayers.runtime.program import cause_of
@@ -28,8 +28,8 @@ _VERSION, STEP, OPTIMIZER = "tflayers/format_version", "global_step", "tflayers/
 def save_arrays(prefix: str, arrays: Mapping[str, Any], record: ModelRecord | None = None) -> None:
     """The index is renamed last. Until then the checkpoint does not exist, and others are not touched."""
     first = {RECORD: np.frombuffer(record.to_bytes(), np.uint8)} if record else {}
-    arrays = {**first, **arrays, _VERSION: np.int64(FORMAT_VERSION)}
-    tensors = {name: tf.convert_to_tensor(array) for name, array in arrays.items()}
+    parts = (first, arrays, {_VERSION: np.int64(FORMAT_VERSION)})
+    tensors = {name: tf.convert_to_tensor(array) for part in parts for name, array in part.items()}
     with scratch_prefix(prefix) as scratch:
         try:
             tf.raw_ops.SaveV2(
@@ -104,5 +104,10 @@ def load_network(config: Config, prefix: str | None, kind: type[CompiledNetwork]
     choose_device(config.settings.device)
     given = preloaded(config, first_epoch=False, training=False)
     if prefix:
-        return network_of(config, read_params(open_checkpoint(prefix, config), config, given) | given, kind)
+        stored, shapes = open_checkpoint(prefix, config), shapes_of(config)
+        stored.check_shapes({name: shapes[name] for name in shapes if name not in given}, unused_params(stored, config))
+        params = LazyArrays(shapes, lambda name: given.pop(name) if name in given else stored.read(name))
+        return network_of(config, params, kind)
+    if given.keys() >= shapes_of(config).keys():
+        return network_of(config, LazyArrays(given, given.pop), kind)
     return network_of(config, first_params(config, shapes_of(config).keys() - given.keys()) | given, kind)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from tflayers.checkpoints.history import History, checkpoint_prefix
 from tflayers.checkpoints.record import read_record
+from tflayers.checkpoints.safetensors_reader import SAFETENSORS, SafetensorsReader
 from tflayers.compiler.build_plan import warn_all
 from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
@@ -58,7 +59,9 @@ def check_preloading(config: Config, *, first_epoch: bool, training: bool = True
         )
     for place, entry in _entries(config, first_epoch=first_epoch, training=training).items():
         with located(f"{config.path}: {place}"):
-            if not os.path.isfile(index := f"{checkpoint_prefix(entry.filename)}.index"):
+            if (path := os.fspath(entry.filename)).endswith(SAFETENSORS):
+                SafetensorsReader([path])
+            elif not os.path.isfile(index := f"{checkpoint_prefix(entry.filename)}.index"):
                 raise Error(f"there is no checkpoint {os.fspath(entry.filename)}: the file {index} is missing")
             _stored_names(entry, _shapes(config))
         warn_all(f"{config.path}: {place}: {text}" for text in _idle_names(config, entry))
@@ -138,9 +141,11 @@ def _stored_names(entry: Preload, shapes: Mapping[str, tuple[int, ...]]) -> dict
 def _read(
     entry: Preload, names: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]], former_names: Mapping[str, str]
 ) -> dict[str, Array]:
-    stored = CheckpointReader(checkpoint_prefix(entry.filename))
-    earlier = {name: _without_prefix(entry, former_names[name]) for name in names.keys() & former_names.keys()}
-    stored.rename({names[name]: old for name, old in earlier.items() if old not in names.values()})
+    path = checkpoint_prefix(entry.filename)
+    stored = SafetensorsReader([path]) if path.endswith(SAFETENSORS) else CheckpointReader(path)
+    if isinstance(stored, CheckpointReader):
+        earlier = {name: _without_prefix(entry, former_names[name]) for name in names.keys() & former_names.keys()}
+        stored.rename({names[name]: old for name, old in earlier.items() if old not in names.values()})
     found = {name: there for name, there in names.items() if there in stored.shapes}
     differences = [
         f"{there!r} is {stored.shapes[there]} there, and {name!r} is {shapes[name]} in the network"
@@ -152,9 +157,9 @@ def _read(
         differences.append(f"it lacks {listing(missing)}" + (f" (it has {near!r})" if near else ""))
     if differences:
         raise Error(
-            f"the checkpoint {stored.prefix} does not fit the network: {'; '.join(differences[:20])}. To load a part, "
+            f"the checkpoint {path} does not fit the network: {'; '.join(differences[:20])}. To load a part, "
             "use 'preload_from_files' with 'prefix', 'ignore_missing', 'ignore_params' or 'var_name_mapping'."
         )
     if not found and (names or not _stored_names(entry, shapes)):
-        warn_all([f"nothing is preloaded from {stored.prefix}: it has none of the parameters. Is 'prefix' right?"])
+        warn_all([f"nothing is preloaded from {path}: it has none of the parameters. Is 'prefix' right?"])
     return {name: stored.read(there) for name, there in found.items()}

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint, select_checkpoint
 from tflayers.cli.config_argument import add_config, read_config
 from tflayers.config.loading import Config
+from tflayers.errors import Error, listing
+from tflayers.pretrained.cache import model_path
 from tflayers.reporting.out_of_memory import reporting_lack_of_memory
 from tflayers.training.protected_files import never_reading, refuse_overwriting
+from tflayers.users_code import run_users_code
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -44,7 +49,19 @@ def active_config(args: Namespace, *, data_only: bool = False, quiet: bool = Fal
 @contextmanager
 def trained_model(args: Namespace) -> Iterator[SelectedCheckpoint]:
     """The checkpoint that the arguments and settings ask for, within its epoch's config."""
+    args.config = [model_path(args.config[0]), *args.config[1:]]
     with active_config(args) as config:
         selected = select_checkpoint(config, args.epoch, args.checkpoint)
         with selected.config.active():
-            yield selected
+            yield replace(selected, config=_with_named_data(selected.config, getattr(args, "dataset", None)))
+
+
+def _with_named_data(config: Config, name: str | None) -> Config:
+    """A config with a function `dataset(path)`, as an imported model has, also takes a path as --dataset."""
+    if name is None or name in config.datasets or not callable(function := config.names.get("dataset")):
+        return config
+    if not os.path.exists(name):
+        others = f", or one of {listing(config.datasets)}" if config.datasets else ""
+        raise Error(f"there is no dataset, file or folder {name!r}. Give --dataset a path{others}.")
+    options = run_users_code("the config's function 'dataset'", lambda: function(name))
+    return replace(config, datasets={**config.datasets, name: options})

@@ -17,6 +17,7 @@ from tflayers.reporting.display import Display, drop_output, print_if_possible
 
 # Each is a module of this package, with the functions `add_arguments` and `run`. Only the one that runs is imported.
 _COMMANDS = {
+    "import": "Write a model folder from a pretrained model on the Hugging Face hub, or from a local copy.",
     "check": "Print every layer's dims, parameters and receptive field, or the errors.",
     "eval": "Print the scores and errors of a dataset.",
     "forward": "Write a layer's output for each sequence to an HDF file, or hand it to the config's forward_callback.",

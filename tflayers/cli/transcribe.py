@@ -25,6 +25,7 @@ from tflayers.inference.transcription.network_recognizer import NetworkRecognize
 from tflayers.inference.transcription.recognizer import Recognizer
 from tflayers.inference.transcription.transcriber import DEFAULT_WINDOW, AudioSource, Transcriber, WindowSeconds
 from tflayers.options import convert_option
+from tflayers.pretrained.cache import model_path
 from tflayers.reporting.display import clock, print_if_possible
 from tflayers.training.protected_files import refuse_overwriting
 
@@ -32,7 +33,7 @@ _FORMAT_BY_ENDING = {one.ending: name for name, one in TRANSCRIPT_FORMATS.items(
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a config, a model folder or an export")
+    parser.add_argument("model", metavar="MODEL", help="a config, a model folder, an export or a name on the hub")
     parser.add_argument("files", nargs="+", metavar="FILE", help="recordings of any length and sample rate")
     parser.add_argument("--format", choices=list(TRANSCRIPT_FORMATS), help="default: as OUT ends, or text")
     parser.add_argument("-o", "--output", metavar="OUT", help="a file for all, or a FOLDER/ for one file each")
@@ -112,8 +113,8 @@ def _refuse_replacing(outputs: Sequence[str], inputs: Sequence[object]) -> None:
 def _recognizer(args: Namespace, outputs: Sequence[str]) -> Iterator[Recognizer]:
     if args.model.lower().endswith(AUDIO_ENDINGS):
         raise Error(f"{args.model} is a recording. The model comes first: tflayers transcribe MODEL FILE...")
-    if not is_export(args.model):
-        named = Namespace(config=[args.model], overrides=args.overrides, epoch=args.epoch, checkpoint=args.checkpoint)
+    if not is_export(path := model_path(args.model)):
+        named = Namespace(config=[path], overrides=args.overrides, epoch=args.epoch, checkpoint=args.checkpoint)
         with trained_model(named) as model:
             for path in outputs:
                 refuse_overwriting(model.config, path, args.checkpoint)

@@ -59,6 +59,8 @@ class DataDescription:
         for key, spelling in other.spellings.items():
             own = spellings.get(key, spelling)
             knows_more = list(own.labels) == list(spelling.labels) and (spelling.is_guessed or own == spelling)
+            if spelling.vocabulary is None and replace(own, is_guessed=False) == spelling:
+                spelling = replace(spelling, vocabulary=own.vocabulary)  # a record has none, and saving needs it
             spellings[key] = own if knows_more else spelling
         audio = {key: {**self.audio.get(key, {}), **settings} for key, settings in other.audio.items()}
         any_rate = self.any_rate.difference(other.rates) | other.any_rate

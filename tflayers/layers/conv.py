@@ -179,7 +179,7 @@ class ConvLayer(Spatial, Weighted, name="conv"):
         x = self._prepared(ctx.path, x)
         windows = self._windows(x)
         _, inputs = channels_of(x, [window.dim for window in windows])
-        new_dims = declare_windows(ctx, windows, "filter_size", light=self.groups == inputs > 1)
+        new_dims = declare_windows(ctx, windows, "filter_size", light=self.groups > 1)
         out = self.slid(ctx, x, new_dims, ctx.out_feature())
         outputs = feature_of(out)[1]
         if inputs % self.groups or outputs % self.groups:

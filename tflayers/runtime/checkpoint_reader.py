@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -33,6 +33,27 @@ def files_of(prefix: str) -> list[str]:
     folder, name = os.path.split(prefix)
     own = filter(re.compile(re.escape(name) + SUFFIXES).fullmatch, os.listdir(folder or "."))
     return [os.path.join(folder, file) for file in sorted(own, key=lambda file: not file.endswith(INDEX_SUFFIX))]
+
+
+class LazyArrays(Mapping[str, Array]):
+    """Reads an array each time that it is asked for, so that a large model is never in memory twice."""
+
+    def __init__(self, names: Iterable[str], read: Callable[[str], Array]) -> None:
+        self._names, self._read = dict.fromkeys(names), read
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class CheckpointReader:
@@ -84,6 +105,10 @@ class CheckpointReader:
         return merged(array, self.read(update.a), self.read(update.b), update.scale) if update else array
 
     def read_matching(self, shapes: Mapping[str, tuple[int, ...]], unused: Iterable[str] = ()) -> dict[str, Array]:
+        self.check_shapes(shapes, unused)
+        return {name: self.read(name) for name in shapes}
+
+    def check_shapes(self, shapes: Mapping[str, tuple[int, ...]], unused: Iterable[str]) -> None:
         """`unused` are stored names that the message lists too, since one may be what a missing one was called."""
         differences = [
             f"{name!r} is {self.shapes.get(name, 'missing')} there, and {shape} in the network"
@@ -97,7 +122,6 @@ class CheckpointReader:
                 f"the checkpoint {self.prefix} does not fit the network: {'; '.join(differences[:20])}{more}. "
                 "Undo the change, or choose another 'model' to train anew."
             )
-        return {name: self.read(name) for name in shapes}
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -15,6 +16,11 @@ _File: TypeAlias = str | os.PathLike[str] | None
 
 FILES = ("lm", "words", "boost")
 DEFAULT_WEIGHTS = {"lm_weight": 0.5, "word_bonus": 0.0, "unknown_penalty": 0.0, "boost_weight": 2.0, "ctc_weight": 0.0}
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+# Names on the hub have dots too, as in "whisper-tiny.en" or "Qwen2.5-0.5B".
+_FILE_ENDING = re.compile(
+    r"\.(py|config|pb|onnx|tflite|arpa|lm|gz|bin|txt|json|index|safetensors|\d{3})$", re.IGNORECASE
+)
 _NEEDS = {"lm_weight": "lm", "lm_units": "lm", "unknown_penalty": "lm", "boost_weight": "boost"}
 
 
@@ -71,9 +77,18 @@ class DecodingOptions(Options):
         return result
 
 
+def is_hub_name(name: object) -> bool:
+    """Whether it is "owner/model", and not a mistyped path: one in a folder that exists, or with a file's ending."""
+    if not isinstance(name, str) or not _HUB_NAME.fullmatch(name) or _FILE_ENDING.search(name):
+        return False
+    return not os.path.lexists(os.path.dirname(name))
+
+
 def is_neural(lm: object) -> bool:
     """It goes by the name alone, so that a data file is never run as a config."""
-    return isinstance(lm, str | os.PathLike) and (os.path.isdir(lm) or os.fspath(lm).endswith((".py", ".config")))
+    if not isinstance(lm, str | os.PathLike):
+        return False
+    return os.path.isdir(lm) or os.fspath(lm).endswith((".py", ".config")) or is_hub_name(lm)
 
 
 def flag(name: str) -> str:

@@ -18,7 +18,9 @@ Control: TypeAlias = Literal["constant", "newbob", "newbob_rel", "newbob_relativ
 class Preload(Options):
     """An entry of `preload_from_files`."""
 
-    filename: FileName = option("The checkpoint's path without its extension, such as `runs/net.080`.")
+    filename: FileName = option(
+        "The checkpoint's path without its extension, such as `runs/net.080`, or a file that ends in `.safetensors`."
+    )
     prefix: str = option(
         "Loads only the parameters whose names have this prefix, at the start or after a `/`. In the checkpoint, the "
         'names lack it: with "lm_", `lm_output/W` comes from `output/W`.',

@@ -47,6 +47,8 @@ class Spelling:
     """Whether all of this was told from the names alone."""
     merges: str | None = None
     """A digest of the BPE merges, if there are any."""
+    special: list[int] = field(default_factory=list)
+    """Labels that give no text wherever they stand, such as a tokenizer's mark for the language."""
     vocabulary: Vocabulary | None = field(default=None, compare=False, repr=False)
     """What encodes text in these labels, unless the spelling was read from a file."""
 
@@ -59,10 +61,10 @@ class Spelling:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Spelling:
-        return cls(**{name: stored[name] for name in _STORED})
+        return cls(**{name: stored[name] for name in _STORED}, special=stored.get("special", []))
 
     def to_json(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in _STORED}
+        return {name: vars(self)[name] for name in _STORED} | ({"special": self.special} if self.special else {})
 
     def content(self, seq: Iterable[int]) -> list[int]:
         """`seq` without the prefix and the postfix."""
@@ -94,7 +96,13 @@ class Spelling:
             return self.bytes_of(name)
         return (name.removesuffix(CONTINUED) if name.endswith(CONTINUED) else f"{name} ").encode(errors="replace")
 
+    @functools.cached_property
+    def _special_names(self) -> frozenset[str]:
+        return frozenset(self.names(self.special))
+
     def bytes_of(self, name: str) -> bytes:
+        if name in self._special_names:
+            return b""
         if byte := _BYTE.fullmatch(name):
             return bytes.fromhex(byte[1])
         if self.units == "byte_pieces" and _BYTE_OF.keys() >= set(name):

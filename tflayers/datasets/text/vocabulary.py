@@ -1,4 +1,4 @@
-"""Between text and labels: words, characters, bytes, BPE units and SentencePiece pieces."""
+"""Between text and labels: words, characters, bytes, BPE units, SentencePiece pieces and a tokenizer's tokens."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import shutil
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal
 
@@ -16,12 +17,14 @@ from tflayers.datasets.text.bpe import Merges
 from tflayers.datasets.text.files import filled_lines, open_binary
 from tflayers.datasets.text.label_files import label_ids, read_label_ids
 from tflayers.datasets.text.spelling import Spelling, Units, space_among, units_of
+from tflayers.datasets.text.tokenizer_file import read_tokenizer
 from tflayers.errors import Error, show, suggest
 from tflayers.fingerprint import digest
 from tflayers.options import Count, Mismatch, PositiveInt, option
 from tflayers.tensor.data import UNSET, Unset
 from tflayers.users_code import run_users_code
 
+_CLASS_BY_FILE = {"bpe_file": "BytePairEncoding", "model_file": "SentencePieces", "tokenizer_file": "Tokenizer"}
 _SYLLABLE_PARTS = ("HANGUL CHOSEONG", "HANGUL JUNGSEONG", "HANGUL JONGSEONG")
 
 
@@ -43,7 +46,7 @@ class VocabularyOptions(DataOptions):
             return super().parse(value)
         if not isinstance(value, Mapping):
             raise Mismatch
-        implied = "BytePairEncoding" if "bpe_file" in value else "SentencePieces" if "model_file" in value else None
+        implied = next((name for file, name in _CLASS_BY_FILE.items() if file in value), None)
         name = value.get("class") or implied or "Vocabulary"
         if not isinstance(name, str) or name not in _CLASSES:
             raise Error(f"the vocabulary class {show(name)} is not supported. {suggest(name, _CLASSES)}", value=name)
@@ -85,6 +88,13 @@ class _SentencePieceOptions(VocabularyOptions):
     add_eos: bool = option("Ends each sequence with the model's end label.", default=False)
 
 
+class _TokenizerOptions(VocabularyOptions):
+    paths = ("tokenizer_file",)
+
+    tokenizer_file: Any = option("Give the file tokenizer.json.")
+    seq_prefix: tuple[Count, ...] = option("Labels that start each sequence.", default=())
+
+
 class _ByteOptions(VocabularyOptions):
     pass
 
@@ -94,7 +104,7 @@ class Vocabulary:
 
     options: ClassVar[type[VocabularyOptions]] = _ListedOptions
     usual_unknown: ClassVar[str] = "UNK"
-    units: ClassVar[Units | None] = None  # None where the text is split already, so that only the labels tell
+    units: Units | None = None  # None where the text is split already, so that only the labels tell
 
     def __init__(self, vocab_file: Any = None, **options: Any) -> None:
         spec = self.options.parse(options if vocab_file is None else {"vocab_file": vocab_file, **options})
@@ -159,10 +169,10 @@ class Vocabulary:
         """Writes its files as `name` with an ending. Returns its options, in which the paths are those files' names."""
         options: dict[str, Any] = {"class": type(self).__name__}
         for option_name, value in vars(self._spec).items():
-            if option_name in ("bpe_file", "model_file"):
+            if option_name in _CLASS_BY_FILE:
                 options[option_name] = f"{name}.{option_name.removesuffix('_file')}"
                 shutil.copyfile(one_path(value, option_name), os.path.join(folder, options[option_name]))
-            elif option_name in ("add_bos", "add_eos") and value:
+            elif option_name in ("add_bos", "add_eos", "seq_prefix") and value:
                 options[option_name] = value
         if isinstance(self._spec, _ListedOptions):
             unknown = None if self.unknown_id is None else self.labels[self.unknown_id]
@@ -281,6 +291,30 @@ class SentencePieces(Vocabulary):
         return list(self._model.encode(text))
 
 
+class Tokenizer(Vocabulary):
+    """That of a pretrained model. It adds no special tokens by itself, and reads their names in a text as text."""
+
+    options = _TokenizerOptions
+
+    def as_spelled(self, transcript: str) -> str:
+        return transcript
+
+    @property
+    def spelling(self) -> Spelling:
+        return replace(super().spelling, special=self._file.special)
+
+    def _load(self, spec: Any) -> dict[str, int]:
+        self.name = one_path(spec.tokenizer_file, "tokenizer_file")
+        self._file = file = read_tokenizer(self.name)
+        self.units, self.unknown_id, self.seq_prefix = file.units, file.unknown, list(spec.seq_prefix)
+        if max(self.seq_prefix, default=0) > (last := max(file.ids.values())):
+            raise Error(f"'seq_prefix' is {self.seq_prefix}, but {self.name} has only {last + 1} labels.")
+        return file.ids
+
+    def _encode(self, text: str) -> list[int]:
+        return self._file.encode(text)
+
+
 class Utf8ByteTargets(Vocabulary):
     options = _ByteOptions
     units = "characters"
@@ -296,7 +330,8 @@ class Utf8ByteTargets(Vocabulary):
 
 
 _CLASSES = {
-    kind.__name__: kind for kind in (Vocabulary, CharacterTargets, BytePairEncoding, SentencePieces, Utf8ByteTargets)
+    kind.__name__: kind
+    for kind in (Vocabulary, CharacterTargets, BytePairEncoding, SentencePieces, Tokenizer, Utf8ByteTargets)
 }
 
 

@@ -1,0 +1,1 @@
+"""Turns a pretrained model in the format of Hugging Face into a model folder."""

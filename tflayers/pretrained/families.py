@@ -1,0 +1,11 @@
+"""The families that can be imported, by the `model_type` of config.json."""
+
+from __future__ import annotations
+
+from tflayers.pretrained.family import Family
+from tflayers.pretrained.wav2vec2 import Wav2Vec2
+
+FAMILIES: dict[str, type[Family]] = {
+    "wav2vec2": Wav2Vec2,
+    "hubert": Wav2Vec2,
+}
