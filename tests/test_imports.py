@@ -7,7 +7,8 @@ import tflayers
 
 PACKAGE = Path(tflayers.__file__).parent
 # A part may import those after it.
-ORDER = "__main__ cli api export inference pretrained training reporting checkpoints metrics decoding runtime config".split()
+ORDER = "__main__ cli api export inference pretrained training reporting checkpoints metrics".split()
+ORDER += "decoding runtime config".split()
 ORDER += "frontend compiler layers datasets fingerprint tensor options users_code files errors lazy".split()
 
 
