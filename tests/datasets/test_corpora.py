@@ -188,7 +188,7 @@ def test_a_loose_file(write):
 def test_no_audio_in_a_folder_is_skipped_in_silence(write):
     for name in ("a.M4A", "b.webm", "c", "d.bin"):
         write(f"f/{name}", tone(80))
-    write("f/README", "RIFF is a format"), write("f/e.json", "{}".encode("utf-16"))
+    write("f/README", "RIFF is a format"), write("f/e.ini", "{}".encode("utf-16"))
     assert [tag for tag, *_ in read("f", targets=None)] == ["a", "b", "c", "d"]
     write("f/metadata.csv", "file,text\nb.webm,x\n")
     with pytest.warns(NetworkWarning, match="leaves out 1 of the audio files in its folder, first f/a.M4A"):

@@ -105,3 +105,11 @@ def test_a_vocabulary_in_extern_data_gives_the_classes(write):
     data = tflayers.infer(network, {"data": {"vocab": {"vocab_file": write("v", "a\nb\nc\n")}}}).layers["output"]
     assert (data.sparse, data.dim) == (True, 3)
     assert tflayers.infer(network, {"data": {"dim": 7, "vocab": {"vocab_file": "unread"}}}).layers["output"].dim == 7
+
+
+@pytest.mark.parametrize("fillers", [0, 253, 300])
+def test_ascii_characters_get_their_labels_at_any_index(fillers):
+    labels = [*(chr(0x4E00 + number) for number in range(fillers)), "<space>", "a", "b", "@"]
+    units = Vocabulary.create_vocab(**{"class": "CharacterTargets", "labels": labels})
+    for text, expected in {"a a": [1, 0, 1], "ab": [1, 2], "az": [1, 3], "aä": [1, 3]}.items():
+        assert units.get_seq(text) == [fillers + index for index in expected]

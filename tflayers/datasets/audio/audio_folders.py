@@ -12,6 +12,7 @@ from tflayers.datasets.text.files import composed, filled_lines, no_such_file, r
 from tflayers.errors import Error
 
 _TRANSCRIPT_ENDINGS = (".lab", ".txt")
+_NO_AUDIO_ENDINGS = (*_TRANSCRIPT_ENDINGS, *".csv .tsv .json .jsonl .gz .html .hdf .h5 .log .md .py .ctm .srt".split())
 _AUDIO_START = re.compile(
     rb"(RIFF|RF64)....WAVE|riff\x2e\x91|FORM....AIF|\.snd\0|caff\0|NIST_1A\n|fLaC[\0\x80]|OggS\0|ID3[\2-\4]"
     rb"|\xff[\xf1\xf2\xf3\xf9\xfa\xfb\xe2\xe3]|....ftypM4A|\x1aE\xdf\xa3",
@@ -23,7 +24,7 @@ def is_audio_file(path: str) -> bool:
     """By its ending, or else by its first bytes."""
     if has_audio_ending(path):
         return True
-    if path.lower().endswith(_TRANSCRIPT_ENDINGS) or not os.path.isfile(path):
+    if path.lower().endswith(_NO_AUDIO_ENDINGS) or not os.path.isfile(path):
         return False
     try:
         with open(path, "rb") as file:
@@ -64,7 +65,7 @@ def file_entry(path: str, *, with_text: bool) -> CorpusEntry:
 def transcript_files(path: str) -> Iterator[str]:
     """Those that may be read for a folder or an audio file."""
     for folder, names in walk(path) if os.path.isdir(path) else [next(walk(os.path.dirname(path) or "."))]:
-        audio = [name for name in names if is_audio_file(os.path.join(folder, name))]
+        audio = [name for name in names if not name.lower().endswith(_NO_AUDIO_ENDINGS)]  # without opening any
         found = [*_transcripts_beside(audio, names).values(), *(one for one in names if one.endswith(".trans.txt"))]
         yield from (os.path.join(folder, name) for name in found if name)
 

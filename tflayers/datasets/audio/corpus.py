@@ -32,13 +32,12 @@ def entries(path: str, *, with_text: bool, data_root: str | None = None) -> Iter
     return folder_entries(path, with_text=with_text)
 
 
-def files_read(path: str, data_root: str | None = None) -> Iterator[str]:
-    """All that `entries` may read for `path`, and the recordings that it lists."""
+def files_read(path: str) -> Iterator[str]:
+    """The text files that `entries` may read for `path`."""
     folder = path if os.path.isdir(path) else os.path.dirname(path)
     yield from _existing(folder, (*_FOLDER_MANIFESTS, *KALDI_FILES, *_COMMON_VOICE_TABLES, CLIP_DURATIONS))
-    if os.path.isdir(path) or is_audio_file(path):
+    if os.path.isdir(path) or has_audio_ending(path):
         yield from transcript_files(path)
-    yield from (entry.file for entry in entries(path, with_text=False, data_root=data_root))
 
 
 def _existing(folder: str, names: tuple[str, ...]) -> list[str]:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +14,7 @@ from tflayers.datasets.text.files import composed
 from tflayers.errors import Error, listing, show
 
 MAX_SECONDS = 10**6
-_PLACEHOLDER = re.compile(r"(\$[\w.]+|\$?\{\w+\})[/\\]+")
+_PLACEHOLDER = re.compile(r"^(\$[\w.]+|\$?\{\w+\})[/\\]+")
 
 
 class Segment(NamedTuple):
@@ -45,42 +45,42 @@ class CorpusEntry(NamedTuple):
 
 
 def tag_of(relative: str) -> str:
-    return os.path.splitext(relative.replace("\\", "/").removeprefix("./"))[0]
+    name = relative.replace("\\", "/").removeprefix("./")
+    stem, _, ending = name.rpartition(".")
+    return name if "/" in ending or stem[-1:] in "/" else stem
 
 
 def find_file(file: str, folders: Sequence[str]) -> str | None:
     """In the first of `folders` that has it. The name may have been written on Windows or macOS."""
-    spellings: Iterable[str] = (file,)
-    if "\\" in file or not file.isascii():
-        slashed = file.replace("\\", "/")
-        spellings = dict.fromkeys((file, slashed, composed(slashed), unicodedata.normalize("NFD", slashed)))
-    for folder in folders:
-        for spelling in spellings:
-            if os.path.isfile(path := os.path.join(folder, spelling)):
-                return path
-    return None
+    slashed = file.replace("\\", "/")
+    spellings = dict.fromkeys((file, slashed, composed(slashed), unicodedata.normalize("NFD", slashed)))
+    return next(filter(os.path.isfile, (os.path.join(start, one) for start in folders for one in spellings)), None)
 
 
 class FileFinder:
     """Finds the files that a manifest names. A placeholder such as SpeechBrain's `$data_root` is the first root."""
 
     def __init__(self, roots: Sequence[str]) -> None:
-        self._roots = roots
+        self._roots, self._prefixes = roots, [os.path.join(root, "") for root in roots]
         self._last: tuple[str | None, str] = None, ""  # the segments of a file mostly follow each other
 
     def __call__(self, name: str, place: str) -> str:
         if name != self._last[0]:
-            found = find_file(name, self._roots)
-            if found is None and (placeholder := _PLACEHOLDER.match(name)):
-                found = find_file(name[placeholder.end() :], self._roots[:1])
-            if found is None:
-                roots = listing(dict.fromkeys(root or "." for root in self._roots))
-                raise Error(
-                    f"{place}: there is no file {show(name)}. Paths start at {roots}. For another folder, set "
-                    "'data_root'."
-                )
-            self._last = name, found
+            self._last = name, self._found(name, place)
         return self._last[1]
+
+    def _found(self, name: str, place: str) -> str:
+        if name.startswith(("$", "{")) and os.path.isfile(path := self._prefixes[0] + _PLACEHOLDER.sub("", name, 1)):
+            return path
+        for prefix in ("",) if name.startswith("/") else self._prefixes:  # the quick way, for a million lines
+            if os.path.isfile(path := prefix + name):
+                return path
+        if found := find_file(_PLACEHOLDER.sub("", name, 1), self._roots):
+            return found
+        roots = listing(dict.fromkeys(root or "." for root in self._roots))
+        raise Error(
+            f"{place}: there is no file {show(name)}. Paths start at {roots}. For another folder, set 'data_root'."
+        )
 
 
 def seconds_of(value: Any, name: str, place: str) -> float:

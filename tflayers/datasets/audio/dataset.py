@@ -12,7 +12,7 @@ from typing import Any
 from tflayers.datasets.audio.audio_io import measure, read_blocks, read_segment, recorded_rate
 from tflayers.datasets.audio.audio_stream import Samples
 from tflayers.datasets.audio.corpus import entries, files_read
-from tflayers.datasets.audio.corpus_entry import CorpusEntry, Segment
+from tflayers.datasets.audio.corpus_entry import CorpusEntry
 from tflayers.datasets.audio.manifest_times import check_starts, ending_elsewhere
 from tflayers.datasets.audio.recordings import RecordingOptions, Recordings
 from tflayers.datasets.description import DataDescription
@@ -42,15 +42,15 @@ class AudioFileOptions(RecordingOptions):
     def named_files(self) -> list[str]:
         files = super().named_files()
         for path in file_paths(self.path, "path"):
-            with contextlib.suppress(Error):  # a broken line must not hide the files that are known
-                files.extend(files_read(path, self.root))
+            with contextlib.suppress(Error):  # an unreadable folder must not hide the files that are known
+                files.extend(files_read(path))
         return files
 
 
 class AudioDataset(Recordings):
     def __init__(self, options: AudioFileOptions) -> None:
         self._working_folder = os.getcwd()  # it may change before the audio is read
-        self._segments: list[Segment] = []
+        self._segments: list[tuple[Any, ...]] = []
         super().__init__(self._listed(options), options)
         self._listed_seconds = self._seconds  # at the speed of the recording
 
@@ -65,7 +65,7 @@ class AudioDataset(Recordings):
                         with located(entry.place):
                             _check_whole_file(entry.file, entry.times, samples, rate)
                     entry = entry._replace(seconds=max(samples / rate - entry.segment.start, 0))
-                self._segments.append(entry.segment)
+                self._segments.append(tuple(entry.segment))  # the garbage collector skips plain tuples
                 yield entry
             if entry is None:
                 raise Error(f"{path}: there are no audio files in it, such as .wav, .flac or .mp3.")

@@ -17,12 +17,13 @@ _TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "wrd")
 _TAG_COLUMNS = ("seq_name", "seq_tag", "tag", "id")
 _MAX_PLAIN_SECONDS = 100  # a larger duration may be in milliseconds or samples, so the file is asked
 _LOWEST_RATE = 4000
+_SPACES = re.compile(r"[\s-]+")
 _SIDES = {"A": (0,), "B": (1,)}  # of a telephone call
 _CHECKED_FILE, _FILE_OR_ITS_START = Segment(kind="checked file"), Segment(kind="file or its start")
 
 
 def column_name(cell: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(cell).strip().lower())
+    return _SPACES.sub("_", str(cell).strip().lower())
 
 
 @functools.lru_cache(maxsize=256)

@@ -98,9 +98,9 @@ def _is_no_row(cells: list[str], header: list[str]) -> bool:
     """Whether it is empty, a comment, or the header again, as when tables were joined."""
     if not any(map(str.strip, cells)):
         return True
-    if cells[0].startswith("#"):
-        return not any(has_audio_ending(cell.strip()) for cell in cells)
-    return all(column_name(cell) == name for cell, name in itertools.zip_longest(cells, header))
+    if cells[0].startswith("#") and not any(has_audio_ending(cell.strip()) for cell in cells):
+        return True
+    return column_name(cells[0]) == header[0] and list(map(column_name, cells)) == header
 
 
 def _table_layout(path: str) -> tuple[int, str, list[str]]:

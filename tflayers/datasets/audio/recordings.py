@@ -107,7 +107,7 @@ class Recordings(Dataset):
                 raise Error("there is no transcript. Add one, or set 'targets' to None.")
             text = post_processed(one.text, "targets_post_process", options.targets_post_process)
             self._stores["classes"].append(vocabulary.get_seq(text))
-            self._stores["orth"].append_bytes(text.encode(errors="replace"))
+            self._stores["orth"].append(text.encode(errors="replace"))
         except Error as error:  # `located` would spell out a million places that are never shown
             error.at(f"{one.place}, sequence {show(one.tag)}")
             raise

@@ -26,12 +26,10 @@ class LabelStore:
         return np.array(self._labels[self._offsets[index] : self._offsets[index + 1]], np.int32)
 
     def append(self, labels: Iterable[int]) -> None:
-        self._labels.fromlist(list(labels))  # faster than extend
-        self._offsets.append(len(self._labels))
-
-    def append_bytes(self, labels: bytes) -> None:
-        """A faster `append`, for a store of 256 classes."""
-        self._labels.frombytes(labels)
+        if self._labels.itemsize == 1 and isinstance(labels, (bytes, list)):
+            self._labels.frombytes(bytearray(labels))  # several times as fast
+        else:
+            self._labels.extend(labels)
         self._offsets.append(len(self._labels))
 
     def lengths(self) -> Ints:

@@ -25,6 +25,7 @@ from tflayers.tensor.data import UNSET, Unset
 from tflayers.users_code import run_users_code
 
 _CLASS_BY_FILE = {"bpe_file": "BytePairEncoding", "model_file": "SentencePieces", "tokenizer_file": "Tokenizer"}
+_NO_BYTE = 255
 _SYLLABLE_PARTS = ("HANGUL CHOSEONG", "HANGUL JUNGSEONG", "HANGUL JONGSEONG")
 
 
@@ -232,7 +233,14 @@ class CharacterTargets(Vocabulary):
         return self.spelling.joined(self.normalized(transcript))
 
     def _encode(self, text: str) -> list[int]:
+        if text.isascii() and _NO_BYTE not in (labels := text.encode().translate(self._ascii_ids)):
+            return list(labels)  # several times as fast, which counts for a million transcripts
         return self.look_up(self.with_spaces(text))
+
+    @functools.cached_property
+    def _ascii_ids(self) -> bytes:
+        names = self.with_spaces([chr(code) for code in range(256)])
+        return bytes(min(self.ids.get(name, _NO_BYTE), _NO_BYTE) for name in names)
 
     def with_spaces(self, symbols: Sequence[str]) -> Sequence[str]:
         """With each space as its label, such as "<space>" or "|"."""
