@@ -28,17 +28,19 @@ def spans(blocks, seconds=4, may_overlap=True):
 
 @settings(max_examples=25)
 @given(
-    st.lists(st.tuples(st.integers(1, 60), st.sampled_from([0, 0.1, 0.3, 0.6, 3, 20]), st.sampled_from([1, 0.03]))),
+    st.lists(st.tuples(st.integers(1, 60), st.sampled_from([0, 0.15, 0.3, 0.6, 3, 20]), st.sampled_from([1, 0.03]))),
     st.sampled_from([0, 3e-4]),
+    st.booleans(),
     st.booleans(),
     st.integers(1000, 400_000),
 )
-def test_windows_hold_every_sound_whatever_the_blocks(utterances, level, may_overlap, block):
+def test_windows_hold_every_sound_whatever_the_blocks(utterances, level, is_gated, may_overlap, block):
     parts = [np.zeros(0, np.float32)]
     for letters, pause, gain in utterances[:8]:
         parts += [gain * spoken(("abc a" * 12)[:letters]), np.zeros(round(pause * RATE), np.float32)]
     clean = np.concatenate(parts)
-    samples = clean + noise(len(clean) / RATE, level)
+    is_on = np.concatenate([np.full(len(part), at % 2 or not is_gated, bool) for at, part in enumerate(parts)])
+    samples = clean + is_on * noise(len(clean) / RATE, level)
     found = spans([samples], may_overlap=may_overlap)
     assert found == spans(np.split(samples, range(block, len(samples), block)), may_overlap=may_overlap)
     heard, last_end = np.zeros(len(clean), bool), 0
@@ -46,7 +48,7 @@ def test_windows_hold_every_sound_whatever_the_blocks(utterances, level, may_ove
         assert 0 < end - start <= 4 * RATE and end > last_end
         assert (may_overlap and start + overlap == last_end) if overlap else start >= last_end
         heard[start:end], last_end = True, end
-    assert heard[clean != 0].all()
+    assert heard[abs(clean) > 2e-4].all()  # one fainter sample leaves its frame below -100 dB
 
 
 def test_a_short_recording_is_one_window_and_a_long_one_is_cut_at_its_pauses():
@@ -54,6 +56,13 @@ def test_a_short_recording_is_one_window_and_a_long_one_is_cut_at_its_pauses():
     samples = spoken("..abcabc" + "." * 40 + "cab.a..")
     found = np.array(spans([samples + noise(len(samples) / RATE, 0.01)])) / RATE
     assert found == pytest.approx(np.array([[1.7, 3.1, 0], [42.5, 43.5, 0], [44, 44.7, 0]]), abs=0.12)
+
+
+def test_zeros_between_recorded_utterances_are_left_out():
+    utterance = np.pad(spoken("abc abc"), (1600, 960))
+    utterance += noise(len(utterance) / RATE, 1e-3)
+    samples = np.tile(np.pad(utterance, (0, 2400)), 6)
+    assert spans([samples]) == [(at * 12800, at * 12800 + len(utterance), 0) for at in range(6)]
 
 
 @pytest.mark.parametrize("seconds", [0, 0.001, 0.03, 1, 50])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -21,6 +22,15 @@ _FAINT = 10 ** (-50 / 10)  # of full scale
 _INAUDIBLE = 10 ** (-100 / 10)
 
 
+class Pause(NamedTuple):
+    """In samples. Its sound is switched off from `off` to `on`. If it never is, those are `end` and `begin`."""
+
+    begin: int
+    end: int
+    off: int
+    on: int
+
+
 class Loudness:
     """The levels of some audio. `loudest` is the highest power of the recording before it."""
 
@@ -29,23 +39,36 @@ class Loudness:
         self._length = len(samples)
         frames = samples[: len(samples) // size * size].reshape(-1, size).astype(np.float64)
         frames -= frames.mean(axis=1, keepdims=True)
-        self._power = _sliding(np.mean, np.mean(frames**2, axis=1), _SMOOTHED_FRAMES)
+        power = np.mean(frames**2, axis=1)
+        self._power = _sliding(np.mean, power, _SMOOTHED_FRAMES)
         self.loudest = max(loudest, float(self._power.max(initial=0)))
         bands = _sliding(np.mean, mel_energies(frames, rate, _BANDS), _SMOOTHED_FRAMES) + _INAUDIBLE
         background = _sliding(np.max, _sliding(np.min, bands, _BACKGROUND_FRAMES), _BACKGROUND_FRAMES)
         is_faint = self._power < max(self.loudest * _BELOW_LOUDEST, _FAINT)
         self._is_pause = is_faint & (np.mean(bands / background, axis=1) < _RISE)
+        # Zeros amid a microphone's sound come from editing or a noise gate. Amid clean tones they are the background.
+        is_sound = ~_sliding(np.any, power < _INAUDIBLE, 3)
+        is_recorded = np.sum(is_sound & (power < self.loudest * _BELOW_LOUDEST)) > is_sound.sum() / 10
+        self._is_off = (power < _INAUDIBLE) & is_recorded
 
     @property
     def is_silent(self) -> bool:
         """Also if it is too short for a word."""
         return len(self._is_pause) < 2 or bool(self._is_pause.all())
 
-    def pauses(self) -> list[tuple[int, int]]:
-        """Where each starts and ends, in samples."""
+    def pauses(self) -> Iterator[Pause]:
         (edges,) = np.diff(self._is_pause, prepend=False, append=False).nonzero()
-        edges = np.where(edges == len(self._is_pause), self._length, edges * self._frame)
-        return [(start, end) for start, end in edges.reshape(-1, 2).tolist()]
+        for begin, end in edges.reshape(-1, 2).tolist():
+            off, on = end, begin
+            if len(frames := self._is_off[begin:end].nonzero()[0]):
+                off, on = begin + int(frames[0]), begin + int(frames[-1]) + 1
+                # Smoothing has shortened the pause.
+                while off and self._is_off[off - 1]:
+                    off -= 1
+                while on < len(self._is_off) and self._is_off[on]:
+                    on += 1
+            places = min(begin, off), max(end, on), off, on
+            yield Pause(*(self._length if at == len(self._is_pause) else at * self._frame for at in places))
 
     def quietest(self, start: int, end: int) -> int:
         """The sample between these at which the power is least."""

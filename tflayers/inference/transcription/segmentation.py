@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tflayers.datasets.base import Array
-from tflayers.inference.transcription.pauses import Loudness
+from tflayers.inference.transcription.pauses import Loudness, Pause
 
 # In seconds.
 _LONG_PAUSE = 0.5  # always ends a window
@@ -57,13 +57,13 @@ class _WindowCutter:
     def cut(self, samples: Array, *, is_last: bool) -> Iterator[AudioWindow]:
         """`samples` starts at `position`. Unless they are the last, it leaves enough of them to see what follows."""
         loudness = Loudness(samples, self._rate, self._loudest)
-        self._loudest, pauses, start = loudness.loudest, loudness.pauses(), 0
+        self._loudest, pauses, start = loudness.loudest, list(loudness.pauses()), 0
         while start < len(samples):
-            speech = next((end for begin, end in pauses if begin <= start < end), start)
-            if is_last and speech == len(samples):
-                break
-            if speech - self._margin > start:
-                start, self._overlap = speech - self._margin, 0
+            if not self._overlap and (pause := next((one for one in pauses if one.begin <= start < one.end), None)):
+                if is_last and pause.end == len(samples):
+                    break
+                # Zeros would spoil the normalisation of the features, so no margin has them.
+                start = max(start, pause.end - self._margin, pause.on)
             if not is_last and start + 2 * self.longest > len(samples):
                 break
             end, overlap = self._end(start, len(samples), pauses, loudness)
@@ -71,14 +71,15 @@ class _WindowCutter:
             start, self._overlap = end - overlap, overlap
         self.position += start
 
-    def _end(self, start: int, total: int, pauses: list[tuple[int, int]], loudness: Loudness) -> tuple[int, int]:
+    def _end(self, start: int, total: int, pauses: list[Pause], loudness: Loudness) -> tuple[int, int]:
         """Where the window ends, and how much of it the next one repeats."""
         limit = start + self.longest
-        cuts = [
-            ((end - begin) / self._rate, min(begin + self._margin, (begin + end) // 2, limit))
-            for begin, end in pauses
-            if start + self._overlap < begin <= limit
-        ]
+        cuts = []
+        for begin, end, off, _ in pauses:
+            if start + self._overlap < begin <= limit:
+                seconds = (end - begin) / self._rate
+                seconds = _LONG_PAUSE if seconds >= _SHORT_PAUSE and off < end else seconds
+                cuts.append((seconds, min(begin + self._margin, (begin + end) // 2, off, limit)))
         if long := [cut for seconds, cut in cuts if seconds >= _LONG_PAUSE]:
             return long[0], 0
         if total <= limit:
