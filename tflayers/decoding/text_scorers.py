@@ -8,7 +8,7 @@ import numbers
 import warnings
 from collections.abc import Iterable, Sequence
 
-from tflayers.datasets.text.spelling import CONTINUED, Spelling
+from tflayers.datasets.text.spelling import Spelling
 from tflayers.decoding.automaton import LabelNgramScorer
 from tflayers.decoding.lm_vocabulary import Alphabet, LmUnits, is_symbol, label_ids, lm_units_of, word_ids
 from tflayers.decoding.ngram import NgramModel
@@ -51,7 +51,7 @@ class TextScorers:
         self._end = end_label % classes
         silent = {self._end, *spelling.prefix, *spelling.postfix} - {spelling.ids.get(spelling.space or "", -1)}
         names = spelling.names(range(classes))
-        texts = [b"" if label in silent else _text(spelling, name) for label, name in enumerate(names)]
+        texts = [b"" if label in silent else spelling.written(label) for label in range(classes)]
         self._alphabet, self._letters = Alphabet(spelling, texts), LabelLetters(texts)
         # In a script without spaces, the bonus and the phrases go by characters.
         has_no_words = spelling.units == "characters" and spelling.space is None
@@ -135,12 +135,6 @@ class TextScorers:
         if unfit:
             _warn(problem, unfit)
         return found
-
-
-def _text(spelling: Spelling, name: str) -> bytes:
-    if spelling.units != "words":
-        return spelling.bytes_of(name)
-    return (name.removesuffix(CONTINUED) if name.endswith(CONTINUED) else f"{name} ").encode(errors="replace")
 
 
 def _some(items: list[str]) -> str:

@@ -107,6 +107,39 @@ def test_the_alone_rule_holds_across_batches_and_pools(net, export):
     assert net.transcribe(recordings[2:], sample_rate=RATE) == together[2:]
 
 
+def test_a_language_model_has_its_context_at_every_cut(net, export):
+    """A chord is "b" or "c" alike. Only the word before it tells which."""
+    grams = ["-1 <s> 0", "-1 </s>", *(f"-3 {word} 0" for word in ("a", "aa", "b", "c"))]
+    pairs = [f"-0.1 {pair}" for pair in ("a b", "aa c", "b a", "b aa", "c a", "c aa")]
+    lines = ["\\data\\", "ngram 1=6", "ngram 2=6", "", "\\1-grams:", *grams, "", "\\2-grams:", *pairs, "", "\\end\\"]
+    Path("lm.arpa").write_text("\n".join(lines))
+    text = " ".join(np.random.default_rng(0).choice(["a b", "aa c"], 30))
+    chords = (spoken(text.replace("b", "c")) + spoken(text.replace("c", "b"))) / 2
+    for model in (net, export):
+        found = model.transcribe(chords, sample_rate=RATE, window=6, decoding={"lm": "lm.arpa", "lm_weight": 3})
+        assert found.text == text != model.transcribe(chords, sample_rate=RATE).text
+
+
+def test_a_network_that_computes_its_own_features(folder):
+    config = (
+        CONFIG.replace('"out/net"', '"raw/net"')
+        + """
+train["audio"] = {"features": "raw"}
+network["stft"] = {"class": "stft", "from": "data", "frame_size": 160, "frame_shift": 80, "fft_size": 160}
+network["magnitude"] = {"class": "activation", "from": "stft", "activation": "abs"}
+network["pool"]["from"] = "magnitude"
+"""
+    )
+    weights = np.zeros((81, 5), np.float32)
+    weights[[hertz // 50 for hertz in tones.HERTZ.values()], range(4)] = 1
+    tones.write_model(folder, config, {"logits/W": weights, "logits/b": np.float32([0, 0, 0, 0, 10])}, "raw.py")
+    assert main(["export", "raw.py", "-o", "raw.onnx"]) == 0
+    text = " ".join(random_words(50))
+    found = tflayers.load("raw.onnx").transcribe(spoken(text), sample_rate=RATE)
+    assert found.text == text
+    check_times(found.words, text)
+
+
 def test_a_bad_file_is_named_and_the_others_are_transcribed(folder, capsys):
     Path("junk.mp3").write_text("no audio")
     write_wav("cut.wav", spoken("abc " * 500))
@@ -172,7 +205,7 @@ os.mkdir("elsewhere")
 for name in ("model.onnx", "a.wav"):
     shutil.copy(name, "elsewhere")
 os.chdir("elsewhere")
-assert main(["transcribe", "model.onnx", "a.wav"]) == 0
+assert main(["transcribe", "model.onnx", "a.wav", "--word-bonus", "1"]) == 0
 assert "tensorflow" not in sys.modules
 """
     env = os.environ | {"PYTHONPATH": str(ROOT)}
@@ -230,6 +263,9 @@ def test_an_attention_decoder_gets_its_times_from_ctc(folder, capsys):
 
     tones.write_model(folder, CONFIG + ATTENTION + "del network['ctc'], network['log']", params, "alone.py")
     assert run(capsys, "alone.py", "a.wav")[:2] == (0, "a.wav\tab\n")
+    Path("short.py").write_text(Path("alone.py").read_text().replace('"max_seq_len": 5', '"max_seq_len": 1'))
+    with pytest.warns(tflayers.NetworkWarning, match="words may be missing"):
+        assert tflayers.load("short.py").transcribe("a.wav").text == "a"
     status, out, err = run(capsys, "alone.py", "a.wav", "--format", "srt")
     assert (status, out) == (2, "") and "a layer with the loss 'ctc'" in err
 

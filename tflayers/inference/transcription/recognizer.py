@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tflayers.compiler.build_plan import warn_all
 from tflayers.datasets.base import Array
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.decoding.alignment import best_path
@@ -40,6 +41,8 @@ class Recognizer(abc.ABC):
         """Without those that only start or end a sentence."""
         if not hypotheses:
             raise Error("the search found no hypothesis, as when the network's output is NaN")
+        if hypotheses[0].cut_off and self.end_label is not None:
+            warn_all(["the decoder reached its 'max_seq_len', so words may be missing. Try a smaller --window."])
         labels = hypotheses[0].labels
         return self.spelling.content(labels[:-1] if labels[-1:] == [self.end_label] else labels)
 
