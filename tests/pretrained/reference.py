@@ -1,15 +1,12 @@
 """Models of transformers, saved as on the hub and imported."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from tflayers import Error
 from tflayers.pretrained.importing import import_model
 from tflayers.pretrained.model_files import ModelFiles
-
-AN4 = Path(__file__).parents[3] / "shared" / "an4"
 
 
 def randomised(model, scale=0.3):
@@ -43,3 +40,20 @@ def real_model(name):
     except Error as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
     return name
+
+
+def tokenizer_json(*, pieces=False):
+    """A small one of GPT-2's kind, or of SentencePiece's with bytes for what it lacks."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer, alphabet = Tokenizer(models.BPE(byte_fallback=pieces)), pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace() if pieces else pre_tokenizers.ByteLevel(add_prefix_space=False)
+    steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps) if pieces else decoders.ByteLevel()
+    options = {"special_tokens": ["<|end|>", "<|start|>"], "initial_alphabet": [] if pieces else alphabet}
+    tokenizer.train_from_iterator(["the cat sat"], trainers.BpeTrainer(vocab_size=266, show_progress=False, **options))
+    stored = json.loads(tokenizer.to_str())
+    if pieces:
+        vocab = stored["model"]["vocab"]
+        vocab |= {f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)}
+    return stored

@@ -22,6 +22,7 @@ from tflayers.export.verification import random_sequences
 from tflayers.files import write_folder
 from tflayers.inference.neural_lm import LanguageModel
 from tflayers.inference.outputs import output_layers, searched_layer
+from tflayers.pretrained.cache import model_path
 from tflayers.pretrained.config_text import in_folder
 from tflayers.runtime.batch import make_batch
 from tflayers.runtime.network import CompiledNetwork
@@ -86,6 +87,7 @@ def _decoding(options: DecodingOptions, folder: str) -> dict[str, Any]:
     for name in saved.keys() & FILES:
         with located(f"setting 'decoding': option {name!r}"):
             path = os.fspath(saved[name])
+            path = model_path(path) if name == "lm" else path
             if not os.path.exists(path):
                 raise Error(f"there is no file {path}")
             if name == "lm" and is_neural(path):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tflayers.decoding.decoder import Decoder, Hypothesis, LabelTree, best_candidates
+from tflayers.decoding.rescoring import rescored
 from tflayers.decoding.scorer import Array, Scorers, Seqs, WeightedScorers
 from tflayers.errors import Error
 from tflayers.options import Count, Options, PositiveInt, convert_option, option
@@ -56,7 +57,11 @@ class BeamSearch(Options, Decoder):
             path = path[:-1] if ended[row] and not self.include_end else path
             cut_off = self.end_label is not None and not ended[row]
             found[owner[row]].append(Hypothesis(path, score, cut_off, tuple(sums[row].tolist())))
-        return found
+        return rescored(found, scorers, self._divisor)
+
+    def _divisor(self, found: Hypothesis) -> int:
+        lacks_end = self.end_label is not None and not found.cut_off and not self.include_end
+        return max(len(found.labels) + lacks_end, 1) if self.length_normalization else 1
 
     def _limit(self, seq: Mapping[str, object]) -> int:
         own = convert_option("max_steps", seq.get("max_steps") if isinstance(seq, Mapping) else None, Count | None)

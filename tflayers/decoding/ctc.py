@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tflayers.decoding.decoder import Decoder, Hypothesis, LabelTree, best_candidates
+from tflayers.decoding.rescoring import rescored
 from tflayers.decoding.scorer import NO_LABEL, Array, Scorers, Seqs, WeightedScorers
 from tflayers.errors import Error, show
 from tflayers.options import Offset, Options, PositiveInt, convert_option, option
@@ -45,10 +46,11 @@ class CtcGreedy(_CtcDecoder):
 
     def decode(self, seqs: Seqs, scorers: Scorers = ()) -> list[list[Hypothesis]]:
         arrays, blank = self._inputs(seqs) if seqs else ([], 0)
-        return [
+        found = [
             self._decoded(log_probs, blank, WeightedScorers(scorers, [seq], log_probs.shape[1]))
             for seq, log_probs in zip(seqs, arrays, strict=True)
         ]
+        return rescored(found, scorers)
 
     def _decoded(self, log_probs: Array, blank: int, scorers: WeightedScorers) -> list[Hypothesis]:
         path, row = log_probs.argmax(axis=1), np.zeros(1, int)
@@ -89,7 +91,7 @@ class CtcBeamSearch(_CtcDecoder):
                 break
             with np.errstate(invalid="ignore"):  # a sequence with NaN loses its hypotheses
                 beam.step(frames[starts[beam.owner] + time], time, self.beam_size)
-        return [_ended(*one, blank, scorers) for one in zip(found, seqs, arrays, strict=True)]
+        return rescored([_ended(*one, blank, scorers) for one in zip(found, seqs, arrays, strict=True)], scorers)
 
 
 def _ended(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from tflayers.compiler.streaming.plan import StreamPlan, obstacle_of, plan_strea
 from tflayers.compiler.streaming.receptive_field import Flows
 from tflayers.compiler.streaming.timing import Pace
 from tflayers.decoding.prediction import LmPrediction
+from tflayers.decoding.rescoring import SentenceScorer
 from tflayers.decoding.scorer import NO_LABEL, Array, Scorer, Seqs
 from tflayers.errors import Error
 from tflayers.runtime.batch import make_batch
@@ -26,6 +27,8 @@ SILENT, FORBIDDEN = -1, -2
 _CACHED_BYTES = 2**28
 _BYTES_OF_AN_ARRAY = 200
 _FRAMES_A_RUN = 4000
+_SCORES_A_RUN = 2**25
+_CACHED_TEXTS = 2**17
 
 
 class _History(NamedTuple):
@@ -65,6 +68,16 @@ class NextLabel:
             (scores, lengths), _ = self._run(texts[at : at + size])
             parts.append(scores[np.arange(len(scores)), lengths - 1])
         return self.prediction.log_probs(np.concatenate(parts))
+
+    def totals(self, texts: Sequence[Sequence[int]]) -> list[float]:
+        """The log-probability of each whole text."""
+        totals = []
+        size = max(_SCORES_A_RUN // self.prediction.classes // max(1, *map(len, texts), 1), 1)
+        for at in range(0, len(texts), size):
+            (scores, lengths), (targets, _) = self._run(texts[at : at + size])
+            for own, labels, length in zip(scores, targets, lengths, strict=True):
+                totals.append(float(self.prediction.log_probs(own[:length])[np.arange(length), labels[:length]].sum()))
+        return totals
 
     def _run(self, texts: Sequence[Sequence[int]]) -> Any:
         key, delayed = self.prediction.key, self.prediction.delayed or ""
@@ -172,6 +185,23 @@ class NeuralLmScorer(Scorer):
     def _history(self, labels: tuple[int, ...], state: list[Array], log_probs: Array) -> _History:
         by_label = np.concatenate([log_probs, [-np.inf, 0]])  # the last two are for FORBIDDEN and SILENT
         return _History(next(self._numbers), labels, state, by_label[self._columns].astype(np.float32))
+
+
+class TextRescorer(SentenceScorer):
+    """For a model with other units than the search's. `tokens_of` turns a hypothesis into the model's labels."""
+
+    def __init__(self, model: NextLabel, classes: int, tokens_of: Callable[[Sequence[int]], list[int]]) -> None:
+        super().__init__(classes)
+        self._model, self._tokens_of = model, tokens_of
+        self._known: dict[tuple[int, ...], float] = {}  # tuning finds the same texts many times
+
+    def sentence_scores(self, sentences: Sequence[Sequence[int]]) -> list[float]:
+        texts = [tuple(self._tokens_of(labels)) for labels in sentences]
+        if len(self._known) > _CACHED_TEXTS:
+            self._known.clear()
+        new = sorted(set(texts) - self._known.keys(), key=len)
+        self._known.update(zip(new, self._model.totals(new), strict=True))
+        return [self._known[text] for text in texts]
 
 
 def _stream_of(model: NextLabel) -> StreamPlan | None:

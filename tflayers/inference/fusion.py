@@ -19,6 +19,7 @@ from tflayers.decoding.word_lists import read_phrases, read_words
 from tflayers.errors import Error, located
 from tflayers.inference.neural_lm import LanguageModel
 from tflayers.inference.outputs import searched_layer
+from tflayers.pretrained.cache import model_path
 
 
 def weighted_scorers(options: DecodingOptions, spelling: Spelling | None, classes: int, blank: int) -> Scorers:
@@ -74,6 +75,7 @@ class _Sources:
 
     def __init__(self, options: DecodingOptions, spelling: Spelling | None, classes: int, end: int) -> None:
         paths = {name: os.fspath(path) for name, path in options.given().items() if name in FILES}
+        paths |= {"lm": model_path(paths["lm"])} if is_neural(options.lm) else {}
         for name, path in paths.items():
             if not os.path.exists(path):
                 raise Error(f"{named(name)}: there is no file {path}")
@@ -84,7 +86,7 @@ class _Sources:
             )
         words = read_words(paths["words"]) if "words" in paths else None
         boost = read_phrases(paths["boost"]) if "boost" in paths else ()
-        ngrams = read_arpa(paths["lm"]) if "lm" in paths and not is_neural(paths["lm"]) else None
+        ngrams = read_arpa(paths["lm"]) if "lm" in paths and not is_neural(options.lm) else None
         self.text = TextScorers(spelling, classes, end, lm=ngrams, lm_units=options.lm_units, words=words, boost=boost)
         self._neural = None
         if is_neural(options.lm):

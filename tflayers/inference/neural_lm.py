@@ -1,4 +1,4 @@
-"""Opens a language model that `tf-train` has trained, and matches its labels with those of a search."""
+"""Opens a language model that was trained or imported, and matches its labels with those of a search."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from tflayers.config.loading import load_config
 from tflayers.datasets.base import Example
 from tflayers.datasets.description import splitting_difference
 from tflayers.datasets.text.spelling import Spelling, space_among
-from tflayers.decoding.neural_lm import FORBIDDEN, SILENT, NeuralLmScorer, NextLabel
+from tflayers.datasets.text.vocabulary import Tokenizer
+from tflayers.decoding.neural_lm import FORBIDDEN, SILENT, NeuralLmScorer, NextLabel, TextRescorer
 from tflayers.decoding.prediction import find_prediction
+from tflayers.decoding.scorer import Scorer
 from tflayers.errors import Error, listing
 from tflayers.training.data_loader import DataLoader
 
@@ -42,13 +44,14 @@ class LanguageModel:
             starts = {prediction.delayed: self._start_in_data(prediction.delayed)}
             self.chosen = replace(chosen, data=replace(chosen.data, starts=starts))
 
-    def scorer(self, spelling: Spelling, classes: int, end: int) -> NeuralLmScorer:
+    def scorer(self, spelling: Spelling, classes: int, end: int) -> Scorer:
         """For a search whose labels are `spelling`'s. The class `end` scores the end of the sentence."""
         own, config = self._spelling, self.chosen.config
+        if isinstance(own.vocabulary, Tokenizer) and list(own.labels) != list(spelling.labels):
+            return self._rescorer(own.vocabulary, spelling, classes, end)
         columns = self._matched(spelling, classes, end)
         with config.active():
-            start = self.chosen.data.starts.get(self._prediction.delayed or "", 0)
-            model = NextLabel(load_network(config, self.chosen.checkpoint), self._prediction, start)
+            model = self._model()
             own_end = self._end_label() if model.added_end is None else model.added_end
             if model.extra < 0 and not own.prefix:
                 raise Error("it does not predict a text's first label, and its vocabulary puts no label before a text.")
@@ -56,6 +59,21 @@ class LanguageModel:
             columns[np.isin(columns, [own_end, *own.prefix])] = SILENT
             columns[end] = own_end
             return NeuralLmScorer(model, columns, own.prefix)
+
+    def _rescorer(self, tokenizer: Tokenizer, spelling: Spelling, classes: int, end: int) -> TextRescorer:
+        """A model that has only capitals says nothing of the case, and text in capitals is rare."""
+        has_case = any(name != name.upper() for name in spelling.labels if name[:1] + name[-1:] not in ("<>", "[]"))
+
+        def tokens_of(labels: Sequence[int]) -> list[int]:
+            text = " ".join(spelling.text(label for label in labels if label != end).split())
+            return tokenizer.get_seq(text if has_case else text.lower())
+
+        with self.chosen.config.active():
+            return TextRescorer(self._model(), classes, tokens_of)
+
+    def _model(self) -> NextLabel:
+        start = self.chosen.data.starts.get(self._prediction.delayed or "", 0)
+        return NextLabel(load_network(self.chosen.config, self.chosen.checkpoint), self._prediction, start)
 
     def _matched(self, spelling: Spelling, classes: int, end: int) -> np.ndarray:
         """Its label for each class of the search."""

@@ -32,7 +32,7 @@ class DecodingOptions(Options):
         default=None,
     )
     lm: _File = option(
-        "A language model: an ARPA file, or the config or model folder of a neural one.",
+        "A language model: an ARPA file, or a neural one as a config, a model folder or a name on the hub.",
         default=None,
     )
     lm_weight: NonNegative | None = option(
