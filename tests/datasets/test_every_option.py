@@ -16,6 +16,7 @@ import sentencepiece
 
 from tests.datasets.helpers import Lengths, contents, tone
 from tests.inert_options import INERT
+from tests.pretrained.reference import tokenizer_json
 from tflayers import Error
 from tflayers.config.loading import config_from_settings
 from tflayers.datasets import SimpleHDFWriter, Vocabulary, factory, open_dataset
@@ -66,6 +67,8 @@ def write_texts():
         "reversed": json.dumps(SYMBOLS[::-1]),
         "merges": "#version: 0.2\na b</w>\n",
         "other merges": "#version: 0.2\nb a</w>\n",
+        "tokens": json.dumps(tokenizer_json()),
+        "other tokens": json.dumps(tokenizer_json(pieces=True)),
         "tags": "\n".join(TAGS[1:9]),
         "most tags": "\n".join(TAGS[1:11]),
         "lengths": repr({f"line-{index}": index * 5 % 12 for index in range(12)}),
@@ -391,6 +394,11 @@ VOCABULARIES = {
         encoded,
         {"model_file": "pieces"},
         ANY_VOCABULARY | {"model_file": "more pieces", "add_bos": True, "add_eos": True},
+    ),
+    "Tokenizer": Owner(
+        encoded,
+        {"tokenizer_file": "tokens"},
+        ANY_VOCABULARY | {"tokenizer_file": "other tokens", "seq_prefix": [1]},
     ),
     "Utf8ByteTargets": Owner(encoded, {"class": "Utf8ByteTargets"}, ANY_VOCABULARY),
 }
