@@ -20,7 +20,6 @@ from tflayers.layers.core.initializers import NAMED, Initializer
 from tflayers.layers.core.layer import LAYERS, is_builtin
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES
-from tflayers.layers.losses.base import is_builtin_loss
 from tflayers.layers.recurrent import UNITS
 from tflayers.options import Options, describe, field_types
 from tflayers.tensor.data import UNSET
@@ -85,7 +84,7 @@ def layers_page() -> str:
         *_sections(UNITS),
         "## Losses",
         "Each loss is summed over real frames and sequences. These options go into `loss_opts`.",
-        *_sections({name: cls for name, cls in LOSSES.items() if is_builtin_loss(cls)}),
+        *_sections({name: cls for name, cls in LOSSES.items() if is_builtin(cls)}),
     ]
     return "\n\n".join(parts) + "\n"
 

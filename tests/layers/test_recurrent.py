@@ -53,7 +53,7 @@ def test_the_written_gradient_equals_the_automatic_one(order, reverse):
         inputs, weights, *initial = sources = [tf.random.stateless_normal(s, [n, 0]) for n, s in enumerate(shapes)]
 
         def advance(now, state):
-            return lstm_step(now[0] + state[1] @ weights, state[0], order)
+            return lstm_step(now[0] + state[1] @ weights, state[0], order)[:2]
 
         def scanned():
             return [

@@ -10,8 +10,7 @@ from tflayers.layers.core.activations import Activation
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float, need_number
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, Layer
-from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.layer import AlongFeatures, Builtin, Layer, Pointwise
 from tflayers.layers.core.value import Value, swapped
 from tflayers.layers.kernels.dropout import dropout_factors
 from tflayers.lazy import tf
@@ -82,7 +81,7 @@ class Activated(Builtin):
         return () if self.activation is None else (ActivationLayer(activation=self.activation),)
 
 
-class GatingLayer(Builtin, name="gating"):
+class GatingLayer(AlongFeatures, name="gating"):
     """A gated unit such as GLU: splits the features in half, and returns `activation(a) * gate_activation(b)`."""
 
     activation: Activation | None = option("Applied to the first half.")
@@ -95,9 +94,6 @@ class GatingLayer(Builtin, name="gating"):
             raise Error(f"gating needs an even number of features, but {x.name!r} {x} has {size}. Change its n_out.")
         return x.replacing({feature: ctx.new_dim(size // 2, "feature")})
 
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return [feature_of(x)[0]]
-
     def build(self, ctx: BuildContext, x: Value) -> Value:
         feature = feature_of(x.data)[0]
         x = x.ending_in(feature)
@@ -107,16 +103,13 @@ class GatingLayer(Builtin, name="gating"):
         return ctx.value(signal.tensor * gate.tensor, dims)
 
 
-class CastLayer(Builtin, name="cast"):
+class CastLayer(Pointwise, name="cast"):
     """Converts to another dtype. A float becomes an integer by rounding towards zero."""
 
     dtype: DType = option("The new dtype.")
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         return x.with_type(self.dtype, sparse_dim=x.sparse_dim if self.dtype in INT_TYPES else None)
-
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return []
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x.like(tf.cast(x.tensor, self.dtype), fill=0 if x.fill == 0 else None)
@@ -127,6 +120,8 @@ NoiseShape = Mapping[Axes, Count | None] | tuple[Count | None, ...]
 
 class Dropout(Builtin):
     """What the common option `dropout` puts before a layer."""
+
+    stream_obstacle = None
 
     rate: Rate = option("The share of values set to zero.")
     noise_shape: NoiseShape | None = option("See `dropout_noise_shape`.", default=None)
@@ -163,9 +158,6 @@ class Dropout(Builtin):
     def reads_along(self, x: Data) -> Collection[Dim]:
         varying = self._varying(x)
         return [dim for dim in dynamic_dims(x) if (dim in varying) != (batch_dim in varying)]
-
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         if not (ctx.training or self.on_forward):

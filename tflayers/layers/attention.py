@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import string
-from dataclasses import dataclass
 
 from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
@@ -26,6 +24,9 @@ from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
 from tflayers.tensor.dim import alias, constant_dim, leaves, plain
 from tflayers.tensor.matching import clash, match_dims
+
+Heads = tuple["tf.Tensor", "tf.Tensor", "tf.Tensor"]
+"""The scaled queries, the keys and the values, each [batch, head, time, features]."""
 
 
 class TableRef(LayerRef):
@@ -111,9 +112,9 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         qkv = ctx.layout.masked(ctx.layout.padded(x.like(projected, dims, fill=0 if x.fill == 0 else None)))
         heads = self._heads(ctx, qkv.tensor, width := ctx.layout.width(time))
         if self.history is not None:
-            return self._as_frames(ctx, self._in_blocks(ctx, *heads, self.history))
+            return self._as_frames(ctx, self._in_blocks(ctx, heads, self.history))
         position = tf.range(width)
-        return self._as_frames(ctx, self._attend(ctx, *heads, position, self._penalty(position, ctx.lengths(time))))
+        return self._as_frames(ctx, self._attend(ctx, heads, position, self._penalty(position, ctx.lengths(time))))
 
     def _in_groups(self, ctx: BuildContext, rows: tf.Tensor, time: Dim, packed: bool) -> Value:
         layout, results = ctx.layout, []
@@ -123,27 +124,20 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         for number, (group, qkv) in enumerate(zip(groups.groups, groups.split(rows), strict=True)):
             heads, role = self._parts(ctx, qkv), f"attention{number}"
             if self.history is not None:
-                results.append(self._in_blocks(ctx, *heads, self.history, role))
+                results.append(self._in_blocks(ctx, heads, self.history, role))
             else:
                 key = "penalty", id(group), self.attention_left_only
                 penalty = layout.once(key, functools.partial(self._penalty, group.position, group.lengths))
-                results.append(self._attend(ctx, *heads, group.position, penalty, role))
+                results.append(self._attend(ctx, heads, group.position, penalty, role))
         dims = (batch_dim, time, feature_of(ctx.out)[0])
         return Value(layout.reshaped(groups.joined(results), dims, packed), ctx.out, dims, packed, fill=0)
 
-    def _in_blocks(
-        self,
-        ctx: BuildContext,
-        queries: tf.Tensor,
-        keys: tf.Tensor,
-        values: tf.Tensor,
-        history: int,
-        role: str = "attention",
-    ) -> tf.Tensor:
+    def _in_blocks(self, ctx: BuildContext, heads: Heads, history: int, role: str = "attention") -> tf.Tensor:
+        queries, keys, values = heads
         blocks = AttentionBlocks(queries, keys, history)
         penalty = self._earlier(blocks.query_position, blocks.key_position) + tf.where(blocks.has_key, 0.0, EXCLUDED)
         parts = blocks.of_queries(queries), blocks.of_keys(keys), blocks.of_keys(values)
-        return blocks.joined(self._attend(ctx, *parts, blocks.query_position, penalty, role))
+        return blocks.joined(self._attend(ctx, parts, blocks.query_position, penalty, role))
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
         parts = {"keys": self._key_size, "values": self._value_size(ctx.out)}
@@ -152,7 +146,7 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
         query, key, value = self._heads(ctx, self._projected(ctx, ctx.layout.batched(x).starting_with(batch_dim)), 1)
         keys, values = tf.concat([state["keys"], key], 2), tf.concat([state["values"], value], 2)
-        y = self._attend(ctx, query, keys, values, tf.shape(state["keys"])[2:3], None)
+        y = self._attend(ctx, (query, keys, values), tf.shape(state["keys"])[2:3], None)
         dims = (batch_dim, feature_of(ctx.out)[0])
         return ctx.value(ctx.layout.reshaped(y, dims, False), dims), self._remembered(keys, values)
 
@@ -165,16 +159,15 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
 
     def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
         time = find_axis(x.data, "T")
-        queries, keys, values = self._heads(
-            ctx, self._projected(ctx, ctx.layout.leading(x, time)), ctx.layout.width(time)
-        )
+        rows = self._projected(ctx, ctx.layout.leading(x, time))
+        queries, keys, values = self._heads(ctx, rows, ctx.layout.width(time))
         keys, values = tf.concat([state["keys"], keys], 2), tf.concat([state["values"], values], 2)
         if self.history is not None:
-            y = self._in_blocks(ctx, queries, keys, values, self.history)
+            y = self._in_blocks(ctx, (queries, keys, values), self.history)
         else:
             every = tf.range(sizes(keys)[2])
             position = every[sizes(state["keys"])[2] :]
-            y = self._attend(ctx, queries, keys, values, position, self._earlier(position, every))
+            y = self._attend(ctx, (queries, keys, values), position, self._earlier(position, every))
         return self._as_frames(ctx, y), self._remembered(keys, values)
 
     def _projected(self, ctx: BuildContext, x: Value) -> tf.Tensor:
@@ -204,28 +197,19 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         dims = (batch_dim, find_axis(ctx.out, "T"), feature_of(ctx.out)[0])
         return ctx.value(ctx.layout.reshaped(tf.transpose(y, [0, 2, 1, 3]), dims, False), dims)
 
-    def _heads(
-        self, ctx: BuildContext, qkv: tf.Tensor, width: int | tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The scaled queries, the keys and the values, each [batch, head, time, features]."""
+    def _heads(self, ctx: BuildContext, qkv: tf.Tensor, width: int | tf.Tensor) -> Heads:
         qkv = tf.reshape(qkv, [ctx.layout.batch_size, width, self.num_heads, qkv.shape[-1] // self.num_heads])
         return self._parts(ctx, tf.transpose(qkv, [0, 2, 1, 3]))
 
-    def _parts(self, ctx: BuildContext, qkv: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def _parts(self, ctx: BuildContext, qkv: tf.Tensor) -> Heads:
         queries, keys, values = tf.split(qkv, [self._key_size, self._key_size, self._value_size(ctx.out)], -1)
         return queries * self._key_size**-0.5, keys, values
 
     def _attend(
-        self,
-        ctx: BuildContext,
-        queries: tf.Tensor,
-        keys: tf.Tensor,
-        values: tf.Tensor,
-        position: tf.Tensor,
-        penalty: tf.Tensor | None,
-        role: str = "attention",
+        self, ctx: BuildContext, heads: Heads, position: tf.Tensor, penalty: tf.Tensor | None, role: str = "attention"
     ) -> tf.Tensor:
         """`position` has each query's place among the keys."""
+        queries, keys, values = heads
         energy = tf.matmul(queries, keys, transpose_b=True)
         if self.key_shift:
             table = ctx.input(self.key_shift)
@@ -252,12 +236,6 @@ def _same_lengths(dim: Dim, time: Dim) -> bool:
     return is_copy or plain(dim) == plain(time)
 
 
-@dataclass(frozen=True)
-class _Pairing:
-    base: dict[Dim, Dim]  # what each dim of the base is called in the matrix multiplication
-    out: tuple[Dim, ...]
-
-
 class GenericAttentionLayer(Builtin, name="generic_attention"):
     """Computes an attention context: the sum of `base` over its time axis, weighted by `weights`.
 
@@ -265,13 +243,15 @@ class GenericAttentionLayer(Builtin, name="generic_attention"):
     those axes, then the remaining axes of `weights`, then the features.
     """
 
+    stream_obstacle = "it sums over all frames of 'base'. Use self_attention with 'attention_left_only'."
     takes = "none"
 
     weights: LayerRef = option("The weights, usually from `softmax_over_spatial`.")
     base: LayerRef = option("The values to attend over, such as the encoder's output.")
     auto_squeeze: bool = option("Removes axes of size 1 that only `weights` has.", default=True)
 
-    def _pairing(self, path: str, weights: Data, base: Data) -> _Pairing:
+    def _pairing(self, path: str, weights: Data, base: Data) -> tuple[dict[Dim, Dim], list[Dim]]:
+        """What each dim of the base is called in the matrix multiplication, and the output's dims."""
         with in_option("base"):
             time = find_axis(base, "T")
         # Of two axes with those lengths, the last is the one that softmax_over_spatial normalised.
@@ -291,27 +271,19 @@ class GenericAttentionLayer(Builtin, name="generic_attention"):
         if feature := base.feature_dim:
             pairs[feature] = alias(feature, path) if feature in weights.dims else feature
             out.append(pairs[feature])
-        return _Pairing({batch_dim: batch_dim, time: summed} | pairs, tuple(out))
+        return {batch_dim: batch_dim, time: summed} | pairs, out
 
     def infer(self, ctx: InferContext) -> Data:
         weights, base = ctx.input(self.weights), ctx.input(self.base)
         need_float(base)
         need_same_dtype([base, weights])
-        return Data(ctx.path, self._pairing(ctx.path, weights, base).out, base.dtype)
-
-    def reach(self, ctx: ReachContext) -> Reach:
-        return Reach.everything("it sums over all frames of 'base'. Use self_attention with 'attention_left_only'.")
+        return Data(ctx.path, self._pairing(ctx.path, weights, base)[1], base.dtype)
 
     def build(self, ctx: BuildContext) -> Value:
         weights, base = ctx.layout.masked(ctx.input(self.weights)), ctx.layout.masked(ctx.input(self.base))
-        pairing = self._pairing(ctx.path, weights.data, base.data)
-        base_dims = [pairing.base[dim] for dim in base.dims]
-        if ones := without(weights.dims, *base_dims, *pairing.out):
+        names, out = self._pairing(ctx.path, weights.data, base.data)
+        base = base.like(base.tensor, [names[dim] for dim in base.dims])
+        if ones := without(weights.dims, *base.dims, *out):
             squeezed = tf.squeeze(weights.tensor, [weights.axis(dim) for dim in ones])
             weights = weights.like(squeezed, without(weights.dims, *ones))
-        dims = dict.fromkeys([batch_dim, *weights.dims, *base_dims])
-        letters = dict(zip(dims, string.ascii_letters[1:], strict=False))  # "b" goes to the batch
-        first, second, out = (
-            "".join(map(letters.__getitem__, axes)) for axes in (weights.dims, base_dims, pairing.out)
-        )
-        return ctx.value(ctx.shared_einsum(f"{first},{second}->{out}", weights, base), pairing.out)
+        return ctx.shared_einsum(weights, base, out)

@@ -7,7 +7,12 @@ from typing import Literal
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_float, need_number, need_same_dtype, own_axes, with_batch_if_dynamic
+from tflayers.layers.core.checks import (
+    need_reducible,
+    need_same_dtype,
+    own_axes,
+    with_batch_if_dynamic,
+)
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value, scalar, without
@@ -33,10 +38,7 @@ class ReduceBatchLayer(Builtin, name="reduce_batch"):
     def infer(self, ctx: InferContext, x: Data) -> Data:
         if ctx.in_loop:
             raise Error("inside a rec layer, the batch holds steps or hypotheses. Move it out, or use a while_loop.")
-        if self.mode not in ("any", "all"):
-            (need_float if self.mode == "mean" else need_number)(x)
-        elif x.dtype != "bool":
-            raise Error(f"mode {self.mode!r} needs a bool source, but {x.name!r} is {x.dtype}. Use a compare layer.")
+        need_reducible(x, self.mode)
         return with_batch_if_dynamic(x.with_dims(without(x.dims, batch_dim, *own_axes(x, self.axes))))
 
     def mixes_batch(self, out: Data) -> bool:

@@ -23,17 +23,16 @@ from tflayers.layers.core.checks import (
     need_same_dtype,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.layer import LayerRef, Pointwise
 from tflayers.layers.core.operands import safe_operand
 from tflayers.layers.core.properties import FoldContext
-from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, scalar
 from tflayers.layers.formula.option import Formula
 from tflayers.layers.out_type import formula_template
 from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim, batch_dim
-from tflayers.tensor.data import INT_TYPES
+from tflayers.tensor.data import INT_TYPES, batch_first
 from tflayers.tensor.matching import broadcast
 
 _OPS = {
@@ -64,10 +63,10 @@ def _joined(ctx: InferContext, sources: Sequence[Data], outer: bool | None) -> D
     with contextlib.suppress(Error):
         if (matched := broadcast(sources, outer=True)).dims and set(matched.dims) == dims.keys():
             return matched
-    return widest.with_dims(sorted(dims, key=lambda dim: dim != batch_dim))
+    return widest.with_dims(batch_first(dims))
 
 
-class Broadcasting(Builtin):
+class Broadcasting(Pointwise):
     """A layer whose sources broadcast against each other."""
 
     takes = "each"
@@ -85,13 +84,14 @@ class Broadcasting(Builtin):
     def broadcast_type(self, x: Data) -> str:
         return x.dtype
 
-    def reads_along(self, *sources: Data) -> Collection[Dim] | None:
-        return []
-
 
 class CombineLayer(Broadcasting, Activated, name="combine"):
     """Combines its sources element-wise, from left to right. With `with_bias` it has the parameter `b`."""
 
+    stream_obstacle = (
+        "its formula may read other frames. Write it as a string of arithmetic and element-wise functions, or as a "
+        "Layer class with a method reach()."
+    )
     kind: Literal[
         "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "average", "maximum", "minimum",
         "squared_difference", "logical_and", "logical_or", "eval",
@@ -170,14 +170,6 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
             return self.mixes_sequences or None  # the formula is given the whole batch
         return super().mixes_batch(out)
 
-    def reach(self, ctx: ReachContext, *sources: Data) -> Reach:
-        if self.reads_along(*sources) is not None:
-            return Reach()
-        return Reach.everything(
-            "its formula may read other frames. Write it as a string of arithmetic and element-wise functions, or as a "
-            "Layer class with a method reach()."
-        )
-
     def build(self, ctx: BuildContext, *sources: Value) -> Value:
         if self.eval is None:
             y = self._folded(ctx, sources)
@@ -241,7 +233,7 @@ class CompareLayer(Broadcasting, name="compare"):
         return ctx.value(functools.reduce(tf.logical_and, results), order)
 
 
-class SwitchLayer(Builtin, name="switch"):
+class SwitchLayer(Pointwise, name="switch"):
     """Chooses element-wise between two layers by a condition, like `tf.where`."""
 
     takes = "none"
@@ -268,9 +260,6 @@ class SwitchLayer(Builtin, name="switch"):
         holds = self.condition if isinstance(self.condition, bool) else truth(self.condition)
         side = self.true_from if holds else self.false_from
         return [side] if holds is not None and isinstance(side, LayerRef) else None
-
-    def reads_along(self) -> Collection[Dim]:
-        return []
 
     def build(self, ctx: BuildContext) -> Value:
         order = ctx.order_for(list(ctx.inputs.values()), ctx.out)

@@ -12,15 +12,14 @@ from tflayers.errors import Error, located
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_same_dtype, own_axis, with_features_last, with_new_axis
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, Identity, LayerRef
-from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.layer import AlongAxis, Builtin, Identity, LayerRef, Pointwise
 from tflayers.layers.core.value import Value, sizes, swapped, without
 from tflayers.layers.formula.scope import data_view, view_of_layer
 from tflayers.lazy import tf
 from tflayers.options import Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
-from tflayers.tensor.data import spell
+from tflayers.tensor.data import row_order, spell
 from tflayers.tensor.dim import owned_dim
 from tflayers.tensor.matching import broadcast, match_dims
 from tflayers.users_code import run_users_code
@@ -64,6 +63,7 @@ def _rest(x: Data, dim: Dim) -> Data:
 class ConcatLayer(Builtin, name="concat"):
     """Concatenates sources along an axis, as in `"from": [("a", "T"), ("b", "T")]`, with no padding between them."""
 
+    stream_obstacle = "it joins whole sequences. To add frames, use pad or prefix_in_time."
     takes = "pairs"
 
     axes: tuple[Axes, ...] = option("The axis of each source, if `from` holds plain names.")
@@ -95,17 +95,12 @@ class ConcatLayer(Builtin, name="concat"):
     def reads_along(self, *sources: Data) -> Collection[Dim]:
         return self._parts(sources)
 
-    def reach(self, ctx: ReachContext, *sources: Data) -> Reach:
-        if all(dim.is_static() for dim in self._parts(sources)):
-            return Reach()
-        return Reach.everything("it joins whole sequences. To add frames, use pad or prefix_in_time.")
-
     def build(self, ctx: BuildContext, *sources: Value) -> Value:
         parts = self._parts([x.data for x in sources])
         rests = [_rest(x.data, part) for x, part in zip(sources, parts, strict=True)]
         common = broadcast(rests, outer=None)
         (joined,) = without(ctx.out.dims, *common.dims)
-        order = ctx.order_for([], ctx.out)
+        order = row_order(ctx.out)
         order = (batch_dim, joined, *without(order, batch_dim, joined)) if joined.is_dynamic() else order
         tensors, zeroed = [], True
         for x, part, rest in zip(sources, parts, rests, strict=True):
@@ -141,7 +136,7 @@ class JoinFeatures(ConcatLayer):
             return [feature_of(x)[0] for x in sources]
 
 
-class StackLayer(Builtin, name="stack"):
+class StackLayer(Pointwise, name="stack"):
     """Stacks its sources on a new axis."""
 
     takes = "each"
@@ -155,9 +150,6 @@ class StackLayer(Builtin, name="stack"):
         ctx.rename([new], self.out_spatial_dim, "out_spatial_dim")
         return with_features_last(common, with_new_axis(common, new, self.axis).dims)
 
-    def reads_along(self, *sources: Data) -> Collection[Dim]:
-        return []
-
     def build(self, ctx: BuildContext, *sources: Value) -> Value:
         common = broadcast([x.data for x in sources])
         order = ctx.order_for(sources, common)
@@ -166,7 +158,7 @@ class StackLayer(Builtin, name="stack"):
         return ctx.value(tf.stack(tensors, axis), [*order[:axis], *without(ctx.out.dims, *order), *order[axis:]])
 
 
-class SplitLayer(Builtin, name="split"):
+class SplitLayer(AlongAxis, name="split"):
     """Splits a static axis. Read the parts as `<layer>/0`, `<layer>/1`, ... The layer itself returns its source."""
 
     axis: Axes = option("The axis to split.", default="F")
@@ -196,9 +188,6 @@ class SplitLayer(Builtin, name="split"):
         for i, part in enumerate(parts):
             ctx.sub_output(str(i), x.replacing({dim: part}))
         return x
-
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return [own_axis(x, self.axis)]
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim, parts = self._parts(ctx.path, x.data)

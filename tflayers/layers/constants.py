@@ -30,6 +30,7 @@ def _dims_of(ctx: InferContext, shape: Sequence[int | Dim]) -> list[Dim]:
 class ConstantLayer(Builtin, name="constant"):
     """A constant."""
 
+    stream_obstacle = None
     takes = "none"
 
     value: Any = option("A number, a bool or an array.", default=0.0)
@@ -56,9 +57,6 @@ class ConstantLayer(Builtin, name="constant"):
 
     def known_truth(self, *sources: bool | None) -> bool:
         return bool(self.value)
-
-    def reach(self, ctx: ReachContext) -> Reach:
-        return Reach()
 
     def build(self, ctx: BuildContext) -> tf.Tensor:
         return ctx.filled_out(tf.constant(np.asarray(self.value).astype(ctx.out.dtype)), ctx.out.dims)

@@ -19,6 +19,7 @@ from tflayers.layers.kernels.cond import cond
 from tflayers.lazy import tf
 from tflayers.options import Options, option
 from tflayers.tensor import Data, batch_dim
+from tflayers.tensor.data import row_order
 from tflayers.tensor.matching import match_dims
 
 Spec = dict[str, Any]
@@ -92,6 +93,7 @@ class Branch(LayerRef):
 class CondLayer(Builtin, name="cond"):
     """Runs one of two layers. Both own their parameters, under this layer's name."""
 
+    stream_obstacle = "its condition is not known before the stream runs. Use switch."
     takes = "none"
     input_format = "own"
     nested_layers = "branches"
@@ -138,9 +140,6 @@ class CondLayer(Builtin, name="cond"):
         holds = truth(self.condition)
         return None if holds is None else self._refs(self.true_layer if holds else self.false_layer)
 
-    def reach(self, ctx: ReachContext) -> Reach:
-        return Reach.everything("its condition is not known before the stream runs. Use switch.")
-
     def build(self, ctx: BuildContext) -> Value:
         templates, condition = self._templates(ctx.template), ctx.input(self.condition).tensor
 
@@ -153,7 +152,7 @@ class CondLayer(Builtin, name="cond"):
         if (known := tf.get_static_value(condition)) is not None:  # such as the train flag: values may stay packed
             results = run(self.true_layer if known else self.false_layer)
         else:
-            orders = [ctx.order_for([], data) for data in templates]
+            orders = list(map(row_order, templates))
 
             def tensors(branch: LayerRef) -> list[tf.Tensor]:
                 return [

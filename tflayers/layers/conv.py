@@ -21,9 +21,9 @@ from tflayers.layers.kernels.sliding_window import PaddingName, Window, slide
 from tflayers.layers.linear import Weighted, given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import Count, Limit, Mismatch, Parsed, PositiveInt, option
-from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor import Data, Dim
 from tflayers.tensor.axes import Axes
-from tflayers.tensor.data import spell
+from tflayers.tensor.data import batch_first, spell
 from tflayers.tensor.dim import owned_dim
 
 _ZEROS = Initializer.parse(0.0)
@@ -76,8 +76,7 @@ class Spatial(Builtin):
         """The output's template: other axes first, then the spatial ones, then the features."""
         ctx.rename(list(new_dims.values()), self.out_spatial_dims, "out_spatial_dims")
         dims = [*without(x.dims, *new_dims, x.feature_dim), *new_dims.values(), *([feature] if feature else [])]
-        dims.sort(key=lambda dim: dim != batch_dim)
-        return x.with_dims(dims, feature_dim=feature, time_dim=x.time_dim and new_dims.get(x.time_dim))
+        return x.with_dims(batch_first(dims), feature_dim=feature, time_dim=x.time_dim and new_dims.get(x.time_dim))
 
 
 def make_windows(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import string
 from dataclasses import dataclass
 
 from tflayers.errors import Error, in_option
@@ -15,7 +14,7 @@ from tflayers.layers.core.value import Value, without
 from tflayers.options import option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
-from tflayers.tensor.data import UNSET, Unset, spell
+from tflayers.tensor.data import UNSET, Unset, batch_first, spell
 from tflayers.tensor.dim import alias, owned_dim, plain
 from tflayers.tensor.matching import match_dims
 
@@ -104,9 +103,6 @@ class DotLayer(Builtin, name="dot"):
         contraction = self._contraction(ctx.path, ctx.behavior_version, a.data, b.data)
         if any(dim.is_dynamic() for dim in contraction.reduced):
             a, b = ctx.layout.masked(a), ctx.layout.masked(b)
-        second = [contraction.second[dim] for dim in b.dims]
-        letters = dict(zip(dict.fromkeys([batch_dim, *a.dims, *second]), string.ascii_letters[1:], strict=False))
-        out = sorted((dim for dim in contraction.out if dim in letters), key=lambda dim: dim != batch_dim)
-        first_axes, second_axes, out_axes = ("".join(letters[dim] for dim in dims) for dims in (a.dims, second, out))
-        y = ctx.value(ctx.shared_einsum(f"{first_axes},{second_axes}->{out_axes}", a, b), out)
+        b = b.like(b.tensor, [contraction.second[dim] for dim in b.dims])
+        y = ctx.shared_einsum(a, b, batch_first(dim for dim in contraction.out if dim in (*a.dims, *b.dims)))
         return ctx.value(y.spread_over(contraction.out), contraction.out)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -12,17 +11,17 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import AlongFeatures
 from tflayers.layers.core.value import Value, as_rows, without
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, PositiveInt, option
-from tflayers.tensor import Data, Dim
+from tflayers.tensor import Data
 
 MelScale: TypeAlias = Literal["htk", "slaney"]
 _MEL_BREAK_HZ = 700.0
 
 
-class MelFilterbankLayer(Builtin, name="mel_filterbank"):
+class MelFilterbankLayer(AlongFeatures, name="mel_filterbank"):
     """Applies triangular mel filters of height 1 to a spectrum. It does not take the logarithm."""
 
     sampling_rate: PositiveInt = option("The audio's sample rate, in Hz.", default=16000)
@@ -49,9 +48,6 @@ class MelFilterbankLayer(Builtin, name="mel_filterbank"):
             )
         frequency_band(self.sampling_rate, self.f_min, self.f_max)
         return x.replacing({feature: ctx.new_dim(self.nr_of_filters, "feature")})
-
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return [feature_of(x)[0]]
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         feature, bins = feature_of(x.data)

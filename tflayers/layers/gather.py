@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import (
@@ -15,7 +13,7 @@ from tflayers.layers.core.checks import (
     with_features_last,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.layer import AlongAxis, Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, is_huge, swapped, without
@@ -24,7 +22,7 @@ from tflayers.lazy import tf
 from tflayers.options import Count, Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
-from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor.data import batch_first, dynamic_dims
 from tflayers.tensor.dim import alias, owned_dim
 from tflayers.tensor.matching import match_dims
 
@@ -67,11 +65,7 @@ def _index_dims(ctx: InferContext, given: int | LayerRef, x: Data, dim: Dim, opt
     return without(index.dims, *_paired(index, x, dim))
 
 
-def _batch_first(dims: Sequence[Dim]) -> list[Dim]:
-    return sorted(dims, key=lambda dim: dim != batch_dim)
-
-
-class GatherLayer(Builtin, name="gather"):
+class GatherLayer(AlongAxis, name="gather"):
     """Selects the entries at given positions of an axis, like `tf.gather`. A position out of range is an error.
 
     The axes of `position` replace that axis. Those that `position` shares with the source come first in the output, and
@@ -89,9 +83,6 @@ class GatherLayer(Builtin, name="gather"):
     def _must_be_inside(self) -> bool:
         return not self.clip_to_valid and self.fill_value is None
 
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return [own_axis(x, self.axis)]
-
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dim = own_axis(x, self.axis)
         if self.clip_to_valid and self.fill_value is not None:
@@ -103,7 +94,7 @@ class GatherLayer(Builtin, name="gather"):
         new = _index_dims(ctx, self.position, x, dim, "position")
         shared = () if isinstance(self.position, int) else _paired(ctx.input(self.position), x, dim).values()
         dims = sorted(swapped(x.dims, dim, *new), key=lambda one: one not in shared)
-        return with_features_last(x, _batch_first(dims) if batch_dim in new else dims)
+        return with_features_last(x, batch_first(dims) if batch_dim in new else dims)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim = own_axis(x.data, self.axis)
@@ -150,7 +141,7 @@ class SliceNdLayer(Builtin, name="slice_nd"):
         ctx.rename([new], self.out_spatial_dim, "out_spatial_dim")
         dims = swapped(x.dims, dim, *starts, new)
         time = new if dim == x.time_dim and new.is_dynamic() else None
-        out = x.with_dims(_batch_first(dims), feature_dim=new if dim == x.feature_dim else None, time_dim=time)
+        out = x.with_dims(batch_first(dims), feature_dim=new if dim == x.feature_dim else None, time_dim=time)
         if dim != x.feature_dim:
             out = out.with_dims(out.dims, feature_dim=with_features_last(x, out.dims).feature_dim)
         return with_batch_if_dynamic(out)

@@ -17,7 +17,7 @@ from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
-from tflayers.tensor.data import spell
+from tflayers.tensor.data import row_order, spell
 from tflayers.tensor.dim import alias, owned_dim, plain
 
 
@@ -43,7 +43,7 @@ class Held(Builtin):
         return with_batch(x)
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
-        order = ctx.order_for([], ctx.out)
+        order = row_order(ctx.out)
         if isinstance(self.initial, LayerRef):
             first = ctx.aligned(ctx.layout.padded(ctx.input(self.initial)), ctx.out, order)
         else:
@@ -51,7 +51,7 @@ class Held(Builtin):
         return {"held": ctx.filled_out(first, order)}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
-        order = ctx.order_for([], ctx.out)
+        order = row_order(ctx.out)
         held = tf.where(ctx.input(self.mask).spread_over(order), x.spread_over(order), state["held"])
         return ctx.value(held, order), {"held": held}
 
@@ -115,7 +115,7 @@ class KeptLabels(Builtin):
         return with_batch(x)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        order = ctx.order_for([], ctx.out)
+        order = row_order(ctx.out)
         labels = ctx.filled_out(ctx.layout.padded(x).spread_over(order), order)
         keep = ctx.layout.padded(ctx.input(self.mask)).spread_over(order)
         return ctx.value(tf.where(keep, labels, tf.zeros_like(labels)), order)

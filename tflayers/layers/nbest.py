@@ -50,10 +50,8 @@ class NBestLayer(Builtin, name="nbest"):
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         beam, time = self._axes(x.data, ctx.input(self.scores).data)
         x = ctx.layout.batched(x).arranged([batch_dim, beam, time])
-        labels, scores = (
-            tf.cast(x.tensor, tf.int32),
-            ctx.layout.batched(ctx.input(self.scores)).starting_with(batch_dim),
-        )
+        labels = tf.cast(x.tensor, tf.int32)
+        scores = ctx.layout.batched(ctx.input(self.scores)).starting_with(batch_dim)
         lengths = tf.tile(ctx.lengths(time)[:, None], [1, beam.dimension])
         if self.lengths is not None:
             given = ctx.layout.batched(ctx.input(self.lengths)).starting_with(batch_dim).tensor

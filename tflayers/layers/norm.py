@@ -13,7 +13,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, need_subset, one_of, own_axes
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
+from tflayers.layers.core.layer import AlongFeatures, Builtin, LayerRef, idle_if
 from tflayers.layers.core.properties import FoldContext
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import SequenceLayout
@@ -61,6 +61,8 @@ def batch_moments(ctx: BuildContext, x: Value, dims: Sequence[Dim]) -> tuple[tf.
 class NormLayer(Builtin, name="norm"):
     """Normalises each sequence to mean 0 and variance 1 over some axes. Parameters: `scale`, `bias`."""
 
+    stream_obstacle = "its statistics are those of the whole sequence. Use layer_norm or batch_norm."
+
     axes: Axes | None = option("The axes to compute the mean and variance over.", default=None)
     axis: Axes | None = option("The same as `axes`.", default=None)
     param_shape: Axes = option("The static axes that the parameters have.", default="F")
@@ -86,11 +88,6 @@ class NormLayer(Builtin, name="norm"):
     def reads_along(self, x: Data) -> Sequence[Dim]:
         return own_axes(x, one_of(axes=self.axes, axis=self.axis))
 
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        if ctx.time not in self.reads_along(x):
-            return Reach()
-        return Reach.everything("its statistics are those of the whole sequence. Use layer_norm or batch_norm.")
-
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = own_axes(x.data, self.param_shape) if True in (self.scale, self.bias) else ()
         given = {name: ctx.matched(ctx.input(ref), x.data) for name, ref in self._layers().items()}
@@ -103,7 +100,7 @@ class NormLayer(Builtin, name="norm"):
         return {name: ref for name, ref in (("scale", self.scale), ("bias", self.bias)) if isinstance(ref, LayerRef)}
 
 
-class LayerNormLayer(Builtin, name="layer_norm"):
+class LayerNormLayer(AlongFeatures, name="layer_norm"):
     """Normalises each frame over its features. Parameters: `scale`, `bias`."""
 
     epsilon: NonNegative = option("Added to the variance.", default=1e-6)
@@ -113,9 +110,6 @@ class LayerNormLayer(Builtin, name="layer_norm"):
         ctx.param("scale", [feature_of(x)[1]], 1)
         ctx.param("bias", [feature_of(x)[1]], 0)
         return x
-
-    def reads_along(self, x: Data) -> Sequence[Dim]:
-        return [feature_of(x)[0]]
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = self.reads_along(x.data)
@@ -301,10 +295,8 @@ class BatchNormLayer(Builtin, name="batch_norm"):
                     later[name] = old + step * (tf.stop_gradient(tf.reshape(new, [size])) - old)
             else:  # "the batch" is each sequence by itself
                 own = list(moments(ctx.layout, x, without(x.dims, feature, batch_dim)))
-            mean, variance = (
-                own_weight * own[0] + (1 - own_weight) * mean,
-                own_weight * own[1] + (1 - own_weight) * variance,
-            )
+            mean = own_weight * own[0] + (1 - own_weight) * mean
+            variance = own_weight * own[1] + (1 - own_weight) * variance
         for name, value in later.items():
             if (given := vars(self)[name]) is not None:
                 ctx.sub_values[name] = ctx.input(given).like(value)

@@ -10,6 +10,7 @@ from typing import Any
 from tflayers.errors import Error, in_option
 from tflayers.layers.core.checks import with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.value import swapped
 from tflayers.options import Offset, Options, PositiveInt, convert_option, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
@@ -92,21 +93,15 @@ class OutType(Options):
             spare, dims = dims, []
             for axis, size in enumerate(self.shape):
                 found = next((dim for dim in spare if dim.dimension == size and dim not in dims), None)
-                role = (
-                    "feature"
-                    if axis == len(self.shape) - 1 and size and not sparse
-                    else "time"
-                    if None not in self.shape[:axis] and size is None
-                    else f"axis{axis}"
-                )
+                is_feature = axis == len(self.shape) - 1 and size and not sparse
+                is_time = size is None and None not in self.shape[:axis]
+                role = "feature" if is_feature else "time" if is_time else f"axis{axis}"
                 dims.append(found or new_dim(size, role))
         elif sparse:
             dims = [dim for dim in dims if dim != base.feature_dim or base.dtype in INT_TYPES]
         elif self.dim is not None and (base.sparse or self.dim != base.dim):
             feature = new_dim(self.dim, "feature")
-            dims = (
-                [feature if dim == base.feature_dim else dim for dim in dims] if base.feature_dim else [*dims, feature]
-            )
+            dims = [*swapped(dims, base.feature_dim, feature)] if base.feature_dim else [*dims, feature]
         place = self.batch_dim_axis
         if place is UNSET:
             place = base.dims.index(batch_dim) if batch_dim in base.dims else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
@@ -116,27 +116,29 @@ def padded(layout: SequenceLayout, x: Value, dim: Dim, left: Amount, right: Amou
 
 
 class _Affix(Builtin):
+    side: ClassVar[Literal["prefix", "postfix"]]  # also the name of the option with the new frames' value
+
     repeat: Count = option("How many frames to add.", default=1)
     axis: Axes = option("The axis to lengthen.", default="T")
 
-    def _infer(self, ctx: InferContext, x: Data, affix: float | LayerRef, name: str) -> Data:
-        dim = own_axis(x, self.axis)
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        dim, affix = own_axis(x, self.axis), vars(self)[self.side]
         out = x.replacing({dim: dim + self.repeat})
         if isinstance(affix, LayerRef):
             frame = ctx.input(affix)
             need_same_dtype([x, frame])
-            need_subset(frame, x.with_dims(without(x.dims, dim)), name)
+            need_subset(frame, x.with_dims(without(x.dims, dim)), self.side)
         else:
-            need_fits_dtype(affix, x, name)
+            need_fits_dtype(affix, x, self.side)
         ctx.rename_to_out_dim(dim + self.repeat)
         return out
 
-    def _reach(self, ctx: ReachContext, x: Data, *, at_start: bool) -> Reach:
-        left = self.repeat if at_start else 0
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        left = self.repeat if self.side == "prefix" else 0
         return Reach(before=left, after=-left, extra=self.repeat) if own_axis(x, self.axis) == ctx.time else Reach()
 
-    def _build(self, ctx: BuildContext, x: Value, affix: float | LayerRef, *, at_start: bool) -> Value:
-        dim = own_axis(x.data, self.axis)
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dim, affix, at_start = own_axis(x.data, self.axis), vars(self)[self.side], self.side == "prefix"
         left, right = (self.repeat, 0) if at_start else (0, self.repeat)
         if not isinstance(affix, LayerRef):
             return padded(ctx.layout, x, dim, left, right, "constant", affix)
@@ -150,30 +152,15 @@ class _Affix(Builtin):
 class PrefixInTimeLayer(_Affix, name="prefix_in_time"):
     """Adds frames before each sequence."""
 
+    side = "prefix"
     unsupported = ("size_base",)
 
     prefix: float | LayerRef = option("The new frames' value, or a layer that gives one frame.", default=0.0)
-
-    def infer(self, ctx: InferContext, x: Data) -> Data:
-        return self._infer(ctx, x, self.prefix, "prefix")
-
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return self._reach(ctx, x, at_start=True)
-
-    def build(self, ctx: BuildContext, x: Value) -> Value:
-        return self._build(ctx, x, self.prefix, at_start=True)
 
 
 class PostfixInTimeLayer(_Affix, name="postfix_in_time"):
     """Adds frames at each sequence's own end."""
 
+    side = "postfix"
+
     postfix: float | LayerRef = option("The new frames' value, or a layer that gives one frame.", default=0.0)
-
-    def infer(self, ctx: InferContext, x: Data) -> Data:
-        return self._infer(ctx, x, self.postfix, "postfix")
-
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return self._reach(ctx, x, at_start=False)
-
-    def build(self, ctx: BuildContext, x: Value) -> Value:
-        return self._build(ctx, x, self.postfix, at_start=False)

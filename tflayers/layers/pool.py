@@ -54,16 +54,7 @@ class PoolLayer(Spatial, name="pool"):
             op = functools.partial(_pool, mode)
             implicit = mode == "max" and _is_native(source.tensor, windows)
             fill = -math.inf if mode == "max" else 0
-            return slide(
-                ctx.layout,
-                source,
-                windows,
-                op,
-                channels=channels,
-                out_channels=None,
-                fill=fill,
-                implicit_padding=implicit,
-            )
+            return slide(ctx.layout, source, windows, op, channels=channels, fill=fill, implicit_padding=implicit)
 
         def real_share() -> tf.Tensor:
             one_channel = x.tensor[tuple(slice(1 if dim == channels else None) for dim in x.dims)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from tflayers.errors import Error, in_option, located, show
@@ -10,7 +10,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import class_count, feature_of, need_float32, own_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import Builtin, LayerRef, State, idle_if
+from tflayers.layers.core.layer import AlongFeatures, Builtin, LayerRef, State, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.packed_scan import PackedSteps
@@ -132,9 +132,8 @@ class Recurrent(Builtin):
             return self._on_padded(ctx, initial, layout.packed(x), time)
         steps = PackedSteps.along(layout, time, reverse=self.direction == -1)
         mode = {"differentiating": ctx.trace.differentiating}
-        rows = self._cell(ctx, steps.rows_of(x.tensor, layout.frames(time, x.packed), **mode)).over(
-            steps, initial, **mode
-        )
+        cell = self._cell(ctx, steps.rows_of(x.tensor, layout.frames(time, x.packed), **mode))
+        rows = cell.over(steps, initial, **mode)
         self._give_parts(ctx, {part: steps.last(initial[n], rows[n]) for n, part in enumerate(unit.parts)})
         packed, dims = time.is_dynamic(), (batch_dim, time, feature_of(ctx.out)[0])
         return Value(steps.grid_of(rows[-1], layout.frames(time, packed), **mode), ctx.out, dims, packed, fill=0)
@@ -301,7 +300,7 @@ class RnnCellLayer(Recurrent, name="rnn_cell"):
     unsupported = ("weights_init",)
 
 
-class GetLastHiddenStateLayer(Builtin, name="get_last_hidden_state"):
+class GetLastHiddenStateLayer(AlongFeatures, name="get_last_hidden_state"):
     """Returns a recurrent layer's state after each sequence's last frame, or inside a loop after the current step."""
 
     takes = "each"
@@ -325,9 +324,6 @@ class GetLastHiddenStateLayer(Builtin, name="get_last_hidden_state"):
         if self.combine == "add" or len(states) == 1:
             return first
         return first.replacing({feature_of(first)[0]: ctx.new_dim(sum(widths), "feature")})
-
-    def reads_along(self, *states: Data) -> Collection[Dim]:
-        return [feature_of(x)[0] for x in states]
 
     def build(self, ctx: BuildContext, *states: Value) -> Value:
         outer = without(states[0].dims, states[0].data.feature_dim)

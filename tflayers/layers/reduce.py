@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from tflayers.errors import Error
@@ -14,6 +14,7 @@ from tflayers.layers.core.checks import (
     need_fits_dtype,
     need_float,
     need_number,
+    need_reducible,
     one_of,
     own_axes,
     own_axis,
@@ -21,7 +22,7 @@ from tflayers.layers.core.checks import (
     with_batch_at,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, State
+from tflayers.layers.core.layer import AlongAxis, AlongFeatures, Builtin, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, scalar, without
@@ -30,7 +31,7 @@ from tflayers.lazy import tf
 from tflayers.options import Count, PositiveInt, option
 from tflayers.tensor import Data, Dim
 from tflayers.tensor.axes import Axes
-from tflayers.tensor.data import spell
+from tflayers.tensor.data import row_order, spell
 from tflayers.tensor.dim import constant_dim, owned_dim
 
 NEUTRAL = {"max": -math.inf, "logsumexp": -math.inf, "argmax": -math.inf, "min": math.inf, "argmin": math.inf}
@@ -39,6 +40,8 @@ NEUTRAL |= {"prod": 1, "all": 1}
 
 class ReduceLayer(Builtin, name="reduce"):
     """Reduces axes. An empty sequence gives 0, or 1 for "prod" and "all". "argmax" and "argmin" give class indices."""
+
+    stream_obstacle = "it reduces the whole time axis. Use pool, cumsum or a forward rec layer."
 
     mode: Literal["sum", "mean", "avg", "max", "min", "prod", "logsumexp", "argmax", "argmin", "any", "all"] = option(
         "The reduction."
@@ -59,15 +62,7 @@ class ReduceLayer(Builtin, name="reduce"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dims = self.reads_along(x)
-        if self.mode in ("any", "all"):
-            if x.dtype != "bool":
-                raise Error(
-                    f"mode {self.mode!r} needs a bool source, but {x.name!r} is {x.dtype}. Use a compare layer."
-                )
-        elif self.mode in ("mean", "avg", "logsumexp"):
-            need_float(x)
-        else:
-            need_number(x)
+        need_reducible(x, self.mode)
         x = with_batch_at(x, self.enforce_batch_dim_axis)
         out = x.replacing(self._kept(ctx.path, x)) if self.keep_dims else x.with_dims(without(x.dims, *dims))
         if not self.mode.startswith("arg"):
@@ -75,11 +70,6 @@ class ReduceLayer(Builtin, name="reduce"):
         if len(dims) != 1:
             raise Error(f"mode {self.mode!r} takes one axis, not {spell(dims)}. Merge them with merge_dims first.")
         return out.with_type("int32", sparse_dim=dims[0])
-
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        if ctx.time not in self.reads_along(x):
-            return Reach()
-        return Reach.everything("it reduces the whole time axis. Use pool, cumsum or a forward rec layer.")
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = self.reads_along(x.data)
@@ -105,7 +95,7 @@ class ReduceLayer(Builtin, name="reduce"):
         return y.like(y.spread_over(order), order, fill=y.fill)
 
 
-class ReduceOutLayer(Builtin, name="reduce_out"):
+class ReduceOutLayer(AlongFeatures, name="reduce_out"):
     """Reduces each group of consecutive features to one feature. With "max", this is maxout."""
 
     mode: Literal["max", "min", "sum", "mean", "avg"] = option("The reduction.")
@@ -118,9 +108,6 @@ class ReduceOutLayer(Builtin, name="reduce_out"):
             raise Error(f"option 'num_pieces' is {self.num_pieces}, which does not divide the {size} features")
         return x.replacing({feature: ctx.new_dim(size // self.num_pieces, "feature")})
 
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return [feature_of(x)[0]]
-
     def build(self, ctx: BuildContext, x: Value) -> Value:
         old, new = feature_of(x.data)[0], feature_of(ctx.out)[0]
         dims = (*without(x.dims, old), new)
@@ -128,7 +115,7 @@ class ReduceOutLayer(Builtin, name="reduce_out"):
         return x.like(getattr(tf, f"reduce_{'mean' if self.mode == 'avg' else self.mode}")(runs, -1), dims)
 
 
-class CumsumLayer(Builtin, name="cumsum"):
+class CumsumLayer(AlongAxis, name="cumsum"):
     """The running sum along an axis. Inside a loop, by default, over its steps."""
 
     sums_from_initial_output = True
@@ -149,17 +136,14 @@ class CumsumLayer(Builtin, name="cumsum"):
         return x
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
-        return {"sum": ctx.filled_out(tf.zeros([], x.dtype), ctx.order_for([], ctx.out))}
+        return {"sum": ctx.filled_out(tf.zeros([], x.dtype), row_order(ctx.out))}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
-        order = ctx.order_for([], ctx.out)
+        order = row_order(ctx.out)
         total = (
             state["sum"] + x.spread_over(order) + scalar(self.additional_left_summand_per_element or 0, x.tensor.dtype)
         )
         return ctx.value(total, order), {"sum": total}
-
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return [own_axis(x, self.axis)]
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         if own_axis(x, self.axis) != ctx.time:
@@ -170,7 +154,7 @@ class CumsumLayer(Builtin, name="cumsum"):
 
     def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
         time = own_axis(x.data, self.axis)
-        order = ctx.order_for([], ctx.out.with_dims(without(ctx.out.dims, time)))
+        order = row_order(ctx.out.with_dims(without(ctx.out.dims, time)))
         y = self.build(ctx, x).arranged([time, *order])
         total = y.tensor + state["sum"]
         return y.like(total), {"sum": total[-1]}
@@ -183,7 +167,7 @@ class CumsumLayer(Builtin, name="cumsum"):
         return x.like(tf.cumsum(x.tensor, x.axis(dim), reverse=self.reverse))
 
 
-class TopKLayer(Builtin, name="top_k"):
+class TopKLayer(AlongAxis, name="top_k"):
     """The k largest values along an axis, largest first. The sub-layer `<layer>/indices` holds their positions."""
 
     axis: Axes = option("The axis to choose from. A sequence shorter than k gives all that it has.")
@@ -202,9 +186,6 @@ class TopKLayer(Builtin, name="top_k"):
         out = x.with_dims([*without(x.dims, dim), new])
         ctx.sub_output("indices", out.with_type("int32", sparse_dim=dim))
         return out
-
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return [own_axis(x, self.axis)]
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim, new = own_axis(x.data, self.axis), ctx.out.dims[-1]

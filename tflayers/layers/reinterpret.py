@@ -10,7 +10,6 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import own_axis, with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
-from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, swapped
 from tflayers.options import Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -40,11 +39,8 @@ def relabel(ctx: BuildContext, x: Value, pairs: Mapping[Dim, Dim], *, cut: bool 
     for old, new in pairs.items():
         if new in ctx.new_dims:
             ctx.set_lengths(new, ctx.lengths(old))
-        elif plain(old) == plain(new):
-            x = x.like(x.tensor, swapped(x.dims, old, new), fill=x.fill)
-            continue
-        elif plain(unaliased(old)) == plain(unaliased(new)):  # each packs its frames in its own way
-            x = ctx.layout.padded(x)
+        elif (is_same := plain(old) == plain(new)) or plain(unaliased(old)) == plain(unaliased(new)):
+            x = x if is_same else ctx.layout.padded(x)  # an alias packs its frames in its own way
             x = x.like(x.tensor, swapped(x.dims, old, new), fill=x.fill)
             continue
         elif cut:
@@ -59,6 +55,7 @@ def relabel(ctx: BuildContext, x: Value, pairs: Mapping[Dim, Dim], *, cut: bool 
 class Relabel(Builtin):
     """What the compiler puts after a layer whose output dims the user names."""
 
+    stream_obstacle = None
     input_format = "own"
 
     pairs: Mapping[Dim, Dim] = option("The new dim for each old one.")
@@ -72,9 +69,6 @@ class Relabel(Builtin):
     def renamed_dims(self) -> Mapping[Dim, Dim]:
         return self.pairs
 
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return Reach()
-
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return relabel(ctx, x, self.pairs)
 
@@ -82,6 +76,7 @@ class Relabel(Builtin):
 class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
     """Changes how a tensor is described: its lengths, its dims, which axes are time and features, or its classes."""
 
+    stream_obstacle = None
     input_format = "own"
     unsupported = ("switch_axes", "batch_dim_base")
 
@@ -141,9 +136,6 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
         given = self.set_sparse_dim
         classes = ctx.new_dim(given, "classes") if isinstance(given, int) else given or x.sparse_dim
         return (classes or owned_dim(None, ctx.path, "classes")) + (self.increase_sparse_dim or 0)
-
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         named = self._named(x.data)

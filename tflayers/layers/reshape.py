@@ -20,7 +20,7 @@ from tflayers.layers.core.checks import (
     with_new_axis,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, idle_if
+from tflayers.layers.core.layer import AlongAxis, Builtin, Pointwise, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, is_huge, sizes, swapped, without
 from tflayers.layers.kernels.gather import gather_along, length_like, positions_like
@@ -29,11 +29,11 @@ from tflayers.lazy import tf
 from tflayers.options import Count, Limit, Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
-from tflayers.tensor.data import in_fixed_order
+from tflayers.tensor.data import in_fixed_order, row_order
 from tflayers.tensor.dim import alias, owned_dim
 
 
-class ExpandDimsLayer(Builtin, name="expand_dims"):
+class ExpandDimsLayer(Pointwise, name="expand_dims"):
     """Adds an axis, and repeats the source along it."""
 
     axis: Literal["spatial", "T", "time", "F", "feature"] | Offset = option("The kind of axis to add, or its position.")
@@ -51,20 +51,18 @@ class ExpandDimsLayer(Builtin, name="expand_dims"):
                 out = Data(x.name, out.dims, x.dtype, feature_dim=x.feature_dim, sparse_dim=x.sparse_dim, time_dim=new)
         return with_batch_if_dynamic(out)
 
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return []
-
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        order = ctx.order_for([], ctx.out)
+        order = row_order(ctx.out)
         tensor = x.spread_over(order)
-        return (
-            ctx.value(tensor, order, fill=x.fill) if self.dim == 1 else ctx.value(ctx.filled_out(tensor, order), order)
-        )
+        if self.dim == 1:
+            return ctx.value(tensor, order, fill=x.fill)
+        return ctx.value(ctx.filled_out(tensor, order), order)
 
 
 class TransposeLayer(Builtin, name="transpose"):
     """Reorders the axes. If the layer is an output of the network, its result has this order after the batch axis."""
 
+    stream_obstacle = None
     input_format = "own"
 
     perm: Axes = option("Every axis but the batch, in the new order.")
@@ -76,14 +74,11 @@ class TransposeLayer(Builtin, name="transpose"):
         dims = (*without(x.dims, *dims), *dims)
         return in_fixed_order(Data(x.name, dims, x.dtype, sparse_dim=x.sparse_dim))
 
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return Reach()
-
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x
 
 
-class SqueezeLayer(Builtin, name="squeeze"):
+class SqueezeLayer(Pointwise, name="squeeze"):
     """Removes axes of size 1."""
 
     axis: Axes = option("The axes to remove.")
@@ -100,16 +95,13 @@ class SqueezeLayer(Builtin, name="squeeze"):
             raise Error(f"the axis {wide[0]} of {x.name!r} {x} is not of size 1. Use gather, reduce or merge_dims.")
         return x.with_dims(without(x.dims, *dims))
 
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return []
-
     def build(self, ctx: BuildContext, x: Value) -> Value:
         axes = [axis for axis, dim in enumerate(x.dims) if dim not in ctx.out.dims]
         tensor = tf.squeeze(x.tensor, axes) if axes else x.tensor
         return x.like(tensor, [dim for dim in x.dims if dim in ctx.out.dims], fill=x.fill)
 
 
-class SplitDimsLayer(Builtin, name="split_dims"):
+class SplitDimsLayer(AlongAxis, name="split_dims"):
     """Reshapes one axis into several, in row-major order.
 
     If the feature axis is split, the last new axis holds the features. But if `dims` only adds axes of size 1 beside
@@ -139,14 +131,8 @@ class SplitDimsLayer(Builtin, name="split_dims"):
             raise Error(f"option 'dims' {show(self.dims)} makes {block}, but the axis is {dim}. Use -1 for one size.")
         if dim.dimension is not None and dim.dimension % block and not self.pad_to_multiples:
             raise Error(f"the axis of size {dim} does not divide by {block}. Change 'dims', or set pad_to_multiples.")
-        new = [
-            dim.ceildiv_right(block)
-            if i == rest
-            else size
-            if isinstance(size, Dim)
-            else owned_dim(size, path, f"part{i}")
-            for i, size in enumerate(self.dims)
-        ]
+        parts = {i: dim.ceildiv_right(block) if i == rest else size for i, size in enumerate(self.dims)}
+        new = [size if isinstance(size, Dim) else owned_dim(size, path, f"part{i}") for i, size in parts.items()]
         return dim, new, rest
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
@@ -157,9 +143,6 @@ class SplitDimsLayer(Builtin, name="split_dims"):
         feature = None if dim != x.feature_dim else dim if dim in self.dims and dim in new else new[-1]
         time = new[rest or 0] if dim == x.time_dim else None
         return x.with_dims(swapped(x.dims, dim, *new), feature_dim=feature, time_dim=time)
-
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return [own_axis(x, self.axis)]
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         dim, new, rest = self._split(ctx.path, x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -10,11 +11,12 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.kernels.lstm import lstm_step
-from tflayers.layers.kernels.lstm_choice import fastest_lstm
+from tflayers.layers.kernels.block_lstm import block_lstm
+from tflayers.layers.kernels.cudnn_lstm import cudnn_lstm
+from tflayers.layers.kernels.lstm import lstm, lstm_step
 from tflayers.layers.kernels.packed_scan import Advance, PackedSteps, joined, scan_to_lists
-from tflayers.layers.kernels.padded_scan import Standard
-from tflayers.layers.kernels.weight_padding import add_bias
+from tflayers.layers.kernels.padded_scan import Standard, projection_of
+from tflayers.layers.kernels.weight_padding import add_bias, spaced_projection
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Options, Rate, Share, option
 
@@ -151,7 +153,7 @@ class ZoneoutLstm(Unit):
                 inputs.append(tf.cast(draws < factor, tf.float32))
 
         def advance(now: Sequence[tf.Tensor], state: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-            fresh = lstm_step(tf.matmul(state[1], weights) + now[0], state[0], "ijfo")
+            fresh = lstm_step(tf.matmul(state[1], weights) + now[0], state[0], "ijfo")[:2]
             zoned = [
                 new + share * (old - new) for old, new, share in zip(state, fresh, now[1:] or factors, strict=True)
             ]
@@ -277,11 +279,24 @@ def _standard_gates(ctx: BuildContext, x: tf.Tensor, forget_bias: float) -> tupl
 
 def _plain_lstm(ctx: BuildContext, gates: tf.Tensor, weights: tf.Tensor, order: str) -> Cell:
     def kernel(steps: PackedSteps, initial: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return fastest_lstm(steps, gates, weights, initial, order, gradient=ctx.trace.differentiating)
+        """If `gates` is `x W + b`, that is built again as suits the ops, and `gates` stays unused."""
+        target, gradient, rows = steps.layout.target, ctx.trace.differentiating, gates
+        projection, width = projection_of([gates]), gates.shape[1]
+        if target.processor == "gpu" and target.uses("cudnn_lstm"):
+            # The op always projects its input, so gates that are not `x W + b` go through the identity.
+            x, (for_input,), (bias,) = projection or (gates, [tf.eye(width)], [tf.zeros([width])])
+            return cudnn_lstm(steps, x, [for_input, weights, bias], initial, order, gradient=gradient)
+        if projection:
+            x, (for_input,), (bias,) = projection
+            rows = spaced_projection(target, x, for_input, bias)
+        in_a_loop = functools.partial(lstm, steps, rows, weights, initial, order, gradient=gradient)
+        if target.stored and target.uses("block_lstm"):
+            return block_lstm(rows, weights, initial, order, in_a_loop)
+        return in_a_loop()
 
     return Cell(
         [gates],
-        lambda now, state: lstm_step(tf.matmul(state[1], weights) + now[0], state[0], order),
+        lambda now, state: lstm_step(tf.matmul(state[1], weights) + now[0], state[0], order)[:2],
         2,
         kernel if ctx.layout.target.uses("lstm_kernel") else None,
         Standard("LSTM", [weights], order),

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_int, need_number, own_axes, own_axis, with_features_last
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.layer import Builtin, LayerRef, Pointwise
 from tflayers.layers.core.value import Value, swapped, without
 from tflayers.layers.gather import GatherLayer
 from tflayers.layers.kernels.gather import length_like
@@ -133,7 +133,7 @@ def _scattered(
     return ctx.value(ctx.layout.reshaped(y, (*outer, new, *rest), False), (*outer, new, *rest))
 
 
-class SwapAxesLayer(Builtin, name="swap_axes"):
+class SwapAxesLayer(Pointwise, name="swap_axes"):
     """Swaps two axes. If the last static axis held the features, then the new last static axis holds them."""
 
     axis1: Axes = option("One axis.")
@@ -146,9 +146,6 @@ class SwapAxesLayer(Builtin, name="swap_axes"):
             second = find_axis(x, self.axis2)
         dims = [{first: second, second: first}.get(dim, dim) for dim in x.dims]
         return with_features_last(x, dims)
-
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return []
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Literal
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import means_loop_time, need_float32, own_axis
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, State
+from tflayers.layers.core.layer import AlongAxis, Builtin, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.target import Target
@@ -23,7 +22,18 @@ from tflayers.tensor.axes import Axes
 from tflayers.tensor.dim import alias, owned_dim
 
 
-class WindowLayer(Builtin, name="window"):
+def frames_to_the_left(size: int, padding: str, left: int | None, right: int | None) -> int:
+    """`left` and `right` are the options `window_left` and `window_right`."""
+    if padding == "valid" and (left, right) != (None, None):
+        raise Error("'window_left' and 'window_right' need padding 'same': a 'valid' window starts at its frame")
+    if left is None:
+        left = 0 if padding == "valid" else (size - 1) // 2 if right is None else size - 1 - right
+    if not 0 <= left < size or right not in (None, size - 1 - left):
+        raise Error(f"'window_left' and 'window_right' must add up to {size - 1}, one less than the window's size")
+    return left
+
+
+class WindowLayer(AlongAxis, name="window"):
     """Gives each frame a window of its neighbours, on a new axis. Frames beyond the sequence's ends are zero.
 
     Inside a loop the window holds the latest steps, so `window_right` must be 0.
@@ -43,14 +53,8 @@ class WindowLayer(Builtin, name="window"):
         size = self.window_size or (self.window_dim and self.window_dim.dimension)
         if not size or (self.window_dim and self.window_dim.dimension != size):
             raise Error("give 'window_size', or a static 'window_dim'. If you give both, they must agree.")
-        left, right = self.window_left, self.window_right
-        if self.padding == "valid" and (left, right) != (None, None):
-            raise Error("'window_left' and 'window_right' need padding 'same': a 'valid' window starts at its frame")
-        if left is None:
-            left = (size - 1) // 2 if right is None else size - 1 - right
-        if not 0 <= left < size or right not in (None, size - 1 - left):
-            raise Error(f"'window_left' and 'window_right' must add up to {size - 1}, one less than the window's size")
-        return size, self.window_dim or owned_dim(size, path, "window"), left if self.padding == "same" else 0
+        left = frames_to_the_left(size, self.padding, self.window_left, self.window_right)
+        return size, self.window_dim or owned_dim(size, path, "window"), left
 
     def _plan(self, path: str, x: Data) -> tuple[Window, Dim, int]:
         size, new, left = self._extent(path)
@@ -82,9 +86,6 @@ class WindowLayer(Builtin, name="window"):
         if ctx.behavior_version >= 18:
             return out.with_dims([new, window.out_dim, *without(out.dims, window.out_dim)])
         return out.with_dims(swapped(out.dims, window.out_dim, window.out_dim, new))
-
-    def reads_along(self, x: Data) -> Collection[Dim]:
-        return [own_axis(x, self.axis)]
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         window, _, left = self._plan(ctx.path, x)

@@ -154,13 +154,17 @@ def dynamic_dims(data: Data) -> tuple[Dim, ...]:
     return tuple(dim for dim in data.dims if dim.is_dynamic())
 
 
+def batch_first(dims: Iterable[Dim]) -> list[Dim]:
+    return sorted(dims, key=lambda dim: dim != batch_dim)
+
+
+def row_order(data: Data) -> tuple[Dim, ...]:
+    """The usual order in memory: the batch, the dynamic axes, the static ones, and the features."""
+    return tuple(sorted(data.dims, key=lambda dim: (dim != batch_dim, dim.is_static(), dim == data.feature_dim)))
+
+
 def outer_order(data: Data) -> tuple[Dim, ...]:
     """The order in which results leave a network: batch first, time second, features last."""
     if data._keeps_order:
-        return tuple(sorted(data.dims, key=lambda dim: dim != batch_dim))
-    return tuple(
-        sorted(
-            data.dims,
-            key=lambda dim: (dim != batch_dim, dim != data.time_dim, dim.is_static(), dim == data.feature_dim),
-        )
-    )
+        return tuple(batch_first(data.dims))
+    return tuple(sorted(row_order(data), key=lambda dim: (dim != batch_dim, dim != data.time_dim)))

@@ -34,6 +34,7 @@ from tflayers.layers.conv import Extent, Padding, PerAxis, make_windows
 from tflayers.layers.core.checks import per_axis
 from tflayers.layers.kernels.sliding_window import Window
 from tflayers.layers.transposed_conv import Stretch, make_stretches
+from tflayers.layers.window import frames_to_the_left
 from tflayers.options import Count, PositiveInt
 from tflayers.tensor import Dim
 from tflayers.tensor.data import spell
@@ -287,13 +288,8 @@ def window(
         checked(name, side.dimension if isinstance(side, Dim) else side, Count | None)
         for name, side in (("window_left", window_left), ("window_right", window_right))
     )
-    if padding == "valid" and (left, right) != (None, None):
-        raise user_error("'window_left' and 'window_right' need padding 'same': a 'valid' window starts at its frame")
-    if left is None:
-        left = 0 if padding == "valid" else (size - 1) // 2 if right is None else size - 1 - right
-    if not 0 <= left < size or right not in (None, size - 1 - left):
-        raise user_error(f"'window_left' and 'window_right' must add up to {size - 1}, one less than the window's size")
     with placed():
+        left = frames_to_the_left(size, padding, left, right)
         one.check("window_dim")
     x = batched_for(x, [one.dim])
     out = like(x, [new for dim in x.dims for new in ((one.out_dim, window_dim) if dim == one.dim else (dim,))])

@@ -27,6 +27,7 @@ from tflayers.frontend.core.tensor import (
 from tflayers.frontend.ops.creation import as_number, cast, convert_to_tensor, dtype_for
 from tflayers.layers.core.checks import can_hold
 from tflayers.tensor import Dim, batch_dim
+from tflayers.tensor.data import batch_first
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -79,7 +80,7 @@ def common_dims(operands: Sequence[Operand], allow_all: bool | None) -> list[Dim
                     f"the dims of {tensors[0]} and {x} clash: {rivals[-1]!r} against {own!r}. If they are one axis, "
                     "use the same Dim, or rf.replace_dim. For every pair of both, use rf.combine_bc or rf.compare_bc."
                 )
-    return sorted(dims, key=lambda dim: dim != batch_dim) if len(dims) > len(tensors[0].dims) else dims
+    return batch_first(dims) if len(dims) > len(tensors[0].dims) else dims
 
 
 def _result(operands: Sequence[Operand], dims: Sequence[Dim], dtype: str, *, sparse: bool) -> Tensor:

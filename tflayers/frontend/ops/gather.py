@@ -13,6 +13,7 @@ from tflayers.frontend.ops.masks import mask_ragged, range_over_dim, size_of
 from tflayers.layers.core.checks import can_hold
 from tflayers.options import Offset
 from tflayers.tensor import Dim, batch_dim
+from tflayers.tensor.data import batch_first
 
 
 def raw_gather(x: Tensor, dim: Dim, index: Tensor | int, outside: Outside) -> Tensor:
@@ -21,7 +22,7 @@ def raw_gather(x: Tensor, dim: Dim, index: Tensor | int, outside: Outside) -> Te
         x = batched_for(x, [dim])
     brought = [] if isinstance(index, int) else index.remaining_dims(x.remaining_dims(dim))
     dims = [new for own in x.dims for new in (brought if own == dim else [own])]
-    out = like(x, sorted(dims, key=lambda own: own != batch_dim) if batch_dim in brought else dims)
+    out = like(x, batch_first(dims) if batch_dim in brought else dims)
     if dim.dimension == 0:
         return out.holding(backend().constant(0 if isinstance(outside, str) else outside, out))
     return out.holding(backend().gather(x, dim, index, outside, out))

@@ -31,7 +31,7 @@ from tflayers.frontend.ops.masks import mask_ragged, range_over_dim, sequence_ma
 from tflayers.frontend.ops.reduce import crosses_batch, cumsum, extreme, reduce, reduce_sum
 from tflayers.frontend.ops.reshape import joined_with_batch, merged_per_sequence, renamed, split_dims, split_from_batch
 from tflayers.tensor import Dim, batch_dim
-from tflayers.tensor.data import spell
+from tflayers.tensor.data import batch_first, spell
 
 _Mode = Literal["sum", "max", "min", "mean", "logsumexp", "argmax"]
 _NO_VALUE = {"sum": 0, "mean": 0, "max": -math.inf, "logsumexp": -math.inf, "min": math.inf, "argmax": -1}
@@ -51,7 +51,7 @@ def _scattered(x: Tensor, index: Tensor, dims: Sequence[Dim], new: Dim, mode: st
     dims_out = [*index.remaining_dims(dims), new, *x.remaining_dims(index.dims)]
     out = like(
         x,
-        sorted(dims_out, key=lambda dim: dim != batch_dim),
+        batch_first(dims_out),
         feature_dim=None if x.feature_dim in dims else x.feature_dim,
     )
     return out.holding(backend().scatter(x, index, dims, new, mode, drop, out))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import string
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,7 @@ from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value
 from tflayers.lazy import tf
 from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.data import row_order
 from tflayers.tensor.dim import leaves, plain
 from tflayers.tensor.matching import match_dims
 
@@ -170,7 +172,7 @@ class BuildContext:
         for x in values:
             if len(pairs := match_dims(x.data, out)) == len(out.dims):
                 return tuple(pairs[dim] for dim in x.dims if dim in pairs)
-        return tuple(sorted(out.dims, key=lambda dim: (dim != batch_dim, dim.is_static(), dim == out.feature_dim)))
+        return row_order(out)
 
     def aligned(self, x: Value, out: Data, order: Sequence[Dim]) -> tf.Tensor:
         """The tensor of `x`, ready to broadcast against `out` in the axis order `order`."""
@@ -203,23 +205,23 @@ class BuildContext:
             return op(*operands)
         return tf.cast(op(*(None if x is None else tf.cast(x, precision) for x in operands)), tf.float32)
 
-    def shared_einsum(self, equation: str, rows: Value, other: Value) -> tf.Tensor:
-        """`tf.einsum` of two padded values, in which "b" is the batch.
+    def shared_einsum(self, a: Value, b: Value, out: Sequence[Dim]) -> Value:
+        """Multiplies two padded values, and sums over the dims that `out` lacks.
 
         Steps and hypotheses of one sequence share the values of the network around their loop. This spares such a
         value a copy for each of them.
         """
-        sharing = self.trace.sharing
-        operands, result = equation.split("->")
-        pairs = list(zip(operands.split(","), (rows.tensor, other.tensor), strict=True))
+        sharing, dims = self.trace.sharing, dict.fromkeys([batch_dim, *a.dims, *b.dims])
+        letters = dict(zip(dims, string.ascii_letters[1:], strict=False))  # "b" goes to the batch
+        first, second, result = ("".join(letters[dim] for dim in axes) for axes in (a.dims, b.dims, out))
+        pairs = [(first, a.tensor), (second, b.tensor)]
         for (own_axes, own), (shared_axes, shared) in (pairs, pairs[::-1]):
             if sharing and shared.ref() in sharing.originals and "b" in own_axes and result.startswith("b"):
                 own = tf.einsum(f"{own_axes}->b{own_axes.replace('b', '')}", own) if own_axes[0] != "b" else own
                 split = f"bZ{own_axes.replace('b', '')},{shared_axes}->bZ{result[1:]}"
-                return sharing.grid.as_rows(
-                    tf.einsum(split, sharing.grid.by_sequence(own), sharing.originals[shared.ref()])
-                )
-        return tf.einsum(equation, rows.tensor, other.tensor)
+                y = tf.einsum(split, sharing.grid.by_sequence(own), sharing.originals[shared.ref()])
+                return self.value(sharing.grid.as_rows(y), out)
+        return self.value(tf.einsum(f"{first},{second}->{result}", a.tensor, b.tensor), out)
 
     def class_indices(self, x: Value) -> tf.Tensor:
         """The indices of the sparse `x`, safe to look up: 0 in the padding, and checked against the class count."""

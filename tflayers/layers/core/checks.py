@@ -36,6 +36,13 @@ def need_number(x: Data) -> None:
         raise Error(f"the source {x.name!r} {x} must hold real numbers. Put a cast layer before this one.")
 
 
+def need_reducible(x: Data, mode: str) -> None:
+    if mode not in ("any", "all"):
+        (need_float if mode in ("mean", "avg", "logsumexp") else need_number)(x)
+    elif x.dtype != "bool":
+        raise Error(f"mode {mode!r} needs a bool source, but {x.name!r} is {x.dtype}. Use a compare layer.")
+
+
 def need_int(x: Data, option: str) -> None:
     if x.dtype not in INT_TYPES:
         raise Error(f"option {option!r}: {x.name!r} {x} must hold whole numbers. Put a cast layer after it.")

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from tflayers.errors import Error
 from tflayers.fingerprint import recorded_options
+from tflayers.layers.core.checks import feature_of, own_axis
 from tflayers.layers.core.properties import LayerProperties
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.options import Mismatch, Parsed
 from tflayers.tensor import Data, Dim
+from tflayers.tensor.axes import Axes
 
 if TYPE_CHECKING:
     from tflayers.layers.core.build_context import BuildContext
@@ -56,6 +58,9 @@ class Layer(LayerProperties):
     prefers_packed: ClassVar[bool] = False
     """Whether the work per frame is heavy enough to pay for packing a padded source."""
 
+    stream_obstacle: ClassVar[str | None] = "its class does not say which frames it reads. Give it a method reach()."
+    """Why it cannot stream if it reads along time, and what to use instead. With None, it streams frame by frame."""
+
     def __init_subclass__(cls, name: str | None = None, aliases: tuple[str, ...] = ()) -> None:
         super().__init_subclass__()
         if name is None:
@@ -87,12 +92,11 @@ class Layer(LayerProperties):
 
     def reach(self, ctx: ReachContext, /, *sources: Any, **_: Any) -> Reach:
         """Which frames along `ctx.time` each output frame reads. By default `reads_along` decides: one, or all."""
-        along = self.reads_along(*sources)
-        if along is not None and all(dim.is_static() for dim in along):
+        if self.stream_obstacle is None:
             return Reach()
-        if not is_builtin(type(self)):
-            return Reach.everything("its class does not say which frames it reads. Give it a method reach().")
-        return Reach.everything("it may read the whole time axis. Stream the layers before it, or use a window layer.")
+        along = self.reads_along(*sources)
+        is_frame_wise = along is not None and all(dim.is_static() for dim in along)
+        return Reach() if is_frame_wise else Reach.everything(self.stream_obstacle)
 
     def source_part(self) -> str | None:
         """The sub-output of its sources that the layer reads, if not their main one."""
@@ -147,7 +151,7 @@ def idle_if(condition: object, where: str, *names: str) -> dict[str, str]:
     return dict.fromkeys(names, where) if condition else {}
 
 
-def is_builtin(cls: type[Layer]) -> bool:
+def is_builtin(cls: type) -> bool:
     return cls.__module__.startswith("tflayers.")
 
 
@@ -155,18 +159,42 @@ class Builtin(Layer):
     """A layer that masks for itself, and only where it must."""
 
     input_format: ClassVar[InputFormat] = "uniform"
+    stream_obstacle: ClassVar[str | None] = (
+        "it may read the whole time axis. Stream the layers before it, or use a window layer."
+    )
+
+
+class Pointwise(Builtin):
+    """A layer in which no result depends on other positions of an axis."""
+
+    def reads_along(self, *sources: Data) -> Collection[Dim] | None:
+        return []
+
+
+class AlongFeatures(Builtin):
+    """A layer that reads all features of a frame, and no other frame."""
+
+    def reads_along(self, *sources: Data) -> list[Dim]:
+        return [feature_of(x)[0] for x in sources]
+
+
+class AlongAxis(Builtin):
+    """A layer that reads along the one axis that its option `axis` names."""
+
+    axis: Axes
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return [own_axis(x, self.axis)]
 
 
 class Identity(Builtin):
     """A layer that passes its source on as it is."""
 
+    stream_obstacle = None
     input_format = "own"
 
     def is_identity(self) -> bool:
         return True
-
-    def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return Reach()
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x

@@ -14,18 +14,13 @@ from tflayers.layers.kernels.weight_padding import narrowed, spaced_width, widen
 from tflayers.lazy import tf
 
 
-def activated(gates: tf.Tensor, order: str, spare: int = 0) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
-    """i, j, f and o. The last `spare` columns are none of them."""
+def lstm_step(gates: tf.Tensor, c: tf.Tensor, order: str, spare: int = 0) -> tuple[tf.Tensor, ...]:
+    """The next c and h, and then what the gradient needs. The last `spare` columns of `gates` are not read."""
     parts = [*[(gates.shape[1] - spare) // 4] * 4, spare] if spare else 4
     block = dict(zip(order, tf.split(gates, parts, axis=1), strict=False))
-    return tf.sigmoid(block["i"]), tf.tanh(block["j"]), tf.sigmoid(block["f"]), tf.sigmoid(block["o"])
-
-
-def lstm_step(gates: tf.Tensor, c: tf.Tensor, order: str) -> tuple[tf.Tensor, tf.Tensor]:
-    """The next c and h."""
-    i, j, f, o = activated(gates, order)
-    c = f * c + i * j
-    return c, o * tf.tanh(c)
+    i, j, f, o = tf.sigmoid(block["i"]), tf.tanh(block["j"]), tf.sigmoid(block["f"]), tf.sigmoid(block["o"])
+    squashed = tf.tanh(next_c := f * c + i * j)
+    return next_c, o * squashed, c, i, j, f, o, squashed
 
 
 def lstm(
@@ -75,10 +70,8 @@ def _forward(
     times_weights = _multiplier(steps, weights, columns)
 
     def advance(now: Sequence[tf.Tensor], state: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-        previous_c, previous_h = state
-        i, j, f, o = activated(times_weights(previous_h) + now[0], order, columns - 4 * size)
-        squashed = tf.tanh(c := f * previous_c + i * j)
-        return (c, o * squashed, previous_h, previous_c, i, j, f, o, squashed)[:kept]
+        c, h, *saved = lstm_step(times_weights(state[1]) + now[0], state[0], order, columns - 4 * size)
+        return (c, h, state[1], *saved)[:kept]
 
     return scan_to_lists(steps, advance, [inputs], initial, [size] * kept, differentiating=False)
 

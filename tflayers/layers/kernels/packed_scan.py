@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from tflayers.layers.core.sequence_layout import Frames, SequenceLayout
 from tflayers.layers.kernels.row_permutation import RowPermutation, moved
+from tflayers.layers.kernels.weight_padding import sliced
 from tflayers.lazy import tf
 from tflayers.tensor import Dim
 from tflayers.tensor.dim import plain
@@ -52,9 +53,7 @@ class PackedSteps:
             )
 
         forward = layout.once(("steps", plain(dim)), make)
-        return (
-            layout.once(("reversed steps", plain(dim)), lambda: replace(forward, reverse=True)) if reverse else forward
-        )
+        return forward._once("reversed", lambda: replace(forward, reverse=True)) if reverse else forward
 
     def rows_of(self, grid: tf.Tensor, frames: Frames, *, differentiating: bool) -> tf.Tensor:
         """The rows, from a padded or packed tensor."""
@@ -79,7 +78,7 @@ class PackedSteps:
     def windows(self, step: tf.Tensor, matrices: Sequence[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """The shape of a step's rows, and those of each matrix. They are views, not copies."""
         begin, shape = tf.gather(self.begins, step), tf.gather(self.shapes, step)
-        return shape, [_sliced(matrix, begin, shape) for matrix in matrices]
+        return shape, [sliced(matrix, begin, shape, [None, matrix.shape[1]]) for matrix in matrices]
 
     def collector(self, width: int) -> tf.TensorArray:
         """An array with one matrix of that width for each step."""
@@ -121,7 +120,7 @@ def scan_to_lists(
     def body(step: tf.Tensor, state: list[tf.Tensor], kept: list[tf.TensorArray]) -> tuple[object, ...]:
         shape, views = steps.windows(step, [] if lists else inputs)
         now = [items.read(step) for items in lists] or views
-        results = advance(now, [_sliced(part, [0, 0], shape) for part in state])
+        results = advance(now, [sliced(part, [0, 0], shape, [None, part.shape[1]]) for part in state])
         return step + 1, list(results[: len(state)]), [a.write(step, x) for a, x in zip(kept, results, strict=True)]
 
     start = [tf.gather(part, steps.order) for part in initial]
@@ -136,9 +135,3 @@ def scan_to_lists(
 
 def joined(collector: tf.TensorArray, width: int) -> tf.Tensor:
     return tf.ensure_shape(collector.concat(), [None, width])
-
-
-def _sliced(matrix: tf.Tensor, begin: object, shape: tf.Tensor) -> tf.Tensor:
-    part = tf.slice(matrix, begin, shape)
-    part.set_shape([None, matrix.shape[1]])  # unlike ensure_shape, it adds no op to the step
-    return part

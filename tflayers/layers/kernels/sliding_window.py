@@ -97,7 +97,7 @@ def slide(
     op: WindowOp,
     *,
     channels: Dim | None,
-    out_channels: Dim | None,
+    out_channels: Dim | None = None,
     fill: float,
     implicit_padding: bool = True,
 ) -> Value:

@@ -27,12 +27,15 @@ def add_bias(y: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
     return y if bias is None else tf.nn.bias_add(y, bias)
 
 
-def narrowed(matrix: tf.Tensor, columns: int) -> tf.Tensor:
-    if matrix.shape[1] == columns:
-        return matrix
-    part = tf.slice(matrix, [0, 0], [-1, columns])
-    part.set_shape([matrix.shape[0], columns])
+def sliced(matrix: tf.Tensor, begin: object, size: object, shape: list[int | None]) -> tf.Tensor:
+    """`tf.slice`, whose result is known to have that `shape`."""
+    part = tf.slice(matrix, begin, size)
+    part.set_shape(shape)  # unlike ensure_shape, it adds no op to a loop's step
     return part
+
+
+def narrowed(matrix: tf.Tensor, columns: int) -> tf.Tensor:
+    return matrix if matrix.shape[1] == columns else sliced(matrix, [0, 0], [-1, columns], [matrix.shape[0], columns])
 
 
 def spaced_projection(target: Target, x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from tflayers.errors import Error, located, show
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, Layer, LayerRef
+from tflayers.layers.core.layer import Builtin, Layer, LayerRef, is_builtin
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.formula.random_ops import seeded_random_ops
 from tflayers.layers.losses.sums import frame_count, total_of, with_unknown_wrong
@@ -90,7 +90,7 @@ class Loss(Options):
         super().__init_subclass__()
         if name is None:
             return
-        if name in LOSSES and is_builtin_loss(LOSSES[name]):  # a user's may be defined again
+        if name in LOSSES and is_builtin(LOSSES[name]):  # a user's may be defined again
             raise Error(f"the loss name {name!r} is taken by a built-in loss. Choose another.")
         cls.class_name, LOSSES[name] = name, cls
 
@@ -207,10 +207,6 @@ class Loss(Options):
             f"build() must return a tensor with the axes {' or '.join(map(spell, choices))}, not {got}. "
             "Leave the sum over the batch to tflayers."
         )
-
-
-def is_builtin_loss(cls: type[Loss]) -> bool:
-    return cls.__module__.startswith("tflayers.")
 
 
 def same_frames(ctx: BuildContext, x: Value, dim: Dim, own: Dim, role: str, *, packed: bool = False) -> Value:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tflayers.errors import Error, show
 from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import feature_of, need_float32, need_int
+from tflayers.layers.core.checks import class_count, feature_of, need_float32, need_int
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.sequence_layout import nonempty
@@ -108,11 +108,10 @@ class Ctc(Loss, name="ctc"):
             raise Error(f"the target {target.name!r} {target} must be a sequence of class indices. Declare it sparse.")
         if len(output.dims) != 3 or batch_dim not in output.dims:
             raise Error(f"the output {output} must be [batch, time, classes]. Merge its other axes with merge_dims.")
-        if target.dim is None:
-            raise Error(f"the number of classes of {target.name!r} is unknown. Give it with set_sparse_dim.")
-        if feature_of(output)[1] not in (target.dim + 1, max(target.dim, 2)):
+        classes = class_count(target)
+        if feature_of(output)[1] not in (classes + 1, max(classes, 2)):
             raise Error(
-                f"the output has {output.dim} classes, but needs the target's {target.dim} and a blank. Remove n_out."
+                f"the output has {output.dim} classes, but needs the target's {classes} and a blank. Remove n_out."
             )
         self.blank_of(output)
         if self.beam_width > 1 and not self.topology.merges_repeats:

@@ -21,7 +21,7 @@ from tflayers.layers.losses.base import (
     warn_if_no_probabilities,
     warn_if_probabilities,
 )
-from tflayers.layers.losses.sums import frame_count, masked_total, total_of, with_unknown_wrong
+from tflayers.layers.losses.sums import frame_count, total_of, with_unknown_wrong
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, Rate, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -91,7 +91,7 @@ class _FrameWise(Loss):
         once = batch_dim not in dims
 
         def total(values: tf.Tensor) -> tf.Tensor:
-            return total_of(ctx, x.like(values, dims), once=True) if once else masked_total(ctx, x.like(values, dims))
+            return total_of(ctx, x.like(values, dims), once=once)
 
         return Score(total(losses), frame_count(ctx, dims, once=once), None if wrong is None else total(wrong))
 

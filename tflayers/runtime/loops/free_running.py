@@ -21,11 +21,11 @@ from tflayers.layers.search import ChoiceLayer
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building
 from tflayers.runtime.loops.fixed_length import frames_of
-from tflayers.runtime.loops.rows import row_order, while_loop
+from tflayers.runtime.loops.rows import while_loop
 from tflayers.runtime.loops.step import LoopStep
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.axes import find_axis
-from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor.data import dynamic_dims, row_order
 from tflayers.tensor.dim import alias
 
 

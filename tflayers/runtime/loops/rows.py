@@ -9,14 +9,8 @@ from tflayers.compiler.plan import Node
 from tflayers.layers.core.value import Value
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope
-from tflayers.tensor import Data, Dim, batch_dim
-
-
-def row_order(template: Data) -> tuple[Dim, ...]:
-    """The batch, the dynamic axes, the static ones, and the features."""
-    return tuple(
-        sorted(template.dims, key=lambda dim: (dim != batch_dim, dim.is_static(), dim == template.feature_dim))
-    )
+from tflayers.tensor import Data, Dim
+from tflayers.tensor.data import row_order
 
 
 def in_rows(scope: BatchScope, x: Value, template: Data, renamed: Mapping[Dim, Dim] | None = None) -> tf.Tensor:

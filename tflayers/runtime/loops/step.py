@@ -18,8 +18,9 @@ from tflayers.layers.kernels.step_stack import step_array
 from tflayers.layers.loop import Growth, Previous, StepIndex
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building
-from tflayers.runtime.loops.rows import from_rows, in_rows, row_order, where_rows, while_loop
+from tflayers.runtime.loops.rows import from_rows, in_rows, where_rows, while_loop
 from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.data import row_order
 from tflayers.tensor.dim import leaves
 
 _T = TypeVar("_T")

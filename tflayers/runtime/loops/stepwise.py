@@ -20,14 +20,14 @@ from tflayers.runtime.batch import Array, Batch
 from tflayers.runtime.batch_scope import BatchScope, building
 from tflayers.runtime.loops.fixed_length import frames_of
 from tflayers.runtime.loops.free_running import step_limits
-from tflayers.runtime.loops.rows import row_order, where_rows
+from tflayers.runtime.loops.rows import where_rows
 from tflayers.runtime.loops.run import run_loop
 from tflayers.runtime.loops.step import LoopStep
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.parameters import parameter_tensors
 from tflayers.tensor import batch_dim
-from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor.data import dynamic_dims, row_order
 from tflayers.tensor.dim import leaves
 
 

@@ -17,9 +17,9 @@ from tflayers.layers.core.value import Value
 from tflayers.layers.loop import step_template
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope
-from tflayers.runtime.loops.rows import row_order
 from tflayers.runtime.loops.step import FAILED_CHECK, LoopStep
 from tflayers.tensor import Data
+from tflayers.tensor.data import row_order
 from tflayers.users_code import run_users_code
 
 Outputs = dict[str | None, Value]
