@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sysconfig
 import traceback
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from tflayers import errors
 from tflayers.errors import Error
@@ -42,3 +43,10 @@ def run_users_code(what: str, function: Callable[[], _T]) -> _T:
         raise
     except Exception as error:
         raise Error(f"{what} failed with {describe_failure(error)}") from error
+
+
+def accepted_keywords(function: Callable[..., Any], offered: Mapping[str, _T]) -> dict[str, _T]:
+    """Those of `offered` that the function has parameters for."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}

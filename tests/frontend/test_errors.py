@@ -81,7 +81,7 @@ def test_bad_arguments_of_to_network(arguments, message):
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
-    for name in ("eager", "eager_kernels", "eager_geometry"):
+    for name in ("eager", "eager_lengths"):
         monkeypatch.delitem(sys.modules, f"tflayers.frontend.backends.{name}", raising=False)
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(tflayers.Error, match=r"pip install.*torch"):

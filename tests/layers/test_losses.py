@@ -7,11 +7,10 @@ import pytest
 
 import tflayers
 from tflayers.errors import NetworkWarning
+from tflayers.layers.core.layer import is_builtin
 from tflayers.layers.losses import LOSSES
-from tflayers.layers.losses.base import is_builtin_loss
 from tflayers.runtime.batch import make_batch
 from tflayers.runtime.objective import ports_of, scores_of
-from tflayers.training.trainer import BatchScore, as_tuples
 
 EXTERN_DATA = {"data": {"dim": 3}, "classes": {"dim": 3, "sparse": True}, "dense": {"dim": 3}}
 
@@ -28,10 +27,8 @@ def compiled(loss, activation, opts, target, extern_data=EXTERN_DATA):
 
 def scored(net, seqs):
     objectives = net.plan.objectives
-    program = net.program(
-        "score", net.plan, ports_of(objectives), lambda built: as_tuples(scores_of(built, objectives))
-    )
-    return BatchScore(*program(make_batch(program.inputs, seqs), (0, 0))[0])
+    program = net.program("score", net.plan, ports_of(objectives), lambda built: scores_of(built, objectives))
+    return program(make_batch(program.inputs, seqs), (0, 0))[0]
 
 
 def softmax(x):
@@ -88,7 +85,7 @@ def slope(function, step=1e-4):
 
 def test_every_loss_is_tested():
     assert {row[0] for row in FRAME_WISE} | {"ctc", "edit_distance", "sampling_loss"} == {
-        name for name, cls in LOSSES.items() if is_builtin_loss(cls)
+        name for name, cls in LOSSES.items() if is_builtin(cls)
     }
 
 

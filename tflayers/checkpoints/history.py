@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Self
 
-from tflayers.checkpoints.learning_rate_file import EpochEntry, read_learning_rate_file, write_learning_rate_file
+from tflayers.checkpoints.learning_rate_file import EpochEntry, format_learning_rates, read_learning_rate_file
 from tflayers.checkpoints.score_names import Scores, find_key, in_returnn_spelling, with_exp
 from tflayers.config.loading import Config
 from tflayers.errors import Error, listing
@@ -131,7 +131,7 @@ class History:
             if (entry := entries.get(epoch)) and _is_same_run(scores, entry):
                 values |= entry.values
             entries[epoch] = EpochEntry(scores.get("learning_rate"), values)
-        write_learning_rate_file(os.path.realpath(self._lr_file), entries)
+        write_text(os.path.realpath(self._lr_file), format_learning_rates(entries))
 
     def _read(self) -> tuple[dict[int, dict[str, float | None]], dict[int, dict[str, float]]]:
         try:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tflayers.errors import Error, located, show
-from tflayers.files import write_text
 
 _MAX_BYTES = 32 * 2**20
 _MAX_DEPTH = 20
@@ -151,7 +150,3 @@ def format_learning_rates(entries: Mapping[int, EpochEntry]) -> str:
         lines += [f"{key!a}: {value!a}," for key, value in sorted(entry.values.items())]
         lines.append("}),")
     return "\n".join([*lines, "}\n"])
-
-
-def write_learning_rate_file(path: str, entries: Mapping[int, EpochEntry]) -> None:
-    write_text(path, format_learning_rates(entries))

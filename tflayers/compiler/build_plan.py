@@ -38,6 +38,11 @@ def warn_all(messages: Iterable[str]) -> None:
         warnings.warn(message, NetworkWarning, stacklevel=3)
 
 
+def check_behavior_version(version: object, noun: str) -> None:
+    if convert_option("behavior_version", version, Count, noun) > MAX_BEHAVIOR_VERSION:
+        raise Error(f"behavior_version {version} is not supported. The highest is {MAX_BEHAVIOR_VERSION}.")
+
+
 def make_plans(
     network: object, extern_data: object, behavior_version: int, default_target: str = "classes"
 ) -> tuple[Plan, Plan]:
@@ -67,8 +72,7 @@ def make_plan(
     with_search_only: bool = True,
     default_target: str = "classes",
 ) -> Plan:
-    if convert_option("behavior_version", behavior_version, Count, "the") > MAX_BEHAVIOR_VERSION:
-        raise Error(f"behavior_version {behavior_version} is not supported. The highest is {MAX_BEHAVIOR_VERSION}.")
+    check_behavior_version(behavior_version, "the")
     inputs = read_extern_data(extern_data)
     table = LayerTable(network, inputs)
     roots = [path for path, entry in table.entries.items() if _is_root(entry, search)]

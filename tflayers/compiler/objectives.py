@@ -78,7 +78,7 @@ def _objective(
         logits = outside(node.sources[0]) if has_logits else None
         for one in reversed(finishing):  # the logits need the output's dims
             if logits is not None and one.layer is not None and one.out.dims != templates.data(one.sources[0]).dims:
-                logits = templates.step(parsed, result, one.layer, [logits], one.refs, OutputHints())[0]
+                logits = templates.helper(parsed, one.layer, logits, refs=one.refs, result=result)
         if loss.reads_weights and target is not None:
             # A node beside the entry's linear one, with the same source and parameters.
             linear = templates.nodes[node.sources[0].node] if isinstance(node.layer, ActivationLayer) else node
@@ -87,9 +87,7 @@ def _objective(
             sources, wanted = list(map(outside, linear.sources)), OutputHints(dim=linear.out.feature_dim)
             logits = templates.step(parsed, result, substitute, sources, {LayerRef("target"): target}, wanted)[0]
     if loop is None and (decoder := loss.labels_layer(has_logits)) is not None:
-        templates.ports[Ref(parsed.entry.path, "labels")] = templates.step(
-            parsed, result, decoder, [logits or output], {}, OutputHints()
-        )[0]
+        templates.ports[Ref(parsed.entry.path, "labels")] = templates.helper(parsed, decoder, logits or output)
     result.warnings += ctx.declared.warnings
     return Objective(
         parsed.entry.path,

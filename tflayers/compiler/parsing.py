@@ -39,10 +39,7 @@ class ParsedEntry:
     refs: Mapping[LayerRef, Ref]
     target: Ref | None
     size_target: Ref | None
-    owners: Mapping[
-        str | None, LayerEntry | None
-    ]  # parameter name, or None for all -> the layer that it is shared with
-
+    owners: Mapping[str | None, LayerEntry | None]  # of shared parameters, by their names. The key None means all.
     warnings: tuple[str, ...] = ()
     lengths_from: tuple[Ref, ...] = ()
     loss_refs: Mapping[LayerRef, Ref] = field(default_factory=dict)
@@ -84,9 +81,8 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         spec["axes"] = axes
     if entry.branches:
         spec |= {name: Branch(name) for name in entry.branches}
-    if cls.takes != "joined" and (
-        misplaced := [name for name in InputOptions.fields if name in spec.keys() - cls.fields]
-    ):
+    misplaced = [name for name in InputOptions.fields if name in spec and name not in cls.fields]
+    if misplaced and cls.takes != "joined":
         raise Error(
             f"this class has no option {misplaced[0]!r}. Put a copy layer with it before this one.", option=misplaced[0]
         )
@@ -161,9 +157,8 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
     }
     if layer is choice and choice.cheating:
         refs[TARGET] = _current_label(table, entry, target, "with 'cheating'")
-    owners = {
-        name: other and _owner(table, resolve("reuse_params", other)) for name, other in _owner_names(common).items()
-    }
+    shared = _owner_names(common).items()
+    owners = {name: _owner(table, resolve("reuse_params", other)) if other else None for name, other in shared}
     return ParsedEntry(
         entry,
         layer,
@@ -175,7 +170,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         refs,
         target,
         resolve_target("size_target", common.size_target) if common.size_target else None,
-        {name: owner or None for name, owner in owners.items()},
+        owners,
         warnings=tuple(notes),
         lengths_from=tuple(resolve("lengths_from", name) for name in common.lengths_from),
         loss_refs={ref: resolve("loss_opts", ref.name) for ref in (loss.refs if loss else ())},
@@ -212,10 +207,8 @@ def _loop_refs(table: LayerTable, entry: LayerEntry, layer: Layer) -> dict[str, 
     if isinstance(layer, LoopLayer) and entry.inner is not None:
         found["frames"] = Ref(entry.inner.sources["data"].path) if "data" in entry.inner.sources else None
         with in_option("max_seq_len"):
-            found["limits"] = {
-                ref: table.resolve(entry.inner, ref.name)
-                for ref in (layer.max_seq_len.refs if layer.max_seq_len else ())
-            }
+            named = layer.max_seq_len.refs if layer.max_seq_len else ()
+            found["limits"] = {ref: table.resolve(entry.inner, ref.name) for ref in named}
     for masked in (outer for outer in entry.family if outer is not entry and outer.masked_unit):
         is_source = entry.shown_as is masked and not masked.is_premasked
         # Outside a loop the mask selects the source's frames. Inside, it holds the unit's state.

@@ -45,7 +45,7 @@ class Pipeline:
         for path in order:
             self._infer(path)
         order = list(self.inferred)
-        sharing = self._sharing()
+        sharing = ParameterPass(self.parsed, self.inferred)
         for path in order:
             self._name_params(sharing, path)
         self.parameters = {name: sharing.parameter(name) for path in order for name in self.param_names[path].values()}
@@ -72,9 +72,8 @@ class Pipeline:
         errors += map(self._cycle_error, cycles[:1])
         order = [path for path in order if path in self.parsed and path not in self.inferred and path in unneeded]
         attempt(self._infer, (path for path in order if all(map(self.templates.has, self.parsed[path].all_refs))))
-        attempt(
-            functools.partial(self._name_params, self._sharing()), (path for path in order if path in self.inferred)
-        )
+        name_params = functools.partial(self._name_params, ParameterPass(self.parsed, self.inferred))
+        attempt(name_params, (path for path in order if path in self.inferred))
         return list(dict.fromkeys(f"{error} (No output or loss needs this layer.)" for error in errors))
 
     def _parse(self, path: str) -> None:
@@ -90,11 +89,8 @@ class Pipeline:
         others = [entry.scope.loop, *parsed.owners.values()]
         if entry.is_loop and entry.inner is not None:
             choices = [one for one in entry.inner.entries.values() if one.cls.is_choice]
-            has_length = (
-                parsed.target
-                or parsed.size_target
-                or any(one.get("target") or not one.get("search") for one in choices)
-            )
+            reads_target = any(one.get("target") or not one.get("search") for one in choices)
+            has_length = parsed.target or parsed.size_target or reads_target
             others.append(entry.inner.entries.get("end") if self.search or not has_length else None)
         return [*self._read_by(path), *(other.path for other in others if other is not None)]
 
@@ -128,9 +124,6 @@ class Pipeline:
             result = self.templates.add(add_while_loop(self.templates, parsed) if parsed.entry.body else parsed)
             add_objective(self.templates, parsed, result, search=self.search)
         self.inferred[path] = result
-
-    def _sharing(self) -> ParameterPass:
-        return ParameterPass(self.parsed, self.inferred)
 
     def _name_params(self, sharing: ParameterPass, path: str) -> None:
         with located(self.table.entries[path].place):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -74,16 +75,10 @@ class ShapeInference:
     def add(self, parsed: ParsedEntry) -> Inferred:
         """Everything that the entry needs must have been added."""
         parsed = parsed.with_dims(self._with_sizes) if self.sized_dims else parsed
-        result, common, options, layer = (
-            Inferred(warnings=list(parsed.warnings)),
-            parsed.common,
-            parsed.input,
-            parsed.layer if parsed.entry.scope.loop is None else parsed.layer.in_loop(),
-        )
+        result, common, options = Inferred(warnings=list(parsed.warnings)), parsed.common, parsed.input
+        layer = parsed.layer if parsed.entry.scope.loop is None else parsed.layer.in_loop()
         self.added[parsed.entry.path] = parsed
-
-        def step(layer: Layer, *sources: Port, refs: Mapping[LayerRef, Port] | None = None) -> Port:
-            return self.step(parsed, result, layer, sources, refs or {}, OutputHints())[0]
+        step = functools.partial(self.helper, parsed, result=result)
 
         def finish(layer: Layer, port: Port, refs: Mapping[LayerRef, Port] | None = None) -> Port:
             port = step(layer, port, refs=refs)
@@ -100,11 +95,8 @@ class ShapeInference:
             if options.dropout:
                 if options.dropout_axis is not None and options.dropout_noise_shape is not None:
                     raise Error("give 'dropout_axis' or 'dropout_noise_shape', not both")
-                shape = (
-                    options.dropout_noise_shape
-                    if options.dropout_axis is None
-                    else {"*": 1, options.dropout_axis: None}
-                )
+                shape = options.dropout_noise_shape
+                shape = shape if options.dropout_axis is None else {"*": 1, options.dropout_axis: None}
                 dropout = Dropout(rate=options.dropout, noise_shape=shape, on_forward=options.dropout_on_forward)
                 source = step(dropout, source)
             if parsed.entry.shown_as is not None and (mask := self.mask(parsed)) is not None:
@@ -149,15 +141,12 @@ class ShapeInference:
                 port = finish(ReinterpretDataLayer(size_base=name), port, {name: base})
         if common.batch_norm:
             port = finish(BatchNormLayer() if common.batch_norm is True else common.batch_norm, port)
-        _check_output(
-            with_changed_dims(common, self._with_sizes) if self.sized_dims else common,
-            self.data(port),
-            follows_out_type=parsed.layer.follows_out_type(),
-        )
+        common = with_changed_dims(common, self._with_sizes) if self.sized_dims else common
+        _check_output(common, self.data(port), follows_out_type=parsed.layer.follows_out_type())
+
         entry = parsed.entry
-        ports = {Ref(entry.path): port} | {
-            Ref(entry.path, part): Port(main.node, part) for part in declared.sub_outputs
-        }
+        parts = {Ref(entry.path, part): Port(main.node, part) for part in declared.sub_outputs}
+        ports = {Ref(entry.path): port} | parts
         self.ports |= ports
         if entry.scope.loop and not entry.shown_as and not entry.branch and (mask := self.mask(parsed)) is not None:
             for ref, own in ports.items():
@@ -182,7 +171,7 @@ class ShapeInference:
             return float(given == "ones") if isinstance(given, str) else given or 0
         if (ref := Ref(f"{parsed.entry.path}:initial")) not in self.ports:
             start = LearnedStart(shape=without(out.dims, batch_dim, *dynamic_dims(out)))
-            self.ports[ref] = self.step(parsed, result, start, (), {}, OutputHints())[0]
+            self.ports[ref] = self.helper(parsed, start, result=result)
         return self.ports[ref]
 
     def _with_sizes(self, dim: Dim) -> Dim:
@@ -250,9 +239,7 @@ class ShapeInference:
         loop = self.loops[node.result_of or ""]
         gives_steps = loop.time != loop.frames_time and loop.time not in self.dim_nodes
         node = replace(
-            node,
-            after=tuple(port.node for port in loop.ports),
-            new_dims=(*node.new_dims, *[loop.time] * gives_steps),
+            node, after=tuple(port.node for port in loop.ports), new_dims=(*node.new_dims, *[loop.time] * gives_steps)
         )
         return self._append(node, f"layer {loop.path!r}", list(map(self.data, (*node.sources, *loop.ports))))
 
@@ -269,9 +256,16 @@ class ShapeInference:
             size, common.out_dim, target_size, out_type, None if common.out_shape is None else tuple(common.out_shape)
         )
 
-    def helper(self, parsed: ParsedEntry, layer: Layer, *sources: Port) -> Port:
-        """Adds a node without parameters to an entry."""
-        return self.step(parsed, Inferred(), layer, sources, {}, OutputHints())[0]
+    def helper(
+        self,
+        parsed: ParsedEntry,
+        layer: Layer,
+        *sources: Port,
+        refs: Mapping[LayerRef, Port] | None = None,
+        result: Inferred | None = None,
+    ) -> Port:
+        """Adds a further node to an entry. If it has parameters, `result` is told of them."""
+        return self.step(parsed, result or Inferred(), layer, sources, refs or {}, OutputHints())[0]
 
     def step(
         self,

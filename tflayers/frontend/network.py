@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from tflayers.compiler.extern_data import read_extern_data
 from tflayers.errors import Error, show
 from tflayers.frontend.backends.layer_graph import PendingLayer
-from tflayers.frontend.backends.layer_naming import Network, as_layer_name, collect
+from tflayers.frontend.backends.layer_naming import NamedLayers, Network, as_layer_name
 from tflayers.frontend.backends.layers import LayersBackend
 from tflayers.frontend.backends.outputs import assignments, hypotheses_node, loss_node, output_node
 from tflayers.frontend.backends.step_sharing import share_layers
@@ -27,7 +26,7 @@ from tflayers.frontend.run_ctx import RunCtx
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.data import outer_order
 from tflayers.tensor.dim import leaves
-from tflayers.users_code import run_users_code
+from tflayers.users_code import accepted_keywords, run_users_code
 
 Step = Callable[..., Any]
 
@@ -94,7 +93,7 @@ def network_of(
         dims = [dim for _, parameter in model.named_parameters() for dim in parameter.dims]
         dims += [dim for data in templates.values() for dim in (*data.dims, data.sparse_dim) if dim]
         share_layers([own.intersection(marked.values()) for own in by_step], dims)
-    return collect(model, marked)
+    return NamedLayers(model, marked).network
 
 
 def _template(key: str, data: Data) -> Tensor:
@@ -115,10 +114,7 @@ def _called(name: str, function: Callable[..., Any], **arguments: Any) -> Any:
     """It is given the arguments that it takes."""
     if not callable(function):
         raise Error(f"{name} must be a function, not {show(function)}")
-    taken = inspect.signature(function).parameters
-    if not any(one.kind == one.VAR_KEYWORD for one in taken.values()):
-        arguments = {key: value for key, value in arguments.items() if key in taken}
-    return run_users_code(name, lambda: function(**arguments))
+    return run_users_code(name, lambda: function(**accepted_keywords(function, arguments)))
 
 
 def feed(extern_data: Mapping[str, Any], seqs: Sequence[Mapping[str, Any]]) -> TensorDict:

@@ -7,12 +7,7 @@ from typing import Literal
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import (
-    need_reducible,
-    need_same_dtype,
-    own_axes,
-    with_batch_if_dynamic,
-)
+from tflayers.layers.core.checks import need_reducible, need_same_dtype, own_axes, with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value, scalar, without

@@ -188,11 +188,5 @@ def _checked(ctx: BuildContext, result: object, template: Data, trusted: bool) -
     if set(result.dims) != set(template.dims):
         raise Error(f"the result has the axes {spell(result.dims)}, but the template is {template}")
     ctx = replace(ctx, packed=result.packed) if result.packed != ctx.packed else ctx
-    x = Value(
-        fitted(ctx, result.tensor, result.dims, stretch=not trusted),
-        template,
-        result.dims,
-        result.packed,
-        result.fill,
-    )
+    x = replace(result, tensor=fitted(ctx, result.tensor, result.dims, stretch=not trusted), data=template)
     return ctx.guarded(x) if not trusted or (x.fill is not None and is_huge(x.fill)) else x

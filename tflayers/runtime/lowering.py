@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from tflayers.compiler.blocks import members_of
 from tflayers.compiler.plan import Node, Objective, Plan, Port
@@ -56,9 +55,8 @@ class Lowering:
         node = self.plan.nodes[port.node]
         x = self._home(node).value(port)
         if node.beam is not None:
-            x = self._search(node).best(
-                x, x.data.replacing({dim: Dim() for dim in dynamic_dims(x.data)}), normalised=False
-            )
+            template = x.data.replacing({dim: Dim() for dim in dynamic_dims(x.data)})
+            x = self._search(node).best(x, template, normalised=False)
         return self._scope.result(x, zero_padded=zero_padded)
 
     def value(self, port: Port) -> Value:
@@ -81,7 +79,7 @@ class Lowering:
             if counted is None:
                 return score
             follows_loss = loss.counts_once(value.data) and batch_dim not in counted.dims
-            return replace(score, count=total_of(ctx, counted, once=loss.count_once or follows_loss))
+            return score._replace(count=total_of(ctx, counted, once=loss.count_once or follows_loss))
 
     def _search(self, node: Node) -> FreeRunningLoop:
         return self._searches[node.beam or ""]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error
-from tflayers.layers.core.build_context import Precision, Replica, Trace
+from tflayers.layers.core.build_context import Replica, Trace
 from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.target import IN_PROCESS, Target
 from tflayers.lazy import tf, without_collecting
@@ -36,23 +36,19 @@ def lower(
     params: Mapping[str, tf.Tensor],
     *,
     batch_size: tf.Tensor,
-    seed: tf.Tensor,
-    training: bool = False,
-    differentiating: bool = False,
     zero_padded: bool = True,
-    epoch: tf.Tensor | None = None,
-    replica: Replica | None = None,
     target: Target = IN_PROCESS,
-    mixed_precision: Precision | None = None,
+    **modes: Any,
 ) -> Lowering:
-    """Builds `ports` into the current graph. `feeds` are in the order of `input_signatures`."""
+    """Builds `ports` into the current graph. `feeds` are in the order of `input_signatures`.
+
+    `modes` are fields of the `Trace`, such as `seed` and `training`.
+    """
     remaining = iter(feeds)
     by_key = {one.name: [next(remaining) for _ in tensor_specs(one)] for one in input_signatures(plan, ports)}
     input_names = {plan.nodes[index].out.name for index in plan.inputs.values()}
     layout = SequenceLayout(batch_size, plan.gaps, target)
-    trace = Trace(layout, plan.behavior_version, params, plan.dim_origins, input_names, training, differentiating, seed)
-    trace.epoch, trace.replica = trace.epoch if epoch is None else epoch, replica
-    trace.mixed_precision = mixed_precision
+    trace = Trace(layout, plan.behavior_version, params, plan.dim_origins, input_names, **modes)
     trace.frozen = {name for name, parameter in plan.parameters.items() if parameter.frozen}
     lowering = Lowering(plan, trace, by_key, zero_padded=zero_padded)
     lowering.build(ports)
@@ -65,6 +61,7 @@ class Program:
     An argument that is given by its dtype is a scalar. The results are NumPy's, unless `as_arrays` is False.
 
     With a `strategy`, each of its devices has a copy of the graph, and `on_replicas` runs them all.
+    `modes` are passed on to `lower`.
     """
 
     def __init__(
@@ -76,35 +73,20 @@ class Program:
         *,
         arguments: Sequence[tf.DType | tf.TensorSpec] = (),
         as_arrays: bool = True,
-        training: bool = False,
-        differentiating: bool = False,
-        target: Target = IN_PROCESS,
         strategy: tf.distribute.Strategy | None = None,
-        mixed_precision: Precision | None = None,
+        **modes: Any,
     ) -> None:
         self.inputs = input_signatures(plan, ports)
         self._plan, self._as_arrays = plan, as_arrays
         self._messages: list[tuple[str, ...]] = []
-        used = [name for index in plan.needed(ports) for name in plan.nodes[index].params.values()]
+        needed = [name for index in plan.needed(ports) for name in plan.nodes[index].params.values()]
+        used = plan.params if modes.get("differentiating") else needed
 
         def traced(counts: tf.Tensor, seed: tf.Tensor, *tensors: tf.Tensor, replica: Replica | None = None) -> Any:
             size, epoch = tf.unstack(counts)
-            params = parameter_tensors(plan, variables, plan.params if differentiating else used)
-            feeds = tensors[len(arguments) :]
-            lowering = lower(
-                plan,
-                ports,
-                feeds,
-                params,
-                batch_size=size,
-                seed=seed,
-                training=training,
-                differentiating=differentiating,
-                epoch=epoch,
-                replica=replica,
-                target=target,
-                mixed_precision=mixed_precision,
-            )
+            params, feeds = parameter_tensors(plan, variables, used), tensors[len(arguments) :]
+            run = {"seed": seed, "epoch": epoch, "replica": replica}
+            lowering = lower(plan, ports, feeds, params, batch_size=size, **run, **modes)
             result = finish(lowering, *tensors[: len(arguments)])
             self._messages = [check.parts for check in lowering.trace.checks]
             return result, [(check.holds, check.values) for check in lowering.trace.checks]

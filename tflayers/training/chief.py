@@ -189,7 +189,7 @@ class Chief:
             return
         self._partials.remove(keep=self._partials.after_epoch(self.history.last_epoch))
         with self._telling_what_is_kept():
-            self._schedule.save()
+            self.history.save_learning_rate_file()
         before = self.history.last_epoch - 1
         if before in self.history.epochs and before % self._config.settings.save_interval:
             prefix = self.history.checkpoint(before)

@@ -12,7 +12,7 @@ import numpy as np
 from tflayers.errors import Error, listing, located, show
 from tflayers.layers.formula.scope import View, current_config
 from tflayers.lazy import tf
-from tflayers.users_code import describe_failure
+from tflayers.users_code import accepted_keywords, describe_failure
 
 _PLACE = "setting 'dynamic_learning_rate'"
 _DTYPES = {"global_train_step": "int64", "learning_rate": "float32", "epoch": "int64", "epoch_continuous": "float32"}
@@ -28,9 +28,8 @@ class DynamicLearningRate:
         try:
             signature = inspect.signature(function)
             self.named = list(signature.parameters)
-            takes_all = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
-            self.taken = [name for name in offered if takes_all or name in signature.parameters]
-            signature.bind(**dict.fromkeys(self.taken))
+            self.taken = accepted_keywords(function, dict.fromkeys(offered))
+            signature.bind(**self.taken)
         except (TypeError, ValueError) as error:
             raise Error(f"{_PLACE}: it cannot be called ({error}). It gets {listing(offered)}, by keyword.") from None
 

@@ -17,14 +17,8 @@ from tflayers.reporting.display import Display
 from tflayers.training.dynamic_learning_rate import DynamicLearningRate
 
 
-def check_schedule(config: Config) -> None:
-    """The errors that need neither the model's files nor TensorFlow."""
-    with located(config.path):
-        add_schedule_errors(config, problems := ErrorList())
-        problems.raise_any()
-
-
 def add_schedule_errors(config: Config, problems: ErrorList) -> None:
+    """The errors that need neither the model's files nor TensorFlow."""
     settings = config.settings
     if settings.dynamic_learning_rate:
         with problems.collecting():
@@ -55,7 +49,9 @@ def _check_measures(config: Config) -> None:
 
 class LearningRateSchedule:
     def __init__(self, config: Config, history: History) -> None:
-        check_schedule(config)
+        with located(config.path):
+            add_schedule_errors(config, problems := ErrorList())
+            problems.raise_any()
         self._config, self._settings, self._history = config, config.settings, history
         self._dynamic = DynamicLearningRate(function) if (function := config.settings.dynamic_learning_rate) else None
         self._running: tuple[int, float] | None = None
@@ -128,9 +124,6 @@ class LearningRateSchedule:
         is_named = self._dynamic is not None and "epoch_continuous" in self._dynamic.named
         return is_named or self._settings.learning_rate_schedule in ("linear", "cosine")
 
-    def save(self) -> None:
-        self._history.save_learning_rate_file()
-
     def _fixed_lr(self, epoch: int) -> float | None:
         """The learning rate that the config fixes for that epoch, or None where the control decides."""
         config, settings, given = self._config, self._settings, self._settings.given_learning_rates()
@@ -138,9 +131,8 @@ class LearningRateSchedule:
             return stage.settings.learning_rate
         if not settings.use_learning_rate_control_always:
             if config.is_pretraining(epoch):
-                return (
-                    self._base_lr(epoch) if settings.pretrain_learning_rate is None else settings.pretrain_learning_rate
-                )
+                own = settings.pretrain_learning_rate
+                return self._base_lr(epoch) if own is None else own
             if epoch > 1 and config.is_pretraining(epoch - 1):
                 return self._base_lr(epoch)
         if epoch in given or epoch == 1 or settings.learning_rate_control == "constant":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from tflayers.layers.core.build_context import Precision
 from tflayers.layers.losses import Score
 from tflayers.lazy import tf
 from tflayers.options import Count, NonNegative, convert_option
-from tflayers.runtime.batch import Array, Batch, Seq, check_sequences, make_batch
+from tflayers.runtime.batch import Batch, Seq, check_sequences, make_batch
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import CompiledNetwork, infeasible_reports
 from tflayers.runtime.objective import objectives_of, ports_of, scores_of
@@ -29,17 +28,6 @@ _SEEDS_APART = 2**40 + 15  # so that each replica has its own dropout
 
 class NonFiniteLoss(Error):
     """The step was not applied."""
-
-
-@dataclass(frozen=True)
-class BatchScore:
-    """A `Score` after the run."""
-
-    total: float
-    count: float
-    errors: float | None
-    infeasible: Array | None
-    error_count: float | None
 
 
 class Trainer:
@@ -113,15 +101,11 @@ class Trainer:
         batch = make_batch(self.program.inputs, check_sequences(seqs))
         if not batch.size:
             return 0.0
-        loss, scores = self.step_on(batch)
+        loss, (scores,) = self.step_on_devices([batch], batch)
         warn_all(infeasible_reports(self.objectives, [score.infeasible for score in scores], batch))
         return loss
 
-    def step_on(self, batch: Batch) -> tuple[float, list[BatchScore]]:
-        loss, (scores,) = self.step_on_devices([batch], batch)
-        return loss, scores
-
-    def step_on_devices(self, batches: Sequence[Batch], filler: Batch) -> tuple[float, list[list[BatchScore]]]:
+    def step_on_devices(self, batches: Sequence[Batch], filler: Batch) -> tuple[float, list[list[Score]]]:
         """One step on the batches of all workers, joined. Returns its loss, and the scores of each of `batches`.
 
         A device of this worker that gets none runs on `filler`, which counts for nothing.
@@ -146,7 +130,7 @@ class Trainer:
         self.updates_done += is_update
         self.steps_accumulated = 0 if is_update else self.steps_accumulated + 1
         self.gradient_norm = float(norm) if is_update else None
-        return float(loss), [[BatchScore(*score) for score in result[-1]] for result in results[: len(batches)]]
+        return float(loss), [result[-1] for result in results[: len(batches)]]
 
     def _finish(
         self, lowering: Lowering, lr: tf.Tensor, updates_done: tf.Tensor, is_update: tf.Tensor | None = None
@@ -175,7 +159,7 @@ class Trainer:
             return tf.constant(True)
 
         applied = tf.cond(tf.reduce_all([checks_hold, *finite]), apply, lambda: tf.constant(False))
-        return loss, norm, applied, as_tuples(scores)
+        return loss, norm, applied, scores
 
     def _noisy_and_clipped(
         self, gradients: dict[str, tf.Tensor], norm: tf.Tensor, step: tf.Tensor
@@ -191,7 +175,3 @@ class Trainer:
             alone = [{name: gradient} for name, gradient in gradients.items()]
             gradients = {name: scaled_down(x, global_norm(x), self._clip_each)[name] for x in alone for name in x}
         return scaled_down(gradients, norm, self._clip_norm) if self._clip_norm else gradients
-
-
-def as_tuples(scores: Iterable[Score]) -> list[tuple[tf.Tensor | None, ...]]:
-    return [(score.total, score.count, score.errors, score.infeasible, score.error_count) for score in scores]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tflayers.compiler.plan import Objective, Plan
@@ -14,6 +14,7 @@ from tflayers.datasets.description import DataDescription
 from tflayers.decoding.decoder import Hypothesis
 from tflayers.decoding.search import Search, gives_labels, make_search
 from tflayers.errors import Error
+from tflayers.layers.losses.base import Score
 from tflayers.metrics import EditCounts
 from tflayers.reporting.display import Display
 from tflayers.runtime.batch import Batch
@@ -23,7 +24,6 @@ from tflayers.runtime.objective import objectives_of, ports_of, scores_of
 from tflayers.runtime.program import named
 from tflayers.training.data_loader import DataLoader
 from tflayers.training.error_rates import ErrorRates
-from tflayers.training.trainer import BatchScore, as_tuples
 from tflayers.training.unknown_labels import unknown_labels_of
 
 
@@ -58,7 +58,7 @@ class ScoreAccumulator:
     def __init__(self, objectives: Sequence[Objective]) -> None:
         self._sums = [(objective, _Sums()) for objective in objectives]
 
-    def add(self, scores: Sequence[BatchScore], batch: Batch) -> None:
+    def add(self, scores: Sequence[Score], batch: Batch) -> None:
         for (_, sums), score in zip(self._sums, scores, strict=True):
             sums.total += float(score.total)
             sums.count += float(score.count)
@@ -138,14 +138,13 @@ def score_dataset(net: CompiledNetwork, loader: DataLoader, display: Display) ->
 
     def finish(lowering: Lowering) -> object:
         scores = scores_of(lowering, objectives, unknown)
-        return as_tuples(scores), {place: search.finish(lowering) for place, search in searches.items()}
+        return scores, {place: search.finish(lowering) for place, search in searches.items()}
 
     program = net.program(("scores", loader.search, *unknown.items()), plan, ports_of(objectives), finish)
     accumulator = ScoreAccumulator(objectives)
     with (whole := loader.whole_pass(display, chunks=not loader.search)) as batches:
         for index, (batch, records) in enumerate(batches):
-            results, decoded = program(batch, (net.seed, -1 - index))
-            scores = [BatchScore(*score) for score in results]
+            scores, decoded = program(batch, (net.seed, -1 - index))
             for place, search in searches.items():
                 beams = search.read(decoded[place], [record.arrays for record in records])
                 scores[place] = _recounted(scores[place], rates[place], records, beams)
@@ -165,11 +164,11 @@ def _search(plan: Plan, objective: Objective) -> Search | None:
 
 
 def _recounted(
-    score: BatchScore, rates: ErrorRates, records: Sequence[Example], found: Sequence[Sequence[Hypothesis]]
-) -> BatchScore:
+    score: Score, rates: ErrorRates, records: Sequence[Example], found: Sequence[Sequence[Hypothesis]]
+) -> Score:
     pairs = zip(records, found, strict=True)
     counts = sum((rates.add(record, beam[0].labels if beam else []) for record, beam in pairs), EditCounts())
-    return replace(score, errors=counts.errors, error_count=counts.length)
+    return score._replace(errors=counts.errors, error_count=counts.length)
 
 
 def format_scores(scores: Mapping[str, float]) -> str:

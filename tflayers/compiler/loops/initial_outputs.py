@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -12,8 +13,7 @@ from tflayers.errors import Error
 from tflayers.layers.concat import JoinFeatures
 from tflayers.layers.constants import ConstantLayer
 from tflayers.layers.core.checks import feature_of, need_fits_dtype, need_same_dtype, need_subset
-from tflayers.layers.core.infer_context import OutputHints
-from tflayers.layers.core.layer import Layer, LayerRef
+from tflayers.layers.core.layer import LayerRef
 from tflayers.layers.reinterpret import Relabel
 
 _INITIAL = LayerRef("initial")
@@ -46,9 +46,7 @@ def _initial_output(templates: ShapeInference, results: Mapping[str, Inferred], 
     if len(set(starts)) < 2 and not isinstance(start := next(iter(starts), 0.0), LayerRef):
         return start
 
-    def step(layer: Layer, *sources: Port) -> Port:
-        return templates.step(parsed, result, layer, sources, {}, OutputHints())[0]
-
+    step = functools.partial(templates.helper, parsed, result=result)
     feature, size = feature_of(out)
     ports = [
         templates.port(parsed.refs[start])

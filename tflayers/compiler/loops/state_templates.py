@@ -121,9 +121,8 @@ def _estimate(
 ) -> tuple[_Basis, Data] | None:
     layer, path, declared = parsed.layer, parsed.entry.path, _out_type(parsed)
     if declared.shape is not None and None not in declared.shape:
-        return _Basis.WHOLE_SHAPE, declared.applied_to(
-            Data(path, [batch_dim]), lambda n, role: owned_dim(n, path, role)
-        )
+        whole = declared.applied_to(Data(path, [batch_dim]), lambda n, role: owned_dim(n, path, role))
+        return _Basis.WHOLE_SHAPE, whole
     unknown = [ref for ref in _inputs(parsed) if not _is_known(templates, ref, pending)]
     known = [templates.data(templates.port(ref)) for ref in parsed.sources if ref not in unknown]
     sized = _with_declared_size(templates, parsed, Data(path, [batch_dim]))
@@ -139,9 +138,8 @@ def _estimate(
         return _Basis.ACCUMULATED if waits else _Basis.BROADCAST, _with_declared_size(templates, parsed, x) or x
     lacks_only_state = all(ref.view == "previous" and ref in parsed.sources for ref in unknown)
     if sized and known and lacks_only_state and layer.takes == "joined":
-        return _Basis.SIZE_AND_SOURCES, _with_declared_size(
-            templates, parsed, _widest(known).with_type("float32")
-        ) or sized
+        x = _widest(known).with_type("float32")
+        return _Basis.SIZE_AND_SOURCES, _with_declared_size(templates, parsed, x) or sized
     return (_Basis.SIZE, sized) if sized else (_Basis.SOURCE, known[0]) if known else None
 
 

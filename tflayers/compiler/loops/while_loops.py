@@ -55,10 +55,8 @@ def add_while_loop(templates: ShapeInference, parsed: ParsedEntry) -> ParsedEntr
 
     for name, (_, later) in layer.state.items():
         state, feedback = ports[Branch(BODY, f"data:{name}")], ports[Branch(BODY, later)]
-        growths, x, got = (
-            [Growth(*dims) for dims in layer.growing.get(name, ())],
-            *map(templates.data, (state, feedback)),
-        )
+        growths = [Growth(*dims) for dims in layer.growing.get(name, ())]
+        x, got = templates.data(state), templates.data(feedback)
         wanted = x.replacing({one.current: one.next for one in growths})
         if {batch_dim, *got.dims} != set(wanted.dims) or got.dtype != wanted.dtype:
             raise Error(

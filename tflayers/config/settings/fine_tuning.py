@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from tflayers.config.settings.optimizers import Positive
-from tflayers.options import Options, PositiveInt, option
+from tflayers.options import Options, Positive, PositiveInt, option
 
 Patterns: TypeAlias = str | tuple[str, ...]
 

@@ -1,1 +1,1 @@
-"""The two backends. Each is imported when it is first used."""
+"""The two backends. The eager one needs PyTorch, so it is imported only when it is selected."""

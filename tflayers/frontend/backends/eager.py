@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from tflayers.frontend.backends import eager_kernels
 from tflayers.frontend.backends.eager_lengths import EagerLengths, at_least, fitted, spread
-from tflayers.frontend.core.backend import EagerBackend, Outside
+from tflayers.frontend.core.backend import Backend, Outside, Slides
 from tflayers.frontend.core.dims import is_per_sequence
 from tflayers.frontend.core.errors import placed, user_error
 from tflayers.frontend.core.tensor import Operand, Tensor, is_float
@@ -46,7 +45,11 @@ _T = TypeVar("_T")
 _REDUCTIONS = {"max": "amax", "min": "amin", "mean": "sum"}
 
 
-class TorchBackend(EagerBackend):
+class TorchBackend(Backend):
+    """Its values exist at once, so the frontend runs branches and loops in Python."""
+
+    eager = True
+
     def __init__(self) -> None:
         self._generator = torch.Generator()
         self.set_seed(0)
@@ -57,11 +60,13 @@ class TorchBackend(EagerBackend):
         self._seeds = np.random.default_rng(seed)
 
     def forget_batch(self) -> None:
+        """Afterwards no dim has lengths."""
         super().__init__()
         self.layout = EagerLengths()
         self._implied: set[Dim] = set()  # dims whose lengths nobody gave, and so are as long as the last array
 
     def array(self, x: Tensor) -> Any:
+        """The values in NumPy."""
         return self.layout.read(x).detach().numpy()
 
     @contextlib.contextmanager
@@ -74,6 +79,7 @@ class TorchBackend(EagerBackend):
             setattr(layout, name, before)
 
     def only_for(self, live: Tensor) -> contextlib.AbstractContextManager[None]:
+        """Inside, a sequence that is not live fails no check."""
         own = self.layout.read(live)
         return self._changed("live", own if self.layout.live is None else own & self.layout.live)
 
@@ -280,22 +286,51 @@ class TorchBackend(EagerBackend):
         return torch.einsum(f"{first},{second}->{result}", *(self.layout.read(self._tidy(x)) for x in (a, b)))
 
     def conv(
-        self,
-        x: Tensor,
-        in_dim: Dim,
-        slides: Sequence[Window] | Sequence[Stretch],
-        weights: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
+        self, x: Tensor, in_dim: Dim, slides: Slides, weights: Tensor, bias: Tensor | None, out: Tensor
     ) -> torch.Tensor:
-        return eager_kernels.conv(self.layout, self._tidy(x), in_dim, slides, weights, bias, out)
+        layout, x = self.layout, self._tidy(x)
+        spatial, strides = [one.dim for one in slides], [one.stride for one in slides]
+        outer = x.remaining_dims([in_dim, *spatial])
+        order = [*outer, in_dim, *spatial]
+        raw, kernel = layout.read(x, order), layout.read(weights)
+        for one in slides:
+            axis = order.index(one.dim)
+            raw = (
+                layout.laid_out(raw, order, one) if isinstance(one, Window) else fitted(raw, axis, raw.shape[axis] or 1)
+            )
+        rows = raw.reshape([math.prod(layout.shape(outer)), *raw.shape[len(outer) :]])
+        if windows := [one for one in slides if isinstance(one, Window)]:
+            rates, groups = [one.dilation for one in windows], rows.shape[1] // kernel.shape[1]
+            y = getattr(functional, f"conv{len(slides)}d")(rows, kernel, None, strides, 0, rates, groups)
+        else:
+            y = getattr(functional, f"conv_transpose{len(slides)}d")(rows, kernel, None, strides)
+        for one in slides:
+            y = fitted(
+                y, 2 + spatial.index(one.dim), layout.width(one.out_dim), one.crop if isinstance(one, Stretch) else 0
+            )
+        y = y.movedim(1, -1).reshape(layout.shape(out.dims))
+        return y if bias is None else y + layout.read(bias)
 
     def stft(self, x: Tensor, window: Window, fft_length: int, out: Tensor) -> torch.Tensor:
-        return eager_kernels.stft(self.layout, x, window, fft_length, out)
+        layout, order = self.layout, [*x.remaining_dims(window.dim), window.dim]
+        frames = layout.laid_out(layout.read(x, order), order, window).unfold(-1, window.size, window.stride)
+        if not frames.numel():
+            return torch.zeros(layout.shape(out.dims), dtype=torch.complex64)
+        weights = torch.hann_window(window.size, periodic=window.size % 2 == 0)
+        return torch.fft.rfft(frames * weights, fft_length)[..., : layout.width(window.out_dim), :]
 
     def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> torch.Tensor:
-        return eager_kernels.ctc_loss(self.layout, logits, classes, targets, blank % (classes.dimension or 1))
-
-
-def create() -> TorchBackend:
-    return TorchBackend()
+        layout, blank = self.layout, blank % (classes.dimension or 1)
+        (time,), (places,) = logits.remaining_dims([batch_dim, classes]), targets.remaining_dims(batch_dim)
+        rows = [batch_dim] if batch_dim in logits.dims else []
+        scores, labels = layout.read(logits, [time, *rows, classes]), layout.read(targets, [*rows, places]).long()
+        wrong = (labels < 0) | (labels >= scores.shape[-1]) | (labels == blank)
+        message = f"a target is the blank, {blank}, or outside the {scores.shape[-1]} classes"
+        layout.require_none(wrong, [*rows, places], message)
+        if not scores.numel():
+            return scores.sum([0, -1])
+        scores, labels, wrong = (scores, labels, wrong) if rows else (scores[:, None], labels[None], wrong[None])
+        frames, counts = (torch.as_tensor(layout.length(dim)).expand(len(labels)) for dim in (time, places))
+        labels = fitted(torch.where(wrong, int(blank == 0), labels), 1, labels.shape[1] or 1)
+        losses = functional.ctc_loss(scores.log_softmax(-1), labels, frames.clamp(min=1), counts, blank, "none", True)
+        return torch.where(frames > 0, losses, 0.0).reshape(layout.shape(rows))

@@ -10,6 +10,7 @@ import torch
 from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.tensor import Tensor
 from tflayers.frontend.ops.reduce import extreme
+from tflayers.layers.kernels.sliding_window import Window
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.dim import evaluate, leaves
 
@@ -80,6 +81,15 @@ class EagerLengths:
         if not self.masks or real.all():
             return raw
         return torch.where(real, raw, torch.tensor(extreme(fill, x.dtype), dtype=raw.dtype))
+
+    def laid_out(self, raw: torch.Tensor, order: Sequence[Dim], window: Window) -> torch.Tensor:
+        """Each sequence with its own padding, so that an operation without any writes at least one frame."""
+        axis, width = order.index(window.dim), max(self.width(window.out_dim) - 1, 0) * window.stride + window.span
+        left = window.left(self.length_over(window.dim, order), at_least)
+        if isinstance(left, int):
+            return fitted(raw, axis, width, -left)
+        index = spread(torch.arange(width), [window.dim], order) + window.span - left
+        return torch.take_along_dim(fitted(raw, axis, width + window.span, -window.span), index, axis)
 
     def require_none(self, wrong: torch.Tensor, dims: Sequence[Dim], message: str) -> None:
         """`wrong` broadcasts to `dims`. It counts on the real positions of the live sequences."""

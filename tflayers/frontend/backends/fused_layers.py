@@ -169,7 +169,3 @@ class FusingBackend(LayersBackend):
             key_shift=shift,
             is_random=True,
         )
-
-
-def create() -> FusingBackend:
-    return FusingBackend()

@@ -26,10 +26,6 @@ def as_layer_name(text: str) -> str:
     return re.sub(r"[/:#]", "_", text) or "_"
 
 
-def collect(model: Module, marked: Mapping[str, PendingLayer]) -> Network:
-    return _Collection(model, marked).network
-
-
 class _Names:
     """The names of one dict."""
 
@@ -45,7 +41,7 @@ class _Names:
         return name
 
 
-class _Collection:
+class NamedLayers:
     def __init__(self, model: Module, marked: Mapping[str, PendingLayer]) -> None:
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._names: dict[PendingLayer | Parameter, str] = {}

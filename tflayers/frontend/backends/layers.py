@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tflayers.frontend.backends.layer_graph import Block, Body, LayerGraph, PendingLayer, ValueRef, mapped
-from tflayers.frontend.core.backend import LoopControl, LoopState, Outside, TracingBackend
+from tflayers.frontend.core.backend import Backend, LoopControl, LoopState, Outside, Slides
 from tflayers.frontend.core.errors import user_call, user_error
 from tflayers.frontend.core.tensor import Operand, Tensor, like, template
 from tflayers.frontend.nn.parameter import Parameter
@@ -30,15 +30,19 @@ def without_batch(dims: Sequence[Dim]) -> list[Dim]:
     return [dim for dim in dims if dim != batch_dim]
 
 
-class LayersBackend(TracingBackend):
+class LayersBackend(Backend):
     """Every axis is named by its Dim, so that the dict means the same at each behavior_version.
 
-    A dim that holds the batch stays [batch, each sequence's part] in the layers.
+    A dim that holds the batch stays [batch, each sequence's part] in the layers. The backend only records, so the
+    frontend runs each branch and each loop's body inside a `Block`.
     """
+
+    eager = False
 
     def __init__(self) -> None:
         super().__init__()
         self.graph = LayerGraph()
+        self.assigned: dict[Parameter, Tensor] = {}  # what the rest of the step reads instead of a parameter
         self._parameters: dict[Parameter, ValueRef] = {}
 
     def start_step(self) -> None:
@@ -245,13 +249,7 @@ class LayersBackend(TracingBackend):
         return self.layer("dot", [a, b], out, reduce=list(dims), var1=var1, var2=var2)
 
     def conv(
-        self,
-        x: Tensor,
-        in_dim: Dim,
-        slides: Sequence[Window] | Sequence[Stretch],
-        weights: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
+        self, x: Tensor, in_dim: Dim, slides: Slides, weights: Tensor, bias: Tensor | None, out: Tensor
     ) -> ValueRef:
         first, second, *taps = weights.dims
         options: dict[str, Any] = {"filter_size": [one.size for one in slides]}
@@ -303,50 +301,49 @@ class LayersBackend(TracingBackend):
         return Block(self.graph.block, repeats)
 
     @contextlib.contextmanager
-    def inside(self, block: Any) -> Iterator[None]:
+    def inside(self, block: Block) -> Iterator[None]:
         outer, self.graph.block = self.graph.block, block
         try:
             yield
         finally:
             self.graph.block = outer
 
-    def _body(self, block: Any, results: Mapping[str, Tensor]) -> Body:
+    def _body(self, block: Block, results: Mapping[str, Tensor]) -> Body:
         refs = {name: self.ref(x) for name, x in results.items()}
         with self.inside(block):
             for ref in refs.values():
                 self.graph.need_usable(ref)
         return Body(block, refs)
 
-    def cond(self, pred: Tensor, branches: Sequence[tuple[object, Sequence[Tensor]]]) -> list[ValueRef]:
+    def cond(self, pred: Tensor, branches: Sequence[tuple[Block, Sequence[Tensor]]]) -> list[ValueRef]:
+        """`branches` has the block and the results, first for true and then for false."""
         outs = branches[0][1]
         names = ["output", *(f"result{index}" for index in range(1, len(outs)))]
         yes, no = (self._body(block, dict(zip(names, results, strict=True))) for block, results in branches)
         options = {"condition": self.single(pred), "true_layer": yes, "false_layer": no, "results": names[1:] or None}
         node = self.layer("cond", None, pred, stays=True, **options).node
+        batched = {name: yes.results[name].batched or no.results[name].batched for name in names}
         return [
-            self.result(
-                node,
-                out,
-                batched=yes.results[name].batched or no.results[name].batched,
-                part=None if name == "output" else name,
-            )
+            self.result(node, out, batched=batched[name], part=None if name == "output" else name)
             for name, out in zip(names, outs, strict=True)
         ]
 
     def carried(self, key: str, out: Tensor, new_dims: Sequence[Dim]) -> ValueRef:
+        """What the body of the current block is handed. The loop gives `new_dims` their lengths."""
         ref = self.result(PendingLayer({}, key, self.graph.block, origin=user_call()[0], source=key), out, batched=True)
         self.graph.givers |= dict.fromkeys(map(self.graph.own, new_dims), ref)
         return ref
 
     def loop(
         self,
-        block: object,
+        block: Block,
         control: LoopControl,
         state: Mapping[str, LoopState],
         frames: Mapping[str, Tensor],
         stacked: Sequence[Tensor],
         axis: Dim,
     ) -> tuple[list[ValueRef], list[ValueRef]]:
+        """As the layer `while_loop`. Returns the last state, and the stacked values."""
         steps = {f"step{index}": y for index, y in enumerate(stacked)}
         results = {f"next_{key}": one.next for key, one in state.items()} | steps
         new = [growth.last for one in state.values() for growth in one.growths]
@@ -372,6 +369,7 @@ class LayersBackend(TracingBackend):
         return last, [self.result(count.node, like(y, [axis, *y.dims]), batched=True, part=n) for n, y in steps.items()]
 
     def choice(self, x: Tensor, target: Tensor | None, options: Mapping[str, Any], out: Tensor) -> ValueRef:
+        """As the layer `choice` with those options. Without a `target`, it always searches."""
         if self.graph.block is None or not self.graph.block.repeats:
             raise user_error("rf.choice belongs right in the body of rf.scan or rf.while_loop. Use rf.reduce_argmax.")
         assert out.sparse_dim is not None

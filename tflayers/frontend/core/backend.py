@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from tflayers.layers.kernels.sliding_window import Window
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 Raw: TypeAlias = Any
 Outside: TypeAlias = Literal["error", "clip"] | float
 """What a position out of range does. A number is what it reads."""
+
+
+Slides: TypeAlias = Sequence[Window] | Sequence[Stretch]
+"""The spatial axes of a conv, or of a transposed one."""
 
 
 class Backend(ABC):
@@ -134,15 +138,7 @@ class Backend(ABC):
     def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> Raw: ...
 
     @abstractmethod
-    def conv(
-        self,
-        x: Tensor,
-        in_dim: Dim,
-        slides: Sequence[Window] | Sequence[Stretch],
-        weights: Tensor,
-        bias: Tensor | None,
-        out: Tensor,
-    ) -> Raw:
+    def conv(self, x: Tensor, in_dim: Dim, slides: Slides, weights: Tensor, bias: Tensor | None, out: Tensor) -> Raw:
         """With windows, `weights` is [out, in / groups, ...]. With stretches it is transposed, and [in, out, ...]."""
 
     @abstractmethod
@@ -170,24 +166,6 @@ class Backend(ABC):
         """For a backend that has its own random number generator."""
 
 
-class EagerBackend(Backend):
-    """Its values exist at once, so the frontend runs branches and loops in Python."""
-
-    eager = True
-
-    @abstractmethod
-    def array(self, x: Tensor) -> Any:
-        """The values in NumPy."""
-
-    @abstractmethod
-    def forget_batch(self) -> None:
-        """Afterwards no dim has lengths."""
-
-    @abstractmethod
-    def only_for(self, live: Tensor) -> contextlib.AbstractContextManager[None]:
-        """Inside, a sequence that is not live fails no check."""
-
-
 class LoopControl(NamedTuple):
     """What ends a loop besides the lengths of its axis."""
 
@@ -204,43 +182,3 @@ class LoopState(NamedTuple):
     last: Tensor  # only a template
     growths: Sequence[Growth] = ()
     shared: bool = False  # by the whole batch
-
-
-class TracingBackend(Backend):
-    """It records, so the frontend runs each branch and body once, inside a block."""
-
-    eager = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.assigned: dict[Parameter, Tensor] = {}  # what the rest of the step reads instead of a parameter
-
-    @abstractmethod
-    def new_block(self, *, repeats: bool) -> object: ...
-
-    @abstractmethod
-    def inside(self, block: object) -> contextlib.AbstractContextManager[None]: ...
-
-    @abstractmethod
-    def cond(self, pred: Tensor, branches: Sequence[tuple[object, Sequence[Tensor]]]) -> list[Raw]:
-        """`branches` has the block and the results, first for true and then for false."""
-
-    @abstractmethod
-    def carried(self, key: str, out: Tensor, new_dims: Sequence[Dim]) -> Raw:
-        """What the body of the current block is handed. The loop gives `new_dims` their lengths."""
-
-    @abstractmethod
-    def loop(
-        self,
-        block: object,
-        control: LoopControl,
-        state: Mapping[str, LoopState],
-        frames: Mapping[str, Tensor],
-        stacked: Sequence[Tensor],
-        axis: Dim,
-    ) -> tuple[list[Raw], list[Raw]]:
-        """As the layer `while_loop`. Returns the last state, and the stacked values."""
-
-    @abstractmethod
-    def choice(self, x: Tensor, target: Tensor | None, options: Mapping[str, Any], out: Tensor) -> Raw:
-        """As the layer `choice` with those options. Without a `target`, it always searches."""

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from tflayers import errors
 from tflayers.errors import Error
 from tflayers.options import convert_option
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 _NOT_THE_USERS = (os.path.dirname(errors.__file__) + os.sep, contextlib.__file__)
 
 
@@ -44,6 +45,13 @@ def user_call() -> tuple[str, str]:
             called = f"{next((one.__name__ for one in ours), owner)}.{method}"
         called = called.removesuffix(".__call__").removesuffix(".__init__")
     return "the model", called
+
+
+def named(function: _F, name: str) -> _F:
+    """Renames a generated function, and its code object too, because error messages take the name from there."""
+    function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
+    function.__name__ = function.__qualname__ = name
+    return function
 
 
 def user_error(message: object, kind: type[UserError] = UserError) -> UserError:

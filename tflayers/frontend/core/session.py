@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import pkgutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
-from tflayers.compiler.build_plan import MAX_BEHAVIOR_VERSION
+from tflayers.compiler.build_plan import MAX_BEHAVIOR_VERSION, check_behavior_version
 from tflayers.errors import show, suggest
-from tflayers.frontend.core.errors import checked, user_error
-from tflayers.options import Count, Seed
+from tflayers.frontend.core.errors import checked, placed, user_error
+from tflayers.options import Seed
 
 if TYPE_CHECKING:
-    from tflayers.frontend.core.backend import Backend, EagerBackend
+    from tflayers.frontend.backends.eager import TorchBackend
+    from tflayers.frontend.core.backend import Backend
     from tflayers.frontend.run_ctx import RunCtx
 
 _MASKING = ("conv", "transposed_conv", "pool", "window", "stft", "scatter", "BatchNorm")
@@ -25,7 +26,9 @@ SETTINGS = (
     "rf_dropout_broadcast",
     "rf_att_dropout_broadcast",
 )
-_BACKENDS = {"layers": "fused_layers", "returnn_layers_tf": "fused_layers", "torch": "eager"}
+_BACKENDS = dict.fromkeys(("layers", "returnn_layers_tf"), "fused_layers:FusingBackend") | {
+    "torch": "eager:TorchBackend"
+}
 
 
 @dataclass
@@ -42,22 +45,20 @@ _sessions: list[Session] = []
 def new_session(name: str, behavior_version: int, settings: Mapping[str, Any] | None) -> Session:
     if not isinstance(name, str) or name not in _BACKENDS:
         raise user_error(f"unknown backend {show(name)}. {suggest(name, ['layers', 'torch'])}")
-    if checked("behavior_version", behavior_version, Count) > MAX_BEHAVIOR_VERSION:
-        raise user_error(
-            f"behavior_version {behavior_version} is not supported. The highest is {MAX_BEHAVIOR_VERSION}."
-        )
+    with placed():
+        check_behavior_version(behavior_version, "argument")
     given = checked("settings", settings or {}, Mapping[str, Any])
     for key in given:
         if key not in SETTINGS and not key.startswith("rf_use_mask_"):  # users' own functions may ask by their name
             raise user_error(f"the setting {key!r} is not supported. {suggest(key, SETTINGS)}")
     try:
-        module = importlib.import_module(f"tflayers.frontend.backends.{_BACKENDS[name]}")
+        cls = pkgutil.resolve_name(f"tflayers.frontend.backends.{_BACKENDS[name]}")
     except ImportError as error:
         if error.name != "torch":
             raise
         raise user_error('the eager backend needs PyTorch. In a clone, run: pip install ".[torch]"') from None
     flags = {key: checked(key, value, bool) for key, value in given.items() if value is not None}
-    return Session(module.create(), behavior_version, flags)
+    return Session(cls(), behavior_version, flags)
 
 
 def session() -> Session:
@@ -70,10 +71,10 @@ def backend() -> Backend:
     return session().backend
 
 
-def eager_backend() -> EagerBackend:
+def eager_backend() -> TorchBackend:
     if not backend().eager:
         raise user_error('this needs values, which the layers backend has not. Call rf.select_backend("torch") first.')
-    return cast("EagerBackend", backend())
+    return cast("TorchBackend", backend())
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias
 
 from tflayers.errors import show, suggest
-from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.errors import checked, named, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import UNSET, DType, Unset, spell
@@ -31,6 +31,16 @@ class TensorOps:
     copy_masked: Callable[[Tensor, Operand, Sequence[Dim]], Tensor]
     set_lengths: Callable[[Dim, Tensor], None]
     get_run_ctx: Callable[[], RunCtx]
+
+
+def _operator(name: str, kind: str) -> Callable[[Tensor, Operand], Tensor]:
+    """The method `__<name>__`. As in Python, a name that starts with "r" has the tensor on the right."""
+
+    def method(self: Tensor, other: Operand) -> Tensor:
+        op = self._ops.compare if kind.startswith(("less", "greater")) else self._ops.combine
+        return op(other, kind, self) if name.startswith("r") else op(self, kind, other)
+
+    return named(method, f"Tensor.__{name}__")
 
 
 class Tensor:
@@ -216,66 +226,16 @@ class Tensor:
             self._ops.compare(self, "not_equal", other) if isinstance(other, Tensor | int | float) else NotImplemented
         )
 
-    def __lt__(self, other: Operand) -> Tensor:
-        return self._ops.compare(self, "less", other)
-
-    def __le__(self, other: Operand) -> Tensor:
-        return self._ops.compare(self, "less_equal", other)
-
-    def __gt__(self, other: Operand) -> Tensor:
-        return self._ops.compare(self, "greater", other)
-
-    def __ge__(self, other: Operand) -> Tensor:
-        return self._ops.compare(self, "greater_equal", other)
-
-    def __add__(self, other: Operand) -> Tensor:
-        return self._ops.combine(self, "add", other)
-
-    def __radd__(self, other: Operand) -> Tensor:
-        return self._ops.combine(other, "add", self)
-
-    def __sub__(self, other: Operand) -> Tensor:
-        return self._ops.combine(self, "sub", other)
-
-    def __rsub__(self, other: Operand) -> Tensor:
-        return self._ops.combine(other, "sub", self)
-
-    def __mul__(self, other: Operand) -> Tensor:
-        return self._ops.combine(self, "mul", other)
-
-    def __rmul__(self, other: Operand) -> Tensor:
-        return self._ops.combine(other, "mul", self)
-
-    def __truediv__(self, other: Operand) -> Tensor:
-        return self._ops.combine(self, "truediv", other)
-
-    def __rtruediv__(self, other: Operand) -> Tensor:
-        return self._ops.combine(other, "truediv", self)
-
-    def __floordiv__(self, other: Operand) -> Tensor:
-        return self._ops.combine(self, "floordiv", other)
-
-    def __rfloordiv__(self, other: Operand) -> Tensor:
-        return self._ops.combine(other, "floordiv", self)
-
-    def __mod__(self, other: Operand) -> Tensor:
-        return self._ops.combine(self, "mod", other)
-
-    def __rmod__(self, other: Operand) -> Tensor:
-        return self._ops.combine(other, "mod", self)
-
-    def __pow__(self, other: Operand) -> Tensor:
-        return self._ops.combine(self, "pow", other)
-
-    def __rpow__(self, other: Operand) -> Tensor:
-        return self._ops.combine(other, "pow", self)
-
-    def __and__(self, other: Operand) -> Tensor:
-        return self._ops.combine(self, "logical_and", other)
-
-    def __or__(self, other: Operand) -> Tensor:
-        return self._ops.combine(self, "logical_or", other)
-
+    __lt__, __le__ = _operator("lt", "less"), _operator("le", "less_equal")
+    __gt__, __ge__ = _operator("gt", "greater"), _operator("ge", "greater_equal")
+    __add__, __radd__ = _operator("add", "add"), _operator("radd", "add")
+    __sub__, __rsub__ = _operator("sub", "sub"), _operator("rsub", "sub")
+    __mul__, __rmul__ = _operator("mul", "mul"), _operator("rmul", "mul")
+    __truediv__, __rtruediv__ = _operator("truediv", "truediv"), _operator("rtruediv", "truediv")
+    __floordiv__, __rfloordiv__ = _operator("floordiv", "floordiv"), _operator("rfloordiv", "floordiv")
+    __mod__, __rmod__ = _operator("mod", "mod"), _operator("rmod", "mod")
+    __pow__, __rpow__ = _operator("pow", "pow"), _operator("rpow", "pow")
+    __and__, __or__ = _operator("and", "logical_and"), _operator("or", "logical_or")
     __rand__, __ror__ = __and__, __or__
 
     def __neg__(self) -> Tensor:

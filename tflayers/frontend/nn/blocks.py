@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from tflayers.frontend.nn.module import Module, build_from_dict
 from tflayers.frontend.ops.elementwise import relu
 from tflayers.options import PositiveInt, Share
 from tflayers.tensor import Dim
+from tflayers.users_code import accepted_keywords
 
 Function = Callable[..., Tensor] | Mapping[str, Any]
 Recipe = Any
@@ -31,10 +31,7 @@ def made(recipe: Recipe, option: str, *args: Any, own: Mapping[str, Any] | None 
         if own:
             raise user_error(f"{option!r} is made already, so it cannot be given {next(iter(own))!r}")
         return build_from_dict(options) if len(options) > 1 else copy.deepcopy(cls)
-    taken = inspect.signature(cls).parameters
-    takes_all = any(one.kind == one.VAR_KEYWORD for one in taken.values())
-    offered = {name: value for name, value in offered.items() if takes_all or name in taken}
-    return build_from_dict(options | dict(own or {}), *args, **offered)
+    return build_from_dict(options | dict(own or {}), *args, **accepted_keywords(cls, offered))
 
 
 def given(**options: Any) -> dict[str, Any]:

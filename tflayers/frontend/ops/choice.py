@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tflayers.frontend.core.backend import TracingBackend
+from tflayers.frontend.backends.layers import LayersBackend
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import Tensor, need_float, need_int, own_axis_of, static_size, template, with_dims
@@ -50,7 +50,7 @@ def choice(
             raise user_error(f"the source has {size} classes, but 'target' has {target.sparse_dim.dimension}")
         target = with_dims(cast(target, "int32"), [batch_dim])
     source, out = with_dims(source, [batch_dim]), template([batch_dim], "int32", axis)
-    if isinstance(tracer := backend(), TracingBackend):
+    if isinstance(tracer := backend(), LayersBackend):
         return out.holding(tracer.choice(source, target, options, out))
     if target is None and beam_size > 1:
         raise user_error("the eager backend has no beam search. Give rf.choice a 'target', or 'beam_size' 1.")

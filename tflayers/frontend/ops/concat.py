@@ -136,9 +136,8 @@ def pad(
             x, dim = widened(x, dim)
             left, right = (whole_batch(side) if isinstance(side, Dim) else side for side in (left, right))
         new = left + dim + right
-        x = renamed(
-            x if new == dim else _padded(x, dim, left, right, mode, 0 if value is None else value), new, out_dim
-        )
+        x = x if new == dim else _padded(x, dim, left, right, mode, 0 if value is None else value)
+        x = renamed(x, new, out_dim)
         new_dims.append(out_dim or new)
     return x, new_dims
 
@@ -146,12 +145,8 @@ def pad(
 def _padded(x: Tensor, dim: Dim, left: Any, right: Any, mode: str, value: Operand) -> Tensor:
     new = left + dim + right
     out = replacing(x := batched_for(x, [new]), {dim: new})
-    is_plain = (
-        not isinstance(value, Tensor)
-        and not has_ragged_lengths(new)
-        and dim.dimension != 0
-        and can_hold(x.dtype, value)
-    )
+    is_number = not isinstance(value, Tensor) and can_hold(x.dtype, value)
+    is_plain = is_number and not has_ragged_lengths(new) and dim.dimension != 0
     if is_plain and (raw := backend().fused("pad", x, dim, left, right, mode, value, out)) is not None:
         return out.holding(raw)
     at = combine_bc(range_over_dim(new), "sub", size_of(left) if isinstance(left, Dim) else left)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend.core.backend import TracingBackend
+from tflayers.frontend.backends.layers import LayersBackend
 from tflayers.frontend.core.dims import has_lengths
 from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.session import backend, eager_backend
@@ -28,12 +28,12 @@ def cond(pred: bool | Tensor, true_fn: Callable[[], Any], false_fn: Callable[[],
         return true_fn() if truth else false_fn()
     if (pred := need_bool(pred, "pred")).dims:
         raise user_error(f"'pred' is {pred}, but one branch runs for the whole batch. Use rf.where, or rf.reduce_any.")
-    if isinstance(tracer := backend(), TracingBackend):
+    if isinstance(tracer := backend(), LayersBackend):
         return _traced(tracer, pred, (true_fn, false_fn))
     return with_tensors(true_fn() if eager_backend().array(pred) else false_fn())
 
 
-def _traced(tracer: TracingBackend, pred: Tensor, functions: tuple[Callable[[], Any], ...]) -> Any:
+def _traced(tracer: LayersBackend, pred: Tensor, functions: tuple[Callable[[], Any], ...]) -> Any:
     before, blocks, results, assigned = tracer.assigned, [], [], []
     for function in functions:
         blocks.append(tracer.new_block(repeats=False))

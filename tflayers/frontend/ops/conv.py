@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from tflayers.frontend.core.backend import Slides
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths, matching
 from tflayers.frontend.core.errors import checked, placed, user_error
 from tflayers.frontend.core.session import backend, masking, session, setting
@@ -33,7 +34,7 @@ from tflayers.frontend.ops.reshape import expand_dims, renamed, split_dims, sque
 from tflayers.layers.conv import Extent, Padding, PerAxis, make_windows
 from tflayers.layers.core.checks import per_axis
 from tflayers.layers.kernels.sliding_window import Window
-from tflayers.layers.transposed_conv import Stretch, make_stretches
+from tflayers.layers.transposed_conv import make_stretches
 from tflayers.layers.window import frames_to_the_left
 from tflayers.options import Count, PositiveInt
 from tflayers.tensor import Dim
@@ -98,14 +99,7 @@ def make_conv_out_spatial_dims(
     return [one.out_dim for one in windows_of(dims, filter_size, "filter_size", strides, dilation_rate, padding)]
 
 
-def _convolved(
-    x: Tensor,
-    in_dim: Dim,
-    out_dim: Dim,
-    slides: Sequence[Window] | Sequence[Stretch],
-    weights: Tensor,
-    bias: Tensor | None,
-) -> Tensor:
+def _convolved(x: Tensor, in_dim: Dim, out_dim: Dim, slides: Slides, weights: Tensor, bias: Tensor | None) -> Tensor:
     spatial = [one.dim for one in slides]
     if axis_of(x, in_dim, "in_dim") in spatial or x.dtype != "float32":
         raise user_error(f"{x} must be float32, with an 'in_dim' that is not spatial. Add one with rf.expand_dim.")
@@ -155,9 +149,8 @@ def conv(
     own_in = own if groups == 1 and own in filter.dims and own != out_dim else None
     wanted = [outputs, inputs // groups, *(one.size for one in windows)]
     with masking(use_mask, "conv"):
-        y = _convolved(
-            x, in_dim, out_dim, windows, _filter_in_order(filter, out_dim, own_in, filter_size, wanted), bias
-        )
+        weights = _filter_in_order(filter, out_dim, own_in, filter_size, wanted)
+        y = _convolved(x, in_dim, out_dim, windows, weights, bias)
     return _named(y, [one.out_dim for one in windows], out_spatial_dims)
 
 
@@ -236,9 +229,8 @@ def _pooled(x: Tensor, mode: str, windows: Sequence[Window]) -> Tensor:
     for one in windows:
         taps, left = Dim(one.size, name="taps"), one.left(size_of(one.dim), maximum)
         real = reduce_sum(_framed(ones([one.dim]), one, taps, left, 0), axis=taps)
-        x = reduce(
-            _framed(x, one, taps, left, -math.inf if mode == "max" else 0), mode=mode.replace("avg", "sum"), axis=taps
-        )
+        framed = _framed(x, one, taps, left, -math.inf if mode == "max" else 0)
+        x = reduce(framed, mode=mode.replace("avg", "sum"), axis=taps)
         count = combine_bc(count, "mul", real if mode == "max" or one.padding in ("same", "centered") else one.size)
     return where(count > 0, x, 0.0) if mode == "max" else x / maximum(count, 1)
 
@@ -328,11 +320,8 @@ def stft(
     out = template([*x.remaining_dims(one.dim), one.out_dim, bins], "complex64", None, bins)
     with masking(use_mask, "stft"):
         y = expand_dims(out.holding(backend().stft(x, one, fft_length, out)), ones)
-    return (
-        renamed(renamed(y, bins, out_dim), one.out_dim, out_spatial_dim),
-        out_spatial_dim or one.out_dim,
-        out_dim or bins,
-    )
+    y = renamed(renamed(y, bins, out_dim), one.out_dim, out_spatial_dim)
+    return y, out_spatial_dim or one.out_dim, out_dim or bins
 
 
 def reduce_out(source: Tensor, *, mode: str, num_pieces: int, out_dim: Dim | None = None) -> Tensor:

@@ -13,15 +13,7 @@ from tflayers.frontend.core.dims import need_lengths
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.structures import map_leaves
-from tflayers.frontend.core.tensor import (
-    Tensor,
-    as_dims,
-    broadcast_to,
-    dtype_of_array,
-    is_int,
-    need_tensor,
-    template,
-)
+from tflayers.frontend.core.tensor import Tensor, as_dims, broadcast_to, dtype_of_array, is_int, need_tensor, template
 from tflayers.layers.core.checks import can_hold
 from tflayers.tensor import Dim
 from tflayers.tensor.data import DType, spell
@@ -31,9 +23,9 @@ def as_number(value: object) -> bool | int | float | None:
     """Python's own number for one of Python's or NumPy's."""
     if isinstance(value, bool | np.bool_):
         return bool(value)
-    return (
-        int(value) if isinstance(value, numbers.Integral) else float(value) if isinstance(value, numbers.Real) else None
-    )
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else None
 
 
 def dtype_for(number: float) -> str:
@@ -111,15 +103,13 @@ def full(*, dims: Sequence[Dim], fill_value: Any, **options: Any) -> Tensor:
 
 
 def zeros(dims: Sequence[Dim], *, dtype: str | None = None, sparse_dim: Dim | None = None, **options: Any) -> Tensor:
-    return constant(
-        0, dims=dims, dtype=dtype or ("int32" if sparse_dim else "float32"), sparse_dim=sparse_dim, **options
-    )
+    dtype = dtype or ("int32" if sparse_dim else "float32")
+    return constant(0, dims=dims, dtype=dtype, sparse_dim=sparse_dim, **options)
 
 
 def ones(dims: Sequence[Dim], *, dtype: str | None = None, sparse_dim: Dim | None = None, **options: Any) -> Tensor:
-    return constant(
-        1, dims=dims, dtype=dtype or ("int32" if sparse_dim else "float32"), sparse_dim=sparse_dim, **options
-    )
+    dtype = dtype or ("int32" if sparse_dim else "float32")
+    return constant(1, dims=dims, dtype=dtype, sparse_dim=sparse_dim, **options)
 
 
 def zeros_like(other: Tensor) -> Tensor:

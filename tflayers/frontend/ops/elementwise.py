@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from tflayers.errors import show, suggest
-from tflayers.frontend.core.errors import user_error
+from tflayers.frontend.core.errors import named, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import (
     Operand,
@@ -28,8 +28,6 @@ from tflayers.frontend.ops.creation import as_number, cast, convert_to_tensor, d
 from tflayers.layers.core.checks import can_hold
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import batch_first
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow"}
 _ARITHMETIC |= {"max": "maximum", "min": "minimum", "and": "logical_and", "or": "logical_or"}
@@ -165,13 +163,6 @@ def _binary(kind: str, function: Callable[..., Tensor] = combine) -> Callable[[O
         return function(a, kind, b)
 
     return named(apply, kind)
-
-
-def named(function: _F, name: str) -> _F:
-    """Renames a generated function, and its code object too, because error messages take the name from there."""
-    function.__code__ = function.__code__.replace(co_name=name, co_qualname=name)
-    function.__name__ = function.__qualname__ = name
-    return function
 
 
 logical_and, logical_or, squared_difference = map(_binary, ("logical_and", "logical_or", "squared_difference"))

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tflayers.errors import show
-from tflayers.frontend.core.backend import LoopControl, LoopState, TracingBackend
+from tflayers.frontend.backends.layers import LayersBackend
+from tflayers.frontend.core.backend import LoopControl, LoopState
 from tflayers.frontend.core.dims import note_lengths
 from tflayers.frontend.core.errors import user_error
 from tflayers.frontend.core.structures import Path, differing_dims, flattened, need_alike, rebuilt, spell_path
@@ -75,7 +76,7 @@ class _StateAxis:
 class _Loop:
     """What is known of the state so far. Parameters that the body assigns to are part of it."""
 
-    def __init__(self, tracer: TracingBackend, step: Step, start: Any, xs: Any, axis: Dim) -> None:
+    def __init__(self, tracer: LayersBackend, step: Step, start: Any, xs: Any, axis: Dim) -> None:
         self.tracer, self.step, self.start, self.xs, self.axis = tracer, step, start, xs, axis
         self.firsts = flattened(start)
         self.parameters: list[Parameter] = []
@@ -120,10 +121,8 @@ class _Loop:
                     frames[path] = frame.holding(tracer.carried(f"frame{number}", frame, []))
                 later, self.stacked, self.going = self.step(rebuilt(self.start, state), rebuilt(self.xs, frames))
                 assigned = tracer.assigned
-                self.later = flattened(later) | {
-                    ("assigned", n): assigned[one] for n, one in enumerate(self.parameters)
-                }
-                self.later = check_next(state, self.later)
+                next_values = {("assigned", n): assigned[one] for n, one in enumerate(self.parameters)}
+                self.later = check_next(state, flattened(later) | next_values)
                 changes = self._changes(state)
                 sizes = {key: size_tensor(key[1]) for key in changes}
         finally:
@@ -133,15 +132,13 @@ class _Loop:
         for parameter in new:
             self.firsts["assigned", len(self.parameters)] = parameter.copy()
             self.parameters.append(parameter)
-        was_constant, self.constant = (
-            self.constant,
-            {
-                path
-                for path, x in state.items()
-                if path[0] == "state" and isinstance(x, Tensor) and x.raw_tensor is self.later[path].raw_tensor
-                if not any(path in places for places in changes.values())
-            },
-        )
+        was_constant = self.constant
+        self.constant = {
+            path
+            for path, x in state.items()
+            if path[0] == "state" and isinstance(x, Tensor) and x.raw_tensor is self.later[path].raw_tensor
+            if not any(path in places for places in changes.values())
+        }
         return not (self._learn(state, changes, sizes) or new or self.constant != was_constant)
 
     def _changes(self, state: Mapping[Path, Any]) -> dict[tuple[Dim, Dim], set[Path]]:
@@ -228,7 +225,7 @@ def _loop_state(first: Tensor, later: Tensor, growths: list[Growth]) -> LoopStat
 
 
 def traced_loop(
-    tracer: TracingBackend, step: Step, start: Any, xs: Any, axis: Dim, control: LoopControl | None
+    tracer: LayersBackend, step: Step, start: Any, xs: Any, axis: Dim, control: LoopControl | None
 ) -> tuple[Any, list[Tensor]]:
     """`control` is for a new `axis`. Returns the last value of the loop's dict, and the stacked values."""
     loop = _Loop(tracer, step, start, xs, axis)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend.core.backend import LoopControl, TracingBackend
+from tflayers.frontend.backends.layers import LayersBackend
+from tflayers.frontend.core.backend import LoopControl
 from tflayers.frontend.core.dims import has_padding, is_unset, need_lengths, note_lengths
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend, eager_backend
@@ -132,7 +133,7 @@ def _fitted(y: Any, templates: Any) -> Any:
 def _run(step: Step, start: Any, xs: Any, axis: Dim, control: LoopControl | None) -> tuple[Any, list[Tensor]]:
     """Steps while any of `start["live"]` holds. With a `control`, `axis` is new, and gets the last "count"."""
     counts = control is not None and "count" in start
-    if isinstance(tracer := backend(), TracingBackend):
+    if isinstance(tracer := backend(), LayersBackend):
         last, stacked = traced_loop(tracer, step, start, xs, axis, control)
         if counts:
             note_lengths(axis, last["count"])

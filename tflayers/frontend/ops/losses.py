@@ -78,10 +78,8 @@ def _classes(logits: Tensor, time: Dim, blank_index: int) -> tuple[Dim, int]:
     """The classes' dim, and the blank among them."""
     others = logits.remaining_dims([batch_dim, time])
     classes = others[0] if len(others) == 1 else feature_of(logits)
-    if (
-        not -(count := static_size(classes, "logits")) <= checked("blank_index", blank_index, Offset) < count
-        or count < 2
-    ):
+    count = static_size(classes, "logits")
+    if not -count <= checked("blank_index", blank_index, Offset) < count or count < 2:
         raise user_error(f"'blank_index' is {blank_index}, but the logits have {count} classes")
     return classes, blank_index % count
 
@@ -147,10 +145,8 @@ def ctc_greedy_decode(
 
 def best_hypothesis(labels: Tensor, scores: Tensor) -> Tensor:
     """Of the label sequences along the dim of `scores`, the one with the highest."""
-    beam, axes = (
-        need_float(scores, "scores").remaining_dims(batch_dim),
-        need_int(labels, "labels").remaining_dims(batch_dim),
-    )
+    beam = need_float(scores, "scores").remaining_dims(batch_dim)
+    axes = need_int(labels, "labels").remaining_dims(batch_dim)
     if len(beam) != 1 or not beam[0].is_static():
         raise user_error(f"the scores {scores} must have one static dim beside the batch: the beam")
     if len(axes) != 2 or beam[0] not in axes:

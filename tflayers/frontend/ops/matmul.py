@@ -4,14 +4,7 @@ from __future__ import annotations
 
 from tflayers.frontend.core.dims import batched_for, matching
 from tflayers.frontend.core.session import backend, masking
-from tflayers.frontend.core.tensor import (
-    Tensor,
-    as_dims,
-    axes_of,
-    is_float,
-    need_tensor,
-    template,
-)
+from tflayers.frontend.core.tensor import Tensor, as_dims, axes_of, is_float, need_tensor, template
 from tflayers.frontend.ops.creation import cast
 from tflayers.frontend.ops.elementwise import combine_bc, common_dtype
 from tflayers.frontend.ops.masks import mask_ragged

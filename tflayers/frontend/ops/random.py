@@ -8,14 +8,7 @@ from typing import Any, Literal
 from tflayers.frontend.core.dims import need_lengths
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
-from tflayers.frontend.core.tensor import (
-    Operand,
-    Tensor,
-    as_dims,
-    is_float,
-    template,
-    with_feature,
-)
+from tflayers.frontend.core.tensor import Operand, Tensor, as_dims, is_float, template, with_feature
 from tflayers.frontend.ops.creation import cast
 from tflayers.frontend.ops.elementwise import combine_bc, maximum
 from tflayers.frontend.ops.masks import size_of

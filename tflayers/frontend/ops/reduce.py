@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths
-from tflayers.frontend.core.errors import checked
+from tflayers.frontend.core.errors import checked, named
 from tflayers.frontend.core.session import backend, masking
 from tflayers.frontend.core.tensor import (
     Tensor,
@@ -28,7 +28,6 @@ from tflayers.frontend.ops.elementwise import (
     is_finite,
     log,
     maximum,
-    named,
     squared_difference,
     stop_gradient,
     where,

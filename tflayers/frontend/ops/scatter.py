@@ -49,11 +49,7 @@ def _scattered(x: Tensor, index: Tensor, dims: Sequence[Dim], new: Dim, mode: st
             y = where(reached, y, extreme(_NO_VALUE[mode], y.dtype))
         return reduce(y, mode=mode, axis=batch_dim)
     dims_out = [*index.remaining_dims(dims), new, *x.remaining_dims(index.dims)]
-    out = like(
-        x,
-        batch_first(dims_out),
-        feature_dim=None if x.feature_dim in dims else x.feature_dim,
-    )
+    out = like(x, batch_first(dims_out), feature_dim=None if x.feature_dim in dims else x.feature_dim)
     return out.holding(backend().scatter(x, index, dims, new, mode, drop, out))
 
 

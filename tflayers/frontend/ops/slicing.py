@@ -44,15 +44,11 @@ def slice(
         out = replacing(x, {dim: new})
         if new == dim and step == 1:
             y = x
-        elif (
-            not has_ragged_lengths(dim)
-            and (raw := backend().fused("slice", x, dim, first, last, step, out)) is not None
-        ):
+        elif not has_ragged_lengths(dim) and (raw := backend().fused("slice", x, dim, first, last, step, out)):
             y = out.holding(raw)
         else:
-            at = combine_bc(
-                range_over_dim(new) * abs(step), "add", skipped if isinstance(skipped, int) else size_of(skipped)
-            )
+            offset = skipped if isinstance(skipped, int) else size_of(skipped)
+            at = combine_bc(range_over_dim(new) * abs(step), "add", offset)
             y = take_along(x, dim, at if step > 0 else combine_bc(size_of(dim) - 1, "sub", at), new)
         return renamed(y, new, out_dim), out_dim or new
     if step < 0:

@@ -9,14 +9,7 @@ from typing import Any
 from tflayers.frontend.core.dims import batched_for, bound_of, has_ragged_lengths, is_unset, need_lengths
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
-from tflayers.frontend.core.tensor import (
-    Tensor,
-    axes_of,
-    like,
-    need_tensor,
-    own_axis_of,
-    template,
-)
+from tflayers.frontend.core.tensor import Tensor, axes_of, like, need_tensor, own_axis_of, template
 from tflayers.frontend.ops.elementwise import maximum
 from tflayers.frontend.ops.lengths import new_dim
 from tflayers.frontend.ops.masks import mask_ragged, size_of

@@ -72,9 +72,9 @@ class Trace:
     params: Mapping[str, tf.Tensor]
     dim_origins: Mapping[Dim, str]
     inputs: Collection[str]  # the names of the templates that are inputs
-    training: bool
-    differentiating: bool
     seed: tf.Tensor  # two int64: the run's seed and the step
+    training: bool = False
+    differentiating: bool = False
     checks: list[Check] = field(default_factory=list)
     updates: dict[str, tf.Tensor] = field(default_factory=dict)
     step: tf.Tensor | None = None  # inside a loop's cycle

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -32,7 +31,7 @@ from tflayers.options import Mismatch, Parsed
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.data import dynamic_dims
 from tflayers.tensor.matching import broadcast, match_dims
-from tflayers.users_code import run_users_code
+from tflayers.users_code import accepted_keywords, run_users_code
 
 
 @dataclass(frozen=True)
@@ -111,11 +110,11 @@ class Formula(Parsed):
 
     def _run(self, ctx: BuildContext, source: Callable[..., Any], names: Mapping[str, Any]) -> tf.Tensor:
         def run() -> tf.Tensor:
-            given = {"source": source, "self": layer_view(ctx), **names}
+            given, own = {"source": source, **names}, {"self": layer_view(ctx)}
             if callable(self.given):
-                result = self.given(**_accepted(self.given, given))
+                result = self.given(**accepted_keywords(self.given, own) | given)
             else:
-                result = eval(self.given.strip(), expression_globals() | given)
+                result = eval(self.given.strip(), expression_globals() | own | given)
             if result is None:
                 raise Error("it returned None. Return the resulting tensor.")
             return tf.convert_to_tensor(result.placeholder if isinstance(result, View) else result)
@@ -134,10 +133,3 @@ def _common(sources: list[Data], out: Data) -> Data | None:
         return broadcast(sources, outer=None)
     except Error:
         return out if all(len(match_dims(x, out)) == len(x.dims) for x in sources) else None
-
-
-def _accepted(function: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
-    """`given`, less `self` if the function has no use for it."""
-    parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {key: value for key, value in given.items() if takes_any or key != "self" or key in parameters}

@@ -22,9 +22,8 @@ from tflayers.users_code import run_users_code
 LOSSES: dict[str, type[Loss]] = {}
 
 
-@dataclass(frozen=True)
-class Score:
-    """One loss on one batch."""
+class Score(NamedTuple):
+    """One loss on one batch. It holds tensors in a graph, and their NumPy values after a run."""
 
     total: tf.Tensor
     count: tf.Tensor  # the frames or labels that a reported score is divided by

@@ -64,7 +64,7 @@ def trace_for(
     plan, one = stream.plan, tf.constant(1)
     names, seed = {data.name for data in stream.inputs.values()}, tf.zeros([2], tf.int64)
     layout = ChunkLayout(lambda _: ChunkExtent(one, one), target, rows)
-    return Trace(layout, plan.behavior_version, params, plan.dim_origins, names, False, False, seed)
+    return Trace(layout, plan.behavior_version, params, plan.dim_origins, names, seed)
 
 
 def _shape(data: Data) -> tuple[int | None, ...]:
