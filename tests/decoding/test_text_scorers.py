@@ -11,6 +11,7 @@ from tests.decoding.scorers import History
 from tflayers import Error
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.decoding import BeamSearch, CtcBeamSearch, TextScorers, read_arpa
+from tflayers.decoding.automaton import weighted_sum
 from tflayers.errors import NetworkWarning
 
 WORDS = ["a", "b", "ab", "ba", "aab"]
@@ -173,6 +174,52 @@ def test_a_beam_that_ends_inside_a_word_gives_the_words_before_it(more):
     assert found.frames == [0, 2, 4, 6, 8, 10]
     one_path = 20 * math.log(0.9) + 8 * math.log(0.1 / 27)
     assert one_path < found.score == found.scores[0] < one_path + 3
+
+
+@pytest.mark.filterwarnings("ignore::tflayers.errors.NetworkWarning")
+@settings(max_examples=40)
+@given(setups(), st.lists(st.integers(0, 99), max_size=8), st.sampled_from([1, 0.3, -0.5]))
+def test_single_labels_rows_and_totals_agree(load, setup, labels, factor):
+    scorers = [(scorer, factor * weight) for scorer, weight in built(setup, load)]
+    end = len(setup[0].labels)
+    labels, joint = [label % end for label in labels], weighted_sum(scorers)
+    for scorer, _ in scorers:
+        state, total = scorer.start, 0
+        for label in labels:
+            row = [*(scorer.follow(state, one)[0] for one in range(end)), scorer.end(state)]
+            assert scorer.row(state) == pytest.approx(row)
+            total, state = total + row[label], scorer.follow(state, label)[1]
+        assert total + scorer.end(state) == pytest.approx(scorer.total(labels))
+    state, total = joint.start, 0
+    for label in labels:
+        score, state = joint.follow(state, label)
+        total += score
+    parts = [(weight, scorer.total(labels)) for scorer, weight in scorers if weight]
+    assert total + joint.end(state) == pytest.approx(sum(w * one if one > -math.inf else one for w, one in parts))
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 99), st.integers(1, 16), st.sampled_from([1, 2, 4, 90]), st.sampled_from([1, 5, 300]))
+def test_both_forms_of_the_ctc_search_agree_without_a_language_model(seed, beam_size, classes, sharpness):
+    seqs = [{"log_probs": np.random.default_rng(seed).normal(-2 * sharpness, sharpness, (40, classes))}]
+    search = CtcBeamSearch(beam_size=beam_size)
+    (found,), (expected,) = search.decode(seqs), search.decode(seqs, [(Nothing(classes), 1)])
+    assert [(one.labels, one.frames) for one in found] == [(one.labels, one.frames) for one in expected]
+    assert [one.score for one in found] == pytest.approx([one.score for one in expected])
+
+
+def test_a_long_sequence_keeps_its_exact_score(load):
+    scorers = TextScorers(LETTERS, 28, -1, lm=load(unigrams("go", "on"))).weighted(lm_weight=2)
+    best = CtcBeamSearch().decode([spoken("go on " * 200, sure=1 - 1e-9)], scorers)[0][0]
+    assert best.frames == list(range(0, 2400, 2))
+    assert best.scores == pytest.approx((0, -401 * math.log(10)), abs=1e-4)
+
+
+@pytest.mark.parametrize("weights", [{"lm_weight": 500}, {"word_bonus": 1000}])
+def test_huge_weights_still_give_a_result(load, weights):
+    scorers = TextScorers(LETTERS, 28, -1, lm=load(unigrams("go"))).weighted(**weights)
+    best = CtcBeamSearch().decode([spoken("go")], scorers)[0][0]
+    assert len("".join(LETTERS[at] for at in best.labels).split()) == (0 if "lm_weight" in weights else 2)
 
 
 def test_the_look_ahead_lets_a_beam_of_one_choose_the_known_word(load):

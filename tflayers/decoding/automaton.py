@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from tflayers.decoding.ngram import NgramModel
 from tflayers.decoding.scorer import NO_LABEL, Array, Scorer, Seqs
 
+NGRAM_SWING = 4.0
 _CACHED_SCORES = 2**21
 
 
@@ -24,6 +26,10 @@ class Automaton(Scorer):
     """A scorer that can also score one label of one hypothesis. A hypothesis's state is hashable."""
 
     start: Any
+    usual_gain = 0.0
+    """The most that one label usually adds. A search may skip a label that this would not bring into the beam."""
+    swing = 0.0
+    """How much it may soon change the distance between two hypotheses. A search keeps that much more of them."""
 
     def __init__(self, classes: int, end_label: int) -> None:
         self.classes, self.end_label = classes, end_label
@@ -41,6 +47,18 @@ class Automaton(Scorer):
     def row(self, state: Any) -> Array:
         """What `follow` and `end` give, for all labels at once."""
 
+    def total(self, labels: Sequence[int]) -> float:
+        """The score of a whole sentence."""
+        state, total = self.start, 0.0
+        for label in labels:
+            score, state = self.follow(state, label)
+            total += score
+        return total + self.end(state)
+
+    def merged(self, weight: float, other: Automaton, other_weight: float) -> Automaton | None:
+        """The weighted sum of the two, if that is faster than both."""
+        return None
+
     def initial_state(self, seqs: Seqs) -> list[Any]:
         return [self.start] * len(seqs)
 
@@ -50,8 +68,43 @@ class Automaton(Scorer):
         return np.array(list(map(self._row, state))), state
 
 
+class _WeightedSum:
+    def __init__(self, parts: Sequence[tuple[Automaton, float]]) -> None:
+        self._parts, self.start = parts, [part.start for part, _ in parts]
+        self.usual_gain = sum(max(weight, 0) * part.usual_gain for part, weight in parts)
+
+    def follow(self, states: list[Any], label: int) -> tuple[float, list[Any]]:
+        total, after = 0.0, []
+        for (part, weight), state in zip(self._parts, states, strict=True):
+            score, state = part.follow(state, label)
+            total += weight * score if score > -math.inf else score
+            after.append(state)
+        return total, after
+
+    def end(self, states: list[Any]) -> float:
+        scores = [(part.end(state), weight) for (part, weight), state in zip(self._parts, states, strict=True)]
+        return sum(weight * score if score > -math.inf else score for score, weight in scores)
+
+
+def weighted_sum(scorers: Sequence[tuple[Automaton, float]]) -> Automaton | _WeightedSum:
+    """What has `start`, `usual_gain`, `follow` and `end` for all of them."""
+    parts: list[tuple[Automaton, float]] = []
+    for scorer, weight in scorers:
+        if not weight:
+            continue
+        if parts and (both := parts[-1][0].merged(parts[-1][1], scorer, weight)):
+            parts[-1] = both, 1.0
+        elif scaled := scorer.merged(weight, scorer, 0.0):
+            parts.append((scaled, 1.0))
+        else:
+            parts.append((scorer, weight))
+    return parts[0][0] if len(parts) == 1 and parts[0][1] == 1 else _WeightedSum(parts)
+
+
 class LabelNgramScorer(Automaton):
     """An n-gram model whose words are the labels. A state is one of its contexts."""
+
+    swing = NGRAM_SWING
 
     def __init__(self, lm: NgramModel, words: list[int | None], end_label: int) -> None:
         """`words` has each label's word in `lm`, or None if the label is no part of the text."""

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from tflayers.decoding.automaton import Automaton
+from tflayers.decoding.ctc_sparse import SparseSearch
 from tflayers.decoding.decoder import Decoder, Hypothesis, LabelTree, best_candidates
 from tflayers.decoding.rescoring import rescored
-from tflayers.decoding.scorer import NO_LABEL, Array, Scorers, Seqs, WeightedScorers
+from tflayers.decoding.scorer import NO_LABEL, Array, Scorers, Seqs, WeightedScorers, checked_scorers
 from tflayers.errors import Error, show
 from tflayers.options import Offset, Options, PositiveInt, convert_option, option
 
+_WIDEST_SPARSE_BEAM = 16  # without scorers, NumPy is faster beyond it
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying by it loses no bits
 
 
@@ -76,10 +79,25 @@ class CtcBeamSearch(_CtcDecoder):
     beam_size: PositiveInt = option("The hypotheses kept for each sequence.", default=8)
 
     def decode(self, seqs: Seqs, scorers: Scorers = ()) -> list[list[Hypothesis]]:
-        found: list[list[Hypothesis]] = [[] for _ in seqs]
-        if not found:
-            return found
+        if not len(seqs):
+            return []
         arrays, blank = self._inputs(seqs)
+        automata = [
+            (scorer, float(weight))
+            for scorer, weight in checked_scorers(scorers)
+            if isinstance(scorer, Automaton) and (scorer.classes, scorer.end_label) == (arrays[0].shape[1], blank)
+        ]
+        # The batch has no say in this choice, so that it cannot change a sequence's result.
+        if len(automata) < len(scorers) or (not scorers and self.beam_size > _WIDEST_SPARSE_BEAM):
+            return self._together(seqs, arrays, blank, scorers)
+        search = SparseSearch(automata, blank, self.beam_size)
+        return [
+            search.decode(log_probs) or self._together([seq], [log_probs], blank, scorers)[0]
+            for seq, log_probs in zip(seqs, arrays, strict=True)
+        ]
+
+    def _together(self, seqs: Seqs, arrays: list[Array], blank: int, scorers: Scorers) -> list[list[Hypothesis]]:
+        found: list[list[Hypothesis]] = [[] for _ in seqs]
         frames, lengths = np.concatenate(arrays), np.array(list(map(len, arrays)))
         starts, ends, classes = np.cumsum(lengths) - lengths, set(lengths.tolist()), frames.shape[1]
         beam = _Prefixes(len(seqs), blank, WeightedScorers(scorers, seqs, classes))
@@ -157,7 +175,7 @@ class _Prefixes:
         candidates[parents, last[children]] = -np.inf
         # If those are most of its paths, its last label starts only now.
         is_later = arriving > np.logaddexp(in_blank[children], in_label[children])
-        later = children[is_later]
+        later, nodes = children[is_later], self._node.copy()
         self._node[later] = self._tree.add(self._node[parents[is_later]], last[later], time)
         in_label[children] = np.logaddexp(in_label[children], arriving)
 
@@ -176,7 +194,7 @@ class _Prefixes:
         (new,) = (labels != blank).nonzero()
         added = labels[new]
         self._in_blank[new], self._in_label[new] = -np.inf, candidates[rows[new], added]
-        self._last[new], self._node[new] = added, self._tree.add(self._node[new], added, time)
+        self._last[new], self._node[new] = added, self._tree.add(nodes[rows[new]], added, time)
         self._parent_hash[new] = self._hash[new]
         self._hash[new] = _hashed(self._hash[new], added)
         if self._scorers:

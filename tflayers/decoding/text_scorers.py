@@ -14,7 +14,7 @@ from tflayers.decoding.lm_vocabulary import Alphabet, LmUnits, is_symbol, label_
 from tflayers.decoding.ngram import NgramModel
 from tflayers.decoding.prefix_tree import LabelLetters
 from tflayers.decoding.scorer import Scorer
-from tflayers.decoding.word_scorers import PhraseBoost, UnknownLetters, WordCount, WordList, WordNgramScorer
+from tflayers.decoding.word_scorers import Lexicon, PhraseBoost, WordScorer
 from tflayers.errors import Error, NetworkWarning, listing, show
 from tflayers.options import Offset, PositiveInt, convert_option
 
@@ -48,35 +48,39 @@ class TextScorers:
             raise Error(f"'lm' must be what read_arpa() returns, not {show(lm)}")
         if convert_option("lm_units", lm_units, LmUnits | None) and lm is None:
             raise Error("--lm-units is for an n-gram language model, and there is none.")
-        self._end = end_label % classes
-        silent = {self._end, *spelling.prefix, *spelling.postfix} - {spelling.ids.get(spelling.space or "", -1)}
+        end = end_label % classes
+        silent = {end, *spelling.prefix, *spelling.postfix} - {spelling.ids.get(spelling.space or "", -1)}
         names = spelling.names(range(classes))
         texts = [b"" if label in silent else spelling.written(label) for label in range(classes)]
-        self._alphabet, self._letters = Alphabet(spelling, texts), LabelLetters(texts)
+        self._alphabet, letters = Alphabet(spelling, texts), LabelLetters(texts)
         # In a script without spaces, the bonus and the phrases go by characters.
         has_no_words = spelling.units == "characters" and spelling.space is None
-        self._counted = LabelLetters([text and b" " + text for text in texts]) if has_no_words else self._letters
+        counted = LabelLetters([text and b" " + text for text in texts]) if has_no_words else letters
 
         phrases = self._spelled("phrases to boost", boost, must_all_fit=True)
         listed = {word.encode() for phrase in phrases for word in phrase}
         if words is not None:
             listed.update(word.encode() for line in self._spelled("words of the word list", words) for word in line)
-        self._word_list = None if words is None else WordList(self._letters, self._end, listed)
         split = {tuple(map(str.encode, "".join(phrase) if has_no_words else phrase)) for phrase in phrases}
-        self._boost = PhraseBoost(self._counted, self._end, split) if phrases else None
+        self._boost = PhraseBoost(counted, end, split) if phrases else None
 
         self.lm_units = lm and (lm_units or lm_units_of(lm, spelling))
+        word_lm = lm if self.lm_units == "words" else None
+        ids = word_ids(word_lm, self._alphabet) if word_lm else {}
+        lexicon = Lexicon(listed if words is not None else listed | ids.keys(), word_lm, ids)
+        scorer = functools.partial(WordScorer, letters, end, lexicon)
+        self._word_count = WordScorer(counted, end, lexicon, count=1.0)
+        self._unknown_letters, self._word_list = scorer(unknown=1.0), None if words is None else scorer(closed=True)
         self._lm: Scorer | None = None
-        if lm and self.lm_units == "words":
-            ids = word_ids(lm, self._alphabet)
-            self._known = listed if words is not None else listed | ids.keys()
-            self._lm = WordNgramScorer(self._letters, self._end, lm, ids, self._known)
+        self._wary_lm: Scorer | None = None  # in place of a penalty for unknown words
+        if lm and word_lm:
+            self._lm, self._wary_lm = scorer(lm=1.0), scorer(lm=1.0, wary=1.0)
             if not lm.has_unknown and (missing := sorted(word.decode() for word in listed - ids.keys())):
                 _warn(f"{lm.name} has no '<unk>', so the words that it lacks cannot be found", missing)
         elif lm:
             tokens = [*label_ids(lm, spelling), *[lm.unknown] * (classes - len(spelling.labels))]
-            own = [None if label in silent or label == self._end else token for label, token in enumerate(tokens)]
-            self._lm = LabelNgramScorer(lm, own, self._end)
+            own = [None if label in silent or label == end else token for label, token in enumerate(tokens)]
+            self._lm = self._wary_lm = LabelNgramScorer(lm, own, end)
             missing = [names[label] for label, token in enumerate(own) if token == lm.unknown]
             if not lm.has_unknown and (missing := [name for name in missing if not is_symbol(name)]):
                 _warn(f"{lm.name} has no '<unk>', so the labels that it lacks cannot be found", missing)
@@ -100,21 +104,13 @@ class TextScorers:
         if unknown_penalty and self.lm_units != "words":
             raise Error("the penalty for unknown words needs an n-gram language model whose words the labels spell.")
         pairs = [
-            (self._lm, lm_weight),
+            (self._lm if unknown_penalty else self._wary_lm, lm_weight),
             (self._word_count if word_bonus else None, word_bonus),
             (self._unknown_letters if unknown_penalty else None, unknown_penalty),
             (self._word_list, 1.0),
             (self._boost, boost_weight),
         ]
         return [(scorer, float(weight)) for scorer, weight in pairs if scorer is not None]
-
-    @functools.cached_property
-    def _word_count(self) -> Scorer:
-        return WordCount(self._counted, self._end)
-
-    @functools.cached_property
-    def _unknown_letters(self) -> Scorer:
-        return UnknownLetters(self._letters, self._end, self._known)
 
     def _spelled(self, what: str, lines: Iterable[str], *, must_all_fit: bool = False) -> list[list[str]]:
         """The words of each line, as the labels spell them."""

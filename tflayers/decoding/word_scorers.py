@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tflayers.decoding.automaton import Automaton, cached_rows
+from tflayers.decoding.automaton import NGRAM_SWING, Automaton, cached_rows
 from tflayers.decoding.ngram import NgramModel
-from tflayers.decoding.prefix_tree import LabelLetters, PrefixTree, ProgressTree
+from tflayers.decoding.prefix_tree import LabelLetters, prefix_tree
 from tflayers.decoding.scorer import Array
 
 _State: TypeAlias = tuple[Any, bytes, float]
 _Words: TypeAlias = tuple[bytes, ...]
 
+_FORBIDDEN = -math.inf
+_SPACE = ord(" ")
 _LOWEST_ESTIMATE = -25.0  # a word without a usable unigram may still have a bigram
-_UNKNOWN_LETTER = -math.log(30)  # as if an unknown word's letters were drawn at random
+# What the look-ahead adds to the log-probability of <unk>, which is that of all unknown words together. Its letters
+# count as if drawn at random. The amount for the word gave the fewest errors on the benchmark's data.
+_UNKNOWN_WORD, _UNKNOWN_LETTER = -10.0, -math.log(30)
 
 
-class _WordScorer(Automaton):
+class _SpelledWords(Automaton):
     """Scores a word once it is complete. Until then a hypothesis holds an estimate, which is then taken back.
 
     A state has the context that the complete words leave, the letters since then, and that estimate.
     """
 
-    _tree: PrefixTree
-
-    def __init__(self, labels: LabelLetters, end_label: int, context: Any = None) -> None:
+    def __init__(self, labels: LabelLetters, end_label: int, context: Any) -> None:
         super().__init__(len(labels.parts), end_label)
         self._labels, self._parts, self.start = labels, labels.parts, (context, b"", 0.0)
-        self._tree_row = cached_rows(lambda tree, prefix: tree.row(prefix, labels), self.classes)
+        self._scored_word = functools.lru_cache(2**12)(self._word)
+        self._estimates = cached_rows(self._estimates_after, self.classes)
 
     @abc.abstractmethod
     def _word(self, context: Any, word: bytes) -> tuple[float, Any]:
@@ -41,113 +45,170 @@ class _WordScorer(Automaton):
     def _end(self, context: Any) -> float:
         return 0.0
 
-    def _estimate(self, context: Any, prefix: bytes) -> float:
-        return self._tree.value(prefix)
+    @abc.abstractmethod
+    def _estimate(self, context: Any, prefix: bytes) -> float: ...
 
-    def _estimates(self, context: Any, prefix: bytes) -> Array:
+    @abc.abstractmethod
+    def _estimates_after(self, context: Any, prefix: bytes) -> Array:
         """With each label's letters after `prefix`."""
-        return self._tree_row(self._tree, prefix)
+
+    def _row_of_estimates(self, context: Any, prefix: bytes) -> Array:
+        return self._estimates(context, prefix)
 
     def follow(self, state: _State, label: int) -> tuple[float, _State]:
         context, prefix, held = state
         score = -held
         for starts_word, letters in self._parts[label]:
-            if prefix and (starts_word or prefix[-1] == 32):
-                word_score, context = self._word(context, prefix.rstrip(b" "))
+            if prefix and (starts_word or prefix[-1] == _SPACE):
+                word_score, context = self._scored_word(context, prefix.rstrip(b" "))
                 score, prefix = score + word_score, letters
             else:
                 prefix += letters
         held = self._estimate(context, prefix)
-        return score + held, (context, prefix, held if held > -math.inf else 0.0)
+        return score + held, (context, prefix, held if held > _FORBIDDEN else 0.0)
 
     def end(self, state: _State) -> float:
         context, prefix, held = state
-        score, context = self._word(context, prefix.rstrip(b" ")) if prefix else (0.0, context)
+        score, context = self._scored_word(context, prefix.rstrip(b" ")) if prefix else (0.0, context)
         return score - held + self._end(context)
 
     def row(self, state: _State) -> Array:
         context, prefix, held = state
-        score, after = self._word(context, prefix.rstrip(b" ")) if prefix else (0.0, context)
-        row = self._estimates(after, b"") + (score - held)
-        if prefix and not prefix.endswith(b" "):
-            row = np.where(self._labels.starts_word, row, self._estimates(context, prefix) - held)
+        score, after = self._scored_word(context, prefix.rstrip(b" ")) if prefix else (0.0, context)
+        row = self._row_of_estimates(after, b"") + (score - held)
+        if prefix and prefix[-1] != _SPACE:
+            row = np.where(self._labels.starts_word, row, self._row_of_estimates(context, prefix) - held)
         for label in self._labels.with_several_parts:
             row[label] = self.follow(state, label)[0]
         row[self.end_label] = score - held + self._end(after)
         return row
 
+    def total(self, labels: Sequence[int]) -> float:
+        context, total = self.start[0], 0.0
+        for word in self._labels.words(labels):
+            score, context = self._scored_word(context, word)
+            total += score
+        return total + self._end(context)
 
-class WordNgramScorer(_WordScorer):
-    """An n-gram model of words. Within a word, the estimate is the best unigram of the words that start so."""
+
+class Lexicon:
+    """The words that a search expects. Its tree gives each start of a word the best unigram that it may become."""
+
+    def __init__(self, words: Collection[bytes], lm: NgramModel | None, ids: Mapping[bytes, int]) -> None:
+        """`ids` has the words of `lm` as the labels spell them."""
+        self.words, self.lm, self.ids = words, lm, ids
+        unigrams, unknown = (np.maximum(lm.unigrams, _LOWEST_ESTIMATE).tolist(), lm.unknown) if lm else ([0.0], 0)
+        self.tree = prefix_tree({word: unigrams[ids.get(word, unknown)] for word in words})
+        self.unknown_estimate = unigrams[unknown]
+
+
+class WordScorer(_SpelledWords):
+    """The weighted sum of what the words of a hypothesis get from a lexicon.
+
+    The weights are those of the language model, of the number of words, and of minus the number of bytes in other
+    words. `wary` weights a charge for other words that is only part of the estimate. `closed` forbids them.
+    """
 
     def __init__(
         self,
         labels: LabelLetters,
         end_label: int,
-        lm: NgramModel,
-        ids: Mapping[bytes, int],
-        expected: Collection[bytes],
+        lexicon: Lexicon,
+        *,
+        lm: float = 0.0,
+        count: float = 0.0,
+        unknown: float = 0.0,
+        wary: float = 0.0,
+        closed: bool = False,
     ) -> None:
-        """`ids` has the words of `lm` as the labels spell them. The estimate goes by the `expected` words."""
-        super().__init__(labels, end_label, lm.start)
-        self._lm, self._ids, self._unknown = lm, ids, lm.unknown
-        unigrams = np.maximum(lm.unigrams, _LOWEST_ESTIMATE).tolist()
-        values = {word: unigrams[ids.get(word, lm.unknown)] for word in expected if lm.has_unknown or word in ids}
-        self._tree = PrefixTree(values, unigrams[lm.unknown] if lm.has_unknown else -math.inf, _UNKNOWN_LETTER)
+        self._lm = lexicon.lm if lm else None
+        super().__init__(labels, end_label, self._lm.start if self._lm else 0)
+        self._lexicon, self._tree, self._continuing = lexicon, lexicon.tree, labels.continuing
+        self._lm_weight, self._count, self._unknown, self._wary, self._closed = lm, count, unknown, wary, closed
+        is_closed = closed or (self._lm is not None and not self._lm.has_unknown)
+        self._outside = _FORBIDDEN if is_closed else lm * lexicon.unknown_estimate + wary * _UNKNOWN_WORD + count
+        self._per_letter = wary * _UNKNOWN_LETTER - unknown
+        self.usual_gain, self.swing = max(count, 0.0), NGRAM_SWING * abs(lm) + abs(count)
+
+    def merged(self, weight: float, other: Automaton, other_weight: float) -> Automaton | None:
+        if not isinstance(other, WordScorer) or (other._lexicon, other._labels) != (self._lexicon, self._labels):
+            return None
+        return WordScorer(
+            self._labels,
+            self.end_label,
+            self._lexicon,
+            lm=weight * self._lm_weight + other_weight * other._lm_weight,
+            count=weight * self._count + other_weight * other._count,
+            unknown=weight * self._unknown + other_weight * other._unknown,
+            wary=weight * self._wary + other_weight * other._wary,
+            closed=self._closed or other._closed,
+        )
+
+    def follow(self, state: _State, label: int) -> tuple[float, _State]:
+        context, prefix, held = state
+        letters = self._continuing[label]
+        if letters is None or (prefix and prefix[-1] == _SPACE):
+            return super().follow(state, label)
+        # The same within a word, in half the time.
+        prefix += letters
+        if (unigram := self._tree.get(prefix)) is not None:
+            estimate = self._lm_weight * unigram + self._count
+        elif self._outside == _FORBIDDEN:
+            return _FORBIDDEN, (context, prefix, 0.0)
+        else:
+            estimate = self._outside + self._per_letter * len(prefix)
+        return estimate - held, (context, prefix, estimate)
 
     def _word(self, context: int, word: bytes) -> tuple[float, int]:
-        return self._lm.score(context, self._ids.get(word, self._unknown))
+        score = self._count
+        if word not in self._lexicon.words:
+            if self._closed:
+                return _FORBIDDEN, context
+            score -= self._unknown * len(word)
+        if self._lm is None:
+            return score, context
+        log_prob, context = self._lm.score(context, self._lexicon.ids.get(word, self._lm.unknown))
+        return score + self._lm_weight * log_prob if log_prob > _FORBIDDEN else log_prob, context
 
     def _end(self, context: int) -> float:
-        return self._lm.score(context, self._lm.end)[0]
+        log_prob = self._lm.score(context, self._lm.end)[0] if self._lm else 0.0
+        return self._lm_weight * log_prob if log_prob > _FORBIDDEN else log_prob
+
+    def _estimate(self, context: int, prefix: bytes) -> float:
+        # A word counts from its first letter, where the language model starts to charge for it.
+        if (unigram := self._tree.get(prefix)) is not None:
+            return self._lm_weight * unigram + self._count
+        return self._outside + self._per_letter * len(prefix) if prefix else 0.0
+
+    def _row_of_estimates(self, context: int, prefix: bytes) -> Array:
+        return self._estimates(0, prefix)  # the same in any context
+
+    def _estimates_after(self, context: int, prefix: bytes) -> Array:
+        unigrams, lengths = self._labels.values_after(prefix, self._tree), self._labels.lengths + len(prefix)
+        outside = np.where(lengths, self._outside + self._per_letter * lengths, 0.0)
+        return np.where(np.isnan(unigrams), outside, self._lm_weight * unigrams + self._count)
 
 
-class WordCount(_WordScorer):
-    """Counts each word at its first letter, where a language model starts to charge for it."""
-
-    def __init__(self, labels: LabelLetters, end_label: int) -> None:
-        super().__init__(labels, end_label)
-        self._tree = PrefixTree({}, 1.0)
-
-    def _word(self, context: None, word: bytes) -> tuple[float, None]:
-        return 1.0, None
-
-
-class UnknownLetters(_WordScorer):
-    """Gives -1 for each byte of a word that is not known."""
-
-    def __init__(self, labels: LabelLetters, end_label: int, known: Collection[bytes]) -> None:
-        super().__init__(labels, end_label)
-        self._known, self._tree = known, PrefixTree(dict.fromkeys(known, 0.0), 0.0, -1.0)
-
-    def _word(self, context: None, word: bytes) -> tuple[float, None]:
-        return 0.0 if word in self._known else -len(word), None
-
-
-class WordList(_WordScorer):
-    """Forbids all other words."""
-
-    def __init__(self, labels: LabelLetters, end_label: int, words: Collection[bytes]) -> None:
-        super().__init__(labels, end_label)
-        self._words, self._tree = words, PrefixTree(dict.fromkeys(words, 0.0), -math.inf)
-
-    def _word(self, context: None, word: bytes) -> tuple[float, None]:
-        return 0.0 if word in self._words else -math.inf, None
-
-
-class PhraseBoost(_WordScorer):
+class PhraseBoost(_SpelledWords):
     """Gives each occurrence of a phrase its number of words. The estimate grows letter by letter.
 
-    A context lists the starts of phrases that the words so far end with. The empty start is always among them.
+    A context lists the starts of phrases that the words so far end with, from the longest down to the empty one.
     """
+
+    usual_gain = 1.0
 
     def __init__(self, labels: LabelLetters, end_label: int, phrases: Collection[_Words]) -> None:
         super().__init__(labels, end_label, ((),))
-        following: dict[_Words, list[bytes]] = {(): []}
+        following: dict[_Words, dict[bytes, float]] = {}
         for phrase in phrases:
             for at, word in enumerate(phrase):
-                following.setdefault(phrase[:at], []).append(word)
-        self._phrases, self._trees = phrases, {start: ProgressTree(words) for start, words in following.items()}
+                following.setdefault(phrase[:at], {})[word] = 1 / len(word)
+        self._phrases, self.swing = phrases, max(map(len, phrases))
+        self._trees = {
+            start: {prefix: len(start) + min(share * len(prefix), 1) for prefix, share in prefix_tree(words).items()}
+            | {b"": len(start)}
+            for start, words in following.items()
+        }
 
     def _word(self, context: tuple[_Words, ...], word: bytes) -> tuple[float, tuple[_Words, ...]]:
         longer = [(*start, word) for start in context]
@@ -155,11 +216,12 @@ class PhraseBoost(_WordScorer):
         return earned, (*(words for words in longer if words in self._trees), ())
 
     def _estimate(self, context: tuple[_Words, ...], prefix: bytes) -> float:
-        if not prefix:
-            return len(context[0])
-        return max(len(start) + share if (share := self._trees[start].value(prefix)) else 0.0 for start in context)
+        for start in context:
+            if (estimate := self._trees[start].get(prefix)) is not None:
+                return estimate
+        return 0.0
 
-    def _estimates(self, context: tuple[_Words, ...], prefix: bytes) -> Array:
-        shares = np.array([self._tree_row(self._trees[start], prefix) for start in context])
-        row: Array = np.where(shares > 0, shares + [[len(start)] for start in context], 0.0).max(axis=0)
-        return row if prefix else np.where(self._labels.lengths, row, len(context[0]))
+    def _estimates_after(self, context: tuple[_Words, ...], prefix: bytes) -> Array:
+        rows = [self._labels.values_after(prefix, self._trees[start]) for start in context]
+        row: Array = np.fmax.reduce(rows, initial=0.0)
+        return row
