@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import numpy_helper
 
 from tflayers.export.to_onnx.builder import RULES
 from tflayers.export.to_onnx.translation import translate
@@ -20,11 +21,13 @@ def whole(x):
 
 
 def check(function, x=X):
-    def build(feeds, seed):
+    def build(feeds, params, seed):
         return {f"y{n}": y for n, y in enumerate(tf.nest.flatten(function(feeds["x"])))}, []
 
-    graph = trace_graph(build, {"x": tf.TensorSpec([None, None, 5])}, {}, ONNX)
-    got = onnxruntime.InferenceSession(translate(graph).SerializeToString()).run(list(graph.outputs), {"x": x})
+    graph = trace_graph(build, {"x": tf.TensorSpec([None, None, 5])}, {}, {}, ONNX)
+    model, constants = translate(graph)
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
+    got = onnxruntime.InferenceSession(model.SerializeToString()).run(list(graph.outputs), {"x": x})
     for one, want in zip(got, tf.nest.flatten(function(tf.constant(x))), strict=True):
         np.testing.assert_allclose(one, want.numpy(), rtol=1e-4, atol=1e-6, strict=True)
 

@@ -12,7 +12,7 @@ from tests.export.exporting import assert_same, exported
 from tests.streaming.chunks import assert_streams, noise, randomised
 from tflayers.compiler.traversal import reachable
 from tflayers.export.formats import FORMATS
-from tflayers.export.freezing import ExportRequest, constants
+from tflayers.export.freezing import ExportRequest
 from tflayers.export.streaming import export_step
 from tflayers.layers.core.target import IN_PROCESS, LITERT, ONNX, STORED
 from tflayers.lazy import tf
@@ -87,7 +87,7 @@ def largest_tensors(net, target, lengths):
     """For each length, the most values that a tensor holds. In this process, the gradients count too."""
     plan, port, values, training = net.plan, net.plan.port("output"), net.get_params(), target is IN_PROCESS
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        length, params = tf.compat.v1.placeholder(tf.int32, []), constants(plan, plan.needed([port]), values)
+        length, params = tf.compat.v1.placeholder(tf.int32, []), tf.nest.map_structure(tf.constant, dict(values))
         options = {"batch_size": tf.constant(1), "seed": tf.zeros([2], tf.int64), "target": target}
         feeds = [tf.ones([1, length, 3]), length[None]]
         y = lower(plan, [port], feeds, params, training=training, differentiating=training, **options).result(port)[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tflayers.compiler.plan import Node, Plan, Port
+from tflayers.compiler.plan import Node, Plan, Port, origins
 from tflayers.layers.concat import CopyLayer
 from tflayers.layers.containers import Branch, ChosenBranch
 from tflayers.layers.core.checks import with_batch
@@ -22,6 +23,7 @@ from tflayers.tensor import Dim
 from tflayers.tensor.matching import match_dims
 
 _Array: TypeAlias = NDArray[Any]
+_LARGE = 1024  # values
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class _Folding:
         read = [*net.ports, *(port for loop in net.plan.loops.values() for port in loop.ports)]
         self._reads = Counter([*read, *(port for index in self._needed for port in self._nodes[index].ports)])
         self._reader = {port: index for index in self._needed for port in self._nodes[index].sources}
+        self._users = Counter(name for index in self._needed for name in self._nodes[index].params.values())
         self._fixed: set[int] = set()  # the nodes that are the same in every run
         for index in self._needed:
             if _is_fixed(node := self._nodes[index]) and self._fixed.issuperset(node.needs):
@@ -90,6 +93,8 @@ class _Folding:
     def _fold_into(self, index: int, weights: FoldableWeights) -> None:
         first = self._nodes[index]
         if index in self._fixed or not all(port.node in self._fixed for port in first.refs.values()):
+            return
+        if self._shares_large_weights(first, weights):  # folding would store them twice
             return
         port, feature, folded = Port(index), first.out.feature_dim, {}
         scale, shift = np.ones(first.out.dim or 0), np.zeros(first.out.dim or 0)
@@ -108,6 +113,14 @@ class _Folding:
             self._nodes[index] = self._rescaled(index, weights, scale, shift)
             for at, node in folded.items():
                 self._nodes[at] = node
+
+    def _shares_large_weights(self, node: Node, own: FoldableWeights) -> bool:
+        if (ref := getattr(node.layer, own.option)) is None:
+            name = node.params[own.weights]
+            return self._users[name] > 1 and self._params[name].size >= _LARGE
+        ports = list(origins(self._nodes, node.refs[ref]))
+        size = math.prod(dim.dimension or 1 for dim in self._plan.template(ports[0]).dims)
+        return any(self._reads[port] > 1 for port in ports) and size >= _LARGE
 
     def _affine(self, node: Node, port: Port, feature: Dim) -> tuple[Any, Any] | None:
         def constant(at: Port) -> _Array | None:

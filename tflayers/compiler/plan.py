@@ -229,6 +229,9 @@ class Plan:
         """The nodes that these ports depend on, in order."""
         return sorted(reachable((port.node for port in ports), lambda index: self.nodes[index].needs))
 
+    def params_of(self, nodes: Iterable[int]) -> list[str]:
+        return sorted({name for index in nodes for name in self.nodes[index].params.values()})
+
     def needed_inputs(self, ports: Iterable[Port]) -> dict[str, Data]:
         needed = set(self.needed(ports))
         return {key: self.nodes[index].out for key, index in self.inputs.items() if index in needed}

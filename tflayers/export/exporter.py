@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import replace
 from typing import cast
@@ -69,6 +70,8 @@ class Exporter:
             plan = with_decoded_labels(plan, layers, greedy=options.greedy)
             config = replace(config, search_plan=plan)
         ports = [plan.port(name) for name in layers]
+        sizes = (math.prod(plan.params[name]) for name in plan.params_of(plan.needed(ports)))
+        self._format.check_size(4 * sum(sizes))
         if options.streaming:
             plan_stream(plan, layers)
         self.config = config

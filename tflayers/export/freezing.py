@@ -11,7 +11,6 @@ from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error, listing
 from tflayers.export.batch_splitting import GraphCost
 from tflayers.export.description import Endpoint, Names, NodeNamer, least_lengths
-from tflayers.export.formats.base import MAX_BYTES
 from tflayers.export.traced_graph import Tensors, TracedGraph, trace_graph
 from tflayers.layers.core.build_context import Check
 from tflayers.layers.core.target import STORED, Target
@@ -59,7 +58,7 @@ def prepared(net: CompiledNetwork, request: ExportRequest) -> tuple[Plan, Mappin
 
 def _evaluated(net: InferenceNetwork, port: Port) -> Array:
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        params = constants(net.plan, net.plan.needed([port]), net.params)
+        params = {name: tf.constant(net.params[name]) for name in net.plan.params_of(net.plan.needed([port]))}
         lowering = lower(net.plan, [port], [], params, batch_size=tf.constant(1), seed=tf.zeros([2], tf.int64))
         array: Array = session.run(lowering.result(port)[0])[0]
     data = net.plan.template(port)
@@ -84,14 +83,14 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
 
     main = min(inputs, key=lambda one: (one.signature.default is not None, one.signature.name != "data"))
 
-    def build(feeds: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
+    def build(feeds: Tensors, params: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
         size = tf.constant(target.batch_size) if target.batch_size else tf.shape(feeds[main.nodes[-1]])[0]
         optional = {one.nodes[0]: one.signature.shape for one in inputs if one.signature.default is not None}
         lowering = lower(
             plan,
             ports,
             [tf.broadcast_to(x, [size, *optional[node]]) if node in optional else x for node, x in feeds.items()],
-            constants(plan, plan.needed(ports), values),
+            params,
             batch_size=size,
             seed=seed,
             zero_padded=False,
@@ -110,7 +109,8 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
             **({} if target.takes_empty else {"least_lengths": least_lengths(plan, ports, read)}),
         }
 
-    graph = trace_graph(build, specs, description(inputs), target, [node.place for node in plan.nodes])
+    used = params_of(plan, plan.needed(ports), values)
+    graph = trace_graph(build, specs, used, description(inputs), target, [node.place for node in plan.nodes])
     unread = graph.unread_inputs()
     read = [endpoint for endpoint in inputs if endpoint is main or not unread.issuperset(endpoint.nodes)]
     return graph.with_inputs([node for endpoint in read for node in endpoint.nodes], description(read))
@@ -122,9 +122,5 @@ def refuse_complex(endpoints: Sequence[Endpoint], target: Target) -> None:
             raise Error(f"{one.name!r} is complex, as no input or output of {target.name} can be. Export its 'abs'.")
 
 
-def constants(plan: Plan, nodes: Sequence[int], values: Mapping[str, Array]) -> dict[str, tf.Tensor]:
-    """The parameters of those nodes, in the graph that is being traced."""
-    used = sorted({name for index in nodes for name in plan.nodes[index].params.values()})
-    if sum(values[name].nbytes for name in used) > MAX_BYTES - 2**24:
-        raise Error("the parameters take more than 2 GB, which is the limit of an export")
-    return {name: tf.constant(values[name]) for name in used}
+def params_of(plan: Plan, nodes: Sequence[int], values: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: values[name] for name in plan.params_of(nodes)}

@@ -16,7 +16,7 @@ from tflayers.export.comparison import Arrays, compare
 from tflayers.export.description import Endpoint, NodeNamer, spelled
 from tflayers.export.formats import Format, LoadedExport, load, written
 from tflayers.export.formats.base import reading
-from tflayers.export.freezing import ExportRequest, constants, prepared, refuse_complex
+from tflayers.export.freezing import ExportRequest, params_of, prepared, refuse_complex
 from tflayers.export.traced_graph import Tensors, TracedGraph, trace_graph
 from tflayers.export.verification import batch_of, random_sequences
 from tflayers.layers.core.build_context import Check
@@ -61,10 +61,8 @@ def freeze_step(net: CompiledNetwork, request: ExportRequest, target: Target) ->
     specs[last] = tf.TensorSpec([], tf.bool)
     specs |= {name: tf.TensorSpec(slot.shape, slot.dtype) for name, slot in zip(before, slots.values(), strict=True)}
 
-    def build(feeds: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
-        trace = trace_for(
-            stream, constants(plan, [*stream.nodes, *stream.inner], values), target.without(net.target.disabled)
-        )
+    def build(feeds: Tensors, params: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
+        trace = trace_for(stream, params, target.without(net.target.disabled))
         chunks = {one.signature.name: feeds[one.nodes[0]] for one in inputs}
         step = Step(stream, trace, chunks, feeds[last], dict(zip(slots, map(feeds.get, before), strict=True)))
         results = {one.nodes[0]: tensor for one, tensor in zip(outputs, step.outputs, strict=True)}
@@ -73,7 +71,8 @@ def freeze_step(net: CompiledNetwork, request: ExportRequest, target: Target) ->
     timing = [_timing(stream, name) for name in stream.outputs]
     description = {"kind": KIND, "batch_size": 1, **request.describe(inputs, outputs)}
     description |= {"last": last, "state": state, "timing": timing}
-    return trace_graph(build, specs, description, target, [node.place for node in plan.nodes])
+    used = params_of(plan, [*stream.nodes, *stream.inner], values)
+    return trace_graph(build, specs, used, description, target, [node.place for node in plan.nodes])
 
 
 def _timing(stream: StreamPlan, name: str) -> dict[str, Any]:

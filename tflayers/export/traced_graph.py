@@ -15,18 +15,20 @@ from tflayers.errors import Error
 from tflayers.layers.core.build_context import Check
 from tflayers.layers.core.target import Target
 from tflayers.lazy import tf
+from tflayers.runtime.batch import Array
 
 FORMAT_VERSION = 2
 DESCRIPTION_NODE = "tflayers/description"
 SEED_NODE = "tflayers/noise_seed"
 CHECK_NODE = "tflayers/failed_check"
+LEAST_WEIGHT_BYTES = 2**18  # a smaller parameter is an ordinary constant
 
 # Ops that call back into this process, and so cannot be stored.
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
 Tensors: TypeAlias = Mapping[str, "tf.Tensor"]
-Build: TypeAlias = Callable[[Tensors, "tf.Tensor"], tuple[Tensors, Sequence[Check]]]
-"""Takes the inputs by name and a seed for noise. Returns the outputs by name, and the conditions on the data."""
+Build: TypeAlias = Callable[[Tensors, Tensors, "tf.Tensor"], tuple[Tensors, Sequence[Check]]]
+"""Takes the inputs, the parameters and a seed for noise. Returns the outputs, and the conditions on the data."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class TracedGraph:
     outputs: Mapping[str, tf.TensorSpec]
     description: Mapping[str, Any]
     places: Sequence[str]  # how messages name each node of the plan
+    weights: Mapping[str, Array]  # the values of the placeholders that are no inputs. Each format stores them its way.
 
     def unread_inputs(self) -> set[str]:
         return self.inputs.keys() - _needed(self.graph_def, list(self.outputs))
@@ -64,11 +67,12 @@ class TracedGraph:
 def trace_graph(
     build: Build,
     inputs: Mapping[str, tf.TensorSpec],
+    params: Mapping[str, Array],
     description: Mapping[str, Any],
     target: Target,
     places: Sequence[str] = (),
 ) -> TracedGraph:
-    """`build` must give its parameters as constants. Of its ops, those stay that an output or a check needs."""
+    """Of the ops of `build`, those stay that an output or a check needs."""
     with tf.Graph().as_default() as graph:
         defaults = {} if target.converted else default_feeds(description)
         feeds = {
@@ -82,7 +86,8 @@ def trace_graph(
             if not target.converted:
                 # A session forgets the shape of what is fed, and a conv of unknown rank makes oneDNN abort the process.
                 feeds = {name: tf.ensure_shape(feed, feed.shape) for name, feed in feeds.items()}
-            results, checks = build(feeds, seed)
+            tensors = {name: _parameter(array) for name, array in params.items()}
+            results, checks = build(feeds, tensors, seed)
             description = {"format_version": FORMAT_VERSION, **description}
             description["checks"] = ["?".join(check.parts) for check in checks]
             tf.constant(json.dumps(description), name=_leaf(DESCRIPTION_NODE))
@@ -94,7 +99,9 @@ def trace_graph(
                     raise Error(f"two tensors of the export would be called {name!r}. Rename a layer or a key.")
     outputs = {name: tf.TensorSpec(tensor.shape, tensor.dtype) for name, tensor in results.items()}
     graph_def = _pruned(graph.as_graph_def(add_shapes=target.converted), [DESCRIPTION_NODE, *inputs, *outputs])
-    traced = TracedGraph(graph_def, target, dict(inputs), outputs, description, places)
+    fed = {node.name for node in graph_def.node if node.op == "Placeholder"}
+    weights = {tensor.op.name: params[name] for name, tensor in tensors.items() if tensor.op.name in fed}
+    traced = TracedGraph(graph_def, target, dict(inputs), outputs, description, places, weights)
     for name, node in all_nodes(graph_def):
         if node.op in _PYTHON_OPS:
             raise Error(f"the node {name!r} calls Python, so plain TensorFlow could not run it. Use TensorFlow ops.")
@@ -111,6 +118,12 @@ def default_feeds(description: Mapping[str, Any]) -> dict[str, Any]:
     return {
         one["nodes"][0]: np.array([one["default"]], one["dtype"]) for one in entries
     }  # static axes keep their order
+
+
+def _parameter(array: Array) -> tf.Tensor:
+    if array.nbytes < LEAST_WEIGHT_BYTES or array.dtype != "float32":
+        return tf.constant(array)
+    return tf.compat.v1.placeholder(tf.float32, array.shape, "weights")
 
 
 def all_nodes(graph_def: tf.compat.v1.GraphDef) -> Iterator[tuple[str, tf.compat.v1.NodeDef]]:

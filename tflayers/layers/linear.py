@@ -129,8 +129,8 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
     def build(self, ctx: BuildContext, x: Value) -> Value:
         weights, bias = weights_of(ctx, self.weights, self.weights_axes, "W"), self.bias_tensor(ctx, "b")
         if x.data.sparse:
-            table = tf.transpose(weights) if self.use_transposed_weights else weights
-            y = add_bias(tf.gather(table, tf.reshape(ctx.class_indices(x), [-1])), bias)
+            y = tf.gather(weights, tf.reshape(ctx.class_indices(x), [-1]), axis=int(self.use_transposed_weights))
+            y = add_bias(tf.transpose(y) if self.use_transposed_weights else y, bias)
         else:
             feature, size = feature_of(x.data)
             x = x.ending_in(feature)

@@ -138,8 +138,9 @@ class CompiledNetwork:
         return self._programs[key]
 
     def merged_params(self) -> dict[str, Array]:
-        """The parameters of the same network without `lora`."""
-        return merged_params(self.get_params(), {**self.search_plan.low_rank, **self.plan.low_rank})
+        """The parameters of the same network without `lora`. They may be read-only views."""
+        views = {name: np.asarray(variable.value()) for name, variable in self.variables.items()}
+        return merged_params(views, {**self.search_plan.low_rank, **self.plan.low_rank})
 
     def next_seed(self) -> tuple[int, int]:
         """For random numbers outside training. Training steps count upwards from 0, so these count downwards."""

@@ -25,8 +25,8 @@ FORMATS: dict[str, Format] = {one.name: one for one in (Frozen(), SavedModel(), 
 def written(graph: TracedGraph, form: Format, path: str) -> Iterator[LoadedExport]:
     """The export, loaded again from a hidden file. It gets its name only if the block ends without an error."""
     form.check_place(path)
-    with scratch_prefix(form.replaced(path)) as scratch:
-        form.write(graph, scratch)
+    with scratch_prefix(form.replaced(path)) as prefix:
+        form.write(graph, scratch := form.draft(prefix, path))
         try:
             loaded = form.load(scratch)
         except Error:

@@ -17,6 +17,8 @@ from tflayers.layers.core.target import Target
 from tflayers.runtime.batch import Array
 
 MAX_BYTES = 2**31 - 1  # a limit of protocol buffers and of flat buffers
+MAX_WEIGHT_BYTES = MAX_BYTES - 2**26  # in one such file, which also holds the graph
+LARGE_BYTES = 2**26  # above this, the copies that TensorFlow makes of constants are worth avoiding
 
 
 class LoadedExport(ABC):
@@ -51,6 +53,7 @@ class Format(ABC):
     suffix: ClassVar[str]
     runs_with: ClassVar[tuple[str, ...]] = ()  # modules of the extra that has the format's name
     written_with: ClassVar[tuple[str, ...]] = ()
+    is_one_file: ClassVar[bool] = False  # also where the weights are too large for that
     reserved: ClassVar[tuple[str, ...]] = ()  # names that no input may have
 
     @abstractmethod
@@ -78,12 +81,31 @@ class Format(ABC):
         if os.path.isdir(path):
             raise Error(f"{path} cannot be written: it is a folder. Name a file, as in model{self.suffix}")
 
+    def check_size(self, weight_bytes: int) -> None:
+        if self.is_one_file and not fits_one_file(weight_bytes):
+            raise Error(
+                f"the parameters take {weight_bytes / 1e9:.2f} GB, and the format {self.name!r} holds at most "
+                f"{MAX_WEIGHT_BYTES / 1e9:.2f} GB. Use --format onnx or --format saved-model."
+            )
+
+    def draft(self, scratch: str, path: str) -> str:
+        """Where the export is written and tried before it gets the name `path`. It starts with `scratch`."""
+        return scratch
+
     def replaced(self, path: str) -> str:
         """What `commit` will replace. The hidden file lies beside it, and so on the same disk."""
         return path
 
     def commit(self, scratch: str, path: str) -> None:
         commit(scratch, path)
+
+
+def fits_one_file(weight_bytes: int) -> bool:
+    return weight_bytes <= MAX_WEIGHT_BYTES
+
+
+def is_large(weight_bytes: int) -> bool:
+    return weight_bytes > LARGE_BYTES
 
 
 def read_description(text: str | bytes, path: str) -> Mapping[str, Any]:

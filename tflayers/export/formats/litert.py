@@ -16,6 +16,7 @@ import numpy as np
 
 from tflayers.errors import Error
 from tflayers.export.formats.base import Format, LoadedExport, read_bytes, read_description
+from tflayers.export.formats.graph_weights import with_constants
 from tflayers.export.formats.litert_functions import ERROR_FUNCTIONS, FOR_FLOAT32
 from tflayers.export.formats.litert_substitutes import with_substitutes
 from tflayers.export.formats.tensorflow import SavedModel
@@ -31,9 +32,10 @@ _ALIGNMENT = 16
 class LiteRt(Format):
     name, target, suffix = "litert", LITERT, ".tflite"
     runs_with = ("ai_edge_litert",)
-    reserved = SavedModel.reserved
+    reserved, is_one_file = SavedModel.reserved, True
 
     def write(self, graph: TracedGraph, path: str) -> None:
+        graph = replace(graph, graph_def=with_constants(graph.graph_def, graph.weights), weights={})
         try:
             content = _converted(graph, FOR_FLOAT32)
         except Error:

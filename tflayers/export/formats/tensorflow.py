@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import keyword
 import logging
@@ -16,29 +18,37 @@ from typing import Any
 import numpy as np
 
 from tflayers.errors import Error
+from tflayers.export.formats import wire
 from tflayers.export.formats.base import (
     FailedCheck,
     Format,
     LoadedExport,
     SplittableExport,
+    is_large,
     read_bytes,
     read_description,
 )
+from tflayers.export.formats.graph_weights import pad_once, read_apart, serialized, with_constants
 from tflayers.export.traced_graph import DESCRIPTION_NODE, SEED_NODE, TracedGraph, all_nodes
-from tflayers.files import commit, scratch_folder, scratch_name
+from tflayers.files import commit, scratch_folder, scratch_name, sync
 from tflayers.layers.core.target import STORED
 from tflayers.lazy import core_count, tf
 from tflayers.runtime.batch import Array
 from tflayers.runtime.program import cause_of
 
-_MODEL_FILE = "saved_model.pb"
+_MODEL_FILE, _VARIABLES = "saved_model.pb", "variables"
 
 
 class Frozen(Format):
     name, target, suffix = "frozen", STORED, ".pb"
+    is_one_file = True
 
     def write(self, graph: TracedGraph, path: str) -> None:
-        Path(path).write_bytes(graph.graph_def.SerializeToString(deterministic=True))
+        with open(path, "wb") as file:
+            wire.write(file, serialized(graph.graph_def, graph.weights))
+
+    def describe(self, path: str) -> Mapping[str, Any]:
+        return _description(read_apart(path, with_weights=False)[0], path)
 
     def load(self, path: str) -> LoadedExport:
         return _InSession(path)
@@ -51,10 +61,18 @@ def _description(graph_def: tf.compat.v1.GraphDef, path: str) -> Mapping[str, An
 
 class _InSession(SplittableExport):
     def __init__(self, path: str) -> None:
-        graph_def = tf.compat.v1.GraphDef.FromString(read_bytes(path))
+        # A session reads a fed array where it lies. But a GPU would be sent the weights in every run.
+        if is_large(os.path.getsize(path)) and not tf.config.get_visible_devices("GPU"):
+            graph_def, weights = read_apart(path)
+            pad_once(graph_def, weights)
+        else:
+            graph_def, weights = tf.compat.v1.GraphDef.FromString(read_bytes(path)), {}
         self.description = _description(graph_def, path)
         with tf.Graph().as_default() as graph:
-            tf.graph_util.import_graph_def(graph_def, name="")
+            fed = {name: tf.compat.v1.placeholder(tf.float32, name=f"{name}_fed") for name in weights}
+            shaped = {name: tf.ensure_shape(x, weights[name].shape, f"{name}_shaped") for name, x in fed.items()}
+            tf.graph_util.import_graph_def(graph_def, shaped, name="")
+        self._weights = {x.op.name: weights[name] for name, x in fed.items()}
         self._is_random = any(node.name == SEED_NODE for node in graph_def.node)
         # This one first: if TensorFlow has one pool of threads for all sessions, the first decides its size.
         self._session = tf.compat.v1.Session(graph=graph)
@@ -74,10 +92,10 @@ class _InSession(SplittableExport):
     ) -> list[Array]:
         seeds = {SEED_NODE: seed} if seed is not None and self._is_random else {}
         is_single = all(np.shape(array)[:1] in ((), (1,)) for array in feeds.values())
-        return _run_in(self._session, self._options if is_single else None, outputs, {**feeds, **seeds})
+        return _run_in(self._session, self._options if is_single else None, outputs, self._weights, {**feeds, **seeds})
 
     def run_parts(self, parts: Sequence[Mapping[str, Array]], outputs: Sequence[str]) -> list[list[Array]]:
-        run = functools.partial(_run_in, self._one_thread_session, self._options, outputs)
+        run = functools.partial(_run_in, self._one_thread_session, self._options, outputs, self._weights)
         try:
             others = self._threads.map(run, parts[1:])
         except RuntimeError:  # the pool closes when the main thread ends, but a server's threads go on
@@ -86,9 +104,9 @@ class _InSession(SplittableExport):
 
 
 def _run_in(
-    session: tf.compat.v1.Session, options: object, outputs: Sequence[str], feeds: Mapping[str, object]
+    session: tf.compat.v1.Session, options: object, outputs: Sequence[str], *feeds: Mapping[str, object]
 ) -> list[Array]:
-    fed = {f"{name}:0": array for name, array in feeds.items()}
+    fed = {f"{name}:0": array for some in feeds for name, array in some.items()}
     with _explained():
         return list(session.run([f"{name}:0" for name in outputs], fed, options))
 
@@ -102,7 +120,7 @@ def _usable_cores() -> int:
 
 
 class SavedModel(Format):
-    """It has no variables, so its folder holds one file, and replacing that is atomic."""
+    """Only a large one has variables. Otherwise its folder holds one file, and replacing that is atomic."""
 
     name, target, suffix = "saved-model", STORED, ""
     reserved = ("self", *keyword.kwlist)  # once loaded, its inputs are the arguments of a Python function
@@ -110,7 +128,7 @@ class SavedModel(Format):
     def write(self, graph: TracedGraph, path: str) -> None:
         v1 = tf.compat.v1
         with tf.Graph().as_default(), v1.Session() as session:
-            tf.graph_util.import_graph_def(graph.graph_def, name="")
+            _import_with_weights(graph, session)
             signatures = {
                 "serving_default": _signature(graph.inputs, graph.outputs),
                 "description": _signature({}, {DESCRIPTION_NODE: tf.TensorSpec([], tf.string)}),
@@ -134,6 +152,7 @@ class SavedModel(Format):
         if os.path.isdir(path) and not os.access(path, os.R_OK | os.W_OK):
             raise Error(f"the folder {path} cannot be read and written. Write to another folder.")
         ours = {_MODEL_FILE, scratch_name(_MODEL_FILE)}
+        ours |= {_VARIABLES} if _is_export(os.path.join(path, _MODEL_FILE)) else set()
         if os.path.isdir(path) and (others := sorted(set(os.listdir(path)) - ours)):
             raise Error(f"the folder {path} holds {others[0]!r}, so it is no earlier export. Write to a new folder.")
 
@@ -142,7 +161,35 @@ class SavedModel(Format):
 
     def commit(self, scratch: str, path: str) -> None:
         os.makedirs(path, exist_ok=True)
-        commit(os.path.join(scratch, _MODEL_FILE), os.path.join(path, _MODEL_FILE))
+        model, old, new = os.path.join(path, _MODEL_FILE), *(os.path.join(one, _VARIABLES) for one in (path, scratch))
+        files = list(Path(new).glob("*"))
+        for file in files:
+            sync(str(file))
+        if os.path.lexists(old):
+            os.remove(model)  # an old graph must never meet new variables
+            os.rename(old, os.path.join(scratch, "replaced"))
+        if files:
+            os.rename(new, old)
+        commit(os.path.join(scratch, _MODEL_FILE), model)
+
+
+def _is_export(file: str) -> bool:
+    with contextlib.suppress(OSError, ValueError), wire.mapped(file) as data:
+        return data.find(DESCRIPTION_NODE.encode()) >= 0
+    return False
+
+
+def _import_with_weights(graph: TracedGraph, session: tf.compat.v1.Session) -> None:
+    if not is_large(wire.size_of(graph.weights.values())):
+        tf.graph_util.import_graph_def(with_constants(graph.graph_def, graph.weights), name="")
+        return
+    graph_def, weights = copy.deepcopy(graph.graph_def), dict(graph.weights)
+    pad_once(graph_def, weights)
+    starts = {name: tf.compat.v1.placeholder(tf.float32, x.shape, f"{name}_start") for name, x in weights.items()}
+    variables = {name: tf.Variable(start, trainable=False, name=f"{name}_variable") for name, start in starts.items()}
+    tf.graph_util.import_graph_def(graph_def, {name: one.value() for name, one in variables.items()}, name="")
+    for name, variable in variables.items():
+        session.run(variable.initializer, {starts[name]: weights.pop(name)})
 
 
 def _signature(inputs: Mapping[str, tf.TensorSpec], outputs: Mapping[str, tf.TensorSpec]) -> object:

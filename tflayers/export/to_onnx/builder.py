@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
+from tflayers.compiler.traversal import reachable
 from tflayers.runtime.batch import Array
 
 OPSET = 18
+_LEAST_SHARED = 1024  # the bytes from which a second copy of a constant is worth avoiding
 
 _GIVE_BOOL = "Equal Less LessOrEqual Greater GreaterOrEqual IsNaN IsInf".split()
 _GIVE_INT64 = "Shape Size ArgMax ArgMin NonZero".split()
@@ -56,6 +58,7 @@ class Builder:
     constants: dict[str, Array] = field(default_factory=dict)  # of all subgraphs too
     scope: str = ""  # the name of the op that is being translated
     sigmoids: dict[str, str] = field(default_factory=dict)  # by the name of each, that of its argument
+    _folded: dict[str, onnx.NodeProto] = field(default_factory=dict)  # what each large constant was computed by
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     _small: dict[object, OnnxValue] = field(default_factory=dict)
 
@@ -70,7 +73,11 @@ class Builder:
         if op in _FOLDED and all(x is not None and x.value is not None for x in given):
             feeds = {x.name: x.value for x in given if x is not None}
             results = ReferenceEvaluator(node, opsets={"": OPSET}).run(None, feeds)
-            return [self.constant(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
+            folded = [self.constant(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
+            if all(self.constants[x.name].nbytes >= _LEAST_SHARED for x in folded):
+                node.output[:] = [x.name for x in folded]
+                self._folded |= dict.fromkeys(node.output, node)
+            return folded
         self.nodes.append(node)
         return [OnnxValue(name, np.dtype(dtype)) for name, dtype in zip(names, dtypes, strict=True)]
 
@@ -134,9 +141,28 @@ class Builder:
         finally:
             self.nodes = outside
 
-    def initializers(self, nodes: Sequence[onnx.NodeProto]) -> list[onnx.TensorProto]:
-        read = {name for node in nodes for name in _read_by(node)}
-        return [numpy_helper.from_array(array, name) for name, array in self.constants.items() if name in read]
+    def initializers(self, nodes: Sequence[onnx.NodeProto]) -> tuple[dict[str, Array], list[onnx.NodeProto]]:
+        """The constants that `nodes` need, and further nodes to go before them.
+
+        Where folding has made several copies of a weight, as of a tied embedding, those nodes make them instead.
+        """
+        read = {name for node in nodes for name in _read_by(node)} & self.constants.keys()
+        copies: dict[str, list[str]] = {}
+        for name in read:
+            for source in self._sources(name):
+                if source not in self._folded and self.constants[source].nbytes >= _LEAST_SHARED:
+                    copies.setdefault(source, []).append(name)
+        unfolded = set()
+        for weight, names in copies.items():
+            if names[1:] and sum(self.constants[name].nbytes for name in names) > self.constants[weight].nbytes:
+                unfolded |= {source for name in names for source in self._sources(name)}
+        steps = list({node.name: node for name, node in self._folded.items() if name in unfolded}.values())
+        stored = (read | unfolded) - {name for node in steps for name in node.output}
+        return {name: array for name, array in self.constants.items() if name in stored}, steps
+
+    def _sources(self, name: str) -> Collection[str]:
+        """A constant, and all that it was computed from."""
+        return reachable([name], lambda one: self._folded[one].input if one in self._folded else ())
 
 
 def info(x: OnnxValue) -> onnx.ValueInfoProto:

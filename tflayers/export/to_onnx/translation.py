@@ -28,6 +28,7 @@ from tflayers.export.to_onnx.conv_ops import OF_COMPLEX, ON_EACH_PART, Complex
 from tflayers.export.to_onnx.rnn_ops import recurrence
 from tflayers.export.traced_graph import DESCRIPTION_NODE, TracedGraph, default_feeds
 from tflayers.lazy import tf
+from tflayers.runtime.batch import Array
 
 _IR_VERSION = 8  # the oldest that has the opset, so that older runtimes load the file
 _SECOND_OUTPUTS = ("indices",)  # in a function, an output goes by its name: these are not their op's first
@@ -41,13 +42,15 @@ class _Written:
     items: tuple[OnnxValue, ...] = ()
 
 
-def translate(graph: TracedGraph) -> onnx.ModelProto:
+def translate(graph: TracedGraph) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """The model without its initializers, and those."""
     walk = _Translator(graph)
     b = walk.builder
     inputs = {
         name: OnnxValue(name, _dtype(graph, name, spec), _shape(spec.shape)) for name, spec in graph.inputs.items()
     }
-    results = walk.run(graph.graph_def.node, inputs, list(graph.outputs), "")
+    weights = {name: b.constant(array, array.dtype) for name, array in graph.weights.items()}
+    results = walk.run(graph.graph_def.node, inputs | weights, list(graph.outputs), "")
     outputs = []
     for (name, spec), result in zip(graph.outputs.items(), results, strict=True):
         outputs.append(OnnxValue(name, _dtype(graph, name, spec), _shape(spec.shape)))
@@ -55,15 +58,16 @@ def translate(graph: TracedGraph) -> onnx.ModelProto:
     nodes = needed_nodes(b.nodes, list(graph.outputs))
     borders = [[_border(graph, x) for x in side] for side in (inputs.values(), outputs)]
     defaults = [numpy_helper.from_array(row, name) for name, row in default_feeds(graph.description).items()]
+    constants, first = b.initializers(nodes)
     model = helper.make_model(
-        helper.make_graph(nodes, "tflayers", borders[0], borders[1], [*b.initializers(nodes), *defaults]),
+        helper.make_graph([*first, *nodes], "tflayers", borders[0], borders[1], defaults),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=_IR_VERSION,
         producer_name="tflayers",
         producer_version=__version__,
     )
     helper.set_model_props(model, {DESCRIPTION_NODE: json.dumps(graph.description)})
-    return model
+    return model, constants
 
 
 def _dtype(graph: TracedGraph, name: str, spec: tf.TensorSpec) -> np.dtype[Any]:
