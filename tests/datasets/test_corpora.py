@@ -70,7 +70,12 @@ def test_nemo(save):
         ({"file": "audio/a.wav", "offset": 500, "duration": 1000}, "the file has only 2.00 seconds"),
         ({"file": "audio/a.wav", "offset": 0.5, "end": 1}, "'end' is '1'"),
         ({"audio_filepath": "audio/a.wav", "duration": 9}, "the file has only 2.00 seconds"),
-        ({"ID": "x", "duration": 1, "wav": "audio/a.wav", "start": 1, "stop": 2}, "'start' is '1'"),
+        ({"ID": "x", "duration": 1, "wav": "audio/a.wav", "start": 1, "stop": 2}, "must be whole numbers of samples"),
+        *(
+            ({"file": "audio/a.wav", "offset": bad}, "'offset' must be in seconds")
+            for bad in ("0,5", -1, "n/a", np.nan)
+        ),
+        ({"file": "audio/a.wav", "offset": 1, "duration": "n/a"}, "'duration' must be in seconds"),
     ],
 )
 def test_times_that_do_not_fit_the_file(write, row, message):
@@ -164,6 +169,7 @@ def test_ljspeech(write, save):
     save("lj/metadata.csv", 'LJ001-0001|"In 1455, he|"In fourteen fifty-five, he\nLJ001-0002|said."|\n')
     expected = [("LJ001-0001", 0, 80, '"In fourteen fifty-five, he'), ("LJ001-0002", 0, 90, 'said."')]
     assert read("lj") == read("lj/metadata.csv") == expected
+    assert read(save("lj/quoted.csv", '"LJ001-0002"|"said."""\n')) == expected[1:]
 
 
 def test_common_voice(write):

@@ -70,8 +70,6 @@ def test_a_sentence_that_is_one_quotation(write, speaker, cells, expected):
         ("start", "PT1S"),
         ("end_ms", 1500),
         ("duration", 1500),
-        ("offset", "0,5"),
-        ("offset", -1),
         ("stop_sample", 12_000),
         ("end", "0:00:01,5"),
         ("timestamp", [0.0, 1.5]),

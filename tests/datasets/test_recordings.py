@@ -163,6 +163,7 @@ def test_manifests(folder, save, manifest):
     [
         ("file,text\n\ny.flac,b, a\n", "line 3: the columns are 'file', 'text', but this line has 3"),
         ('file,text\ny.flac,"b\ny.flac,a\n', "line 2: a quote is out of place or never closed"),
+        ('file,text\ny.flac,"b\ny.flac,a"\n', "line 2: a stray quote joins several rows"),
         ("y.flac\ta\nz.wav\ta\n", "line 2: there is no file 'z.wav'"),
         ("y.flac\ta\ny.flac\tq\n", "line 2, sequence 'y': 'q' is not in"),
         ("file,words\ny.flac,a\n", "line 2, sequence 'y': there is no transcript"),

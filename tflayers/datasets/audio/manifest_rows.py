@@ -8,7 +8,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tflayers.datasets.audio.corpus_entry import MAX_SECONDS, WHOLE_FILE, CorpusEntry, FileFinder, Segment, tag_of
+from tflayers.datasets.audio.corpus_entry import (
+    MAX_SECONDS,
+    WHOLE_FILE,
+    CorpusEntry,
+    FileFinder,
+    Segment,
+    seconds_of,
+    tag_of,
+)
 from tflayers.datasets.audio.manifest_times import is_time_column, time_columns
 from tflayers.errors import Error, listing, show
 
@@ -55,7 +63,7 @@ class Columns:
             if not isinstance(text, str):
                 raise Error(f"{place}: the transcript must be a string, not {show(text)}.")
             text = " ".join(text.split())
-        seconds, segment, unclear = self._part(row)
+        seconds, segment, unclear = self._part(row, place)
         if self._is_speechbrain and (side := _SIDES.get(str(row.get(self._keys.get("channel"))).strip())):
             segment = segment._replace(channels=side)
         if tag is None or not (tag := str(tag).strip()):
@@ -65,23 +73,23 @@ class Columns:
             return CorpusEntry(tag, find(file, place), text, place, seconds, segment, times)
         return CorpusEntry(tag, find(file, place), text, place, seconds, segment)
 
-    def _part(self, row: Mapping[Any, Any]) -> tuple[float | None, Segment, list[Any]]:
+    def _part(self, row: Mapping[Any, Any], place: str) -> tuple[float | None, Segment, list[Any]]:
         """The duration, the part of the file, and the columns whose times can only be compared with the file's."""
-        offset, duration = _number(row.get(self._offset)), _number(row.get(self._duration))
+        given = row.get(self._offset)
+        offset, duration = _number(given), _number(row.get(self._duration))
         has_duration = 0 < duration < MAX_SECONDS
         if 0 <= offset < MAX_SECONDS:
             if has_duration:
                 return duration, Segment(offset, offset + duration), []
+            if offset and math.isnan(duration) and _is_filled(row.get(self._duration)):
+                seconds_of(row[self._duration], "'duration'", place)
             return None, Segment(offset), [key for key in self._times if key != self._offset]
-        if not has_duration or (self._offset is not None and time_columns({"offset": row[self._offset]})):
+        if _is_filled(given) and str(given).strip("0:.,"):  # but 00:00 is the start in any unit
+            seconds_of(given, "'offset'", place)
+        if self._is_speechbrain and "start" in self._keys and (segment := self._in_samples(row, duration, place)):
+            return duration, segment, []
+        if not has_duration:
             return None, WHOLE_FILE, self._times
-        if self._is_speechbrain and self._other_times:
-            start, stop = (_number(row.get(self._keys.get(name))) for name in ("start", "stop"))
-            if start.is_integer() and stop.is_integer() and start >= 0 and stop < 2**53:
-                if start == stop:  # SpeechBrain then reads to the end
-                    return duration, Segment(start, kind="samples"), []
-                if stop - start > duration * _LOWEST_RATE:
-                    return duration, Segment(start, stop, kind="samples"), []
         if self._other_times and time_columns({key: row[key] for key in self._other_times}):
             return None, WHOLE_FILE, self._times
         if self._is_nemo:
@@ -89,6 +97,26 @@ class Columns:
         if duration <= _MAX_PLAIN_SECONDS or self._is_speechbrain:
             return duration, _CHECKED_FILE, []
         return None, WHOLE_FILE, self._times
+
+    def _in_samples(self, row: Mapping[Any, Any], duration: float, place: str) -> Segment | None:
+        """SpeechBrain's part of a file. None for a row that may mean the whole file in another unit."""
+        cells = [row.get(self._keys.get(name)) for name in ("start", "stop")]
+        start, stop = map(_number, cells)
+        if start.is_integer() and stop.is_integer() and start >= 0 and stop < 2**53 and 0 < duration < MAX_SECONDS:
+            if start == stop:  # SpeechBrain then reads to the end
+                return Segment(start, kind="samples")
+            if stop - start > duration * _LOWEST_RATE:
+                return Segment(start, stop, kind="samples")
+        if start == 0 or not _is_filled(cells[0]):
+            return None
+        raise Error(
+            f"{place}: 'start' and 'stop' must be whole numbers of samples that span the 'duration' in seconds, but "
+            f"the three are {listing([*cells, row[self._duration]])}."
+        )
+
+
+def _is_filled(value: object) -> bool:
+    return value is not None and bool(str(value).strip())
 
 
 def _number(value: Any) -> float:

@@ -85,6 +85,12 @@ def _table(path: str) -> Iterator[tuple[int, dict[str, str]]]:
             cells.pop()
         if _is_no_row(cells, header):
             continue
+        if (
+            quoted
+            and "\n" in "".join(cells)
+            and (cell := next((one for one in cells if _holds_rows(one, delimiter)), ""))
+        ):
+            raise Error(f"{path}, line {number}: a stray quote joins several rows into the one cell {show(cell)}.")
         if len(cells) > len(header) or any(header[len(cells) :]):
             advice = f" Name all columns in the first line, and put quotes around a transcript with {delimiter!r}."
             raise Error(
@@ -92,6 +98,10 @@ def _table(path: str) -> Iterator[tuple[int, dict[str, str]]]:
                 + (advice if len(cells) > len(header) else " Put each row on one line, with all its cells.")
             )
         yield number, dict(zip(header, cells, strict=False))
+
+
+def _holds_rows(cell: str, delimiter: str) -> bool:
+    return any(has_audio_ending(part.strip()) for line in cell.splitlines()[1:] for part in line.split(delimiter)[:-1])
 
 
 def _is_no_row(cells: list[str], header: list[str]) -> bool:
