@@ -92,7 +92,7 @@ class Observed:
     def scores(self):
         objectives = objectives_of(self.plan, for_training=False)
         return self._run(
-            self.plan, ports_of(objectives), lambda lowering: [vars(one) for one in scores_of(lowering, objectives)]
+            self.plan, ports_of(objectives), lambda lowering: [one._asdict() for one in scores_of(lowering, objectives)]
         )
 
     @functools.cached_property
