@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -30,16 +29,20 @@ class LabelLetters:
         self._letters = [parts[0][1] for parts in self.parts]
         self.continuing = [text if text and b" " not in text else None for text in texts]
         self.lengths = np.array(list(map(len, self._letters)))
+        self._by_first_byte: dict[bytes, list[int]] = {}
+        for label, letters in enumerate(self._letters):
+            self._by_first_byte.setdefault(letters[:1], []).append(label)
 
     def words(self, labels: Sequence[int]) -> list[bytes]:
         return list(filter(None, b"".join(map(self.texts.__getitem__, labels)).split(b" ")))
 
     def values_after(self, prefix: bytes, tree: Mapping[bytes, float]) -> Array:
         """The value of `prefix` with each label's letters after it. NaN where no word starts so."""
-        if prefix and prefix not in tree:
-            return np.full(len(self._letters), np.nan)
-        longer = map(prefix.__add__, self._letters)
-        return np.fromiter(map(tree.get, longer, itertools.repeat(np.nan)), float, len(self._letters))
+        values = np.full(len(self._letters), np.nan)
+        for first, labels in self._by_first_byte.items():
+            if not prefix or prefix + first in tree:
+                values[labels] = [tree.get(prefix + self._letters[label], np.nan) for label in labels]
+        return values
 
 
 def prefix_tree(values: Mapping[bytes, float]) -> dict[bytes, float]:
