@@ -43,5 +43,7 @@ def _difference(stored: ModelRecord, stage: Config, data: DataDescription, key: 
     old, new = stored.data.spellings.get(key), data.spellings.get(key)
     if old and new and (text := label_difference(old.labels, new.labels)):
         return text
-    before, now = stored.classes.get(key), stage.plan.nodes[stage.plan.inputs[key]].out
-    return f"{now.dim:,} labels, in place of {before:,}" if before and now.sparse and now.dim != before else None
+    now = stage.plan.nodes[stage.plan.inputs[key]].out
+    if stored.classes is None or not now.sparse or (before := stored.classes.get(key)) == now.dim:
+        return None
+    return f"{now.dim or 0:,} labels, in place of {f'{before:,}' if before else 'none'}"

@@ -39,9 +39,9 @@ class ModelRecord:
         )
 
     @property
-    def classes(self) -> Mapping[str, int]:
+    def classes(self) -> Mapping[str, int | None] | None:
         """For each key of class indices, their number. It is known also where the labels have no names."""
-        classes: Mapping[str, int] = self.network.get("classes", {})
+        classes: Mapping[str, int | None] | None = self.network.get("classes")
         return classes
 
     def to_json(self) -> dict[str, Any]:
