@@ -156,7 +156,7 @@ class Network(CompiledNetwork):
         with config.active():
             refuse_overwriting(config, path)
             exporter = Exporter(config, data, path, options)
-            exporter.write(network_of(exporter.config, self.get_params()) if search else self)
+            exporter.write(network_of(exporter.config, self.param_views()) if search else self)
 
     def search(
         self,

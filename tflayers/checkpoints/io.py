@@ -78,12 +78,18 @@ def unused_params(stored: CheckpointReader, config: Config) -> list[str]:
 
 
 def read_params(stored: CheckpointReader, config: Config, optional: Collection[str]) -> dict[str, Array]:
-    """An `optional` parameter is left out unless it is there and fits. A low-rank update that is not starts at zero."""
-    stored.keep_apart({**config.search_plan.low_rank, **config.plan.low_rank})
-    new = (config.search_plan.low_rank_factors | config.plan.low_rank_factors) - stored.shapes.keys()
+    """An `optional` parameter is left out unless it is there and fits."""
+    new = _new_updates(stored, config)
     shapes = {name: shape for name, shape in shapes_of(config).items() if name not in new}
     wanted = {name: shape for name, shape in shapes.items() if name not in optional or stored.shapes.get(name) == shape}
-    return stored.read_matching(wanted, unused_params(stored, config)) | first_params(config, new)
+    return stored.read_matching(wanted, unused_params(stored, config)) | new
+
+
+def _new_updates(stored: CheckpointReader, config: Config) -> dict[str, Array]:
+    """Has `stored` give the factors of the config's low-rank updates. Returns first values for those that it lacks."""
+    stored.keep_apart({**config.search_plan.low_rank, **config.plan.low_rank})
+    factors = config.search_plan.low_rank_factors | config.plan.low_rank_factors
+    return first_params(config, factors - stored.shapes.keys())
 
 
 def first_params(config: Config, names: Collection[str]) -> dict[str, Array]:
@@ -105,6 +111,7 @@ def load_network(config: Config, prefix: str | None, kind: type[CompiledNetwork]
     given = preloaded(config, first_epoch=False, training=False)
     if prefix:
         stored, shapes = open_checkpoint(prefix, config), shapes_of(config)
+        given |= _new_updates(stored, config)
         stored.check_shapes({name: shapes[name] for name in shapes if name not in given}, unused_params(stored, config))
         params = LazyArrays(shapes, lambda name: given.pop(name) if name in given else stored.read(name))
         return network_of(config, params, kind)

@@ -20,6 +20,7 @@ from tflayers.layers.core.layer import Layer, LayerRef, State, is_builtin
 from tflayers.layers.core.shape_check import fitted
 from tflayers.layers.core.value import Value, is_huge, packable_dim, without
 from tflayers.layers.formula.random_ops import seeded_random_ops
+from tflayers.layers.kernels.low_rank import terms_of
 from tflayers.lazy import tf
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.data import outer_order, spell
@@ -48,6 +49,8 @@ class BatchScope:
     def __init__(
         self, plan: Plan, trace: Trace, run_loop: LoopRunner, fetch: Callable[[Port], Value] | None = None
     ) -> None:
+        updated = (terms_of(trace.params[name]) for name in plan.low_rank if name in trace.params)
+        assert all(updated), "the parameters must come from parameter_tensors"
         self.plan, self.trace, self.layout = plan, trace, trace.layout
         self.values: dict[Port, Value] = {}
         self._run_loop, self._fetch = run_loop, fetch

@@ -137,10 +137,13 @@ class CompiledNetwork:
             self._programs[key] = Program(plan, self.variables, ports, finish, target=self.target, **modes)
         return self._programs[key]
 
+    def param_views(self) -> dict[str, Array]:
+        """As `get_params`, but read-only, and on a CPU without a copy."""
+        return {name: np.asarray(variable.value()) for name, variable in self.variables.items()}
+
     def merged_params(self) -> dict[str, Array]:
         """The parameters of the same network without `lora`. They may be read-only views."""
-        views = {name: np.asarray(variable.value()) for name, variable in self.variables.items()}
-        return merged_params(views, {**self.search_plan.low_rank, **self.plan.low_rank})
+        return merged_params(self.param_views(), {**self.search_plan.low_rank, **self.plan.low_rank})
 
     def next_seed(self) -> tuple[int, int]:
         """For random numbers outside training. Training steps count upwards from 0, so these count downwards."""

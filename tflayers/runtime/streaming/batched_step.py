@@ -14,6 +14,7 @@ from tflayers.layers.core.target import Target
 from tflayers.layers.loop import StepIndex
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array
+from tflayers.runtime.parameters import parameter_tensors
 from tflayers.runtime.program import cause_of, first_failure, place_of
 from tflayers.runtime.streaming.state import POSITION, slots_of, trace_for
 from tflayers.runtime.streaming.step import Step
@@ -33,7 +34,7 @@ class BatchedStep:
         self._messages: list[tuple[str, ...]] = []
 
         def traced(position: tf.Tensor, *tensors: tf.Tensor) -> Any:
-            params = {name: tf.convert_to_tensor(variables[name]) for name in stream.params}
+            params = parameter_tensors(stream.plan, variables, stream.params)
             trace = trace_for(stream, params, target, rows=tf.shape(tensors[0])[0])
             feeds = {key: frame[:, None] for key, frame in zip(stream.inputs, tensors, strict=False)}
             state = {POSITION: position, **dict(zip(slots, tensors[len(feeds) :], strict=True))}
