@@ -90,6 +90,12 @@ def padding(*, model, extern_data, **_):
     rf.cross_entropy(estimated=log_probs, estimated_type="log-probs", target=targets, axis=CLASSES).mark_as_loss("ce")
 
 
+def slicing(*, model, extern_data, **_):
+    """The text has a start label, which is not predicted."""
+    inputs, shorter = rf.slice(extern_data["data"], axis=TIME, end=-1)
+    mark(model(inputs, shorter), rf.slice(extern_data["data"], axis=TIME, start=1, out_dim=shorter)[0])
+
+
 def scanning(*, model, extern_data, **_):
     def body(target, state):
         logits, lstm = model(state.label, single_step_dim, state.lstm)

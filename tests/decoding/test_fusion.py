@@ -150,7 +150,7 @@ def test_tuning_finds_the_fewest_errors_on_dev_and_encodes_it_once(capsys, monke
     found = searched("--tune", "--layer", "ctc", "--lm", "lm.arpa", "--unknown-penalty", 1, "--dataset", "test")
     assert sizes == [len(SEQS), len(found)] == [4, 2]
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0].split()[:3] == ["lm_weight", "word_bonus", "word"]
+    assert "lm_weight  word_bonus  word errors on dev  label errors" in lines
     table = {
         tuple(map(float, line.split()[:2])): int(line.split()[2]) for line in lines if re.match(r" +[\d.]+ ", line)
     }
@@ -163,10 +163,18 @@ def test_tuning_finds_the_fewest_errors_on_dev_and_encodes_it_once(capsys, monke
 
 
 def test_tuning_gives_the_same_if_the_encodings_do_not_fit(capsys, monkeypatch):
+    monkeypatch.setattr("tflayers.reporting.display._SECONDS_BETWEEN_LINES", 1e9)
     first = searched("--tune"), capsys.readouterr().out
     assert "decoding = {'ctc_weight': " in first[1]
     monkeypatch.setattr("tflayers.inference.tuning._KEPT_BYTES", 0)
     assert (searched("--tune"), capsys.readouterr().out) == first
+
+
+def test_a_file_that_has_changed_is_read_again(net):
+    for word, labels in {"a": {1, 3}, "bb": {2, 3}}.items():
+        Path("changing.txt").write_text(word)
+        (found,) = net.search(INPUTS[:1], "ctc", decoding={"words": "changing.txt"})
+        assert {label for one in found for label in one.labels} - {0} == labels
 
 
 def test_a_tie_goes_to_the_middle_or_to_no_bonus():

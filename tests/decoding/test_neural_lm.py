@@ -50,6 +50,24 @@ def test_a_sentence_has_the_score_that_eval_gives_it(name):
     assert (model(name)[1]._step is None) == (name == "no_stream")
 
 
+@pytest.mark.parametrize("predicts_start", [False, True])
+def test_a_start_label_of_the_vocabulary_goes_before_each_text(predicts_start):
+    with open("pieces.model", "wb") as file:
+        trainer = pytest.importorskip("sentencepiece").SentencePieceTrainer
+        trainer.train(sentence_iterator=iter(["a b"]), model_writer=file, model_type="char", minloglevel=2)
+    network = lms.LSTM if predicts_start else lms.modules(lms.Recurrent, lms.slicing)
+    settings = lms.settings(network, delayed=predicts_start)
+    settings["train"]["orth_vocab"] = {"model_file": "pieces.model", "add_bos": True, "add_eos": True}
+    net = lms.saved(settings, "pieces")
+    lm = LanguageModel("pieces")
+    scorer = lm.scorer(Spelling.of_names(lm.chosen.data.spellings["data"].labels[3:]), 4, 3)
+    for best, *_ in CtcBeamSearch().decode(SEQS, [(scorer, 0.1)]):
+        text = np.array([1, *(label + 3 for label in best.labels), 2])
+        score = net.evaluate([{"data": text, "delayed": np.array([1, *text[:-1]])}])["score"]
+        assert best.scores[1] == pytest.approx(-score * (len(text) - 1 + predicts_start), rel=1e-4)
+    assert scorer._step is not None
+
+
 def test_a_wide_beam_equals_exhaustive_search():
     (found,), expected = CtcBeamSearch(beam_size=50).decode(SEQS[2:3], [(model("lstm")[1], 0.7)]), {}
     for text in (text for length in range(4) for text in itertools.product(range(3), repeat=length)):

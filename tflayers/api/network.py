@@ -184,7 +184,7 @@ class Network(CompiledNetwork):
 
     def fusion(self, layer: str, changes: Mapping[str, Any]) -> Fusion:
         """The last one is kept, so that a search for each batch does not read its language model again."""
-        if self._fusion is None or self._fusion[0] != (layer, changes):
+        if self._fusion is None or self._fusion[0] != (layer, changes) or not self._fusion[1].is_current:
             self._fusion = (layer, dict(changes)), Fusion(*self._described(), layer, changes)
         return self._fusion[1]
 

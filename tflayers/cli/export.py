@@ -8,6 +8,7 @@ from tflayers.checkpoints.io import load_network
 from tflayers.cli.common import add_model, add_output, trained_model
 from tflayers.export.exporter import Exporter, ExportOptions, checked_format
 from tflayers.export.formats import FORMATS
+from tflayers.reporting.display import Display
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,6 +27,8 @@ def run(args: Namespace) -> None:
     options = ExportOptions(layers=args.layer, **given)
     checked_format(args.output, options)
     with trained_model(args) as model:
+        if args.search and model.config.settings.decoding.given():
+            Display().warn("export --search holds the network's own search, without the setting 'decoding'.")
         exporter = Exporter(model.config, model.data, args.output, options)
         difference = exporter.write(load_network(exporter.config, model.checkpoint))
     print(

@@ -52,7 +52,6 @@ def _tuned(args: Namespace, model: SelectedCheckpoint, fusion: Fusion, fixed: Co
     with scratch_prefix(args.output) as probe:
         open(probe, "wb").close()
     weights = tuner.run(load_network(model.config, model.checkpoint))
-    print(
-        f"To keep the best weights, put this line into the config:\n{setting_line(fusion.options, weights)}", flush=True
-    )
+    line = setting_line(fusion.options, weights)
+    print(*tuner.table(weights), "To keep the best weights, put this line into the config:", line, sep="\n", flush=True)
     return weights

@@ -141,7 +141,11 @@ def _summed(paths: Array, frames: _Frames) -> Array:
         sums: Array = np.log(weights[:, window] @ frames.probs[window])
     is_lost = (sums < _TRUSTED) & (best > -np.inf)
     for row in is_lost.any(axis=1).nonzero()[0]:
-        sums[row, is_lost[row]] = _log_sum(scaled[row] + np.maximum(frames.log_probs[:, is_lost[row]].T, _FLOOR))
+        # The term of the best frame is part of each sum, so frames far below the least of those terms add nothing.
+        least = max(frames.log_probs[scaled[row].argmax(), is_lost[row]].min(), _FLOOR)
+        (times,) = (scaled[row] > least + _TINY - _TRUSTED).nonzero()
+        own = np.maximum(frames.log_probs[times][:, is_lost[row]].T, _FLOOR)
+        sums[row, is_lost[row]] = _log_sum(scaled[row, times] + own)
     sums += best
     return sums
 

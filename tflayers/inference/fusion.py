@@ -37,6 +37,7 @@ class Fusion:
         if frame_objective(self.plan, layer) and layer != searched_layer(config):
             changes = {"ctc_weight": None, **changes}  # the setting's is for the attention decoder
         self.options = options = config.settings.decoding.overridden(changes)
+        self._read = _versions(options)
         alone = make_search(self.plan, layer, options.beam, ctc_weight=options.ctc_weight)
         self._beam, self._sources = options.beam, None
         if asked := _on_text(options):
@@ -50,8 +51,9 @@ class Fusion:
             )
 
     @property
-    def scorers(self) -> Scorers:
-        return [*self._sources.weighted(self.options).values()] if self._sources else []
+    def is_current(self) -> bool:
+        """Whether its files are still those that it has read."""
+        return self._read == _versions(self.options)
 
     @property
     def spells_lm_words(self) -> bool:
@@ -107,6 +109,11 @@ class _Sources:
             "boosted_words": options.boost,
         }
         return dict(zip(filter(asked.get, asked), pairs, strict=True))
+
+
+def _versions(options: DecodingOptions) -> list[tuple[int, ...]]:
+    files = (os.stat(path) for name, path in options.given().items() if name in FILES and os.path.exists(path))
+    return [(one.st_ino, one.st_mtime_ns, one.st_size) for one in files]
 
 
 def _on_text(options: DecodingOptions) -> str | None:

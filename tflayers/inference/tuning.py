@@ -62,8 +62,7 @@ class WeightTuner:
         self._tried: dict[tuple[float, ...], tuple[EditCounts, EditCounts]] = {}
 
     def run(self, net: CompiledNetwork) -> Weights:
-        """Varies one weight at a time, until a round over all of them finds no fewer errors. Prints each trial."""
-        self._display.say("  ".join([*self._first, "word errors on dev", "label errors"]))
+        """Varies one weight at a time, until a round over all of them finds no fewer errors."""
         best = self._first
         for _ in range(_MAX_ROUNDS):
             before = best
@@ -74,6 +73,14 @@ class WeightTuner:
             if self._errors(best) == self._errors(before):
                 break
         return best
+
+    def table(self, best: Weights) -> Iterator[str]:
+        """A line for each trial."""
+        yield "  ".join([*self._first, "word errors on dev", "label errors"])
+        for values, (words, labels) in sorted(self._tried.items()):
+            cells = [f"{value:>{len(name)}g}" for name, value in zip(self._first, values, strict=True)]
+            cells += [f"{words.errors:>9,} {words.rate:>8.2%}", f"{labels.errors:>12,}"]
+            yield "  ".join(cells + ["<- best"] * (values == tuple(best.values())))
 
     def _errors(self, weights: Weights) -> tuple[int, int]:
         words, labels = self._tried[tuple(weights.values())]
@@ -92,15 +99,11 @@ class WeightTuner:
                     own.add(record, found[0].labels if found else [])
         for weights, own in zip(trials, rates, strict=True):
             self._tried[tuple(weights.values())] = own.words, own.labels
-            cells = [f"{value:>{len(column)}g}" for column, value in weights.items()]
-            self._display.say(
-                "  ".join([*cells, f"{own.words.errors:>9,} {own.words.rate:>8.2%}", f"{own.labels.errors:>12,}"])
-            )
 
     def _encoded(self, net: CompiledNetwork, name: str) -> Iterator[tuple[Any, list[Example]]]:
         """The encoder runs once if its results fit into `_KEPT_BYTES`, and else once for each weight that is varied."""
         if self._kept:
-            with self._display.fractions(name) as report:
+            with self._display.fractions(f"tuning {name}") as report:
                 for encoded, records in self._kept:
                     yield encoded, records
                     report(records[-1].fraction, "")
