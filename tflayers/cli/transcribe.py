@@ -9,6 +9,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from tflayers.api.load import is_export
 from tflayers.checkpoints.io import load_network
@@ -27,7 +28,7 @@ from tflayers.inference.transcription.transcriber import DEFAULT_WINDOW, AudioSo
 from tflayers.options import convert_option
 from tflayers.pretrained.cache import model_path
 from tflayers.reporting.display import clock, print_if_possible
-from tflayers.training.protected_files import refuse_overwriting
+from tflayers.training.protected_files import file_identity, never_reading, refuse_overwriting_any
 
 _FORMAT_BY_ENDING = {one.ending: name for name, one in TRANSCRIPT_FORMATS.items()} | {".jsonl": "json"}
 
@@ -94,15 +95,13 @@ def _refuse_same_names(files: Sequence[str], name_of: Callable[[str], str]) -> N
 
 
 def _refuse_replacing(outputs: Sequence[str], inputs: Sequence[object]) -> None:
-    def identity(path: str) -> object:
-        with contextlib.suppress(OSError):
-            return os.stat(path)[1:3]  # the inode and the device, so that links count too
-        return os.path.realpath(path)
-
-    read = {identity(path): path for path in inputs if isinstance(path, str)} if outputs else {}
+    paths = [path for path in inputs if isinstance(path, str)] if outputs else []
+    for folder in list(filter(os.path.isdir, paths)):  # a SavedModel or a model folder, which may hold transcripts too
+        paths += [str(one) for one in Path(folder).glob("*") if one.suffix not in _FORMAT_BY_ENDING]
+    read = {file_identity(path): path for path in paths}
     for path in outputs:
-        if identity(path) in read:
-            raise Error(f"{path} is the input {read[identity(path)]}. Write to another name.")
+        if file_identity(path) in read:
+            raise Error(f"{path} is the input {read[file_identity(path)]}. Write to another name.")
         if path.lower().endswith(AUDIO_ENDINGS):  # as in `-o *.wav`
             raise Error(f"{path} has the name of a recording. Write to another name.")
         if os.path.isdir(path):
@@ -115,9 +114,8 @@ def _recognizer(args: Namespace, outputs: Sequence[str]) -> Iterator[Recognizer]
         raise Error(f"{args.model} is a recording. The model comes first: tflayers transcribe MODEL FILE...")
     if not is_export(path := model_path(args.model)):
         named = Namespace(config=[path], overrides=args.overrides, epoch=args.epoch, checkpoint=args.checkpoint)
-        with trained_model(named) as model:
-            for path in outputs:
-                refuse_overwriting(model.config, path, args.checkpoint)
+        with never_reading(args.output or ""), trained_model(named) as model:
+            refuse_overwriting_any(model.config, outputs, args.checkpoint)
             load = functools.partial(load_network, model.config, model.checkpoint)
             fusion = Fusion(model.config, model.data, args.layer or searched_layer(model.config), read_decoding(args))
             yield NetworkRecognizer(model.config, model.data, fusion, load)

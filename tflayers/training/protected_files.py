@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -36,8 +36,24 @@ class _ReadsOutput(Error):
 
 def refuse_overwriting(config: Config, path: str, checkpoint: str | None = None, *, is_log: bool = False) -> None:
     """`checkpoint` is one that the command reads."""
-    if owner := _owner(config, path, checkpoint, is_log):
-        raise Error(f"{path} is {owner}. Write to another name.")
+    refuse_overwriting_any(config, [path], checkpoint, is_log=is_log)
+
+
+def refuse_overwriting_any(
+    config: Config, paths: Iterable[str], checkpoint: str | None = None, *, is_log: bool = False
+) -> None:
+    """The config's files, which may be a whole corpus, are listed at most once."""
+    existing = {}
+    for path in paths:
+        if owner := _owner(config, path, checkpoint, is_log):
+            raise Error(f"{path} is {owner}. Write to another name.")
+        if os.path.exists(path):
+            existing[file_identity(path)] = path
+    read = list(_read_files(config)) if existing else []
+    recordings = ((path, "a recording") for path in existing.values() if path.lower().endswith(AUDIO_ENDINGS))
+    for file, owner in itertools.chain(read, recordings):
+        if (key := file_identity(file)) in existing:
+            raise Error(f"{existing[key]} is {owner}. Write to another name.")
 
 
 @contextmanager
@@ -91,11 +107,7 @@ def _owner(config: Config, path: str, checkpoint: str | None, is_log: bool) -> s
         return "of the setting 'tf_log_dir'"
     written = {os.fspath(settings.learning_rate_file): "the learning_rate_file"} if settings.learning_rate_file else {}
     written |= {} if is_log else dict.fromkeys(log_files(config), "the run's log")
-    exists = os.path.exists(path)
-    for file, owner in itertools.chain(written.items(), _read_files(config) if exists else ()):
-        if _is_same(file, path):
-            return owner
-    return "a recording" if exists and path.lower().endswith(AUDIO_ENDINGS) else None
+    return next((owner for file, owner in written.items() if _is_same(file, path)), None)
 
 
 def _read_files(config: Config) -> Iterator[tuple[str, str]]:
@@ -126,8 +138,13 @@ def _read_files(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _is_same(a: str, b: str) -> bool:
-    """Also by a hard link, or by another letter case where the file system ignores that."""
+    return file_identity(a) == file_identity(b)
+
+
+def file_identity(path: str) -> object:
+    """It is the same for a hard link, and for another letter case where the file system ignores that."""
     try:
-        return os.path.samefile(a, b)
+        status = os.stat(path)
     except OSError:
-        return os.path.realpath(a) == os.path.realpath(b)
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino

@@ -184,6 +184,8 @@ REFUSED = {
     "config.py a.wav --lm gone.arpa": "gone.arpa",
     "config.py a.wav --epoch 7": "7",
     "config.py a.wav -o mean.txt": "mean.txt is a file",
+    "config.py a.wav corpus/one.wav -o corpus/": "corpus/one.txt is a file of the dataset",
+    "corpus a.wav -o corpus/one.wav": "is the input",
     "config.py a.wav -o ./config.py": "is the input config.py",
     "model.onnx a.wav -o model.onnx": "is the input model.onnx",
     "model.onnx b.wav -o a.wav": "has the name of a recording",
