@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import soundfile
 
 import tflayers
 from tests.pretrained.reference import imported, randomised, real_model
 from tflayers.cli.main import main
+from tflayers.config.loading import load_config
 from tflayers.datasets.audio.audio_io import read_segment
 
 LABELS = ["<pad>", "<s>", "</s>", "<unk>", "|", "A", "B", "C"]
@@ -51,6 +53,47 @@ def test_a_ragged_batch_gives_the_results_of_transformers_alone(tmp_path, name, 
     recordings = [np.random.default_rng(n).normal(0.1, 0.2, n).astype("float32") for n in (900, 65, 2111, 340, 333)]
     for samples, found in zip(recordings, net.run([one[:, None] for one in recordings]), strict=True):
         np.testing.assert_allclose(found["output"], expected(model, samples, normalises=normalises), atol=2e-4)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    model = small_model(num_hidden_layers=1)
+    return model, imported(model, tmp_path_factory.mktemp("small"), side_files())
+
+
+def test_an_export_in_onnx_is_exact_in_a_batch_and_transcribes_as_the_folder_does(small, tmp_path):
+    model, folder = small
+    (net := tflayers.load(folder)).export(tmp_path / "model.onnx")
+    export = tflayers.load(tmp_path / "model.onnx")
+    recordings = [np.random.default_rng(n).normal(0.3, 0.2, n).astype("float32") for n in (700, 65, 8000)]
+    *found, short, empty = export.run([one[:, None] for one in [*recordings, np.ones(9), np.ones(0)]])
+    for samples, own in zip(recordings, found, strict=True):
+        np.testing.assert_allclose(own["output"], expected(model, samples), atol=2e-4)
+    assert short["output"].shape == empty["output"].shape == export.run([np.ones((9, 1))])[0]["output"].shape == (0, 8)
+    soundfile.write(file := str(tmp_path / "noise.wav"), recordings[2], 16000)
+    assert export.transcribe(file).text == net.transcribe(file).text != ""
+
+
+def test_it_trains_on_transcripts(small, tmp_path, monkeypatch):
+    import torch
+
+    monkeypatch.chdir(tmp_path)
+    samples = np.random.default_rng(0).normal(0, 0.2, 1600).astype("float32")
+    (corpus := tmp_path / "corpus").mkdir()
+    soundfile.write(corpus / "one.wav", samples, 16000, subtype="FLOAT")
+    (corpus / "wav.scp").write_text("one one.wav\n")
+    (corpus / "text").write_text("one AB CC\n")
+    (tmp_path / "tuning.py").write_text(
+        'train = dev = dataset("corpus")\nmodel, num_epochs, optimizer, learning_rate = "runs/net", 2, "adam", 0.01'
+    )
+    data = {"class": "AudioDataset", "path": "corpus", "targets": load_config(small[1]).names["vocab"]}
+    data["audio"] = {"features": "raw", "peak_normalization": False}
+    before = tflayers.load(small[1]).evaluate(data)["score"]
+    log_probs = torch.tensor(expected(small[0], samples))
+    wanted = torch.nn.functional.ctc_loss(log_probs, torch.tensor([5, 6, 4, 7, 7]), (len(log_probs),), (5,))
+    assert before == pytest.approx(float(wanted), rel=1e-4)
+    tflayers.train([small[1], "tuning.py"])
+    assert tflayers.load([small[1], "tuning.py"]).evaluate(data)["score"] < before
 
 
 @pytest.mark.slow

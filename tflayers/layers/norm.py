@@ -41,6 +41,14 @@ def moments(layout: SequenceLayout, x: Value, dims: Sequence[Dim]) -> tuple[tf.T
     return mean, tf.reduce_sum(squares, axes, keepdims=True) * share
 
 
+def _centred_in_time(layout: SequenceLayout, x: Value) -> tuple[tf.Tensor, tf.Tensor]:
+    """(batch, time, features) less its mean, and its variance. ONNX Runtime is slow to sum over a middle axis."""
+    x, real = layout.masked(x), tf.cast(layout.frames(x.dims[1], False).real, x.tensor.dtype)[:, None, :]
+    shares = real / tf.maximum(tf.reduce_sum(real, -1, keepdims=True), 1)
+    centred = x.tensor - tf.matmul(shares, x.tensor)
+    return centred, tf.matmul(shares, centred * centred)
+
+
 def batch_moments(ctx: BuildContext, x: Value, dims: Sequence[Dim]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """`moments` over the batches of all replicas, and whether those have any real position.
 
@@ -146,6 +154,12 @@ def _normalised(ctx: BuildContext, x: Value, dims: Sequence[Dim], epsilon: float
         scale, bias = affine["scale"].tensor, affine["bias"].tensor
         rows = layer_norm(as_rows(x.tensor, size), scale, bias, epsilon, gradient=ctx.trace.differentiating)
         return x.like(ctx.layout.reshaped(rows, x.dims, x.packed))
+    is_in_time = len(x.dims) == 3 and x.dims[:2] == (batch_dim, *dims) and x.dims[2].is_static()
+    if ctx.layout.target.converted and is_in_time and dims[0].is_dynamic() and epsilon and not x.packed:
+        centred, variance = _centred_in_time(ctx.layout, x)
+        factor = tf.math.rsqrt(variance + epsilon)
+        tensor = centred * (factor * affine["scale"].spread_over(x.dims) if "scale" in affine else factor)
+        return x.like(tensor + affine["bias"].spread_over(x.dims) if "bias" in affine else tensor)
     x = x if epsilon else ctx.guarded(x)
     mean, variance = moments(ctx.layout, x, dims)
     y = x.like((x.tensor - mean) * tf.math.rsqrt(variance + epsilon))

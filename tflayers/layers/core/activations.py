@@ -25,7 +25,8 @@ def safe_log(x: tf.Tensor, eps: float = 1e-20, use_fake_grad: bool = True) -> tf
 
 def _gelu(x: tf.Tensor, approximate: bool = False) -> tf.Tensor:
     if not approximate:
-        return tf.nn.gelu(x)
+        # ONNX Runtime fuses this form into one op. TensorFlow's has erfc, which is slower too.
+        return (x * 0.5) * (tf.math.erf(x / math.sqrt(2)) + 1)
     # TensorFlow's starts with 0.5 * x. If other ops have that too, ONNX Runtime's fusion breaks the model.
     return x * (0.5 * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 

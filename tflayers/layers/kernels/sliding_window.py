@@ -181,6 +181,9 @@ def _respaced(layout: SequenceLayout, x: Value, window: Window, *, widen: bool) 
 def _laid_out(layout: SequenceLayout, x: Value, window: Window, fill: float, packed: bool) -> Value:
     """Places each sequence, with its own padding, so that a "VALID" op writes the frames of the output dim."""
     x = layout.leading(x, window.dim)
+    if layout.target.converted and packed and window.padding == "valid":
+        # Each sequence has a row of its own there, and the windows of its real frames read no padding.
+        return Value(nonempty(x.tensor, 1, window.span), x.data, x.dims, packed)
     to = layout.frames(window.out_dim, packed)
     columns = tf.maximum(to.columns, 1)
     cell = tf.range((columns - 1) * window.stride + window.span)
