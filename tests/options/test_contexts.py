@@ -20,7 +20,7 @@ VALUES = {
     "out_type": {"dtype": "int8"},
     "out_shape": [Dim(7)],
     "size_target": "words",
-    "lengths_from": ["first"],
+    "lengths_from": ["gates"],  # a layer that no case reads anyway
     "batch_norm": True,
     "loss": "as_is",
     "loss_opts": {"scale": 2},
