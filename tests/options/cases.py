@@ -333,6 +333,7 @@ LAYER_OPTIONS = {
             "rotary_base": 5,
             "rotary_factors": Given(2, rotary_base=5),
             "memory": "second",
+            "alignment_heads": Needs([(0, 1)], memory="half"),
             "dropout": 0.5,
             "attention_dropout": 0.5,
         },

@@ -20,7 +20,7 @@ from tflayers.lazy import tf
 from tflayers.options import NonNegative, PositiveInt, Rate, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
-from tflayers.tensor.dim import plain
+from tflayers.tensor.dim import owned_dim, plain
 from tflayers.tensor.matching import clash
 
 # Not -inf: a row with no key to attend to then stays finite, and so do its gradients.
@@ -53,7 +53,8 @@ class AttentionLayer(Builtin, name="attention"):
 
     It has no parameters: put `linear` layers before and after it, or use `transformer`. The keys and values may have
     another time axis than the queries, and may come from `split_heads`. In a loop, keys and values without a time axis
-    are those of the current step, and the layer caches them for the later steps.
+    are those of the current step, and the layer caches them for the later steps. If the keys have another time
+    axis than the queries, the sub-layer `weights` holds the attention weights of each head.
     """
 
     takes = "each"
@@ -106,7 +107,11 @@ class AttentionLayer(Builtin, name="attention"):
                 f"a head of the queries {queries.name!r} has {size} features, but one of the keys {keys.name!r} has "
                 f"{key_size}. Check their 'n_out', and the options 'num_heads' and 'num_kv_heads'."
             )
-        dims = [batch_dim, *filter(None, [queries.time_dim]), ctx.new_dim(self.num_heads * value_size, "feature")]
+        frames = list(filter(None, [queries.time_dim]))
+        if keys.time_dim and keys.time_dim not in frames:
+            axes = [batch_dim, ctx.new_dim(self.num_heads, "heads"), *frames, keys.time_dim]
+            ctx.sub_output("weights", Data(queries.name, axes, time_dim=keys.time_dim, feature_dim=axes[1]))
+        dims = [batch_dim, *frames, ctx.new_dim(self.num_heads * value_size, "feature")]
         return Data(queries.name, dims, time_dim=queries.time_dim)
 
     def _kv_size(self, x: Data) -> int:
@@ -129,15 +134,21 @@ class AttentionLayer(Builtin, name="attention"):
         k, v, lengths = _by_head(ctx, keys, self._heads), _by_head(ctx, values, self._heads), ctx.lengths(time)
         q, sharing = _by_head(ctx, queries, self._heads), ctx.trace.sharing
         if self.causal or not sharing or not {k.ref(), v.ref()} <= sharing.originals.keys():
-            return self._joined(ctx, self._attend(ctx, q, k, v, self._penalty(time, layout.width(time), lengths)))
-        # The rows are steps or hypotheses. Those of one sequence become its queries, so that its keys are not copied.
-        q = tf.transpose(sharing.grid.by_sequence(q), [0, 2, 1, 3, 4])
-        count, heads, rows, frames, size = sizes(q)
-        penalty = self._penalty(time, layout.width(time), tf.reduce_max(sharing.grid.by_sequence(lengths), 1))
-        k, v = sharing.originals[k.ref()], sharing.originals[v.ref()]
-        y = self._attend(ctx, tf.reshape(q, [count, heads, rows * frames, size]), k, v, penalty)
-        y = tf.reshape(y, [count, heads, rows, frames, y.shape[-1]])
-        return self._joined(ctx, sharing.grid.as_rows(tf.transpose(y, [0, 2, 1, 3, 4])))
+            y, weights = self._attend(ctx, q, k, v, self._penalty(time, layout.width(time), lengths))
+        else:
+            # The rows are steps or hypotheses. Those of one sequence become its queries, so its keys are not copied.
+            q = tf.transpose(sharing.grid.by_sequence(q), [0, 2, 1, 3, 4])
+            count, heads, rows, frames, size = sizes(q)
+            penalty = self._penalty(time, layout.width(time), tf.reduce_max(sharing.grid.by_sequence(lengths), 1))
+            k, v = sharing.originals[k.ref()], sharing.originals[v.ref()]
+            results = self._attend(ctx, tf.reshape(q, [count, heads, rows * frames, size]), k, v, penalty)
+            split = (tf.reshape(x, [count, heads, rows, frames, sizes(x)[-1]]) for x in results)
+            y, weights = (sharing.grid.as_rows(tf.transpose(x, [0, 2, 1, 3, 4])) for x in split)
+        if time != ctx.out.time_dim:
+            weights = tf.reshape(weights, [*sizes(weights)[:3], self._group, layout.width(time)])
+            dims = (batch_dim, owned_dim(self.num_heads, ctx.path, "heads"), *filter(None, [ctx.out.time_dim]), time)
+            ctx.sub_values["weights"] = ctx.value(layout.reshaped(tf.transpose(weights, [0, 1, 3, 2, 4]), dims, False), dims)
+        return self._joined(ctx, y)
 
     def _in_groups(self, ctx: BuildContext, time: Dim, *sources: Value) -> Value:
         layout, packed = ctx.layout, all(x.packed for x in sources)
@@ -148,7 +159,7 @@ class AttentionLayer(Builtin, name="attention"):
         for number, (group, q, k, v) in enumerate(zip(groups.groups, *parts, strict=True)):
             make = functools.partial(self._penalty, time, group.width, group.lengths)
             penalty = layout.once(("attention penalty", id(group), self.causal, self._group), make)
-            results.append(self._attend(ctx, q, k, v, penalty, f"attention{number}"))
+            results.append(self._attend(ctx, q, k, v, penalty, f"attention{number}")[0])
         dims = (batch_dim, time, feature_of(ctx.out)[0])
         return Value(layout.reshaped(groups.joined(results), dims, packed), ctx.out, dims, packed, fill=0)
 
@@ -162,13 +173,13 @@ class AttentionLayer(Builtin, name="attention"):
             penalty = _beyond(sizes(state["keys"])[2], state["length"])
         else:
             state, penalty = kv_cache.appended(state, k, v), None
-        return self._joined(ctx, self._attend(ctx, q, state["keys"], state["values"], penalty)), state
+        return self._joined(ctx, self._attend(ctx, q, state["keys"], state["values"], penalty)[0]), state
 
     def resume(self, ctx: BuildContext, state: State, *sources: Value) -> tuple[Value, State]:
         q, k, v = (_by_head(ctx, x, self._heads) for x in sources)
         earlier, state = sizes(state["keys"])[2], kv_cache.appended(state, k, v)
         penalty = self._later(earlier, sizes(state["keys"])[2])
-        return self._joined(ctx, self._attend(ctx, q, state["keys"], state["values"], penalty)), state
+        return self._joined(ctx, self._attend(ctx, q, state["keys"], state["values"], penalty)[0]), state
 
     def _penalty(self, time: Dim, width: Any, lengths: tf.Tensor) -> tf.Tensor | None:
         """What to add to the dot products of whole sequences."""
@@ -189,8 +200,8 @@ class AttentionLayer(Builtin, name="attention"):
         values: tf.Tensor,
         penalty: tf.Tensor | None,
         role: str = "attention",
-    ) -> tf.Tensor:
-        """All are [batch, key heads, time, features]. A frame of the queries and of the result holds a whole group."""
+    ) -> list[tf.Tensor]:
+        """The result and the weights. All are [batch, key heads, time, features], and a query's frame holds a group."""
         count, heads, frames, _ = sizes(queries)
         size = keys.shape[-1]
         queries = tf.reshape(queries, [count, heads, frames * self._group, size]) if self._group > 1 else queries
@@ -198,8 +209,10 @@ class AttentionLayer(Builtin, name="attention"):
         weights = tf.nn.softmax(energy if penalty is None else energy + penalty)
         if ctx.training and (rate := self.attention_dropout):
             weights *= dropout_factors(ctx.layout.target, tf.shape(weights), rate, ctx.seed(role), weights.dtype)
-        y = tf.matmul(weights, values)
-        return tf.reshape(y, [count, heads, frames, self._group * values.shape[-1]]) if self._group > 1 else y
+        results = [tf.matmul(weights, values), weights]
+        if self._group == 1:
+            return results
+        return [tf.reshape(x, [count, heads, frames, self._group * sizes(x)[-1]]) for x in results]
 
     def _joined(self, ctx: BuildContext, y: tf.Tensor) -> Value:
         dims = (batch_dim, *filter(None, [ctx.out.time_dim]), feature_of(ctx.out)[0])

@@ -9,7 +9,7 @@ from tflayers.errors import Error
 from tflayers.layers.containers import Composite, Spec, chain, dropout_spec
 from tflayers.layers.core.activations import Activation
 from tflayers.layers.core.layer import LayerRef, idle_if
-from tflayers.options import NonNegative, Positive, PositiveInt, Rate, option
+from tflayers.options import Count, NonNegative, Positive, PositiveInt, Rate, option
 
 
 class TransformerLayer(Composite, name="transformer"):
@@ -41,6 +41,12 @@ class TransformerLayer(Composite, name="transformer"):
     rotary_base: Positive | None = option("Adds `rotary_encoding` with this `base` to self-attention.", default=None)
     rotary_factors: Positive | tuple[Positive, ...] = option("The `factors` of that encoding.", default=1.0)
     memory: LayerRef | None = option("An encoder's output, which each block also attends to.", default=None)
+    alignment_heads: tuple[tuple[Count, Count], ...] = option(
+        "Pairs of a block and a head, both counted from 0. The sub-layer `alignment` is then the mean of their weights "
+        "on the frames of `memory`, from which `transcribe` takes the times of words.",
+        default=(),
+        recorded=False,
+    )
     dropout: Rate = option("Dropout on the result of each part, and inside the feed-forward part.", default=0.1)
     attention_dropout: Rate = option("Dropout on the attention weights.", default=0.0)
 
@@ -57,7 +63,21 @@ class TransformerLayer(Composite, name="transformer"):
             layers[f"block{number}"] = {"class": "subnetwork", "subnetwork": self._block()}
         if self.norm_first if self.final_norm is None else self.final_norm:
             layers["norm"] = self._norm()
-        return chain(layers)
+        return chain(layers) | (self._alignment() if self.alignment_heads else {})
+
+    def _alignment(self) -> dict[str, Spec]:
+        if self.memory is None or any(b >= self.num_layers or h >= self.num_heads for b, h in self.alignment_heads):
+            raise Error("option 'alignment_heads' needs 'memory', and numbers below 'num_layers' and 'num_heads'")
+        layers: dict[str, Spec] = {}
+        for block in sorted({block for block, _ in self.alignment_heads}):
+            name, heads = f"alignment{block + 1}", [head for own, head in self.alignment_heads if own == block]
+            layers[f"{name}_heads"] = {"class": "constant", "value": heads}
+            weights = {"from": f"block{block + 1}/cross_heads/weights", "position": f"{name}_heads"}
+            layers[f"{name}_weights"] = {"class": "gather", "axis": "F", "clip_to_valid": True, **weights}
+            layers[name] = {"class": "reduce", "from": f"{name}_weights", "mode": "sum", "axes": "F"}
+        sums = list(layers)[2::3]
+        mean = f"({' + '.join(f'source({n})' for n in range(len(sums)))}) / {len(self.alignment_heads)}"
+        return layers | {"alignment": {"class": "eval", "from": sums, "eval": mean}}
 
     def _block(self) -> dict[str, Spec]:
         parts = {"attention": self._self_attention, "cross": self._cross_attention, "ff": self._feed_forward}
