@@ -26,8 +26,8 @@ from tflayers.export.exporter import Exporter, ExportOptions, format_by_ending
 from tflayers.export.formats import FormatName
 from tflayers.inference.fusion import Fusion
 from tflayers.inference.outputs import searched_layer
-from tflayers.inference.transcription.network_recognizer import NetworkRecognizer
-from tflayers.inference.transcription.transcriber import DEFAULT_WINDOW, Audio, transcribe_audio
+from tflayers.inference.transcription.network_recognizer import recognizer_of
+from tflayers.inference.transcription.transcriber import Audio, transcribe_audio
 from tflayers.layers.core.target import Optimization
 from tflayers.options import Seed, convert_option
 from tflayers.reporting.display import Display
@@ -113,20 +113,21 @@ class Network(CompiledNetwork):
         *,
         sample_rate: int | None = None,
         decoding: Mapping[str, Any] | None = None,
-        window: float = DEFAULT_WINDOW,
+        window: float | None = None,
         language: str | None = None,
+        translate: bool = False,
         layer: str | None = None,
     ) -> Any:
         """The `Transcript` of a recording of any length, or for a list of recordings a list of them.
 
         A recording is a file's path, or an array of samples at `sample_rate`. `decoding` is as for `search`. `window`
-        is the most seconds that are decoded at once.
+        is the most seconds that are decoded at once. `language` and `translate` are for multilingual models.
         """
         config, data = self._described()
         with config.active():
             fusion = self.fusion(layer or searched_layer(config), _changes(decoding))
-            recognizer = NetworkRecognizer(config, data, fusion, lambda: self)
-            return transcribe_audio(recognizer, audio, sample_rate, window, language)
+            recognizer = recognizer_of(config, data, fusion, lambda: self)
+            return transcribe_audio(recognizer, audio, sample_rate, window, language, translate)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a model folder, which `tflayers.load` and every command take. It can be moved."""
@@ -156,7 +157,7 @@ class Network(CompiledNetwork):
         with config.active():
             refuse_overwriting(config, path)
             exporter = Exporter(config, data, path, options)
-            exporter.write(network_of(exporter.config, self.param_views()) if search else self)
+            exporter.write(network_of(exporter.config, self.param_views()) if exporter.searches else self)
 
     def search(
         self,

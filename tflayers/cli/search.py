@@ -27,6 +27,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--layer", metavar="NAME", help="default: the setting search_output_layer")
     parser.add_argument("--nbest", type=int, default=1, metavar="N", help="hypotheses to write for each sequence")
     parser.add_argument("--tune", action="store_true", help="first choose the weights by the word errors on dev")
+    parser.add_argument(
+        "--normalize",
+        action="store_true",
+        help="count word errors without case and punctuation, and with numbers as digits",
+    )
     add_decoding(parser)
 
 
@@ -36,7 +41,9 @@ def run(args: Namespace) -> None:
         error_files = ErrorFiles(model, args.dataset, args.output)
         fusion = Fusion(model.config, model.data, args.layer or searched_layer(model.config), changes)
         search = fusion.search(_tuned(args, model, fusion, changes) if args.tune else {})
-        errors = search_to_file(model, args.dataset, search, args.output, nbest, Display(), error_files)
+        errors = search_to_file(
+            model, args.dataset, search, args.output, nbest, Display(), error_files, normalize=args.normalize
+        )
     print(f"Wrote the hypotheses of {model} to {args.output}.")
     error_files.write()
     print_error_rates(errors)
@@ -45,7 +52,7 @@ def run(args: Namespace) -> None:
 
 
 def _tuned(args: Namespace, model: SelectedCheckpoint, fusion: Fusion, fixed: Collection[str]) -> Weights:
-    tuner = WeightTuner(model, fusion, fixed, Display())
+    tuner = WeightTuner(model, fusion, fixed, Display(), normalize=args.normalize)
     # An error in the other arguments should not cost the tuning.
     if args.dataset != "dev":
         DataLoader(model.config, args.dataset, fusion.search().ports, model.data, search=True)

@@ -22,7 +22,7 @@ from tflayers.files import commit, scratch_prefix, write_text
 from tflayers.inference.fusion import Fusion
 from tflayers.inference.outputs import searched_layer
 from tflayers.inference.transcription.formats import TRANSCRIPT_FORMATS, ctm_name, stem_of
-from tflayers.inference.transcription.network_recognizer import NetworkRecognizer
+from tflayers.inference.transcription.network_recognizer import recognizer_of
 from tflayers.inference.transcription.recognizer import Recognizer
 from tflayers.inference.transcription.transcriber import DEFAULT_WINDOW, AudioSource, Transcriber, WindowSeconds
 from tflayers.options import convert_option
@@ -38,9 +38,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="recordings of any length and sample rate")
     parser.add_argument("--format", choices=list(TRANSCRIPT_FORMATS), help="default: as OUT ends, or text")
     parser.add_argument("-o", "--output", metavar="OUT", help="a file for all, or a FOLDER/ for one file each")
-    parser.add_argument("--language", metavar="L", help="for a multilingual model")
-    longest = f"the most that is decoded at once (default: {DEFAULT_WINDOW:g})"
-    parser.add_argument("--window", type=float, default=DEFAULT_WINDOW, metavar="SECONDS", help=longest)
+    parser.add_argument(
+        "--language", metavar="L", help="a code or a name, for a multilingual model (default: detect it)"
+    )
+    parser.add_argument("--translate", action="store_true", help="into English, with a multilingual model")
+    longest = f"the most that is decoded at once (default: {DEFAULT_WINDOW:g}, or the model's own)"
+    parser.add_argument("--window", type=float, metavar="SECONDS", help=longest)
     add_decoding(parser)
     parser.add_argument("--layer", metavar="NAME", help="default: the setting search_output_layer")
     parser.add_argument("--epoch", type=int, metavar="N", help="default: the best by dev score")
@@ -48,14 +51,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    window = convert_option("--window", args.window, WindowSeconds)
+    window = convert_option("--window", args.window, WindowSeconds | None)
     name = args.format or _FORMAT_BY_ENDING.get(os.path.splitext(args.output or "")[1].lower(), "text")
     own_outputs = _own_outputs(args.files, args.output, name)
     outputs = own_outputs or [args.output] * (args.output is not None)
     _refuse_replacing(outputs, [args.model, *args.files, *read_decoding(args).values()])
     status = 0
     with _recognizer(args, outputs) as recognizer:
-        transcriber = Transcriber(recognizer, window, args.language)
+        transcriber = Transcriber(recognizer, window, args.language, translate=args.translate)
         if name != "text" and recognizer.lacks_times:
             raise Error(f"the format {name} needs the words' times, but {recognizer.lacks_times}. Text needs none.")
         sources = map(AudioSource.of_file, args.files)
@@ -118,7 +121,7 @@ def _recognizer(args: Namespace, outputs: Sequence[str]) -> Iterator[Recognizer]
             refuse_overwriting_any(model.config, outputs, args.checkpoint)
             load = functools.partial(load_network, model.config, model.checkpoint)
             fusion = Fusion(model.config, model.data, args.layer or searched_layer(model.config), read_decoding(args))
-            yield NetworkRecognizer(model.config, model.data, fusion, load)
+            yield recognizer_of(model.config, model.data, fusion, load)
         return
     flags = [f"--{name}" for name in ("epoch", "checkpoint") if vars(args)[name] is not None]
     if flags := flags + [f"++{key}" for key in args.overrides]:

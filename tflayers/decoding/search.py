@@ -131,6 +131,9 @@ def _by_sequence(objective: Objective, arrays: Sequence[Array]) -> list[Array]:
 class Search:
     """Reads a layer that gives one sequence of labels, which has no score. Subclasses read other layers."""
 
+    is_stepwise = False
+    """Whether it runs a loop from Python."""
+
     def __init__(self, plan: Plan, layer: str) -> None:
         self.layer, self._plan = layer, plan
         self.port = hypotheses_of(plan, plan.port(layer))
@@ -231,6 +234,8 @@ class _CompiledBeam(Search):
 
 class _StepwiseBeam(_CompiledBeam):
     """A decoder in NumPy, with the loop as its first scorer. In joint decoding, CTC is the second."""
+
+    is_stepwise = True
 
     def __init__(
         self,

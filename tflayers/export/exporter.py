@@ -21,6 +21,7 @@ from tflayers.export.freezing import ExportRequest
 from tflayers.export.speech import describe_speech
 from tflayers.export.streaming import export_step
 from tflayers.inference.outputs import main_output, searched_layer
+from tflayers.inference.transcription.fixed_window import FixedWindow
 from tflayers.options import Options, option
 from tflayers.runtime.batch import Batch
 from tflayers.runtime.network import CompiledNetwork
@@ -63,6 +64,13 @@ class Exporter:
 
     def __init__(self, config: Config, data: DataDescription, path: str, options: ExportOptions) -> None:
         self._format, self._path, self._options = checked_format(path, options), path, options
+        window = None
+        if not (options.layers or options.streaming) and searched_layer(config) in config.search_plan.ports:
+            window = FixedWindow.of(config.search_plan, searched_layer(config))
+        if window:  # without its search, such a decoder would only return the transcript that it is given
+            layers = [searched_layer(config), *window.details.values()]
+            self._options = options = ExportOptions(**vars(options) | {"search": True, "layers": layers})
+        self.searches = options.search
         plan, default = (config.search_plan, searched_layer) if options.search else (config.plan, main_output)
         given = [options.layers] if isinstance(options.layers, str) else options.layers
         layers = list(dict.fromkeys(given or [default(config)]))

@@ -13,7 +13,8 @@ from tflayers.export.description import Endpoint, spelled
 from tflayers.export.formats import LoadedExport, load
 from tflayers.export.formats.base import FailedCheck, SplittableExport, reading
 from tflayers.export.speech import ExportRecognizer
-from tflayers.inference.transcription.transcriber import DEFAULT_WINDOW, Audio, transcribe_audio
+from tflayers.inference.transcription.recognizer import Recognizer
+from tflayers.inference.transcription.transcriber import Audio, transcribe_audio
 from tflayers.options import convert_option
 from tflayers.runtime.batch import Array, Batch, Seq, batches_of, unpadded
 
@@ -39,7 +40,7 @@ class FrozenModel:
         self.inputs = [one.signature for one in self._inputs]
         self._outputs = {output.signature.name: output for output in outputs}
         self._work = GraphCost(**self.description["work"]) if "work" in self.description else None
-        self._recognizer: tuple[object, ExportRecognizer] | None = None
+        self._recognizer: tuple[object, Recognizer] | None = None
 
     @property
     def description(self) -> Mapping[str, Any]:
@@ -64,19 +65,20 @@ class FrozenModel:
         *,
         sample_rate: int | None = None,
         decoding: Mapping[str, Any] | None = None,
-        window: float = DEFAULT_WINDOW,
+        window: float | None = None,
         language: str | None = None,
+        translate: bool = False,
         layer: str | None = None,
     ) -> Any:
         """As `Network.transcribe`."""
         changes = convert_option("decoding", decoding, dict[str, Any] | None, "argument") or {}
-        return transcribe_audio(self.recognizer(layer, changes), audio, sample_rate, window, language)
+        return transcribe_audio(self.recognizer(layer, changes), audio, sample_rate, window, language, translate)
 
-    def recognizer(self, layer: str | None, decoding: Mapping[str, Any]) -> ExportRecognizer:
+    def recognizer(self, layer: str | None, decoding: Mapping[str, Any]) -> Recognizer:
         """The last one is kept, so that a call for each file does not read its language model again."""
         if self._recognizer is None or self._recognizer[0] != (layer, decoding):
             with reading("the export"):
-                recognizer = ExportRecognizer(self.description, self.run, layer, decoding)
+                recognizer = ExportRecognizer(self.description, self.run, layer, decoding).for_its_model()
             self._recognizer = (layer, dict(decoding)), recognizer
         return self._recognizer[1]
 

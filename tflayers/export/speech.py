@@ -20,6 +20,7 @@ from tflayers.errors import Error, listing, show
 from tflayers.export.description import Endpoint, blank_of
 from tflayers.inference.fusion import weighted_scorers
 from tflayers.inference.transcription.audio_input import AudioInput, FrameTimes
+from tflayers.inference.transcription.fixed_window import FixedWindow, FixedWindowRecognizer
 from tflayers.inference.transcription.joining import TimedLabel
 from tflayers.inference.transcription.recognizer import Recognizer
 from tflayers.layers.activation import ActivationLayer
@@ -36,7 +37,7 @@ def describe_speech(
     config: Config, data: DataDescription, plan: Plan, layers: Sequence[str], *, search: bool
 ) -> dict[str, Any] | None:
     """The description's entry "speech", for a network that reads audio."""
-    inputs = plan.needed_inputs(map(plan.port, layers))
+    inputs = {key: x for key, x in plan.needed_inputs(map(plan.port, layers)).items() if key not in plan.defaults}
     if not inputs.keys() & data.audio.keys():
         return None
     try:
@@ -53,6 +54,10 @@ def describe_speech(
             )
     except Error as error:
         return {"refusal": str(error)}
+    for name, entry in outputs.items() if search else ():
+        if window := FixedWindow.of(plan, name):
+            details = {role: layer for role, layer in window.details.items() if layer in layers}
+            entry["fixed_window"] = vars(window) | {"details": details}
     return {"outputs": outputs}
 
 
@@ -111,8 +116,10 @@ class ExportRecognizer(Recognizer):
             raise Error(f"the export cannot transcribe with {show(layer)}. Choose from {listing(speech['outputs'])}.")
         output = next(Endpoint.from_json(one) for one in description["outputs"] if one["name"] == self._layer)
         data = DataDescription.from_json(record)
-        self.audio = AudioInput(data, [one["name"] for one in description["inputs"]], record["context_window"])
+        keys = [one["name"] for one in description["inputs"] if one.get("default") is None]
+        self.audio = AudioInput(data, keys, record["context_window"])
         self.spelling, self.end_label = data.spellings[output.vocabulary or ""], output.end_label
+        self._window = FixedWindow(**entry["fixed_window"]) if "fixed_window" in entry else None
         self._holds, self._blank = entry["holds"], output.blank or 0
         self._least_frames = max(description.get("least_lengths", {}).values(), default=0)
         self._times = FrameTimes(entry["frame_shift"], entry["frame_offset"]) if "frame_shift" in entry else None
@@ -129,6 +136,15 @@ class ExportRecognizer(Recognizer):
             self.lacks_times = f"the frames of the layer {self._layer!r} are not evenly spaced in time"
         self._scorers = weighted_scorers(options, self.spelling, output.signature.shape[-1] or 0, self._blank)
         self._decoder = CtcBeamSearch(**{"beam_size": options.beam} if options.beam else {})
+
+    def for_its_model(self) -> Recognizer:
+        """Itself, unless the model has a fixed window."""
+        if self._window is None:
+            return self
+        layers = [self._layer, *self._window.details.values()]
+        return FixedWindowRecognizer(
+            self._window, self._layer, self.audio, self.spelling, lambda seqs: self._run(seqs, layers)
+        )
 
     def recognize(self, seqs: Seqs) -> list[list[TimedLabel]]:
         rows = [row for row, seq in enumerate(seqs) if len(seq[self.audio.key]) >= self._least_frames]

@@ -25,11 +25,13 @@ def search_to_file(
     nbest: int,
     display: Display,
     error_files: ErrorFiles | None = None,
+    *,
+    normalize: bool = False,
 ) -> dict[str, EditCounts]:
     """Returns the errors in labels and in words, or nothing if the dataset has no references."""
     config, key = chosen.config, search.target_key(chosen.config.settings.target)
     reader = DataLoader(config, dataset, search.ports, chosen.data, search=True, also=[key])
-    rates, has_references = ErrorRates(reader, key, search.end_label), False
+    rates, has_references = ErrorRates(reader, key, search.end_label, normalize=normalize), False
     lines: dict[int, str] = {}
     with scratch_prefix(path) as scratch, open(scratch, "w", encoding="utf-8") as file:
         net = load_network(config, chosen.checkpoint)

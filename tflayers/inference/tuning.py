@@ -35,7 +35,16 @@ _KEPT_BYTES = 2**31
 class WeightTuner:
     """Making it checks what it can without TensorFlow. The weights in `fixed` stay as they are."""
 
-    def __init__(self, chosen: SelectedCheckpoint, fusion: Fusion, fixed: Collection[str], display: Display) -> None:
+    def __init__(
+        self,
+        chosen: SelectedCheckpoint,
+        fusion: Fusion,
+        fixed: Collection[str],
+        display: Display,
+        *,
+        normalize: bool = False,
+    ) -> None:
+        self._normalize = normalize
         config, options, plan = chosen.config, fusion.options, fusion.plan
         applies = {
             "ctc_weight": not frame_objective(plan, fusion.layer) and ctc_beside(plan, fusion.layer),
@@ -90,7 +99,9 @@ class WeightTuner:
         if not (trials := [one for one in trials if tuple(one.values()) not in self._tried]):
             return
         searches = list(map(self._fusion.search, trials))
-        rates = [ErrorRates(self._loader, self._key, self._encoder.end_label) for _ in trials]
+        rates = [
+            ErrorRates(self._loader, self._key, self._encoder.end_label, normalize=self._normalize) for _ in trials
+        ]
         for encoded, records in self._encoded(net, name):
             if any(self._key not in record.arrays for record in records):
                 raise self._no_references()

@@ -147,7 +147,9 @@ class AttentionLayer(Builtin, name="attention"):
         if time != ctx.out.time_dim:
             weights = tf.reshape(weights, [*sizes(weights)[:3], self._group, layout.width(time)])
             dims = (batch_dim, owned_dim(self.num_heads, ctx.path, "heads"), *filter(None, [ctx.out.time_dim]), time)
-            ctx.sub_values["weights"] = ctx.value(layout.reshaped(tf.transpose(weights, [0, 1, 3, 2, 4]), dims, False), dims)
+            ctx.sub_values["weights"] = ctx.value(
+                layout.reshaped(tf.transpose(weights, [0, 1, 3, 2, 4]), dims, False), dims
+            )
         return self._joined(ctx, y)
 
     def _in_groups(self, ctx: BuildContext, time: Dim, *sources: Value) -> Value:

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from tflayers.datasets.base import Example
+from tflayers.datasets.text.normalization import normalized_words
 from tflayers.metrics import EditCounts, edit_counts
 from tflayers.training.data_loader import DataLoader
 
@@ -15,7 +16,8 @@ LOST = "\0"  # stands for what the vocabulary lacked, and so matches nothing
 class ErrorRates:
     """Sums over the sequences of one key. `end` is the label that stops a decoder, which is no word."""
 
-    def __init__(self, loader: DataLoader, key: str, end: int | None) -> None:
+    def __init__(self, loader: DataLoader, key: str, end: int | None, *, normalize: bool = False) -> None:
+        self._words = normalized_words if normalize else _words
         self._loader, self.key, self._end = loader, key, end
         self.spelling = loader.spelling_of(key)
         self.labels, self.words = EditCounts(), EditCounts()
@@ -30,7 +32,7 @@ class ErrorRates:
         found, (labels, text) = self._without_end(hypothesis), self._reference(record)
         counts = edit_counts(found, labels)
         self.labels += counts
-        self.last_words = _words(self.text(hypothesis)), _words(text)
+        self.last_words = self._words(self.text(hypothesis)), self._words(text)
         self.words += edit_counts(*self.last_words)
         return counts
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from tflayers.datasets.base import Array
+
+_KEPT = 0.05, 0.95  # quantiles
 
 
 def monotonic_borders(weights: Array) -> Array:
@@ -22,3 +26,13 @@ def monotonic_borders(weights: Array) -> Array:
     for start in reversed(starts):
         borders.append(start[borders[-1]])
     return np.array([0, *reversed(borders)])
+
+
+def spans(weights: Array) -> list[tuple[int, int]]:
+    """For each row, the first frame and the end of the part of its run that holds most of its weight."""
+    found = []
+    for row, (start, end) in zip(weights, itertools.pairwise(monotonic_borders(weights).tolist()), strict=True):
+        sums = np.cumsum(row[start:end])
+        first, last = np.searchsorted(sums, sums[-1] * np.array(_KEPT)).tolist() if end > start else (0, -1)
+        found.append((start + first, start + last + 1))
+    return found

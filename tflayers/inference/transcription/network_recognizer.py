@@ -5,7 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+import numpy as np
+
 from tflayers.config.loading import Config
+from tflayers.datasets.base import Array
+from tflayers.inference.transcription.fixed_window import FixedWindow, FixedWindowRecognizer
 from tflayers.datasets.description import DataDescription
 from tflayers.decoding.scorer import Seqs
 from tflayers.decoding.search import ctc_beside, frame_log_probs, frame_objective
@@ -19,16 +23,38 @@ from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.program import input_signatures
 
 
-class NetworkRecognizer(Recognizer):
+def recognizer_of(
+    config: Config, data: DataDescription, fusion: Fusion, load: Callable[[], CompiledNetwork]
+) -> Recognizer:
     """`load` is called at the first use, so that errors show before TensorFlow loads."""
+    plain = NetworkRecognizer(config, data, fusion, load := functools.cache(load))
+    if (model := FixedWindow.of(fusion.plan, fusion.layer)) is None:
+        return plain
+    search, layer, details = fusion.search(), fusion.layer, list(model.details.values())
+    inputs, key = input_signatures(fusion.plan, search.ports), search.target_key(config.settings.target)
 
+    def decode(seqs: Seqs) -> list[dict[str, Array]]:
+        if not search.is_stepwise:
+            return load().run(seqs, [layer, *details], search=True)
+        # A search outside the graph gives only labels, so the decoder reads the best ones once more.
+        if not all(found := search.run(load(), make_batch(inputs, seqs), seqs)):
+            raise Error("the search found no hypothesis, as when the network's output is NaN")
+        labels = [np.array(best.labels, np.int32) for best, *_ in found]
+        forced = [{**seq, key: own} for seq, own in zip(seqs, labels, strict=True)]
+        results = load().run(forced, details) if details else [{}] * len(seqs)
+        return [{layer: own, **one} for own, one in zip(labels, results, strict=True)]
+
+    return FixedWindowRecognizer(model, layer, plain.audio, plain.spelling, decode, load)
+
+
+class NetworkRecognizer(Recognizer):
     def __init__(
         self, config: Config, data: DataDescription, fusion: Fusion, load: Callable[[], CompiledNetwork]
     ) -> None:
-        self._plan, self._search, self._load = fusion.plan, fusion.search(), functools.cache(load)
+        self._plan, self._search, self._load = fusion.plan, fusion.search(), load
         plan, layer = fusion.plan, fusion.layer
         self._inputs = input_signatures(plan, self._search.ports)
-        self.audio = AudioInput.of_config(config, data, [one.name for one in self._inputs])
+        self.audio = AudioInput.of_config(config, data, [one.name for one in self._inputs if one.default is None])
         if (key := self._search.target_key(config.settings.target)) not in data.spellings:
             raise Error(f"the model has no names for the labels of {key!r}. Give that key of extern_data a 'vocab'.")
         self.spelling, self.end_label = data.spellings[key], self._search.end_label

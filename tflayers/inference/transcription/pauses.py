@@ -45,7 +45,9 @@ class Loudness:
         bands = _sliding(np.mean, mel_energies(frames, rate, _BANDS), _SMOOTHED_FRAMES) + _INAUDIBLE
         background = _sliding(np.max, _sliding(np.min, bands, _BACKGROUND_FRAMES), _BACKGROUND_FRAMES)
         is_faint = self._power < max(self.loudest * _BELOW_LOUDEST, _FAINT)
-        self._is_pause = is_faint & (np.mean(bands / background, axis=1) < _RISE)
+        is_flat = np.mean(bands / background, axis=1) < _RISE
+        self._is_pause = is_faint & is_flat
+        self.is_steady = bool(is_flat[_SMOOTHED_FRAMES:-_SMOOTHED_FRAMES].all())  # such as hum or hiss, however loud
         # Zeros amid a microphone's sound come from editing or a noise gate. Amid clean tones they are the background.
         is_sound = ~_sliding(np.any, power < _INAUDIBLE, 3)
         is_recorded = np.sum(is_sound & (power < self.loudest * _BELOW_LOUDEST)) > is_sound.sum() / 10
@@ -69,6 +71,10 @@ class Loudness:
                     on += 1
             places = min(begin, off), max(end, on), off, on
             yield Pause(*(self._length if at == len(self._is_pause) else at * self._frame for at in places))
+
+    def is_speech_at(self, positions: Array) -> Array:
+        """For each of these samples, whether it is in no pause."""
+        return ~np.append(self._is_pause, True)[np.minimum(positions // self._frame, len(self._is_pause)).astype(int)]
 
     def quietest(self, start: int, end: int) -> int:
         """The sample between these at which the power is least."""

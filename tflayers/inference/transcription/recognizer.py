@@ -26,6 +26,8 @@ class Recognizer(abc.ABC):
     end_label: int | None = None
     lacks_times: str | None = None
     """Why it gives no times, if it gives none."""
+    fixed_window: float | None = None
+    """The seconds to which the model pads every input, if it does."""
 
     @abc.abstractmethod
     def recognize(self, seqs: Seqs) -> list[list[TimedLabel]]:
@@ -34,8 +36,14 @@ class Recognizer(abc.ABC):
     def prepare(self) -> None:  # noqa: B027
         """Does what is slow and may fail, and is no recording's fault."""
 
-    def choose_language(self, language: str) -> None:
-        raise Error(f"--language {show(language)} is for multilingual models, and this one has no languages to choose")
+    def choose_language(self, language: str | None, *, translate: bool) -> None:
+        if language is not None or translate:
+            flag = "--translate" if language is None else f"--language {show(language)}"
+            raise Error(f"{flag} is for multilingual models, and this one has no languages to choose")
+
+    def shared_input(self) -> dict[str, Array]:
+        """Further keys for the windows of a new recording."""
+        return {}
 
     def best_labels(self, hypotheses: Sequence[Hypothesis]) -> list[int]:
         """Without those that only start or end a sentence."""

@@ -12,6 +12,7 @@ from tflayers.inference.transcription.pauses import Loudness, Pause
 
 # In seconds.
 _LONG_PAUSE = 0.5  # always ends a window
+_BREAK = 2.0  # takes its place where windows are filled
 _SHORT_PAUSE = 0.25  # ends one that would be too long
 _MARGIN = 0.3  # of a pause, which stays with the speech beside it
 _OVERLAP = 4.0
@@ -26,9 +27,14 @@ class AudioWindow(NamedTuple):
     """How many of its first samples the window before has too."""
 
 
-def windows_in(blocks: Iterable[Array], rate: int, seconds: float, *, may_overlap: bool) -> Iterator[AudioWindow]:
-    """A recording of at most `seconds` is one window, or none if it is silent. The blocks' sizes do not matter."""
-    cutter = _WindowCutter(rate, round(seconds * rate), may_overlap)
+def windows_in(
+    blocks: Iterable[Array], rate: int, seconds: float, *, may_overlap: bool, fills: bool = False
+) -> Iterator[AudioWindow]:
+    """A recording of at most `seconds` is one window, or none if it is silent. The blocks' sizes do not matter.
+
+    `fills` is for a model that was trained on whole windows, and takes as long for a short one.
+    """
+    cutter = _WindowCutter(rate, round(seconds * rate), may_overlap, fills)
     view, held, count = cutter.longest * _WINDOWS_IN_VIEW, [np.zeros(0, np.float32)], 0
     for block in blocks:
         held.append(block)
@@ -47,8 +53,8 @@ def windows_in(blocks: Iterable[Array], rate: int, seconds: float, *, may_overla
 
 
 class _WindowCutter:
-    def __init__(self, rate: int, longest: int, may_overlap: bool) -> None:
-        self.longest, self._rate = longest, rate
+    def __init__(self, rate: int, longest: int, may_overlap: bool, fills: bool) -> None:
+        self.longest, self._rate, self._fills = longest, rate, fills
         self._margin = round(_MARGIN * rate)
         self._full_overlap = min(round(_OVERLAP * rate), longest // 3) * may_overlap
         self.position = 0  # where the next window may start
@@ -78,14 +84,15 @@ class _WindowCutter:
         for begin, end, off, _ in pauses:
             if start + self._overlap < begin <= limit:
                 seconds = (end - begin) / self._rate
-                seconds = _LONG_PAUSE if seconds >= _SHORT_PAUSE and off < end else seconds
+                seconds = max(seconds, _LONG_PAUSE) if seconds >= _SHORT_PAUSE and off < end else seconds
                 cuts.append((seconds, min(begin + self._margin, (begin + end) // 2, off, limit)))
-        if long := [cut for seconds, cut in cuts if seconds >= _LONG_PAUSE]:
+        if long := [cut for seconds, cut in cuts if seconds >= (_BREAK if self._fills else _LONG_PAUSE)]:
             return long[0], 0
         if total <= limit:
             return total, 0
         if short := [one for one in cuts if one[0] >= _SHORT_PAUSE]:
-            return max(short)[1], 0
+            late = [one for one in short if self._fills and one[1] >= limit - self.longest // 3]
+            return max(late or short)[1], 0
         if self._full_overlap:
             return limit, self._full_overlap
         return loudness.quietest(start + self.longest // 2, limit), 0

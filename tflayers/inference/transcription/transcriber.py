@@ -26,6 +26,7 @@ WindowSeconds: TypeAlias = Annotated[float, Limit("seconds, from 2 to 600", lamb
 Audio: TypeAlias = str | os.PathLike[str] | Array
 
 _BATCH_SECONDS = 60.0  # with the padding
+_PADDED_WINDOWS = 4  # in a batch
 _POOL_SECONDS = 240.0  # are sorted by length, to make batches with little padding
 _POOL_RECORDINGS = 256
 
@@ -59,10 +60,13 @@ class _Piece:
 
 
 class Transcriber:
-    def __init__(self, recognizer: Recognizer, window: float, language: str | None) -> None:
-        self.recognizer, self._window = recognizer, window
-        if language is not None:
-            recognizer.choose_language(language)
+    def __init__(
+        self, recognizer: Recognizer, window: float | None, language: str | None, *, translate: bool = False
+    ) -> None:
+        self.recognizer, self._window = recognizer, window or recognizer.fixed_window or DEFAULT_WINDOW
+        if self._window > (longest := recognizer.fixed_window or self._window):
+            raise Error(f"--window is {self._window:g}, but the model reads at most {longest:g} seconds. Lower it.")
+        recognizer.choose_language(language, translate=translate)
 
     def run(
         self, sources: Iterable[AudioSource], report: Callable[[float], None] = lambda seconds: None
@@ -71,7 +75,7 @@ class Transcriber:
         has_times, done = self.recognizer.lacks_times is None, 0.0
         with prefetched(self._pools(sources), lambda pool: pool, depth=1) as pools:
             for pieces, finished in pools:
-                for batch in _batches(pieces):
+                for batch in _batches(pieces, is_padded=self.recognizer.fixed_window is not None):
                     self.recognizer.prepare()
                     self._recognize(batch)
                     report(done := done + sum(piece.seconds - piece.overlap for piece in batch))
@@ -111,8 +115,10 @@ class Transcriber:
                 recording.duration = (count := count + len(block)) / rate
                 yield block
 
-        for one in windows_in(counted(), rate, self._window, may_overlap=self.recognizer.lacks_times is None):
-            seq = audio(one.samples, source.name)
+        has_times, fills = self.recognizer.lacks_times is None, self.recognizer.fixed_window is not None
+        shared = self.recognizer.shared_input()
+        for one in windows_in(counted(), rate, self._window, may_overlap=has_times, fills=fills):
+            seq = audio(one.samples, source.name) | shared
             yield _Piece(recording, one.start / rate, len(one.samples) / rate, one.overlap / rate, seq)
 
     def _recognize(self, batch: list[_Piece]) -> None:
@@ -137,19 +143,29 @@ class Transcriber:
             stretches.append(labels)
 
 
-def _batches(pieces: Sequence[_Piece]) -> Iterator[list[_Piece]]:
-    remaining = sorted(pieces, key=lambda piece: -piece.seconds)
+def _batches(pieces: Sequence[_Piece], *, is_padded: bool) -> Iterator[list[_Piece]]:
+    """If the model pads all to one length, they stay in order."""
+    remaining = sorted(pieces, key=lambda piece: 0 if is_padded else -piece.seconds)
     while remaining:
-        size = max(int(_BATCH_SECONDS / remaining[0].seconds), 1)
+        size = _PADDED_WINDOWS if is_padded else max(int(_BATCH_SECONDS / remaining[0].seconds), 1)
         yield remaining[:size]
         del remaining[:size]
 
 
 def transcribe_audio(
-    recognizer: Recognizer, audio: Audio | Iterable[Audio], sample_rate: int | None, window: float, language: str | None
+    recognizer: Recognizer,
+    audio: Audio | Iterable[Audio],
+    sample_rate: int | None,
+    window: float | None,
+    language: str | None,
+    translate: bool,
 ) -> Any:
     """For `model.transcribe`: a transcript for one recording, and a list of them for several."""
-    transcriber = Transcriber(recognizer, convert_option("window", window, WindowSeconds, "argument"), language)
+    window = convert_option("window", window, WindowSeconds | None, "argument")
+    language = convert_option("language", language, str | None, "argument")
+    transcriber = Transcriber(
+        recognizer, window, language, translate=convert_option("translate", translate, bool, "argument")
+    )
     sample_rate = convert_option("sample_rate", sample_rate, PositiveInt | None, "argument")
     is_one = isinstance(audio, str | bytes | os.PathLike | np.ndarray | Mapping) or not isinstance(audio, Iterable)
     given: list[Any] = [audio] if is_one else list(audio)  # type: ignore[arg-type]
