@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from tflayers.checkpoints.record import ModelRecord
 from tflayers.compiler.build_plan import warn_all
@@ -68,8 +68,8 @@ class Exporter:
         if not (options.layers or options.streaming) and searched_layer(config) in config.search_plan.ports:
             window = FixedWindow.of(config.search_plan, searched_layer(config))
         if window:  # without its search, such a decoder would only return the transcript that it is given
-            layers = [searched_layer(config), *window.details.values()]
-            self._options = options = ExportOptions(**vars(options) | {"search": True, "layers": layers})
+            changes: dict[str, Any] = {"search": True, "layers": [searched_layer(config), *window.details.values()]}
+            self._options = options = ExportOptions(**vars(options) | changes)
         self.searches = options.search
         plan, default = (config.search_plan, searched_layer) if options.search else (config.plan, main_output)
         given = [options.layers] if isinstance(options.layers, str) else options.layers

@@ -32,16 +32,23 @@ class ConstrainLabelsLayer(Builtin, name="constrain_labels"):
 
     prompt: LayerRef | None = option("A layer with a fixed number of labels, which start the output.", default=None)
     prompt_choices: tuple[Count, ...] = option(
-        "Where the prompt holds -1, the best of these labels is forced, such as that of a language.", default=()
+        "Where the prompt holds -1, the best of these labels is forced, such as that of a language.",
+        default=(),
+        recorded=False,
     )
-    suppress: tuple[Count, ...] = option("Labels that are forbidden after the prompt.", default=())
-    suppress_first: tuple[Count, ...] = option("Labels that are forbidden right after the prompt.", default=())
+    suppress: tuple[Count, ...] = option("Labels that are forbidden after the prompt.", default=(), recorded=False)
+    suppress_first: tuple[Count, ...] = option(
+        "Labels that are forbidden right after the prompt.", default=(), recorded=False
+    )
     max_repeats: PositiveInt | None = option(
         f"Forces `end_label` once a phrase of up to {_LONGEST_PHRASE} labels has been repeated so often in a row, and "
         f"the repeats have at least {_LEAST_REPEATED} labels.",
         default=None,
+        recorded=False,
     )
-    end_label: Count | None = option("For `max_repeats`: the label that ends a hypothesis.", default=None)
+    end_label: Count | None = option(
+        "For `max_repeats`: the label that ends a hypothesis.", default=None, recorded=False
+    )
     previous: LayerRef | None = option('For `max_repeats`: the last label, as in "prev:output".', default=None)
 
     def idle_options(self) -> dict[str, str]:

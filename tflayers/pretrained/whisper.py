@@ -24,24 +24,28 @@ _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj"}
 
 _Zero: TypeAlias = Annotated[float, Limit("0", lambda x: x == 0)]
 
-_MULTILINGUAL = """\
-language = $language  # A code such as "de". With None, the model detects it in each recording, also in training.
-translate = $translate  # into English
+_MULTILINGUAL = """
 languages = $languages
-# The decoder's first labels are the language (-1 leaves it to the model), the task, and "no timestamps".
-prompt = [languages[language] if language else -1, $translation if translate else $transcription, $no_timestamps]
+
+
+def set_prompt(language, translate=False):
+    # The decoder's first labels are the language, the task, and "no timestamps". None detects the language.
+    rest = [$translation if translate else $transcription, $no_timestamps]
+    extern_data["prompt"]["default"] = [languages[language] if language else -1, *rest]
+    vocab["seq_prefix"] = [languages[language or $usual], *rest]
+
+
+set_prompt($language, translate=$translate)
 """
-_ENGLISH = """\
-prompt = [$no_timestamps]  # The decoder's first label, "no timestamps".
-"""
-_CONFIG = """\
+_DATA = """\
 start, end = $start, $end
 suppress = $suppress
 
 audio = $audio
 vocab = $vocab
 extern_data = $extern_data
-
+"""
+_NETWORK = """
 
 def dataset(path, **options):
     return {"class": "AudioDataset", "path": path, "audio": audio, "targets": vocab, **options}
@@ -53,7 +57,8 @@ search = $search
 # For `transcribe`: when each label is said, how sure it is, and whether anyone speaks.
 details = $details
 network = $network
-
+"""
+_TRAINING = """
 max_seqs = 4  # Each recording is padded to the whole window.
 batch_size = None
 learning_rate = 1e-5
@@ -128,32 +133,33 @@ class Whisper(Family):
         if (is_multilingual := generation.is_multilingual) is None:
             is_multilingual = self.vocab_size >= _LEAST_MULTILINGUAL
         languages = languages_among(labels) if is_multilingual else {}
-        prefix = f"languages[language or {next(iter(languages), '')!r}], *prompt[1:]".replace("'", '"')
-        vocab = {"class": "Tokenizer", "tokenizer_file": in_folder(_TOKENIZER)}
-        vocab |= {"seq_prefix": Code(f"[{prefix}]" if languages else "prompt"), "seq_postfix": Code("[end]")}
-        prompt = {"shape": (3 if languages else 1,), "dtype": "int32", "default": Code("prompt")}
-        decoder = {"class": "rec", "from": [], "name_scope": "decoder", "unit": Code("step | search | details")}
-        decoder |= {"target": "classes", "max_seq_len": self.max_target_positions - 1}
-        body = fill(
-            _CONFIG,
+        vocab = {"class": "Tokenizer", "tokenizer_file": in_folder(_TOKENIZER), "seq_postfix": Code("[end]")}
+        prompt: dict[str, Any] = {"shape": (3 if languages else 1,), "dtype": "int32"}
+        if not languages:
+            vocab["seq_prefix"] = prompt["default"] = Code(f"[{_label(labels, 'notimestamps')}]")
+        classes = {"vocab": Code("vocab"), "dim": self.vocab_size}
+        data = fill(
+            _DATA,
             start=_label(labels, "startoftranscript"),
             end=_label(labels, "endoftext"),
             suppress=list(generation.suppress_tokens or ()),
             audio={"features": "raw", "sample_rate": features.sampling_rate, "peak_normalization": False},
             vocab=vocab,
-            extern_data={
-                "data": {"dim": 1},
-                "classes": {"vocab": Code("vocab"), "dim": self.vocab_size},
-                "prompt": prompt,
-            },
+            extern_data={"data": {"dim": 1}, "classes": classes, "prompt": prompt},
+        )
+        decoder = {"class": "rec", "from": [], "name_scope": "decoder", "unit": Code("step | search | details")}
+        network = self._encoder(features)
+        network["decoder"] = decoder | {"target": "classes", "max_seq_len": self.max_target_positions - 1}
+        layers = fill(
+            _NETWORK,
             step=self._step(generation, bool(languages)),
             search=_search("layer:label" if languages else "classes"),
             details=_details(_label(labels, "nospeech", "nocaptions")),
-            network=self._encoder(features) | {"decoder": decoder, "output": {"class": "decide", "from": "decoder"}},
+            network=network | {"output": {"class": "decide", "from": "decoder"}},
         )
-        if not languages:
-            return fill(_ENGLISH, no_timestamps=_label(labels, "notimestamps")) + body
-        return _multilingual_prompt(generation, labels, languages) + body + self._detection()
+        if languages:
+            data, layers = data + _multilingual_prompt(generation, labels, languages), layers + self._detection()
+        return data + layers + _TRAINING
 
     def _encoder(self, features: _Features) -> dict[str, Any]:
         mel = {"class": "log_mel", "from": "data", "n_out": self.num_mel_bins, "sampling_rate": features.sampling_rate}
@@ -200,7 +206,13 @@ class Whisper(Family):
         }
 
     def _detection(self) -> str:
-        best = {"class": "reduce", "from": "allowed", "mode": "argmax", "axes": "F", "initial_output": Code("start")}
+        best: dict[str, Any] = {
+            "class": "reduce",
+            "from": "allowed",
+            "mode": "argmax",
+            "axes": "F",
+            "initial_output": Code("start"),
+        }
         best |= {"out_type": {"sparse": True, "dim": self.vocab_size, "shape": ()}}
         loop = {"class": "rec", "from": [], "name_scope": "decoder", "max_seq_len": 1, "back_prop": False}
         labels = {
@@ -242,7 +254,7 @@ def _known(cls: Any, given: Mapping[str, Any]) -> Any:
 
 
 def _special_labels(files: ModelFiles, folder: str) -> dict[str, int]:
-    """Writes the tokenizer, changed so that timestamps are no text and a transcript starts with a space, as in Whisper."""
+    """Also writes the tokenizer, changed so that timestamps are no text, and a transcript starts with a space."""
     tokenizer = files.json(_TOKENIZER)
     try:
         special = [token for token in tokenizer["added_tokens"] if re.fullmatch(r"<\|.+\|>", token["content"])]
@@ -273,6 +285,7 @@ def _multilingual_prompt(generation: _Generation, labels: Mapping[str, int], lan
         language=language,
         translate=generation.task == "translate" if generation.task else forced.get(2) == translation,
         languages=languages,
+        usual=next(iter(languages)),
         translation=translation,
         transcription=_label(labels, "transcribe"),
         no_timestamps=_label(labels, "notimestamps"),

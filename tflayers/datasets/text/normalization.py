@@ -16,9 +16,8 @@ _CARDINALS = (
     | dict(zip(_TENS, range(20, 100, 10), strict=True))
     | {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 )
-_IRREGULAR = dict(
-    one="first", two="second", three="third", five="fifth", eight="eighth", nine="ninth", twelve="twelfth"
-)
+_IRREGULAR = {"one": "first", "two": "second", "three": "third", "five": "fifth", "eight": "eighth", "nine": "ninth"}
+_IRREGULAR["twelve"] = "twelfth"
 _ORDINALS = {_IRREGULAR.get(word, re.sub("y$", "ie", word) + "th"): value for word, value in _CARDINALS.items()}
 _VALUES = _CARDINALS | _ORDINALS
 _SYMBOLS = (

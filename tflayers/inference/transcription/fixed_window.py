@@ -19,7 +19,7 @@ from tflayers.datasets.text.languages import language_code, languages_among
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.decoding.scorer import Seqs
 from tflayers.decoding.search import hypotheses_of
-from tflayers.errors import Error, located
+from tflayers.errors import located
 from tflayers.inference.transcription.attention_times import spans
 from tflayers.inference.transcription.audio_input import AudioInput
 from tflayers.inference.transcription.joining import TimedLabel

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tflayers.inference.transcription.transcript import Transcript, Word
 
 JSON_VERSION = 1
+_CJK = "[\u3000-\u9fff\uff00-\uff3f]"
 _LINE_LENGTH = 42
 _CUE_SECONDS, _CUE_PAUSE, _CUE_LINGERS = 6.0, 1.0, 0.5
 
@@ -73,7 +74,8 @@ def _cues(words: Sequence[Word], space: str) -> Iterator[list[Word]]:
 def _lines(cue: Sequence[Word], space: str) -> list[str]:
     # Players would read "<unk>" as a tag, and an arrow as the next cue's times. SRT has no way to escape them.
     text = re.sub(r"<([^<>]*)>", r"[\1]", space.join(word.text for word in cue)).replace("-->", "->")
-    return textwrap.wrap(text, _LINE_LENGTH, break_long_words=not space, break_on_hyphens=False)
+    text, count = re.subn(f"(?<={_CJK}) (?={_CJK})", "", text)
+    return textwrap.wrap(text, _LINE_LENGTH, break_long_words=not space or count > 0, break_on_hyphens=False)
 
 
 def _timestamp(seconds: float) -> str:

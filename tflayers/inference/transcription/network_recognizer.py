@@ -9,13 +9,13 @@ import numpy as np
 
 from tflayers.config.loading import Config
 from tflayers.datasets.base import Array
-from tflayers.inference.transcription.fixed_window import FixedWindow, FixedWindowRecognizer
 from tflayers.datasets.description import DataDescription
 from tflayers.decoding.scorer import Seqs
 from tflayers.decoding.search import ctc_beside, frame_log_probs, frame_objective
 from tflayers.errors import Error
 from tflayers.inference.fusion import Fusion
 from tflayers.inference.transcription.audio_input import AudioInput
+from tflayers.inference.transcription.fixed_window import FixedWindow, FixedWindowRecognizer
 from tflayers.inference.transcription.joining import TimedLabel
 from tflayers.inference.transcription.recognizer import Recognizer
 from tflayers.runtime.batch import make_batch

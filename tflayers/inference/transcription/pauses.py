@@ -74,7 +74,7 @@ class Loudness:
 
     def is_speech_at(self, positions: Array) -> Array:
         """For each of these samples, whether it is in no pause."""
-        return ~np.append(self._is_pause, True)[np.minimum(positions // self._frame, len(self._is_pause)).astype(int)]
+        return np.append(~self._is_pause, False).take((positions // self._frame).astype(int), mode="clip")
 
     def quietest(self, start: int, end: int) -> int:
         """The sample between these at which the power is least."""

@@ -12,6 +12,10 @@ from typing import NamedTuple
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.inference.transcription.joining import TimedLabel
 
+# Multilingual models write Chinese and Japanese without spaces. In UTF-8, this matches a character from U+3000 to U+9FFF
+# with the punctuation after it, or else a word.
+_WORD_OR_CHARACTER = rb"[\xe3-\xe9][\x80-\xbf]{2}(?:\xe3\x80.|\xef\xbc.)*|(?:(?![\xe3-\xe9])\S)+"
+
 
 class Word(NamedTuple):
     """A word of a transcript: its `text`, its `start` and `end` in seconds, and its `confidence`.
@@ -63,7 +67,8 @@ def splits_words(spelling: Spelling, before: int, after: int) -> bool:
 def _words(labels: Sequence[TimedLabel], spelling: Spelling, duration: float) -> Iterator[Word]:
     written = [spelling.written(one.label) + b" " * (not has_spaces(spelling)) for one in labels]
     ends, last_end = list(itertools.accumulate(map(len, written))), 0.0
-    for found in re.finditer(rb"\S+", b"".join(written)):  # in bytes, because a label may be part of a character
+    pattern = _WORD_OR_CHARACTER if spelling.units == "byte_pieces" else rb"\S+"
+    for found in re.finditer(pattern, b"".join(written)):  # in bytes, because a label may be part of a character
         own = labels[bisect.bisect_right(ends, found.start()) : bisect.bisect_left(ends, found.end()) + 1]
         start = min(max(own[0].start, last_end), duration)
         last_end = min(max(own[-1].end, start), duration)
