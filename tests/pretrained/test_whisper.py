@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tflayers
-from tests.pretrained.reference import AN4, imported, randomised, real_model
+from tests.pretrained.reference import imported, randomised, real_model
 from tflayers.cli.main import main
 from tflayers.datasets.audio.audio_io import read_segment
 from tflayers.datasets.text.normalization import normalized_words
@@ -171,15 +171,14 @@ def test_a_beam_outside_the_graph_gives_times_too(multilingual):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not AN4.is_dir(), reason="needs ../shared/an4")
-def test_the_real_model(tmp_path, monkeypatch):
+def test_the_real_model(shared, tmp_path, monkeypatch):
     import transformers
 
     monkeypatch.setenv("TFLAYERS_CACHE", str(tmp_path))
     net = tflayers.load(name := real_model("openai/whisper-tiny"))
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
-    rows = [line.split(" ", 1) for line in (AN4 / "dev" / "text").read_text().splitlines()[:14]]
-    recordings = [read_segment(str(AN4 / "flac" / f"{tag}.flac")) for tag, _ in rows]
+    rows = [line.split(" ", 1) for line in (shared / "an4" / "dev" / "text").read_text().splitlines()[:14]]
+    recordings = [read_segment(str(shared / "an4" / "flac" / f"{tag}.flac")) for tag, _ in rows]
     layers = ["output", "decoder/alignment", "decoder/confidence", "decoder/no_speech"]
     found = net.run([one[:, None] for one in recordings[3:5]], layers, search=True)
     for samples, result in zip(recordings[3:5], found, strict=True):

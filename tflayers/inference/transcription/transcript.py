@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.inference.transcription.joining import TimedLabel
 
-# Multilingual models write Chinese and Japanese without spaces. In UTF-8, this matches a character from U+3000 to U+9FFF
+# Chinese and Japanese are written without spaces. In UTF-8, this matches a character from U+3000 to U+9FFF
 # with the punctuation after it, or else a word.
 _WORD_OR_CHARACTER = rb"[\xe3-\xe9][\x80-\xbf]{2}(?:\xe3\x80.|\xef\xbc.)*|(?:(?![\xe3-\xe9])\S)+"
 
