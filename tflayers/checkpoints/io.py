@@ -29,7 +29,8 @@ def save_arrays(prefix: str, arrays: Mapping[str, Any], record: ModelRecord | No
     """The index is renamed last. Until then the checkpoint does not exist, and others are not touched."""
     first = {RECORD: np.frombuffer(record.to_bytes(), np.uint8)} if record else {}
     parts = (first, arrays, {_VERSION: np.int64(FORMAT_VERSION)})
-    tensors = {name: tf.convert_to_tensor(array) for part in parts for name, array in part.items()}
+    # TensorFlow holds on to its temporary copies of arrays until it frees a tensor, as it does after each identity.
+    tensors = {name: tf.identity(tf.convert_to_tensor(array)) for part in parts for name, array in part.items()}
     with scratch_prefix(prefix) as scratch:
         try:
             tf.raw_ops.SaveV2(
