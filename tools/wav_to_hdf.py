@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tflayers.config.loading import load_config
+from tflayers.config.loading import config_from_settings
 from tflayers.datasets.audio.audio_folders import walk
 from tflayers.datasets.audio.dataset import AudioDataset, AudioFileOptions
 from tflayers.datasets.audio.ogg_zip import Archive
@@ -46,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with scratch_folder() as scratch:
             dataset = _dataset(args, scratch)
-            dump_to_hdf(load_config([], {"train": dataset}, data_only=True), "train", args.output, Display())
+            config = config_from_settings({"train": dataset}, data_only=True)
+            dump_to_hdf(config, "train", args.output, Display())
             rate = dataset.description().audio["data"]["sample_rate"]
     except Error as error:
         print(f"error: {error}", file=sys.stderr)

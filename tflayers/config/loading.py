@@ -128,11 +128,11 @@ def load_config(
     return _Stages(" + ".join(paths), Script(paths, overrides or {})).load(overrides or {}, data_only, further_checks)
 
 
-def config_from_settings(settings: Mapping[str, Any]) -> Config:
+def config_from_settings(settings: Mapping[str, Any], *, data_only: bool = False) -> Config:
     """The config whose globals would be `settings`."""
     script = Script((), {})
     script.names.update(settings)
-    return _Stages("settings", script).load({}, False, None)
+    return _Stages("settings", script).load({}, data_only, None)
 
 
 class _NoPlan:
