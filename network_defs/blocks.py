@@ -21,6 +21,40 @@ def residual_conv(network: Network, name: str, source: str, *, size: int, width:
     return name
 
 
+def separable_conv(network: Network, name: str, source: str, *, size: int, width: int, dropout: float) -> str:
+    """Adds a residual block of a depthwise convolution and a linear layer, which has few parameters to overfit with."""
+    depthwise = {"class": "conv", "filter_size": (size,), "padding": "same", "groups": width, "n_out": width}
+    steps: Network = {
+        "depthwise": depthwise,
+        "linear": {"class": "linear", "n_out": width, "batch_norm": True},
+        "relu": {"class": "activation", "activation": "relu"},
+        "dropout": {"class": "dropout", **_dropout(dropout)},
+    }
+    network[name] = {"class": "combine", "kind": "add", "from": [source, _in_turn(network, name, source, steps)]}
+    return name
+
+
+def pooled_front_end(network: Network, name: str, source: str, *, channels: int, width: int) -> str:
+    """Quarters the frame rate. Pooling over frequency makes it tolerate the shifted formants of another voice."""
+    conv = {"class": "conv", "n_out": channels, "filter_size": (3, 3), "padding": "centered", "activation": "relu"}
+    steps: Network = {
+        "channels": {"class": "split_dims", "axis": "F", "dims": (-1, 1)},
+        "conv1": conv | {"strides": (2, 2)},
+        "conv2": conv | {"strides": (2, 1)},
+        "pool": {"class": "pool", "mode": "max", "pool_size": (1, 3), "padding": "same"},
+        "merged": {"class": "merge_dims", "axes": "static"},
+        "linear": {"class": "linear", "n_out": width, "batch_norm": True},
+    }
+    return _in_turn(network, name, source, steps)
+
+
+def _in_turn(network: Network, name: str, source: str, steps: Network) -> str:
+    """Adds layers of which each reads the one before, and returns the name of the last."""
+    for part, step in steps.items():
+        network[f"{name}_{part}"], source = {**step, "from": source}, f"{name}_{part}"
+    return source
+
+
 def blstm(network: Network, name: str, source: str, *, width: int, dropout: float = 0.0) -> str:
     """Adds an LSTM for each direction, and returns the name of both outputs joined."""
     for suffix, direction in (("fw", 1), ("bw", -1)):
