@@ -43,7 +43,7 @@ def test_the_readme_runs_as_it_stands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_examples("README.md")
     assert names["net"].evaluate((names["X"], names["y"]))["error"] < 0.1
-    run_commands(blocks("README.md", "sh")[2])
+    run_commands(next(block for block in blocks("README.md", "sh") if "check model" in block))
     assert tflayers.load("model.pb").run([np.ones((7, 4))])[0]["output"].shape == (7, 4)
 
 

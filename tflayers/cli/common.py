@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -16,6 +16,8 @@ from tflayers.pretrained.cache import model_path
 from tflayers.reporting.out_of_memory import reporting_lack_of_memory
 from tflayers.training.protected_files import never_reading, refuse_overwriting
 from tflayers.users_code import run_users_code
+
+_CORPORA = ("AudioDataset", "OggZipDataset")
 
 
 def add_model(parser: ArgumentParser) -> None:
@@ -57,11 +59,19 @@ def trained_model(args: Namespace) -> Iterator[SelectedCheckpoint]:
 
 
 def _with_named_data(config: Config, name: str | None) -> Config:
-    """A config with a function `dataset(path)`, as an imported model has, also takes a path as --dataset."""
-    if name is None or name in config.datasets or not callable(function := config.names.get("dataset")):
+    """--dataset also takes a path, if the config has a function `dataset(path)` or its dev is a corpus of audio."""
+    if name is None or name in config.datasets:
+        return config
+    function, dev = config.names.get("dataset"), config.datasets.get("dev")
+    if not callable(function) and not (isinstance(dev, Mapping) and dev.get("class") in _CORPORA):
         return config
     if not os.path.exists(name):
         others = f", or one of {listing(config.datasets)}" if config.datasets else ""
         raise Error(f"there is no dataset, file or folder {name!r}. Give --dataset a path{others}.")
-    options = run_users_code("the config's function 'dataset'", lambda: function(name))
+    if callable(function):
+        options = run_users_code("the config's function 'dataset'", lambda: function(name))
+    else:
+        assert isinstance(dev, Mapping)
+        options = {"class": _CORPORA[name.endswith(".zip")], "path": name}
+        options |= {key: dev[key] for key in ("audio", "targets", "targets_post_process") if key in dev}
     return replace(config, datasets={**config.datasets, name: options})
