@@ -222,6 +222,17 @@ def test_huge_weights_still_give_a_result(load, weights):
     assert len("".join(LETTERS[at] for at in best.labels).split()) == (0 if "lm_weight" in weights else 2)
 
 
+def test_variants_of_an_earlier_word_leave_room_for_the_current_one():
+    seq, scorers = spoken("cat dog", d="t"), TextScorers(LETTERS, 28, -1, words=["cat", "cot", "dog", "to"]).weighted()
+    seq["log_probs"][2, [0, 14]] = np.log([0.46, 0.44])
+    assert best_text(seq, scorers, beam_size=2) == "cat dog"
+
+
+def test_a_beam_that_is_stuck_in_a_word_is_widened():
+    scorers = TextScorers(LETTERS, 28, -1, words=["dog", "toxxxxxxxxxx"]).weighted()
+    assert best_text(spoken("dog", d="t"), scorers, beam_size=1) == "dog"
+
+
 def test_the_look_ahead_lets_a_beam_of_one_choose_the_known_word(load):
     text = TextScorers(LETTERS, 28, -1, lm=load(unigrams("cat", "sat")))
     assert best_text(spoken("cat sat", c="k"), [], beam_size=1) == "kat sat"

@@ -70,18 +70,18 @@ class Automaton(Scorer):
 
 class _WeightedSum:
     def __init__(self, parts: Sequence[tuple[Automaton, float]]) -> None:
-        self._parts, self.start = parts, [part.start for part, _ in parts]
+        self._parts, self.start = parts, tuple(part.start for part, _ in parts)
         self.usual_gain = sum(max(weight, 0) * part.usual_gain for part, weight in parts)
 
-    def follow(self, states: list[Any], label: int) -> tuple[float, list[Any]]:
+    def follow(self, states: tuple[Any, ...], label: int) -> tuple[float, tuple[Any, ...]]:
         total, after = 0.0, []
         for (part, weight), state in zip(self._parts, states, strict=True):
             score, state = part.follow(state, label)
             total += weight * score if score > -math.inf else score
             after.append(state)
-        return total, after
+        return total, tuple(after)
 
-    def end(self, states: list[Any]) -> float:
+    def end(self, states: tuple[Any, ...]) -> float:
         scores = [(part.end(state), weight) for (part, weight), state in zip(self._parts, states, strict=True)]
         return sum(weight * score if score > -math.inf else score for score, weight in scores)
 

@@ -42,16 +42,19 @@ class SparseSearch:
             probs = np.exp(log_probs, order="C")
             if not probs.size or not np.isfinite(probs.sum()):
                 return []
-        # If no hypothesis may end, one of those that were far below the best still might.
-        for least_share in dict.fromkeys([self._least_share, 0.0]):
+        # No hypothesis may end if all are stuck in a word that was not said. A wider beam usually gets past it.
+        for beam_size, least_share in (
+            (self._beam_size, self._least_share),
+            (4 * self._beam_size, self._least_share / 20),
+        ):
             try:
-                beam, log_scale = self._search(probs, least_share)
+                beam, log_scale = self._search(probs, beam_size, least_share)
             except OverflowError:
                 break
             if len(beam) < self._beam_size and not self._is_scored:  # the others may have been rounded to 0
                 break
             if found := [one for prefix in beam if (one := self._finished(prefix, log_scale))]:
-                return sorted(found, key=lambda one: -(one.score or 0))
+                return sorted(found, key=lambda one: -(one.score or 0))[: self._beam_size]
         return []
 
     def _likeliest(self, probs: Array) -> Array:
@@ -63,8 +66,8 @@ class SparseSearch:
         labels = costs.argpartition(count, axis=1)[:, :count]
         return np.take_along_axis(labels, np.take_along_axis(costs, labels, 1).argsort(axis=1), 1).ravel()
 
-    def _search(self, probs: Array, least_share: float) -> tuple[list[_Prefix], float]:
-        blank, beam_size, follow, exp = self._blank, self._beam_size, self._sum.follow, math.exp
+    def _search(self, probs: Array, beam_size: int, least_share: float) -> tuple[list[_Prefix], float]:
+        blank, follow, exp = self._blank, self._sum.follow, math.exp
         (length, classes), all_probs, likeliest = probs.shape, probs.ravel().data, self._likeliest(probs).data
         count, hope, share, log_scale = len(likeliest) // length, exp(self._sum.usual_gain), 0.0, 0.0
         beam: list[_Prefix] = [(1.0, 1.0, 0.0, 0, -1, blank, 1.0, self._sum.start, None)]
@@ -109,6 +112,8 @@ class SparseSearch:
                 if has_grown:
                     kept.sort(reverse=True)
                     if len(kept) >= beam_size:
+                        if is_scored and len(kept) > beam_size and kept[beam_size][0] > least:
+                            kept = _best_of_each_kind(kept, beam_size)
                         del kept[beam_size:]
                         least, share = max(least, kept[-1][0]), least_share
 
@@ -135,3 +140,13 @@ class SparseSearch:
         totals = [float(scorer.total(labels)) for scorer, _ in self._scorers]
         own = score - sum(weight * total for (_, weight), total in zip(self._scorers, totals, strict=True) if weight)
         return Hypothesis(labels, score, False, (own, *totals), frames[::-1])
+
+
+def _best_of_each_kind(prefixes: list[_Prefix], count: int) -> list[_Prefix]:
+    """Of prefixes with the same state and last label, only the best can win. So the others are the first to go.
+
+    They are variants of earlier words, and would otherwise leave no room for other spellings of the current word.
+    """
+    firsts: dict[tuple[int, Any], _Prefix] = {}
+    others = [one for one in prefixes if firsts.setdefault((one[5], one[7]), one) is not one]
+    return sorted([*firsts.values(), *others][:count], reverse=True)
