@@ -26,7 +26,11 @@ def corpus(tmp_path, monkeypatch):
 
 
 def imported(name):
-    source = saved(small_model(name), Path("source"), side_files())
+    source = saved(
+        small_model(name, num_hidden_layers=1, conv_dim=(6,), conv_kernel=(20,), conv_stride=(20,)),
+        Path("source"),
+        side_files(),
+    )
     run_commands(blocks(PAGE, "sh")[0].replace("facebook/wav2vec2-base-960h", source))
 
 

@@ -55,7 +55,7 @@ def _largest(name: str, got: Arrays, want: Arrays) -> float:
 
 def _with_last_bits_changed(net: CompiledNetwork, run: Callable[[Arrays], Arrays], seqs: Arrays) -> Arrays:
     """Shows how much the network magnifies rounding, as the logarithm of a quiet frequency does."""
-    rng, params = np.random.default_rng(0), net.get_params()
+    rng, params = np.random.default_rng(0), net.param_views()
 
     def changed(x: Array) -> Array:
         if x.dtype.kind != "f":
@@ -63,7 +63,9 @@ def _with_last_bits_changed(net: CompiledNetwork, run: Callable[[Arrays], Arrays
         return np.asarray(x * (1 + _LAST_BIT * rng.integers(-1, 2, x.shape)), x.dtype)
 
     try:
-        net.set_params({name: changed(x) for name, x in params.items()})
+        for name, x in params.items():  # one at a time, so that a large network is not copied again
+            net.set_params({name: changed(x)})
         return run([{key: changed(x) for key, x in seq.items()} for seq in seqs])
     finally:
-        net.set_params(params)
+        for name, x in params.items():
+            net.set_params({name: x})
