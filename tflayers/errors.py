@@ -13,7 +13,14 @@ __all__ = ["Error", "NetworkWarning"]
 
 _MAX_LISTED = 100
 
-_brief = reprlib.Repr()
+
+class _Brief(reprlib.Repr):
+    def repr_ndarray(self, array: Any, level: int) -> str:
+        text = self.repr_instance(array, level)
+        return f"<array of shape {array.shape}>" if "\n" in text else text
+
+
+_brief = _Brief()
 _brief.maxstring = _brief.maxother = 100
 _brief.maxlist = _brief.maxtuple = _brief.maxdict = 8
 

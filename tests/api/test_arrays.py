@@ -12,6 +12,7 @@ from tflayers.datasets.arrays import ArraySequences, infer_extern_data
 FRAMES = np.zeros((4, 5, 3))
 RAGGED = [np.zeros((2, 3)), np.zeros((5, 3))]
 LABEL = {"dim": 3, "sparse": True}
+FLAT = {"data": {"dim": 3}, "classes": {"shape": (None,)}}
 
 
 def pair(lengths=(5, 2, 7, 4), seed=0):
@@ -80,3 +81,41 @@ def test_bad_arrays_are_refused(train, message):
 def test_the_number_of_epochs_has_one_name():
     with pytest.raises(tflayers.Error, match="'num_epochs'"):
         tflayers.train(network=classifier(), train=pair(), learning_rate=0.1, num_epochs=1, epochs=3)
+
+
+@pytest.mark.parametrize(
+    ("loss", "y"),
+    [("mse", [0.5, -2.0]), ("l1", [np.arange(2.0), np.arange(5.0)]), ("bin_ce", [True, False])],
+)
+def test_one_output_feature_takes_a_target_without_a_feature_axis(loss, y):
+    X, by_frame = [np.ones((2, 3)), np.full((5, 3), 2.0)], loss == "l1"
+    network = {
+        "mean": {"class": "reduce", "from": "data", "mode": "mean", "axes": "T"},
+        "output": {"class": "linear", "from": "data" if by_frame else "mean", "n_out": 1, "loss": loss},
+    }
+    net = tflayers.compile(network, infer_extern_data([ArraySequences((X, y))]))
+    found, wanted = np.concatenate([one["output"].ravel() for one in net.run(X)]), np.hstack(y)
+    losses = {
+        "mse": (found - wanted) ** 2,
+        "l1": abs(found - wanted),
+        "bin_ce": np.logaddexp(0, found) - wanted * found,
+    }
+    assert net.evaluate((X, y))["score"] == pytest.approx(losses[loss].mean(), rel=1e-5)
+    with pytest.raises(tflayers.Error, match="loss 'ce'"):
+        tflayers.infer({"output": network["output"] | {"from": "data", "loss": "ce"}}, FLAT)
+
+
+def test_a_target_that_does_not_fit_says_how_it_was_read():
+    network = {"output": {"class": "softmax", "from": "data", "n_out": 5, "loss": "ce"}}
+    settings = {"network": network, "train": (RAGGED, [[0, 2], [1] * 5]), "learning_rate": 0.1, "num_epochs": 1}
+    with pytest.raises(tflayers.Error, match=r"extern_data was taken to be \{'classes': \{'dim': 3"):
+        tflayers.train(**settings)
+    with pytest.raises(tflayers.Error, match=r"the target's size\.$"):
+        tflayers.train(**settings, extern_data={"data": {"dim": 3}, "classes": LABEL})
+
+
+def test_any_iterable_of_arrays_runs_and_errors_show_shapes():
+    net = tflayers.compile({"output": {"class": "copy", "from": "data"}}, {"data": {"dim": 3}})
+    assert [len(one["output"]) for one in net.run(iter(RAGGED))] == [2, 5]
+    with pytest.raises(tflayers.Error, match=r"\[<array of shape \(2, 3\)>, <array of shape \(5, 3\)>\]"):
+        net.run([RAGGED])

@@ -181,7 +181,8 @@ def test_check_folds_both_tables(check):
     lines = check(network)
     start = lines.index("block0 to 29 30 times [batch, data:time, 4] 2,880 96 each")
     assert lines[start + 1] == "  block0_wide conv [batch, data:time, 6] 72 W (3, 4, 6)"
-    assert {"block0 to 29 61 30 1 data", "  block0_sum 3 1 1 data"} <= set(lines)
+    assert {"block0 to 29 61 30 1 data", "  block0_wide 3 1 1 data"} <= set(lines)
+    assert "    block0_sum 3 1 1 data" in set(check(network, "--expand", "block0")) - set(lines)
     assert len(lines) < 30
 
 
@@ -208,3 +209,20 @@ def test_depth_has_no_limit():
     names = list(itertools.accumulate(["a"] * 1100, "{}.{}".format))
     network = {name: linear(source) for name, source in zip([*names, "output"], ["data", *names], strict=True)}
     assert repeats(network) == {}
+
+
+def test_a_module_is_not_shown_by_the_update_of_its_statistics():
+    network = stack("body.layers.{n}.{part}", 30) | {
+        "body.mean": {"class": "variable", "shape": [4], "add_batch_axis": False, "trainable": False},
+        "body.decayed": {"class": "eval", "from": "body.mean", "eval": "0.9 * source(0)"},
+        "body.update": {"class": "assign", "from": "body.decayed", "variable": "body.mean", "is_output_layer": True},
+    }
+    outline = Outline(infer(network, EXTERN_DATA))
+    assert [outline.output(group) for group in outline.top if group.name == "body"] == ["body.layers.29.sum"]
+
+
+def test_check_of_the_conformer_layer_is_short(check):
+    lines = check({"output": {"class": "conformer", "from": "data", "num_layers": 12}})
+    assert len(lines) < 65
+    assert sum(line.lstrip().startswith("output/front subnetwork") for line in lines) == 1
+    assert "    output/block1/attention_heads all all 1/4 data" in lines

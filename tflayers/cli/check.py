@@ -37,7 +37,7 @@ def run(args: Namespace) -> None:
         else:
             outline = Outline(stage.plan)
             rows = outline.rows(args.expand, unfolded=args.all)
-            tables = [plan_table(outline, rows), time_table(outline, rows)]
+            tables = [plan_table(outline, rows), time_table(outline, rows, is_brief=not args.expand)]
     print("\n\n".join(filter(None, tables)))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from tflayers.datasets.arrays import in_memory, infer_extern_data
 from tflayers.datasets.base import Dataset, KeyInfo
 from tflayers.datasets.factory import open_dataset, parsed_options, resolved
-from tflayers.errors import Error, located
+from tflayers.errors import Error, ErrorList, located, show
 
 
 def implied_extern_data(names: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,6 +25,16 @@ def implied_extern_data(names: Mapping[str, Any]) -> dict[str, Any]:
         if in_memory(first):
             return {"extern_data": infer_extern_data(filter(None, map(in_memory, given.values())))}
         return {"extern_data": _of_dataset(resolved(first))}
+
+
+def note_implied(extern_data: Mapping[str, Any], problems: ErrorList) -> None:
+    """A target that does not fit its loss may have been read otherwise than it was meant."""
+    for error in problems.errors.values():
+        if any(place.startswith("loss ") for place in error.places):
+            note = (
+                f"From the data, extern_data was taken to be {show(extern_data)}. If that is wrong, give it yourself."
+            )
+            error.args = (f"{error}\n{note}",)
 
 
 def _of_dataset(options: Any) -> dict[str, Any]:

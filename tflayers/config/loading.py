@@ -14,7 +14,7 @@ from tflayers.compiler.build_plan import make_plan, make_plans
 from tflayers.compiler.plan import Plan
 from tflayers.config.epoch_networks import EpochNetwork, Networks, extern_data_of
 from tflayers.config.fine_tuning import fine_tuned, same_fine_tuning
-from tflayers.config.implied_extern_data import implied_extern_data
+from tflayers.config.implied_extern_data import implied_extern_data, note_implied
 from tflayers.config.layer_errors import extern_data_errors, has_unrunnable, layer_errors
 from tflayers.config.network_changes import turning_points
 from tflayers.config.script import Script
@@ -183,6 +183,8 @@ class _Stages:
                 self._recent.clear()
                 if further_checks:
                     further_checks(config, problems)
+            if self._names.get("extern_data") is not self.script.names.get("extern_data"):
+                note_implied(self._names["extern_data"], problems)
             problems.raise_any()
         self._config = replace(config, warnings=tuple(f"{self.path}: {note}" for note in dict.fromkeys(notes)))
         self._made = WeakKeyDictionary(

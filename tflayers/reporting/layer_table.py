@@ -11,9 +11,12 @@ from tflayers.reporting.outline import LayerGroup, Outline, Row, flattened
 
 def plan_table(outline: Outline, rows: Sequence[Row]) -> str:
     plan = outline.plan
+    containers = {name for name, kind in plan.classes.items() if f"{name}/output" in plan.classes and kind != "rec"}
     cells = [("layer", "class", "dims", "parameters", "")]
     for depth, row in flattened(rows):
         group = row.group
+        if depth and not group.children and group.name in containers and not outline.params(group):
+            continue  # the row of the module says it all
         dims = printable(outline.dims(group))
         count = f"{outline.num_params(group):,}" if outline.params(group) else ""
         details = printable(_param_details(outline, group)) if count and (group.is_repeat or not row.inner) else ""

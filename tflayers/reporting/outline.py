@@ -81,7 +81,7 @@ class Outline:
     def output(self, group: LayerGroup) -> str:
         """The layer that stands for the group: its last one, or the loop or subnetwork that holds the others."""
         layers = self._operations(group) or group.layers
-        return max(layers, key=lambda layer: (-layer.count("/"), self.position.get(layer, -1)))
+        return max(layers, key=lambda one: (one not in self._updates, -one.count("/"), self.position.get(one, -1)))
 
     def dims(self, group: LayerGroup) -> str:
         """Those of its output. Empty for a module that has nothing but variables."""
@@ -114,6 +114,18 @@ class Outline:
     def _operations(self, group: LayerGroup) -> list[str]:
         """Its layers without variables and sub-outputs."""
         return [one for one in group.layers if one in self.position and self.plan.classes.get(one) != "variable"]
+
+    @cached_property
+    def _updates(self) -> set[str]:
+        """The layers that only serve to update a parameter, such as batch norm's statistics. They run last."""
+        readers = defaultdict(set)
+        for source, reader, _ in self.edges:
+            readers[source].add(reader)
+        updates: set[str] = set()
+        for layer in reversed(self._layers):
+            if self.plan.classes.get(layer) == "assign" or (readers[layer] and readers[layer] <= updates):
+                updates.add(layer)
+        return updates
 
     @cached_property
     def _repeats(self) -> RepeatFinder:

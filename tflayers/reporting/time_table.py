@@ -10,21 +10,30 @@ from tflayers.reporting.layer_table import aligned, indented, printable
 from tflayers.reporting.outline import Outline, Row, flattened
 
 
-def time_table(outline: Outline, rows: Sequence[Row]) -> str:
-    """A module or repeat has the figures of its output. Empty if no layer has frames."""
+def time_table(outline: Outline, rows: Sequence[Row], *, is_brief: bool = False) -> str:
+    """A module or repeat has the figures of its output. Empty if no layer has frames.
+
+    If it `is_brief`, a layer within a module is left out where it has the figures of the layer before it.
+    """
     plan = outline.plan
     flows = Flows(plan)
     cells = [("layer", "receptive field", "look-ahead", "frame rate", "in frames of")]
+    previous = None
     for depth, row in flattened(rows):
         port = plan.ports.get(outline.output(row.group))
         if port and (flow := flows.of.get(port)) and flow.field and plan.nodes[port.node].layer is not None:
             size, ahead = ("all" if n is None else f"{n:,}" for n in (flow.field.size, flow.field.look_ahead))
             size = "all earlier" if size == "all" != ahead else size
             rate, key = str(1 / flow.field.step), printable(flow.clock or "")
-            cells.append((indented(row.group.name, depth), size, ahead, rate, key))
+            figures = (size, ahead, rate, key)
+            if not is_brief or not depth or row.group.is_repeat or figures != previous:
+                cells.append((indented(row.group.name, depth), *figures))
+            previous = previous if row.inner else figures
     if len(cells) == 1:
         return ""
     lines = [aligned(cells, "<>>><")]
+    if is_brief and any(row.inner for row in rows):
+        lines.append("\nWithin a module, only the layers that change these figures are shown.")
     if "output" in plan.ports:
         obstacle = obstacle_of(flows, "output")
         lines.append(f"\n'output' cannot stream: {printable(obstacle)}" if obstacle else "\n'output' can stream.")

@@ -62,7 +62,8 @@ def check_sequences(seqs: object) -> Sequence[Seq]:
         return ArraySequences(seqs)
     if not isinstance(seqs, Iterable) or isinstance(seqs, Mapping | str):
         raise Error(f'give an array, a list of arrays, or a list of dicts as in [{{"data": array}}], not {show(seqs)}')
-    seqs = list(seqs)
+    if is_arrays(seqs := list(seqs)):
+        return ArraySequences(seqs)
     for index, seq in enumerate(seqs):
         if not isinstance(seq, Mapping):
             raise Error(f'sequence {index} must be a dict such as {{"data": array}}, not a {type(seq).__name__}')

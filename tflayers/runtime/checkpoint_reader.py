@@ -26,6 +26,7 @@ class DamagedCheckpoint(Error):
 
     def __init__(self, prefix: str, cause: str) -> None:
         super().__init__(f"the checkpoint {prefix} is damaged ({cause}).")
+        self.prefix = prefix
 
 
 def files_of(prefix: str) -> list[str]:

@@ -128,7 +128,7 @@ class Chief:
         try:
             yield
         except DamagedCheckpoint as error:
-            if (known := self._resumable())[-1:] != [prefix] or prefix not in str(error):
+            if (known := self._resumable())[-1:] != [prefix] or error.prefix != prefix:
                 raise
             then = f"continues from {known[-2]}" if known[1:] else "starts anew"
             fix = f"Restore it, or move its files to another folder: the same command then {then}."

@@ -33,11 +33,19 @@ from tflayers.tensor.matching import match_dims
 class _FrameWise(Loss):
     """Compares each frame of the output with the same frame of the target."""
 
+    def _takes_numbers(self, target: Data) -> bool:
+        """Whether each value of the target may be compared with a single feature."""
+        return not target.sparse
+
+    def _is_single(self, output: Data, target: Data) -> bool:
+        """Whether the output has one feature, for which the target has no axis."""
+        is_flat = target.feature_dim is None and len(target.dims) < len(output.dims)
+        return output.dim == 1 and is_flat and self._takes_numbers(target)
+
     def _pairs(self, output: Data, target: Data) -> dict[Dim, Dim]:
         """The output's dim for each dim of the target."""
-        pairs = match_dims(
-            target, output.with_dims(without(output.dims, output.feature_dim)) if target.sparse else output
-        )
+        frames = output.with_dims(without(output.dims, output.feature_dim))
+        pairs = match_dims(target, frames if target.sparse or self._is_single(output, target) else output)
         wanted, own = target.feature_dim, output.feature_dim
         if wanted and own and own.is_static() and wanted.dimension == own.dimension and own not in pairs.values():
             pairs.setdefault(wanted, own)  # a loss compares features with features, whichever Dims they have
@@ -51,15 +59,15 @@ class _FrameWise(Loss):
 
     def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         need_float32(output)
-        pairs = self._pairs(output, target)
+        pairs, is_single = self._pairs(output, target), self._is_single(output, target)
         if target.sparse:
             feature_of(output)
-        if None not in (output.dim, target.dim) and output.dim != target.dim:
+        if None not in (output.dim, target.dim) and output.dim != target.dim and not is_single:
             raise Error(
                 f"the output {output} has {output.dim} features, but the target {target.name!r} has {target.dim}. "
                 "Make them equal; without n_out, a layer takes the target's size."
             )
-        if len(pairs) != len(target.dims) or len(pairs) != len(output.dims) - target.sparse:
+        if len(pairs) != len(target.dims) or len(pairs) != len(output.dims) - (target.sparse or is_single):
             raise Error(
                 f"the output {output} and the target {target.name!r} {target} must have the same axes. "
                 "For one label a sequence, reduce over time and give the target the shape ()."
@@ -80,10 +88,11 @@ class _FrameWise(Loss):
         """The output with its features last, and the target as floats of the same shape."""
         feature = output.data.feature_dim
         output = output.ending_in(feature) if feature else output
-        target = self._beside(ctx, output, target)
-        if target.data.sparse:
-            return output, tf.one_hot(ctx.class_indices(target), output.data.dim)
-        return output, tf.cast(target.tensor, tf.float32)
+        is_single, target = self._is_single(output.data, target.data), self._beside(ctx, output, target)
+        values = ctx.class_indices(target) if target.data.sparse else target.tensor
+        if target.data.sparse and not is_single:
+            return output, tf.one_hot(values, output.data.dim)
+        return output, tf.cast(values[..., None] if is_single else values, tf.float32)
 
     def _summed(self, ctx: BuildContext, x: Value, losses: tf.Tensor, wrong: tf.Tensor | None = None) -> Score:
         """Sums `losses`, which has the axes of `x` without its features."""
@@ -114,6 +123,9 @@ class CrossEntropy(_FrameWise, name="ce"):
         "What the layer's output holds. It need not be set if the layer ends in log_softmax.", default="prob"
     )
     use_fused: bool = option("No effect: the compiler chooses the ops.", default=True)
+
+    def _takes_numbers(self, target: Data) -> bool:
+        return False
 
     def reads_logits(self, activation: str | None) -> bool:
         return has_logits(activation, said_log_space=self.input_type != "prob")
@@ -164,9 +176,15 @@ class CrossEntropy(_FrameWise, name="ce"):
 
 
 class BinaryCrossEntropy(_FrameWise, name="bin_ce"):
-    """Binary cross-entropy on logits, averaged over the features. The error is the share of wrongly signed logits."""
+    """Binary cross-entropy on logits, averaged over the features. The error is the share of wrongly signed logits.
+
+    A single feature may have the labels 0 and 1 as its target.
+    """
 
     pos_weight: NonNegative | None = option("A factor on the loss of positive targets.", default=None)
+
+    def _takes_numbers(self, target: Data) -> bool:
+        return not target.sparse or target.dim == 2
 
     def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         if activation == "sigmoid":
@@ -179,7 +197,7 @@ class BinaryCrossEntropy(_FrameWise, name="bin_ce"):
         losses = weight * wanted * tf.nn.softplus(-x.tensor) + (1 - wanted) * tf.nn.softplus(x.tensor)
         wrong = tf.cast(tf.not_equal(x.tensor > 0, wanted > 0.5), tf.float32)
         losses, wrong = (_over_features(x, values, tf.reduce_mean) for values in (losses, wrong))
-        if unknown is not None:
+        if unknown is not None and x.data.dim == target.data.dim:
             wrong = with_unknown_wrong(wrong, tf.argmax(wanted, -1), unknown)
         return self._summed(ctx, x, losses, wrong)
 
