@@ -211,3 +211,17 @@ def test_saving_replaces_only_an_earlier_saved_model():
         with pytest.raises(tflayers.Error, match="Name a new folder"):
             net.save(name)
     assert Path("saved/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["eval"], "Give one with ++dev"),
+        (["eval", "--epoch", "3"], "no trained epochs"),
+        (["inspect"], "For a model folder: tflayers check"),
+    ],
+)
+def test_commands_say_what_a_folder_lacks(tmp_path, capsys, command, message):
+    tflayers.compile(classifier(), EXTERN_DATA).save(tmp_path / "saved")
+    assert main([*command, str(tmp_path / "saved")]) == 2
+    assert message in capsys.readouterr().err

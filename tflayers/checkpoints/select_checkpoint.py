@@ -51,6 +51,8 @@ def _chosen(config: Config, epoch: int | None, checkpoint: str | None) -> Select
     if checkpoint is not None:
         return named_checkpoint(config, checkpoint, epoch)
     has_epochs = bool(settings.model and History(config.model).epochs)
+    if epoch is not None and not has_epochs and _loads_own_weights(config):
+        raise Error(f"{config.path} has one set of weights and no trained epochs. Leave out the epoch.")
     # In a config for training, `load` is where the run began, and `epoch` may be a loop's variable.
     meant = {name for name in ("load", "epoch") if settings.task != "train" or name in overridden}
     if has_epochs and "load" not in overridden and _loads_own_weights(config):

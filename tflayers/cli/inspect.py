@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +25,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if args.overrides:
         raise Error(f"inspect reads no config, so it has no use for ++{next(iter(args.overrides))}")
+    holds = set(os.listdir(args.file) if os.path.isdir(args.file) else ())
+    if "config.py" in holds and "saved_model.pb" not in holds:
+        raise Error(f"inspect describes an export. For a model folder: tflayers check {args.file}")
     form, description = described(args.file)
     with reading(args.file):
         text = json.dumps(description) if args.json else _description_text(form.name, description)

@@ -43,7 +43,8 @@ def open_named(
 ) -> tuple[Dataset | IterableDataset, DatasetOptions]:
     """One of the config's datasets, and its options."""
     if name not in config.datasets:
-        raise Error(f"{config.path} has no dataset {show(name)}. {suggest(name, config.datasets)}")
+        fix = suggest(name, config.datasets) if config.datasets else f"Give one with ++{name}, or in a second config."
+        raise Error(f"{config.path} has no dataset {show(name)}. {fix}")
     with located(f"dataset {name!r}"):
         options = resolved(config.datasets[name])
         ordering = config.settings.ordering_of(name)
