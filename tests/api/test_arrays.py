@@ -118,4 +118,4 @@ def test_any_iterable_of_arrays_runs_and_errors_show_shapes():
     net = tflayers.compile({"output": {"class": "copy", "from": "data"}}, {"data": {"dim": 3}})
     assert [len(one["output"]) for one in net.run(iter(RAGGED))] == [2, 5]
     with pytest.raises(tflayers.Error, match=r"\[<array of shape \(2, 3\)>, <array of shape \(5, 3\)>\]"):
-        net.run([RAGGED])
+        net.run({"data": RAGGED})

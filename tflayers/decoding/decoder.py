@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tflayers.decoding.scorer import Array, Scorers, Seqs
+from tflayers.errors import Error, show
 
 _LOWEST = np.finfo(np.float64).min
 
@@ -38,6 +39,18 @@ class Decoder(abc.ABC):
 
         Each sequence is a dict, which the scorers' `initial_state` gets too.
         """
+
+
+def run_decoder(decoder: Decoder, seqs: Seqs, scorers: Scorers) -> list[list[Hypothesis]]:
+    """Checks the result, since the decoder may be the user's."""
+    found = decoder.decode(seqs, scorers)
+    fits = isinstance(found, list) and len(found) == len(seqs) and all(isinstance(beam, list) for beam in found)
+    if not (fits and all(isinstance(one, Hypothesis) for beam in found for one in beam)):
+        raise Error(
+            f"the decoder {type(decoder).__name__}: decode() must return a list of Hypothesis for each of the "
+            f"{len(seqs)} sequences, not {show(found)}"
+        )
+    return found
 
 
 def best_candidates(scores: Array, owner: Array, beam_size: int) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from tflayers.config.settings.decoding import named
 from tflayers.decoding.beam_search import BeamSearch
 from tflayers.decoding.ctc import CtcBeamSearch
 from tflayers.decoding.ctc_prefix import CtcPrefixScorer
-from tflayers.decoding.decoder import Decoder, Hypothesis
+from tflayers.decoding.decoder import Decoder, Hypothesis, run_decoder
 from tflayers.decoding.loop_scorer import LoopScorer
 from tflayers.decoding.scorer import Array, Scorers, Seqs, checked_scorers
 from tflayers.errors import Error, listing, located, show
@@ -206,7 +206,7 @@ class _FrameSearch(Search):
     def read(self, arrays: Any, seqs: Seqs) -> list[list[Hypothesis]]:
         log_probs = _by_sequence(self._objective, arrays)
         seqs = [{**seq, "log_probs": one, "blank": self._blank} for seq, one in zip(seqs, log_probs, strict=True)]
-        return self._decoder.decode(seqs, self._scorers)
+        return run_decoder(self._decoder, seqs, self._scorers)
 
 
 class _CompiledBeam(Search):
@@ -304,7 +304,7 @@ class _StepwiseBeam(_CompiledBeam):
         if self._ctc:
             log_probs = _by_sequence(self._ctc, loop.beside[0])
             seqs = [{**seq, "log_probs": one} for seq, one in zip(seqs, log_probs, strict=True)]
-        return list(map(self._decided, self._decoder.decode(seqs, [(model, self._weight), *self._scorers])))
+        return list(map(self._decided, run_decoder(self._decoder, seqs, [(model, self._weight), *self._scorers])))
 
 
 class _MarkedBeam(Search):

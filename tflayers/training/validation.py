@@ -121,7 +121,10 @@ def scoring_loader(
 ) -> DataLoader:
     plan = config.search_plan if search else config.plan
     if search and not plan.objectives:
-        raise Error("search has no loss. Give the decide layer 'loss': 'edit_distance' and a 'target'.")
+        raise Error(
+            "search has no loss. Give the decide layer 'loss': 'edit_distance' and a 'target', or get the error rates "
+            "from `tflayers search`, which needs none."
+        )
     return DataLoader(config, name, ports_of(objectives_of(plan, for_training=False)), expected, search=search)
 
 
