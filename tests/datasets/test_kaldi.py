@@ -1,3 +1,5 @@
+import wave
+
 import numpy as np
 import pytest
 
@@ -35,6 +37,16 @@ def test_segments(save):
     for seq, expected in zip(dataset, (whole[2000:4000], whole[4000:], whole[6000:]), strict=True):
         np.testing.assert_array_equal(seq["data"][:, 0], expected)
     assert dataset.lengths("data").tolist()[:2] == [2000, 4000]
+
+
+def test_the_sides_of_a_call_read_their_own_channels(write):
+    with wave.open("data/train/call.wav", "wb") as file:
+        file.setparams((2, 2, 8000, 0, "NONE", ""))
+        file.writeframes(np.tile(np.array([2**13, -(2**14)], "<i2"), 800).tobytes())
+    write("data/train/wav.scp", "one call.wav\ntwo call.wav\nmono ../audio/c.wav\n")
+    write("data/train/reco2file_and_channel", "one call A\ntwo call B\nmono other B\ngone call A\n")
+    one, two, mono = (seq["data"] for seq in open_dataset(OPTIONS | {"targets": None}))
+    assert (set(one.flat), set(two.flat), len(mono)) == ({0.25}, {-0.5}, 4000)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Kaldi's data folders: `wav.scp` and `text`, and optionally `segments` and `utt2dur`."""
+"""Kaldi's data folders: `wav.scp` and `text`, and optionally `segments`, `utt2dur` and `reco2file_and_channel`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from tflayers.datasets.audio.corpus_entry import WHOLE_FILE, CorpusEntry, FileFi
 from tflayers.datasets.text.files import composed, filled_lines
 from tflayers.errors import Error, show
 
-KALDI_FILES = ("wav.scp", "text", "segments", "utt2dur")
+KALDI_FILES = ("wav.scp", "text", "segments", "utt2dur", "reco2file_and_channel")
+_SIDES = {"A": 0, "1": 0, "B": 1, "2": 1}  # of a telephone call
 
 
 class _Table:
@@ -40,7 +41,7 @@ class _Table:
 
 
 def kaldi_entries(folder: str, roots: Sequence[str], *, with_text: bool) -> Iterator[CorpusEntry]:
-    wav_scp, text, segments, utt2dur = (os.path.join(folder, name) for name in KALDI_FILES)
+    wav_scp, text, segments, utt2dur, sides = (os.path.join(folder, name) for name in KALDI_FILES)
     recordings = _Table(wav_scp)
     utterances = _Table(segments) if os.path.lexists(segments) else recordings
     if with_text and not os.path.lexists(text):
@@ -49,13 +50,15 @@ def kaldi_entries(folder: str, roots: Sequence[str], *, with_text: bool) -> Iter
     if with_text:
         utterances.check_all_in(texts, "transcript")
         texts.check_all_in(utterances, "audio")
-    find = FileFinder(roots)
+    find, channels = FileFinder(roots), _channels(recordings, _Table(sides, is_read=os.path.exists(sides)))
     for tag in utterances.rows:
         place, recording, segment = utterances.place(tag), tag, WHOLE_FILE
         if utterances is not recordings:
             recording, segment = _segment(utterances[tag], place)
             if recording not in recordings.rows:
                 raise Error(f"{place}: the recording {show(recording)} is not in {wav_scp}.")
+        if recording in channels and not segment.channels:
+            segment = segment._replace(channels=(channels[recording],))
         seconds = None if segment.end is None else segment.end - segment.start
         if seconds is None and tag in durations.rows:
             seconds = seconds_of(durations[tag], "the duration", durations.place(tag))
@@ -64,11 +67,20 @@ def kaldi_entries(folder: str, roots: Sequence[str], *, with_text: bool) -> Iter
         yield CorpusEntry(tag, file, transcript, place, seconds, segment)
 
 
+def _channels(recordings: _Table, sides: _Table) -> dict[str, int]:
+    """Of the recordings that share their file with the other side of a call. Any other file is one side already."""
+    named = ((key, sides[key].split()[-1:]) for key in sides.rows if key in recordings.rows)
+    channels = {key: _SIDES[side[0]] for key, side in named if side and side[0] in _SIDES}
+    used = {(recordings[key], channel) for key, channel in channels.items()}
+    return {key: channel for key, channel in channels.items() if (recordings[key], 1 - channel) in used}
+
+
 def _file(name: str, find: FileFinder, place: str) -> str:
     if name.endswith("|") or name.startswith("|"):
         raise Error(
             f"{place}: {show(name)} is a piped command, and data never runs code. Give the audio file's path in its "
-            "place: it may have any usual format and sample rate."
+            "place: it may have any usual format and sample rate. If the command picks a channel, name that in "
+            "'segments' or 'reco2file_and_channel'."
         )
     if re.search(r":\d+(\[.*\])?$", name):
         raise Error(
