@@ -139,9 +139,6 @@ class DataLoader:
     def transcript(self, record: Example, key: str) -> str | None:
         return self.dataset.transcript(record.position, key) if isinstance(self.dataset, Dataset) else None
 
-    def empty_batch(self) -> Batch:
-        return make_batch(self.inputs, [])
-
     def sample(self, count: int) -> Batch:
         """A few sequences: spread over the dataset, or the first of an iterable."""
         rules = self._rules(training=False, chunks=False)
