@@ -247,6 +247,12 @@ def test_a_cheap_unknown_word_does_not_swallow_the_known_ones(load):
     assert best_text(seq, text.weighted(lm_weight=1, unknown_penalty=1), beam_size=200) == "enter seven eight"
 
 
+def test_a_wide_beam_finds_an_unknown_word_that_has_the_best_score(load):
+    labels = ["a", "b", "c", " "]
+    scorers = TextScorers(labels, 5, -1, lm=load(unigrams("ab", "ca", "bc", unknown=-1.5))).weighted(lm_weight=1)
+    assert best_text(spoken("cabc", labels, sure=0.99), scorers, labels, beam_size=25) == "cabc"
+
+
 def test_a_phrase_is_boosted_only_if_it_is_completed():
     scorers = TextScorers(LETTERS, 28, -1, boost=["Cat Sat"]).weighted(boost_weight=1)
     assert best_text(spoken("cat sat", c="k"), scorers) == "cat sat"

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from tflayers.decoding.ngram import NgramModel
-from tflayers.decoding.scorer import NO_LABEL, Array, Scorer, Seqs
+from tflayers.decoding.scorer import NO_LABEL, Array, Scorer, Scorers, Seqs, checked_scorers
 
 NGRAM_SWING = 4.0
 _CACHED_SCORES = 2**21
+_WIDE_BEAM = 1000
 
 
 def cached_rows(function: Callable[..., Array], classes: int) -> Callable[..., Array]:
@@ -59,6 +60,10 @@ class Automaton(Scorer):
         """The weighted sum of the two, if that is faster than both."""
         return None
 
+    def unbiased(self) -> Automaton:
+        """The same final scores, without estimates that steer a narrow beam away from some hypotheses."""
+        return self
+
     def initial_state(self, seqs: Seqs) -> list[Any]:
         return [self.start] * len(seqs)
 
@@ -66,6 +71,14 @@ class Automaton(Scorer):
         pairs = zip(state, labels.tolist(), strict=True)
         state = [one if label == NO_LABEL else self.follow(one, label)[1] for one, label in pairs]
         return np.array(list(map(self._row, state))), state
+
+
+def for_beam(scorers: Scorers, beam_size: int) -> Scorers:
+    """A beam that could hold every pair of labels is meant to find the best score, so nothing may steer it away."""
+    return [
+        (one.unbiased() if isinstance(one, Automaton) and beam_size >= min(one.classes**2, _WIDE_BEAM) else one, weight)
+        for one, weight in checked_scorers(scorers)
+    ]
 
 
 class _WeightedSum:

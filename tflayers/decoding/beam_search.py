@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tflayers.decoding.automaton import for_beam
 from tflayers.decoding.decoder import Decoder, Hypothesis, LabelTree, best_candidates
 from tflayers.decoding.rescoring import rescored
 from tflayers.decoding.scorer import Array, Scorers, Seqs, WeightedScorers
@@ -35,7 +36,7 @@ class BeamSearch(Options, Decoder):
         # One row for each hypothesis. The scorers have only those that are live.
         owner, node, steps = np.arange(len(seqs)), np.zeros(len(seqs), int), np.zeros(len(seqs), int)
         sums, ended, live = np.zeros((len(seqs), len(scorers))), np.zeros(len(seqs), bool), limits > 0
-        weighted = WeightedScorers(scorers, seqs)
+        weighted = WeightedScorers(for_beam(scorers, self.beam_size), seqs)
         if self.end_label is not None and self.end_label >= (classes := weighted.next_scores().shape[1]):
             raise Error(f"the end label is {self.end_label}, but the scorers have only {classes} classes")
         weighted.advance(live.nonzero()[0])

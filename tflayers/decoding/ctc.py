@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.decoding.automaton import Automaton
+from tflayers.decoding.automaton import Automaton, for_beam
 from tflayers.decoding.ctc_sparse import SparseSearch
 from tflayers.decoding.decoder import Decoder, Hypothesis, LabelTree, best_candidates
 from tflayers.decoding.rescoring import rescored
-from tflayers.decoding.scorer import NO_LABEL, Array, Scorers, Seqs, WeightedScorers, checked_scorers
+from tflayers.decoding.scorer import NO_LABEL, Array, Scorers, Seqs, WeightedScorers
 from tflayers.errors import Error, show
 from tflayers.options import Offset, Options, PositiveInt, convert_option, option
 
@@ -81,10 +81,10 @@ class CtcBeamSearch(_CtcDecoder):
     def decode(self, seqs: Seqs, scorers: Scorers = ()) -> list[list[Hypothesis]]:
         if not len(seqs):
             return []
-        arrays, blank = self._inputs(seqs)
+        (arrays, blank), scorers = self._inputs(seqs), for_beam(scorers, self.beam_size)
         automata = [
             (scorer, float(weight))
-            for scorer, weight in checked_scorers(scorers)
+            for scorer, weight in scorers
             if isinstance(scorer, Automaton) and (scorer.classes, scorer.end_label) == (arrays[0].shape[1], blank)
         ]
         # The batch has no say in this choice, so that it cannot change a sequence's result.

@@ -144,6 +144,12 @@ class WordScorer(_SpelledWords):
             closed=self._closed or other._closed,
         )
 
+    def unbiased(self) -> Automaton:
+        if not self._wary:
+            return self
+        weights = {"lm": self._lm_weight, "count": self._count, "unknown": self._unknown}
+        return WordScorer(self._labels, self.end_label, self._lexicon, closed=self._closed, **weights)
+
     def follow(self, state: _State, label: int) -> tuple[float, _State]:
         context, prefix, held = state
         letters = self._continuing[label]
