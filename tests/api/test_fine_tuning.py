@@ -10,7 +10,11 @@ import pytest
 import tflayers
 from tests.networks import linear, sequences
 from tests.training.runs import stored
+from tflayers.checkpoints.data_matching import data_of_config
+from tflayers.checkpoints.new_vocabulary import vocabulary_change
+from tflayers.checkpoints.record import read_record
 from tflayers.cli.main import main, train_main
+from tflayers.config.loading import load_config
 
 NETWORK = {"hidden": linear("data", activation="tanh"), "output": {"class": "softmax", "from": "hidden", "loss": "ce"}}
 TUNING = """
@@ -104,6 +108,13 @@ def test_a_new_vocabulary_starts_its_layers_afresh(labels, capsys):
     assert "name that one too" in capsys.readouterr().err
 
 
+def test_other_labels_after_each_text_keep_every_layer():
+    configs = tuning(with_labels("abcd"), 'extern_data["classes"]["vocab"]["seq_postfix"] = [1]')
+    config = load_config(configs)
+    change = vocabulary_change(read_record("base/weights"), config, data_of_config(config))
+    assert change.changed == {"classes"} and not change.fresh
+
+
 def test_a_key_that_may_mismatch_keeps_its_layers():
     assert train_main([*tuning(with_labels("wxyz"), "allow_mismatch = ['classes']"), "++learning_rate", "0"]) == 0
     assert stored("base/runs/net.001")["output/W"] == stored("base/weights")["output/W"]
@@ -120,3 +131,10 @@ def test_a_key_that_may_mismatch_keeps_its_layers():
 def test_a_new_vocabulary_excuses_nothing_else(line, message, capsys):
     assert train_main(tuning(with_labels("vwxyz"), line)) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_saved_folder_keeps_the_default_of_a_key():
+    extern_data = {"data": {"dim": 3}, "shift": {"shape": (3,), "default": [1, 2, 3]}}
+    network = {"output": {"class": "copy", "from": ["data", "data:shift"]}}
+    tflayers.compile(network, extern_data).save("saved")
+    assert tflayers.load("saved").run([np.zeros((1, 3))])[0]["output"].tolist() == [[0, 0, 0, 1, 2, 3]]

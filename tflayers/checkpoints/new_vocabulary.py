@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tflayers.checkpoints.record import ModelRecord
 from tflayers.compiler.label_parameters import label_dependents
 from tflayers.config.loading import Config
-from tflayers.datasets.description import DataDescription, label_difference
+from tflayers.datasets.description import DataDescription, label_difference, splitting_difference
 from tflayers.errors import Error, listing
 
 
@@ -23,6 +23,8 @@ def vocabulary_change(stored: ModelRecord, stage: Config, data: DataDescription)
     change, plan = VocabularyChange(), stage.plan
     for key in (key for key in plan.inputs if key not in stage.settings.allow_mismatch):
         if not (difference := _difference(stored, stage, data, key)):
+            if _splits_alike(stored, data, key):  # it may have another prompt before each text, as for a language
+                change.changed.add(key)
             continue
         layers, parameters = label_dependents([plan, stage.search_plan], key)
         names = [name for name in plan.params if name in parameters]
@@ -37,6 +39,11 @@ def vocabulary_change(stored: ModelRecord, stage: Config, data: DataDescription)
         change.fresh |= parameters
         change.notes.append(f"The {start}.")
     return change
+
+
+def _splits_alike(stored: ModelRecord, data: DataDescription, key: str) -> bool:
+    old, new = stored.data.spellings.get(key), data.spellings.get(key)
+    return old is not None and new is not None and not splitting_difference(old, new)
 
 
 def _difference(stored: ModelRecord, stage: Config, data: DataDescription, key: str) -> str | None:

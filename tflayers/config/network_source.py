@@ -44,6 +44,8 @@ def network_source(
         key: _entry(data) | ({"vocab": vocabularies[key]} if key in vocabularies else {})
         for key, data in read_extern_data(settings.extern_data).items()
     }
+    for key, default in config.plan.defaults.items():
+        templates[key]["default"] = default
     nodes = (*config.plan.nodes, *config.search_plan.nodes)
     used = [*(node.layer for node in nodes if node.layer), *(objective.loss for objective in config.plan.objectives)]
     for kind in dict.fromkeys(map(type, used)):
