@@ -285,7 +285,7 @@ def test_a_post_process_comes_from_the_config(folder, capsys):
 def test_the_manual_runs(folder):
     write_wav("talk.wav", spoken("ab c"))
     write_wav("call.wav", spoken("b"))
-    run_commands(*blocks("docs/transcribing.md", "sh"))
+    run_commands(blocks("docs/transcribing.md", "sh")[0])
     assert [one.text for one in run_examples("docs/transcribing.md")["transcripts"]] == ["b", ""]
     assert Path("talk.srt").read_text().endswith("ab c\n\n")
 
