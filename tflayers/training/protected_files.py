@@ -77,6 +77,16 @@ def never_reading(path: str) -> Iterator[None]:
         _outputs.pop()
 
 
+@contextmanager
+def replacing_output() -> Iterator[None]:
+    """Lifts `never_reading`, for a writer that must look into the file that it replaces."""
+    guarded, _outputs[:] = list(_outputs), []
+    try:
+        yield
+    finally:
+        _outputs[:] = guarded
+
+
 @functools.cache
 def _listen_to_opens() -> None:
     """Once, because an audit hook cannot be removed."""

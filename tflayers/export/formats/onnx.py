@@ -16,6 +16,7 @@ from tflayers.export.traced_graph import CHECK_NODE, DESCRIPTION_NODE, TracedGra
 from tflayers.files import commit
 from tflayers.layers.core.target import ONNX
 from tflayers.runtime.batch import Array
+from tflayers.training.protected_files import replacing_output
 
 _ONLY_FATAL = 4  # other errors are raised as well, so logging would say them twice
 _DATA_FILE = "tflayers/external_data"  # in the metadata: that file's name and size
@@ -45,7 +46,7 @@ class Onnx(Format):
     def commit(self, scratch: str, path: str) -> None:
         """New external data has a new name. So the old pair stays whole until the model's own file is replaced."""
         old, new = None, _data_file(scratch)
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError), replacing_output():
             old = _data_file(path)
         if new:
             commit(_beside(scratch, new[0]), _beside(path, new[0]))
