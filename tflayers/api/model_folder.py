@@ -36,6 +36,7 @@ _KEPT_SETTINGS = (
     "context_window",
     "batch_size",
     "batch_seconds",
+    "batch_size_dev",
     "max_seqs",
     "disabled_optimizations",
 )

@@ -25,7 +25,7 @@ def dataset(path, **options):
 
 network = $network
 
-batch_size = 1000
+batch_size, batch_size_dev = 1000, 250
 """
 
 

@@ -40,6 +40,7 @@ def dataset(path, **options):
 network = $network
 
 batch_seconds = 40
+batch_size_dev = $samples  # samples; the first convolution takes most of the memory
 """
 
 
@@ -82,7 +83,7 @@ class Wav2Vec2(Family):
     attention_dropout: Rate = option("That on its attention weights.", default=0.1)
 
     def write(self, files: ModelFiles, folder: str) -> str:
-        check_architecture(self.architectures, ("ForCTC", "Model", "ForPreTraining", "ForMaskedLM"))
+        check_architecture(self.architectures, ("ForCTC", "Model", "ForPreTraining"))
         if not 0 < len(self.conv_dim) == len(self.conv_kernel) == len(self.conv_stride) <= 64:
             raise Error("config.json: 'conv_dim', 'conv_kernel' and 'conv_stride' must have one length, from 1 to 64")
         rate, normalises = _preprocessing(files)
@@ -95,7 +96,7 @@ class Wav2Vec2(Family):
             network["output"] = head | {"loss_opts": {"blank_index": self.pad_token_id or 0}}
         else:
             network["output"] = {"class": "copy", "from": "encoder"}
-        return fill(_CONFIG, audio=audio, vocab=vocab, extern_data=extern_data, network=network)
+        return fill(_CONFIG, audio=audio, vocab=vocab, extern_data=extern_data, network=network, samples=5 * rate)
 
     def _encoder(self, normalises: bool) -> dict[str, Any]:
         layer_norm = {"class": "layer_norm", "epsilon": self.layer_norm_eps}
