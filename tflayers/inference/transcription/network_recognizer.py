@@ -58,6 +58,9 @@ class NetworkRecognizer(Recognizer):
         if (key := self._search.target_key(config.settings.target)) not in data.spellings:
             raise Error(f"the model has no names for the labels of {key!r}. Give that key of extern_data a 'vocab'.")
         self.spelling, self.end_label = data.spellings[key], self._search.end_label
+        frames, shift = config.settings.batch_size_dev, data.frame_seconds.get(self.audio.key)
+        if isinstance(frames, int) and frames > 0 and shift:
+            self.batch_seconds = min(self.batch_seconds, frames * shift)
         self._ctc = frame_objective(plan, layer) or ctc_beside(plan, layer)
         self._times = self.audio.frame_times(plan, self._ctc.ports[0]) if self._ctc else None
         if self._ctc is None:

@@ -28,6 +28,8 @@ class Recognizer(abc.ABC):
     """Why it gives no times, if it gives none."""
     fixed_window: float | None = None
     """The seconds to which the model pads every input, if it does."""
+    batch_seconds = 60.0
+    """The most audio in a batch, with the padding."""
 
     @abc.abstractmethod
     def recognize(self, seqs: Seqs) -> list[list[TimedLabel]]:

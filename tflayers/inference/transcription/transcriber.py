@@ -25,7 +25,6 @@ DEFAULT_WINDOW = 15.0
 WindowSeconds: TypeAlias = Annotated[float, Limit("seconds, from 2 to 600", lambda x: 2 <= x <= 600)]
 Audio: TypeAlias = str | os.PathLike[str] | Array
 
-_BATCH_SECONDS = 60.0  # with the padding
 _PADDED_WINDOWS = 4  # in a batch
 _POOL_SECONDS = 240.0  # are sorted by length, to make batches with little padding
 _POOL_RECORDINGS = 256
@@ -75,7 +74,7 @@ class Transcriber:
         has_times, done = self.recognizer.lacks_times is None, 0.0
         with prefetched(self._pools(sources), lambda pool: pool, depth=1) as pools:
             for pieces, finished in pools:
-                for batch in _batches(pieces, is_padded=self.recognizer.fixed_window is not None):
+                for batch in _batches(pieces, self.recognizer):
                     self.recognizer.prepare()
                     self._recognize(batch)
                     report(done := done + sum(piece.seconds - piece.overlap for piece in batch))
@@ -143,11 +142,12 @@ class Transcriber:
             stretches.append(labels)
 
 
-def _batches(pieces: Sequence[_Piece], *, is_padded: bool) -> Iterator[list[_Piece]]:
+def _batches(pieces: Sequence[_Piece], recognizer: Recognizer) -> Iterator[list[_Piece]]:
     """If the model pads all to one length, they stay in order."""
+    is_padded = recognizer.fixed_window is not None
     remaining = sorted(pieces, key=lambda piece: 0 if is_padded else -piece.seconds)
     while remaining:
-        size = _PADDED_WINDOWS if is_padded else max(int(_BATCH_SECONDS / remaining[0].seconds), 1)
+        size = _PADDED_WINDOWS if is_padded else max(int(recognizer.batch_seconds / remaining[0].seconds), 1)
         yield remaining[:size]
         del remaining[:size]
 
