@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend import init
 from tflayers.frontend.core.dims import has_ragged_lengths, unused_alias
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend, session, setting
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.core.tensor import Tensor, like, need_float, own_axis_of, static_size, with_feature
+from tflayers.frontend.init import Glorot
 from tflayers.frontend.nn.dropout import dropout
 from tflayers.frontend.nn.linear import Linear
 from tflayers.frontend.nn.module import Module
@@ -269,7 +269,7 @@ class RelPosSelfAttention(SelfAttentionBase):
             clipping = learnable_pos_emb_clipping
             self.learned_pos_emb = LearnedRelativePositionalEncoding(self.pos_emb_feat_dim, clipping=clipping)
         self.pos_bias_u, self.pos_bias_v = (
-            Parameter([self.num_heads, self.key_dim_per_head], initial=init.Glorot()) if with_pos_bias else None
+            Parameter([self.num_heads, self.key_dim_per_head], initial=Glorot()) if with_pos_bias else None
             for _ in "uv"
         )
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from tflayers.frontend import init
 from tflayers.frontend.core.dims import dim_match_priority_when_needed
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import Tensor, as_dims, static_size
+from tflayers.frontend.init import Glorot
 from tflayers.frontend.nn.module import Module
 from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.conv import Paddings, Sizes, Steps, conv, sizes_of, transposed_conv, windows_of
@@ -28,7 +28,7 @@ class _Filtering(Module):
         for own, size in zip(given, sizes, strict=True):
             is_usable = isinstance(own, Dim) and own not in (*channels, *self.filter_size)
             self.filter_size.append(own if is_usable else Dim(size, name=f"filter{len(self.filter_size)}"))  # type: ignore[arg-type]
-        start = init.Glorot().described([*sizes, *(static_size(dim, "in_dim") for dim in channels)])
+        start = Glorot().described([*sizes, *(static_size(dim, "in_dim") for dim in channels)])
         self.filter = Parameter([*channels, *self.filter_size], initial=start)
         self.bias = Parameter([out_dim]) if with_bias else None
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tflayers.frontend import init
 from tflayers.frontend.core.dims import dim_match_priority_when_needed
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import Tensor, axis_of, feature_of, need_float, need_int, static_size, with_feature
+from tflayers.frontend.init import Glorot
 from tflayers.frontend.nn.module import Module
 from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.elementwise import identity, sigmoid
@@ -24,7 +24,7 @@ class Linear(Module):
         static_size(in_dim, "in_dim")
         static_size(out_dim, "out_dim")
         self.in_dim, self.out_dim, self.with_bias = in_dim, out_dim, checked("with_bias", with_bias, bool)
-        self.weight = Parameter([dim_match_priority_when_needed(in_dim, out_dim), out_dim], initial=init.Glorot())
+        self.weight = Parameter([dim_match_priority_when_needed(in_dim, out_dim), out_dim], initial=Glorot())
         self.bias = Parameter([out_dim]) if with_bias else None
 
     def __call__(self, source: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class Embedding(Module):
         static_size(in_dim, "in_dim")
         static_size(out_dim, "out_dim")
         self.in_dim, self.out_dim = in_dim, out_dim
-        self.weight = Parameter([dim_match_priority_when_needed(in_dim, out_dim), out_dim], initial=init.Glorot())
+        self.weight = Parameter([dim_match_priority_when_needed(in_dim, out_dim), out_dim], initial=Glorot())
 
     def __call__(self, source: Tensor) -> Tensor:
         classes = need_int(source, "source").sparse_dim

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from tflayers.errors import show
-from tflayers.frontend import init
 from tflayers.frontend.core.dims import has_ragged_lengths
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.core.tensor import Tensor, axis_of, need_float, own_axis_of, static_size, template, with_feature
+from tflayers.frontend.init import Glorot
 from tflayers.frontend.nn.module import Module
 from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.cond import cond
@@ -45,8 +45,8 @@ class LSTM(Module):
         static_size(in_dim, "in_dim")
         self.in_dim, self.out_dim = in_dim, out_dim
         self.gates_dim = Dim(4 * static_size(out_dim, "out_dim"), name="gates")
-        self.ff_weight = Parameter([self.gates_dim, in_dim], initial=init.Glorot())
-        self.rec_weight = Parameter([self.gates_dim, out_dim], initial=init.Glorot())
+        self.ff_weight = Parameter([self.gates_dim, in_dim], initial=Glorot())
+        self.rec_weight = Parameter([self.gates_dim, out_dim], initial=Glorot())
         self.bias = Parameter([self.gates_dim]) if checked("with_bias", with_bias, bool) else None
 
     def default_initial_state(self, *, batch_dims: Iterable[Dim]) -> LstmState:

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from tflayers.frontend import init
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import Operand, Tensor, static_size, with_feature
+from tflayers.frontend.init import Glorot
 from tflayers.frontend.nn.cache import Cache
 from tflayers.frontend.nn.module import Module
 from tflayers.frontend.nn.parameter import Parameter
@@ -88,7 +88,7 @@ class LearnedRelativePositionalEncoding(Module):
     def __init__(self, feat_dim: Dim, *, clipping: int = 16) -> None:
         self.feat_dim, self.clipping = feat_dim, checked("clipping", clipping, Count)
         self.clipped_spatial_dim = Dim(2 * self.clipping + 1, name="distance")
-        self.pos_emb = Parameter([self.clipped_spatial_dim, feat_dim], initial=init.Glorot())
+        self.pos_emb = Parameter([self.clipped_spatial_dim, feat_dim], initial=Glorot())
 
     def __call__(
         self, *, query_spatial_dim: Dim, key_value_spatial_dim: Dim, query_offset: int | Tensor | None = None
