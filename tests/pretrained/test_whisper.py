@@ -127,15 +127,22 @@ def test_it_trains_on_transcripts_and_is_searched(multilingual, tmp_path, capsys
     (tmp_path / "tuning.py").write_text(
         f"train = dev = dataset({corpus(tmp_path / 'corpus', RECORDINGS)!r})\nmodel = {str(tmp_path / 'net')!r}\n"
         "learning_rate, num_epochs, max_seqs = 0.03, 8, 1\nfreeze = ['conv*', 'encoder']\nsuppress.remove(1)\n"
-        "step['allowed']['suppress_first'] = []\nsearch['output']['beam_size'] = 2\n"
+        "step['allowed']['suppress_first'] = []\nsearch['output']['beam_size'] = 2\nset_prompt('fr')\n"
     )
     config = [multilingual.folder, str(tmp_path / "tuning.py")]
     tflayers.train(config)
+    assert not main(["save", *config, "-o", tuned := str(tmp_path / "tuned")])
+    assert tflayers.load(tuned).transcribe(RECORDINGS[0], sample_rate=16000).text == "bad"
     assert not main(["search", *config, "-o", str(tmp_path / "found.jsonl"), "--normalize"])
     assert "word error rate 0.00%" in capsys.readouterr().out
 
 
-def test_a_recording_beyond_the_window_is_refused_and_not_cut(multilingual):
+def test_a_recording_beyond_the_window_is_refused_and_not_cut(multilingual, tmp_path):
+    path, tuning = corpus(tmp_path / "corpus", [sound(9000), sound(40000)]), tmp_path / "tuning.py"
+    for name, fix in (("train", "skip them with max_seq_length"), ("dev = train", "Divide them")):
+        tuning.write_text(f"{name} = dataset({path!r})\nmodel, num_epochs = {str(tmp_path / 'net')!r}, 1\n")
+        with pytest.raises(tflayers.Error, match=f"at most 32,000 frames of 'data'. 1 of .*r1.* with 40,000.*{fix}"):
+            tflayers.train([multilingual.folder, str(tuning)])
     with pytest.raises(tflayers.Error, match=r"has 32001 samples, and 'pad_to' is 32000 \(2 s\)"):
         multilingual.net.run([sound(32001)[:, None]], ["output", "decoder/logits"], search=True)
 

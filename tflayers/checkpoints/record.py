@@ -78,7 +78,9 @@ class ModelRecord:
 def _vocabulary_difference(old: Spelling, new: Spelling) -> str | None:
     if text := label_difference(old.labels, new.labels) or splitting_difference(old, new):
         return text
-    if old.is_guessed or new.is_guessed or (old.prefix, old.postfix) == (new.prefix, new.postfix):
+    # One special label may take another's place, as when a prompt names another language.
+    prefixes = [[None if label in one.special else label for label in one.prefix] for one in (old, new)]
+    if old.is_guessed or new.is_guessed or (prefixes[0], old.postfix) == (prefixes[1], new.postfix):
         return None
     return f"{new.prefix} before and {new.postfix} after each text, in place of {old.prefix} and {old.postfix}"
 

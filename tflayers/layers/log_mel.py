@@ -70,6 +70,9 @@ class LogMelLayer(Builtin, name="log_mel"):
         frames = ctx.new_dim(window.out_dim.dimension, "frames") if self.pad_to else window.out_dim
         return Data(x.name, [batch_dim, frames, ctx.out_feature()], time_dim=frames)
 
+    def longest_source(self) -> int | None:
+        return self.pad_to
+
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         if self.padding == "valid" and not (self.pad_to or self.dynamic_range):
             return self._window(own_axis(x, "T")).reach()

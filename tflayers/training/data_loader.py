@@ -91,6 +91,13 @@ class DataLoader:
         self._keys, self._optional = list(templates), [one.name for one in self.inputs if one.name not in templates]
         self._timed = [key for key, x in templates.items() if x.shape[:1] == (None,)]
         self._declared = list(plan.inputs)
+        self._length_limits = [
+            (key, limit, node.place)
+            for node in (plan.nodes[index] for index in plan.needed(ports))
+            if node.layer and (limit := node.layer.longest_source())
+            for key in self._timed
+            if plan.origin(node.sources[0]).node == plan.inputs[key]
+        ]
         self._counts: dict[int, EpochCounts] = {}
         self._max_threads = core_count() if isinstance(self.dataset, Dataset) and self.dataset.reads_in_parallel else 1
         self._also, self._relabelings = also, dict[str, Relabeling]()
@@ -101,6 +108,8 @@ class DataLoader:
                 self.dataset = self.dataset.at_rates(expected.rates if expected else {})
                 declared = {key: KeyInfo(x.shape, x.dtype, x.dim, x.sparse) for key, x in templates.items()}
                 self.dataset.check_fits(declared)
+                if name != "train" and not self.options.chunking:
+                    self._refuse_too_long(self.dataset, {})
             elif self.dataset.may_be_sampled:
                 self.sample(1)  # so that most errors show before TensorFlow loads
             self.own = self.dataset.description()
@@ -249,12 +258,25 @@ class DataLoader:
                 self.dataset.known(rules.shortest.keys() | rules.longest.keys())
                 order = self.dataset.epoch_order(epoch, seed)
                 augmented = self.dataset.for_training(epoch, seed)
+                if not rules.cutter.makes_chunks:
+                    self._refuse_too_long(augmented, rules.longest)
                 yield from planned(augmented, order, rules, counts, epoch=epoch, seed=seed, keep_order=False)
             else:
                 records = self.dataset.records(rules.measured_keys, self._optional, epoch=epoch, seed=seed)
                 yield from streamed(records, rules, counts)
             if counts.left_out == counts.seen:
                 raise Error(" ".join([f"epoch {epoch} has no sequences.", *self.notes(epoch)]))
+
+    def _refuse_too_long(self, dataset: Dataset, left_out_above: Mapping[str, float]) -> None:
+        """Now, and not when the layer meets the sequence. A length that is only estimated must be clearly too long."""
+        for key, limit, place in self._length_limits:
+            lengths, margin = np.asarray(dataset.lengths(key)), 1 if dataset.exact_lengths else 1.01
+            if len(rows := np.flatnonzero((lengths > limit * margin) & (lengths <= left_out_above.get(key, math.inf)))):
+                skip = f", or skip them with max_seq_length = {{{key!r}: {limit}}}" if self.name == "train" else ""
+                raise Error(
+                    f"{place} reads at most {limit:,} frames of {key!r}. {len(rows):,} of the sequences have more, "
+                    f"such as {dataset.origin(int(rows[0]))} with {lengths[rows[0]]:,}. Divide them into segments{skip}."
+                )
 
     def _rules(self, *, training: bool, chunks: bool) -> BatchingRules:
         settings, own = self._settings, self.options

@@ -97,7 +97,8 @@ class _InOnnxRuntime(LoadedExport):
                 raise Error(f"{path} needs its weights, {size:,} bytes in {file}. Copy both files together.")
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _ONLY_FATAL
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it shares the cores with TensorFlow
+        # Its threads spin between the many small ops of a decoder's step. After a run, TensorFlow may need the cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the name ends in
         source = path if path.isprintable() else read_bytes(path)  # it takes only UTF-8, and keeps bytes in memory
         self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])

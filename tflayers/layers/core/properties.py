@@ -69,6 +69,10 @@ class LayerProperties(Options):
     def runs_users_code(self) -> bool:
         return any(callable(value) and not isinstance(value, Parsed) for value in vars(self).values())
 
+    def longest_source(self) -> int | None:
+        """The most frames that its source may have, so that a dataset can be checked before it is read."""
+        return None
+
     def is_identity(self) -> bool:
         """Whether, outside training, the output is the first source, and each sub-output the source that follows."""
         return False
