@@ -75,6 +75,16 @@ def test_a_steady_sound_is_no_silence():
     assert len(spans([0.1 * np.sin(np.arange(3 * RATE, dtype=np.float32))])) == 1
 
 
+@pytest.mark.parametrize("gap", [0, 0.5])
+def test_a_soft_note_that_is_held_is_no_pause(gap):
+    time = np.arange(3 * RATE) / RATE
+    notes = [level * np.sin(2 * np.pi * hertz * time) for level, hertz in [(0.5, 400), (0.03, 1500), (0.5, 3000)] * 3]
+    clean = np.concatenate([np.pad(note, (0, round(gap * RATE))) for note in notes]).astype(np.float32)
+    for start, end, _ in spans([clean + noise(len(clean) / RATE, 1e-4)]):
+        clean[start:end] = 0
+    assert not clean.any()
+
+
 def test_memory_does_not_grow_with_the_recording():
     block = spoken(" ".join(random_words(20)))
 

@@ -15,8 +15,10 @@ _FRAME_SECONDS = 0.02
 _BANDS = 8
 _SMOOTHED_FRAMES = 5
 _BACKGROUND_FRAMES = 75  # what a band holds for this long is no speech
+_FLOOR_STEP, _FLOOR_STEPS = 25, 21  # but a note may be held, so the noise floor is what lasts for ten seconds
 # As ratios of powers.
 _RISE = 10 ** (7 / 10)
+_ABOVE_FLOOR = 10 ** (20 / 10)
 _BELOW_LOUDEST = 10 ** (-15 / 10)
 _FAINT = 10 ** (-50 / 10)  # of full scale
 _INAUDIBLE = 10 ** (-100 / 10)
@@ -43,10 +45,13 @@ class Loudness:
         self._power = _sliding(np.mean, power, _SMOOTHED_FRAMES)
         self.loudest = max(loudest, float(self._power.max(initial=0)))
         bands = _sliding(np.mean, mel_energies(frames, rate, _BANDS), _SMOOTHED_FRAMES) + _INAUDIBLE
-        background = _sliding(np.max, _sliding(np.min, bands, _BACKGROUND_FRAMES), _BACKGROUND_FRAMES)
+        background = _lasting(bands, _BACKGROUND_FRAMES)
+        coarse = _sliding(np.min, background, _FLOOR_STEP)[::_FLOOR_STEP]
+        floor = _lasting(coarse, _FLOOR_STEPS).repeat(_FLOOR_STEP, axis=0)[: len(bands)]
         is_faint = self._power < max(self.loudest * _BELOW_LOUDEST, _FAINT)
         is_flat = np.mean(bands / background, axis=1) < _RISE
-        self._is_pause = is_faint & is_flat
+        is_held = (self._power >= _FAINT) & (background > floor * _ABOVE_FLOOR).any(axis=1)
+        self._is_pause = is_faint & is_flat & ~is_held
         self.is_steady = bool(is_flat[_SMOOTHED_FRAMES:-_SMOOTHED_FRAMES].all())  # such as hum or hiss, however loud
         # Zeros amid a microphone's sound come from editing or a noise gate. Amid clean tones they are the background.
         is_sound = ~_sliding(np.any, power < _INAUDIBLE, 3)
@@ -80,6 +85,11 @@ class Loudness:
         """The sample between these at which the power is least."""
         first = start // self._frame
         return (first + int(self._power[first : end // self._frame].argmin())) * self._frame + self._frame // 2
+
+
+def _lasting(frames: Array, width: int) -> Array:
+    """Without the rises that are shorter than `width`."""
+    return _sliding(np.max, _sliding(np.min, frames, width), width)
 
 
 def _sliding(reduce: Callable[..., Array], frames: Array, width: int) -> Array:
