@@ -26,6 +26,7 @@ from tflayers.export.exporter import Exporter, ExportOptions, format_by_ending
 from tflayers.export.formats import FormatName
 from tflayers.inference.fusion import Fusion
 from tflayers.inference.outputs import searched_layer
+from tflayers.inference.transcription.audio_input import audio_functions, with_audio
 from tflayers.inference.transcription.network_recognizer import recognizer_of
 from tflayers.inference.transcription.transcriber import Audio, transcribe_audio
 from tflayers.layers.core.target import Optimization
@@ -83,6 +84,11 @@ class Network(CompiledNetwork):
         self._data = self._data or data_of_config(self._source)
         return self._source, self._data
 
+    def _with_audio(self) -> tuple[Config, DataDescription]:
+        config, data = self._described()
+        with config.active():
+            return config, with_audio(config, data)
+
     def program(self, *arguments: Any, **modes: Any) -> Program:
         with self._active():
             return super().program(*arguments, **modes)
@@ -123,7 +129,7 @@ class Network(CompiledNetwork):
         A recording is a file's path, or an array of samples at `sample_rate`. `decoding` is as for `search`. `window`
         is the most seconds that are decoded at once. `language` and `translate` are for multilingual models.
         """
-        config, data = self._described()
+        config, data = self._with_audio()
         with config.active():
             fusion = self.fusion(layer or searched_layer(config), _changes(decoding))
             recognizer = recognizer_of(config, data, fusion, lambda: self)
@@ -131,7 +137,11 @@ class Network(CompiledNetwork):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a model folder, which `tflayers.load` and every command take. It can be moved."""
-        save_model(self, *self._described(), _path(folder))
+        config, data = self._with_audio()
+        save_model(self, config, data, _path(folder))
+        with config.active():
+            if data.audio and "pre_process" in audio_functions(config):
+                warn_all(["a model folder does not keep the function 'pre_process', so it transcribes without that."])
 
     def export(
         self,
@@ -186,7 +196,7 @@ class Network(CompiledNetwork):
     def fusion(self, layer: str, changes: Mapping[str, Any]) -> Fusion:
         """The last one is kept, so that a search for each batch does not read its language model again."""
         if self._fusion is None or self._fusion[0] != (layer, changes) or not self._fusion[1].is_current:
-            self._fusion = (layer, dict(changes)), Fusion(*self._described(), layer, changes)
+            self._fusion = (layer, dict(changes)), Fusion(*self._with_audio(), layer, changes)
         return self._fusion[1]
 
 

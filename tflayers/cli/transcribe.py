@@ -21,6 +21,7 @@ from tflayers.export.frozen_model import load_frozen
 from tflayers.files import commit, scratch_prefix, write_text
 from tflayers.inference.fusion import Fusion
 from tflayers.inference.outputs import searched_layer
+from tflayers.inference.transcription.audio_input import with_audio
 from tflayers.inference.transcription.formats import TRANSCRIPT_FORMATS, ctm_name, stem_of
 from tflayers.inference.transcription.network_recognizer import recognizer_of
 from tflayers.inference.transcription.recognizer import Recognizer
@@ -120,8 +121,9 @@ def _recognizer(args: Namespace, outputs: Sequence[str]) -> Iterator[Recognizer]
         with never_reading(args.output or ""), trained_model(named) as model:
             refuse_overwriting_any(model.config, outputs, args.checkpoint)
             load = functools.partial(load_network, model.config, model.checkpoint)
-            fusion = Fusion(model.config, model.data, args.layer or searched_layer(model.config), read_decoding(args))
-            yield recognizer_of(model.config, model.data, fusion, load)
+            data = with_audio(model.config, model.data)
+            fusion = Fusion(model.config, data, args.layer or searched_layer(model.config), read_decoding(args))
+            yield recognizer_of(model.config, data, fusion, load)
         return
     flags = [f"--{name}" for name in ("epoch", "checkpoint") if vars(args)[name] is not None]
     if flags := flags + [f"++{key}" for key in args.overrides]:

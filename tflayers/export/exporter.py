@@ -21,6 +21,7 @@ from tflayers.export.freezing import ExportRequest
 from tflayers.export.speech import describe_speech
 from tflayers.export.streaming import export_step
 from tflayers.inference.outputs import main_output, searched_layer
+from tflayers.inference.transcription.audio_input import with_audio
 from tflayers.inference.transcription.fixed_window import FixedWindow
 from tflayers.options import Options, option
 from tflayers.runtime.batch import Batch
@@ -90,6 +91,7 @@ class Exporter:
                 self.samples, data = loader.sample(_COMPARED_SEQUENCES), loader.dataset.description() | data
             except Error as error:  # an export must not need the data
                 warn_all([f"comparing on random sequences, because of {error}"])
+        data = with_audio(config, data)
         labels = {key: spelling.labels for key, spelling in data.spellings.items()}
         record = ModelRecord.of(config, data).to_json()
         speech = None if options.streaming else describe_speech(config, data, plan, layers, search=options.search)

@@ -11,6 +11,7 @@ import tflayers
 from tests.inference.transcription import tones
 from tests.inference.transcription.tones import CONFIG, LETTER, RATE, TONE, random_words, spoken, write_wav
 from tests.test_docs import blocks, run_commands, run_examples
+from tflayers.checkpoints.io import save_arrays
 from tflayers.cli.main import main
 from tflayers.config.loading import config_from_settings
 from tflayers.datasets.audio.features import AudioOptions, Features
@@ -280,6 +281,17 @@ def test_a_post_process_comes_from_the_config(folder, capsys):
     assert negated.transcribe("a.wav").text == "ab c"
     assert main(["export", "negated.py", "-o", "negated.onnx"]) == 0
     assert "a function of the config" in run(capsys, "negated.onnx", "a.wav")[2]
+
+
+def test_weights_without_a_record_take_their_features_and_labels_from_dev(folder, capsys):
+    save_arrays("bare/net", tones.tone_params())
+    keys = 'extern_data = {"data": {"dim": 16}, "classes": {"dim": 4, "sparse": True}}\n'
+    config = CONFIG.replace("train = dev", "dev").replace('model = "out/net"', 'load = "bare/net"') + keys
+    Path("bare.py").write_text(config + "audio['pre_process'] = lambda x: x")
+    with pytest.warns(UserWarning, match="does not keep the function 'pre_process'"):
+        tflayers.load("bare.py").save("bare/folder")
+    for model in ("bare.py", "bare/folder"):
+        assert run(capsys, model, "a.wav")[:2] == (0, "a.wav\tab c\n")
 
 
 def test_the_manual_runs(folder):

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from tflayers.compiler.plan import Plan, Port
 from tflayers.config.loading import Config
 from tflayers.datasets.audio.features import AudioOptions, Features
+from tflayers.datasets.audio.recordings import RecordingOptions
 from tflayers.datasets.base import Array
 from tflayers.datasets.chunking import Chunker, Chunking
 from tflayers.datasets.description import KNOWN_POST_PROCESSES, POST_PROCESS, DataDescription
-from tflayers.datasets.factory import describe_dataset, parsed_options, resolved
+from tflayers.datasets.factory import parsed_options, resolved
 from tflayers.errors import Error, listing
 from tflayers.tensor.data import dynamic_dims
 from tflayers.tensor.dim import evaluate, leaves
@@ -28,6 +29,29 @@ class FrameTimes(NamedTuple):
 
     shift: float
     offset: float
+
+
+def _held_out_corpus(config: Config) -> RecordingOptions | None:
+    """The options of the first dataset that is not for training, if that is one of recordings."""
+    for name in sorted(config.datasets.keys() - {"train"}, key=lambda name: (name != "dev", name))[:1]:
+        with contextlib.suppress(Error):  # the data need not be on this machine
+            if isinstance(options := parsed_options(resolved(config.datasets[name])), RecordingOptions):
+                return options
+    return None
+
+
+def audio_functions(config: Config) -> dict[str, Any]:
+    """Those that search would apply."""
+    audio = corpus.audio if (corpus := _held_out_corpus(config)) else None
+    return {one: vars(audio)[one] for one in _FUNCTIONS if audio and vars(audio)[one]}
+
+
+def with_audio(config: Config, data: DataDescription) -> DataDescription:
+    """For weights that came without a record or a training set, a held-out corpus tells the features and the labels."""
+    if not data.rates and (corpus := _held_out_corpus(config)):
+        with contextlib.suppress(Error):
+            return corpus.description() | data
+    return data
 
 
 class AudioInput:
@@ -63,16 +87,7 @@ class AudioInput:
 
     @classmethod
     def of_config(cls, config: Config, data: DataDescription, keys: Collection[str]) -> AudioInput:
-        """With the functions of the first dataset that is not for training, as search would apply them."""
-        functions = {}
-        for name in sorted(config.datasets.keys() - {"train"}, key=lambda name: (name != "dev", name))[:1]:
-            with contextlib.suppress(Error):  # the data need not be on this machine
-                options = resolved(config.datasets[name])
-                if isinstance(audio := getattr(parsed_options(options), "audio", None), AudioOptions):
-                    functions = {one: vars(audio)[one] for one in _FUNCTIONS if vars(audio)[one]}
-                if not data.rates:
-                    data = describe_dataset(options) | data
-        context = config.settings.context_window
+        context, functions = config.settings.context_window, audio_functions(config)
         return cls(data, keys, context if isinstance(context, Mapping) else {"data": context or 1}, **functions)
 
     def __call__(self, samples: Array, name: str) -> dict[str, Array]:
