@@ -8,7 +8,7 @@ import numpy as np
 
 from tflayers.compiler.plan import Objective, Plan, Port
 from tflayers.compiler.streaming.receptive_field import time_of
-from tflayers.decoding.scorer import Array
+from tflayers.decoding.scorer import Array, log_softmax
 from tflayers.errors import Error, listing
 from tflayers.layers.activation import ActivationLayer
 from tflayers.layers.losses.frame_wise import CrossEntropy
@@ -32,10 +32,7 @@ class LmPrediction(NamedTuple):
         scores = scores.astype(np.float64)
         if self.form == "prob":
             scores = np.log(np.maximum(scores, 1e-20))
-        elif self.form == "logits":
-            scores -= scores.max(axis=-1, keepdims=True)
-            scores -= np.log(np.exp(scores).sum(axis=-1, keepdims=True))
-        return scores
+        return log_softmax(scores) if self.form == "logits" else scores
 
 
 def find_prediction(plan: Plan) -> LmPrediction:

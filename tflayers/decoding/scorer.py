@@ -22,6 +22,14 @@ Scorers: TypeAlias = Sequence[tuple["Scorer", float]]
 NO_LABEL = -1
 
 
+def log_softmax(scores: Array) -> Array:
+    """Over the last axis. A row with NaN or infinity becomes NaN."""
+    with np.errstate(invalid="ignore"):
+        shifted: Array = scores - scores.max(axis=-1, keepdims=True)
+        shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
+
+
 class Scorer(abc.ABC):
     """Scores the next label of many hypotheses at once, as a language model or an attention decoder does.
 

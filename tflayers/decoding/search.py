@@ -16,7 +16,7 @@ from tflayers.decoding.ctc import CtcBeamSearch
 from tflayers.decoding.ctc_prefix import CtcPrefixScorer
 from tflayers.decoding.decoder import Decoder, Hypothesis, run_decoder
 from tflayers.decoding.loop_scorer import LoopScorer
-from tflayers.decoding.scorer import Array, Scorers, Seqs, checked_scorers
+from tflayers.decoding.scorer import Array, Scorers, Seqs, checked_scorers, log_softmax
 from tflayers.errors import Error, listing, located, show
 from tflayers.layers.loop import Stacked
 from tflayers.layers.losses.base import DecodedLabels
@@ -112,13 +112,9 @@ def frame_log_probs(objective: Objective, scores: Array, *, normalise: bool = Tr
     """From the values at the first port of a loss that has a topology: (..., classes)."""
     assert objective.loss.topology is not None
     scores = scores.astype(np.float64)
-    with np.errstate(invalid="ignore"):
-        if objective.logits is None and not objective.loss.topology.in_log_space:
-            scores = np.log(np.maximum(scores, 1e-20))
-        if normalise:
-            scores -= scores.max(axis=-1, keepdims=True)
-            scores -= np.log(np.exp(scores).sum(axis=-1, keepdims=True))
-    return scores
+    if objective.logits is None and not objective.loss.topology.in_log_space:
+        scores = np.log(np.maximum(scores, 1e-20))
+    return log_softmax(scores) if normalise else scores
 
 
 def _by_sequence(objective: Objective, arrays: Sequence[Array]) -> list[Array]:

@@ -14,7 +14,7 @@ from tflayers.config.settings.decoding import DecodingOptions, flag
 from tflayers.datasets.description import DataDescription
 from tflayers.decoding.ctc import CtcBeamSearch
 from tflayers.decoding.decoder import Hypothesis
-from tflayers.decoding.scorer import Array, Seqs
+from tflayers.decoding.scorer import Array, Seqs, log_softmax
 from tflayers.decoding.search import gives_labels
 from tflayers.errors import Error, listing, show
 from tflayers.export.description import Endpoint, blank_of
@@ -164,8 +164,4 @@ class ExportRecognizer(Recognizer):
 
     def _log_probs(self, output: Array) -> Array:
         scores = output.astype(np.float64)
-        with np.errstate(invalid="ignore"):
-            scores = np.log(np.maximum(scores, _LEAST_PROBABILITY)) if self._holds == "probabilities" else scores
-            scores -= scores.max(axis=1, keepdims=True)
-            scores -= np.log(np.exp(scores).sum(axis=1, keepdims=True))
-        return scores
+        return log_softmax(np.log(np.maximum(scores, _LEAST_PROBABILITY)) if self._holds == "probabilities" else scores)
