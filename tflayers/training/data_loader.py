@@ -275,7 +275,7 @@ class DataLoader:
                 skip = f", or skip them with max_seq_length = {{{key!r}: {limit}}}" if self.name == "train" else ""
                 raise Error(
                     f"{place} reads at most {limit:,} frames of {key!r}. {len(rows):,} of the sequences have more, "
-                    f"such as {dataset.origin(int(rows[0]))} with {lengths[rows[0]]:,}. Divide them into segments{skip}."
+                    f"such as {dataset.origin(int(rows[0]))} with {lengths[rows[0]]:,}. Cut them into segments{skip}."
                 )
 
     def _rules(self, *, training: bool, chunks: bool) -> BatchingRules:
