@@ -140,6 +140,7 @@ def test_windows_that_spell_a_word_differently_are_joined_between_words():
         (Spelling(["Ġa", "Ã", "©"], "byte_pieces"), [0, 1, 2, 0], [("aé", 0, 2), ("a", 3, 3)]),
         (Utf8ByteTargets().spelling, list("à é".encode()), [("à", 0, 1), ("é", 3, 4)]),
         (Spelling(["你", "好"], "characters"), [0, 1], [("你", 0, 0), ("好", 1, 1)]),
+        (Spelling(["g", "o"], "characters"), [0, 1], [("go", 0, 1)]),
     ],
 )
 def test_words_span_their_labels_in_every_kind_of_vocabulary(spelling, labels, words):

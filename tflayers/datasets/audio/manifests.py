@@ -128,5 +128,5 @@ def _table_layout(path: str) -> tuple[int, str, list[str]]:
             break
     raise Error(
         f"{path}: this is no manifest. Its first line must name the columns, as in 'file,text', or each line must "
-        "hold an audio file, a tab and the transcript."
+        "hold an audio file, a tab and the transcript. A text without audio needs a name that ends in .txt."
     )

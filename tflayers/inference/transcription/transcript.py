@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,21 +52,24 @@ def transcript_of(
     texts = [spelling.joined(spelling.names(one.label for one in labels)) for labels in stretches]
     if len(texts) > 1:
         texts = [text.strip() for text in texts if text.strip()]
-    words = [word for labels in stretches for word in _words(labels, spelling, duration)] if has_times else None
-    return Transcript((" " if has_spaces(spelling) else "").join(texts), words, duration)
+    by_character = _counts_characters(spelling)
+    words = [word for labels in stretches for word in _words(labels, spelling, duration, by_character)]
+    return Transcript(("" if by_character else " ").join(texts), words if has_times else None, duration)
 
 
-def has_spaces(spelling: Spelling) -> bool:
-    """Without them, as in Chinese, each character counts as a word."""
-    return spelling.units != "characters" or spelling.space is not None
+def _counts_characters(spelling: Spelling) -> bool:
+    """Without a space, each character of Chinese or Japanese counts as a word, while letters spell one together."""
+    if spelling.units != "characters" or spelling.space is not None:
+        return False
+    return any(len(label) == 1 and unicodedata.east_asian_width(label) == "W" for label in spelling.labels)
 
 
 def splits_words(spelling: Spelling, before: int, after: int) -> bool:
     return spelling.written(before)[-1:].isspace() or spelling.written(after)[:1].isspace()
 
 
-def _words(labels: Sequence[TimedLabel], spelling: Spelling, duration: float) -> Iterator[Word]:
-    written = [spelling.written(one.label) + b" " * (not has_spaces(spelling)) for one in labels]
+def _words(labels: Sequence[TimedLabel], spelling: Spelling, duration: float, by_character: bool) -> Iterator[Word]:
+    written = [spelling.written(one.label) + b" " * by_character for one in labels]
     ends, last_end = list(itertools.accumulate(map(len, written))), 0.0
     pattern = _WORD_OR_CHARACTER if spelling.units == "byte_pieces" else rb"\S+"
     for found in re.finditer(pattern, b"".join(written)):  # in bytes, because a label may be part of a character
