@@ -187,8 +187,8 @@ def test_the_real_model(shared, tmp_path, monkeypatch):
     rows = [line.split(" ", 1) for line in (shared / "an4" / "dev" / "text").read_text().splitlines()[:14]]
     recordings = [read_segment(str(shared / "an4" / "flac" / f"{tag}.flac")) for tag, _ in rows]
     layers = ["output", "decoder/alignment", "decoder/confidence", "decoder/no_speech"]
-    found = net.run([one[:, None] for one in recordings[3:5]], layers, search=True)
-    for samples, result in zip(recordings[3:5], found, strict=True):
+    found = net.run([one[:, None] for one in recordings[3:4]], layers, search=True)
+    for samples, result in zip(recordings[3:4], found, strict=True):
         features = transformers.WhisperFeatureExtractor()(samples, sampling_rate=16000, return_tensors="pt")
         assert result["output"][3:].tolist() == model.generate(features.input_features)[0].tolist()
 

@@ -109,6 +109,11 @@ def test_words_are_dropped_where_nobody_speaks(is_steady, no_speech, confidence,
     assert Decoder(lambda _: [(0, [5, 6])], no_speech, confidence).transcribe(samples).text == text
 
 
+def test_a_longer_text_stays_unless_it_is_unlikely():
+    texts = [Decoder(no_speech=0.7, confidence=one).transcribe(speech([0, 1, 2] * 2)).text for one in (0.5, 0.3)]
+    assert texts == ["a b c a b c", ""]
+
+
 def test_punctuation_takes_no_time_from_the_next_word():
     found = Decoder(lambda words: [words[0], (STOP, words[1][1]), words[1]]).transcribe(speech([0, 1], 1))
     assert [(word.text, round(word.end, 1)) for word in found.words] == [("a.", 0.3), ("b", 1.6)]

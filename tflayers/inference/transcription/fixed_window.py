@@ -33,10 +33,12 @@ Decode: TypeAlias = Callable[[Seqs], list[dict[str, Array]]]
 
 _DETAILS = ("alignment", "confidence", "no_speech")  # layers of the decoder's unit
 _TRANSCRIBE, _TRANSLATE = "<|transcribe|>", "<|translate|>"
-# Of the probability that nobody speaks.
-_NO_SPEECH, _DOUBTFUL = 0.6, 0.3
+_NO_SPEECH, _NO_SPEECH_IF_STEADY = 0.6, 0.3  # of the probability that nobody speaks
+_UNLIKELY = math.exp(-1)  # of the labels' mean probability
+_STOCK_PHRASE = 5  # labels, as in "Thank you."
 _LEAST_HALVED = 6.0  # seconds
 _LEAST_SKIPPED = 2.0  # seconds of speech
+_LEAST_SKIPPED_LABELS = 4
 _LEAST_ATTENTION = 0.25  # that the labels pay to a second of speech which they have heard
 _IDLE_FRAMES = 2  # a head that has nothing to look for attends to the first frames
 _IN_PAUSES = 0.05  # the factor on the weights there
@@ -129,7 +131,7 @@ class FixedWindowRecognizer(Recognizer):
         return [found[row] for row in range(len(seqs))]
 
     def _checked(
-        self, seq: Mapping[str, Array], result: Mapping[str, Array], *, strict: bool = False
+        self, seq: Mapping[str, Array], result: Mapping[str, Array], *, is_trial: bool = False
     ) -> list[TimedLabel]:
         """The labels of a window's text. Parts on which the search has failed are decoded again."""
         model, rate, labels = self._model, self.audio.rate, result[self._layer].tolist()
@@ -143,16 +145,17 @@ class FixedWindowRecognizer(Recognizer):
         if not steps:
             return []
         confidence = details.get("confidence", np.ones(len(labels)))
-        if "no_speech" in details:
-            mean = math.exp(np.log(np.maximum(confidence[steps], 1e-30)).mean())
-            limit = _DOUBTFUL if strict or has_failed or loudness.is_steady else max(_NO_SPEECH, mean)
-            if details["no_speech"][0] > limit:
-                return []
-        if model.prompt_key:
+        no_speech = details["no_speech"][0] if "no_speech" in details else 0.0
+        if loudness.is_steady and no_speech > _NO_SPEECH_IF_STEADY:
+            return []
+        if has_failed and seconds >= _LEAST_HALVED and not is_trial:
+            return self._in_halves(seq, loudness)
+        # Real speech can get a high `no_speech` too. What is invented is unlikely, or a short stock phrase.
+        mean = math.exp(np.log(np.maximum(confidence[steps], 1e-30)).mean())
+        if no_speech > _NO_SPEECH and (has_failed or mean < (no_speech if len(steps) <= _STOCK_PHRASE else _UNLIKELY)):
+            return []
+        if model.prompt_key and not is_trial:
             seq[model.prompt_key][:] = labels[: len(model.prompt)]
-        if has_failed and seconds >= _LEAST_HALVED:
-            middle = loudness.quietest(len(samples) // 3, len(samples) * 2 // 3) / rate
-            return self._part(seq, 0, middle) + self._part(seq, middle, seconds)
         found = [TimedLabel(labels[step], probability=float(confidence[step])) for step in steps]
         if "alignment" not in details:
             return found
@@ -160,24 +163,24 @@ class FixedWindowRecognizer(Recognizer):
         is_speech = loudness.is_speech_at(np.arange(0, len(samples), shift * rate))
         weights = details["alignment"][steps, : len(is_speech)] * np.where(is_speech, 1, _IN_PAUSES)
         weights[:, :_IDLE_FRAMES] = 0
-        found = self._timed(found, weights, shift)
-        if strict:
-            return found
-        for at in reversed(range(len(found) + 1)):
-            start, end = found[at - 1].end if at else 0, found[at].start if at < len(found) else seconds
-            frames = slice(round(start / shift), round(end / shift))
-            speech = is_speech[frames].sum() * shift
-            if speech >= _LEAST_SKIPPED and weights[:, frames].sum() < _LEAST_ATTENTION * speech:
-                found[at:at] = self._part(seq, start, end, strict=True)
-        return found
+        for start, end in () if is_trial else _unattended(weights, is_speech, shift):
+            margin = (end - start) / 8  # which may hold the neighbouring words, and what has misled the model
+            if len(self._part(seq, start + margin, end - margin, is_trial=True)) >= _LEAST_SKIPPED_LABELS:
+                return self._in_halves(seq, loudness)
+        return self._timed(found, weights, shift)
 
-    def _part(self, seq: Mapping[str, Array], start: float, end: float, *, strict: bool = False) -> list[TimedLabel]:
-        """`strict` is for a part without labels, which is likely to be music or noise."""
+    def _in_halves(self, seq: Mapping[str, Array], loudness: Loudness) -> list[TimedLabel]:
+        count, rate = len(seq[self.audio.key]), self.audio.rate
+        middle = loudness.quietest(count // 3, count * 2 // 3) / rate
+        return self._part(seq, 0, middle) + self._part(seq, middle, count / rate)
+
+    def _part(self, seq: Mapping[str, Array], start: float, end: float, *, is_trial: bool = False) -> list[TimedLabel]:
+        """A trial only tells whether a part has words, so nothing in it is decoded again."""
         key, rate = self.audio.key, self.audio.rate
         part = {**seq, key: seq[key][round(start * rate) : round(end * rate)]}
         if Loudness(part[key].ravel(), rate).is_silent:
             return []
-        labels = self._checked(part, self._decode([part])[0], strict=strict)
+        labels = self._checked(part, self._decode([part])[0], is_trial=is_trial)
         return [one._replace(start=one.start + start, end=one.end + start) for one in labels]
 
     def _timed(self, labels: Sequence[TimedLabel], weights: Array, shift: float) -> list[TimedLabel]:
@@ -190,3 +193,13 @@ class FixedWindowRecognizer(Recognizer):
             start, end = frames.get(at, (end, end))
             timed.append(TimedLabel(one.label, start * shift, end * shift, one.probability if at in frames else 1.0))
         return timed
+
+
+def _unattended(weights: Array, is_speech: Array, shift: float) -> list[tuple[float, float]]:
+    """The starts and ends of the stretches of sound that the labels hardly attend to. Pauses do not count."""
+    frames, span = np.flatnonzero(is_speech), np.ones(round(_LEAST_SKIPPED / shift))
+    if len(frames) < len(span):
+        return []
+    is_low = np.convolve(weights.sum(0)[frames], span, "valid") < _LEAST_ATTENTION * _LEAST_SKIPPED
+    runs = np.flatnonzero(np.diff(np.convolve(is_low, span) > 0.5, prepend=False, append=False)).reshape(-1, 2)
+    return [(frames[first] * shift, (frames[end - 1] + 1) * shift) for first, end in runs]
