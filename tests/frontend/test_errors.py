@@ -10,6 +10,15 @@ import tflayers.frontend as rf
 from tests.frontend.running import BACKENDS, EXTERN_DATA, classes, feat, hidden, on, other_time, sequences, time
 from tflayers import Dim, batch_dim
 
+
+def grouped(**options):
+    return rf.GroupedQueryAttention(feat, None, key_dim_total=hidden, value_dim_total=hidden, num_heads=2, **options)
+
+
+def encoder(**options):
+    return rf.encoder.transformer.TransformerEncoder(feat, hidden, num_layers=0, input_embedding=None, **options)
+
+
 ON_BOTH = [
     (lambda x, d: rf.Linear(hidden, feat)(x), "Linear: the argument 'in_dim': Dim(6, name='hidden') is no dim of"),
     (lambda x, d: rf.Linear(Dim(4), hidden)(x), "Two Dims are different even at one size"),
@@ -36,6 +45,13 @@ ON_BOTH = [
     (lambda x, d: rf.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, rf.ones([hidden])), (0, x)), "Keep its Dims"),
     (lambda x, d: rf.cross_entropy(estimated=x, target=d["labels"], axis=feat, estimated_type="logits"), "same Dim"),
     (lambda x, d: rf.SelfAttention(feat, None, key_dim_total=feat, value_dim_total=feat, num_heads=3), "must divide"),
+    (lambda x, d: grouped(num_kv_heads=3), "must divide 'num_heads'"),
+    (lambda x, d: grouped(rotary_base=10), "a head has 3 features"),
+    (lambda x, d: grouped(rotary_factors=2), "no effect without 'rotary_base'"),
+    (lambda x, d: (one := grouped())(x, time, state=one.default_initial_state(batch_dims=[])), "set 'causal'"),
+    (lambda x, d: rf.rotary_encoding(x, spatial_dim=time, factors=[1]), "a head has 2 pairs"),
+    (lambda x, d: rf.LearnedPositionalEncoding(feat, max_length=2)(spatial_dim=time, feat_dim=hidden), "made for"),
+    (lambda x, d: encoder(input_embedding_scale=2), "'input_embedding_scale' needs an 'input_embedding'"),
     (lambda x, d: rf.LSTM(feat, hidden)(x, state=None, spatial_dim=time), "default_initial_state"),
     (lambda x, d: x.mark_as_output("y", shape=[batch_dim, time]), "does not list the dims"),
     (lambda x, d: [x.mark_as_loss("same") for _ in "ab"], "'same' is marked already"),

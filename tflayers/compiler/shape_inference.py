@@ -278,7 +278,8 @@ class ShapeInference:
     ) -> tuple[Port, Declared]:
         inputs = {name: self.data(port) for name, port in refs.items()}
         entry, loop = parsed.entry, parsed.entry.scope.loop
-        ctx = InferContext(entry.path, self.behavior_version, wanted, inputs, self.dim_origins, loop is not None)
+        loops = loop is not None, entry.scope.body is not None
+        ctx = InferContext(entry.path, self.behavior_version, wanted, inputs, self.dim_origins, *loops)
         templates = [self.data(port) for port in sources]
         if is_builtin(type(layer)):
             out = layer.infer(ctx, *templates)

@@ -14,8 +14,6 @@ from tflayers.frontend.core.tensor import Tensor, TensorDict
 from tflayers.frontend.methods import connect_methods
 from tflayers.frontend.network import feed, to_network
 from tflayers.frontend.nn.attention import (
-    CausalSelfAttention,
-    CausalSelfAttentionState,
     CrossAttention,
     RelPosSelfAttention,
     SelfAttention,
@@ -23,6 +21,7 @@ from tflayers.frontend.nn.attention import (
     dot_attention,
 )
 from tflayers.frontend.nn.cache import Cache
+from tflayers.frontend.nn.causal_attention import CausalSelfAttention, CausalSelfAttentionState, GroupedQueryAttention
 from tflayers.frontend.nn.conv import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
 from tflayers.frontend.nn.dropout import (
     WeightDropout,
@@ -46,8 +45,10 @@ from tflayers.frontend.nn.normalization import (
 )
 from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.nn.positional_encoding import (
+    LearnedPositionalEncoding,
     LearnedRelativePositionalEncoding,
     relative_positional_encoding,
+    rotary_encoding,
     sinusoidal_positional_encoding,
 )
 from tflayers.frontend.ops.choice import choice
@@ -187,7 +188,9 @@ __all__ = [
     "Embedding",
     "Functional",
     "GroupNorm",
+    "GroupedQueryAttention",
     "LayerNorm",
+    "LearnedPositionalEncoding",
     "LearnedRelativePositionalEncoding",
     "Linear",
     "LstmState",
@@ -323,6 +326,7 @@ __all__ = [
     "replace_dim",
     "reshape",
     "reverse_sequence",
+    "rotary_encoding",
     "round",
     "rsqrt",
     "safe_log",

@@ -52,9 +52,9 @@ class AttentionLayer(Builtin, name="attention"):
     """Scaled dot-product attention with several heads. `from` lists the queries, the keys and the values.
 
     It has no parameters: put `linear` layers before and after it, or use `transformer`. The keys and values may have
-    another time axis than the queries, and may come from `split_heads`. In a loop, keys and values without a time axis
-    are those of the current step, and the layer caches them for the later steps. If the keys have another time
-    axis than the queries, the sub-layer `weights` holds the attention weights of each head.
+    another time axis than the queries, and may come from `split_heads`. In a `rec` or a `while_loop`, keys and values
+    without a time axis are those of the current step, and the layer caches them for the later steps. If the keys have
+    another time axis than the queries, the sub-layer `weights` holds the attention weights of each head.
     """
 
     takes = "each"
@@ -90,7 +90,7 @@ class AttentionLayer(Builtin, name="attention"):
         for x in sources:
             need_float32(x)
         _need_axes(queries, queries.time_dim)
-        if is_one_step(ctx, keys):
+        if is_one_step(ctx, keys) or (ctx.in_body and keys.time_dim is None):
             if not self.causal:
                 raise Error("a step of a loop cannot attend to later steps. Set 'causal' to True.")
             for x in sources:

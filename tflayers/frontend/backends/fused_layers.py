@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from tflayers.frontend.backends.layer_graph import ValueRef
+from tflayers.frontend.backends.layer_graph import Block, PendingLayer, ValueRef
 from tflayers.frontend.backends.layers import LayersBackend, window_options, without_batch
-from tflayers.frontend.core.backend import Outside
+from tflayers.frontend.core.backend import LoopControl, LoopState, Outside
 from tflayers.frontend.core.tensor import Tensor, like, template
 from tflayers.frontend.run_ctx import Flag
 from tflayers.layers.kernels.sliding_window import Window
 from tflayers.tensor import Dim, batch_dim
 
 
+class _CachedAttention(NamedTuple):
+    """A step of causal attention in a loop's body, recorded both with explicit state and as the layer `attention`."""
+
+    result: PendingLayer  # a copy of the former
+    layer: ValueRef
+    histories: list[tuple[str, ValueRef]]  # for the keys and the values: the state's key, and that with this step added
+
+
 class FusingBackend(LayersBackend):
     """Each `fused_` method answers None for a case that its layer does not cover."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cached: dict[Block, list[_CachedAttention]] = {}
 
     def _are_weights(self, *tensors: Tensor | None) -> bool:
         return all(x is None or (x.dtype == "float32" and not self.ref(x).batched) for x in tensors)
@@ -169,3 +181,85 @@ class FusingBackend(LayersBackend):
             key_shift=shift,
             is_random=True,
         )
+
+    def fused_rotary(self, x: Tensor, time: Dim, options: Mapping[str, Any]) -> ValueRef | None:
+        if time.is_static() or x.dims_set != {batch_dim, time, x.feature_dim} or x.dtype != "float32":
+            return None
+        source = self.ref(x)
+        if source.node.options.get("class") != "linear":  # another layer may give the axes other roles
+            source = self.layer("reinterpret_data", x, x, hint="roles", set_axes={"T": time, "F": x.feature_dim})
+        return self.layer("rotary_encoding", source, x, **options)
+
+    def fused_attention(
+        self,
+        qkv: Sequence[Tensor],
+        time: Dim | None,
+        causal: bool,
+        out: Tensor,
+        heads: tuple[int, int],
+        dropout: tuple[float, Flag],
+    ) -> ValueRef | None:
+        """`heads` counts those of the queries and of the keys. Without a `time`, it is a step of the loop."""
+        (rate, flag), frames = dropout, {batch_dim} if time is None else {batch_dim, time}
+        if any(not frames < x.dims_set or len(x.dims) != len(frames) + 1 or x.dtype != "float32" for x in qkv):
+            return None
+        if (time and time.is_static()) or (rate and flag is not False and not self._is_training_flag(flag)):
+            return None
+        return self.layer(
+            "attention",
+            list(qkv),
+            out,
+            out_dim=out.remaining_dims(list(frames))[0],
+            num_heads=heads[0],
+            num_kv_heads=None if heads[1] == heads[0] else heads[1],
+            causal=causal or None,
+            attention_dropout=None if flag is False else rate or None,
+            is_random=True,
+        )
+
+    def fused_cached_attention(
+        self,
+        qkv: Sequence[Tensor],
+        histories: Sequence[tuple[Tensor, Tensor]],
+        y: Tensor,
+        heads: tuple[int, int],
+        dropout: tuple[float, Flag],
+    ) -> ValueRef | None:
+        """`y`, a step's attention over the keys and values in `histories`, each before and after this step is added.
+
+        Only the end of the body shows whether the layer's own cache would hold the same, so `loop` decides.
+        """
+        block, before = self.graph.block, [self.ref(old).node for old, _ in histories]
+        if any(node.block is not block for node in (*before, *(self.ref(x).node for x in qkv))):
+            return None
+        if block is None or block.parent is not None or not all(node.source for node in before) or len(y.dims) != 2:
+            return None
+        if (layer := self.fused_attention(qkv, None, True, y, heads, dropout)) is None:
+            return None
+        result = self.layer("copy", y, y, hint="attended", stays=True)
+        after = [(str(node.source), self.ref(new)) for node, (_, new) in zip(before, histories, strict=True)]
+        self._cached.setdefault(block, []).append(_CachedAttention(result.node, layer, after))
+        return result
+
+    def loop(
+        self,
+        block: Block,
+        control: LoopControl,
+        state: Mapping[str, LoopState],
+        frames: Mapping[str, Tensor],
+        stacked: Sequence[Tensor],
+        axis: Dim,
+    ) -> tuple[list[ValueRef], list[ValueRef]]:
+        """A history that starts empty, and that each step only extends, is what the layer `attention` caches itself.
+
+        The explicit state stays in the dict, and is computed only if something else reads it.
+        """
+        from_empty = {
+            (key, self.ref(one.next))
+            for key, one in state.items()
+            if [growth.first.dimension for growth in one.growths] == [0]
+        }
+        for one in self._cached.pop(block, ()):
+            if from_empty.issuperset(one.histories):
+                one.result.options["from"], one.result.reads = one.layer, [one.layer]
+        return super().loop(block, control, state, frames, stacked, axis)

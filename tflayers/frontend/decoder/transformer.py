@@ -11,8 +11,19 @@ from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import session
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.core.tensor import Tensor, static_size
-from tflayers.frontend.nn.attention import CausalSelfAttention, CrossAttention
-from tflayers.frontend.nn.blocks import FeedForward, Function, Recipe, WithDropout, as_dim, as_function, given, made
+from tflayers.frontend.nn.attention import CrossAttention
+from tflayers.frontend.nn.blocks import (
+    FeedForward,
+    FeedForwardGated,
+    Function,
+    Recipe,
+    WithDropout,
+    as_dim,
+    as_positions,
+    given,
+    made,
+)
+from tflayers.frontend.nn.causal_attention import CausalSelfAttention
 from tflayers.frontend.nn.linear import Embedding, Linear
 from tflayers.frontend.nn.module import Sequential
 from tflayers.frontend.nn.normalization import LayerNorm
@@ -24,7 +35,7 @@ from tflayers.frontend.ops.masks import size_of
 from tflayers.options import Count, Share
 from tflayers.tensor import Dim, single_step_dim
 
-__all__ = ["FeedForward", "TransformerDecoder", "TransformerDecoderLayer"]
+__all__ = ["FeedForward", "FeedForwardGated", "TransformerDecoder", "TransformerDecoderLayer"]
 
 _DEFAULT_DIM = Dim(512, name="decoder")
 
@@ -122,7 +133,7 @@ class TransformerDecoder(WithDropout):
         is_recent = session().behavior_version >= 20
         self.input_embedding = Embedding(vocab_dim, embed_dim or model_dim)
         self.input_embedding_proj = None if embed_dim is None else Linear(embed_dim, model_dim, with_bias=False)
-        self.pos_enc = None if pos_enc is None else as_function(pos_enc, "pos_enc")
+        self.pos_enc = as_positions(pos_enc, embed_dim or model_dim)
         usual = math.sqrt(static_size(model_dim, "model_dim")) if is_recent else 1.0
         self.input_embedding_scale = usual if input_embedding_scale is None else input_embedding_scale
         input_dropout = dropout * is_recent if input_dropout is None else input_dropout

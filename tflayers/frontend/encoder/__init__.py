@@ -1,5 +1,5 @@
 """Ready-made encoders."""
 
-from tflayers.frontend.encoder import conformer
+from tflayers.frontend.encoder import conformer, transformer
 
-__all__ = ["conformer"]
+__all__ = ["conformer", "transformer"]

@@ -9,7 +9,17 @@ from typing import Any
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import Tensor, axis_of, need_float, static_size, with_feature
 from tflayers.frontend.nn.attention import RelPosSelfAttention
-from tflayers.frontend.nn.blocks import FeedForward, Function, Recipe, WithDropout, as_dim, as_function, given, made
+from tflayers.frontend.nn.blocks import (
+    FeedForward,
+    Function,
+    Recipe,
+    WithDropout,
+    as_dim,
+    as_function,
+    as_positions,
+    given,
+    made,
+)
 from tflayers.frontend.nn.conv import Conv1d, Conv2d
 from tflayers.frontend.nn.linear import Linear, gating
 from tflayers.frontend.nn.module import Module, ModuleList, Sequential
@@ -190,7 +200,7 @@ class ConformerEncoder(WithDropout):
             raise user_error("'in_dim' must be a Dim, and 'input_layer' None or a module that has an out_dim")
         is_needed = self.input_layer is not None or inner != self.out_dim
         self.input_projection = Linear(inner, self.out_dim, with_bias=False) if is_needed else None
-        self.pos_enc = None if pos_enc is None else as_function(pos_enc, "pos_enc")
+        self.pos_enc = as_positions(pos_enc, self.out_dim)
         usual = 1.0 if pos_enc is None else math.sqrt(static_size(self.out_dim, "out_dim"))
         self.input_embedding_scale = usual if input_embedding_scale is None else input_embedding_scale
         self.input_dropout = checked("input_dropout", input_dropout, Share)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from tflayers.errors import show
@@ -18,8 +17,6 @@ from tflayers.frontend.nn.linear import Linear
 from tflayers.frontend.nn.module import Module
 from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.nn.positional_encoding import LearnedRelativePositionalEncoding, relative_positional_encoding
-from tflayers.frontend.ops.concat import concat, cum_concat_step
-from tflayers.frontend.ops.creation import zeros
 from tflayers.frontend.ops.elementwise import combine_bc, compare_bc, where
 from tflayers.frontend.ops.gather import gather
 from tflayers.frontend.ops.masks import range_over_dim, size_of
@@ -28,7 +25,7 @@ from tflayers.frontend.ops.reduce import softmax
 from tflayers.frontend.ops.reshape import merge_dims, renamed, split, split_dims
 from tflayers.frontend.run_ctx import get_run_ctx
 from tflayers.options import PositiveInt, Share
-from tflayers.tensor import Dim, single_step_dim
+from tflayers.tensor import Dim
 
 
 def _broadcasts(given: bool | None) -> bool:
@@ -41,11 +38,11 @@ def _weighted(energy: Tensor, values: Tensor, axis: Dim, rate: float, broadcast:
     return with_feature(y, values.feature_dim if values.feature_dim in y.dims else None)
 
 
-def _energy(query: Tensor, keys: Tensor, key_dim: Dim, scale: float | None = None) -> Tensor:
+def energies(query: Tensor, keys: Tensor, key_dim: Dim, scale: float | None = None) -> Tensor:
     return matmul(query * (static_size(key_dim, "key_dim") ** -0.5 if scale is None else scale), keys, reduce=key_dim)
 
 
-def _up_to(position: Tensor, energy: Tensor, axis: Dim) -> Tensor:
+def up_to(position: Tensor, energy: Tensor, axis: Dim) -> Tensor:
     visible = compare_bc(range_over_dim(axis), "less_equal", position)
     return where(visible, energy, -math.inf, allow_broadcast_all_sources=True)
 
@@ -68,15 +65,15 @@ def dot_attention(
     """
     own_axis_of(need_float(keys, "keys"), own_axis_of(need_float(values, "values"), axis))
     if causal_query_spatial_dim is not None and axis in need_float(query, "query").dims:
-        keys, values, axis = _as_keys(axis, keys, values)
-    energy = _energy(need_float(query, "query"), keys, key_dim, checked("scale", scale, float | None))
+        keys, values, axis = as_keys(axis, keys, values)
+    energy = energies(need_float(query, "query"), keys, key_dim, checked("scale", scale, float | None))
     if causal_query_spatial_dim is not None:
         own = range_over_dim(own_axis_of(query, causal_query_spatial_dim, "causal_query_spatial_dim"))
-        energy = _up_to(own, energy, axis)
+        energy = up_to(own, energy, axis)
     return _weighted(energy, values, axis, att_dropout, att_dropout_broadcast)
 
 
-class _Heads(Module):
+class Heads(Module):
     """The dims of the heads, and the projection of their joined results."""
 
     proj: Linear | None
@@ -111,16 +108,23 @@ class _Heads(Module):
     def _projected(self, y: Tensor) -> Tensor:
         return with_feature(y, self.value_dim_total) if self.proj is None else self.proj(y)
 
-    def _attended(self, energy: Tensor, values: Tensor, axis: Dim) -> Tensor:
+    @property
+    def _head_dims(self) -> list[Dim]:
+        """The axes that tell the heads of the queries apart. The keys and values have only the first."""
+        return [self.num_heads]
+
+    def _joined(self, energy: Tensor, values: Tensor, axis: Dim) -> Tensor:
         y = _weighted(energy, values, axis, self.att_dropout, self.att_dropout_broadcast)
-        y, _ = merge_dims(y, dims=[self.num_heads, self.value_dim_per_head], out_dim=self.value_dim_total)
-        return self._projected(y)
+        return merge_dims(y, dims=[*self._head_dims, self.value_dim_per_head], out_dim=self.value_dim_total)[0]
+
+    def _attended(self, energy: Tensor, values: Tensor, axis: Dim) -> Tensor:
+        return self._projected(self._joined(energy, values, axis))
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, *, kv_axis: Dim) -> Tensor:
-        return self._attended(_energy(q, k, self.key_dim_per_head), v, kv_axis)
+        return self._attended(energies(q, k, self.key_dim_per_head), v, kv_axis)
 
 
-class SelfAttentionBase(_Heads):
+class SelfAttentionBase(Heads):
     """`qkv` gives each head's query, key and value in turn. Without a `proj_dim` there is no `proj`."""
 
     def __init__(
@@ -154,7 +158,7 @@ class SelfAttentionBase(_Heads):
         """The result, if the backend has one step for it, and in any case the queries, keys and values."""
         own_axis_of(need_float(source), axis)
         methods = type(self).forward_qkv, type(self).attention
-        if methods != (SelfAttentionBase.forward_qkv, _Heads.attention) or {"forward_qkv", "attention"} & {*vars(self)}:
+        if methods != (SelfAttentionBase.forward_qkv, Heads.attention) or {"forward_qkv", "attention"} & {*vars(self)}:
             return None, self.forward_qkv(source)
         qkv, raw = self.qkv(source), None
         out = like(
@@ -167,7 +171,7 @@ class SelfAttentionBase(_Heads):
         return None if raw is None else self._projected(out.holding(raw)), self._apart(qkv)
 
 
-def _as_keys(axis: Dim, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Dim]:
+def as_keys(axis: Dim, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Dim]:
     """The keys' frames need a dim of their own, beside that of the queries."""
     kv_axis = unused_alias(axis, k)
     return renamed(k, axis, kv_axis), renamed(v, axis, kv_axis), kv_axis
@@ -180,57 +184,8 @@ class SelfAttention(SelfAttentionBase):
         y, (q, k, v) = self._fused(source, axis)
         if y is not None:
             return y
-        k, v, kv_axis = _as_keys(axis, k, v)
+        k, v, kv_axis = as_keys(axis, k, v)
         return self.attention(q, k, v, kv_axis=kv_axis)
-
-
-class CausalSelfAttentionState(State):
-    """`k_accum` and `v_accum`: the keys and values so far, along `accum_axis`."""
-
-    def __init__(
-        self, *args: Any, k_accum: Tensor | None = None, v_accum: Tensor | None = None, accum_axis: Dim | None = None
-    ) -> None:
-        super().__init__(*args, **{} if args else {"k_accum": k_accum, "v_accum": v_accum, "accum_axis": accum_axis})
-
-
-class CausalSelfAttention(SelfAttentionBase):
-    """Each frame attends to itself and to earlier ones, those in `state` included."""
-
-    def default_initial_state(self, *, batch_dims: Iterable[Dim]) -> CausalSelfAttentionState:
-        none = Dim(0, name="history")
-        outer = [*batch_dims, none, self.num_heads]
-        k, v = (zeros([*outer, dim]) for dim in (self.key_dim_per_head, self.value_dim_per_head))
-        return CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=none)
-
-    def __call__(
-        self, source: Tensor, axis: Dim, *, state: State | None = None
-    ) -> tuple[Tensor, CausalSelfAttentionState]:
-        """`axis` may be `single_step_dim`."""
-        state = self.default_initial_state(batch_dims=[]) if state is None else state
-        if not isinstance(state, dict) or not isinstance(earlier := state.get("accum_axis"), Dim):
-            raise user_error(f"'state' must be what default_initial_state or the last call gave, not {show(state)}")
-        history = state["k_accum"], state["v_accum"]
-        if axis == single_step_dim:
-            q, *new = self.forward_qkv(source)
-            (k, every), (v, _) = (
-                cum_concat_step(x, prev_accum=old, axis=earlier) for x, old in zip(new, history, strict=True)
-            )
-            y = self.attention(q, k, v, kv_axis=every)
-            return y, CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=every)
-        fused, (q, k, v) = (
-            self._fused(source, axis, causal=True) if earlier.dimension == 0 else (None, self.forward_qkv(source))
-        )
-        *new, every = _as_keys(own_axis_of(source, axis), k, v)
-        k, v = new
-        if earlier.dimension != 0:
-            (k, joined), (v, _) = (
-                concat((old, earlier), (x, every), allow_broadcast=True) for x, old in zip(new, history, strict=True)
-            )
-            every = joined
-        if fused is None:
-            own = combine_bc(range_over_dim(axis), "add", size_of(earlier))
-            fused = self._attended(_up_to(own, _energy(q, k, self.key_dim_per_head), every), v, every)
-        return fused, CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=every)
 
 
 class RelPosSelfAttention(SelfAttentionBase):
@@ -282,10 +237,10 @@ class RelPosSelfAttention(SelfAttentionBase):
                 return y
         else:
             q, k, v = self.forward_qkv(source)
-        k, v, kv_axis = _as_keys(axis, k, v)
+        k, v, kv_axis = as_keys(axis, k, v)
         shifts, distance = self._shifts(axis)
         by_content, by_distance = (
-            _energy(q if bias is None else q + bias, keys, self.key_dim_per_head)
+            energies(q if bias is None else q + bias, keys, self.key_dim_per_head)
             for bias, keys in ((self.pos_bias_u, k), (self.pos_bias_v, shifts))
         )
         index = combine_bc(combine_bc(range_over_dim(kv_axis), "sub", range_over_dim(axis)), "add", size_of(axis) - 1)
@@ -305,7 +260,7 @@ class RelPosSelfAttention(SelfAttentionBase):
         return shifts, distance
 
 
-class CrossAttention(_Heads):
+class CrossAttention(Heads):
     """Queries attend over an encoder's frames, which `transform_encoder` prepares once."""
 
     def __init__(
@@ -338,5 +293,5 @@ class CrossAttention(_Heads):
         (query,) = self._split(self.q(q), self.key_dim_total, self.key_dim_per_head)
         k, v, axis = encoder["k"], encoder["v"], encoder["kv_axis"]
         if axis in query.dims:
-            k, v, axis = _as_keys(axis, k, v)
+            k, v, axis = as_keys(axis, k, v)
         return self.attention(query, k, v, kv_axis=axis)

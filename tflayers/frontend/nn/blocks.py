@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,9 +11,10 @@ from tflayers.errors import show
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import Tensor, static_size
 from tflayers.frontend.nn.dropout import dropout, dropout_broadcast_default
-from tflayers.frontend.nn.linear import Linear
+from tflayers.frontend.nn.linear import Linear, gating
 from tflayers.frontend.nn.module import Module, build_from_dict
-from tflayers.frontend.ops.elementwise import relu
+from tflayers.frontend.nn.positional_encoding import LearnedPositionalEncoding
+from tflayers.frontend.ops.elementwise import identity, relu, silu
 from tflayers.options import PositiveInt, Share
 from tflayers.tensor import Dim
 from tflayers.users_code import accepted_keywords
@@ -49,6 +51,14 @@ def as_function(function: Any, option: str) -> Any:
     return function
 
 
+def as_positions(pos_enc: Function | None, feat_dim: Dim) -> Any:
+    """What the option `pos_enc` names. Learned positions that are yet to be made get the `feat_dim`."""
+    cls = pos_enc.get("class") if isinstance(pos_enc, Mapping) else pos_enc
+    if isinstance(cls, type) and issubclass(cls, LearnedPositionalEncoding):
+        return made(pos_enc, "pos_enc", feat_dim=feat_dim)
+    return None if pos_enc is None else as_function(pos_enc, "pos_enc")
+
+
 class WithDropout(Module):
     """A module with dropout, whose mask all frames share unless `rf_dropout_broadcast` is False."""
 
@@ -79,3 +89,33 @@ class FeedForward(WithDropout):
 
     def __call__(self, inp: Tensor) -> Tensor:
         return self.linear_out(self._dropped(self.activation(self.linear_ff(inp)), self.linear_out.in_dim))
+
+
+class FeedForwardGated(WithDropout):
+    """SwiGLU by default: `activation` of the first half of `linear_ff`, times `gate_activation` of the second half.
+
+    By default `ff_dim` is 8/3 of `out_dim`, rounded up to a multiple of 256.
+    """
+
+    def __init__(
+        self,
+        out_dim: Dim,
+        *,
+        ff_dim: Dim | int | None = None,
+        dropout: float = 0.1,
+        activation: Function = silu,
+        gate_activation: Function = identity,
+        with_bias: bool = False,
+    ) -> None:
+        super().__init__(dropout)
+        usual = 256 * math.ceil(8 * static_size(out_dim, "out_dim") / (3 * 256))
+        inner = as_dim(usual if ff_dim is None else ff_dim, "ff_dim")
+        self.out_dim, self.activation = out_dim, as_function(activation, "activation")
+        self.gate_activation = as_function(gate_activation, "gate_activation")
+        self.linear_ff = Linear(out_dim, 2 * inner, with_bias=with_bias)
+        self.linear_out = Linear(inner, out_dim, with_bias=with_bias)
+
+    def __call__(self, inp: Tensor) -> Tensor:
+        inner = self.linear_out.in_dim
+        x, _ = gating(self.linear_ff(inp), act_func=self.activation, gate_func=self.gate_activation, out_dim=inner)
+        return self.linear_out(self._dropped(x, inner))

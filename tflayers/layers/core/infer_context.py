@@ -64,6 +64,7 @@ class InferContext:
     inputs: Mapping[LayerRef, Data] = field(default_factory=dict)
     known_dims: Mapping[Dim, str] = field(default_factory=dict)  # dynamic dim -> what gives its lengths
     in_loop: bool = False  # if so, the templates are those of one step, without the loop's time
+    in_body: bool = False  # of a while_loop, where only a layer that says so keeps state of its own
     declared: Declared = field(default_factory=Declared)
 
     def input(self, ref: LayerRef) -> Data:
