@@ -2,6 +2,7 @@
 
 import re
 import sys
+from functools import partial
 
 import pytest
 
@@ -10,15 +11,8 @@ import tflayers.frontend as rf
 from tests.frontend.running import BACKENDS, EXTERN_DATA, classes, feat, hidden, on, other_time, sequences, time
 from tflayers import Dim, batch_dim
 
-
-def grouped(**options):
-    return rf.GroupedQueryAttention(feat, None, key_dim_total=hidden, value_dim_total=hidden, num_heads=2, **options)
-
-
-def encoder(**options):
-    return rf.encoder.transformer.TransformerEncoder(feat, hidden, num_layers=0, input_embedding=None, **options)
-
-
+grouped = partial(rf.GroupedQueryAttention, feat, None, key_dim_total=hidden, value_dim_total=hidden, num_heads=2)
+encoder = partial(rf.encoder.transformer.TransformerEncoder, feat, hidden, num_layers=0, input_embedding=None)
 ON_BOTH = [
     (lambda x, d: rf.Linear(hidden, feat)(x), "Linear: the argument 'in_dim': Dim(6, name='hidden') is no dim of"),
     (lambda x, d: rf.Linear(Dim(4), hidden)(x), "Two Dims are different even at one size"),

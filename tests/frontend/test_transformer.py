@@ -19,8 +19,11 @@ from tests.frontend.running import (
     time,
 )
 from tests.frontend.test_contract import same
+from tests.streaming.chunks import assert_streams, noise
 from tflayers import Dim, batch_dim, single_step_dim
+from tflayers.compiler.blocks import members_of
 from tflayers.compiler.build_plan import make_plans
+from tflayers.layers.loop import Stacked
 from tflayers.runtime.network import CompiledNetwork
 
 SEQS = sequences((40, 0, 3))  # more than one block of the cache
@@ -108,8 +111,9 @@ def test_a_loop_writes_the_cache_in_place_and_carries_no_copy_of_it(options):
     same(results := compiled.run(SEQS), Eager(fed_back(**options)).run(SEQS), "layers against torch")
     ops = ops_in_loops(compiled.net)
     assert (ops.count("TensorScatterUpdate"), ops.count("Softmax")) == (2, 1)
-    stacked = compiled.net.plan.nodes
-    needed = {stacked[index].path for node in stacked if node.path == "loop/step0" for index in node.needs}
+    plan = compiled.net.plan
+    (stacked,) = (node for node in plan.nodes if isinstance(node.layer, Stacked))
+    needed = [plan.nodes[index].path for index in members_of(plan, "loop/body", stacked.needs)]
     assert "loop/body/data:frame0" in needed and not [path for path in needed if "accum" in path]
     plans = make_plans(compiled.network, EXTERN_DATA, 24)
     copying = CompiledNetwork(*plans, 1, params=compiled.net.get_params(), disabled=["kv_cache"])
@@ -131,14 +135,28 @@ def test_a_loop_in_a_branch_keeps_its_history_explicit():
     assert tflayers.infer(network, EXTERN_DATA) and "'class': 'attention'" not in repr(network)
 
 
+def test_a_causal_encoder_streams():
+    def function(m, data):
+        attention = rf.build_dict(rf.GroupedQueryAttention, causal=True, rotary_base=9)
+        options = {"num_layers": 1, "num_heads": 2, "input_embedding": None, "layer_opts": {"self_att": attention}}
+        learned = rf.build_dict(rf.LearnedPositionalEncoding, max_length=10)
+        encoder = rf.encoder.transformer.TransformerEncoder(feat, feat, pos_enc=learned, **options)
+        m.add(encoder)(data["data"], spatial_dim=time).mark_as_default_output()
+
+    extern_data = {"data": EXTERN_DATA["data"]}
+    network = rf.to_network(
+        Model, lambda model, extern_data, **_: function(model, extern_data), extern_data, behavior_version=24
+    )
+    assert_streams(tflayers.compile(network, extern_data), {"data": noise(7, 4)}, [[0, 3, 2]])
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_sequence_beyond_the_learned_positions_is_an_error(backend):
     def function(m, data):
         return data["data"] + m.add(rf.LearnedPositionalEncoding(feat, max_length=39))(spatial_dim=time)
 
-    with pytest.raises(tflayers.Error) as caught:
+    with pytest.raises(tflayers.Error, match=r"test_transformer.py, line .*outside.* (0 to 38|Dim.39)"):
         on(backend, function).run(SEQS)
-    print(caught.value)
 
 
 @pytest.mark.parametrize(("size", "inner"), [(96, 256), (97, 512), (512, 1536)])

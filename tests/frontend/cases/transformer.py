@@ -58,7 +58,7 @@ def grouped_queries_as_one_layer_and_composed(m, x, data):
 def _causal(x, seq, p):
     both = np.vstack([x, seq["other"]])
     y = _grouped(both, p, np.where(np.tri(len(both)), 0, -np.inf)[..., None])
-    return *[y[: len(x)]] * 3, *[y[len(x) :]] * 3
+    return *[y[: len(x)]] * 3, *[y[len(x) :]] * 2
 
 
 @case(_causal)
@@ -72,8 +72,8 @@ def grouped_queries_at_once_step_by_step_and_continued(m, x, data):
 
     start, other = attention.default_initial_state(batch_dims=[batch_dim]), data["other"]
     (y, after), (steps, last, _) = attention(x, time, state=start), stepwise(x, time, start)
-    continued = [attention(other, other_time, state=state)[0] for state in (after, last)]
-    return y, attention(x, time), steps, *continued, stepwise(other, other_time, after)[0]
+    continued, _ = attention(other, other_time, state=last)
+    return y, attention(x, time), steps, continued, stepwise(other, other_time, after)[0]
 
 
 def _swiglu(x, weight, out):

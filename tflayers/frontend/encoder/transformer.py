@@ -110,4 +110,5 @@ class TransformerEncoder(WithDropout):
             x = combine_bc(x, "add", self.pos_enc(spatial_dim=spatial_dim, feat_dim=feature))
         x = self._dropped(x, feature, self.input_dropout)
         x = x if self.input_embedding_proj is None else self.input_embedding_proj(x)
-        return self.final_layer_norm(self.layers(x, spatial_dim=spatial_dim, collected_outputs=collected_outputs))
+        y: Tensor = self.final_layer_norm(self.layers(x, spatial_dim=spatial_dim, collected_outputs=collected_outputs))
+        return y
