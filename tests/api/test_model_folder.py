@@ -225,3 +225,12 @@ def test_commands_say_what_a_folder_lacks(tmp_path, capsys, command, message):
     tflayers.compile(classifier(), EXTERN_DATA).save(tmp_path / "saved")
     assert main([*command, str(tmp_path / "saved")]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_keys_whose_dims_pair_by_size_are_saved():
+    time = tflayers.Dim(None, name="time")
+    extern_data = {key: {"dim": 2, "same_dim_tags_as": {"T": time}} for key in ("data", "more")}
+    network = {"output": {"class": "combine", "from": ["data", "data:more"], "kind": "add"}}
+    tflayers.compile(network, extern_data).save("saved")
+    (found,) = tflayers.load("saved").run([{"data": [[1.0, 2.0]], "more": [[3.0, 5.0]]}])
+    assert found["output"].tolist() == [[4, 7]]

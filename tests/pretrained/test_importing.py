@@ -88,8 +88,6 @@ def test_files_that_are_missing_damaged_or_a_pickle(source):
     assert "are a pickle" in refusal()
     (source / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other.safetensors"}}')
     assert "must name a .safetensors file beside it" in refusal()
-    (source / "vocab.json").unlink()
-    assert "it has no file vocab.json" in refusal()
     (source / "config.json").write_text("{")
     assert "config.json is not valid JSON" in refusal()
     assert "source exists already" in refusal("source", "source")
@@ -102,6 +100,13 @@ def test_the_command_lists_unused_tensors_and_ignores_an_option_on_request(sourc
     assert "does not use these tensors: 'wav2vec2.masked_spec_embed'." in capsys.readouterr().out
     with pytest.raises(Error, match="tflayers import source -o FOLDER"):
         tflayers.load("source")
+
+
+def test_the_blank_is_the_one_that_the_tokenizer_drops(source):
+    change(source / "config.json", pad_token_id=1)
+    with pytest.warns(match="the blank is the tokenizer's pad token"):
+        import_model("source", "out")
+    assert '"blank_index": 0' in (source.parent / "out" / "config.py").read_text()
 
 
 def test_shards_in_half_precision(source):

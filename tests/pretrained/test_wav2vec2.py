@@ -9,6 +9,7 @@ from tests.pretrained.reference import imported, randomised, real_model
 from tflayers.cli.main import main
 from tflayers.config.loading import load_config
 from tflayers.datasets.audio.audio_io import read_segment
+from tflayers.export.speech import ExportRecognizer
 from tflayers.inference.transcription.network_recognizer import NetworkRecognizer
 
 LABELS = ["<pad>", "<s>", "</s>", "<unk>", "|", "A", "B", "C"]
@@ -62,7 +63,7 @@ def small(tmp_path_factory):
     return model, imported(model, tmp_path_factory.mktemp("small"), side_files())
 
 
-def test_an_export_in_onnx_is_exact_in_a_batch_and_transcribes_as_the_folder_does(small, tmp_path):
+def test_an_export_in_onnx_is_exact_in_a_batch_and_transcribes_as_the_folder_does(small, tmp_path, monkeypatch):
     model, folder = small
     (net := tflayers.load(folder)).export(tmp_path / "model.onnx")
     export = tflayers.load(tmp_path / "model.onnx")
@@ -73,6 +74,10 @@ def test_an_export_in_onnx_is_exact_in_a_batch_and_transcribes_as_the_folder_doe
     assert short["output"].shape == empty["output"].shape == export.run([np.ones((9, 1))])[0]["output"].shape == (0, 8)
     soundfile.write(file := str(tmp_path / "noise.wav"), recordings[2], 16000)
     assert export.transcribe(file).text == net.transcribe(file).text != ""
+    sizes = []
+    monkeypatch.setattr(ExportRecognizer, "recognize", lambda _, seqs: sizes.append(len(seqs)) or [[]] * len(seqs))
+    export.transcribe([np.random.default_rng(0).normal(0, 0.2, 32000)] * 3, sample_rate=16000)
+    assert sizes == [2, 1]
 
 
 def test_transcribing_keeps_to_the_batch_size_of_the_folder(small, monkeypatch):

@@ -41,8 +41,8 @@ def network_source(
     """`start` is an import and a statement that the others may use."""
     writer, settings = _Writer(), config.settings
     templates = {
-        key: _entry(data) | ({"vocab": vocabularies[key]} if key in vocabularies else {})
-        for key, data in read_extern_data(settings.extern_data).items()
+        key: entry | ({"vocab": vocabularies[key]} if key in vocabularies else {})
+        for key, entry in _entries(settings.extern_data, settings.network).items()
     }
     for key, default in config.plan.defaults.items():
         templates[key]["default"] = default
@@ -62,6 +62,27 @@ def network_source(
     return NetworkSource("\n\n".join([head, definitions, *parts]), writer.code.has_definitions)
 
 
+def _entries(extern_data: Any, network: object) -> dict[str, dict[str, Any]]:
+    """A key's automatic dims pair with others by size, and so stay automatic unless the network names them."""
+    named, entries = _dims_in(network), {}
+    for key, data in read_extern_data(extern_data).items():
+        entries[key], given = _entry(data), extern_data[key]
+        if isinstance(given, list | tuple):
+            given = {"dim": data.dim, "sparse": data.sparse}
+        if isinstance(given, Mapping):
+            given = {name: value for name, value in given.items() if name not in ("vocab", "default")}
+            given |= {"dim": data.dim, "sparse": True} if data.sparse else {}
+            automatic = _dims_in(entries[key]) - _dims_in(given) - {batch_dim}
+            if any(dim.is_static() for dim in automatic) and not automatic & named:
+                entries[key] = given
+    return entries
+
+
+def _dims_in(value: object) -> set[Dim]:
+    (writer := _Writer()).block(value, "")
+    return set(writer.names)
+
+
 def _entry(data: Data) -> dict[str, Any]:
     entry: dict[str, Any] = {"dims": list(data.dims), "dtype": data.dtype, "sparse_dim": data.sparse_dim}
     usual = Data(data.name, data.dims, data.dtype, sparse_dim=data.sparse_dim)
@@ -79,7 +100,7 @@ def _text(text: str) -> str:
 class _Writer:
     def __init__(self) -> None:
         self.definitions: list[str] = []
-        self._names = {batch_dim: "batch_dim"}
+        self.names = {batch_dim: "batch_dim"}
         self._taken = {"batch_dim", "Dim", "os", "folder", "config", *KNOWN}
         self.code = CodeWriter(self.line, self._fresh_name, self.definitions)
 
@@ -91,13 +112,13 @@ class _Writer:
         return name
 
     def _dim(self, dim: Dim) -> str:
-        if dim not in self._names:
+        if dim not in self.names:
             expression = source_of(dim, self._dim)
             word = re.sub(r"[^A-Za-z0-9]+", "_", dim.name).strip("_")[:24].strip("_")
             word = word.removesuffix("_dim") if word.isidentifier() else f"x{word}"
-            self._names[dim] = name = self._fresh_name(f"{word}_dim")  # so that it is no keyword
+            self.names[dim] = name = self._fresh_name(f"{word}_dim")  # so that it is no keyword
             self.definitions.append(f"{name} = {expression}")
-        return self._names[dim]
+        return self.names[dim]
 
     def line(self, value: Any) -> str:
         if isinstance(value, Code):

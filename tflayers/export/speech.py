@@ -22,6 +22,7 @@ from tflayers.inference.fusion import weighted_scorers
 from tflayers.inference.transcription.audio_input import AudioInput, FrameTimes
 from tflayers.inference.transcription.fixed_window import FixedWindow, FixedWindowRecognizer
 from tflayers.inference.transcription.joining import TimedLabel
+from tflayers.inference.transcription.network_recognizer import batch_seconds_of
 from tflayers.inference.transcription.recognizer import Recognizer
 from tflayers.layers.activation import ActivationLayer
 from tflayers.layers.linear import Weighted
@@ -58,7 +59,7 @@ def describe_speech(
         if window := FixedWindow.of(plan, name):
             details = {role: layer for role, layer in window.details.items() if layer in layers}
             entry["fixed_window"] = vars(window) | {"details": details}
-    return {"outputs": outputs}
+    return {"outputs": outputs, "batch_seconds": batch_seconds_of(config, data, audio.key)}
 
 
 def _output_entry(plan: Plan, port: Port, audio: AudioInput, data: DataDescription) -> dict[str, Any] | None:
@@ -119,6 +120,7 @@ class ExportRecognizer(Recognizer):
         keys = [one["name"] for one in description["inputs"] if one.get("default") is None]
         self.audio = AudioInput(data, keys, record["context_window"])
         self.spelling, self.end_label = data.spellings[output.vocabulary or ""], output.end_label
+        self.batch_seconds = speech.get("batch_seconds", self.batch_seconds)
         self._window = FixedWindow(**entry["fixed_window"]) if "fixed_window" in entry else None
         self._holds, self._blank = entry["holds"], output.blank or 0
         self._least_frames = max(description.get("least_lengths", {}).values(), default=0)

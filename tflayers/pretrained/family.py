@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
+from tflayers.compiler.build_plan import warn_all
 from tflayers.errors import ErrorList, listing, show
 from tflayers.options import Limit, Options, from_mapping
 from tflayers.pretrained.model_files import ModelFiles
@@ -76,6 +77,17 @@ def transformer_activation(name: ActivationName) -> dict[str, Any]:
     if name.startswith("gelu_"):
         return {"activation": "gelu", "activation_opts": {"approximate": True}}
     return {"activation": name}
+
+
+def start_and_end(start: int | None, end: int | tuple[int, ...] | None, size: int) -> tuple[int, int]:
+    """Either stands in for the other. A small model often keeps the defaults of a large one, which it cannot use."""
+    given = [start, *(end[:1] if isinstance(end, tuple) else [end])]
+    if not (usable := [label for label in given if label is not None and label < size]):
+        warn_all(
+            [f"none of the {size:,} labels is named to start or end a text. config.py has 0 as `start` and `end`."]
+        )
+        return 0, 0
+    return usable[0], usable[-1]
 
 
 def check_architecture(architectures: Sequence[str] | None, endings: tuple[str, ...]) -> None:

@@ -53,8 +53,8 @@ class Gpt2(CausalLm):
 
     def parameters(self, names: Collection[str]) -> dict[str, Stored]:
         """Its matrices are (in, out) already, and one holds the queries, the keys and the values."""
-        found = {"embedding/W": Stored("wte.weight"), "positions/W": Stored("wpe.weight")}
-        found |= {"output/W": Stored("lm_head.weight")} | norm("decoder/norm", "ln_f")
+        found = self.embeddings("wte.weight", names) | {"positions/W": Stored("wpe.weight")}
+        found |= norm("decoder/norm", "ln_f")
         for index in range(self.n_layer):
             ours, theirs = f"decoder/block{index + 1}", f"h.{index}"
             found |= norm(f"{ours}/attention_norm", f"{theirs}.ln_1") | norm(f"{ours}/ff_norm", f"{theirs}.ln_2")

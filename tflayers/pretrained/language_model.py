@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from tflayers.config.network_source import Code
-from tflayers.errors import Error
 from tflayers.options import Count, PositiveInt, option
-from tflayers.pretrained.config_text import fill, in_folder
-from tflayers.pretrained.family import Family, check_architecture
+from tflayers.pretrained.config_text import fill
+from tflayers.pretrained.family import Family, check_architecture, start_and_end
 from tflayers.pretrained.model_files import ModelFiles
-
-_TOKENIZER = "tokenizer.json"
+from tflayers.pretrained.tensors import Stored
+from tflayers.pretrained.tokenizer import tokenizer_of, written
 
 _CONFIG = """# Each line of a text is predicted from the label `start` on, and ends in the label `end`.
 start, end = $start, $end
 vocab = $vocab
 extern_data = $extern_data
+"""
+_DATASET = """
 
 
 def dataset(path, **options):
     return {"class": "LmDataset", "corpus_file": path, "orth_vocab": vocab, **options}
 
-
+"""
+_NETWORK = """
 network = $network
 
 batch_size, batch_size_dev = 1000, 250
@@ -46,12 +49,8 @@ class CausalLm(Family):
         raise NotImplementedError
 
     def write(self, files: ModelFiles, folder: str) -> str:
-        check_architecture(self.architectures, ("LMHeadModel", "ForCausalLM"))
-        end = next(iter(self.eos_token_id), None) if isinstance(self.eos_token_id, tuple) else self.eos_token_id
-        start = end if self.bos_token_id is None else self.bos_token_id
-        if start is None or end is None or max(start, end) >= self.vocab_size:
-            raise Error(f"config.json: 'eos_token_id' and 'bos_token_id' must be among the {self.vocab_size:,} labels")
-        files.copy(_TOKENIZER, folder)
+        check_architecture(self.architectures, ("LMHeadModel", "ForCausalLM", "GPT2Model", "LlamaModel"))
+        start, end = start_and_end(self.bos_token_id, self.eos_token_id, self.vocab_size)
         output = {"class": "linear", "from": "decoder", "with_bias": False, "use_transposed_weights": True}
         output |= {"reuse_params": "embedding"} if self.tie_word_embeddings else {}
         network = {
@@ -60,6 +59,13 @@ class CausalLm(Family):
             **self.blocks(),
             "output": output | {"activation": "log_softmax", "loss": "ce", "target": "data"},
         }
-        vocab = {"class": "Tokenizer", "tokenizer_file": in_folder(_TOKENIZER), "seq_postfix": [Code("end")]}
-        extern_data = {"data": {"dim": self.vocab_size, "vocab": Code("vocab")}}
-        return fill(_CONFIG, start=start, end=end, vocab=vocab, extern_data=extern_data, network=network)
+        tokenizer = tokenizer_of(files)
+        vocab = None if tokenizer is None else written(tokenizer, folder) | {"seq_postfix": [Code("end")]}
+        extern_data = {"data": {"dim": self.vocab_size, "sparse": True, "vocab": Code("vocab")}}
+        template = _CONFIG + (_DATASET if vocab else "") + _NETWORK
+        return fill(template, start=start, end=end, vocab=vocab, extern_data=extern_data, network=network)
+
+    def embeddings(self, name: str, names: Collection[str]) -> dict[str, Stored]:
+        """Of two tied tensors, a file may hold either."""
+        name = "lm_head.weight" if self.tie_word_embeddings and name not in names else name
+        return {"embedding/W": Stored(name), "output/W": Stored("lm_head.weight")}

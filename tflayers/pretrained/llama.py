@@ -96,8 +96,7 @@ class Llama(CausalLm):
             return from_mapping(RopeOptions, usual | given).layer_options(self._head_dim)
 
     def parameters(self, names: Collection[str]) -> dict[str, Stored]:
-        found = {"embedding/W": Stored("embed_tokens.weight"), "output/W": Stored("lm_head.weight")}
-        found |= norm("decoder/norm", "norm")
+        found = self.embeddings("embed_tokens.weight", names) | norm("decoder/norm", "norm")
         for index in range(self.num_hidden_layers):
             ours, theirs = f"decoder/block{index + 1}", f"layers.{index}"
             found |= norm(f"{ours}/attention_norm", f"{theirs}.input_layernorm")

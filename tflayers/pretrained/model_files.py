@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -54,8 +53,11 @@ class ModelFiles:
             raise Error(f"{name} must hold a dict, not {show(content)}")
         return content
 
-    def copy(self, name: str, folder: str) -> None:
-        shutil.copyfile(self.path(name), os.path.join(folder, name))
+    def feature_extractor(self) -> dict[str, Any] | None:
+        given = self.json("processor_config.json", optional=True).get("feature_extractor")
+        if isinstance(given, dict):
+            return given
+        return self.json("preprocessor_config.json") if self.find("preprocessor_config.json") else None
 
     def weights(self) -> SafetensorsReader:
         if path := self.find(_WEIGHTS):

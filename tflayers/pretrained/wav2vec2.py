@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tflayers.compiler.build_plan import warn_all
 from tflayers.config.network_source import Code
 from tflayers.datasets.text.label_files import label_ids
 from tflayers.datasets.text.spelling import space_among
@@ -19,6 +20,7 @@ from tflayers.pretrained.config_text import fill, in_folder
 from tflayers.pretrained.family import ActivationName, Family, LayerCount, check_architecture, transformer_activation
 from tflayers.pretrained.model_files import ModelFiles
 from tflayers.pretrained.tensors import Stored, conv, linear, norm
+from tflayers.pretrained.tokenizer import named_token, warn_without_vocabulary
 from tflayers.runtime.batch import Array
 
 _VOCAB_FILE = "classes.vocab"
@@ -27,6 +29,10 @@ _POSITIONS = "encoder.pos_conv_embed.conv"
 _BLOCK = {"query": "attention.q_proj", "key": "attention.k_proj", "value": "attention.v_proj"}
 _BLOCK |= {"attention_out": "attention.out_proj"}
 _BLOCK |= {"ff_hidden": "feed_forward.intermediate_dense", "ff_out": "feed_forward.output_dense"}
+_NO_EXTRACTOR = (
+    "the model has no preprocessor_config.json, so it reads the samples as they are, at 16 kHz. If it was trained on "
+    "normalised recordings, as most are, save its feature extractor beside it and import it again."
+)
 
 _CONFIG = """audio = $audio
 vocab = $vocab
@@ -91,9 +97,14 @@ class Wav2Vec2(Family):
         extern_data: dict[str, Any] = {"data": {"dim": 1}}
         network, vocab = self._encoder(normalises), None
         if any(name.endswith("ForCTC") for name in self.architectures or ()):
-            vocab, extern_data["classes"] = self._vocabulary(files, folder), {"vocab": Code("vocab")}
+            if files.find("vocab.json"):
+                vocab, blank = self._vocabulary(files, folder)
+                extern_data["classes"] = {"vocab": Code("vocab")}
+            else:
+                warn_without_vocabulary("vocab.json")
+                extern_data["classes"], blank = {"dim": self.vocab_size, "sparse": True}, self.pad_token_id or 0
             head = {"class": "linear", "from": "encoder", "activation": "log_softmax", "loss": "ctc"}
-            network["output"] = head | {"loss_opts": {"blank_index": self.pad_token_id or 0}}
+            network["output"] = head | {"loss_opts": {"blank_index": blank}}
         else:
             network["output"] = {"class": "copy", "from": "encoder"}
         return fill(_CONFIG, audio=audio, vocab=vocab, extern_data=extern_data, network=network, samples=5 * rate)
@@ -140,7 +151,8 @@ class Wav2Vec2(Family):
             layers[f"activation{number}"] = {"class": "activation", **activation}
         return layers | {"output": {"class": "copy"}}
 
-    def _vocabulary(self, files: ModelFiles, folder: str) -> dict[str, Any]:
+    def _vocabulary(self, files: ModelFiles, folder: str) -> tuple[dict[str, Any], int]:
+        """Its options, and the blank."""
         tokenizer, size = files.json("tokenizer_config.json", optional=True), self.vocab_size or 0
         if tokenizer.get("tokenizer_class") not in (None, "Wav2Vec2CTCTokenizer", "Wav2Vec2Tokenizer"):
             raise Error(f"the tokenizer {show(tokenizer['tokenizer_class'])} is not supported, only that of characters")
@@ -150,7 +162,11 @@ class Wav2Vec2(Family):
         if (blank := self.pad_token_id or 0) >= size or blank not in names or size > 2**20:
             raise Error(f"the blank is the 'pad_token_id' {blank}, which is none of the {size:,} labels")
         labels = [names.get(index, f"<unused-{index}>") for index in range(size)]
-        space, unknown = (_token(tokenizer, *one) for one in (("word_delimiter_token", "|"), ("unk_token", "<unk>")))
+        if (pad := named_token(tokenizer, "pad_token", "<pad>")) in labels and pad != labels[blank]:
+            blank = labels.index(str(pad))  # transformers decodes with this one
+            warn_all([f"the blank is the tokenizer's pad token, label {blank}, although 'pad_token_id' is another."])
+        space = named_token(tokenizer, "word_delimiter_token", "|")
+        unknown = named_token(tokenizer, "unk_token", "<unk>")
         if space in labels and space_among(labels) != space:
             labels = [" " if label == space else "<blank-space>" if label == " " else label for label in labels]
         if tokenizer.get("do_lower_case"):  # the labels are capitals, which that tokenizer writes in lower case
@@ -158,7 +174,11 @@ class Wav2Vec2(Family):
         with open(os.path.join(folder, _VOCAB_FILE), "w", encoding="utf-8") as file:
             json.dump({label: index for index, label in enumerate(labels)}, file, indent=0)
         unknown_label = unknown if unknown in labels else None
-        return {"class": "CharacterTargets", "vocab_file": in_folder(_VOCAB_FILE), "unknown_label": unknown_label}
+        return {
+            "class": "CharacterTargets",
+            "vocab_file": in_folder(_VOCAB_FILE),
+            "unknown_label": unknown_label,
+        }, blank
 
     def parameters(self, names: Collection[str]) -> dict[str, Stored]:
         found = norm("projection_norm", "feature_projection.layer_norm") | linear("output", "lm_head")
@@ -184,17 +204,13 @@ class Wav2Vec2(Family):
 
 def _preprocessing(files: ModelFiles) -> tuple[int, bool]:
     """The sample rate, and whether each recording is normalised."""
-    given = files.json("processor_config.json", optional=True).get("feature_extractor")
-    given = given if isinstance(given, dict) else files.json("preprocessor_config.json")
+    if (given := files.feature_extractor()) is None:
+        warn_all([_NO_EXTRACTOR])
+        return 16000, False
     with located("the feature extractor"):
         convert_option("feature_size", given.get("feature_size", 1), Literal[1])
         rate = convert_option("sampling_rate", given.get("sampling_rate", 16000), PositiveInt)
         return rate, convert_option("do_normalize", given.get("do_normalize", True), bool)
-
-
-def _token(tokenizer: dict[str, Any], name: str, default: str) -> object:
-    token = tokenizer.get(name, default)
-    return token.get("content") if isinstance(token, dict) else token
 
 
 def _chained(layers: dict[str, Any], source: str) -> dict[str, Any]:

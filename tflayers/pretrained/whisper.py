@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import os
 import re
 from collections.abc import Collection, Mapping
 from types import MappingProxyType
@@ -13,12 +11,19 @@ from tflayers.config.network_source import Code
 from tflayers.datasets.text.languages import language_code, languages_among
 from tflayers.errors import Error, located
 from tflayers.options import Count, Limit, Options, PositiveInt, Rate, from_mapping, option
-from tflayers.pretrained.config_text import fill, in_folder
-from tflayers.pretrained.family import ActivationName, Family, LayerCount, check_architecture, transformer_activation
+from tflayers.pretrained.config_text import fill
+from tflayers.pretrained.family import (
+    ActivationName,
+    Family,
+    LayerCount,
+    check_architecture,
+    start_and_end,
+    transformer_activation,
+)
 from tflayers.pretrained.model_files import ModelFiles
 from tflayers.pretrained.tensors import Stored, conv, linear, norm
+from tflayers.pretrained.tokenizer import tokenizer_of, written
 
-_TOKENIZER = "tokenizer.json"
 _LEAST_MULTILINGUAL = 51865  # labels
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj"}
 
@@ -32,8 +37,11 @@ def set_prompt(language, translate=False):
     # The decoder's first labels are the language, the task, and "no timestamps". None detects the language.
     rest = [$translation if translate else $transcription, $no_timestamps]
     extern_data["prompt"]["default"] = [languages[language] if language else -1, *rest]
+"""
+_PREFIX = """\
     vocab["seq_prefix"] = [languages[language or $usual], *rest]
-
+"""
+_FIRST_PROMPT = """
 
 set_prompt($language, translate=$translate)
 """
@@ -83,6 +91,13 @@ class _Generation(Options):
     forced_decoder_ids: tuple[tuple[Count, Count | None], ...] | None = option(
         "An older way to say both.", default=None
     )
+    lang_to_id: Mapping[str, Count] | None = option("Serves if there is no tokenizer.", default=None)
+    task_to_id: Mapping[str, Count] | None = option("Likewise.", default=None)
+    no_timestamps_token_id: Count | None = option("Likewise.", default=None)
+
+    def special_labels(self) -> dict[str, int]:
+        named = {**(self.task_to_id or {}), "notimestamps": self.no_timestamps_token_id}
+        return {**(self.lang_to_id or {}), **{f"<|{name}|>": one for name, one in named.items() if one is not None}}
 
 
 class _Features(Options):
@@ -105,6 +120,8 @@ class Whisper(Family):
 
     architectures: tuple[str, ...] | None = option("Tells the head.", default=None)
     vocab_size: PositiveInt = option("The labels.", default=51865)
+    decoder_start_token_id: Count | None = option("Serves if the tokenizer does not say.", default=50257)
+    eos_token_id: Count | tuple[Count, ...] | None = option("Likewise.", default=50256)
     tie_word_embeddings: bool = option("Whether the output's weights are the embedding.", default=True)
     num_mel_bins: PositiveInt = option("The features.", default=80)
     d_model: PositiveInt = option("The width of the encoder and the decoder.", default=384)
@@ -125,41 +142,51 @@ class Whisper(Family):
         given = files.json("generation_config.json", optional=True) or files.json("config.json")
         with located("generation_config.json"):
             generation = _known(_Generation, given)
-        extractor = files.json("processor_config.json", optional=True).get("feature_extractor")
-        extractor = extractor if isinstance(extractor, dict) else files.json("preprocessor_config.json")
         with located("the feature extractor"):
-            features = _known(_Features, extractor)
-        labels = _special_labels(files, folder)
+            features = _known(_Features, files.feature_extractor() or {})
+        labels, vocab = generation.special_labels(), None
+        if (tokenizer := tokenizer_of(files)) is not None:
+            labels |= _special_labels(tokenizer)
+            vocab = written(tokenizer, folder) | {"seq_postfix": Code("[end]")}
         if (is_multilingual := generation.is_multilingual) is None:
-            is_multilingual = self.vocab_size >= _LEAST_MULTILINGUAL
+            is_multilingual = bool(generation.lang_to_id) or self.vocab_size >= _LEAST_MULTILINGUAL
         languages = languages_among(labels) if is_multilingual else {}
-        vocab = {"class": "Tokenizer", "tokenizer_file": in_folder(_TOKENIZER), "seq_postfix": Code("[end]")}
-        prompt: dict[str, Any] = {"shape": (3 if languages else 1,), "dtype": "int32"}
-        if not languages:
-            vocab["seq_prefix"] = prompt["default"] = Code(f"[{_label(labels, 'notimestamps')}]")
-        classes = {"vocab": Code("vocab"), "dim": self.vocab_size}
+        classes = {"vocab": Code("vocab"), "dim": self.vocab_size, "sparse": True}
+        extern_data: dict[str, Any] = {"data": {"dim": 1}, "classes": classes}
+        if languages:
+            extern_data["prompt"] = {"shape": (3,), "dtype": "int32"}
+        elif "<|notimestamps|>" in labels:
+            extern_data["prompt"] = {"shape": (1,), "dtype": "int32", "default": [labels["<|notimestamps|>"]]}
+            vocab = vocab and vocab | {"seq_prefix": extern_data["prompt"]["default"]}
+        start = labels.get("<|startoftranscript|>", self.decoder_start_token_id)
+        start, end = start_and_end(start, labels.get("<|endoftext|>", self.eos_token_id), self.vocab_size)
         data = fill(
             _DATA,
-            start=_label(labels, "startoftranscript"),
-            end=_label(labels, "endoftext"),
-            suppress=list(generation.suppress_tokens or ()),
+            start=start,
+            end=end,
+            suppress=self._among_labels(generation.suppress_tokens),
             audio={"features": "raw", "sample_rate": features.sampling_rate, "peak_normalization": False},
             vocab=vocab,
-            extern_data={"data": {"dim": 1}, "classes": classes, "prompt": prompt},
+            extern_data=extern_data,
         )
         decoder = {"class": "rec", "from": [], "name_scope": "decoder", "unit": Code("step | search | details")}
         network = self._encoder(features)
         network["decoder"] = decoder | {"target": "classes", "max_seq_len": self.max_target_positions - 1}
         layers = fill(
             _NETWORK,
-            step=self._step(generation, bool(languages)),
+            step=self._step(generation, bool(languages), "prompt" in extern_data),
             search=_search("layer:label" if languages else "classes"),
-            details=_details(_label(labels, "nospeech", "nocaptions")),
+            details=_details(labels.get("<|nospeech|>", labels.get("<|nocaptions|>"))),
             network=network | {"output": {"class": "decide", "from": "decoder"}},
         )
         if languages:
-            data, layers = data + _multilingual_prompt(generation, labels, languages), layers + self._detection()
+            data += _multilingual_prompt(generation, labels, languages, vocab is not None)
+            layers += self._detection()
         return data + layers + _TRAINING
+
+    def _among_labels(self, tokens: tuple[int, ...] | None) -> list[int]:
+        """A small model may keep the lists of a large one."""
+        return [token for token in tokens or () if token < self.vocab_size]
 
     def _encoder(self, features: _Features) -> dict[str, Any]:
         mel = {"class": "log_mel", "from": "data", "n_out": self.num_mel_bins, "sampling_rate": features.sampling_rate}
@@ -181,7 +208,7 @@ class Whisper(Family):
         spec |= {"num_heads": heads, "ff_dim": inner, **transformer_activation(self.activation_function)}
         return spec | {"key_bias": False, "dropout": self.dropout, "attention_dropout": self.attention_dropout}
 
-    def _step(self, generation: _Generation, is_multilingual: bool) -> dict[str, Any]:
+    def _step(self, generation: _Generation, is_multilingual: bool, has_prompt: bool) -> dict[str, Any]:
         count, heads = self.decoder_layers, self.decoder_attention_heads
         # A model that was made smaller may still list the heads of the larger one.
         aligning = list(generation.alignment_heads or ())
@@ -190,9 +217,13 @@ class Whisper(Family):
         blocks = self._blocks(count, heads, self.decoder_ffn_dim)
         logits = {"class": "linear", "from": "blocks", "n_out": self.vocab_size, "with_bias": False}
         logits |= {"use_transposed_weights": True} | ({"reuse_params": "embedding"} if self.tie_word_embeddings else {})
-        allowed: dict[str, Any] = {"class": "constrain_labels", "from": "logits", "prompt": "base:data:prompt"}
+        allowed: dict[str, Any] = {"class": "constrain_labels", "from": "logits"}
+        allowed |= {"prompt": "base:data:prompt"} if has_prompt else {}
         allowed |= {"prompt_choices": Code("list(languages.values())")} if is_multilingual else {}
-        allowed |= {"suppress": Code("suppress"), "suppress_first": list(generation.begin_suppress_tokens or ())}
+        allowed |= {
+            "suppress": Code("suppress"),
+            "suppress_first": self._among_labels(generation.begin_suppress_tokens),
+        }
         return {
             "embedding": {"class": "linear", "from": "prev:output", "n_out": self.d_model, "with_bias": False},
             "positions": {
@@ -253,35 +284,34 @@ def _known(cls: Any, given: Mapping[str, Any]) -> Any:
     return from_mapping(cls, {name: value for name, value in given.items() if name in cls.fields})
 
 
-def _special_labels(files: ModelFiles, folder: str) -> dict[str, int]:
-    """Also writes the tokenizer, changed so that timestamps are no text, and a transcript starts with a space."""
-    tokenizer = files.json(_TOKENIZER)
+def _special_labels(tokenizer: dict[str, Any]) -> dict[str, int]:
+    """Also changes the tokenizer, so that timestamps are no text, and a transcript starts with a space."""
     try:
         special = [token for token in tokenizer["added_tokens"] if re.fullmatch(r"<\|.+\|>", token["content"])]
         labels = {token["content"]: int(token["id"]) for token in special}
         tokenizer["pre_tokenizer"]["add_prefix_space"] = True
     except (KeyError, TypeError, ValueError):
-        raise Error(f"{_TOKENIZER} is not Whisper's: it needs 'added_tokens' and a 'pre_tokenizer'") from None
+        raise Error("the tokenizer is not Whisper's: it needs 'added_tokens' and a 'pre_tokenizer'") from None
     for token in special:
         token["special"] = True
-    with open(os.path.join(folder, _TOKENIZER), "w", encoding="utf-8") as file:
-        json.dump(tokenizer, file)
     return labels
 
 
-def _label(labels: Mapping[str, int], *names: str) -> int:
-    if not (found := [labels[f"<|{name}|>"] for name in names if f"<|{name}|>" in labels]):
-        raise Error(f"{_TOKENIZER} is not Whisper's: it lacks the token <|{names[0]}|>")
-    return found[0]
+def _label(labels: Mapping[str, int], name: str) -> int:
+    if (label := labels.get(f"<|{name}|>")) is None:
+        raise Error(f"it has languages, but neither a tokenizer nor generation_config.json gives the token <|{name}|>")
+    return label
 
 
-def _multilingual_prompt(generation: _Generation, labels: Mapping[str, int], languages: Mapping[str, int]) -> str:
+def _multilingual_prompt(
+    generation: _Generation, labels: Mapping[str, int], languages: Mapping[str, int], has_vocab: bool
+) -> str:
     forced, translation = dict(generation.forced_decoder_ids or ()), _label(labels, "translate")
     language = next((code for code, label in languages.items() if label == forced.get(1)), None)
     with located("generation_config.json"):
         language = language_code(generation.language.strip("<|>"), languages) if generation.language else language
     return fill(
-        _MULTILINGUAL,
+        _MULTILINGUAL + (_PREFIX if has_vocab else "") + _FIRST_PROMPT,
         language=language,
         translate=generation.task == "translate" if generation.task else forced.get(2) == translation,
         languages=languages,
@@ -301,8 +331,9 @@ def _search(target: str) -> dict[str, Any]:
     }
 
 
-def _details(no_speech: int) -> dict[str, Any]:
+def _details(no_speech: int | None) -> dict[str, Any]:
     pick = {"class": "gather", "from": "probs", "axis": "F"}
     layers: dict[str, dict[str, Any]] = {"alignment": {"class": "copy", "from": "blocks/alignment"}}
-    layers |= {"confidence": pick | {"position": "output"}, "no_speech": pick | {"position": no_speech}}
+    layers |= {"confidence": pick | {"position": "output"}}
+    layers |= {} if no_speech is None else {"no_speech": pick | {"position": no_speech}}
     return {name: spec | {"is_output_layer": True} for name, spec in layers.items()}

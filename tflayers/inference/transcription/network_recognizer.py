@@ -47,6 +47,13 @@ def recognizer_of(
     return FixedWindowRecognizer(model, layer, plain.audio, plain.spelling, decode, load)
 
 
+def batch_seconds_of(config: Config, data: DataDescription, key: str) -> float:
+    frames, shift = config.settings.batch_size_dev, data.frame_seconds.get(key)
+    if isinstance(frames, int) and frames > 0 and shift:
+        return min(Recognizer.batch_seconds, frames * shift)
+    return Recognizer.batch_seconds
+
+
 class NetworkRecognizer(Recognizer):
     def __init__(
         self, config: Config, data: DataDescription, fusion: Fusion, load: Callable[[], CompiledNetwork]
@@ -58,9 +65,7 @@ class NetworkRecognizer(Recognizer):
         if (key := self._search.target_key(config.settings.target)) not in data.spellings:
             raise Error(f"the model has no names for the labels of {key!r}. Give that key of extern_data a 'vocab'.")
         self.spelling, self.end_label = data.spellings[key], self._search.end_label
-        frames, shift = config.settings.batch_size_dev, data.frame_seconds.get(self.audio.key)
-        if isinstance(frames, int) and frames > 0 and shift:
-            self.batch_seconds = min(self.batch_seconds, frames * shift)
+        self.batch_seconds = batch_seconds_of(config, data, self.audio.key)
         self._ctc = frame_objective(plan, layer) or ctc_beside(plan, layer)
         self._times = self.audio.frame_times(plan, self._ctc.ports[0]) if self._ctc else None
         if self._ctc is None:
