@@ -155,7 +155,9 @@ def _normalised(ctx: BuildContext, x: Value, dims: Sequence[Dim], epsilon: float
         rows = layer_norm(as_rows(x.tensor, size), scale, bias, epsilon, gradient=ctx.trace.differentiating)
         return x.like(ctx.layout.reshaped(rows, x.dims, x.packed))
     is_in_time = len(x.dims) == 3 and x.dims[:2] == (batch_dim, *dims) and x.dims[2].is_static()
-    if ctx.layout.target.converted and is_in_time and dims[0].is_dynamic() and epsilon and not x.packed:
+    # This form also holds fewer copies of `x`. A GPU's matrix products are too rough for it.
+    is_lean = ctx.layout.target.converted or (ctx.layout.target.processor == "cpu" and not ctx.trace.differentiating)
+    if is_lean and is_in_time and dims[0].is_dynamic() and epsilon and not x.packed:
         centred, variance = _centred_in_time(ctx.layout, x)
         factor = tf.math.rsqrt(variance + epsilon)
         tensor = centred * (factor * affine["scale"].spread_over(x.dims) if "scale" in affine else factor)
