@@ -9,7 +9,7 @@ import av
 import numpy as np
 import pytest
 import soundfile
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.datasets.helpers import tone, wav_bytes
@@ -202,6 +202,7 @@ SEEKABLE = [*FORMATS, "WAV/IMA_ADPCM", "WEBM", "MKA"]
 
 
 @given(st.sampled_from(SEEKABLE), st.sampled_from([8000, 16000, 22050]), st.floats(0, 6), st.none() | st.floats(0, 0.6))
+@example(kind="WAV/PCM_16", rate=16000, start=1.0, seconds=0.0)
 def test_a_segment_is_that_slice_of_the_whole_file(write, kind, rate, start, seconds):
     end = None if seconds is None else start + seconds
     expected = whole(kind, rate)[round(start * rate) : None if end is None else round(end * rate)]

@@ -102,7 +102,7 @@ def test_inspect_reads_version_1(capsys):
     [
         ("inspect missing.onnx", "missing.onnx cannot be read"),
         ("inspect config.py", "config.py is damaged, or is no model"),
-        ("inspect .", "is no model"),
+        ("inspect .", "For a model folder: tflayers check ."),
         ("inspect config.py ++model x", "no use for ++model"),
         ("export config.py -o x --greedy", "Give --search too"),
         ("export config.py -o . --format saved-model", "holds 'config.py'"),

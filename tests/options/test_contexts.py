@@ -102,13 +102,17 @@ def test_every_common_option_has_a_value():
     }
 
 
-@pytest.mark.parametrize("owner", [owner for owner in LAYER_OPTIONS if owner != "choice"])
+@pytest.mark.parametrize("owner", [owner for owner in LAYER_OPTIONS if owner not in ("choice", "constrain_labels")])
 def test_no_class_drops_a_common_option(owner):
     assert_nothing_is_dropped(layer_of(owner, {}), own=LAYER_OPTIONS[owner].values)
 
 
 def test_a_choice_drops_no_common_option():
     assert_nothing_is_dropped({}, LAYER_OPTIONS["choice"].layer, own=TRUE_WITHOUT_PARAMETERS)
+
+
+def test_constrain_labels_drops_no_common_option():
+    assert_nothing_is_dropped({"class": "constrain_labels", "suppress": [0]}, _looped)
 
 
 @pytest.mark.parametrize("place", PLACES)

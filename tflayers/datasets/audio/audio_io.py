@@ -60,7 +60,7 @@ def read_segment(
         margin = 0 if rate == stream.rate else _RESAMPLER_REACH * math.ceil(rate / stream.rate)
         origin = max(first - margin, 0)
         origin -= origin % (rate // math.gcd(rate, stream.rate))
-        stop = None if last is None else math.ceil((last + margin) * stream.rate / rate)
+        stop = None if last is None else math.ceil((max(last, first + 1) + margin) * stream.rate / rate)
         blocks = stream.blocks(origin * stream.rate // rate, stop, channels)
         samples = resample(_joined(blocks, stream), stream.rate, rate)
     segment = samples[first - origin : None if last is None else last - origin]

@@ -33,7 +33,9 @@ def _scale_for(x: tf.Tensor) -> tf.Tensor:
 
 
 def _log(x: tf.Tensor) -> tf.Tensor:
-    return tf.math.log(x * _scale_for(x)) - tf.where(x > _HUGE, math.log(_SHRUNK), 0.0)
+    """With AVX2, XNNPACK's is finite at infinity."""
+    y = tf.math.log(x * _scale_for(x)) - tf.where(x > _HUGE, math.log(_SHRUNK), 0.0)
+    return tf.where(x > tf.float32.max, x, y)
 
 
 def _log1p(x: tf.Tensor) -> tf.Tensor:
