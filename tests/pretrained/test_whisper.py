@@ -139,7 +139,7 @@ def test_it_trains_on_transcripts_and_is_searched(multilingual, tmp_path, capsys
 
 def test_a_recording_beyond_the_window_is_refused_and_not_cut(multilingual, tmp_path):
     path, tuning = corpus(tmp_path / "corpus", [sound(9000), sound(40000)]), tmp_path / "tuning.py"
-    for name, fix in (("train", "skip them with max_seq_length"), ("dev = train", "Divide them")):
+    for name, fix in (("train", "skip them with max_seq_length"), ("dev = train", "Cut them into segments")):
         tuning.write_text(f"{name} = dataset({path!r})\nmodel, num_epochs = {str(tmp_path / 'net')!r}, 1\n")
         with pytest.raises(tflayers.Error, match=f"at most 32,000 frames of 'data'. 1 of .*r1.* with 40,000.*{fix}"):
             tflayers.train([multilingual.folder, str(tuning)])

@@ -362,4 +362,5 @@ def test_an_export_of_modules_knows_what_its_output_holds(finish, holds):
     data = DataDescription(audio={"data": Features(AudioOptions()).settings(RATE)})
     data |= DataDescription.of_labels({"classes": "ab"}, {})
     entry = {"holds": holds, "frame_shift": 0.01, "frame_offset": 0}
-    assert describe_speech(config, data, config.plan, ["output"], search=False) == {"outputs": {"output": entry}}
+    speech = describe_speech(config, data, config.plan, ["output"], search=False)
+    assert speech == {"outputs": {"output": entry}, "batch_seconds": 60}
