@@ -72,9 +72,8 @@ def blstm(network: Network, name: str, source: str, *, width: int, dropout: floa
 
 def _residual(network: Network, name: str, source: str, *steps: dict[str, Any], scale: float = 1.0) -> str:
     """Adds `source + scale * steps(layer_norm(source))`."""
-    last = source
-    for index, step in enumerate(({"class": "layer_norm"}, *steps)):
-        network[f"{name}_{index}"], last = {**step, "from": last}, f"{name}_{index}"
+    numbered = {str(index): step for index, step in enumerate(({"class": "layer_norm"}, *steps))}
+    last = _in_turn(network, name, source, numbered)
     network[name] = {"class": "eval", "from": [source, last], "eval": f"source(0) + {scale} * source(1)"}
     return name
 

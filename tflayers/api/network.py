@@ -16,6 +16,7 @@ from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
 from tflayers.compiler.build_plan import make_plans, warn_all
 from tflayers.config.loading import Config, config_from_settings
 from tflayers.config.pretraining import copied
+from tflayers.config.settings.decoding import decoding_changes
 from tflayers.datasets.description import DataDescription
 from tflayers.decoding.decoder import Decoder, Hypothesis
 from tflayers.decoding.scorer import Scorers
@@ -131,7 +132,7 @@ class Network(CompiledNetwork):
         """
         config, data = self._with_audio()
         with config.active():
-            fusion = self.fusion(layer or searched_layer(config), _changes(decoding))
+            fusion = self.fusion(layer or searched_layer(config), decoding_changes(decoding))
             recognizer = recognizer_of(config, data, fusion, lambda: self)
             return transcribe_audio(recognizer, audio, sample_rate, window, language, translate)
 
@@ -184,7 +185,7 @@ class Network(CompiledNetwork):
         `scorers` holds pairs of a `Scorer`, such as a language model, and its weight. `decoder` replaces the usual
         beam search. `decoding` overrides options of the config's setting of that name, as in `{"lm": "lm.arpa"}`.
         """
-        changes = _changes(decoding)
+        changes = decoding_changes(decoding)
         search = make_search(self.search_plan, layer, beam_size, scorers, decoder)
         if "beam" in changes and (beam_size or decoder):
             raise Error("'decoding' has a 'beam', so give neither 'beam_size' nor 'decoder'.")
@@ -198,10 +199,6 @@ class Network(CompiledNetwork):
         if self._fusion is None or self._fusion[0] != (layer, changes) or not self._fusion[1].is_current:
             self._fusion = (layer, dict(changes)), Fusion(*self._with_audio(), layer, changes)
         return self._fusion[1]
-
-
-def _changes(decoding: object) -> dict[str, Any]:
-    return convert_option("decoding", decoding, dict[str, Any] | None, "argument") or {}
 
 
 def _path(given: object) -> str:

@@ -72,6 +72,6 @@ def _with_named_data(config: Config, name: str | None) -> Config:
         options = run_users_code("the config's function 'dataset'", lambda: function(name))
     else:
         assert isinstance(dev, Mapping)
-        options = {"class": _CORPORA[name.endswith(".zip")], "path": name}
+        options = {"class": "OggZipDataset" if name.endswith(".zip") else "AudioDataset", "path": name}
         options |= {key: dev[key] for key in ("audio", "targets", "targets_post_process") if key in dev}
     return replace(config, datasets={**config.datasets, name: options})

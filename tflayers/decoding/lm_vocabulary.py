@@ -9,14 +9,13 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tflayers.datasets.text.spelling import CONTINUED, WORD_START, Spelling, space_among, units_of
+from tflayers.datasets.text.spelling import BYTE_LABEL, CONTINUED, WORD_START, Spelling, space_among, units_of
 from tflayers.decoding.ngram import NgramModel
 from tflayers.errors import Error, listing
 
 LmUnits: TypeAlias = Literal["words", "labels"]
 
 _SYMBOL = re.compile(r"<.+>|\[.+\]")
-_BYTE = re.compile(r"<0x[0-9a-fA-F]{2}>")
 _RESERVED = ("<s>", "</s>", "<unk>")
 _MORE_SPACES = ("<sp>", "_")
 
@@ -24,6 +23,10 @@ _MORE_SPACES = ("<sp>", "_")
 def is_symbol(name: str) -> bool:
     """Whether it is a name such as "<unk>" or "[noise]", rather than letters."""
     return bool(_SYMBOL.fullmatch(name))
+
+
+def _has_whole_words(spelling: Spelling) -> bool:
+    return spelling.units == "words" and not any(name.endswith(CONTINUED) for name in spelling.labels)
 
 
 def _forms(word: str) -> Iterator[str]:
@@ -38,9 +41,10 @@ class Alphabet:
     def __init__(self, spelling: Spelling, texts: list[bytes]) -> None:
         """`texts` has each label's text."""
         names = list(spelling.labels)
-        self._has_all_bytes = spelling.units == "byte_pieces" or sum(map(bool, map(_BYTE.fullmatch, names))) >= 128
+        byte_labels = sum(map(bool, map(BYTE_LABEL.fullmatch, names)))
+        self._has_all_bytes = spelling.units == "byte_pieces" or byte_labels >= 128
         written = [text.decode(errors="ignore").strip(" ") for text in texts]
-        has_whole_words = spelling.units == "words" and not any(name.endswith(CONTINUED) for name in names)
+        has_whole_words = _has_whole_words(spelling)
         self._whole = {text for text in written if has_whole_words or is_symbol(text)}
         self._letters = {letter for text in written if text not in self._whole for letter in text}
         self.examples = listing([text for text in written if text.isalpha() and not is_symbol(text)][:5] or names[:5])
@@ -81,7 +85,7 @@ def lm_units_of(lm: NgramModel, spelling: Spelling) -> LmUnits:
     plain = [token for token in tokens if not is_symbol(token)]
     marked = sum(token.startswith((WORD_START, "\u0120")) or token.endswith(CONTINUED) for token in plain)
     are_letters = sum(len(token) == 1 for token in plain) >= 0.9 * len(plain)
-    if spelling.units == "words" and not any(name.endswith(CONTINUED) for name in spelling.labels):
+    if _has_whole_words(spelling):
         return "labels"
     if spelling.units != "characters":
         if are_letters and not marked and units_of(list(tokens)) == "characters":

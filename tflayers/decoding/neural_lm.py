@@ -72,7 +72,7 @@ class NextLabel:
     def totals(self, texts: Sequence[Sequence[int]]) -> list[float]:
         """The log-probability of each whole text."""
         totals = []
-        size = max(_SCORES_A_RUN // self.prediction.classes // max(1, *map(len, texts), 1), 1)
+        size = max(_SCORES_A_RUN // self.prediction.classes // max([1, *map(len, texts)]), 1)
         for at in range(0, len(texts), size):
             (scores, lengths), (targets, _) = self._run(texts[at : at + size])
             for own, labels, length in zip(scores, targets, lengths, strict=True):

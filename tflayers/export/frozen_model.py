@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tflayers.config.settings.decoding import decoding_changes
 from tflayers.errors import Error, located, show, suggest
 from tflayers.export.batch_splitting import GraphCost
 from tflayers.export.description import Endpoint, spelled
@@ -71,7 +72,7 @@ class FrozenModel:
         layer: str | None = None,
     ) -> Any:
         """As `Network.transcribe`."""
-        changes = convert_option("decoding", decoding, dict[str, Any] | None, "argument") or {}
+        changes = decoding_changes(decoding)
         return transcribe_audio(self.recognizer(layer, changes), audio, sample_rate, window, language, translate)
 
     def recognizer(self, layer: str | None, decoding: Mapping[str, Any]) -> Recognizer:

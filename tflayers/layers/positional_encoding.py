@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
@@ -37,6 +38,11 @@ def sinusoids(position: tf.Tensor, size: int) -> tf.Tensor:
     position = tf.cast(position, tf.float32)
     angle = position * tf.constant(rates, tf.float32)
     return tf.concat([tf.sin(angle), tf.cos(angle), *[tf.zeros_like(position)] * (size % 2)], -1)
+
+
+def rotation_rates(size: int, base: float, factors: ArrayLike = 1.0) -> np.ndarray:
+    """For each pair of a head's features, the angle by which rotary positions turn it from one frame to the next."""
+    return np.asarray(base ** (-np.arange(0, size, 2) / size) / np.asarray(factors))
 
 
 def table_rows(queries: tf.Tensor, keys: tf.Tensor, rows: int) -> tf.Tensor:
@@ -186,7 +192,7 @@ class RotaryEncodingLayer(_ByPosition, name="rotary_encoding"):
         size, x = self.head_dim or width, (ctx.layout.batched(x) if batch_dim in dims else x).ending_in(feature)
 
         def turns() -> tuple[tf.Tensor, tf.Tensor]:
-            rates = self.base ** (-np.arange(0, size, 2) / size) / np.array(self.factors)
+            rates = rotation_rates(size, self.base, self.factors)
             along = ctx.value(tf.cast(position, tf.float32), dims).spread_over(x.dims)
             angle = tf.expand_dims(along, -1) * rates.astype(np.float32)
             return tf.cos(angle), tf.sin(angle)

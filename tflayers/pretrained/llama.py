@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from tflayers.errors import Error, located
+from tflayers.layers.positional_encoding import rotation_rates
 from tflayers.options import Count, Options, Positive, PositiveInt, Rate, from_mapping, option
 from tflayers.pretrained.family import ActivationName, LayerCount, transformer_activation
 from tflayers.pretrained.language_model import CausalLm
@@ -36,7 +37,7 @@ class RopeOptions(Options):
         if self.rope_type != "llama3":
             factors = {"rotary_factors": self.factor} if self.rope_type == "linear" else {}
             return {"rotary_base": self.rope_theta, **factors}
-        rates = self.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        rates = rotation_rates(head_dim, self.rope_theta)
         turns = self.original_max_position_embeddings * rates / (2 * np.pi)
         kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
         return {"rotary_base": self.rope_theta, "rotary_factors": (1 / (kept + (1 - kept) / self.factor)).tolist()}

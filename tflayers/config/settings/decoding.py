@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
 from tflayers.errors import Error
-from tflayers.options import Limit, NonNegative, Options, PositiveInt, Share, from_mapping, option
+from tflayers.options import Limit, NonNegative, Options, PositiveInt, Share, convert_option, from_mapping, option
 
 _Finite: TypeAlias = Annotated[float, Limit("a finite number", math.isfinite)]
 _File: TypeAlias = str | os.PathLike[str] | None
@@ -82,6 +82,11 @@ def is_hub_name(name: object) -> bool:
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name) or _FILE_ENDING.search(name):
         return False
     return not os.path.lexists(os.path.dirname(name))
+
+
+def decoding_changes(argument: object) -> dict[str, Any]:
+    """What the argument `decoding` of a method overrides."""
+    return convert_option("decoding", argument, dict[str, Any] | None, "argument") or {}
 
 
 def is_neural(lm: object) -> bool:

@@ -22,7 +22,7 @@ _SPACES = (" ", *_NAMED_SPACES, WORD_START, "|")  # the first that is listed cou
 _UNKNOWN = ("<unk>", "<UNK>", "[UNK]", "UNK", "[UNKNOWN]")
 _CONTROL_PIECES = ("<s>", "</s>", "<pad>")
 _STORED = ("labels", "units", "space", "unknown", "prefix", "postfix", "is_guessed", "merges")
-_BYTE = re.compile(r"<0x([0-9a-fA-F]{2})>")
+BYTE_LABEL = re.compile(r"<0x([0-9a-fA-F]{2})>")
 
 # GPT-2 writes a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -103,7 +103,7 @@ class Spelling:
     def bytes_of(self, name: str) -> bytes:
         if name in self._special_names:
             return b""
-        if byte := _BYTE.fullmatch(name):
+        if byte := BYTE_LABEL.fullmatch(name):
             return bytes.fromhex(byte[1])
         if self.units == "byte_pieces" and _BYTE_OF.keys() >= set(name):
             return bytes(map(_BYTE_OF.__getitem__, name))

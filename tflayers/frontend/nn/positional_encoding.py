@@ -30,6 +30,7 @@ from tflayers.frontend.ops.elementwise import clip_by_value, combine_bc, cos, si
 from tflayers.frontend.ops.gather import gather
 from tflayers.frontend.ops.masks import range_over_dim, size_of
 from tflayers.frontend.ops.reshape import merge_dims, split, split_dims
+from tflayers.layers.positional_encoding import rotation_rates
 from tflayers.options import Count, Positive, PositiveInt
 from tflayers.tensor import Dim, single_step_dim
 
@@ -87,13 +88,13 @@ class LearnedPositionalEncoding(Module):
 
 
 def rotary_rates(size: int, base: float, factors: float | Sequence[float]) -> np.ndarray:
-    """For each pair of a head's features, the angle by which it turns from one frame to the next."""
+    """`rotation_rates` of a user's arguments."""
     slower = np.array(checked("factors", factors, Positive | tuple[Positive, ...]))
     if size % 2:
         raise user_error(f"a head has {size} features, but rotary positions need an even number")
     if slower.ndim and len(slower) != size // 2:
         raise user_error(f"there are {len(slower)} rotary 'factors', but a head has {size // 2} pairs of features")
-    return np.asarray(checked("base", base, Positive) ** (-np.arange(0, size, 2) / size) / slower)
+    return rotation_rates(size, checked("base", base, Positive), slower)
 
 
 def rotary_encoding(

@@ -17,7 +17,7 @@ from tflayers.inference.fusion import Fusion
 from tflayers.inference.transcription.audio_input import AudioInput
 from tflayers.inference.transcription.fixed_window import FixedWindow, FixedWindowRecognizer
 from tflayers.inference.transcription.joining import TimedLabel
-from tflayers.inference.transcription.recognizer import Recognizer
+from tflayers.inference.transcription.recognizer import Recognizer, best_of
 from tflayers.runtime.batch import make_batch
 from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.program import input_signatures
@@ -37,9 +37,8 @@ def recognizer_of(
         if not search.is_stepwise:
             return load().run(seqs, [layer, *details], search=True)
         # A search outside the graph gives only labels, so the decoder reads the best ones once more.
-        if not all(found := search.run(load(), make_batch(inputs, seqs), seqs)):
-            raise Error("the search found no hypothesis, as when the network's output is NaN")
-        labels = [np.array(best.labels, np.int32) for best, *_ in found]
+        found = search.run(load(), make_batch(inputs, seqs), seqs)
+        labels = [np.array(best_of(beam).labels, np.int32) for beam in found]
         forced = [{**seq, key: own} for seq, own in zip(seqs, labels, strict=True)]
         results = load().run(forced, details) if details else [{}] * len(seqs)
         return [{layer: own, **one} for own, one in zip(labels, results, strict=True)]

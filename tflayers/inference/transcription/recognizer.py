@@ -18,6 +18,12 @@ from tflayers.inference.transcription.audio_input import AudioInput, FrameTimes
 from tflayers.inference.transcription.joining import TimedLabel
 
 
+def best_of(hypotheses: Sequence[Hypothesis]) -> Hypothesis:
+    if not hypotheses:
+        raise Error("the search found no hypothesis, as when the network's output is NaN")
+    return hypotheses[0]
+
+
 class Recognizer(abc.ABC):
     """Decodes short pieces of audio. Cutting and joining are the same for every kind of model."""
 
@@ -49,11 +55,10 @@ class Recognizer(abc.ABC):
 
     def best_labels(self, hypotheses: Sequence[Hypothesis]) -> list[int]:
         """Without those that only start or end a sentence."""
-        if not hypotheses:
-            raise Error("the search found no hypothesis, as when the network's output is NaN")
-        if hypotheses[0].cut_off and self.end_label is not None:
+        best = best_of(hypotheses)
+        if best.cut_off and self.end_label is not None:
             warn_all(["the decoder reached its 'max_seq_len', so words may be missing. Try a smaller --window."])
-        labels = hypotheses[0].labels
+        labels = best.labels
         return self.spelling.content(labels[:-1] if labels[-1:] == [self.end_label] else labels)
 
     def aligned(self, labels: Sequence[int], log_probs: Array, blank: int, times: FrameTimes) -> list[TimedLabel]:
