@@ -164,6 +164,10 @@ class Search:
         """Runs what no scorer and no weight changes. `read` takes the result, any number of times."""
         return net.program(("search", self.layer), self._plan, [self.port], self.finish)(batch, net.next_seed())
 
+    def ctc_scores(self, encoded: Any) -> Sequence[Array] | None:
+        """The CTC layer's padded scores and their lengths, if `encode` has computed them."""
+        return None
+
     def scored_classes(self) -> tuple[int, int]:
         """The number of columns that a scorer must give, and the column for the end of the sentence."""
         if self._plan.nodes[self.port.node].beam is None:
@@ -194,6 +198,9 @@ class _FrameSearch(Search):
             raise Error("search needs 'ctc_merge_repeated'")
         self._blank = topology.blank
         self._decoder = decoder or CtcBeamSearch(**{"beam_size": beam_size} if beam_size else {})
+
+    def ctc_scores(self, encoded: Any) -> Sequence[Array]:
+        return list(encoded)
 
     def scored_classes(self) -> tuple[int, int]:
         classes = self._plan.template(self._objective.output).dim or 1
@@ -294,6 +301,9 @@ class _StepwiseBeam(_CompiledBeam):
 
     def encode(self, net: CompiledNetwork, batch: Batch) -> StepwiseLoop:
         return StepwiseLoop(net, self.port, batch, tuple(self.ports[1:]))
+
+    def ctc_scores(self, encoded: StepwiseLoop) -> Sequence[Array] | None:
+        return encoded.beside[0] if self._ctc else None
 
     def read(self, loop: Any, seqs: Seqs) -> list[list[Hypothesis]]:
         seqs = (model := LoopScorer(loop)).prepared(seqs)

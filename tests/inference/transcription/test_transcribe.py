@@ -263,6 +263,7 @@ def test_an_attention_decoder_gets_its_times_from_ctc(folder, capsys):
     assert right.text == wrong.text == short.text == "ab"
     check_times(right.words, ".ab.")
     assert right.words[0].confidence > 0.9 and wrong.words[0].confidence < 0.1
+    assert joint.transcribe(spoken(".ab."), sample_rate=RATE, decoding={"ctc_weight": 0.3}).words == right.words
 
     tones.write_model(folder, CONFIG + ATTENTION + "del network['ctc'], network['log']", params, "alone.py")
     assert run(capsys, "alone.py", "a.wav")[:2] == (0, "a.wav\tab\n")

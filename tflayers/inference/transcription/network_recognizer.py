@@ -81,8 +81,8 @@ class NetworkRecognizer(Recognizer):
             return [list(map(TimedLabel, self.best_labels(found))) for found in search.run(net, batch, seqs)]
         assert ctc.loss.topology is not None
         port, blank = ctc.ports[0], ctc.loss.topology.blank
-        arrays = encoded = search.encode(net, batch)
-        if ctc.path != search.layer:
+        encoded = search.encode(net, batch)
+        if (arrays := search.ctc_scores(encoded)) is None:
             program = net.program(("posteriors", ctc.path), self._plan, [port], lambda lowering: lowering.result(port))
             arrays = program(make_batch(program.inputs, seqs), net.next_seed())
         return [
