@@ -22,46 +22,52 @@ EXTERN_DATA = {"data": {"dim": 3}}
 CLIPPING = 4
 
 
-def network(history):
+def network(history, chunk):
     attention = {"class": "self_attention", "from": "data", "num_heads": 2, "total_key_dim": 4, "n_out": 6}
+    attention |= {"chunk_size": chunk} if chunk > 1 else {"attention_left_only": True}
     return {
         "rel": {"class": "relative_positional_encoding", "from": "data", "n_out": 2, "clipping": CLIPPING},
-        "output": attention | {"attention_left_only": True, "history": history, "key_shift": "rel"},
+        "output": attention | {"history": history, "key_shift": "rel"},
         "cost": {"class": "activation", "from": "output", "activation": "sin", "loss": "as_is"},
     }
 
 
 @functools.cache
-def net_with(history):
-    return randomised(network(history), EXTERN_DATA)
+def net_with(history, chunk=1):
+    return randomised(network(history, chunk), EXTERN_DATA)
 
 
-def reference(x, params, history):
+def reference(x, params, history, chunk=1):
     heads = []
     for columns in np.split(params["output/QKV"].astype(float), 2, axis=1):
         queries, keys, values = np.split(x @ columns, [2, 4], axis=1)
         distance = np.arange(len(x)) - np.arange(len(x))[:, None]
         shifted = keys + params["rel/encoding_matrix"][distance.clip(-CLIPPING, CLIPPING) + CLIPPING]
-        weights = np.exp(np.einsum("qf,qkf->qk", queries, shifted) / 2**0.5) * (distance <= 0) * (distance >= -history)
+        weights = np.exp(np.einsum("qf,qkf->qk", queries, shifted) / 2**0.5)
+        from_start = distance + np.arange(len(x))[:, None] % chunk
+        weights *= (from_start < chunk) * (from_start >= -history)
         heads.append(weights / weights.sum(1, keepdims=True) @ values)
     return np.hstack(heads)
 
 
-@pytest.mark.parametrize("history", [3, 20])
+@pytest.mark.parametrize(("history", "chunk"), [(3, 1), (20, 1), (7, 5), (3, 24)])
 @settings(max_examples=25)
 @given(st.lists(st.integers(0, 70), min_size=1, max_size=5))
-def test_values_at_any_lengths(history, lengths):
-    net, seqs = net_with(history), [{"data": noise(n, 3)} for n in lengths]
+def test_values_at_any_lengths(history, chunk, lengths):
+    net, seqs = net_with(history, chunk), [{"data": noise(n, 3)} for n in lengths]
     for seq, result in zip(seqs, net.run(seqs), strict=True):
-        np.testing.assert_allclose(result["output"], reference(seq["data"], net.get_params(), history), atol=1e-5)
+        np.testing.assert_allclose(
+            result["output"], reference(seq["data"], net.get_params(), history, chunk), atol=1e-5
+        )
 
 
-def test_the_gradient_is_the_slope_of_the_reference():
-    net, seqs = net_with(20), [{"data": noise(n, 3)} for n in (45, 0, 21)]
+@pytest.mark.parametrize("limits", [(20, 1), (7, 5)])
+def test_the_gradient_is_the_slope_of_the_reference(limits):
+    net, seqs = net_with(*limits), [{"data": noise(n, 3)} for n in (45, 0, 21)]
     for name, gradient in net.gradients(seqs)[1].items():
         step, params = 1e-6 * noise(*gradient.shape).astype(float), net.get_params()
         up, down = (
-            sum(np.sin(reference(seq["data"], params | {name: params[name] + move}, 20)).sum() for seq in seqs)
+            sum(np.sin(reference(seq["data"], params | {name: params[name] + move}, *limits)).sum() for seq in seqs)
             for move in (step, -step)
         )
         assert (gradient * step).sum() == pytest.approx((up - down) / 2, rel=1e-3)
@@ -81,6 +87,13 @@ def test_exports(tmp_path, form):
     for lengths in [(1, 20, 21, 67), *[(0, 33), (0,)] * FORMATS[form].target.takes_empty]:
         seqs = [{"data": noise(n, 3)} for n in lengths]
         assert_same(model.run(seqs), net_with(20).run(seqs))
+
+
+@pytest.mark.parametrize("form", ["onnx", "litert"])
+def test_chunks_in_an_export(tmp_path, form):
+    model, _ = exported(tmp_path, net_with(7, 5), form)
+    seqs = [{"data": noise(n, 3)} for n in (1, 20, 21, 67)]
+    assert_same(model.run(seqs), net_with(7, 5).run(seqs))
 
 
 def largest_tensors(net, target, lengths):

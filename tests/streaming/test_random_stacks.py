@@ -24,6 +24,11 @@ KEEPING_THE_DIM = st.one_of(
     layer("shift_axis", axis="T", amount=st.integers(-3, 3), adjust_size_info=False),
     layer("rec", unit=st.sampled_from(["lstm", "gru"]), n_out=4),
     st.builds(lambda history: attention("", history=history), st.none() | SIZE),
+    st.builds(
+        lambda size, history: attention("", attention_left_only=False, chunk_size=size, history=history),
+        SIZE,
+        st.none() | SIZE,
+    ),
     layer("linear", n_out=4, activation="tanh"),
 )
 CHANGING_THE_DIM = st.one_of(

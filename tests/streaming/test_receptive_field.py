@@ -67,7 +67,7 @@ class _Wrong(Layer, name="test_wrong_reach"):
         (sliding(3, strides=2), "Use the padding 'same_static'"),
         (POOL | {"pool_size": (3,), "padding": "same"}, "Use the padding 'same_static'"),
         (LSTM | {"direction": -1}, "Set 'direction' to 1"),
-        (attention("l0", attention_left_only=False), "Set 'attention_left_only' to True"),
+        (attention("l0", attention_left_only=False), "Set 'attention_left_only' or 'chunk_size'"),
         ({"class": "norm", "axes": "T"}, "Use layer_norm"),
         ({"class": "batch_norm", "force_sample": True}, "Remove 'force_sample'"),
         ({"class": "reduce", "mode": "max", "axes": "T"}, "Use pool"),

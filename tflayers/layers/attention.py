@@ -50,9 +50,14 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
     attention_left_only: bool = option(
         "Causal attention: a frame attends only to itself and to earlier frames.", default=False
     )
+    chunk_size: PositiveInt | None = option(
+        "Chunked attention: the sequence is cut into chunks of so many frames, and a frame attends only to its own "
+        "chunk and to earlier frames. Any number of such layers stream with the look-ahead of one.",
+        default=None,
+    )
     history: PositiveInt | None = option(
-        "With `attention_left_only`, the most earlier frames that a frame attends to. Memory is then linear in the "
-        "length, and a stream's state is bounded.",
+        "With `attention_left_only`, the most earlier frames that a frame attends to, and with `chunk_size` the most "
+        "frames before its chunk. Memory is then linear in the length, and a stream's state is bounded.",
         default=None,
     )
     input_projection: bool = option(
@@ -66,6 +71,11 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
     def _key_size(self) -> int:
         return self.total_key_dim // self.num_heads
 
+    @property
+    def _chunk(self) -> int | None:
+        """Causal attention has chunks of one frame."""
+        return 1 if self.attention_left_only else self.chunk_size
+
     def _value_size(self, out: Data) -> int:
         return feature_of(out)[1] // self.num_heads
 
@@ -75,6 +85,8 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         time = None if is_one_step(ctx, x) else find_axis(x, "T")
         if extra := without(x.dims, batch_dim, time, feature):
             raise Error(f"the source {x.name!r} {x} has the further axis {extra[0]}. Merge it with merge_dims.")
+        if self.attention_left_only and self.chunk_size:
+            raise Error("with 'chunk_size', a frame also attends to later ones. Leave out 'attention_left_only'.")
         if time is None:
             if not self.attention_left_only:
                 raise Error("a step of a loop cannot attend to later steps. Set 'attention_left_only' to True.")
@@ -89,8 +101,8 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
                 f"option 'key_shift': {self.key_shift.name!r} has {size} features, but one head's key has "
                 f"{self._key_size}. Set its n_out to total_key_dim / num_heads."
             )
-        if self.history is not None and not self.attention_left_only:
-            raise Error("option 'history' needs 'attention_left_only'. Set that to True.")
+        if self.history is not None and not self._chunk:
+            raise Error("option 'history' needs 'attention_left_only' or 'chunk_size'. Set one of them.")
         if self.input_projection:
             ctx.param("QKV", (inputs, 2 * self.total_key_dim + outputs), self.forward_weights_init)
         elif inputs != 2 * self.total_key_dim + outputs:
@@ -112,7 +124,7 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         qkv = ctx.layout.masked(ctx.layout.padded(x.like(projected, dims, fill=0 if x.fill == 0 else None)))
         heads = self._heads(ctx, qkv.tensor, width := ctx.layout.width(time))
         if self.history is not None:
-            return self._as_frames(ctx, self._in_blocks(ctx, heads, self.history))
+            return self._as_frames(ctx, self._in_blocks(ctx, heads, *self._blocks(heads, ctx.lengths(time))))
         position = tf.range(width)
         return self._as_frames(ctx, self._attend(ctx, heads, position, self._penalty(position, ctx.lengths(time))))
 
@@ -123,19 +135,27 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         )
         for number, (group, qkv) in enumerate(zip(groups.groups, groups.split(rows), strict=True)):
             heads, role = self._parts(ctx, qkv), f"attention{number}"
+            key = "penalty", id(group), self._chunk, self.history
             if self.history is not None:
-                results.append(self._in_blocks(ctx, heads, self.history, role))
+                blocks, penalty = layout.once(key, functools.partial(self._blocks, heads, group.lengths))
+                results.append(self._in_blocks(ctx, heads, blocks, penalty, role))
             else:
-                key = "penalty", id(group), self.attention_left_only
                 penalty = layout.once(key, functools.partial(self._penalty, group.position, group.lengths))
                 results.append(self._attend(ctx, heads, group.position, penalty, role))
         dims = (batch_dim, time, feature_of(ctx.out)[0])
         return Value(layout.reshaped(groups.joined(results), dims, packed), ctx.out, dims, packed, fill=0)
 
-    def _in_blocks(self, ctx: BuildContext, heads: Heads, history: int, role: str = "attention") -> tf.Tensor:
+    def _blocks(self, heads: Heads, lengths: tf.Tensor) -> tuple[AttentionBlocks, tf.Tensor]:
+        """With what to add to their energies. `lengths` count the keys."""
+        assert self.history and self._chunk
+        blocks = AttentionBlocks(heads[0], heads[1], self.history, self._chunk)
+        missing = tf.where(blocks.has_key(lengths if self._chunk > 1 else None), 0.0, EXCLUDED)
+        return blocks, self._earlier(blocks.query_position, blocks.key_position) + missing
+
+    def _in_blocks(
+        self, ctx: BuildContext, heads: Heads, blocks: AttentionBlocks, penalty: tf.Tensor, role: str = "attention"
+    ) -> tf.Tensor:
         queries, keys, values = heads
-        blocks = AttentionBlocks(queries, keys, history)
-        penalty = self._earlier(blocks.query_position, blocks.key_position) + tf.where(blocks.has_key, 0.0, EXCLUDED)
         parts = blocks.of_queries(queries), blocks.of_keys(keys), blocks.of_keys(values)
         return blocks.joined(self._attend(ctx, parts, blocks.query_position, penalty, role))
 
@@ -151,10 +171,10 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         return ctx.value(ctx.layout.reshaped(y, dims, False), dims), self._remembered(keys, values)
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        if self.attention_left_only:
-            return Reach(before=self.history, resumes=True)
+        if self._chunk:
+            return Reach(before=self.history, resumes=True, chunk=self._chunk)
         return Reach.everything(
-            "each frame attends to all later ones. Set 'attention_left_only' to True, or use rf.CausalSelfAttention."
+            "each frame attends to all later ones. Set 'attention_left_only' or 'chunk_size', or use rf.CausalSelfAttention."
         )
 
     def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
@@ -163,7 +183,8 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         queries, keys, values = self._heads(ctx, rows, ctx.layout.width(time))
         keys, values = tf.concat([state["keys"], keys], 2), tf.concat([state["values"], values], 2)
         if self.history is not None:
-            y = self._in_blocks(ctx, (queries, keys, values), self.history)
+            heads = queries, keys, values
+            y = self._in_blocks(ctx, heads, *self._blocks(heads, tf.shape(keys)[2]))
         else:
             every = tf.range(sizes(keys)[2])
             position = every[sizes(state["keys"])[2] :]
@@ -175,17 +196,23 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         return project(ctx, rows, ctx.param("QKV"), None) if self.input_projection else rows
 
     def _earlier(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-        """From both positions: what to add to the energies, so that each query sees earlier keys alone."""
-        visible = keys[None, :] <= queries[:, None]
+        """From both positions: what to add to the energies, so that no query sees a key after its chunk.
+
+        The first query starts a chunk.
+        """
+        chunk = self._chunk or 1
+        starts = (queries if chunk == 1 else queries - tf.range(sizes(queries)[0]) % chunk)[:, None]
+        visible = keys[None, :] < starts + chunk
         if self.history is not None:
-            visible &= keys[None, :] >= queries[:, None] - self.history
+            visible &= keys[None, :] >= starts - self.history
         return tf.where(visible, 0.0, EXCLUDED)
 
     def _penalty(self, position: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
         """What to add to the energies of whole sequences."""
-        if self.attention_left_only:  # this hides the padding from real frames too
+        if self._chunk == 1:  # this hides the padding from real frames too
             return self._earlier(position, position)
-        return tf.where(position < tf.reshape(lengths, [-1, 1, 1, 1]), 0.0, EXCLUDED)
+        padding = tf.where(position < tf.reshape(lengths, [-1, 1, 1, 1]), 0.0, EXCLUDED)
+        return padding + self._earlier(position, position) if self._chunk else padding
 
     def _remembered(self, keys: tf.Tensor, values: tf.Tensor) -> State:
         if self.history is None:

@@ -29,18 +29,27 @@ class ConformerLayer(Composite, name="conformer"):
     subsampling_channels: PositiveInt = option("The channels of those convolutions.", default=32)
     dropout: Rate = option("Dropout inside the blocks.", default=0.1)
     causal: bool = option("The blocks read no later frames, so that the encoder can stream.", default=False)
-    history: PositiveInt | None = option("With `causal`, attention reads at most so many earlier frames.", default=None)
+    chunk_size: PositiveInt | None = option(
+        "Like `causal`, but attention also reads the later frames of its own chunk of so many output frames. The "
+        "look-ahead of all blocks together is one chunk.",
+        default=None,
+    )
+    history: PositiveInt | None = option(
+        "With `causal`, attention reads at most so many earlier frames, and with `chunk_size` so many before its chunk.",
+        default=None,
+    )
 
     def idle_options(self) -> dict[str, str]:
-        return idle_if(self.subsampling == 1, "with 'subsampling': 1", "subsampling_channels")
+        idle = idle_if(self.subsampling == 1, "with 'subsampling': 1", "subsampling_channels")
+        return idle | idle_if(self.chunk_size, "with 'chunk_size'", "causal")
 
     def network(self) -> dict[str, Spec]:
         if self.n_out % self.num_heads:
             raise Error(
                 f"option 'n_out' is {self.n_out}. Make it a multiple of 'num_heads', which is {self.num_heads}."
             )
-        if self.history and not self.causal:
-            raise Error("option 'history' needs 'causal'. Set that to True.")
+        if self.history and not (self.causal or self.chunk_size):
+            raise Error("option 'history' needs 'causal' or 'chunk_size'. Set one of them.")
         blocks = {f"block{number}": self._block() for number in range(1, self.num_layers + 1)}
         layers = {"front": self._front(), **blocks}
         return chain({name: {"class": "subnetwork", "subnetwork": inner} for name, inner in layers.items()})
@@ -56,18 +65,19 @@ class ConformerLayer(Composite, name="conformer"):
         return chain(layers)
 
     def _block(self) -> dict[str, Spec]:
-        width, size = self.n_out, self.conv_kernel_size
+        width, size, causal = self.n_out, self.conv_kernel_size, self.causal or self.chunk_size
         project: dict[str, Spec] = {"out": {"class": "linear", "n_out": width}, "dropout": dropout_spec(self.dropout)}
         hidden = {"class": "linear", "n_out": self.ff_dim or 4 * width, "activation": "swish"}
         feed_forward = {"hidden": hidden, "hidden_dropout": dropout_spec(self.dropout)}
         heads = {"class": "self_attention", "n_out": width, "total_key_dim": width, "num_heads": self.num_heads}
-        heads |= {"key_shift": "positions", "attention_left_only": self.causal, "history": self.history}
+        heads |= {"key_shift": "positions", "history": self.history}
+        heads |= {"chunk_size": self.chunk_size} if self.chunk_size else {"attention_left_only": self.causal}
         depthwise = {"class": "conv", "n_out": width, "groups": width, "filter_size": (size,)}
         convolution: dict[str, Spec] = {
             "in": {"class": "linear", "n_out": 2 * width},
             "glu": {"class": "gating", "activation": "identity"},
-            **({"pad": {"class": "pad", "axes": "T", "padding": (size - 1, 0)}} if self.causal else {}),
-            "depthwise": depthwise | {"padding": "valid" if self.causal else "same"},
+            **({"pad": {"class": "pad", "axes": "T", "padding": (size - 1, 0)}} if causal else {}),
+            "depthwise": depthwise | {"padding": "valid" if causal else "same"},
             "depthwise_norm": _BATCH_NORM if self.conv_norm == "batch_norm" else {"class": "layer_norm"},
             "swish": {"class": "activation", "activation": "swish"},
         }

@@ -80,6 +80,14 @@ CASES = [
         extern_data={"data": {"dim": 8}},
     ),
     Case(
+        "chunks",
+        {"class": "self_attention", "from": "x", "num_heads": 2, "total_key_dim": 4, "n_out": 6, "chunk_size": 3},
+        lambda seq, p: np.array(
+            [_self_attention(seq["data"][: t // 3 * 3 + 3], p["QKV"], 2, 2)[t] for t in range(len(seq["data"]))]
+        ).reshape(-1, 6),
+        {"QKV": (3, 14)},
+    ),
+    Case(
         "heads",
         {"class": "generic_attention", "weights": "normalised", "base": "x"},
         lambda seq, p: (_softmax_over_time(seq["w"]) * seq["data"]).sum(0),

@@ -98,8 +98,10 @@ class Flows:
             unlimited = counted.field and ReceptiveField(counted.field.step, math.inf, math.inf, math.inf)
             return Flow(unlimited, None, counted.clock, obstacle)
         if obstacle:
-            return Flow(field, None, flows[0].clock, obstacle)
-        fed = common_timing(flow.timing for flow in flows if flow.timing)
+            return Flow(field.in_chunks(reach.chunk, waits=True), None, flows[0].clock, obstacle)
+        ready = common_timing(flow.timing for flow in flows if flow.timing)
+        fed = ready._replace(pace=ready.pace.in_chunks(reach.chunk))
+        field = field.in_chunks(reach.chunk, waits=fed != ready)
         timing = fed.through(reach)
         expected = counted.timing.length if counted.timing and _renames(node) else None
         self.stages[index] = Stage(reach, fed, timing, None if expected == timing.length else expected)
@@ -223,6 +225,6 @@ def _several_axes(node: Node, data: Data) -> str | None:
         return None
     return (
         f"{node.place}: {data} has the dynamic axes {spell(dims)}, and a stream has one. "
-        "For attention, use self_attention with 'attention_left_only', or a window layer, or "
+        "For attention, use self_attention with 'attention_left_only' or 'chunk_size', or a window layer, or "
         "rf.CausalSelfAttention with its default state and att_dropout_broadcast=False."
     )

@@ -17,10 +17,11 @@ INPUT_FRAMES = owned_dim(None, "stream", "frames")
 
 @dataclass(frozen=True, eq=False)
 class Base:
-    """A count that no single `Pace` can express: the least of some, times a factor."""
+    """A count that no single `Pace` can express: the least of some, times a factor, in whole chunks."""
 
     paces: tuple[Pace, ...]
     factor: int = 1
+    chunk: int = 1
 
 
 class Pace(NamedTuple):
@@ -37,10 +38,18 @@ class Pace(NamedTuple):
         start = max(pace.start, pace.lag + (needed - 1) * pace.stride + 1)
         return Pace(pace.base, pace.stride * reach.stride, pace.lag + reach.delay * pace.stride, start)
 
+    def in_chunks(self, size: int) -> Pace:
+        """Frames that already come in such chunks wait no longer, so stacked layers look ahead as far as one."""
+        are_whole = self.base and self.stride == 1 and self.base.chunk % size == self.lag % size == 0
+        return self if size == 1 or are_whole else Pace(Base((self,), chunk=size))
+
     def slowest(self, other: Pace) -> Pace:
-        if self[:2] != other[:2]:
-            return Pace(Base((self, other)))
-        return self._replace(lag=max(self.lag, other.lag), start=max(self.start, other.start))
+        if self[:2] == other[:2]:
+            return self._replace(lag=max(self.lag, other.lag), start=max(self.start, other.start))
+        for slow, fast in ((self, other), (other, self)):
+            if slow.base and fast in slow.base.paces and slow.base.factor == 1 and slow.lag >= 0:
+                return slow
+        return Pace(Base((self, other)))
 
 
 class Timing(NamedTuple):
@@ -65,13 +74,23 @@ def common_timing(timings: Iterable[Timing]) -> Timing:
 class ReceptiveField(NamedTuple):
     """In input frames: frame j reads from `j * step - before` to `j * step + after`, and waits for `j * step + wait`.
 
-    The last three may be infinite. A value that reads no frame has minus infinity for `before` and `after`.
+    Those three may be infinite. A value that reads no frame has minus infinity for `before` and `after`. Where frames
+    become ready a whole `chunk` at a time, each of the three holds for the frame of a chunk that has the largest.
     """
 
     step: Fraction = Fraction(1)
     before: Fraction | float = 0
     after: Fraction | float = 0
     wait: Fraction | float = 0
+    chunk: Fraction = Fraction(0)
+
+    def in_chunks(self, size: int, *, waits: bool) -> ReceptiveField:
+        """Each frame reads its chunk of `size` frames. `waits` is false if those already arrive together."""
+        if size == 1:
+            return self
+        others = (size - 1) * self.step
+        wait, chunk = self.wait + others * waits, max(self.chunk, size * self.step)
+        return ReceptiveField(self.step, self.before + others, min(self.after + others, wait), wait, chunk)
 
     def through(self, reach: Reach) -> ReceptiveField:
         if reach.before == reach.after == 0 and not reach.slides:
@@ -80,9 +99,8 @@ class ReceptiveField(NamedTuple):
         before = math.inf if reach.before is None else self.before + unit * reach.before
         if reach.after is None:
             return ReceptiveField(unit * reach.stride, before, math.inf, math.inf)
-        return ReceptiveField(
-            unit * reach.stride, before, self.after + unit * reach.after, self.wait + unit * reach.delay
-        )
+        after, wait = self.after + unit * reach.after, self.wait + unit * reach.delay
+        return ReceptiveField(unit * reach.stride, before, after, wait, self.chunk)
 
     @property
     def size(self) -> int | None:

@@ -30,13 +30,18 @@ class Reach:
     """How many of its last frames the padding after it is made of."""
     resumes: bool = False
     """The layer carries state from piece to piece instead, by `first_state` and `resume`."""
+    chunk: int = 1
+    """For a layer that resumes: each frame reads its whole chunk of so many, and `before` counts from the chunk's start.
+
+    Every piece but the last then consists of whole chunks.
+    """
     constant_parts: bool = False
     """Its outputs without a time axis do not depend on the frames."""
     obstacle: str | None = None
     """Why it cannot stream, and what to use instead."""
 
     def __post_init__(self) -> None:
-        for name in ("before", "after", "stride", "factor", "extra", "head", "tail"):
+        for name in ("before", "after", "stride", "factor", "extra", "head", "tail", "chunk"):
             value = getattr(self, name)
             if not isinstance(value, int) and not (value is None and name in ("before", "after")):
                 raise Error(f"the {name!r} of a Reach must be a whole number, not {show(value)}")
@@ -44,6 +49,8 @@ class Reach:
             raise Error("a Reach needs a 'stride' and a 'factor' from 1, and a 'head' and a 'tail' from 0")
         if self.resumes and (self.after, self.stride, self.factor, self.extra) != (0, 1, 1, 0):
             raise Error("a layer that resumes must give one frame for each of its source's, and read no later one")
+        if self.chunk < 1 or (self.chunk > 1 and not self.resumes):
+            raise Error("a Reach needs a 'chunk' from 1, and only a layer that resumes may have a larger one")
 
     @classmethod
     def everything(cls, obstacle: str) -> Reach:

@@ -42,6 +42,7 @@ class FrameCounts:
             given = self._input
             if pace.base is not None:
                 given = functools.reduce(tf.minimum, map(self._at, pace.base.paces)) * pace.base.factor
+                given = given if pace.base.chunk == 1 else given // pace.base.chunk * pace.base.chunk
             ready = tf.where(given >= pace.start, given + (pace.stride - 1 - pace.lag), tf.constant(0, tf.int64))
             self._ready[pace] = ready if pace.stride == 1 else ready // pace.stride
         return self._ready[pace]
