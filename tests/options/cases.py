@@ -80,6 +80,10 @@ OTHERS = {
     "distances": {"class": "edit_distance_table", "from": "data:tags", "target": "classes"},
     "wide": {"class": "linear", "from": "data", "n_out": 513},
     "logits": {"class": "linear", "from": "data", "n_out": 6},
+    "history": {"class": "prefix_in_time", "from": "embedded"},
+    "embedded": {"class": "linear", "from": "data:words", "n_out": 6},
+    "lattice": {"class": "combine", "kind": "add", "from": ["logits", "history"], "allow_broadcast_all_sources": True},
+    "swapped": {"class": "eval", "from": "data:words", "eval": "3 - source(0)"},
     "beams": {"class": "reduce", "from": "data:grid", "mode": "argmax", "axes": ROWS},
     "rising": {"class": "constant", "value": [1.0, 2.0, 3.0, 4.0], "shape": [COLUMNS]},
     "falling": scaled("rising", -1),
@@ -96,6 +100,7 @@ _LINEAR = _WEIGHTED | {
     "weights": "matrix",
     "weights_axes": Given((COLUMNS, FOUR), weights="matrix"),
 }
+_WITH_BLANK = {"with_blank": Given(True, n_out=..., target="classes")}
 _ON_GRID = {"from": "data:grid", "in_spatial_dims": "T"}
 _SPATIAL = {"in_spatial_dims": Given(ROWS, **_ON_GRID), "out_spatial_dims": NEW}
 _FILTER = {"filter": "filter", "filter_axes": Given((THREE, COLUMNS, FOUR), filter="filter3")}
@@ -268,6 +273,9 @@ LAYER_OPTIONS = {
     ),
     "copy": Owner({}, {"extra_deps": Needs(["first"])}),
     "ctc_loss": Owner({"from": "logits", "targets": "data:words"}, {"targets": "data:classes", "blank_index": 4}),
+    "transducer_loss": Owner(
+        {"from": "lattice", "targets": "data:words"}, {"targets": "swapped", "opts": {"blank_index": 4}}
+    ),
     "cumsum": Owner({}, {"axis": "F", "reverse": True, "additional_left_summand_per_element": 1}),
     "decide": Owner({"from": "hypotheses"}, {"length_normalization": True}),
     "dot": Owner(
@@ -367,7 +375,7 @@ LAYER_OPTIONS = {
     "get_last_hidden_state": Owner({"from": ["lstm", "lstm2"]}, {"key": "h", "combine": "add"}),
     "layer_norm": Owner({}, {"epsilon": 0.5}),
     "length": Owner({}, {"axis": "F", "dtype": "int64", "add_time_axis": True}),
-    "linear": Owner({"n_out": 4}, _LINEAR),
+    "linear": Owner({"n_out": 4}, _LINEAR | _WITH_BLANK),
     "loop": Owner(
         {"class": "rec", "from": [], "unit": _COUNTING},
         {
@@ -658,7 +666,36 @@ def _loss(name, values, base=None, **layer):
     return Owner(base or {}, _EVERY_LOSS | values, lambda options: {**layer, "loss_opts": options})
 
 
+_TRANSDUCER = {"predictor": 1, "predictor_dim": 3, "joiner_dim": 3, "activation": "relu", "dropout": 0.5}
+_PRUNED = {"prune_range": 2}
+
+
+def _transducer(options):
+    """The layer class and the loss have one name."""
+    own = {name: value for name, value in options.items() if name in _TRANSDUCER}
+    loss_opts = {name: value for name, value in options.items() if name not in own}
+    return {"class": "transducer", "target": "words", "loss_opts": loss_opts, **own}
+
+
 LOSS_OPTIONS = {
+    "transducer": Owner(
+        {"predictor_dim": 2, "joiner_dim": 2},
+        _TRANSDUCER
+        | _EVERY_LOSS
+        | _PRUNED
+        | {
+            "blank_index": Refused(5),
+            "one_label_per_frame": True,
+            "delay_penalty": 0.5,
+            "position_axis": Refused("F"),
+            "simple_encoder": Refused("data", **_PRUNED),
+            "simple_predictor": Refused("data", **_PRUNED),
+            "simple_scale": Given(2, **_PRUNED),
+            "simple_smoothing": Given(0, **_PRUNED),
+            "prune_warmup_steps": Given(4, **_PRUNED),
+        },
+        _transducer,
+    ),
     "ce": _loss("ce", {"label_smoothing": 0.1, "focal_loss_factor": 2, "fake_upper_bound": 1, "input_type": "logits"}),
     "bin_ce": _loss("bin_ce", {"pos_weight": 2}),
     "mse": _loss("mse", {}),

@@ -122,7 +122,7 @@ def _check_size(config: Config, key: str, wanted: Spelling | None, own: Spelling
 def _includes_blank(plan: Plan, key: str) -> bool:
     """Whether the key's last class is one that a loss adds, as CTC does its blank."""
     return any(
-        one.loss.topology and one.target and plan.template(one.output).dim == plan.template(one.target).dim
+        one.loss.has_blank and one.target and plan.template(one.output).dim == plan.template(one.target).dim
         for one in plan.objectives
         if plan.targets.get(one.path) == key
     )

@@ -15,6 +15,7 @@ from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, input_pat
 from tflayers.compiler.pipeline import Pipeline
 from tflayers.compiler.plan import Plan, template_of
 from tflayers.compiler.shape_inference import ShapeInference
+from tflayers.compiler.transducer import check_transducers
 from tflayers.compiler.unused_options import idle_option_warnings
 from tflayers.errors import Error, NetworkWarning, closest
 from tflayers.layers.losses.base import DecodedLabels
@@ -91,7 +92,7 @@ def make_plan(
     errors = passes.run_unneeded()
     notes += [*idle_option_warnings(passes, needed), *errors]
     plan = replace(_assemble(passes, inputs, needed, notes, search), defaults=defaults_of(extern_data, inputs))
-    return replace(plan, warnings=(*plan.warnings, *check_declared_labels(plan, extern_data)))
+    return replace(plan, warnings=(*plan.warnings, *check_declared_labels(plan, extern_data), *check_transducers(plan)))
 
 
 def _is_search_only(entry: LayerEntry) -> bool:

@@ -47,9 +47,9 @@ def check_labels(plan: Plan, objective: Objective, names: Sequence[str]) -> list
 
 
 def check_declared_labels(plan: Plan, extern_data: object) -> list[str]:
-    """The same for all losses over alignments, with the `vocab` of `extern_data` where there is one."""
+    """The same for all losses with a blank, with the `vocab` of `extern_data` where there is one."""
     warnings = []
-    for objective in (one for one in plan.objectives if one.loss.topology):
+    for objective in (one for one in plan.objectives if one.loss.has_blank):
         key = plan.targets.get(objective.path)
         vocabulary = (
             vocabularies_of({key: extern_data[key]}).get(key) if key and isinstance(extern_data, Mapping) else None

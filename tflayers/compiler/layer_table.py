@@ -151,6 +151,9 @@ class LayerTable:
         if len(self.entries) >= MAX_LAYERS:
             raise Error(f"the network has more than {MAX_LAYERS:,} layers")
         self.entries[entry.path] = entry
+        with located(entry.place):
+            if implied := entry.cls.implied_options(entry.path.rpartition("/")[2], entry.spec):
+                entry.spec = {**entry.spec, **implied}
         if isinstance(key := entry.get("register_as_extern_data"), str):
             if key in self.registered or key in self.keys:
                 raise Error(f"{entry.place}: option 'register_as_extern_data': the data key {key!r} exists already")

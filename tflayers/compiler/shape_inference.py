@@ -252,9 +252,8 @@ class ShapeInference:
             )
         classes = None if target is None else self.data(target).dim
         target_size = classes and classes + (parsed.loss.extra_classes if parsed.loss else 0)
-        return OutputHints(
-            size, common.out_dim, target_size, out_type, None if common.out_shape is None else tuple(common.out_shape)
-        )
+        out_shape = None if common.out_shape is None else tuple(common.out_shape)
+        return OutputHints(size, common.out_dim, target_size, out_type, out_shape, classes)
 
     def helper(
         self,

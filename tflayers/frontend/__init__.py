@@ -51,6 +51,7 @@ from tflayers.frontend.nn.positional_encoding import (
     rotary_encoding,
     sinusoidal_positional_encoding,
 )
+from tflayers.frontend.nn.transducer import ConvPredictor, Joiner, LstmPredictor, Transducer
 from tflayers.frontend.ops.choice import choice
 from tflayers.frontend.ops.concat import concat, concat_features, cum_concat_step, pad, stack
 from tflayers.frontend.ops.cond import cond
@@ -171,6 +172,7 @@ from tflayers.frontend.ops.reshape import (
 from tflayers.frontend.ops.scatter import masked_scatter, masked_select, pack_padded, pad_packed, scatter
 from tflayers.frontend.ops.slicing import reverse_sequence, shift_left, shift_right, slice
 from tflayers.frontend.ops.top_k import top_k
+from tflayers.frontend.ops.transducer import transducer_loss
 from tflayers.frontend.run_ctx import get_run_ctx, init_forward_step_run_ctx, init_train_step_run_ctx
 
 connect_methods()
@@ -184,15 +186,18 @@ __all__ = [
     "Conv1d",
     "Conv2d",
     "Conv3d",
+    "ConvPredictor",
     "CrossAttention",
     "Embedding",
     "Functional",
     "GroupNorm",
     "GroupedQueryAttention",
+    "Joiner",
     "LayerNorm",
     "LearnedPositionalEncoding",
     "LearnedRelativePositionalEncoding",
     "Linear",
+    "LstmPredictor",
     "LstmState",
     "Module",
     "ModuleList",
@@ -207,6 +212,7 @@ __all__ = [
     "State",
     "Tensor",
     "TensorDict",
+    "Transducer",
     "TransposedConv1d",
     "TransposedConv2d",
     "TransposedConv3d",
@@ -363,6 +369,7 @@ __all__ = [
     "tanh",
     "to_network",
     "top_k",
+    "transducer_loss",
     "transposed_conv",
     "unstack",
     "use_mask_default",

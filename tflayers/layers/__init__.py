@@ -32,6 +32,7 @@ from tflayers.layers import (  # noqa: F401
     search,
     slicing,
     specaugment,
+    transducer,
     transformer,
     unsupported,
 )

@@ -93,9 +93,21 @@ class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
     use_transposed_weights: bool = option("Stores `W` as (out, in) instead of (in, out).", default=False)
     weights: LayerRef | None = option("A layer whose output is used as `W`.", default=None)
     weights_axes: tuple[Dim, ...] | None = option("The Dims of `weights`, in the axis order of `W`.", default=None)
+    with_blank: bool = option(
+        "The output has the classes of `target` and one more, as it has with the loss `ctc` or `transducer`.",
+        default=False,
+        recorded=False,
+    )
+
+    def _out_feature(self, ctx: InferContext) -> Dim:
+        if not self.with_blank:
+            return ctx.out_feature()
+        if ctx.wanted.target_classes is None:
+            raise Error("option 'with_blank' needs a 'target' that has classes. Give one, or use 'n_out'.")
+        return ctx.new_dim(ctx.wanted.target_classes + 1, "feature")
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        feature = ctx.distinct(ctx.out_feature(), without(x.dims, x.feature_dim))
+        feature = ctx.distinct(self._out_feature(ctx), without(x.dims, x.feature_dim))
         if x.sparse:
             inputs, out = class_count(x), Data(x.name, [*x.dims, feature], feature_dim=feature, time_dim=x.time_dim)
         else:

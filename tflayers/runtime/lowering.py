@@ -10,11 +10,13 @@ from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.value import Value
 from tflayers.layers.losses import Prediction, Score
 from tflayers.layers.losses.sums import total_of
+from tflayers.layers.losses.transducer import Transducer, TransducerLossLayer
 from tflayers.layers.search import BestHypothesis
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building, scope_name
 from tflayers.runtime.loops.free_running import FreeRunningLoop
 from tflayers.runtime.loops.run import run_loop
+from tflayers.runtime.transducer import build_transducer_loss, score_transducer
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims, outer_order
 
@@ -45,6 +47,8 @@ class Lowering:
                 with building(index, node):
                     source, normalised = search.scope.value(node.sources[0]), node.layer.length_normalization
                     self._scope.values[Port(index)] = search.best(source, node.out, normalised=normalised)
+            elif isinstance(node.layer, TransducerLossLayer):
+                build_transducer_loss(self._home(node), index)
             else:
                 self._home(node).build(index, members)
         for search in self._searches.values():
@@ -75,7 +79,10 @@ class Lowering:
         ctx = self._scope.context(Node(objective.path, objective.place, None, value.data), inputs=inputs)
         prediction = Prediction(value, objective.logits is not None, objective.normalised)
         with tf.name_scope(f"{scope_name(objective.output.node, node)}_loss"):
-            score = loss.score(ctx, prediction, objective.target and self._scope.value(objective.target), unknown)
+            if isinstance(loss, Transducer):
+                score = score_transducer(self._scope, ctx, objective)
+            else:
+                score = loss.score(ctx, prediction, objective.target and self._scope.value(objective.target), unknown)
             if counted is None:
                 return score
             follows_loss = loss.counts_once(value.data) and batch_dim not in counted.dims

@@ -159,8 +159,9 @@ def infeasible_reports(objectives: Sequence[Objective], marks: Sequence[Array | 
 
 
 def infeasible_report(objective: Objective, count: int, first: str) -> str:
+    kind = "CTC" if objective.loss.topology else objective.loss.class_name
     return (
-        f"{objective.place}: {count} infeasible CTC {'target does' if count == 1 else 'targets do'} not fit "
+        f"{objective.place}: {count} infeasible {kind} {'target does' if count == 1 else 'targets do'} not fit "
         f"the frames and so added 0 to the loss (first: {first})"
     )
 

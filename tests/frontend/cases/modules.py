@@ -228,6 +228,21 @@ def ctc(m, x, data):
     )
 
 
+@case()
+def transducers(m, x, data):
+    labels, sizes = data["labels"], {"predictor_dim": 3, "joiner_dim": 2}
+    dims = {"spatial_dim": time, "targets": labels, "targets_spatial_dim": other_time}
+    pruned = m.add(rf.Transducer(feat, classes, **sizes, prune_range=2, delay_penalty=0.1))
+    assert isinstance(pruned.predictor, rf.ConvPredictor)
+    predicted, _ = m.add(rf.LstmPredictor(classes, hidden))(labels, spatial_dim=other_time)
+    logits = m.add(rf.Joiner(feat, hidden, hidden, hidden_dim=3))(x, predicted)
+    dims_of_loss = {"input_spatial_dim": time, "targets_spatial_dim": other_time}
+    return (
+        pruned(x, **dims),
+        rf.transducer_loss(logits=logits, targets=labels + 1, blank_index=0, one_label_per_frame=True, **dims_of_loss),
+    )
+
+
 @case(lambda x, seq, p: x @ p[0])
 def a_module_from_a_dict_and_a_cached_result(m, x, data):
     linear, cache = m.add(rf.build_from_dict(rf.build_dict(rf.Linear, with_bias=False), feat, hidden)), rf.Cache(1)

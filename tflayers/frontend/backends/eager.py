@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from tflayers.frontend.backends.eager_lengths import EagerLengths, at_least, fitted, spread
+from tflayers.frontend.backends.eager_transducer import transducer_losses
 from tflayers.frontend.core.backend import Backend, Outside, Slides
 from tflayers.frontend.core.dims import is_per_sequence
 from tflayers.frontend.core.errors import placed, user_error
@@ -22,6 +23,7 @@ from tflayers.frontend.ops.masks import mask_ragged
 from tflayers.frontend.ops.reduce import extreme
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.kernels.sliding_window import Window
+from tflayers.layers.losses.transducer import LatticeAxes, Transducer
 from tflayers.layers.reduce import NEUTRAL
 from tflayers.layers.transposed_conv import Stretch
 from tflayers.tensor import Dim, batch_dim
@@ -334,3 +336,14 @@ class TorchBackend(Backend):
         labels = fitted(torch.where(wrong, int(blank == 0), labels), 1, labels.shape[1] or 1)
         losses = functional.ctc_loss(scores.log_softmax(-1), labels, frames.clamp(min=1), counts, blank, "none", True)
         return torch.where(frames > 0, losses, 0.0).reshape(layout.shape(rows))
+
+    def transducer_loss(
+        self,
+        logits: Tensor,
+        axes: LatticeAxes,
+        targets: Tensor,
+        loss: Transducer,
+        simple: Sequence[Tensor],
+        out: Tensor,
+    ) -> torch.Tensor:
+        return transducer_losses(self.layout, logits, axes, targets, loss, simple)

@@ -13,10 +13,11 @@ import numpy as np
 from tflayers.frontend.backends.layer_graph import Block, Body, LayerGraph, PendingLayer, ValueRef, mapped
 from tflayers.frontend.core.backend import Backend, LoopControl, LoopState, Outside, Slides
 from tflayers.frontend.core.errors import user_call, user_error
-from tflayers.frontend.core.tensor import Operand, Tensor, like, template
+from tflayers.frontend.core.tensor import Operand, Tensor, feature_of, like, template
 from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.creation import dtype_for
 from tflayers.layers.kernels.sliding_window import Window
+from tflayers.layers.losses.transducer import LatticeAxes, Transducer
 from tflayers.layers.transposed_conv import Stretch
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.dim import leaves
@@ -285,6 +286,26 @@ class LayersBackend(Backend):
             source = {"from": self.ref(logits), "in_dim": self.graph.own(classes), "target": ("layer:", labels)}
             options = {"output_in_log_space": True, "blank_index": None if blank == -1 else blank}
             ref.node.as_loss = {**source, "loss": "ctc", "loss_opts": options}
+        return ref
+
+    def transducer_loss(
+        self,
+        logits: Tensor,
+        axes: LatticeAxes,
+        targets: Tensor,
+        loss: Transducer,
+        simple: Sequence[Tensor],
+        out: Tensor,
+    ) -> ValueRef:
+        labels = self.ref(targets) if targets.sparse_dim is None else self.as_classes(targets, targets.sparse_dim)
+        options = {name: value for name, value in vars(loss).items() if value != loss.fields[name].default}
+        options |= zip(("simple_encoder", "simple_predictor"), map(self.ref, simple), strict=False)
+        options["position_axis"], classes = self.graph.own(axes.position), self.graph.own(feature_of(logits))
+        ref = self.layer("transducer_loss", logits, out, in_dim=classes, targets=labels, opts=options)
+        # The loss "transducer" also serves the search.
+        if targets.sparse_dim and (classes.dimension or 0) - (targets.sparse_dim.dimension or 0) in (0, 1):
+            source = {"from": self.ref(logits), "in_dim": classes, "target": ("layer:", labels)}
+            ref.node.as_loss = {**source, "loss": "transducer", "loss_opts": options}
         return ref
 
     def as_classes(self, x: Tensor, classes: Dim) -> ValueRef:

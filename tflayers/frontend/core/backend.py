@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from tflayers.layers.kernels.sliding_window import Window
 from tflayers.layers.loop import Growth
+from tflayers.layers.losses.transducer import LatticeAxes, Transducer
 from tflayers.layers.transposed_conv import Stretch
 from tflayers.tensor import Dim
 
@@ -147,6 +148,18 @@ class Backend(ABC):
 
     @abstractmethod
     def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> Raw: ...
+
+    @abstractmethod
+    def transducer_loss(
+        self,
+        logits: Tensor,
+        axes: LatticeAxes,
+        targets: Tensor,
+        loss: Transducer,
+        simple: Sequence[Tensor],
+        out: Tensor,
+    ) -> Raw:
+        """The classes are the features. `simple` has the two simple logits if the loss prunes."""
 
     @property
     def is_nested(self) -> bool:

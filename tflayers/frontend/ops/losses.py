@@ -74,7 +74,7 @@ def label_smoothing(prob: Tensor, smoothing: Operand, *, axis: Dim | None = None
     return with_feature(prob * (1 - share - floor) + floor, axis_of(prob, axis))
 
 
-def _classes(logits: Tensor, time: Dim, blank_index: int) -> tuple[Dim, int]:
+def classes_and_blank(logits: Tensor, time: Dim, blank_index: int) -> tuple[Dim, int]:
     """The classes' dim, and the blank among them."""
     others = logits.remaining_dims([batch_dim, time])
     classes = others[0] if len(others) == 1 else feature_of(logits)
@@ -97,7 +97,7 @@ def ctc_loss(
     x, labels = need_float(logits, "logits"), need_int(targets, "targets")
     time = own_axis_of(x, input_spatial_dim, "input_spatial_dim")
     places = own_axis_of(labels, targets_spatial_dim, "targets_spatial_dim")
-    classes, _ = _classes(x, time, blank_index)
+    classes, _ = classes_and_blank(x, time, blank_index)
     checked("logits_normalized", logits_normalized, bool)
     if extra := [*x.remaining_dims([batch_dim, time, classes]), *labels.remaining_dims([batch_dim, places])]:
         losses = []
@@ -136,7 +136,7 @@ def ctc_greedy_decode(
     """
     time = own_axis_of(need_float(logits, "logits"), in_spatial_dim, "in_spatial_dim")
     logits = logits if wb_target_dim is None else with_feature(logits, axis_of(logits, wb_target_dim, "wb_target_dim"))
-    classes, blank = _classes(logits, time, blank_index)
+    classes, blank = classes_and_blank(logits, time, blank_index)
     best = reduce_argmax(logits, axis=classes)
     is_new = (best != blank) & (best != shift_right(best, axis=time, pad_value=blank))
     labels, dim = masked_select(best, mask=is_new, dims=[time], out_dim=out_spatial_dim)

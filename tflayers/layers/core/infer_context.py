@@ -35,6 +35,7 @@ class OutputHints:
     target_size: int | None = None
     out_type: Any = None
     out_shape: tuple[Dim, ...] | None = None
+    target_classes: int | None = None  # `target_size` without what a loss adds
 
 
 @dataclass

@@ -66,6 +66,11 @@ class LayerProperties(Options):
         """For a subnetwork: its dict, given the entry's."""
         return None
 
+    @classmethod
+    def implied_options(cls, name: str, spec: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The common options that it sets for its entry, such as a loss. `name` is that entry's, within its dict."""
+        return {}
+
     def runs_users_code(self) -> bool:
         return any(callable(value) and not isinstance(value, Parsed) for value in vars(self).values())
 

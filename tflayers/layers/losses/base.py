@@ -72,6 +72,7 @@ class Loss(Options):
     """Whether the target and the further inputs have the output's frames. If not, `build` scores whole sequences."""
 
     reads_weights: ClassVar[bool] = False  # whether it scores with `in_place_of` its layer
+    has_blank: ClassVar[bool] = False
 
     scale: float = option("Multiplies the loss, as `loss_scale` does.", default=1.0)
     use_normalized_loss: bool = option(

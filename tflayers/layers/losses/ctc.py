@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from tflayers.errors import Error, show
+from tflayers.errors import Error
 from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import class_count, feature_of, need_float32, need_int
+from tflayers.layers.core.checks import feature_of, need_float32, need_int
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.sequence_layout import nonempty
-from tflayers.layers.core.value import Value
+from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.ctc import as_sparse, best_path, ctc_decode, ctc_loss, label_errors, repeats
 from tflayers.layers.losses.base import (
     DecodedLabels,
-    Loss,
     Prediction,
     Score,
     Topology,
@@ -25,14 +22,12 @@ from tflayers.layers.losses.base import (
     warn_if_no_probabilities,
     warn_if_probabilities,
 )
+from tflayers.layers.losses.blank import LossWithBlank
 from tflayers.lazy import tf
 from tflayers.options import Offset, Options, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 
 DEFAULT_CTC_BEAM = 8
-
-_BLANK_NAME = re.compile(r"[<\[].*(blank|blk|pad|eps).*[>\]]|<b>|_*blank_*|[_ε∅]|", re.IGNORECASE)
-_SYMBOL_NAME = re.compile(r"[<\[].*[>\]]|[^\w\s]+")  # such as "<s>" or "-", which some use as the blank
 
 
 class CtcOpts(Options):
@@ -53,7 +48,7 @@ class _Paths(NamedTuple):
     keep: tf.Tensor  # which of the labels are real
 
 
-class Ctc(Loss, name="ctc"):
+class Ctc(LossWithBlank, name="ctc"):
     """Connectionist temporal classification. The reported error is the label error rate.
 
     If a target is too long for its frames, it adds 0 to the loss and the gradient. Such targets are counted and
@@ -61,12 +56,8 @@ class Ctc(Loss, name="ctc"):
     """
 
     unsupported = ("auto_clip_target_len", "use_viterbi")
+    blank_name = "CTC's blank"
 
-    blank_index: Offset = option(
-        "The blank's index. By default the blank is an extra class after the target's. Give its index if it is one "
-        "of the target's classes.",
-        default=-1,
-    )
     beam_width: PositiveInt = option("The beam size for computing the reported error. 1 is greedy decoding.", default=1)
     output_in_log_space: bool = option(
         "True if the layer gives logits or log-probabilities, and not probabilities.", default=False
@@ -77,10 +68,6 @@ class Ctc(Loss, name="ctc"):
         default=None,
     )
     use_native: bool = option("No effect: there is one implementation.", default=False)
-
-    @property
-    def extra_classes(self) -> int:
-        return int(self.blank_index == -1)
 
     @property
     def topology(self) -> Topology:
@@ -104,16 +91,9 @@ class Ctc(Loss, name="ctc"):
 
     def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         need_float32(output)
-        if not target.sparse or len(target.dims) != 2 or batch_dim not in target.dims:
-            raise Error(f"the target {target.name!r} {target} must be a sequence of class indices. Declare it sparse.")
         if len(output.dims) != 3 or batch_dim not in output.dims:
             raise Error(f"the output {output} must be [batch, time, classes]. Merge its other axes with merge_dims.")
-        classes = class_count(target)
-        if feature_of(output)[1] not in (classes + 1, max(classes, 2)):
-            raise Error(
-                f"the output has {output.dim} classes, but needs the target's {classes} and a blank. Remove n_out."
-            )
-        self.blank_of(output)
+        self.check_classes(output, target)
         if self.beam_width > 1 and not self.topology.merges_repeats:
             raise Error("a 'beam_width' above 1 needs 'ctc_merge_repeated'. Set it to 1.")
         if self.output_in_log_space:
@@ -122,47 +102,12 @@ class Ctc(Loss, name="ctc"):
             warn_if_no_probabilities(ctx, activation, "ctc")
         return []
 
-    def blank_of(self, output: Data) -> int:
-        if not -(classes := feature_of(output)[1]) <= self.blank_index < classes or classes < 2:
-            raise Error(f"option 'blank_index' is {self.blank_index}, but the logits have {classes} classes")
-        return self.blank_index % classes
-
-    def check_labels(self, output: Data, target: Data, names: Sequence[str]) -> list[str]:
-        """If the blank is one of the target's classes, that is meant, or the output is one class short.
-
-        Two things speak for the second: that the blank was not given by its number, and that it has a label's name.
-        """
-        blank = self.blank_of(output)
-        name = names[blank] if blank < len(names) else None
-        if not target.sparse or output.dim != target.dim or (names and _BLANK_NAME.fullmatch(name or "")):
-            return []
-        signs = (self.blank_index < 0) + (name is not None and not _SYMBOL_NAME.fullmatch(name))
-        message = (
-            f"the output has only the {target.dim} classes of the target {target.name!r}, so class {blank}"
-            f"{'' if name is None else f', {show(name)},'} is taken for CTC's blank. If that is a real label, give the "
-            "output one more, last class for the blank: remove 'n_out', or in a module use `classes + 1`. If it is "
-            + (
-                f"the blank, say so with 'blank_index': {blank}."
-                if self.blank_index < 0
-                else "the blank, rename it '<blank>'."
-            )
-        )
-        if signs == 2:
-            raise Error(message)
-        return [message] * signs
-
     def paths(self, ctx: BuildContext, x: Value, target: Value, *, is_logits: bool) -> _Paths:
-        topology, blank, (feature, classes) = self.topology, self.blank_of(x.data), feature_of(x.data)
-        x, target = (ctx.layout.masked(ctx.layout.batched(ctx.layout.padded(one))) for one in (x, target))
-        x, target = x.starting_with(batch_dim).ending_in(feature), target.starting_with(batch_dim)
+        topology, blank, feature = self.topology, self.blank_of(x.data), feature_of(x.data)[0]
+        x = ctx.layout.masked(ctx.layout.batched(ctx.layout.padded(x))).starting_with(batch_dim).ending_in(feature)
         logits = nonempty(x.tensor if is_logits or topology.in_log_space else safe_log(x.tensor), 1)
-        labels, frames = tf.cast(target.tensor, tf.int32), ctx.lengths(x.dims[1])
-        wrong = (labels < 0) | (labels >= classes) | tf.equal(labels, blank)
-        ctx.require_none(
-            target.like(wrong), f"the target holds the blank, class {blank}, or a class beyond {classes - 1}"
-        )
-        labels = nonempty(tf.where(wrong, int(blank == 0), labels), 1)
-        keep = tf.sequence_mask(ctx.lengths(target.dims[1]), tf.shape(labels)[1])
+        labels, frames = nonempty(self.checked_labels(ctx, x.data, target), 1), ctx.lengths(x.dims[1])
+        keep = tf.sequence_mask(ctx.lengths(*without(target.dims, batch_dim)), tf.shape(labels)[1])
         if topology.collapses_target:
             wanted = tf.sparse.to_dense(as_sparse(labels, keep := keep & ~repeats(labels)))
             labels, keep = wanted, tf.sequence_mask(tf.reduce_sum(tf.cast(keep, tf.int32), 1), tf.shape(labels)[1])
