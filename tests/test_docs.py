@@ -72,6 +72,11 @@ def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
     assert len(run_examples("docs/data.md")["dataset"]) == 2
 
 
+def test_the_page_on_transducers_trains_one():
+    names = run_examples("docs/transducers.md")
+    assert names["losses"][-1] < names["losses"][0] / 20
+
+
 def test_the_training_page_trains_saves_and_fine_tunes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("config.py").write_text(blocks("docs/training.md", "python")[0])

@@ -524,7 +524,7 @@ LAYER_OPTIONS = {
     ),
     "slice": Owner({"axis": "T", "slice_start": 1}, {"axis": "F", "slice_start": 2, "slice_end": 3, "slice_step": 2}),
     "slice_nd": Owner({"size": None}, {"size": 2, "start": 1, "min_size": 20, "axis": "F", "out_spatial_dim": NEW}),
-    "softmax": Owner({"n_out": 4}, _LINEAR),
+    "softmax": Owner({"n_out": 4}, _LINEAR | _WITH_BLANK),
     "softmax_over_spatial": Owner({}, {**_RANGED, "energy_factor": 2, "log_space": True}),
     "split": Owner(
         {"from": "data:grid", "num_splits": 1},

@@ -11,7 +11,7 @@ from tflayers.compiler.streaming.receptive_field import Flow, Flows
 from tflayers.compiler.traversal import reachable
 from tflayers.errors import Error, located
 from tflayers.layers.core.reach import Reach, ReachContext
-from tflayers.layers.losses.transducer import LatticeAxes, Transducer, TransducerLossLayer
+from tflayers.layers.losses.transducer import LatticeAxes, TransducerLoss, TransducerLossLayer
 from tflayers.tensor import batch_dim
 from tflayers.tensor.data import dynamic_dims
 from tflayers.users_code import run_users_code
@@ -20,7 +20,7 @@ from tflayers.users_code import run_users_code
 class TransducerParts(NamedTuple):
     """The joiner is the nodes that have both axes and work cell by cell. The ports are what it reads."""
 
-    loss: Transducer
+    loss: TransducerLoss
     logits: Port
     target: Port
     axes: LatticeAxes
@@ -34,7 +34,7 @@ class TransducerParts(NamedTuple):
 
 def transducer_of(plan: Plan, objective: Objective) -> TransducerParts:
     """For an objective whose loss is `transducer`."""
-    assert isinstance(objective.loss, Transducer) and objective.target is not None
+    assert isinstance(objective.loss, TransducerLoss) and objective.target is not None
     return _split(plan, objective.loss, objective.logits or objective.output, objective.target)
 
 
@@ -44,7 +44,7 @@ def transducer_before(plan: Plan, node: Node) -> TransducerParts:
     return _split(plan, node.layer.loss, node.sources[0], node.refs[node.layer.targets])
 
 
-def _split(plan: Plan, loss: Transducer, logits: Port, target: Port) -> TransducerParts:
+def _split(plan: Plan, loss: TransducerLoss, logits: Port, target: Port) -> TransducerParts:
     axes = loss.axes_of(plan.template(logits), plan.template(target))
     obstacles: dict[Port, str | None] = {}
 
@@ -93,7 +93,7 @@ def _obstacle(plan: Plan, node: Node, axes: LatticeAxes) -> str | None:
 
 def check_transducers(plan: Plan) -> Iterator[str]:
     """Refuses a predictor that sees the label which it is to predict. Gives warnings."""
-    found = [(one.place, transducer_of(plan, one)) for one in plan.objectives if isinstance(one.loss, Transducer)]
+    found = [(one.place, transducer_of(plan, one)) for one in plan.objectives if isinstance(one.loss, TransducerLoss)]
     found += [
         (node.place, transducer_before(plan, node))
         for node in plan.nodes

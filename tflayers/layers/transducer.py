@@ -8,7 +8,7 @@ from typing import Any, Literal
 from tflayers.errors import Error, show
 from tflayers.layers.containers import Composite, Spec, chain, dropout_spec
 from tflayers.layers.core.activations import Activation
-from tflayers.layers.losses.transducer import Transducer
+from tflayers.layers.losses.transducer import TransducerLoss
 from tflayers.options import PositiveInt, Rate, option
 
 _SIMPLE = ("simple_encoder", "simple_predictor")
@@ -36,7 +36,7 @@ class TransducerLayer(Composite, name="transducer"):
     def implied_options(cls, name: str, spec: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(spec.get("target"), str):
             raise Error("the option 'target' must name the labels, as in 'target': 'classes'.", option="target")
-        if misplaced := [name for name in spec if name in Transducer.fields]:
+        if misplaced := [name for name in spec if name in TransducerLoss.fields]:
             fix = f"Write 'loss_opts': {{{misplaced[0]!r}: {show(spec[misplaced[0]])}}}."
             raise Error(f"the option {misplaced[0]!r} belongs to its loss. {fix}", option=misplaced[0])
         loss, given = spec.get("loss", "transducer"), _loss_options(spec)

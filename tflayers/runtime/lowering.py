@@ -10,7 +10,7 @@ from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.value import Value
 from tflayers.layers.losses import Prediction, Score
 from tflayers.layers.losses.sums import total_of
-from tflayers.layers.losses.transducer import Transducer, TransducerLossLayer
+from tflayers.layers.losses.transducer import TransducerLoss, TransducerLossLayer
 from tflayers.layers.search import BestHypothesis
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building, scope_name
@@ -79,7 +79,7 @@ class Lowering:
         ctx = self._scope.context(Node(objective.path, objective.place, None, value.data), inputs=inputs)
         prediction = Prediction(value, objective.logits is not None, objective.normalised)
         with tf.name_scope(f"{scope_name(objective.output.node, node)}_loss"):
-            if isinstance(loss, Transducer):
+            if isinstance(loss, TransducerLoss):
                 score = score_transducer(self._scope, ctx, objective)
             else:
                 score = loss.score(ctx, prediction, objective.target and self._scope.value(objective.target), unknown)

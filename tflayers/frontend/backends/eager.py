@@ -23,7 +23,7 @@ from tflayers.frontend.ops.masks import mask_ragged
 from tflayers.frontend.ops.reduce import extreme
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.kernels.sliding_window import Window
-from tflayers.layers.losses.transducer import LatticeAxes, Transducer
+from tflayers.layers.losses.transducer import LatticeAxes, TransducerLoss
 from tflayers.layers.reduce import NEUTRAL
 from tflayers.layers.transposed_conv import Stretch
 from tflayers.tensor import Dim, batch_dim
@@ -342,7 +342,7 @@ class TorchBackend(Backend):
         logits: Tensor,
         axes: LatticeAxes,
         targets: Tensor,
-        loss: Transducer,
+        loss: TransducerLoss,
         simple: Sequence[Tensor],
         out: Tensor,
     ) -> torch.Tensor:

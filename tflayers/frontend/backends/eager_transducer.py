@@ -11,12 +11,17 @@ from tflayers.frontend.backends.eager_lengths import EagerLengths, fitted
 from tflayers.frontend.core.tensor import Tensor, feature_of
 from tflayers.frontend.run_ctx import get_run_ctx
 from tflayers.layers.kernels.transducer import BAND_ROUNDING, NEVER
-from tflayers.layers.losses.transducer import LatticeAxes, Transducer
+from tflayers.layers.losses.transducer import LatticeAxes, TransducerLoss
 from tflayers.tensor import batch_dim
 
 
 def transducer_losses(
-    layout: EagerLengths, logits: Tensor, axes: LatticeAxes, targets: Tensor, loss: Transducer, simple: Sequence[Tensor]
+    layout: EagerLengths,
+    logits: Tensor,
+    axes: LatticeAxes,
+    targets: Tensor,
+    loss: TransducerLoss,
+    simple: Sequence[Tensor],
 ) -> torch.Tensor:
     order, (places,) = [batch_dim, *axes, feature_of(logits)], targets.remaining_dims(batch_dim)
     scores, labels = layout.read(logits, order), layout.read(targets, [batch_dim, places]).long()
@@ -45,7 +50,7 @@ def transducer_losses(
     return torch.stack(losses) if losses else scores.sum([1, 2, 3])
 
 
-def _over_paths(loss: Transducer, arcs: torch.Tensor) -> torch.Tensor:
+def _over_paths(loss: TransducerLoss, arcs: torch.Tensor) -> torch.Tensor:
     """`arcs` [frames, positions, 2] has the log-probabilities of the blank and of the next label."""
     frames, width, _ = arcs.shape
     early = (frames - 1) / 2 - torch.arange(frames)[:, None]
@@ -61,7 +66,7 @@ def _over_paths(loss: Transducer, arcs: torch.Tensor) -> torch.Tensor:
     return -scores[-1]
 
 
-def _pruned(loss: Transducer, arcs: torch.Tensor, simple_arcs: torch.Tensor) -> torch.Tensor:
+def _pruned(loss: TransducerLoss, arcs: torch.Tensor, simple_arcs: torch.Tensor) -> torch.Tensor:
     with torch.enable_grad():
         fixed = simple_arcs.detach().requires_grad_()
         visits = -torch.autograd.grad(_over_paths(loss, fixed), fixed)[0].sum(-1)
@@ -74,7 +79,7 @@ def _pruned(loss: Transducer, arcs: torch.Tensor, simple_arcs: torch.Tensor) -> 
     return pruned_scale * pruned + simple_scale * _over_paths(loss, simple_arcs)
 
 
-def _band(loss: Transducer, visits: torch.Tensor) -> torch.Tensor:
+def _band(loss: TransducerLoss, visits: torch.Tensor) -> torch.Tensor:
     """Marks the cells that the layers' kernel `band` lists."""
     (frames, width), position = visits.shape, torch.arange(visits.shape[1])
     needed = 0 if loss.one_label_per_frame else -((1 - width) // frames) + 1

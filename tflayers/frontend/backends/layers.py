@@ -17,7 +17,7 @@ from tflayers.frontend.core.tensor import Operand, Tensor, feature_of, like, tem
 from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.creation import dtype_for
 from tflayers.layers.kernels.sliding_window import Window
-from tflayers.layers.losses.transducer import LatticeAxes, Transducer
+from tflayers.layers.losses.transducer import LatticeAxes, TransducerLoss
 from tflayers.layers.transposed_conv import Stretch
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.dim import leaves
@@ -293,7 +293,7 @@ class LayersBackend(Backend):
         logits: Tensor,
         axes: LatticeAxes,
         targets: Tensor,
-        loss: Transducer,
+        loss: TransducerLoss,
         simple: Sequence[Tensor],
         out: Tensor,
     ) -> ValueRef:

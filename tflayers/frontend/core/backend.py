@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from tflayers.layers.kernels.sliding_window import Window
 from tflayers.layers.loop import Growth
-from tflayers.layers.losses.transducer import LatticeAxes, Transducer
+from tflayers.layers.losses.transducer import LatticeAxes, TransducerLoss
 from tflayers.layers.transposed_conv import Stretch
 from tflayers.tensor import Dim
 
@@ -155,7 +155,7 @@ class Backend(ABC):
         logits: Tensor,
         axes: LatticeAxes,
         targets: Tensor,
-        loss: Transducer,
+        loss: TransducerLoss,
         simple: Sequence[Tensor],
         out: Tensor,
     ) -> Raw:

@@ -10,7 +10,7 @@ from tflayers.frontend.core.errors import placed, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import Tensor, need_float, need_int, own_axis_of, template, with_feature
 from tflayers.frontend.ops.losses import classes_and_blank
-from tflayers.layers.losses.transducer import LatticeAxes, Transducer
+from tflayers.layers.losses.transducer import LatticeAxes, TransducerLoss
 from tflayers.tensor import Dim, batch_dim
 
 
@@ -48,7 +48,7 @@ def transducer_loss(
     if any(map(has_ragged_lengths, (*axes, places))) or x.dtype != "float32":
         raise user_error(f"the logits {x} must be float32, and their lengths may vary only along the batch")
     with placed():
-        loss = Transducer(
+        loss = TransducerLoss(
             blank_index=blank_index,
             one_label_per_frame=one_label_per_frame,
             delay_penalty=delay_penalty,

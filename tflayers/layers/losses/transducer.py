@@ -49,7 +49,7 @@ class SequenceLosses(NamedTuple):
     labels: tf.Tensor  # how many each sequence has, or 0 if it is infeasible
 
 
-class Transducer(LossWithBlank, name="transducer"):
+class TransducerLoss(LossWithBlank, name="transducer"):
     """The [transducer's](transducers.md) loss (RNN-T). Its layer gives logits over time, label position and classes.
 
     There is one more position than the target has labels. If no path spells a target, it adds 0 to the loss and the
@@ -220,11 +220,11 @@ class TransducerLossLayer(Builtin, name="transducer_loss"):
     input_format = "own"
 
     targets: LayerRef = option("The labels, as indices of the source's features.")
-    opts: Transducer | None = option("The options of the loss `transducer`.", default=None, recorded=False)
+    opts: TransducerLoss | None = option("The options of the loss `transducer`.", default=None, recorded=False)
 
     @property
-    def loss(self) -> Transducer:
-        return self.opts or Transducer()
+    def loss(self) -> TransducerLoss:
+        return self.opts or TransducerLoss()
 
     def further_refs(self) -> Collection[LayerRef]:
         return self.loss.refs
