@@ -114,7 +114,7 @@ class TransducerLoss(LossWithBlank, name="transducer"):
             position = max(axes, key=likeness) if self.position_axis is None else own_axis(output, self.position_axis)
             if position not in axes:
                 raise Error(f"it names the classes of {output}. Name the axis of the label positions.")
-        return LatticeAxes(*without(axes, position), position)
+        return LatticeAxes(without(axes, position)[0], position)
 
     def check_lattice(self, ctx: InferContext, output: Data, target: Data) -> None:
         need_float32(output)
