@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tflayers
 from network_defs.digit_strings import RATE
@@ -15,18 +14,6 @@ from tflayers.datasets.audio.log_mel import read_wav
 from tflayers.errors import located
 
 _CHUNK = RATE // 10
-_BLANK = 10
-
-
-def heard(stream: Any, samples: Any) -> Iterator[tuple[float, int]]:
-    """Each digit, with the seconds of audio that had been pushed when it came."""
-    before = _BLANK
-    for start in range(0, len(samples) + _CHUNK, _CHUNK):
-        frames = stream.push(samples[start : start + _CHUNK]) if start < len(samples) else stream.finish()
-        for label in frames.argmax(1).tolist():
-            if label not in (before, _BLANK):
-                yield min(start + _CHUNK, len(samples)) / RATE, label
-            before = label
 
 
 def run(graph: str, wav: str) -> None:
@@ -37,13 +24,15 @@ def run(graph: str, wav: str) -> None:
             raise tflayers.Error(f"it cannot be read: {error.strerror}") from None
         if rate != RATE:
             raise tflayers.Error(f"it has {rate} samples a second. Resample it to {RATE}.")
-    for seconds, digit in heard(tflayers.load_streaming(graph).stream(), samples):
-        print(f"{seconds:5.1f} s  {digit}", flush=True)
+    stream = tflayers.load_streaming(graph).stream("labels")
+    for start in range(0, len(samples) + _CHUNK, _CHUNK):
+        for digit in stream.push(samples[start : start + _CHUNK]) if start < len(samples) else stream.finish():
+            print(f"{min(start + _CHUNK, len(samples)) / RATE:5.1f} s  {digit}", flush=True)
 
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m network_defs.listen", description=__doc__)
-    parser.add_argument("graph", help="from `tflayers export --streaming`")
+    parser.add_argument("graph", help="from `tflayers export --streaming --search`")
     parser.add_argument("wav", help=f"at {RATE} Hz")
     args = parser.parse_args(argv)
     return run_command(lambda: run(args.graph, args.wav))

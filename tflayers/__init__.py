@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tflayers.api.train import train
     from tflayers.compiler.build_plan import infer
     from tflayers.export.frozen_model import load_frozen
-    from tflayers.export.streaming import load_streaming
+    from tflayers.export.streaming_model import load_streaming
     from tflayers.layers import Layer, Loss
     from tflayers.training.trainer import Trainer
 
@@ -47,7 +47,7 @@ _ON_FIRST_ACCESS = {
     "compile": "tflayers.api.network",
     "infer": "tflayers.compiler.build_plan",
     "load_frozen": "tflayers.export.frozen_model",
-    "load_streaming": "tflayers.export.streaming",
+    "load_streaming": "tflayers.export.streaming_model",
     "train": "tflayers.api.train",
 }
 

@@ -12,14 +12,15 @@ from tflayers import datasets, decoding, frontend, layers, metrics
 from tflayers.api.train import Run
 from tflayers.compiler.plan import Plan
 from tflayers.export.frozen_model import FrozenModel
-from tflayers.export.streaming import StreamingModel
+from tflayers.export.streaming_model import StreamingModel
+from tflayers.inference.transcription.live import WordStream
 from tflayers.inference.transcription.transcript import Transcript, Word
 from tflayers.options import Options
 from tflayers.runtime.streaming.stream import Stream
 
 # The public members of each class. The others may change.
 MEMBERS: dict[type, str] = {
-    tflayers.Network: "run evaluate search transcribe stream gradients get_params set_params save export",
+    tflayers.Network: "run evaluate search transcribe stream stream_words gradients get_params set_params save export",
     tflayers.Trainer: "step",
     tflayers.Dim: "is_batch_dim is_dynamic is_static ceildiv_right get_size_tensor",
     tflayers.Data: "dim shape sparse replacing with_dims with_type",
@@ -30,7 +31,8 @@ MEMBERS: dict[type, str] = {
     FrozenModel: "run transcribe text description",
     Transcript: "",
     Word: "",
-    StreamingModel: "stream text description",
+    StreamingModel: "stream stream_words transcribe text description",
+    WordStream: "push finish",
     Stream: "push finish state_bytes",
     layers.InferContext: "param out_feature new_dim input",
     layers.BuildContext: "param lengths set_lengths input seed guarded",
@@ -41,7 +43,7 @@ MEMBERS: dict[type, str] = {
     decoding.Decoder: "decode",
     decoding.TextScorers: "weighted",
 }
-RESULTS = (Run, Plan, FrozenModel, StreamingModel, Stream, Transcript, Word)
+RESULTS = (Run, Plan, FrozenModel, StreamingModel, Stream, WordStream, Transcript, Word)
 _CONSTANTS = {
     "batch_dim": "The `Dim` that counts the sequences of a batch.",
     "single_step_dim": "Given in place of a time dim, it makes a recurrent module take one step.",

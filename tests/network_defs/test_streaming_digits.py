@@ -28,7 +28,7 @@ def test_listen_prints_what_the_offline_network_finds(tmp_path, monkeypatch, cap
         write_wav(f"recordings/7_tone_{take}.wav", tone(7))
     config = [streaming_digits.__file__, "++recordings", str(tmp_path / "recordings")]
     assert train_main([*config, "++num_epochs", "1", "++learning_rates", "[1e-5]"]) == 0
-    assert main(["export", *config, "--streaming", "-o", "digits.pb"]) == 0
+    assert main(["export", *config, "--streaming", "--search", "-o", "digits.pb"]) == 0
     capsys.readouterr()
 
     write_wav("string.wav", np.concatenate([tone(digit) for digit in (7, 1, 4, 0, 9)]))

@@ -14,6 +14,7 @@ from tests.streaming.chunks import noise, randomised
 from tests.streaming.networks import AUDIO, FEATURES, SEVERAL_KEYS, conv
 from tests.test_docs import blocks
 from tflayers.cli.main import main, train_main
+from tflayers.compiler.streaming.receptive_field import Flows
 from tflayers.export.formats import FORMATS
 from tflayers.export.freezing import ExportRequest
 from tflayers.export.streaming import export_step, freeze_step
@@ -96,10 +97,12 @@ def test_a_stored_sample_still_streams(name):
 
 def test_the_manual(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    first, frozen_client, onnx_client, own_layer = blocks(PAGE, "python")
+    first, encoder, frozen_client, onnx_client, own_layer = blocks(PAGE, "python")
     table, refusal = blocks(PAGE, "text")
     names = {"__name__": __name__}
-    exec(first + own_layer, names)
+    exec(first + encoder + own_layer, names)
+    plan = tflayers.infer({"output": names["encoder"]}, names["extern_data"])
+    assert Flows(plan).of[plan.ports["output"]].field.look_ahead == 28 + 3
     assert [len(piece) for piece in names["pieces"]] == [4, 5, 5, 5, 5, 1]
     np.testing.assert_allclose(np.cumsum(np.concatenate(names["differences"]), 0), names["features"], atol=1e-4)
 
@@ -124,7 +127,7 @@ def test_the_manual(tmp_path, monkeypatch, capsys):
         np.testing.assert_allclose(np.concatenate(list(map(json.loads, printed.splitlines()))), want, atol=1e-5)
 
     assert main(["export", "config.py", "--streaming", "--search", "-o", "no.pb"]) == 2
-    assert "not both" in capsys.readouterr().err
+    assert "no search that streams" in capsys.readouterr().err
     assert main(["export", "config.py", "--streaming", "--format", "litert", "-o", "no.pb"]) == 2
     assert "no lowering for LiteRT" in capsys.readouterr().err
     assert main(["inspect", "step.onnx"]) == 0

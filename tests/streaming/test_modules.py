@@ -9,6 +9,7 @@ import tflayers.frontend as rf
 from tests.streaming.chunks import assert_streams, noise, randomised
 from tflayers import Dim, batch_dim
 from tflayers.compiler.streaming.plan import plan_stream
+from tflayers.compiler.streaming.receptive_field import Flows
 from tflayers.export.formats import FORMATS
 from tflayers.export.freezing import ExportRequest
 from tflayers.export.streaming import export_step
@@ -70,3 +71,20 @@ def test_a_module_that_scans_streams():
     assert_streams(
         randomised(network_of(rf.CausalSelfAttention, lstm), EXTERN_DATA), {"data": noise(150)}, [[0, 3, 20]]
     )
+
+
+def test_a_chunked_conformer_streams_with_the_look_ahead_of_one_chunk():
+    parts, extern_data = rf.encoder.conformer, {"data": {"dims": [batch_dim, TIME, WIDTH]}}
+
+    def get_model(**_):
+        front = parts.ConformerConvSubsample(WIDTH, out_dims=[2], filter_sizes=[3], pool_sizes=[2])
+        sizes = {"num_layers": 2, "num_heads": 2, "conv_kernel_size": 3, "chunk_size": 3, "history": 4}
+        return parts.ConformerEncoder(WIDTH, 6, input_layer=front, **sizes)
+
+    def forward_step(*, model, extern_data, **_):
+        y, time = model(extern_data["data"], in_spatial_dim=TIME)
+        y.mark_as_default_output(shape=[batch_dim, time, model.out_dim])
+
+    net = randomised(rf.to_network(get_model, forward_step, extern_data, behavior_version=24), extern_data)
+    assert_streams(net, {"data": noise(39, 4)}, [[0, 3, 20]])
+    assert Flows(net.plan).of[net.plan.ports["output"]].field.look_ahead == 2 + 2 * 2

@@ -41,3 +41,4 @@ def test_joined_chains_count_as_their_layers_do(chains, n):
     now, total = map(min, zip(*(counted(chain, n) for chain in chains), strict=True))
     assert (ready(joined.pace, n), evaluate(joined.length, {INPUT_FRAMES: n})) == (now, total)
     assert now <= total
+    assert ready(joined.pace, (needed := joined.pace.needed(n + 1)) - 1) <= n < ready(joined.pace, needed)

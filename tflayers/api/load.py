@@ -13,7 +13,8 @@ from tflayers.export.formats import FORMATS, format_of
 from tflayers.export.formats import load as load_export
 from tflayers.export.formats.base import reading
 from tflayers.export.frozen_model import FrozenModel
-from tflayers.export.streaming import KIND, StreamingModel
+from tflayers.export.streaming import KIND
+from tflayers.export.streaming_model import StreamingModel
 from tflayers.options import PositiveInt, convert_option
 from tflayers.pretrained.cache import model_path
 
@@ -34,6 +35,10 @@ def load(path: ConfigPaths, *, epoch: int | None = None) -> Network | FrozenMode
             return load_selected(select_checkpoint(config, convert_option("epoch", epoch, PositiveInt | None)))
     if epoch is not None:
         raise Error(f"{path} is an export, which holds one epoch alone. Leave out 'epoch'.")
+    return open_export(path)
+
+
+def open_export(path: str) -> FrozenModel | StreamingModel:
     loaded = load_export(path)
     with reading(path):
         return StreamingModel(loaded) if loaded.description.get("kind") == KIND else FrozenModel(loaded)

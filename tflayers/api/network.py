@@ -28,6 +28,7 @@ from tflayers.export.formats import FormatName
 from tflayers.inference.fusion import Fusion
 from tflayers.inference.outputs import searched_layer
 from tflayers.inference.transcription.audio_input import audio_functions, with_audio
+from tflayers.inference.transcription.live import DEFAULT_PAUSE, SpeechStep, WordStream
 from tflayers.inference.transcription.network_recognizer import recognizer_of
 from tflayers.inference.transcription.transcriber import Audio, transcribe_audio
 from tflayers.layers.core.target import Optimization
@@ -135,6 +136,23 @@ class Network(CompiledNetwork):
             fusion = self.fusion(layer or searched_layer(config), decoding_changes(decoding))
             recognizer = recognizer_of(config, data, fusion, lambda: self)
             return transcribe_audio(recognizer, audio, sample_rate, window, language, translate)
+
+    def stream_words(
+        self,
+        *,
+        sample_rate: int | None = None,
+        pause: float = DEFAULT_PAUSE,
+        reset: bool = False,
+        layer: str | None = None,
+    ) -> WordStream:
+        """Starts one recording whose samples arrive in chunks, by default at the model's own `sample_rate`.
+
+        The search is greedy. `pause` seconds without a label end a word, and with `reset` the search then starts anew.
+        """
+        config, data = self._with_audio()
+        with config.active():
+            step = SpeechStep(config, data, layer or searched_layer(config))
+            return step.words(self, sample_rate=sample_rate, pause=pause, reset=reset)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a model folder, which `tflayers.load` and every command take. It can be moved."""

@@ -12,6 +12,7 @@ from tflayers.errors import ErrorList
 from tflayers.lazy import without_collecting
 from tflayers.options import PositiveInt, convert_option
 from tflayers.reporting.display import Display
+from tflayers.reporting.latency import latency_lines
 from tflayers.reporting.layer_table import plan_table
 from tflayers.reporting.logs import log_files
 from tflayers.reporting.outline import Outline
@@ -37,7 +38,11 @@ def run(args: Namespace) -> None:
         else:
             outline = Outline(stage.plan)
             rows = outline.rows(args.expand, unfolded=args.all)
-            tables = [plan_table(outline, rows), time_table(outline, rows, is_brief=not args.expand)]
+            tables = [
+                plan_table(outline, rows),
+                time_table(outline, rows, is_brief=not args.expand),
+                latency_lines(stage),
+            ]
     print("\n\n".join(filter(None, tables)))
 
 

@@ -16,7 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_output(parser)
     parser.add_argument("--format", choices=list(FORMATS), help="default: as OUT ends in .onnx or .tflite, or frozen")
     parser.add_argument("--layer", action="append", metavar="NAME", help="may be repeated (default: output)")
-    parser.add_argument("--search", action="store_true", help="freeze the whole beam search")
+    parser.add_argument(
+        "--search", action="store_true", help="freeze the whole beam search; with --streaming, a greedy one"
+    )
     parser.add_argument("--greedy", action="store_true", help="with --search: the best path of CTC, in any format")
     parser.add_argument("--streaming", action="store_true", help="write one step of a stream, with its state")
     parser.add_argument("--names", choices=["tflayers", "returnn"], default="tflayers", help="how tensors are called")

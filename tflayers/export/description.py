@@ -68,6 +68,10 @@ class NodeNamer:
         end_label = plan.end_label(hypotheses_of(plan, port)) if data.sparse else None
         return replace(endpoint, end_label=end_label, blank=blank_of(plan, data))
 
+    def named(self, signature: Signature) -> Endpoint:
+        """One that is no key and no layer."""
+        return Endpoint(signature, self._free(signature.name, [""]))
+
     def _endpoint(self, name: str, data: Data, key: str | None, base: str, *, by_axis: bool = False) -> Endpoint:
         signature = Signature.of(name, data)
         base = re.sub(r"[^A-Za-z0-9_.\-/]", "_", base)
@@ -78,12 +82,15 @@ class NodeNamer:
             else f"_lengths{f'_{n}' * bool(n)}"
             for n, axis in enumerate(signature.dynamic_axes)
         ]
+        dims = tuple(str(dim) for dim in outer_order(data) if not dim.is_batch_dim())
+        known = key if key in self._vocabularies and data.dim else None
+        return Endpoint(signature, self._free(base, suffixes), dims, known)
+
+    def _free(self, base: str, suffixes: Sequence[str]) -> tuple[str, ...]:
         while any(f"{base}{suffix}".lower() in self._taken for suffix in suffixes):
             base += "_"
         self._taken.update(f"{base}{suffix}".lower() for suffix in suffixes)
-        dims = tuple(str(dim) for dim in outer_order(data) if not dim.is_batch_dim())
-        known = key if key in self._vocabularies and data.dim else None
-        return Endpoint(signature, tuple(base + suffix for suffix in suffixes), dims, known)
+        return tuple(base + suffix for suffix in suffixes)
 
 
 def blank_of(plan: Plan, x: Data) -> int | None:

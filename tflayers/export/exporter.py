@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
+
 from tflayers.checkpoints.record import ModelRecord
 from tflayers.compiler.build_plan import warn_all
+from tflayers.compiler.plan import Plan
 from tflayers.compiler.streaming.plan import plan_stream
 from tflayers.config.loading import Config
 from tflayers.datasets.description import DataDescription
 from tflayers.decoding.search import with_decoded_labels
 from tflayers.errors import Error
 from tflayers.export import verification
+from tflayers.export.comparison import Arrays
 from tflayers.export.description import Names
 from tflayers.export.formats import FORMATS, Format, FormatName
 from tflayers.export.freezing import ExportRequest
 from tflayers.export.speech import describe_speech
-from tflayers.export.streaming import export_step
+from tflayers.export.streaming import export_search_step, export_step
 from tflayers.inference.outputs import main_output, searched_layer
-from tflayers.inference.transcription.audio_input import with_audio
+from tflayers.inference.transcription.audio_input import dev_recordings, with_audio
 from tflayers.inference.transcription.fixed_window import FixedWindow
+from tflayers.inference.transcription.live import SpeechStep
 from tflayers.options import Options, option
-from tflayers.runtime.batch import Batch
+from tflayers.runtime.batch import Batch, make_batch, unpadded
 from tflayers.runtime.network import CompiledNetwork
+from tflayers.runtime.program import input_signatures
+from tflayers.runtime.streaming.step_graph import SAMPLES, StepGraph
 from tflayers.training.data_loader import DataLoader
 
 _COMPARED_SEQUENCES = 8
@@ -49,8 +58,8 @@ def checked_format(path: str, options: ExportOptions) -> Format:
     """Finds the errors that need no model."""
     by_ending = format_by_ending(path) if os.path.splitext(path)[1] else None
     form = FORMATS[options.format or by_ending or "frozen"]
-    if options.streaming and options.search:
-        raise Error("a beam search needs the whole sequence. Give --streaming or --search, not both.")
+    if options.streaming and options.search and options.names == "returnn":
+        raise Error("RETURNN has no names for the tensors of a step with its search. Leave out --names.")
     if options.streaming and form.name == "litert":
         raise Error("--streaming has no lowering for LiteRT. Use --format frozen, saved-model or onnx.")
     if options.greedy and not options.search:
@@ -75,13 +84,14 @@ class Exporter:
         plan, default = (config.search_plan, searched_layer) if options.search else (config.plan, main_output)
         given = [options.layers] if isinstance(options.layers, str) else options.layers
         layers = list(dict.fromkeys(given or [default(config)]))
+        step = _search_step(plan, layers) if options.streaming and options.search else None
         if options.search:
-            plan = with_decoded_labels(plan, layers, greedy=options.greedy)
+            plan = with_decoded_labels(plan, layers, greedy=options.greedy or options.streaming)
             config = replace(config, search_plan=plan)
         ports = [plan.port(name) for name in layers]
         sizes = (math.prod(plan.params[name]) for name in plan.params_of(plan.needed(ports)))
         self._format.check_size(4 * sum(sizes))
-        if options.streaming:
+        if options.streaming and not step:
             plan_stream(plan, layers)
         self.config = config
         self.samples: Batch | None = None
@@ -96,8 +106,35 @@ class Exporter:
         record = ModelRecord.of(config, data).to_json()
         speech = None if options.streaming else describe_speech(config, data, plan, layers, search=options.search)
         self._request = ExportRequest(layers, options.search, options.names, labels, record, speech)
+        self._speech = None
+        if step and step.stream.inputs.keys() & data.audio.keys():
+            self._speech = own = SpeechStep(config, data, layers[0])
+            self._request = replace(self._request, speech=own.times._asdict(), features=own.features)
+            recordings = dev_recordings(config, own.audio.rate, _COMPARED_SEQUENCES) if self.samples else []
+            self.samples = make_batch([SAMPLES], [{SAMPLES.name: one} for one in recordings]) if recordings else None
 
     def write(self, net: CompiledNetwork) -> float:
         """Returns the largest difference between the export and `net`."""
+        if self._options.streaming and self._options.search:
+            speech = self._speech
+            features = functools.partial(speech.audio, name="a recording") if speech else None
+            return export_search_step(net, self._request, self._format, self._path, self._step_inputs(), features)
         write = export_step if self._options.streaming else verification.export
         return write(net, self._request, self._format, self._path, self.samples)
+
+    def _step_inputs(self) -> Arrays:
+        plan = self.config.search_plan
+        ports = [plan.port(self._request.layers[0])]
+        inputs = [SAMPLES] if self._speech else input_signatures(plan, ports)
+        if self._speech and not self.samples:
+            rng, times = np.random.default_rng(0), self._speech.times
+            sizes = (times.first_samples + n * times.sample_rate // 3 for n in (1, 7))
+            return [{SAMPLES.name: rng.uniform(-0.5, 0.5, size).astype(np.float32)} for size in sizes]
+        batch = self.samples or make_batch(inputs, verification.random_sequences(plan, ports))
+        return unpadded(inputs, batch.arrays, batch.size)
+
+
+def _search_step(plan: Plan, layers: Sequence[str]) -> StepGraph:
+    if len(layers) > 1:
+        raise Error("a step has the search of one layer. Give --layer once.")
+    return StepGraph.searching(plan, layers[0])

@@ -18,6 +18,7 @@ from tflayers.lazy import tf
 from tflayers.runtime.batch import Array
 from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.program import lower, tensor_specs
+from tflayers.runtime.streaming.features import ChunkFeatures
 from tflayers.tensor.data import outer_order
 
 
@@ -32,6 +33,7 @@ class ExportRequest:
     record: Mapping[str, Any] | None = None  # the model record
     speech: Mapping[str, Any] | None = None  # how to transcribe with it
     reserved: Collection[str] = ()  # names that the format allows no input
+    features: ChunkFeatures | None = None  # for a step that takes samples
 
     def plan_of(self, net: CompiledNetwork) -> Plan:
         return net.search_plan if self.search else net.plan
@@ -48,10 +50,12 @@ class ExportRequest:
         }
 
 
-def prepared(net: CompiledNetwork, request: ExportRequest) -> tuple[Plan, Mapping[str, Array]]:
-    """The plan and the parameters, after the passes for inference."""
+def prepared(
+    net: CompiledNetwork, request: ExportRequest, kept: Sequence[Port] = ()
+) -> tuple[Plan, Mapping[str, Array]]:
+    """The plan and the parameters, after the passes for inference. Those also keep the values at `kept`."""
     plan = replace(request.plan_of(net), low_rank={})
-    whole = InferenceNetwork(plan, [plan.port(name) for name in request.layers], net.merged_params(), _evaluated)
+    whole = InferenceNetwork(plan, [*map(plan.port, request.layers), *kept], net.merged_params(), _evaluated)
     result = for_inference(whole, net.target.disabled)
     return result.plan, result.params
 

@@ -108,7 +108,7 @@ class ExportRecognizer(Recognizer):
         if (speech := description.get("speech")) is None:
             raise Error(
                 "the export does not say how to transcribe with it. If its network was trained on a dataset with the "
-                "option 'audio', export it again, without --streaming."
+                "option 'audio', export it again."
             )
         if "refusal" in speech:
             raise Error(f"the export cannot transcribe: {speech['refusal']}")

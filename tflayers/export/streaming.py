@@ -1,47 +1,48 @@
-"""Exports the step of a stream, with its state as inputs and outputs, and runs such an export."""
+"""Exports the step of a stream, with its state as inputs and outputs."""
 
 from __future__ import annotations
 
 import itertools
-import os
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tflayers.compiler.labels import labels_key
+from tflayers.compiler.plan import Plan, Port
 from tflayers.compiler.streaming.plan import StreamPlan, plan_stream
 from tflayers.errors import Error, located, show, suggest
 from tflayers.export.comparison import Arrays, compare
-from tflayers.export.description import Endpoint, NodeNamer, spelled
-from tflayers.export.formats import Format, LoadedExport, load, written
-from tflayers.export.formats.base import reading
+from tflayers.export.description import Endpoint, NodeNamer
+from tflayers.export.formats import Format, LoadedExport, written
 from tflayers.export.freezing import ExportRequest, params_of, prepared, refuse_complex
 from tflayers.export.traced_graph import Tensors, TracedGraph, trace_graph
 from tflayers.export.verification import batch_of, random_sequences
 from tflayers.layers.core.build_context import Check
 from tflayers.layers.core.target import Target
 from tflayers.lazy import tf
-from tflayers.options import convert_option
-from tflayers.runtime.batch import Array, Batch, make_batch, unpadded
+from tflayers.runtime.batch import Array, Batch, Seq, Signature, make_batch, unpadded
 from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.program import input_signatures
-from tflayers.runtime.streaming.state import Slot, slots_of, trace_for
-from tflayers.runtime.streaming.step import Step
-from tflayers.runtime.streaming.stream import StepFunction, Stream
+from tflayers.runtime.streaming.search import chunk_search
+from tflayers.runtime.streaming.state import Slot
+from tflayers.runtime.streaming.step_graph import SAMPLES, SEARCH_RESULTS, StepGraph
+from tflayers.runtime.streaming.stream import StepFunction
 
 KIND = "step"
 
 
 def freeze_step(net: CompiledNetwork, request: ExportRequest, target: Target) -> TracedGraph:
-    plan, values = prepared(net, request)
-    stream = plan_stream(plan, request.layers)
-    slots = slots_of(stream)
-    namer = NodeNamer(plan, request.names, request.vocabularies, request.reserved)
-    inputs, outputs = (
-        [replace(one, nodes=one.nodes[:1]) for one in side]  # a chunk has no padding, and so no lengths
-        for side in (map(namer.input, stream.inputs), map(namer.output, stream.outputs))
-    )
+    if request.search:
+        read = _searched_frames(request.plan_of(net), request.layers[0])
+        plan, values = prepared(net, request, read)
+        graph = replace(StepGraph.searching(plan, request.layers[0]), features=request.features)
+    else:
+        plan, values = prepared(net, request)
+        graph = StepGraph(plan_stream(plan, request.layers))
+    slots, (inputs, outputs) = graph.slots, _endpoints(graph, plan, request)
     refuse_complex([*inputs, *outputs], target)
     if target.converted and (kept := [slot.holds for slot in slots.values() if slot.dtype == "complex64"]):
         raise Error(f"the {kept[0]} are complex, as no state of {target.name} can be. Take 'abs' right after the stft.")
@@ -62,24 +63,43 @@ def freeze_step(net: CompiledNetwork, request: ExportRequest, target: Target) ->
     specs |= {name: tf.TensorSpec(slot.shape, slot.dtype) for name, slot in zip(before, slots.values(), strict=True)}
 
     def build(feeds: Tensors, params: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
-        trace = trace_for(stream, params, target.without(net.target.disabled))
-        chunks = {one.signature.name: feeds[one.nodes[0]] for one in inputs}
-        step = Step(stream, trace, chunks, feeds[last], dict(zip(slots, map(feeds.get, before), strict=True)))
-        results = {one.nodes[0]: tensor for one, tensor in zip(outputs, step.outputs, strict=True)}
-        return results | dict(zip(after, map(step.next_state.get, slots), strict=True)), trace.checks
+        chunks, state = [feeds[one.nodes[0]] for one in inputs], [feeds[name] for name in before]
+        results, state, checks = graph.build(params, target.without(net.target.disabled), chunks, feeds[last], state)
+        return dict(zip([*(one.nodes[0] for one in outputs), *after], [*results, *state], strict=True)), checks
 
-    timing = [_timing(stream, name) for name in stream.outputs]
+    timing = [_timing(graph.stream, name) for name in graph.stream.outputs]
     description = {"kind": KIND, "batch_size": 1, **request.describe(inputs, outputs)}
     description |= {"last": last, "state": state, "timing": timing}
-    used = params_of(plan, [*stream.nodes, *stream.inner], values)
+    used = params_of(plan, graph.nodes, values)
     return trace_graph(build, specs, used, description, target, [node.place for node in plan.nodes])
+
+
+def _searched_frames(plan: Plan, layer: str) -> Sequence[Port]:
+    search = chunk_search(plan, layer)
+    assert search is not None
+    return search.ports
+
+
+def _endpoints(graph: StepGraph, plan: Plan, request: ExportRequest) -> tuple[list[Endpoint], list[Endpoint]]:
+    """A chunk has no padding, and so no lengths."""
+    namer, stream = NodeNamer(plan, request.names, request.vocabularies, request.reserved), graph.stream
+    inputs = [namer.named(SAMPLES)] if graph.features else list(map(namer.input, stream.inputs))
+    if graph.search is None:
+        outputs = list(map(namer.output, stream.outputs))
+    else:
+        read = zip(graph.outputs[len(SEARCH_RESULTS) :], map(plan.template, graph.search.ports), strict=True)
+        outputs = list(map(namer.named, [*SEARCH_RESULTS, *itertools.starmap(Signature.of, read)]))
+        key = labels_key(plan, plan.port(request.layers[0]))
+        outputs[0] = replace(outputs[0], vocabulary=key if key in request.vocabularies else None)
+    return [replace(one, nodes=one.nodes[:1]) for one in inputs], [replace(one, nodes=one.nodes[:1]) for one in outputs]
 
 
 def _timing(stream: StreamPlan, name: str) -> dict[str, Any]:
     field = stream.flows.of[stream.outputs[name]].field
     assert field is not None
     rate = {"input_frames": field.step.numerator, "output_frames": field.step.denominator}
-    return {"layer": name, "receptive_field": field.size, "look_ahead": field.look_ahead, **rate}
+    chunk = {"chunk": math.ceil(field.chunk)} if field.chunk else {}
+    return {"layer": name, "receptive_field": field.size, "look_ahead": field.look_ahead, **rate, **chunk}
 
 
 def export_step(
@@ -97,11 +117,41 @@ def export_step(
         return net.run_batch(batch_of(signatures, given, range(samples.size), samples), layers)
 
     with written(graph, form, path) as loaded, located("comparing the streaming export with the offline network"):
-        step = _StoredStep(loaded, layers)
+        step = StoredStep(loaded, layers)
         return compare(net, run, seqs, [_in_chunks(step, seq) for seq in seqs])
 
 
-def _in_chunks(step: _StoredStep, seq: Mapping[str, Array]) -> dict[str, Array]:
+def export_search_step(
+    net: CompiledNetwork,
+    request: ExportRequest,
+    form: Format,
+    path: str,
+    seqs: Arrays,
+    features: Callable[[Array], Seq] | None = None,
+) -> float:
+    """Like `export_step`. `seqs` have the step's inputs, which are samples if `features` makes the network's of them.
+
+    Besides the labels, it compares the frames that the search reads, since a network may find no label at all.
+    """
+    graph = freeze_step(net, replace(request, reserved=form.reserved), form.target)
+    plan, (layer,) = net.search_plan, request.layers
+    ports = [plan.port(layer), *_searched_frames(plan, layer)]
+    labels, *others = (entry["name"] for entry in graph.description["outputs"])
+    names = [labels, *others[len(SEARCH_RESULTS) - 1 :]]
+    signatures = [Signature.of(name, plan.template(port)) for name, port in zip(names, ports, strict=True)]
+    program = net.program(("step", layer), plan, ports, lambda lowering: [x for p in ports for x in lowering.result(p)])
+
+    def run(given: Arrays) -> Arrays:
+        inputs = [features(seq[SAMPLES.name]) for seq in given] if features else given
+        batch = make_batch([replace(one, axes=None) for one in program.inputs], inputs)
+        return unpadded(signatures, program(batch, net.next_seed()), len(given))
+
+    with written(graph, form, path) as loaded, located("comparing the streaming export with the offline search"):
+        step = StoredStep(loaded, names)
+        return compare(net, run, seqs, [_in_chunks(step, seq) for seq in seqs])
+
+
+def _in_chunks(step: StoredStep, seq: Mapping[str, Array]) -> dict[str, Array]:
     """Chunks of no frame, of one and of many. The last one comes with the end."""
     axes = {one.name: one.dynamic_axes[0] for one in step.inputs if one.dynamic_axes}
     length = next(seq[key].shape[axis] for key, axis in axes.items())
@@ -118,7 +168,7 @@ def _in_chunks(step: _StoredStep, seq: Mapping[str, Array]) -> dict[str, Array]:
     return {one.signature.name: np.concatenate(own, 1 + one.signature.dynamic_axes[0])[0] for one, own in parts}
 
 
-class _StoredStep(StepFunction):
+class StoredStep(StepFunction):
     def __init__(self, loaded: LoadedExport, layers: Sequence[str]) -> None:
         self._loaded, description = loaded, loaded.description
         inputs, outputs = ([Endpoint.from_json(x) for x in description[side]] for side in ("inputs", "outputs"))
@@ -139,36 +189,3 @@ class _StoredStep(StepFunction):
     def __call__(self, feeds: Sequence[Array], state: Sequence[Any], *, last: bool) -> tuple[list[Array], list[Any]]:
         arrays = self._loaded.run(dict(zip(self._feeds, (np.array(last), *feeds, *state), strict=True)), self._fetches)
         return arrays[: len(self.outputs)], arrays[len(self.outputs) :]
-
-
-def load_streaming(path: str | os.PathLike[str]) -> StreamingModel:
-    """Loads what `tflayers export --streaming` wrote, in any format."""
-    path = os.fspath(convert_option("path", path, str | os.PathLike[str], "argument"))
-    loaded = load(path)
-    if loaded.description.get("kind") != KIND:
-        raise Error(f"{path} takes whole sequences. Load it with load_frozen, or export with --streaming.")
-    with reading(path):
-        return StreamingModel(loaded)
-
-
-class StreamingModel:
-    """An exported step. `tflayers.load_streaming` makes one."""
-
-    def __init__(self, loaded: LoadedExport) -> None:
-        self._loaded = loaded
-        self._layers = _StoredStep(loaded, [entry["name"] for entry in self.description["outputs"]]).outputs
-
-    @property
-    def description(self) -> Mapping[str, Any]:
-        """What `tflayers inspect --json` prints."""
-        return self._loaded.description
-
-    def text(self, labels: Iterable[int], output: str | None = None) -> str:
-        """Spells an output's labels as `tflayers search` does."""
-        return spelled(self.description, labels, output)
-
-    def stream(self, outputs: str | Sequence[str] | None = None) -> Stream:
-        """As `Network.stream`. By default it gives the first layer that was exported."""
-        outputs = self._layers[0] if outputs is None else outputs
-        names = convert_option("outputs", [outputs] if isinstance(outputs, str) else outputs, list[str], "argument")
-        return Stream(_StoredStep(self._loaded, names), by_name=not isinstance(outputs, str))

@@ -174,7 +174,8 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         if self._chunk:
             return Reach(before=self.history, resumes=True, chunk=self._chunk)
         return Reach.everything(
-            "each frame attends to all later ones. Set 'attention_left_only' or 'chunk_size', or use rf.CausalSelfAttention."
+            "each frame attends to all later ones. Set 'attention_left_only' or 'chunk_size', "
+            "or use rf.CausalSelfAttention."
         )
 
     def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:

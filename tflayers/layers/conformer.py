@@ -35,7 +35,7 @@ class ConformerLayer(Composite, name="conformer"):
         default=None,
     )
     history: PositiveInt | None = option(
-        "With `causal`, attention reads at most so many earlier frames, and with `chunk_size` so many before its chunk.",
+        "Attention reads at most so many frames before its own with `causal`, or before its chunk with `chunk_size`.",
         default=None,
     )
 

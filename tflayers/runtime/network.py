@@ -25,6 +25,7 @@ from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.objective import loss_and_gradients, objectives_of, ports_of, scores_of
 from tflayers.runtime.parameters import merged_params
 from tflayers.runtime.program import Program
+from tflayers.runtime.streaming.step_graph import StepGraph
 from tflayers.runtime.streaming.stream import Stream
 from tflayers.runtime.streaming.traced_step import TracedStep
 
@@ -92,9 +93,14 @@ class CompiledNetwork:
     def stream(self, outputs: str | Sequence[str] = "output") -> Stream:
         """Starts one sequence that arrives in chunks. For one name it gives arrays, and for a list dicts by name."""
         names = convert_option("outputs", [outputs] if isinstance(outputs, str) else outputs, list[str], "argument")
-        if (key := tuple(names)) not in self._steps:
-            self._steps[key] = TracedStep(plan_stream(self.plan, names), self.variables, self.target)
-        return Stream(self._steps[key], by_name=not isinstance(outputs, str))
+        step = self.traced_step(("layers", *names), lambda: StepGraph(plan_stream(self.plan, names)))
+        return Stream(step, by_name=not isinstance(outputs, str))
+
+    def traced_step(self, key: tuple[str, ...], graph: Callable[[], StepGraph]) -> TracedStep:
+        """It is traced once for each key."""
+        if key not in self._steps:
+            self._steps[key] = TracedStep(graph(), self.variables, self.target)
+        return self._steps[key]
 
     def gradients(self, seqs: Iterable[Seq]) -> tuple[float, dict[str, Array]]:
         """The loss, summed over the sequences, and its gradient for each trainable parameter. There is no dropout."""

@@ -179,6 +179,13 @@ def conformer(m, x, data):
 
 
 @case()
+def chunked_conformer(m, x, data):
+    options = {"num_layers": 1, "input_layer": None, "num_heads": 2, "conv_kernel_size": 3}
+    encoder = rf.encoder.conformer.ConformerEncoder(feat, hidden, chunk_size=2, history=1, **options)
+    return m.add(encoder)(x, in_spatial_dim=time)[0]
+
+
+@case()
 def transformer_decoder_at_once_minus_step_by_step(m, x, data):
     decoder = m.add(rf.decoder.transformer.TransformerDecoder(feat, classes, hidden, num_layers=1, num_heads=2))
     encoder, start = decoder.transform_encoder(x, axis=time), decoder.default_initial_state(batch_dims=[batch_dim])

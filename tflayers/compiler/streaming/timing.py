@@ -43,6 +43,20 @@ class Pace(NamedTuple):
         are_whole = self.base and self.stride == 1 and self.base.chunk % size == self.lag % size == 0
         return self if size == 1 or are_whole else Pace(Base((self,), chunk=size))
 
+    def needed(self, count: int) -> int:
+        """The least number of input frames after which `count` are ready."""
+        needed, seen, todo = 0, set(), [(self, count)]
+        for pace, wanted in todo:  # which grows meanwhile
+            given = max(pace.start, (wanted - 1) * pace.stride + pace.lag + 1)
+            if (base := pace.base) is None:
+                needed = max(needed, given)
+            elif (base, given) not in seen:
+                seen.add((base, given))
+                todo += [
+                    (one, math.ceil(math.ceil(given / base.chunk) * base.chunk / base.factor)) for one in base.paces
+                ]
+        return needed
+
     def slowest(self, other: Pace) -> Pace:
         if self[:2] == other[:2]:
             return self._replace(lag=max(self.lag, other.lag), start=max(self.start, other.start))

@@ -6,7 +6,7 @@ import io
 import math
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO
 
@@ -33,17 +33,19 @@ def read_blocks(path: str, rate: int | None = None) -> Iterator[Samples]:
 
     A damaged or truncated file raises an `Error` after the blocks that come before the damage.
     """
+    with _open_file(path) as stream:
+        resampled = resampler(stream.rate, rate or stream.recorded_rate)
+        yield from filter(len, (resampled(block, False) for block in stream.blocks()))
+        yield from filter(len, [resampled(np.zeros(0, np.float32), True)])
+
+
+def resampler(rate: int, new_rate: int) -> Callable[[Samples, bool], Samples]:
+    """Takes one block after another, and whether it is the last."""
+    if rate == new_rate:
+        return lambda block, last: block
     import soxr
 
-    with _open_file(path) as stream:
-        rate = rate or stream.recorded_rate
-        blocks = stream.blocks()
-        if rate == stream.rate:
-            yield from blocks
-            return
-        resampler = soxr.ResampleStream(stream.rate, rate, num_channels=1)
-        yield from filter(len, map(resampler.resample_chunk, blocks))
-        yield from filter(len, [resampler.resample_chunk(np.zeros(0, np.float32), last=True)])
+    return soxr.ResampleStream(rate, new_rate, num_channels=1).resample_chunk  # type: ignore[no-any-return]
 
 
 def read_segment(

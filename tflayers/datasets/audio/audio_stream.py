@@ -41,20 +41,47 @@ _DECODER_OPTIONS = {
 @contextmanager
 def open_stream(file: IO[bytes]) -> Iterator[AudioStream]:
     """Takes an open file, because FFmpeg would read a name such as "concat:a" as a URL."""
-    import av  # here, because it is slow to import
-
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
+    with open_container(file, "Copy it again, or convert it to WAV or FLAC.") as stream:
+        yield AudioStream(stream, file, size)
+
+
+@contextmanager
+def open_container(file: Any, advice: str, **options: str) -> Iterator[Any]:
+    """FFmpeg's first stream of audio."""
+    import av  # here, because it is slow to import
+
     try:
-        with av.open(file, "r", container_options=_FFMPEG_OPTIONS, metadata_errors="replace") as container:
+        with av.open(file, "r", container_options=_FFMPEG_OPTIONS | options, metadata_errors="replace") as container:
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise Error("the file holds no audio in a known encoding. Convert it to WAV or FLAC.")
-            yield AudioStream(container.streams.audio[0], file, size)
+            yield container.streams.audio[0]
+    except BrokenPipeError:  # that of the caller's output
+        raise
     except (av.FFmpegError, ValueError, OSError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise Error(
-            f"this is damaged or truncated, or no audio file ({reason}). Copy it again, or convert it to WAV or FLAC."
-        ) from None
+        raise Error(f"this is damaged or truncated, or no audio file ({reason}). {advice}") from None
+
+
+def check_rate(rate: int) -> int:
+    if not 0 < rate <= _MAX_RATE:
+        raise Error(f"the audio's header is damaged: it gives a sample rate of {rate} Hz.")
+    return rate
+
+
+def piped_blocks(stream: Any) -> Iterator[Samples]:
+    """The samples of a container that cannot seek, and whose header need not know its length."""
+    decoder, rate = _decoder(stream), stream.codec_context.sample_rate
+    for packet in itertools.chain((one for one in stream.container.demux(stream) if one.size), [None]):
+        for frame in decoder.decode(packet):
+            _check_same_rate(frame, rate)
+            yield _mono(frame, ())
+
+
+def _check_same_rate(frame: Any, rate: int) -> None:
+    if frame.sample_rate != rate:
+        raise Error(f"the sample rate changes from {rate} to {frame.sample_rate} Hz. Resample the file.")
 
 
 class AudioStream:
@@ -63,9 +90,7 @@ class AudioStream:
     def __init__(self, stream: Any, file: IO[bytes], size: int) -> None:
         self._stream, self._format = stream, stream.container.format.name
         self._truncation = TruncationCheck(stream, file, size)
-        self.size, self.rate = size, int(stream.codec_context.sample_rate)
-        if not 0 < self.rate <= _MAX_RATE:
-            raise Error(f"the audio's header is damaged: it gives a sample rate of {self.rate} Hz.")
+        self.size, self.rate = size, check_rate(int(stream.codec_context.sample_rate))
 
     @property
     def recorded_rate(self) -> int:
@@ -86,8 +111,7 @@ class AudioStream:
         """The samples with the numbers from `start` to before `stop`, averaged over `channels` or else over all."""
         position, frames = self._frames_from(start)
         for frame, following in _with_next(frames):
-            if frame.sample_rate != self.rate:
-                raise Error(f"the sample rate changes from {self.rate} to {frame.sample_rate} Hz. Resample the file.")
+            _check_same_rate(frame, self.rate)
             end = position + frame.samples
             if following is None and self._format in _FILLED_FORMATS:
                 stated = round((stated_seconds(self._stream) or 0) * self.rate)
@@ -159,6 +183,11 @@ def _mono(frame: Any, channels: Sequence[int]) -> Samples:
         if max(channels) >= stored.shape[1]:
             raise Error(f"there is no channel {max(channels)}: the file has {stored.shape[1]}, counted from 0.")
         stored = stored[:, list(channels)]
+    return full_scale(stored)
+
+
+def full_scale(stored: NDArray[Any]) -> Samples:
+    """From [samples, channels] of any dtype, their mean with full scale at 1."""
     with np.errstate(over="ignore", invalid="ignore"):
         samples: Samples = stored.astype(np.float32)
         if stored.dtype.kind == "u":

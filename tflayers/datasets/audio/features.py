@@ -29,6 +29,7 @@ _Seconds: TypeAlias = Annotated[float, Limit("seconds, above 0 and below 10", la
 _Filters: TypeAlias = Annotated[int, Limit("a whole number from 1 to 4096", lambda n: 1 <= n <= 4096)]
 _Statistic: TypeAlias = float | str | os.PathLike[str] | tuple[float, ...] | None
 
+DECIBEL_FLOOR = 1e-10
 _MFCC_FILTERS = 128
 _DELTA_REACH = 4
 _PER_SEQUENCE = "per_seq"
@@ -136,8 +137,8 @@ class Features:
         if kind == "log_mel_filterbank":
             return np.log(np.maximum(energies, ENERGY_FLOOR))
         if kind == "db_mel_filterbank":
-            return 20 * np.log10(np.maximum(energies, 1e-10))
-        decibels = 10 * np.log10(np.maximum(energies, 1e-10))
+            return 20 * np.log10(np.maximum(energies, DECIBEL_FLOOR))
+        decibels = 10 * np.log10(np.maximum(energies, DECIBEL_FLOOR))
         # Unlike a matrix multiplication, einsum wakes no threads of BLAS.
         cepstra: Array = np.einsum("tm,mc->tc", np.maximum(decibels, decibels.max() - 80), _cosines(self._count))
         cepstra[:, 0] = np.sqrt(np.einsum("ij,ij->i", windows, windows) / windows.shape[1])

@@ -67,9 +67,13 @@ def windows_of(signal: NDArray[Any], window: int, step: int) -> NDArray[Any]:
     return sliding_window_view(np.pad(signal, (window // 2, window // 2)), window)[::step]
 
 
+def hann_window(size: int) -> NDArray[np.float64]:
+    return np.hanning(size + 1)[:-1]
+
+
 def mel_energies(frames: NDArray[Any], rate: int, num_filters: int) -> NDArray[np.float64]:
     window = frames.shape[1]
-    taper = np.hanning(window + 1)[:-1]
+    taper = hann_window(window)
     bins, weights, starts = _mel_bands(rate, window, num_filters)
     energies = np.empty((len(frames), num_filters))
     block = max(_SAMPLES_PER_BLOCK // window, 1)  # the spectra of a long recording would not fit in memory at once
@@ -105,14 +109,14 @@ def _mel_bands(rate: int, window: int, num_filters: int) -> tuple[NDArray[Any], 
 
     A matrix multiplication would wake the threads of BLAS, which then spin and take the cores from training.
     """
-    filters = _mel_filters(rate, window, num_filters).T
+    filters = slaney_filters(rate, window, num_filters).T
     is_used = filters > 0
     is_used[:, 0] |= ~is_used.any(axis=1)  # a filter may lie between two bins
     owners, bins = np.nonzero(is_used)
     return bins, filters[owners, bins], np.searchsorted(owners, np.arange(num_filters))
 
 
-def _mel_filters(rate: int, window: int, num_filters: int) -> NDArray[np.float64]:
+def slaney_filters(rate: int, window: int, num_filters: int) -> NDArray[np.float64]:
     """Triangles of equal area, evenly spaced on Slaney's mel scale: linear up to 1 kHz (15 mel), then logarithmic."""
     hz_per_mel, log_step = 1000 / 15, math.log(6.4) / 27
     top = rate / 2

@@ -24,6 +24,7 @@ from tflayers.frontend.nn.conv import Conv1d, Conv2d
 from tflayers.frontend.nn.linear import Linear, gating
 from tflayers.frontend.nn.module import Module, ModuleList, Sequential
 from tflayers.frontend.nn.normalization import BatchNorm, LayerNorm
+from tflayers.frontend.ops.concat import pad
 from tflayers.frontend.ops.conv import Sizes, make_conv_out_spatial_dims, max_pool
 from tflayers.frontend.ops.elementwise import relu, swish
 from tflayers.frontend.ops.reshape import expand_dim, merge_dims
@@ -39,6 +40,9 @@ __all__ = [
 ]
 
 _DEFAULT_DIM = Dim(512, name="encoder")
+_SHAWS_ATTENTION = {"class": RelPosSelfAttention, "learnable_pos_emb": True} | dict.fromkeys(
+    ("with_linear_pos", "with_pos_bias", "separate_pos_emb_per_head"), False
+)
 
 
 class ConformerPositionwiseFeedForward(FeedForward):
@@ -55,17 +59,25 @@ class ConformerPositionwiseFeedForward(FeedForward):
 
 
 class ConformerConvBlock(Module):
-    """A gated linear unit, a depthwise convolution, `norm`, swish and a linear map."""
+    """A gated linear unit, a depthwise convolution, `norm`, swish and a linear map.
 
-    def __init__(self, out_dim: Dim, *, kernel_size: int, norm: Callable[[Tensor], Tensor]) -> None:
-        self.out_dim = out_dim
+    If it is `causal`, it reads no later frames.
+    """
+
+    def __init__(
+        self, out_dim: Dim, *, kernel_size: int, norm: Callable[[Tensor], Tensor], causal: bool = False
+    ) -> None:
+        self.out_dim, self._before = out_dim, kernel_size - 1 if checked("causal", causal, bool) else 0
+        padding = "valid" if causal else "same"
         self.positionwise_conv1 = Linear(out_dim, 2 * out_dim)
-        self.depthwise_conv = Conv1d(out_dim, out_dim, kernel_size, groups=out_dim.dimension, padding="same")
+        self.depthwise_conv = Conv1d(out_dim, out_dim, kernel_size, groups=out_dim.dimension, padding=padding)
         self.positionwise_conv2 = Linear(out_dim, out_dim)
         self.norm = norm
 
     def __call__(self, inp: Tensor, *, spatial_dim: Dim) -> Tensor:
         x, _ = gating(self.positionwise_conv1(inp), out_dim=self.out_dim)
+        if self._before:
+            x, (spatial_dim,) = pad(x, axes=[spatial_dim], padding=[(self._before, 0)], value=0.0)
         x, _ = self.depthwise_conv(x, in_spatial_dim=spatial_dim)
         return self.positionwise_conv2(swish(self.norm(x)))
 
@@ -126,7 +138,11 @@ class ConformerConvSubsample(Module):
 
 
 class ConformerEncoderLayer(WithDropout):
-    """`ff`, `conv_norm`, `self_att` and `norm` each take a class, what `rf.build_dict` gives, or a module to copy."""
+    """`ff`, `conv_norm`, `self_att` and `norm` each take a class, what `rf.build_dict` gives, or a module to copy.
+
+    `chunk_size` and `history` go to `self_att`, and make the convolution causal. The attention is then by default
+    Shaw's form of `RelPosSelfAttention`, so that the layer streams.
+    """
 
     def __init__(
         self,
@@ -144,16 +160,21 @@ class ConformerEncoderLayer(WithDropout):
         self_att_opts: Mapping[str, Any] | None = None,
         att_dropout: float = 0.1,
         norm: Recipe = LayerNorm,
+        chunk_size: int | None = None,
+        history: int | None = None,
     ) -> None:
         super().__init__(dropout)
         self.out_dim, own = out_dim, given(ff_dim=ff_dim, activation=ff_activation)
         self.ffn1, self.ffn2 = (made(ff, "ff", out_dim, own=own, dropout=dropout) for _ in "12")
         conv_norm = made(conv_norm, "conv_norm", out_dim, own=conv_norm_opts)
-        self.conv_block = ConformerConvBlock(out_dim, kernel_size=conv_kernel_size, norm=conv_norm)
+        self.conv_block = ConformerConvBlock(
+            out_dim, kernel_size=conv_kernel_size, norm=conv_norm, causal=bool(chunk_size)
+        )
         heads: dict[str, Any] = dict.fromkeys(("in_dim", "proj_dim", "key_dim_total", "value_dim_total"), out_dim)
         heads |= {"num_heads": num_heads, "att_dropout": att_dropout}
-        attention = RelPosSelfAttention if self_att is None else self_att
-        self.self_att = made(attention, "self_att", own=self_att_opts, **heads)
+        usual = _SHAWS_ATTENTION if chunk_size else RelPosSelfAttention
+        own = given(chunk_size=chunk_size, history=history) | dict(self_att_opts or {})
+        self.self_att = made(usual if self_att is None else self_att, "self_att", own=own, **heads)
         norms = [made(norm, "norm", out_dim) for _ in range(5)]
         self.ffn1_layer_norm, self.self_att_layer_norm, self.conv_layer_norm, self.ffn2_layer_norm = norms[:4]
         self.final_layer_norm = norms[4]
@@ -191,6 +212,8 @@ class ConformerEncoder(WithDropout):
         encoder_layer: Recipe = None,
         encoder_layer_opts: Mapping[str, Any] | None = None,
         sequential: Callable[..., Any] = Sequential,
+        chunk_size: int | None = None,
+        history: int | None = None,
     ) -> None:
         super().__init__(dropout)
         self.in_dim, self.out_dim = in_dim, as_dim(out_dim, "out_dim")
@@ -205,7 +228,7 @@ class ConformerEncoder(WithDropout):
         self.input_embedding_scale = usual if input_embedding_scale is None else input_embedding_scale
         self.input_dropout = checked("input_dropout", input_dropout, Share)
         own = given(ff_dim=ff_dim, ff_activation=ff_activation, conv_kernel_size=conv_kernel_size, conv_norm=conv_norm)
-        own |= encoder_layer_opts or {}
+        own |= given(chunk_size=chunk_size, history=history) | dict(encoder_layer_opts or {})
         shared = {"out_dim": self.out_dim, "dropout": dropout, "num_heads": num_heads, "att_dropout": att_dropout}
         layer = ConformerEncoderLayer if encoder_layer is None else encoder_layer
         count = checked("num_layers", num_layers, Count)

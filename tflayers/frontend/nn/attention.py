@@ -24,6 +24,7 @@ from tflayers.frontend.ops.matmul import matmul
 from tflayers.frontend.ops.reduce import softmax
 from tflayers.frontend.ops.reshape import merge_dims, renamed, split, split_dims
 from tflayers.frontend.run_ctx import get_run_ctx
+from tflayers.layers.multi_head_attention import EXCLUDED
 from tflayers.options import PositiveInt, Share
 from tflayers.tensor import Dim
 
@@ -153,9 +154,12 @@ class SelfAttentionBase(Heads):
         )
 
     def _fused(
-        self, source: Tensor, axis: Dim, *, causal: bool = False, table: Tensor | None = None
+        self, source: Tensor, axis: Dim, *, table: Tensor | None = None, **limits: int | None
     ) -> tuple[Tensor | None, tuple[Tensor, ...]]:
-        """The result, if the backend has one step for it, and in any case the queries, keys and values."""
+        """The result, if the backend has one step for it, and in any case the queries, keys and values.
+
+        `limits` are the options of the layer `self_attention` that say which keys a query sees.
+        """
         own_axis_of(need_float(source), axis)
         methods = type(self).forward_qkv, type(self).attention
         if methods != (SelfAttentionBase.forward_qkv, Heads.attention) or {"forward_qkv", "attention"} & {*vars(self)}:
@@ -167,7 +171,7 @@ class SelfAttentionBase(Heads):
         if not has_ragged_lengths(axis) and not (self.att_dropout and self.att_dropout_broadcast):
             att_dropout = self.att_dropout, get_run_ctx().is_train_flag_enabled(func=dropout)
             sizes = self.num_heads.dimension, self.key_dim_total.dimension
-            raw = backend().fused("self_attention", qkv, axis, sizes, causal, att_dropout, table, out)
+            raw = backend().fused("self_attention", qkv, axis, sizes, limits, att_dropout, table, out)
         return None if raw is None else self._projected(out.holding(raw)), self._apart(qkv)
 
 
@@ -192,7 +196,8 @@ class RelPosSelfAttention(SelfAttentionBase):
     """Self-attention whose keys are shifted by an encoding of their distance to the query.
 
     By default as in Transformer-XL. With `learnable_pos_emb`, and without `with_linear_pos`, `with_pos_bias` and
-    `separate_pos_emb_per_head`, it is Shaw's, which is one layer.
+    `separate_pos_emb_per_head`, it is Shaw's, which is one layer. With `chunk_size`, a frame attends only to its own
+    chunk of so many frames and to the `history` before that, by default all. Shaw's form then streams.
     """
 
     def __init__(
@@ -211,10 +216,16 @@ class RelPosSelfAttention(SelfAttentionBase):
         separate_pos_emb_per_head: bool = True,
         pos_emb_dropout: float = 0.0,
         att_dropout: float = 0.1,
+        chunk_size: int | None = None,
+        history: int | None = None,
     ) -> None:
         sizes: dict[str, Any] = {"key_dim_total": key_dim_total, "value_dim_total": value_dim_total}
         super().__init__(in_dim, proj_dim, **sizes, num_heads=num_heads, with_bias=with_bias, att_dropout=att_dropout)
         self.separate_pos_emb_per_head = checked("separate_pos_emb_per_head", separate_pos_emb_per_head, bool)
+        self.chunk_size = checked("chunk_size", chunk_size, PositiveInt | None)
+        self.history = checked("history", history, PositiveInt | None)
+        if history and not chunk_size:
+            raise user_error("'history' needs 'chunk_size'. Set that to 1 for causal attention.")
         self.pos_emb_dropout = checked("pos_emb_dropout", pos_emb_dropout, Share)
         shift_dim = key_dim_total if separate_pos_emb_per_head else self.key_dim_per_head
         self.pos_emb_feat_dim = in_dim if with_linear_pos else shift_dim
@@ -232,7 +243,8 @@ class RelPosSelfAttention(SelfAttentionBase):
         own_axis_of(need_float(source), axis)
         is_shaws = self.linear_pos is None and self.pos_bias_u is None and not self.separate_pos_emb_per_head
         if self.learned_pos_emb is not None and is_shaws and not self.pos_emb_dropout:
-            y, (q, k, v) = self._fused(source, axis, table=self.learned_pos_emb.pos_emb)
+            limits = {"chunk_size": self.chunk_size, "history": self.history}
+            y, (q, k, v) = self._fused(source, axis, table=self.learned_pos_emb.pos_emb, **limits)
             if y is not None:
                 return y
         else:
@@ -244,7 +256,17 @@ class RelPosSelfAttention(SelfAttentionBase):
             for bias, keys in ((self.pos_bias_u, k), (self.pos_bias_v, shifts))
         )
         index = combine_bc(combine_bc(range_over_dim(kv_axis), "sub", range_over_dim(axis)), "add", size_of(axis) - 1)
-        return self._attended(by_content + gather(by_distance, indices=index, axis=distance), v, kv_axis)
+        energy = by_content + gather(by_distance, indices=index, axis=distance)
+        return self._attended(self._in_chunks(energy, axis, kv_axis), v, kv_axis)
+
+    def _in_chunks(self, energy: Tensor, axis: Dim, kv_axis: Dim) -> Tensor:
+        if self.chunk_size is None:
+            return energy
+        from_start = combine_bc(
+            range_over_dim(kv_axis), "sub", range_over_dim(axis) // self.chunk_size * self.chunk_size
+        )
+        visible = from_start < self.chunk_size
+        return where(visible & (from_start >= -self.history) if self.history else visible, energy, EXCLUDED)
 
     def _shifts(self, axis: Dim) -> tuple[Tensor, Dim]:
         if self.learned_pos_emb is None:

@@ -98,7 +98,9 @@ class CausalSelfAttention(SelfAttentionBase, _WithHistory):
         if axis == single_step_dim:
             q, k, v = self.forward_qkv(source)
             return self._step(q, k, v, state)
-        fused, (q, k, v) = self._fused(source, axis, causal=True) if is_first else (None, self.forward_qkv(source))
+        fused, (q, k, v) = (
+            self._fused(source, axis, attention_left_only=True) if is_first else (None, self.forward_qkv(source))
+        )
         return self._frames(q, k, v, own_axis_of(source, axis), state, fused)
 
 

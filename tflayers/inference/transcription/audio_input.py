@@ -8,14 +8,17 @@ from collections.abc import Collection, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tflayers.compiler.plan import Plan, Port
 from tflayers.config.loading import Config
 from tflayers.datasets.audio.features import AudioOptions, Features
+from tflayers.datasets.audio.log_mel import mono
 from tflayers.datasets.audio.recordings import RecordingOptions
-from tflayers.datasets.base import Array
+from tflayers.datasets.base import Array, Dataset
 from tflayers.datasets.chunking import Chunker, Chunking
 from tflayers.datasets.description import KNOWN_POST_PROCESSES, POST_PROCESS, DataDescription
-from tflayers.datasets.factory import parsed_options, resolved
+from tflayers.datasets.factory import open_dataset, parsed_options, resolved
 from tflayers.errors import Error, listing
 from tflayers.tensor.data import dynamic_dims
 from tflayers.tensor.dim import evaluate, leaves
@@ -54,6 +57,28 @@ def with_audio(config: Config, data: DataDescription) -> DataDescription:
     return data
 
 
+def float_samples(samples: Array) -> Array:
+    """Those that a user gives."""
+    if samples.dtype.kind != "f" and samples.dtype != np.int16:
+        raise Error(f"the samples are {samples.dtype}. Give floats with full scale at 1, or int16.")
+    return mono(samples) / np.float32(2**15) if samples.dtype == np.int16 else mono(samples)
+
+
+def raw_audio(rate: int) -> dict[str, Any]:
+    """The option `audio` that leaves the samples as they are."""
+    return {"features": "raw", "sample_rate": rate, "peak_normalization": False}
+
+
+def dev_recordings(config: Config, rate: int, count: int) -> list[Array]:
+    """The samples of the first few, if `dev` is a corpus of recordings."""
+    options = resolved(config.datasets["dev"])
+    if not isinstance(parsed_options(options), RecordingOptions):
+        return []
+    corpus = open_dataset({**options, "audio": raw_audio(rate)})
+    assert isinstance(corpus, Dataset)
+    return [corpus.read(index, ["data"])["data"][:, 0] for index in range(min(count, len(corpus)))]
+
+
 class AudioInput:
     """The one key of `keys` that a model reads, with the features that `data` records for it."""
 
@@ -82,7 +107,7 @@ class AudioInput:
         self._features = Features(AudioOptions(**settings | functions))
         self.rate, self._step = data.rates[self.key], data.frame_seconds[self.key]
         self.has_functions = bool(functions)
-        self._context = context_window.get(self.key, 1)
+        self.context = context_window.get(self.key, 1)
         self._chunker = Chunker([self.key], Chunking(), 0, context_window)
 
     @classmethod
@@ -100,7 +125,7 @@ class AudioInput:
             return None
 
         def frames(length: int) -> int:
-            return int(evaluate(dim, {time: length + self._context - 1}))
+            return int(evaluate(dim, {time: length + self.context - 1}))
 
         if (gained := frames(2 * _LONG) - frames(_LONG)) <= 0:
             return None

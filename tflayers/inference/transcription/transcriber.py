@@ -11,10 +11,10 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tflayers.datasets.audio.audio_io import read_blocks, resample
-from tflayers.datasets.audio.log_mel import mono
 from tflayers.datasets.base import Array
 from tflayers.datasets.prefetch import prefetched
 from tflayers.errors import Error, ErrorList, located, show
+from tflayers.inference.transcription.audio_input import float_samples
 from tflayers.inference.transcription.joining import TimedLabel, join_overlapping
 from tflayers.inference.transcription.recognizer import Recognizer
 from tflayers.inference.transcription.segmentation import windows_in
@@ -186,7 +186,5 @@ def _source(audio: object, name: str, sample_rate: int | None) -> AudioSource:
     if sample_rate is None:
         raise Error("an array does not say its sample rate. Give it, as in sample_rate=16000.")
     with located(name):
-        if audio.dtype.kind != "f" and audio.dtype != np.int16:
-            raise Error(f"they are {audio.dtype}. Give floats with full scale at 1, or int16.")
-        samples = mono(audio) / np.float32(2**15) if audio.dtype == np.int16 else mono(audio)
+        samples = float_samples(audio)
     return AudioSource(name, lambda rate: [resample(samples, sample_rate, rate)])

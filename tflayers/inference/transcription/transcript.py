@@ -52,12 +52,12 @@ def transcript_of(
     texts = [spelling.joined(spelling.names(one.label for one in labels)) for labels in stretches]
     if len(texts) > 1:
         texts = [text.strip() for text in texts if text.strip()]
-    by_character = _counts_characters(spelling)
-    words = [word for labels in stretches for word in _words(labels, spelling, duration, by_character)]
+    by_character = counts_characters(spelling)
+    words = [word for labels in stretches for word in words_of(labels, spelling, duration, by_character)]
     return Transcript(("" if by_character else " ").join(texts), words if has_times else None, duration)
 
 
-def _counts_characters(spelling: Spelling) -> bool:
+def counts_characters(spelling: Spelling) -> bool:
     """Without a space, each character of Chinese or Japanese counts as a word, while letters spell one together."""
     if spelling.units != "characters" or spelling.space is not None:
         return False
@@ -68,7 +68,7 @@ def splits_words(spelling: Spelling, before: int, after: int) -> bool:
     return spelling.written(before)[-1:].isspace() or spelling.written(after)[:1].isspace()
 
 
-def _words(labels: Sequence[TimedLabel], spelling: Spelling, duration: float, by_character: bool) -> Iterator[Word]:
+def words_of(labels: Sequence[TimedLabel], spelling: Spelling, duration: float, by_character: bool) -> Iterator[Word]:
     written = [spelling.written(one.label) + b" " * by_character for one in labels]
     ends, last_end = list(itertools.accumulate(map(len, written))), 0.0
     pattern = _WORD_OR_CHARACTER if spelling.units == "byte_pieces" else rb"\S+"

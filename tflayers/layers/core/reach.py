@@ -31,7 +31,7 @@ class Reach:
     resumes: bool = False
     """The layer carries state from piece to piece instead, by `first_state` and `resume`."""
     chunk: int = 1
-    """For a layer that resumes: each frame reads its whole chunk of so many, and `before` counts from the chunk's start.
+    """For a layer that resumes: each frame reads its whole chunk of so many, and `before` counts from its start.
 
     Every piece but the last then consists of whole chunks.
     """

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from tflayers.compiler.plan import Port
@@ -67,6 +67,14 @@ def trace_for(
     return Trace(layout, plan.behavior_version, params, plan.dim_origins, names, seed)
 
 
+def stand_in_trace(stream: StreamPlan, nodes: Iterable[int]) -> Trace:
+    """With placeholders for the parameters of those nodes."""
+    plan = stream.plan
+    dtypes = {name: parameter.spec.dtype for name, parameter in plan.parameters.items()}  # a folded one has none
+    names = plan.params_of(nodes)
+    return trace_for(stream, {n: tf.compat.v1.placeholder(dtypes.get(n, "float32"), plan.params[n]) for n in names})
+
+
 def _shape(data: Data) -> tuple[int | None, ...]:
     return tuple(1 if dim.is_batch_dim() else dim.dimension for dim in chunk_order(data))
 
@@ -80,7 +88,5 @@ def _first_state(stream: StreamPlan, index: int) -> State:
         return Value(tf.compat.v1.placeholder(data.dtype, _shape(data)), data, chunk_order(data))
 
     with tf.Graph().as_default(), building(index, node):
-        names = {name for other in (index, *reads.inner) for name in plan.nodes[other].params.values()}
-        dtypes = {name: parameter.spec.dtype for name, parameter in plan.parameters.items()}  # a folded one has none
-        params = {name: tf.compat.v1.placeholder(dtypes.get(name, "float32"), plan.params[name]) for name in names}
-        return resumed(BatchScope(plan, trace_for(stream, params), run_loop, stand_in), node, reads).first_state
+        trace = stand_in_trace(stream, [index, *reads.inner])
+        return resumed(BatchScope(plan, trace, run_loop, stand_in), node, reads).first_state

@@ -60,6 +60,10 @@ class Step:
                     self._constants[Port(index)] = given[node.path]
         self.outputs = [self._result(port) for port in stream.outputs.values()]
 
+    def span(self, port: Port) -> tf.Tensor:
+        """How many frames that value has had before this step, and after it."""
+        return self._counts.span(self._timing(port))
+
     def _node(self, index: int, node: Node) -> None:
         stage = self._flows.stages.get(index)
         if stage is None or not (stage.reach.resumes or stage.reach.slides):
