@@ -19,7 +19,7 @@ def inside(network):
 
 MISTAKES = [
     ({"output": {"class": "lineer"}}, "layer 'output': unknown class 'lineer'. Did you mean 'linear'?"),
-    ({"output": {"class": "qqq"}}, "Choose from 'activation', 'assign'"),
+    ({"output": {"class": "qqq"}}, "Choose from 'accumulate_mean', 'activation'"),
     ({"output": {"clas": "linear"}}, "'class' is missing. Is 'clas' meant"),
     ({"output": "linear"}, "a layer is a dict"),
     ({"output": linear("data", in_dim=Dim(7))}, "option 'in_dim': there is no axis"),

@@ -77,7 +77,7 @@ MISTAKES = [
     ("split_dims", "data", {"axis": "F", "dims": (-1, 2)}, "does not divide by 2.*pad_to_multiples"),
     ("split_dims", "data", {"axis": "T", "dims": (2, 2)}, "option 'dims'.*Use -1"),
     ("split_dims", "data", {"axis": "F", "dims": (-1, -1)}, "option 'dims'.*at most one"),
-    ("merge_dims", "data", {"axes": "BT"}, "batch axis.*Name the other axes"),
+    ("split_dims", "data", {"axis": "B", "dims": (-1, 2)}, "batch axis.*Name the other axes"),
     ("reinterpret_data", "data", {"set_dim_tags": {"F": TWO}}, "option 'set_dim_tags'.*sizes differ"),
     ("reinterpret_data", "grid", {"set_dim_tags": {TWO: THREE, THREE: TWO}}, "Use two layers"),
     ("reinterpret_data", "data", {"size_base": "flag"}, "option 'size_base'.*no axis 'T'"),

@@ -252,7 +252,8 @@ LAYER_OPTIONS = {
     ),
     "constant": Owner(
         {"value": 1, "shape": [TWO, THREE]},
-        {"value": 2, "shape": [2], "dtype": "int64", "with_batch_dim": True, "feature_dim": TWO, "sparse_dim": FOUR},
+        {"value": 2, "shape": [2], "dtype": "int64", "with_batch_dim": True, "feature_dim": TWO, "sparse_dim": FOUR}
+        | {"shape_deps": Needs(["first"])},
     ),
     "conv": Owner(
         {"filter_size": (3,), "padding": "same", "n_out": 4},
@@ -436,8 +437,7 @@ LAYER_OPTIONS = {
     "positional_encoding": Owner({"n_out": 4}, {"add_to_input": True, "constant": 1, "offset": "two"}),
     "postfix_in_time": Owner({}, {**_AFFIX, "postfix": 1}),
     "prefix_in_time": Owner({}, {**_AFFIX, "prefix": 1}),
-    "random": Owner({"shape": [TWO], "distribution": "uniform"}, {"shape": [THREE], "distribution": "normal"}),
-    "range_from_length": Owner({"from": "length"}, {"out_spatial_dim": NEW}),
+    "range_from_length": Owner({"from": "length"}, {"out_spatial_dim": NEW, "dtype": "int64", "sparse": True}),
     "range_in_axis": Owner({"axis": "F"}, {"axis": "T", "dtype": "int64", "sparse": True}),
     "rec": Owner(
         {"unit": "lstm", "n_out": 4},
@@ -583,6 +583,7 @@ LAYER_OPTIONS = {
             "shape": [3],
             "dtype": "int32",
             "init": 1,
+            "init_by_layer": "two",
             "add_batch_axis": True,
             "add_time_axis": True,
             "saveable": Refused(False),
@@ -629,6 +630,112 @@ LAYER_OPTIONS = {
         },
     ),
 }
+OTHERS |= {
+    "flat": {"class": "flatten_batch", "from": "data"},
+    "chunks": {"class": "time_chunking", "from": "data", "chunk_size": 3, "chunk_step": 2},
+    "ascending": {"class": "cumsum", "from": "data:classes"},
+    "spectra": {"class": "stft", "from": "data:grid", "frame_size": 4, "frame_shift": 2},
+    "sides": {"class": "stack", "from": ["length", "one"]},
+    "sides2": {"class": "stack", "from": ["one", "length"]},
+    "one": {"class": "constant", "value": 1},
+    "state": {"class": "random_state_init", "seed": 3},
+    "added": {"class": "variable_assign", "var": "row", "value": "row2"},
+}
+_UNIFORM = {"shape": [THREE], "seed": 1, "sparse_dim": Given(FOUR, dtype="int32", maxval=4), "minval": -9}
+_SIGNED = {"scale": 2, "shift": 1}
+LAYER_OPTIONS |= {
+    "accumulate_mean": Owner(
+        {"exp_average": 0.5},
+        {"exp_average": 0.1, "axes": "BTF", "initial_value": 1, "is_prob_distribution": True},
+    ),
+    "boolean_mask": Owner({"mask": "data:keep", "dims": "T"}, {"mask": "data:skip", "dims": "TF"}),
+    "dct": Owner({}, {"type": 3, "n": 2, "norm": "ortho"}),
+    "elemwise_prod": Owner({"from": "data:grid", "axes": "F"}, {"axes": ROWS, "size": Refused([2])}),
+    "flatten_batch": Owner({}, {"axis": "F"}),
+    "fold": Owner(
+        {"from": "data:grid", "mode": "sum", "in_spatial_dim": "T", "window_dim": ROWS},
+        {
+            "mode": "mean",
+            "in_spatial_dim": COLUMNS,
+            "window_dim": COLUMNS,
+            "out_spatial_dim": NEW,
+            "padding": "valid",
+            "window_left": 0,
+            "window_right": 0,
+            "stride": 2,
+        },
+    ),
+    "global_train_step": Owner({}, {"key": Refused("epoch")}),
+    "gradient": Owner({"y": "first", "x": "data"}, {"y": "second", "x": "first"}),
+    "identity": Owner({}, {"control_dependencies": Needs(["first"])}),
+    "istft": Owner(
+        {"from": "spectra", "frame_size": 4, "frame_shift": 2},
+        {"frame_size": 5, "frame_shift": 1, "fft_size": Refused(8), "in_spatial_dims": ROWS, "out_spatial_dims": NEW},
+    ),
+    "math_norm": Owner(
+        {"p": 2, "axes": "T"}, {"p": 1, "axes": "F", "axis": Given("F", axes=..., axis="T"), "keep_dims": True}
+    ),
+    "print": Owner({}, {}),
+    "rand_int": Owner({"shape": [TWO], "maxval": 1000}, {**_UNIFORM, "maxval": 4, "dtype": "int64"}),
+    "random": Owner(
+        {"shape": [FOUR, TWO], "distribution": "uniform"},
+        {
+            **_UNIFORM,
+            **dict.fromkeys(("mean", "stddev", "bound", "maxval"), 2),
+            "distribution": "normal",
+            "dtype": "float64",
+            "feature_dim": FOUR,
+            "static": True,
+            "explicit_state": "state",
+            "auto_update_state": Given(True, explicit_state="state"),
+            "stop_grad": Given(True, mean="output_row", loss="as_is"),
+            "shape_deps": Needs(["first"]),
+        },
+    ),
+    "random_state_init": Owner({}, {"seed": 1}),
+    "range": Owner(
+        {"limit": 4}, {"limit": 3, "start": 1, "delta": 2, "dtype": "int64", "sparse": True, "out_spatial_dim": FOUR}
+    ),
+    "remove": Owner({"from": "data:classes", "symbol": 0}, {"symbol": 1, "axis": Refused("F")}),
+    "reshape": Owner(
+        {"from": "data:grid", "in_dims": [ROWS, COLUMNS], "out_dims": [Dim(12)]},
+        {"in_dims": [COLUMNS, ROWS], "out_dims": [TWO, Dim(6)], "extra_deps": Needs(["first"])},
+    ),
+    "scaled_grad": Owner(
+        {"from": "output_row", "scale": 1, "loss": "as_is"},
+        {**_SIGNED, "scale_shift_by_sum_over_axis": Given("F", shift=1), "clip_max_axis": Given("F", **_SIGNED)},
+    ),
+    "search_sorted": Owner(
+        {"sorted_sequence": "ascending", "values": "data:tags"},
+        {"sorted_sequence": "data:classes", "values": "data:words", "axis": Refused("F"), "side": "right"},
+    ),
+    "split_batch_time": Owner({"from": "flat", "base": "data"}, {"base": "data:words"}),
+    "tile": Owner({"multiples": {"T": 2}}, {"multiples": {"F": 2}, "out_dims": {"T": NEW}}),
+    "time_chunking": Owner({"chunk_size": 3, "chunk_step": 2}, {"chunk_size": 2, "chunk_step": 1, "axis": "F"}),
+    "time_unchunking": Owner({"from": "chunks", "chunking_layer": "chunks"}, {"chunking_layer": Refused("first")}),
+    "train_flag": Owner({}, {"key": Refused("epoch")}),
+    "unflatten_batch": Owner({}, {}),
+    "unflatten_nd": Owner(
+        {"sizes": "sides", "num_axes": 2},
+        {
+            "sizes": "sides2",
+            "num_axes": Refused(3),
+            "in_dim": "F",
+            "out_dims": [NEW, Dim(None)],
+            "declare_same_sizes_as": {0: "data"},
+        },
+    ),
+    "variable_assign": Owner(
+        {"var": "row", "value": "positive"},
+        {"var": "row2", "value": "row2", "op": "add", "control_dependencies": Needs(["added"])},
+    ),
+    "variable_read": Owner({"var": "row"}, {"var": "row2", "control_dependencies": ["added"]}),
+    "weighted_sum": Owner(
+        {"from": "data:grid", "axes": ROWS},
+        {"axes": COLUMNS, "size": [2], "padding": Given("same", size=[2]), "keep_dims": True},
+    ),
+}
+OTHERS["output_row"] = variable(FOUR)  # the gradients of layers with this prefix are observed
 OTHERS["first_frame"] = {"class": "gather", "from": "data", "axis": "T", "position": 0}
 
 

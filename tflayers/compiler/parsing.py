@@ -9,8 +9,8 @@ from typing import Any
 
 from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse, ReuseOne
 from tflayers.compiler.dim_substitution import with_changed_dims
-from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, stepped
-from tflayers.errors import Error, ErrorList, closest, in_option, listing, show, suggest
+from tflayers.compiler.layer_table import MAX_NESTING, LayerEntry, LayerTable, Ref, stepped
+from tflayers.errors import Error, ErrorList, closest, in_option, listing, located, show, suggest
 from tflayers.layers.containers import Branch
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
 from tflayers.layers.loop import LoopLayer
@@ -22,7 +22,7 @@ from tflayers.tensor import Dim
 from tflayers.tensor.axes import Axes
 
 # Classes of the dialect that we know of, so that they get a refusal and not a guess at a misspelling.
-_UNSUPPORTED_CLASSES = frozenset("forced_align accumulate_mean twod_lstm kenlm hdf_dump".split())
+_UNSUPPORTED_CLASSES = frozenset("forced_align twod_lstm kenlm hdf_dump".split())
 
 _EXTRA = re.compile(r"^extra(\.\w+)*:")
 
@@ -116,6 +116,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         with in_option(option):
             return table.resolve_key(entry.scope, name, is_target=True)
 
+    layer = layer.with_named_layers(lambda name: _find_layer(table, entry, name))
     sources = tuple(resolve("from", _with_part(name, layer.source_part())) for name in names)
     loss = _loss(entry, common)
     around = entry.scope.loop and entry.scope.loop.get("target")
@@ -177,6 +178,23 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         unrunnable=repr(extra[0]) + ", a search during training," if extra else None,
         **_loop_refs(table, entry, layer),
     )
+
+
+def _find_layer(table: LayerTable, entry: LayerEntry, name: str) -> Layer | None:
+    for _ in range(MAX_NESTING):
+        ref = table.resolve(entry.scope, name)
+        if ref.part is not None or ref.path not in table.entries:
+            return None
+        entry = table.entries[ref.path]
+        if entry.cls.nested_layers == "subnetwork" and entry.inner and "output" in entry.inner.entries:
+            name = f"{entry.path.rpartition('/')[2]}/output"
+        elif entry.class_name == "copy" and isinstance(entry.get("from"), str):
+            name = entry.get("from")
+        else:
+            cls = _layer_class(entry)
+            with located(entry.place):
+                return cls(**{key: entry.spec[key] for key in cls.fields if key in entry.spec})
+    return None
 
 
 def _current_label(table: LayerTable, entry: LayerEntry, target: Ref | None, why: str) -> Ref:

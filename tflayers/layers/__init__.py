@@ -4,6 +4,7 @@ from tflayers.layers import (  # noqa: F401
     activation,
     attention,
     batch_ops,
+    batch_rows,
     combine,
     concat,
     conformer,
@@ -14,6 +15,7 @@ from tflayers.layers import (  # noqa: F401
     edit_distance,
     filterbank,
     gather,
+    gradients,
     linear,
     log_mel,
     loop,
@@ -23,6 +25,7 @@ from tflayers.layers import (  # noqa: F401
     nbest,
     norm,
     positional_encoding,
+    randomness,
     recurrent,
     reduce,
     reinterpret,
@@ -35,6 +38,7 @@ from tflayers.layers import (  # noqa: F401
     transducer,
     transformer,
     unsupported,
+    weighting,
 )
 from tflayers.layers.conv import ConvLayer
 from tflayers.layers.core.build_context import BuildContext

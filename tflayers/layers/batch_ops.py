@@ -7,15 +7,22 @@ from typing import Literal
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_reducible, need_same_dtype, own_axes, with_batch_if_dynamic
+from tflayers.layers.core.checks import (
+    axes_of_one_sequence,
+    need_float32,
+    need_reducible,
+    need_same_dtype,
+    own_axes,
+    with_batch_if_dynamic,
+)
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.value import Value, scalar, without
 from tflayers.layers.reduce import NEUTRAL
 from tflayers.lazy import tf
-from tflayers.options import option
+from tflayers.options import Share, option
 from tflayers.tensor import Data, batch_dim
-from tflayers.tensor.axes import Axes
+from tflayers.tensor.axes import Axes, find_axes
 from tflayers.tensor.data import dynamic_dims
 
 
@@ -70,17 +77,109 @@ class AssignLayer(Builtin, name="assign"):
     variable: LayerRef = option('A `variable` layer that is not trained, as with `"trainable": False`.')
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        variable = ctx.input(self.variable)
-        need_same_dtype([variable, x])
-        if set(x.dims) != set(variable.dims) or not all(dim.is_static() for dim in x.dims):
-            raise Error(f"{x.name!r} {x} must have the static Dims of {variable.name!r} {variable}. Use reduce_batch.")
+        _check_assignment(ctx.input(self.variable), x)
         return x
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        variable = ctx.input(self.variable)
-        name = next((name for name, tensor in ctx.trace.params.items() if tensor is variable.tensor), None)
-        if name is None:
-            raise Error(f"option 'variable': {variable.data.name!r} is no variable layer")
+        name, variable = _variable(ctx, self.variable, "variable")
         if ctx.training and name not in ctx.trace.frozen:
             ctx.trace.updates[name] = x.arranged(variable.dims).tensor
         return x
+
+
+def _check_assignment(variable: Data, x: Data) -> None:
+    need_same_dtype([variable, x])
+    if set(x.dims) != set(variable.dims) or not all(dim.is_static() for dim in x.dims):
+        raise Error(f"{x.name!r} {x} must have the static Dims of {variable.name!r} {variable}. Use reduce_batch.")
+
+
+def _variable(ctx: BuildContext, ref: LayerRef, option: str) -> tuple[str, Value]:
+    """The name of a variable's parameter, and its value at the start of the run."""
+    variable = ctx.input(ref)
+    name = next((name for name, tensor in ctx.trace.params.items() if tensor is variable.tensor), None)
+    if name is None:
+        raise Error(f"option {option!r}: {variable.data.name!r} is no variable layer")
+    return name, variable
+
+
+class _VariableAccess(Builtin):
+    takes = "none"
+
+    var: LayerRef = option('A `variable` layer that is not trained, as with `"trainable": False`.')
+    control_dependencies: tuple[LayerRef, ...] | None = option(
+        "Layers that must come first, such as a `variable_assign`.", default=None
+    )
+
+    def infer(self, ctx: InferContext) -> Data:
+        if ctx.in_loop or ctx.in_body:
+            raise Error("a variable cannot change inside a loop. Use 'prev:', or the state of a while_loop.")
+        return ctx.input(self.var)
+
+    def is_random(self, *, training: bool) -> bool | None:
+        return None  # its value depends on the layers built before it, so an export must not compute it by itself
+
+    def _current(self, ctx: BuildContext) -> tuple[str, Value]:
+        name, variable = _variable(ctx, self.var, "var")
+        return name, variable.like(ctx.trace.updates.get(name, variable.tensor))
+
+
+class VariableReadLayer(_VariableAccess, name="variable_read"):
+    """A variable's value after the `variable_assign` layers that this layer depends on."""
+
+    def build(self, ctx: BuildContext) -> Value:
+        return self._current(ctx)[1]
+
+
+class VariableAssignLayer(_VariableAccess, name="variable_assign"):
+    """Sets a variable for the `variable_read` layers that depend on this one. Its own output is 0.
+
+    The last value outlasts a training step. Outside training, each run starts from the stored value.
+    """
+
+    value: LayerRef = option("A layer with the variable's Dims.")
+    op: Literal["assign", "add"] = option("Whether `value` replaces the variable, or is added to it.", default="assign")
+
+    def infer(self, ctx: InferContext) -> Data:
+        _check_assignment(super().infer(ctx), ctx.input(self.value))
+        return Data(ctx.path, [], "int32")
+
+    def build(self, ctx: BuildContext) -> tf.Tensor:
+        name, current = self._current(ctx)
+        if name in ctx.trace.frozen:
+            raise Error(f"option 'var': the parameter {name!r} is frozen. Remove it from 'freeze'.")
+        value = ctx.input(self.value).arranged(current.dims).tensor
+        ctx.trace.updates[name] = current.tensor + value if self.op == "add" else value
+        return tf.constant(0)
+
+
+class AccumulateMeanLayer(Builtin, name="accumulate_mean"):
+    """A running mean of the source over the training batches, such as a label prior. Parameter: `mean_1`.
+
+    The output is the mean from before this step. It changes only in the training steps that need this layer.
+    """
+
+    input_format = "own"
+
+    exp_average: Share = option("The weight of each batch's mean.")
+    axes: Axes = option("The axes to average over, among them the batch and every dynamic one.", default="bt")
+    initial_value: float | None = option("What the mean starts from. By default 0.", default=None)
+    is_prob_distribution: bool | None = option("Starts from a uniform distribution by default.", default=None)
+
+    def _mean(self, x: Data) -> ReduceBatchLayer:
+        return ReduceBatchLayer(mode="mean", axes=axes_of_one_sequence(x, self.axes))
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        out = self._mean(x).infer(ctx, x)
+        if batch_dim in out.dims or batch_dim not in find_axes(x, self.axes):
+            raise Error(f"option 'axes' must name the batch and every dynamic axis of {x.name!r} {x}")
+        start = 1 / (out.dim or 1) if self.is_prob_distribution and self.initial_value is None else self.initial_value
+        ctx.param("mean_1", [size or 0 for size in out.shape], start or 0.0, statistic=True)
+        return out
+
+    def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
+        stored = ctx.param("mean_1")
+        if ctx.training:
+            mean = self._mean(x.data).build(ctx, x).arranged(ctx.out.dims).tensor
+            ctx.update_param("mean_1", stored + self.exp_average * (mean - stored))
+        return stored

@@ -16,7 +16,7 @@ from tflayers.layers.core.layer import AlongAxis, Builtin, Identity, LayerRef, P
 from tflayers.layers.core.value import Value, sizes, swapped, without
 from tflayers.layers.formula.scope import data_view, view_of_layer
 from tflayers.lazy import tf
-from tflayers.options import Offset, PositiveInt, option
+from tflayers.options import Count, Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
 from tflayers.tensor.data import row_order, spell
@@ -33,6 +33,34 @@ class CopyLayer(Identity, name="copy"):
 
 class DropoutLayer(CopyLayer, name="dropout"):
     """Dropout, at the rate that the common option `dropout` gives. Otherwise the same as `copy`."""
+
+
+class IdentityLayer(Identity, name="identity"):
+    """Returns its source unchanged."""
+
+    control_dependencies: tuple[LayerRef, ...] | None = option(
+        "Layers to build along with this one, such as a `variable_assign`.", default=None
+    )
+
+
+class PrintLayer(Builtin, name="print"):
+    """Returns its source, and prints the padded batch to the standard error stream. An export prints nothing."""
+
+    input_format = "logical"
+    stream_obstacle = None
+
+    summarize: Count | None = option("The most values to print from each end of an axis.", default=99, recorded=False)
+    extra_print_args: tuple[str | int | float, ...] = option("Printed before the values.", default=(), recorded=False)
+
+    def is_identity(self) -> bool:
+        return True
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        if ctx.layout.target.stored:
+            return x
+        label = tf.constant(" ".join([f"{ctx.path} {ctx.out}:", *map(str, self.extra_print_args)]))
+        with tf.control_dependencies([tf.print(label, x.tensor, summarize=self.summarize or -1)]):
+            return x.like(tf.identity(x.tensor), fill=x.fill)
 
 
 class WithDependencies(Builtin):

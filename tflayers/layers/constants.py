@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -12,18 +13,18 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import dtype_of, need_fits_dtype, need_int, own_axis, with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import Builtin, State
+from tflayers.layers.core.layer import Builtin, Layer, LayerFinder, LayerRef, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value
 from tflayers.lazy import tf
-from tflayers.options import PositiveInt, option
+from tflayers.options import PositiveInt, from_mapping, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
 from tflayers.tensor.data import UNSET, DType, spell
 from tflayers.tensor.dim import leaves, owned_dim
 
 
-def _dims_of(ctx: InferContext, shape: Sequence[int | Dim]) -> list[Dim]:
+def dims_of(ctx: InferContext, shape: Sequence[int | Dim]) -> list[Dim]:
     return [size if isinstance(size, Dim) else ctx.new_dim(size, f"axis{axis}") for axis, size in enumerate(shape)]
 
 
@@ -39,12 +40,13 @@ class ConstantLayer(Builtin, name="constant"):
     with_batch_dim: bool = option("Adds the batch axis.", default=False)
     feature_dim: Dim | None = option("Which of `shape` holds the features.", default=None)
     sparse_dim: Dim | None = option("Makes the values indices of these classes.", default=None)
+    shape_deps: tuple[LayerRef, ...] = option("Layers that give the lengths of dynamic axes.", default=())
 
     def infer(self, ctx: InferContext) -> Data:
         with in_option("value"):
             dtype = dtype_of(self.value)
         own_shape = np.shape(self.value)
-        dims = _dims_of(ctx, own_shape if self.shape is None else self.shape)
+        dims = dims_of(ctx, own_shape if self.shape is None else self.shape)
         if own_shape and own_shape != tuple(dim.dimension for dim in dims[len(dims) - len(own_shape) :]):
             raise Error(f"option 'value' has the shape {own_shape}, which does not end 'shape' {spell(dims)}")
         if self.with_batch_dim and batch_dim not in dims:
@@ -58,6 +60,9 @@ class ConstantLayer(Builtin, name="constant"):
     def known_truth(self, *sources: bool | None) -> bool:
         return bool(self.value)
 
+    def as_initializer(self) -> object:
+        return np.asarray(self.value)
+
     def build(self, ctx: BuildContext) -> tf.Tensor:
         return ctx.filled_out(tf.constant(np.asarray(self.value).astype(ctx.out.dtype)), ctx.out.dims)
 
@@ -67,15 +72,31 @@ class VariableLayer(Builtin, name="variable"):
 
     takes = "none"
     may_be_assigned = True
-    unsupported = ("init_by_layer", "non_critical_for_restore")
+    unsupported = ("non_critical_for_restore",)
 
     shape: tuple[PositiveInt | Dim, ...] = option("The parameter's shape.")
     dtype: DType = option("Only a float32 variable is trained.", default="float32")
     init: Initializer | None = option("The initializer. By default zeros.", default=None)
+    init_by_layer: str | None = option(
+        "Instead of `init`: a `constant`, `random` or `random_state_init` layer that needs no other layer.",
+        default=None,
+    )
     add_batch_axis: bool = option("Repeats it for each sequence.", default=False)
     add_time_axis: bool = option("Adds a time axis of size 1.", default=False)
     saveable: Literal[True] = option("Must be True, because checkpoints hold every parameter.", default=True)
     param_name: str | None = option("Its name within the layer.", default=None)
+
+    def with_named_layers(self, find: LayerFinder) -> Layer:
+        if self.init_by_layer is None:
+            return self
+        with in_option("init_by_layer"):
+            if self.init is not None:
+                raise Error("'init' is given too. Remove one of them.")
+            if (source := find(self.init_by_layer)) is None or (init := source.as_initializer()) is None:
+                raise Error(f"{self.init_by_layer!r} must be a constant or random layer that needs no other layer")
+            if isinstance(source, ConstantLayer) and np.ndim(init) > 1 and source.shape not in (None, self.shape):
+                raise Error(f"{self.init_by_layer!r} must have the same 'shape', in the same order")
+        return from_mapping(VariableLayer, vars(self) | {"init": init, "init_by_layer": None})
 
     def _name(self, path: str) -> str:
         return self.param_name or path.rpartition("/")[2]
@@ -84,7 +105,7 @@ class VariableLayer(Builtin, name="variable"):
         return self.param_name or layer_name
 
     def infer(self, ctx: InferContext) -> Data:
-        dims = _dims_of(ctx, self.shape)
+        dims = dims_of(ctx, self.shape)
         if not all(dim.is_static() for dim in dims):
             raise Error(f"option 'shape' must be static, not {spell(dims)}")
         shape = [dim.dimension or 0 for dim in dims]
@@ -131,6 +152,34 @@ class LengthLayer(Builtin, name="length"):
         return length[..., None] if self.add_time_axis else length
 
 
+class RangeLayer(Builtin, name="range"):
+    """The numbers of Python's `range(start, limit, delta)`, which may be floats too."""
+
+    takes = "none"
+    stream_obstacle = None
+
+    limit: int | float = option("The end, which is left out.")
+    start: int | float = option("The first number.", default=0)
+    delta: int | float = option("The step.", default=1)
+    dtype: DType | None = option("By default int32, or float32 if one of the three is a float.", default=None)
+    sparse: bool = option("Makes the numbers class indices.", default=False)
+    out_spatial_dim: Dim | None = option("Your own Dim for the axis.", default=None)
+
+    def infer(self, ctx: InferContext) -> Data:
+        count = (self.limit - self.start) / self.delta if self.delta else 0
+        if not 0 < count <= 2**30:
+            raise Error("'start', 'limit' and 'delta' must give at least one number, and at most 2**30")
+        dim, dtype = ctx.new_dim(math.ceil(count), "range"), dtype_of([self.start, self.limit, self.delta])
+        ctx.rename([dim], self.out_spatial_dim, "out_spatial_dim")
+        classes = owned_dim(None, ctx.path, "classes") if self.sparse else None
+        out = Data(ctx.path, [dim], self.dtype or dtype, sparse_dim=classes)
+        need_fits_dtype([self.start + self.delta * i for i in (0, count > 1, math.ceil(count) - 1)], out, "limit")
+        return out
+
+    def build(self, ctx: BuildContext) -> tf.Tensor:
+        return tf.constant((self.start + self.delta * np.arange(ctx.out.dims[0].dimension or 0)).astype(ctx.out.dtype))
+
+
 class RangeInAxisLayer(Builtin, name="range_in_axis"):
     """Returns the positions 0, 1, 2, ... of one axis of the source."""
 
@@ -169,6 +218,8 @@ class RangeFromLengthLayer(Builtin, name="range_from_length"):
     """Returns 0, 1, 2, ... on a new axis. The source gives each sequence's length, and a negative one counts as 0."""
 
     out_spatial_dim: Dim | None = option("Your own new Dim for the axis.", default=None)
+    dtype: DType = option("The result's dtype.", default="int32")
+    sparse: bool = option("Makes the positions class indices.", default=False)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_int(x, "from")
@@ -178,9 +229,9 @@ class RangeFromLengthLayer(Builtin, name="range_from_length"):
         if leaves(dim) != [dim] or dim in ctx.known_dims:
             raise Error(f"option 'out_spatial_dim': {dim!r} has its lengths already. Give a new Dim(None).")
         ctx.declared.new_dims.append(dim)
-        return Data(x.name, [batch_dim, dim], "int32")
+        return Data(x.name, [batch_dim, dim], self.dtype, sparse_dim=dim if self.sparse else None)
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         dim = ctx.out.dims[1]
         ctx.set_lengths(dim, tf.maximum(ctx.layout.batched(x).tensor, 0))
-        return ctx.filled_out(tf.range(ctx.layout.width(dim)), ctx.out.dims)
+        return ctx.filled_out(tf.cast(tf.range(ctx.layout.width(dim)), self.dtype), ctx.out.dims)

@@ -87,3 +87,26 @@ def mel_filters(
     rising, falling = (hertz - edges[:-2]) / np.diff(edges[:-1]), (edges[2:] - hertz) / np.diff(edges[1:])
     heights = 2 / (edges[2:] - edges[:-2]) if unit_area else 1
     return np.asarray(np.maximum(np.minimum(rising, falling), 0) * heights, np.float32)
+
+
+class DctLayer(AlongFeatures, name="dct"):
+    """The discrete cosine transform of the features, as `tf.signal.dct` defines it. It turns log-Mel into MFCC."""
+
+    type: Literal[1, 2, 3, 4] = option("The type of the transform.", default=2)
+    n: PositiveInt | None = option("Its length, to which the features are first cut or padded.", default=None)
+    norm: Literal["ortho"] | None = option("Makes the transform orthonormal.", default=None)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float32(x)
+        feature, size = feature_of(x)
+        if self.type == 1 and (self.norm or min(size, self.n or size) < 2):
+            raise Error("option 'type' is 1, which needs at least two features, and has no 'norm'")
+        return x if self.n is None else x.replacing({feature: ctx.new_dim(self.n, "feature")})
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        feature, size = feature_of(x.data)
+        with tf.init_scope():  # as a matrix, it runs in every export
+            basis = tf.signal.dct(tf.eye(size), self.type, self.n, norm=self.norm).numpy()
+        dims = (*without(x.dims, feature), feature_of(ctx.out)[0])
+        rows = tf.matmul(as_rows(x.ending_in(feature).tensor, size), basis)
+        return ctx.value(ctx.layout.reshaped(rows, dims, x.packed), dims)

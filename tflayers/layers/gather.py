@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from typing import Literal
+
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import (
     need_fits_dtype,
     need_int,
+    need_number,
+    need_same_dtype,
     need_subset,
     own_axis,
+    with_batch,
     with_batch_if_dynamic,
     with_features_last,
 )
@@ -214,3 +220,37 @@ class RepeatLayer(Builtin, name="repeat"):
         positions = ctx.filled_out(tf.range(ctx.layout.width(new)), (batch_dim, new))
         index = tf.searchsorted(tf.cumsum(repeats, 1), positions, side="right")
         return gather_along(ctx.layout, x, dim, ctx.value(index, (batch_dim, new)))
+
+
+class SearchSortedLayer(Builtin, name="search_sorted"):
+    """For each of `values`, the position at which it would be inserted into a sorted axis, like `np.searchsorted`."""
+
+    takes = "none"
+
+    sorted_sequence: LayerRef = option("A layer that ascends along `axis`. `values` must have its other axes too.")
+    values: LayerRef = option("The values to look up. The output has their axes.")
+    axis: Axes = option("The sorted axis.", default="T")
+    side: Literal["left", "right"] = option("Whether a value goes before or after equal ones.", default="left")
+
+    def _others(self, x: Data) -> Data:
+        return x.with_dims(without(x.dims, own_axis(x, self.axis)))
+
+    def infer(self, ctx: InferContext) -> Data:
+        x, values = ctx.input(self.sorted_sequence), ctx.input(self.values)
+        need_number(x)
+        need_same_dtype([x, values])
+        out = (with_batch(values) if batch_dim in x.dims else values).with_type("int32")
+        need_subset(self._others(x), out, "sorted_sequence")
+        return out
+
+    def build(self, ctx: BuildContext) -> Value:
+        x, values = ctx.layout.masked(ctx.input(self.sorted_sequence), math.inf), ctx.input(self.values)
+        dim, pairs = own_axis(x.data, self.axis), match_dims(self._others(x.data), ctx.out)
+        shared = [pairs[own] for own in x.dims if own in pairs]
+        order = (*shared, *without(ctx.out.dims, *shared))
+        shape = ctx.layout.shape(order, False)
+        rows = math.prod(shape[: len(shared)])
+        table = nonempty(tf.reshape(x.ending_in(dim).tensor, [rows, ctx.layout.width(dim)]), 1)
+        wanted = tf.reshape(ctx.filled_out(values.spread_over(order), order), [rows, math.prod(shape[len(shared) :])])
+        y = ctx.value(tf.reshape(tf.searchsorted(table, wanted, self.side), shape), order)
+        return y.like(tf.minimum(y.tensor, length_like(ctx.layout, dim, y)))

@@ -84,7 +84,7 @@ def project(
     return add_bias(ctx.heavy(functools.partial(tf.matmul, transpose_b=transposed), rows, weights), bias)
 
 
-class LinearLayer(Weighted, name="linear", aliases=("hidden",)):
+class LinearLayer(Weighted, name="linear", aliases=("hidden", "forward")):
     """A dense layer, `activation(x W + b)`. If the source holds class indices, an embedding. Parameters: `W`, `b`."""
 
     unsupported = ("grad_filter",)

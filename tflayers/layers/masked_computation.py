@@ -7,16 +7,24 @@ from typing import Any
 
 from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_fits_dtype, with_batch
+from tflayers.layers.core.checks import (
+    axes_of_one_sequence,
+    need_fits_dtype,
+    need_int,
+    need_subset,
+    own_axis,
+    with_batch,
+)
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, Layer, LayerRef, State
 from tflayers.layers.core.sequence_layout import nonempty
-from tflayers.layers.core.value import Value, scalar, swapped
+from tflayers.layers.core.value import Value, scalar, swapped, without
 from tflayers.layers.kernels.gather import gather_along
+from tflayers.layers.kernels.reshaping import merge_axes, product_of
 from tflayers.lazy import tf
-from tflayers.options import option
+from tflayers.options import Offset, option
 from tflayers.tensor import Data, Dim, batch_dim
-from tflayers.tensor.axes import find_axis
+from tflayers.tensor.axes import Axes, find_axis
 from tflayers.tensor.data import row_order, spell
 from tflayers.tensor.dim import alias, owned_dim, plain
 
@@ -97,12 +105,62 @@ class KeptFrames(Builtin):
         return with_batch(x.replacing({time: kept}))
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        (kept,) = ctx.new_dims
-        seen = tf.cumsum(tf.cast(nonempty(_mask_over(ctx, ctx.input(self.mask)), 1), tf.int32), 1)
-        ctx.set_lengths(kept, seen[:, -1])
-        wanted = ctx.filled_out(tf.range(ctx.layout.width(kept)), (batch_dim, kept))
-        index = ctx.value(tf.searchsorted(seen, wanted, side="right"), (batch_dim, kept))
-        return gather_along(ctx.layout, x, find_axis(x.data, "T"), index)
+        return _selected(ctx, x, find_axis(x.data, "T"), _mask_over(ctx, ctx.input(self.mask)))
+
+
+def _selected(ctx: BuildContext, x: Value, dim: Dim, mask: tf.Tensor) -> Value:
+    """The frames where `mask` [batch, dim] is true, on the layer's new dim."""
+    (kept,) = ctx.new_dims
+    seen = tf.cumsum(tf.cast(nonempty(mask, 1), tf.int32), 1)
+    ctx.set_lengths(kept, seen[:, -1])
+    wanted = ctx.filled_out(tf.range(ctx.layout.width(kept)), (batch_dim, kept))
+    return gather_along(ctx.layout, x, dim, ctx.value(tf.searchsorted(seen, wanted, side="right"), (batch_dim, kept)))
+
+
+class BooleanMaskLayer(Builtin, name="boolean_mask"):
+    """Keeps the values where the mask is true, on one new axis. Each sequence keeps its own."""
+
+    stream_obstacle = "its frame rate depends on the values. Use switch."
+
+    mask: LayerRef = option("A bool layer with no other axes than `dims` and the batch.")
+    dims: Axes = option("The axes that the new one replaces, in row-major order. The batch among them has no effect.")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        dims, mask, kept = axes_of_one_sequence(x, self.dims), ctx.input(self.mask), ctx.new_dim(None, "kept")
+        if mask.dtype != "bool":
+            raise Error(f"option 'mask': {mask.name!r} {mask} must be bool. Use a compare layer.")
+        need_subset(mask, Data(x.name, [batch_dim, *dims]), "mask")
+        ctx.rename_to_out_dim(kept)
+        return x.with_dims([batch_dim, kept, *without(x.dims, batch_dim, *dims)])
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dims = axes_of_one_sequence(x.data, self.dims)
+        order, flat = (batch_dim, *dims), alias(product_of(dims), ctx.path)
+        mask = ctx.filled_out(ctx.aligned(ctx.input(self.mask), Data("", order), order), order)
+        x, flat_mask = (merge_axes(ctx.layout, one, dims, flat) for one in (x, ctx.value(mask, order)))
+        return _selected(ctx, x, flat, _mask_over(ctx, flat_mask))
+
+
+class RemoveLayer(Builtin, name="remove"):
+    """Removes one label, such as a blank, from sequences of labels."""
+
+    stream_obstacle = "its frame rate depends on the values. Use switch."
+
+    symbol: Offset = option("The label to remove.")
+    axis: Axes = option("The axis of the labels.", default="T")
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_int(x, "from")
+        need_fits_dtype(self.symbol, x, "symbol")
+        dim, kept = own_axis(x, self.axis), ctx.new_dim(None, "kept")
+        if without(x.dims, batch_dim, dim):
+            raise Error(f"the source {x.name!r} {x} must hold one label for each frame. Use boolean_mask.")
+        ctx.rename_to_out_dim(kept)
+        return x.with_dims([batch_dim, kept])
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        mask = _mask_over(ctx, x.like(tf.not_equal(x.tensor, self.symbol)))
+        return _selected(ctx, x, own_axis(x.data, self.axis), mask)
 
 
 class KeptLabels(Builtin):

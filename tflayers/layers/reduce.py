@@ -9,37 +9,45 @@ from typing import Literal
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import (
+    axes_of_one_sequence,
     feature_of,
     means_loop_time,
     need_fits_dtype,
     need_float,
+    need_int,
     need_number,
     need_reducible,
+    need_subset,
     one_of,
     own_axes,
     own_axis,
     with_batch,
     with_batch_at,
+    with_batch_if_dynamic,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import AlongAxis, AlongFeatures, Builtin, State
+from tflayers.layers.core.layer import AlongAxis, AlongFeatures, Builtin, LayerRef, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, scalar, without
 from tflayers.layers.kernels.gather import length_like
+from tflayers.layers.kernels.reshaping import merge_axes, product_of
 from tflayers.lazy import tf
-from tflayers.options import Count, PositiveInt, option
-from tflayers.tensor import Data, Dim
-from tflayers.tensor.axes import Axes
+from tflayers.options import Count, Positive, PositiveInt, option
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import Axes, find_axes
 from tflayers.tensor.data import row_order, spell
-from tflayers.tensor.dim import constant_dim, owned_dim
+from tflayers.tensor.dim import alias, constant_dim, owned_dim
 
 NEUTRAL = {"max": -math.inf, "logsumexp": -math.inf, "argmax": -math.inf, "min": math.inf, "argmin": math.inf}
 NEUTRAL |= {"prod": 1, "all": 1}
 
 
 class ReduceLayer(Builtin, name="reduce"):
-    """Reduces axes. An empty sequence gives 0, or 1 for "prod" and "all". "argmax" and "argmin" give class indices."""
+    """Reduces axes. An empty sequence gives 0, or 1 for "prod" and "all". "argmax" and "argmin" give class indices.
+
+    The batch among the axes means [each sequence's own rows](networks.md#the-batch-axis).
+    """
 
     stream_obstacle = "it reduces the whole time axis. Use pool, cumsum or a forward rec layer."
 
@@ -55,7 +63,10 @@ class ReduceLayer(Builtin, name="reduce"):
     use_time_mask: bool | None = option("No effect: padding never counts.", default=True, recorded=False)
 
     def reads_along(self, x: Data) -> Sequence[Dim]:
-        return own_axes(with_batch_at(x, self.enforce_batch_dim_axis), one_of(axes=self.axes, axis=self.axis))
+        return axes_of_one_sequence(*self._named(x))
+
+    def _named(self, x: Data) -> tuple[Data, Axes]:
+        return with_batch_at(x, self.enforce_batch_dim_axis), one_of(axes=self.axes, axis=self.axis)
 
     def _kept(self, path: str, x: Data) -> dict[Dim, Dim]:
         return {dim: owned_dim(1, path, f"reduced{i}") for i, dim in enumerate(self.reads_along(x))}
@@ -63,6 +74,10 @@ class ReduceLayer(Builtin, name="reduce"):
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dims = self.reads_along(x)
         need_reducible(x, self.mode)
+        if batch_dim in find_axes(*self._named(x)):
+            if not dims:
+                raise Error("a sequence's result must not depend on its neighbours. To mix them, use reduce_batch.")
+            ctx.warn("it names the batch axis, but reduces each sequence by itself. To mix them, use reduce_batch.")
         x = with_batch_at(x, self.enforce_batch_dim_axis)
         out = x.replacing(self._kept(ctx.path, x)) if self.keep_dims else x.with_dims(without(x.dims, *dims))
         if not self.mode.startswith("arg"):
@@ -93,6 +108,36 @@ class ReduceLayer(Builtin, name="reduce"):
             return y
         order = [self._kept(ctx.path, x.data).get(dim, dim) for dim in x.dims]
         return y.like(y.spread_over(order), order, fill=y.fill)
+
+
+class MathNormLayer(Builtin, name="math_norm"):
+    """The p-norm, `sum(abs(x) ** p) ** (1 / p)`."""
+
+    stream_obstacle = ReduceLayer.stream_obstacle
+
+    p: Positive = option("The exponent: 2 gives the Euclidean length.")
+    axes: Axes | None = option("The axes to reduce.", default=None)
+    axis: Axes | None = option("The same as `axes`.", default=None)
+    keep_dims: bool = option("Keeps each reduced axis, with size 1.", default=False)
+
+    @property
+    def _sum(self) -> ReduceLayer:
+        return ReduceLayer(mode="sum", axes=self.axes, axis=self.axis, keep_dims=self.keep_dims)
+
+    def reads_along(self, x: Data) -> Sequence[Dim]:
+        return self._sum.reads_along(x)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_float(x)
+        return self._sum.infer(ctx, x)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        def power(base: Value, exponent: float) -> Value:
+            """At 0 the slope may be infinite, so the gradient there is 0."""
+            is_zero, one = tf.equal(base.tensor, 0), scalar(1, base.tensor.dtype)
+            return base.like(tf.where(is_zero, 0 * one, tf.abs(tf.where(is_zero, one, base.tensor)) ** exponent))
+
+        return power(self._sum.build(ctx, power(ctx.guarded(x), self.p)), 1 / self.p)
 
 
 class ReduceOutLayer(AlongFeatures, name="reduce_out"):
@@ -167,34 +212,74 @@ class CumsumLayer(AlongAxis, name="cumsum"):
         return x.like(tf.cumsum(x.tensor, x.axis(dim), reverse=self.reverse))
 
 
-class TopKLayer(AlongAxis, name="top_k"):
-    """The k largest values along an axis, largest first. The sub-layer `<layer>/indices` holds their positions."""
+class TopKLayer(Builtin, name="top_k"):
+    """The k largest values along an axis, largest first. The sub-layer `<layer>/indices` holds their positions.
 
-    axis: Axes = option("The axis to choose from. A sequence shorter than k gives all that it has.")
-    k: PositiveInt = option("How many to keep.")
-    k_dim: Dim | None = option("Your own Dim for the new axis. Only if `axis` is static.", default=None)
+    For a list of axes, the sub-layers are `indices0`, `indices1`, ..., with the positions on each.
+    """
+
+    axis: Axes = option("The axis or axes to choose from. A sequence shorter than k gives all that it has.")
+    k: PositiveInt | LayerRef = option("How many to keep: a number, or a layer with one for each sequence.")
+    k_dim: Dim | None = option("Your own Dim for the new axis.", default=None)
     sorted: bool = option("No effect: the result is always sorted.", default=True, recorded=False)
+
+    def reads_along(self, x: Data) -> Sequence[Dim]:
+        return [*own_axes(x, self.axis), *[batch_dim] * isinstance(self.k, LayerRef)]
+
+    def _index_names(self, dims: Sequence[Dim]) -> dict[str, Dim]:
+        numbered = {f"indices{i}": dim for i, dim in enumerate(dims)} if isinstance(self.axis, tuple) else {}
+        return numbered | ({"indices": dims[0]} if len(dims) == 1 else {})
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_number(x)
-        dim = own_axis(x, self.axis)
-        if dim.dimension is not None and self.k > dim.dimension:
+        dims = own_axes(x, self.axis) if isinstance(self.axis, tuple) else (own_axis(x, self.axis),)
+        dim = product_of(dims)
+        if isinstance(self.k, LayerRef):
+            need_int(ctx.input(self.k), "k")
+            need_subset(ctx.input(self.k), Data("", [batch_dim]), "k")
+            new = ctx.new_dim(None, "best")
+        elif dim.dimension is not None and self.k > dim.dimension:
             raise Error(f"option 'k' is {self.k}, but the axis of {x.name!r} {x} has only {dim}")
-        if self.k_dim is not None and (dim.is_dynamic() or self.k_dim.dimension != self.k):
-            raise Error(f"option 'k_dim' needs a static axis, and must be of size {self.k}")
-        new = dim - (dim - self.k) if dim.is_dynamic() else self.k_dim or ctx.new_dim(self.k, "best")
-        out = x.with_dims([*without(x.dims, dim), new])
-        ctx.sub_output("indices", out.with_type("int32", sparse_dim=dim))
+        elif self.k_dim is not None and self.k_dim.dimension not in (None, self.k):
+            raise Error(f"option 'k_dim' must be of size {self.k}")
+        else:
+            new = dim - (dim - self.k) if dim.is_dynamic() else ctx.new_dim(self.k, "best")
+        if self.k_dim is not None and (self.k_dim.is_static() or self.k_dim not in ctx.known_dims):
+            if self.k_dim.is_dynamic():
+                ctx.declared.new_dims[:] = [self.k_dim]
+            new = self.k_dim
+        elif self.k_dim is not None:
+            raise Error(f"option 'k_dim': {self.k_dim!r} has its lengths already. Give a new Dim.")
+        out = with_batch_if_dynamic(x.with_dims([*without(x.dims, *dims), new]))
+        for name, one in self._index_names(dims).items():
+            ctx.sub_output(name, out.with_type("int32", sparse_dim=one))
         return out
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        dim, new = own_axis(x.data, self.axis), ctx.out.dims[-1]
-        x = (ctx.layout.masked(x, -math.inf) if dim.is_dynamic() else x).ending_in(dim)
+        layout, parts, new = ctx.layout, own_axes(x.data, self.axis), ctx.out.dims[-1]
+        dim = parts[0] if len(parts) == 1 else alias(product_of(parts), ctx.path)
+        x = layout.batched(x) if new.is_dynamic() else x
+        x = x if len(parts) == 1 else merge_axes(layout, x, parts, dim)
+        if ctx.new_dims:
+            wanted = tf.reshape(ctx.input(self.k).tensor, [-1]) if isinstance(self.k, LayerRef) else self.k
+            ctx.set_lengths(new, tf.minimum(tf.maximum(tf.cast(wanted, tf.int32), 0), ctx.lengths(dim)))
+        elif new.is_static() and dim.is_dynamic():
+            have = ctx.lengths(dim)
+            ctx.require(have >= self.k, "it has ", have, f" values, too few to fill the 'k_dim' of size {self.k}")
+        width = layout.width(new)
+        k = width if isinstance(self.k, LayerRef) else self.k
+        x = (layout.masked(x, -math.inf) if dim.is_dynamic() else x).ending_in(dim)
         tensor = x.tensor
         if dim.is_dynamic():  # the op needs k values to choose from
-            widths = [[0, 0]] * (len(x.dims) - 1) + [[0, tf.maximum(self.k - ctx.layout.width(dim), 0)]]
+            widths = [[0, 0]] * (len(x.dims) - 1) + [[0, tf.maximum(k - layout.width(dim), 0)]]
             tensor = tf.pad(tensor, widths, constant_values=scalar(-math.inf, tensor.dtype))
-        values, indices = tf.math.top_k(tensor, self.k)
-        dims, width = (*x.dims[:-1], new), ctx.layout.width(new)
-        ctx.sub_values["indices"] = x.like(indices[..., :width], dims)
-        return ctx.guarded(x.like(values[..., :width], dims)) if dim.is_dynamic() else x.like(values, dims)
+        values, rest = tf.math.top_k(tensor, k)
+        y = x.like(values[..., :width] if dim.is_dynamic() else values, (*x.dims[:-1], new))
+        rest, positions = rest[..., :width], {}
+        for part in reversed(parts[1:]):
+            length = tf.maximum(length_like(layout, part, y), 1)
+            rest, positions[part] = rest // length, rest % length
+        ctx.sub_values.update(
+            {name: y.like(positions.get(one, rest)) for name, one in self._index_names(parts).items()}
+        )
+        return ctx.guarded(y) if dim.is_dynamic() else y

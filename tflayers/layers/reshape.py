@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Literal
 
-from tflayers.errors import Error, show
+from tflayers.errors import Error, in_option, show
+from tflayers.layers.batch_rows import with_rows
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import (
+    axes_of_one_sequence,
     need_fits_dtype,
+    need_int,
     own_axes,
     own_axis,
     with_batch,
     with_batch_at,
     with_batch_if_dynamic,
+    with_features_last,
     with_new_axis,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import AlongAxis, Builtin, Pointwise, idle_if
+from tflayers.layers.core.layer import AlongAxis, Builtin, LayerRef, Pointwise, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
-from tflayers.layers.core.value import Value, is_huge, sizes, swapped, without
-from tflayers.layers.kernels.gather import gather_along, length_like, positions_like
+from tflayers.layers.core.value import Value, is_huge, swapped, without
+from tflayers.layers.kernels.reshaping import merge_axes, product_of, split_axis
 from tflayers.layers.pad import padded
 from tflayers.lazy import tf
 from tflayers.options import Count, Limit, Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
-from tflayers.tensor.axes import Axes
-from tflayers.tensor.data import in_fixed_order, row_order
+from tflayers.tensor.axes import Axes, find_axes, find_axis
+from tflayers.tensor.data import batch_parts, in_fixed_order, row_order, spell
 from tflayers.tensor.dim import alias, owned_dim
 
 
@@ -65,9 +67,16 @@ class TransposeLayer(Builtin, name="transpose"):
     stream_obstacle = None
     input_format = "own"
 
-    perm: Axes = option("Every axis but the batch, in the new order.")
+    perm: Axes | Mapping[Axes, Axes] = option(
+        "Every axis but the batch, in the new order. Or a dict that gives, for a place, the axis that moves there."
+    )
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
+        if isinstance(self.perm, Mapping):
+            moved = {find_axis(x, place): find_axis(x, axis) for place, axis in self.perm.items()}
+            if set(moved) != set(moved.values()):
+                raise Error("option 'perm' must have the same axes as its keys and as its values, each of them once")
+            return in_fixed_order(x.with_dims(moved.get(dim, dim) for dim in x.dims))
         dims = own_axes(x, self.perm)
         if missing := without(x.dims, batch_dim, *dims):
             raise Error(f"option 'perm' leaves out the axis {missing[0]} of {x.name!r} {x}")
@@ -106,6 +115,8 @@ class SplitDimsLayer(AlongAxis, name="split_dims"):
 
     If the feature axis is split, the last new axis holds the features. But if `dims` only adds axes of size 1 beside
     the feature axis's own Dim, that Dim still holds them.
+
+    The batch can be split only to undo a `merge_dims`: `dims` is then `batch_dim` or -1, and the merged axes.
     """
 
     axis: Axes = option("The axis to split.")
@@ -120,10 +131,15 @@ class SplitDimsLayer(AlongAxis, name="split_dims"):
     def idle_options(self) -> dict[str, str]:
         return idle_if(self.pad_to_multiples is False, "without 'pad_to_multiples'", "pad_value")
 
+    def _axis_and_sizes(self, x: Data) -> tuple[Dim, tuple[int | Dim, ...]]:
+        if find_axis(x, self.axis) == batch_dim and len(batch_parts(x)) == 1 and self.dims[:1] in ((-1,), (batch_dim,)):
+            return batch_parts(x)[0], self.dims[1:]
+        return own_axis(x, self.axis), self.dims
+
     def _split(self, path: str, x: Data) -> tuple[Dim, list[Dim], int | None]:
         """The old dim, the new ones, and which of those takes what remains."""
-        dim = own_axis(x, self.axis)
-        widths = [size.dimension or -1 if isinstance(size, Dim) else size for size in self.dims]
+        dim, given = self._axis_and_sizes(x)
+        widths = [size.dimension or -1 if isinstance(size, Dim) else size for size in given]
         if widths.count(-1) > 1 or not widths:
             raise Error(f"option 'dims' must hold sizes, at most one of them -1, not {show(self.dims)}")
         block, rest = math.prod(map(abs, widths)), widths.index(-1) if -1 in widths else None
@@ -131,14 +147,14 @@ class SplitDimsLayer(AlongAxis, name="split_dims"):
             raise Error(f"option 'dims' {show(self.dims)} makes {block}, but the axis is {dim}. Use -1 for one size.")
         if dim.dimension is not None and dim.dimension % block and not self.pad_to_multiples:
             raise Error(f"the axis of size {dim} does not divide by {block}. Change 'dims', or set pad_to_multiples.")
-        parts = {i: dim.ceildiv_right(block) if i == rest else size for i, size in enumerate(self.dims)}
+        parts = {i: dim.ceildiv_right(block) if i == rest else size for i, size in enumerate(given)}
         new = [size if isinstance(size, Dim) else owned_dim(size, path, f"part{i}") for i, size in parts.items()]
         return dim, new, rest
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dim, new, rest = self._split(ctx.path, x)
         need_fits_dtype(self.pad_value, x, "pad_value")
-        if rest is not None and isinstance(own := self.dims[rest], Dim):
+        if rest is not None and isinstance(own := self._axis_and_sizes(x)[1][rest], Dim):
             ctx.rename([new[rest]], own, "dims")
         feature = None if dim != x.feature_dim else dim if dim in self.dims and dim in new else new[-1]
         time = new[rest or 0] if dim == x.time_dim else None
@@ -155,27 +171,22 @@ class SplitDimsLayer(AlongAxis, name="split_dims"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dim, new, _ = self._split(ctx.path, x.data)
-        dims = swapped(x.dims, dim, *new)
         if dim.dimension is not None:
             if missing := math.prod(part.dimension or 0 for part in new) - dim.dimension:
-                x = padded(ctx.layout, x, dim, 0, missing, "constant", self.pad_value)
-            return x.like(ctx.layout.reshaped(x.tensor, dims, x.packed), dims, fill=x.fill)
+                x, dim = padded(ctx.layout, x, dim, 0, missing, "constant", self.pad_value), dim + missing
+            return split_axis(ctx.layout, x, dim, new)
         if self.pad_to_multiples is False:
             length, block = ctx.lengths(dim), math.prod(part.dimension or 1 for part in new)
             ctx.require(tf.equal(length % block, 0), "the length ", length, f" does not divide by {block}")
-        # A part may be the old dim itself, so the parts go by stand-ins while they are gathered.
-        parts = [alias(part, ctx.path) for part in new]
-        grid = Value(tf.constant(0), x.data, (batch_dim, *parts))
-        index = tf.zeros([ctx.layout.batch_size, *[1] * len(parts)], tf.int32)
-        for part in parts:
-            index = index * length_like(ctx.layout, part, grid) + positions_like(ctx.layout, part, grid)
-        y = gather_along(ctx.layout, x, dim, grid.like(index), self.pad_value)
-        y = y.like(y.tensor, [new[parts.index(other)] if other in parts else other for other in y.dims])
+        y = split_axis(ctx.layout, x, dim, new, self.pad_value)
         return ctx.guarded(y) if is_huge(self.pad_value) else y
 
 
-class MergeDimsLayer(Builtin, name="merge_dims"):
-    """Flattens several axes into one, in row-major order. No padding is left inside the merged axis."""
+class MergeDimsLayer(Builtin, name="merge_dims", aliases=("combine_dims",)):
+    """Flattens several axes into one, in row-major order. No padding is left inside the merged axis.
+
+    If the batch is among them, the others become [rows of the batch](networks.md#the-batch-axis).
+    """
 
     axes: Axes = option("The axes to merge.")
     keep_order: bool | None = option(
@@ -184,15 +195,20 @@ class MergeDimsLayer(Builtin, name="merge_dims"):
     )
 
     def _merged(self, x: Data, behavior_version: int) -> Sequence[Dim]:
-        dims = own_axes(x, self.axes)
+        dims = axes_of_one_sequence(x, self.axes)
         keep_order = behavior_version >= 6 if self.keep_order is None else self.keep_order
         return dims if keep_order else sorted(dims, key=x.dims.index)
 
+    def _joins_batch(self, x: Data) -> bool:
+        return batch_dim in (dims := find_axes(x, self.axes)) and len(dims) > 1
+
     def infer(self, ctx: InferContext, x: Data) -> Data:
         dims = self._merged(x, ctx.behavior_version)
+        if self._joins_batch(x):
+            return with_rows(x, dims, product_of(dims))
         if len(dims) < 2:
             return x
-        merged = ctx.distinct(functools.reduce(operator.mul, dims), without(x.dims, *dims))
+        merged = ctx.distinct(product_of(dims), without(x.dims, *dims))
         ctx.rename_to_out_dim(merged)
         is_feature = x.feature_dim in dims
         place = x.feature_dim if is_feature else min(dims, key=x.dims.index)
@@ -201,10 +217,12 @@ class MergeDimsLayer(Builtin, name="merge_dims"):
         return x.with_dims(out_dims, feature_dim=merged if is_feature else None, time_dim=merged if is_time else None)
 
     def reads_along(self, x: Data) -> Collection[Dim]:
-        return own_axes(x, self.axes)
+        return axes_of_one_sequence(x, self.axes)
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         dims = self._merged(x, ctx.behavior_version)
+        if self._joins_batch(x):
+            return Reach.everything("it merges axes into the batch. Remove it.")
         if ctx.time in dims[1:]:
             return Reach.everything("it puts one whole sequence after another. Name time first in 'axes'.")
         factor = math.prod(dim.dimension or 1 for dim in dims) if ctx.time in dims else 1
@@ -212,20 +230,82 @@ class MergeDimsLayer(Builtin, name="merge_dims"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         dims = self._merged(x.data, ctx.behavior_version)
-        if len(dims) < 2:
+        if len(dims) < 2 and not self._joins_batch(x.data):
             return x
-        others = without(x.dims, *dims)
-        (merged,) = without(ctx.out.dims, *others)
-        if not any(dim.is_dynamic() for dim in dims[1:]):
-            at = min(map(x.axis, dims))
-            tensor = x.arranged([*others[:at], *dims, *others[at:]]).tensor
-            out_dims = [*others[:at], merged, *others[at:]]
-            return x.like(ctx.layout.reshaped(tensor, out_dims, x.packed), out_dims, fill=x.fill)
-        x, to = x.starting_with(batch_dim, *dims), ctx.layout.frames(merged, False)
-        index, rest, width = 0, to.position, 1
-        for dim in reversed(dims):  # from a position among real frames to one in the padded array
-            length = tf.maximum(ctx.lengths(dim), 1)[:, None]
-            index, rest, width = index + rest % length * width, rest // length, width * ctx.layout.width(dim)
-        flat = tf.reshape(x.tensor, [ctx.layout.batch_size, width, *sizes(x.tensor)[len(dims) + 1 :]])
-        tensor = ctx.layout.take(flat, to.sequence * width, width, tf.where(to.real, index, -1), 0)
-        return x.like(tensor, [batch_dim, merged, *without(others, batch_dim)])
+        (merged,) = without(ctx.out.dims, *without(x.dims, *dims))
+        return merge_axes(ctx.layout, x, dims, merged)
+
+
+class ReshapeLayer(Builtin, name="reshape"):
+    """Replaces some axes by others that hold as many values, in row-major order. Padding is not counted."""
+
+    in_dims: Axes = option("The axes to replace. The batch may be among them only as the first of both lists.")
+    out_dims: tuple[Dim, ...] = option("The Dims that take their place.")
+    extra_deps: tuple[LayerRef, ...] = option("Layers that give the lengths of dynamic `out_dims`.", default=())
+
+    def _dims(self, x: Data) -> tuple[tuple[Dim, ...], tuple[Dim, ...]]:
+        old, new = find_axes(x, self.in_dims), self.out_dims
+        old, new = (old[1:], new[1:]) if old[:1] == new[:1] == (batch_dim,) else (old, new)
+        if batch_dim in (*old, *new):
+            raise Error("it would move values from one sequence to another. Leave the batch out, or name it first.")
+        return old, new
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        old, new = self._dims(x)
+        have, want = product_of(old).dimension, product_of(new).dimension
+        if None not in (have, want) and have != want:
+            raise Error(f"the 'in_dims' {spell(old)} hold {have} values, but the 'out_dims' {spell(new)} hold {want}")
+        others = without(x.dims, *old)
+        at = min(map(x.dims.index, old), default=len(others))
+        return with_batch_if_dynamic(with_features_last(x, [*others[:at], *new, *others[at:]]))
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        old, new = self._dims(x)
+        return (*old, *new)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        old, new = self._dims(x.data)
+        flat = alias(product_of(old), ctx.path)
+        if flat.is_dynamic() or product_of(new).is_dynamic():
+            _require_as_many(ctx, flat, new, "'in_dims'", "'out_dims'")
+        return split_axis(ctx.layout, merge_axes(ctx.layout, x, old, flat), flat, new)
+
+
+def _require_as_many(ctx: BuildContext, flat: Dim, parts: Sequence[Dim], source: str, result: str) -> None:
+    have, want = ctx.lengths(flat), ctx.lengths(product_of(parts))
+    ctx.require(tf.equal(have, want), "there are ", have, f" values in {source}, but ", want, f" in {result}")
+
+
+class UnflattenNdLayer(Builtin, name="unflatten_nd"):
+    """Splits an axis into several whose lengths differ between sequences, such as the sides of flattened images."""
+
+    sizes: LayerRef = option("A layer with `num_axes` whole numbers for each sequence.")
+    num_axes: PositiveInt = option("The number of new axes.")
+    in_dim: Axes = option("The axis to split.", default="T")
+    out_dims: tuple[Dim, ...] | None = option("Your own Dims for the new axes.", default=None)
+    declare_same_sizes_as: Mapping[Count, LayerRef] | None = option(
+        "For the number of a new axis, a layer whose time dim that axis is.", default=None
+    )
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        need_int(given := ctx.input(self.sizes), "sizes")
+        if given.shape != (self.num_axes,):
+            raise Error(f"option 'sizes': {given.name!r} {given} must hold 'num_axes' numbers for each sequence")
+        new = [ctx.new_dim(None, f"part{i}") for i in range(self.num_axes)]
+        ctx.rename(new, self.out_dims, "out_dims")
+        for i, ref in (self.declare_same_sizes_as or {}).items():
+            with in_option("declare_same_sizes_as"):
+                if i >= self.num_axes:
+                    raise Error(f"there is no new axis {i}: they count from 0 to {self.num_axes - 1}")
+                ctx.rename([new[i]], find_axis(ctx.input(ref), "T"), "declare_same_sizes_as")
+        return with_batch(x.with_dims(swapped(x.dims, own_axis(x, self.in_dim), *new)))
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dim, new = own_axis(x.data, self.in_dim), list(ctx.new_dims)
+        given = ctx.layout.batched(ctx.input(self.sizes)).starting_with(batch_dim).tensor
+        # Wrong sizes are reported after the run, so they must not exhaust the memory before.
+        given = tf.minimum(tf.maximum(tf.cast(given, tf.int32), 0), ctx.layout.width(dim) + 1)
+        for part, lengths in zip(new, tf.unstack(given, axis=1), strict=True):
+            ctx.set_lengths(part, lengths)
+        _require_as_many(ctx, dim, new, "the source", "'sizes'")
+        return split_axis(ctx.layout, x, dim, new)

@@ -1,16 +1,15 @@
-"""Layers whose values come from the run: its mode, its progress and its random numbers."""
+"""Layers whose values come from the run: its mode and its progress."""
 
 from __future__ import annotations
 
 from typing import Literal
 
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin
 from tflayers.lazy import tf
 from tflayers.options import option
-from tflayers.tensor import Data, Dim
+from tflayers.tensor import Data
 
 
 class RunStateLayer(Builtin, name="run_state"):
@@ -32,23 +31,19 @@ class RunStateLayer(Builtin, name="run_state"):
         return ctx.trace.epoch if self.key == "epoch" else tf.constant(ctx.training)
 
 
-class RandomLayer(Builtin, name="random"):
-    """Random numbers, new in each run, in training and outside it."""
+class TrainFlagLayer(RunStateLayer, name="train_flag"):
+    """Whether this is a training step."""
 
-    takes = "none"
-    unsupported = ("mean", "stddev", "bound", "minval", "maxval", "seed", "static", "explicit_state", "algorithm")
+    key: Literal["train_flag"] = option("As in `run_state`.", default="train_flag")
 
-    shape: tuple[Dim, ...] = option("The axes. Without `batch_dim` or a dynamic one, all sequences share the numbers.")
-    distribution: Literal["uniform", "normal", "truncated_normal"] = option(
-        "Uniform in [0, 1), standard normal, or standard normal truncated at -2 and 2."
-    )
+
+class GlobalTrainStepLayer(RunStateLayer, name="global_train_step"):
+    """The number of the training step as int64, from 0. Outside training it is 0."""
+
+    key: Literal["step"] = option("As in `run_state`.", default="step")
 
     def infer(self, ctx: InferContext) -> Data:
-        return with_batch_if_dynamic(Data(ctx.path, self.shape))
-
-    def is_random(self, *, training: bool) -> bool:
-        return True
+        return Data(ctx.path, [], "int64")
 
     def build(self, ctx: BuildContext) -> tf.Tensor:
-        shape = tf.convert_to_tensor(ctx.layout.shape(ctx.out.dims, False), tf.int32)
-        return getattr(tf.random, f"stateless_{self.distribution}")(shape, ctx.seed("random"))
+        return tf.cast(super().build(ctx), tf.int64)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal
 
 from tflayers.errors import Error
@@ -118,6 +119,34 @@ class ShiftAxisLayer(Builtin, name="shift_axis"):
         dim = own_axis(x.data, self.axis)
         amount = self.amount if self.pad else min(self.amount, 0)
         return ctx.layout.remap(x, dim, self._out_dim(dim), lambda position, _: position - amount, fill=self.pad_value)
+
+
+class TileLayer(Builtin, name="tile"):
+    """Repeats whole axes, like `np.tile`. No padding is left between the copies."""
+
+    multiples: Mapping[Axes, PositiveInt] = option("For each axis, the number of copies.")
+    out_dims: Mapping[Axes, Dim] | None = option("For such an axis, your own Dim for the result.", default=None)
+
+    def _tiled(self, x: Data) -> dict[Dim, Dim]:
+        return {(dim := own_axis(x, axis)): dim * count for axis, count in self.multiples.items()}
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        tiled = self._tiled(x)
+        for axis, own in (self.out_dims or {}).items():
+            ctx.rename([tiled.get(dim := own_axis(x, axis), dim)], own, "out_dims")
+        return x.replacing(tiled)
+
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return self._tiled(x)
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        for dim, new in self._tiled(x.data).items():
+            x = ctx.layout.remap(x, dim, new, functools.partial(_wrapped, dim))
+        return x
+
+
+def _wrapped(dim: Dim, position: tf.Tensor, length_of: Callable[[Dim], Any]) -> tf.Tensor:
+    return position % tf.maximum(length_of(dim), 1)
 
 
 class ResizeLayer(Builtin, name="resize"):

@@ -6,20 +6,28 @@ from typing import Literal
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import means_loop_time, need_float32, own_axis
+from tflayers.layers.core.checks import (
+    feature_of,
+    means_loop_time,
+    need_float,
+    need_float32,
+    need_number,
+    own_axis,
+    with_batch_if_dynamic,
+)
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import AlongAxis, Builtin, State
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.target import Target
 from tflayers.layers.core.value import Value, swapped, without
-from tflayers.layers.kernels.gather import gather_along
+from tflayers.layers.kernels.reshaping import overlap_add, windows_of
 from tflayers.layers.kernels.sliding_window import Window
 from tflayers.lazy import tf
 from tflayers.options import Count, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
-from tflayers.tensor.dim import alias, owned_dim
+from tflayers.tensor.dim import leaves, owned_dim
 
 
 def frames_to_the_left(size: int, padding: str, left: int | None, right: int | None) -> int:
@@ -93,12 +101,47 @@ class WindowLayer(AlongAxis, name="window"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         window, new, left = self._plan(ctx.path, x.data)
-        index = tf.range(ctx.layout.width(window.out_dim))[:, None] * self.stride + tf.range(-left, window.size - left)
-        # The output dim may be the input's own, so the positions go by a stand-in while they are gathered.
-        steps = alias(window.out_dim, ctx.path)
-        y = gather_along(ctx.layout, x, window.dim, Value(index, x.data, (steps, new)))
-        y = y.like(y.tensor, swapped(y.dims, steps, window.out_dim))
+        y = windows_of(ctx.layout, x, window.dim, window.out_dim, new, self.stride, left)
         return y.starting_with(*x.dims[:2]) if x.packed else y
+
+
+class FoldLayer(Builtin, name="fold"):
+    """The inverse of `window`: each frame gets the sum or the mean of its copies in all windows."""
+
+    mode: Literal["sum", "mean"] = option("How overlapping frames are combined.")
+    in_spatial_dim: Axes = option("The axis of the windows' positions.")
+    window_dim: Axes = option("The static axis within a window.")
+    out_spatial_dim: Dim | None = option(
+        "The output's axis. If its lengths are known, as those of the `window` layer's source are, they apply.",
+        default=None,
+    )
+    padding: Literal["same", "valid"] = option("As in `window`.", default="same")
+    window_left: Count | None = option("As in `window`.", default=None)
+    window_right: Count | None = option("As in `window`.", default=None)
+    stride: PositiveInt = option("As in `window`.", default=1)
+
+    def _axes(self, x: Data) -> tuple[Dim, Dim, int]:
+        """The positions, the window, and the frames to the left."""
+        steps, window = own_axis(x, self.in_spatial_dim), own_axis(x, self.window_dim)
+        if window.dimension is None or window == steps:
+            raise Error(f"option 'window_dim' must name a static axis of {x}, other than 'in_spatial_dim'")
+        return steps, window, frames_to_the_left(window.dimension, self.padding, self.window_left, self.window_right)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        (need_float if self.mode == "mean" else need_number)(x)
+        steps, window, _ = self._axes(x)
+        new = steps * self.stride + ((window.dimension or 0) - self.stride if self.padding == "valid" else 0)
+        if (own := self.out_spatial_dim) is not None and all(leaf in ctx.known_dims for leaf in leaves(own)):
+            new = own
+        ctx.rename([new], own, "out_spatial_dim")
+        out = x.replacing({steps: new})
+        return with_batch_if_dynamic(out.with_dims(without(out.dims, window)))
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        steps, window, left = self._axes(x.data)
+        (new,) = without(ctx.out.dims, batch_dim, *without(x.dims, steps, window))
+        x = ctx.layout.batched(x) if new.is_dynamic() else x
+        return overlap_add(ctx.layout, x, steps, window, new, self.stride, left, mean=self.mode == "mean")
 
 
 class StftLayer(Builtin, name="stft"):
@@ -137,6 +180,35 @@ class StftLayer(Builtin, name="stft"):
         samples = ctx.layout.reshaped(x.ending_in(window.dim).tensor, [*others, window.dim], False)
         sizes = self.frame_size, self.frame_shift, self.fft_size or self.frame_size
         return ctx.value(spectra(ctx.layout.target, samples, ctx.layout.width(frames), *sizes), [*others, frames, bins])
+
+
+class IstftLayer(Builtin, name="istft"):
+    """The inverse of `stft`, by overlap-add. The output has one feature: the samples."""
+
+    frame_size: PositiveInt = option("The samples in a frame.")
+    frame_shift: PositiveInt = option("The samples between frames.")
+    fft_size: PositiveInt | None = option("The transform's size. By default `frame_size`.", default=None)
+    in_spatial_dims: Axes = option("The axis of the frames.", default="T")
+    out_spatial_dims: Dim | tuple[Dim, ...] | None = option("Your own Dim for the samples.", default=None)
+    use_time_mask: bool = option("No effect: padding never counts.", default=True, recorded=False)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        frames, bins = own_axis(x, self.in_spatial_dims), (self.fft_size or self.frame_size) // 2 + 1
+        if x.dtype != "complex64" or x.dim != bins or frames == x.feature_dim:
+            raise Error(f"the source {x.name!r} {x} must have {bins} complex features, as stft gives for 'fft_size'")
+        samples = frames * self.frame_shift + (self.frame_size - self.frame_shift)
+        ctx.rename([samples], self.out_spatial_dims, "out_spatial_dims")
+        return Data(x.name, [*without(x.dims, frames, x.feature_dim), samples, ctx.new_dim(1, "channel")])
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        frames, window, size = own_axis(x.data, self.in_spatial_dims), Dim(self.frame_size), self.frame_size
+        x = x.ending_in(feature_of(x.data)[0])
+        pieces = nonempty(tf.signal.irfft(x.tensor, [self.fft_size or size]), len(x.dims) - 1, size)[..., :size]
+        x = x.like(
+            pieces * tf.signal.inverse_stft_window_fn(self.frame_shift)(size, tf.float32), (*x.dims[:-1], window)
+        )
+        y = overlap_add(ctx.layout, x, frames, window, ctx.out.dims[-2], self.frame_shift, 0)
+        return ctx.value(y.spread_over(ctx.out.dims), ctx.out.dims)
 
 
 def spectra(

@@ -49,6 +49,9 @@ def lower(
     input_names = {plan.nodes[index].out.name for index in plan.inputs.values()}
     layout = SequenceLayout(batch_size, plan.gaps, target)
     trace = Trace(layout, plan.behavior_version, params, plan.dim_origins, input_names, **modes)
+    trace.differentiating |= any(
+        layer.takes_gradients for index in plan.needed(ports) if (layer := plan.nodes[index].layer)
+    )
     trace.frozen = {name for name, parameter in plan.parameters.items() if parameter.frozen}
     lowering = Lowering(plan, trace, by_key, zero_padded=zero_padded)
     lowering.build(ports)

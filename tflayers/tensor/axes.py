@@ -8,7 +8,7 @@ from typing import Annotated, TypeAlias
 
 from tflayers.errors import Error, closest, show
 from tflayers.options import Limit
-from tflayers.tensor.data import Data
+from tflayers.tensor.data import Data, batch_parts
 from tflayers.tensor.dim import Dim, batch_dim, plain
 
 Axis: TypeAlias = Dim | int | str
@@ -50,6 +50,8 @@ def _find(data: Data, axis: Axis) -> list[Dim]:
     if isinstance(axis, Dim):
         same_lengths = [dim for dim in data.dims if dim.is_dynamic() and plain(dim) == plain(axis)]
         return [axis] if axis in data.dims else _some(same_lengths, data, axis)
+    if parts := batch_parts(data):  # no description sees them
+        data = data.with_dims(dim for dim in data.dims if dim not in parts)
     if isinstance(axis, int):
         return _at(list(data.dims), axis, data, axis)
     text = axis.strip().lower()

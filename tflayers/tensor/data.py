@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Final, Literal, TypeAlias, final, get_args
 
 from tflayers.errors import Error, show, suggest
-from tflayers.tensor.dim import Dim, batch_dim
+from tflayers.tensor.dim import Dim, batch_dim, is_in_batch
 
 FLOAT_TYPES = ("float16", "float32", "float64")
 INT_TYPES = ("int8", "int16", "int32", "int64", "uint8")
@@ -70,9 +70,9 @@ class Data:
                 raise Error("data has a feature_dim or a sparse_dim, not both")
             feature_dim = None
         if time_dim is UNSET:
-            time_dim = next((dim for dim in dims if dim.is_dynamic() and dim != feature_dim), None)
+            time_dim = next((dim for dim in dims if dim.is_dynamic() and _is_free(dim, feature_dim)), None)
         if feature_dim is UNSET:
-            feature_dim = next((dim for dim in reversed(dims) if dim.is_static() and dim != time_dim), None)
+            feature_dim = next((dim for dim in reversed(dims) if dim.is_static() and _is_free(dim, time_dim)), None)
         for role, dim in (("feature_dim", feature_dim), ("time_dim", time_dim)):
             if dim is not None and (dim not in dims or dim == batch_dim):
                 raise Error(f"{role} {show(dim)} must be one of the dims {spell(dims)}, and not the batch")
@@ -133,6 +133,15 @@ class Data:
         return f"Data({self.name!r}, {self})"
 
 
+def _is_free(dim: Dim, taken: object) -> bool:
+    return dim != taken and not is_in_batch(dim)
+
+
+def batch_parts(data: Data) -> tuple[Dim, ...]:
+    """The axes that a layer such as `flatten_batch` has merged into the batch."""
+    return tuple(filter(is_in_batch, data.dims))
+
+
 def spell(dims: Iterable[Dim]) -> str:
     return f"[{', '.join(map(str, dims))}]"
 
@@ -167,4 +176,6 @@ def outer_order(data: Data) -> tuple[Dim, ...]:
     """The order in which results leave a network: batch first, time second, features last."""
     if data._keeps_order:
         return tuple(batch_first(data.dims))
-    return tuple(sorted(row_order(data), key=lambda dim: (dim != batch_dim, dim != data.time_dim)))
+    return tuple(
+        sorted(row_order(data), key=lambda dim: (dim != batch_dim, not is_in_batch(dim), dim != data.time_dim))
+    )

@@ -159,6 +159,20 @@ def alias(dim: Dim, owner: str) -> Dim:
     return _make(dim.dimension, f"{dim.name}'", _digest("alias", dim._key, owner), "alias", (dim,), 0, None)
 
 
+def in_batch(dim: Dim) -> Dim:
+    """`dim` once it is merged into the batch. Each sequence keeps its own rows, so it stays an axis."""
+    return alias(dim, "the batch")
+
+
+def is_in_batch(dim: Dim) -> bool:
+    return dim._rule == "alias" and dim == in_batch(dim._operands[0])
+
+
+def out_of_batch(dim: Dim) -> Dim:
+    """The inverse of `in_batch`."""
+    return dim._operands[0]
+
+
 def sized(dim: Dim, size: int) -> Dim:
     """What stands for a `Dim(None)` that a user has given to a static axis."""
     return _make(size, dim.name, _digest("sized", dim._key, size), "leaf", (), 0, None, by_user=dim._by_user)

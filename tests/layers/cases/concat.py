@@ -46,4 +46,6 @@ CASES = [
         lambda seq, p: seq["data"][:, [1, 2, 0]],
         others={"parts": {"class": "split", "from": "x", "size_splits": (1, 2)}},
     ),
+    Case("plain", {"class": "identity", "from": "x"}, lambda seq, p: seq["data"]),
+    Case("briefly", {"class": "print", "from": "x", "summarize": 1}, lambda seq, p: seq["data"]),
 ]

@@ -43,4 +43,5 @@ CASES = [
         lambda seq, p: [0, 1, 2],
         streams=False,
     ),
+    Case("down", {"class": "range", "start": 7, "limit": 2, "delta": -2}, lambda seq, p: [7, 5, 3], streams=False),
 ]

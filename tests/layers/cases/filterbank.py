@@ -45,4 +45,9 @@ CASES = [
         lambda seq, p: seq["data"] @ _triangles(np.arange(9) * 1000, 3, 500, 6500),
         extern_data={"data": {"dim": 9}},
     ),
+    Case(
+        "padded",
+        {"class": "dct", "from": "x", "n": 4},
+        lambda seq, p: seq["data"] @ (2 * np.cos(np.pi * np.outer(np.arange(3) + 0.5, np.arange(4)) / 4)),
+    ),
 ]

@@ -68,4 +68,12 @@ CASES = [
         {"class": "repeat", "from": "x", "repetitions": 2},
         lambda seq, p: np.repeat(seq["data"], 2, 0),
     ),
+    Case(
+        "right",
+        {"class": "search_sorted", "sorted_sequence": "x", "values": "values", "side": "right"},
+        lambda seq, p: np.searchsorted(seq["data"], seq["values"], "right"),
+        extern_data={"data": {"shape": (None,), "dtype": "int32"}, "values": {"shape": (None, 2), "dtype": "int32"}},
+        prepare=lambda seq: seq | {"data": np.sort(seq["data"])},
+        streams=False,
+    ),
 ]

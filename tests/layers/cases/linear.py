@@ -28,4 +28,10 @@ CASES = [
         {"W": (5, 4), "b": (4,)},
         {"data": {"dim": 3}, "speaker": {"shape": (2,)}},
     ),
+    Case(
+        "without_bias",
+        {"class": "forward", "from": "x", "n_out": 2, "with_bias": False},
+        lambda seq, p: seq["data"] @ p["W"],
+        {"W": (3, 2)},
+    ),
 ]

@@ -34,4 +34,18 @@ CASES = [
         others={"loop": {"class": "rec", "from": "x", "unit": UNIT}},
         streams=False,
     ),
+    Case(
+        "two_axes",
+        {"class": "boolean_mask", "from": "x", "mask": "positive", "dims": ["F", "T"]},
+        lambda seq, p: seq["data"].T[seq["data"].T > 0],
+        others={"positive": {"class": "compare", "from": "x", "kind": "greater", "value": 0}},
+        streams=False,
+    ),
+    Case(
+        "zeros",
+        {"class": "remove", "from": "x", "symbol": 0},
+        lambda seq, p: seq["data"][seq["data"] != 0],
+        extern_data={"data": {"dim": 3, "sparse": True}},
+        streams=False,
+    ),
 ]

@@ -61,4 +61,10 @@ CASES = [
         others={"best": {"class": "top_k", "from": "x", "axis": "T", "k": 3}},
         streams=False,
     ),
+    Case(
+        "cubes_over_time",
+        {"class": "math_norm", "from": "x", "p": 3, "axes": "T"},
+        lambda seq, p: (np.abs(seq["data"]) ** 3).sum(0) ** (1 / 3),
+        streams=False,
+    ),
 ]

@@ -69,4 +69,19 @@ CASES = [
         extern_data={"data": {"shape": (None, None, 2, 3)}},
         streams=False,
     ),
+    Case(
+        "features_first",
+        {"class": "reshape", "from": "x", "in_dims": ["F", "T"], "out_dims": [_TIME, Dim(3)]},
+        lambda seq, p: seq["data"].T.reshape(-1, 3),
+        extern_data={"data": {"dims": [batch_dim, _TIME, Dim(3)]}},
+        streams=False,
+    ),
+    Case(
+        "images",
+        {"class": "unflatten_nd", "from": "x", "sizes": "sizes", "num_axes": 2},
+        lambda seq, p: seq["data"].reshape(*seq["sizes"], 3),
+        extern_data={"data": {"dim": 3}, "sizes": {"shape": (2,), "dtype": "int32"}},
+        prepare=lambda seq: seq | {"sizes": {12: [3, 4], 4: [2, 2]}.get(len(seq["data"]), [len(seq["data"]), 1])},
+        streams=False,
+    ),
 ]

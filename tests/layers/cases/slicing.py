@@ -43,4 +43,10 @@ CASES = [
         {"class": "resize", "from": "x", "axis": "F", "factor": 2, "kind": "fill", "fill_value": 5},
         lambda seq, p: np.insert(seq["data"], [1, 2, 3], 5, axis=1),
     ),
+    Case(
+        "time_and_features",
+        {"class": "tile", "from": "x", "multiples": {"T": 3, "F": 2}},
+        lambda seq, p: np.tile(seq["data"], (3, 2)),
+        streams=False,
+    ),
 ]

@@ -10,7 +10,7 @@ import numpy as np
 from tflayers.errors import Error, show
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes, find_axes, find_axis
-from tflayers.tensor.data import FLOAT_TYPES, INT_TYPES, dynamic_dims
+from tflayers.tensor.data import FLOAT_TYPES, INT_TYPES, batch_parts, dynamic_dims
 from tflayers.tensor.matching import match_dims
 
 _T = TypeVar("_T")
@@ -90,6 +90,11 @@ def own_axes(x: Data, axes: Axes | None) -> tuple[Dim, ...]:
             "Name the other axes only."
         )
     return dims
+
+
+def axes_of_one_sequence(x: Data, axes: Axes | None) -> tuple[Dim, ...]:
+    """The axes named, where the batch stands for what a sequence has of it: the axes that were merged into it."""
+    return tuple(part for dim in find_axes(x, axes) for part in (batch_parts(x) if dim == batch_dim else (dim,)))
 
 
 def own_axis(x: Data, axis: Axes) -> Dim:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -41,6 +41,10 @@ class LayerRef(Parsed):
         if not isinstance(value, str):
             raise Mismatch
         return cls(value)
+
+
+LayerFinder = Callable[[str], "Layer | None"]
+"""Gives the layer that a name means, looking through copies and subnetworks. For a data key it gives None."""
 
 
 class Layer(LayerProperties):
@@ -101,6 +105,10 @@ class Layer(LayerProperties):
     def source_part(self) -> str | None:
         """The sub-output of its sources that the layer reads, if not their main one."""
         return None
+
+    def with_named_layers(self, find: LayerFinder) -> Layer:
+        """The layer that takes this one's place, if an option's meaning depends on the layer that it names."""
+        return self
 
     def further_refs(self) -> Collection[LayerRef]:
         """The layers that it reads, besides those that an option holds as a `LayerRef`."""

@@ -58,6 +58,9 @@ class LayerProperties(Options):
     """Whether its source has a value for each hypothesis, and its output one for each sequence."""
     may_be_assigned: ClassVar[bool] = False
     """Whether its parameter is what an `assign` layer sets, which `"trainable": False` then does not prevent."""
+    takes_gradients: ClassVar[bool] = False
+    """Whether it differentiates other layers, which must then be built as for training."""
+
     scope_in_returnn: ClassVar[str] = ""
     """What follows the layer's name in the name of its output, in a graph that RETURNN has built."""
 
@@ -145,6 +148,10 @@ class LayerProperties(Options):
         return None
 
     # Checkpoints
+
+    def as_initializer(self) -> Any:
+        """If it needs no other layer: what `init` takes to give a variable such values."""
+        return None
 
     def initial_checkpoint(self) -> tuple[str, str] | None:
         """The checkpoint that its layers' parameters start from, and what stands before their names there."""
