@@ -234,6 +234,24 @@ def test_modules_are_split_like_a_dict(search):
     assert plan.params_of(port.node for port in parts.shared) == ["joiner.logits.bias", "joiner.logits.weight"]
 
 
+@pytest.mark.parametrize(("target", "blank", "classes"), [("data", -1, 5), ("layer:text", -1, 5), ("data", 0, 4)])
+def test_the_class_takes_any_target_and_blank(target, blank, classes):
+    options = {"from": "data:audio", "target": target, "loss_opts": {"blank_index": blank, "prune_range": 2}}
+    network = composite(**options) | {"text": {"class": "copy", "from": "data"}}
+    params = tflayers.infer(network, {"audio": {"dim": 3}, "data": EXTERN_DATA["classes"]}).params
+    assert params["output/embedding/W"] == (4, 4)
+    assert {params[f"output/{name}/b"] for name in ("logits", "simple_encoder", "simple_predictor")} == {(classes,)}
+
+
+def test_the_warm_up_moves_the_weight_from_the_simple_loss_to_the_pruned_one():
+    network = composite(dropout=0, loss_opts={"prune_range": 2, "prune_warmup_steps": 2, "simple_scale": 0})
+    net, seqs = tflayers.compile(network, EXTERN_DATA), sequences()
+    trainer = tflayers.Trainer(net, optimizer={"class": "sgd"}, learning_rate=1e-20)
+    first, second, pruned, later = (trainer.step(seqs) for _ in range(4))
+    assert (second, later) == pytest.approx(((first + pruned) / 2, pruned), 1e-5)
+    assert first != pytest.approx(pruned, 0.01)
+
+
 _SAME = {"class": "conv", "from": "data", "n_out": 2, "filter_size": (3,), "padding": "same"}
 
 

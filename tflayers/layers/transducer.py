@@ -49,8 +49,8 @@ class TransducerLayer(Composite, name="transducer"):
         if not isinstance(network := super().inner_network(spec), dict):
             return None
         key, layer = spec["target"], spec["target"].removeprefix("layer:")
-        network["labels"] = {"class": "copy", "from": f"data:{key}" if key == layer else f"base:{layer}"}
-        classes = {"target": key if key == layer else "layer:labels"}
+        network["target"] = {"class": "copy", "from": f"base:data:{key}" if key == layer else f"base:{layer}"}
+        classes = {"target": key if key == layer else "layer:target"}
         classes["with_blank"] = _loss_options(spec).get("blank_index", -1) == -1
         return network | {name: network[name] | classes for name in ("logits", *_SIMPLE)}
 
@@ -60,7 +60,7 @@ class TransducerLayer(Composite, name="transducer"):
 
         sides = ["encoder_projection", "predictor_projection"]
         return {
-            "embedding": linear("labels", n_out=self.predictor_dim, with_bias=False),
+            "embedding": linear("target", n_out=self.predictor_dim, with_bias=False),
             "embedding_dropout": dropout_spec(self.dropout) | {"from": "embedding"},
             "history": {"class": "prefix_in_time", "from": "embedding_dropout"},
             "predictor": {"class": "subnetwork", "from": "history", "subnetwork": self._predictor()},

@@ -19,7 +19,7 @@ NEVER = -1e30
 BAND_ROUNDING = 0.4
 """A sharp alignment is centred on a multiple of 0.5. There, float noise must not decide where the band starts."""
 
-LEAST_SUM = 1e-30
+_LEAST_SUM = 1e-30  # if the two simple logits are sure of different classes, their product underflows
 
 
 class Lattice(NamedTuple):
@@ -82,7 +82,7 @@ def simple_arc_scores(
         _, width, count = tf.unstack(tf.shape(scores, tf.int64))
         return tf.gather(tf.reshape(scores, [-1]), ((cells.sequence * width + place) * count)[:, None] + classes)
 
-    joined = picked(encoder, cells.frame) - tf.math.log(sums + LEAST_SUM)[:, None]
+    joined = picked(encoder, cells.frame) - tf.math.log(sums + _LEAST_SUM)[:, None]
     return picked(predictor, cells.position) + (1 - smoothing) * joined
 
 
@@ -129,15 +129,19 @@ def _forward_backward(lattice: Lattice, cells: Cells, arcs: tf.Tensor) -> tuple[
     scores, offsets = _path_scores(
         tf.concat([first, tf.reverse(last, [1])], 0),
         tf.concat([stay, tf.reverse(stay, [0, 2])], 1),
-        tf.concat([advance, tf.roll(tf.reverse(advance, [0, 2]), -1, 2)], 1),
+        tf.concat([advance, _from_next(tf.reverse(advance, [0, 2]))], 1),
     )
     forwards, backwards = tf.split(scores, 2, 1)
     totals = tf.split(offsets, 2)[0] + tf.reduce_max(forwards[-1] + last, 1)
     before, after = forwards[:-1], tf.reverse(backwards, [0, 2])[1:]
     # Every path takes one arc in each step. So a step's shares sum to 1, whatever its scores are relative to.
-    through = tf.stack([before + stay + after, before + advance + tf.roll(after, -1, 2)], -1)
+    through = tf.stack([before + stay + after, before + advance + _from_next(after)], -1)
     shares = tf.nn.softmax(tf.reshape(through, [-1, 2 * width]))
     return totals, tf.gather_nd(tf.reshape(shares, tf.shape(through)), index)
+
+
+def _from_next(scores: tf.Tensor) -> tf.Tensor:
+    return tf.pad(scores[:, :, 1:], [[0, 0], [0, 0], [0, 1]], "CONSTANT", NEVER)
 
 
 def _path_scores(start: tf.Tensor, stay: tf.Tensor, advance: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -147,7 +151,7 @@ def _path_scores(start: tf.Tensor, stay: tf.Tensor, advance: tf.Tensor) -> tuple
     """
 
     def step(state: tuple[tf.Tensor, tf.Tensor], arcs: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        stayed, advanced = state[0] + arcs[0], tf.roll(state[0] + arcs[1], 1, 1)  # no arc advances from the end
+        stayed, advanced = state[0] + arcs[0], tf.pad((state[0] + arcs[1])[:, :-1], [[0, 0], [1, 0]], "CONSTANT", NEVER)
         larger = tf.maximum(stayed, advanced)
         scores = larger + tf.nn.softplus(tf.minimum(stayed, advanced) - larger)
         best = tf.reduce_max(scores, 1, keepdims=True)

@@ -35,7 +35,7 @@ from tflayers.tensor.dim import evaluate, leaves, plain
 
 BandSize: TypeAlias = Annotated[int, Limit("a whole number from 2", lambda n: 2 <= n <= 2**30)]
 
-FIRST_PRUNED_SCALE = 0.1  # of the warm-up
+_FIRST_PRUNED_SCALE = 0.1  # of the warm-up
 
 
 class LatticeAxes(NamedTuple):
@@ -176,7 +176,7 @@ class TransducerLoss(LossWithBlank, name="transducer"):
 
     def scales(self, to_go: float) -> tuple[float, float]:
         """The weights of the pruned and the simple loss, with that share of the warm-up still to go."""
-        return 1 + to_go * (FIRST_PRUNED_SCALE - 1), self.simple_scale + to_go * (1 - self.simple_scale)
+        return 1 + to_go * (_FIRST_PRUNED_SCALE - 1), self.simple_scale + to_go * (1 - self.simple_scale)
 
     def _lattice(self, ctx: BuildContext, axes: LatticeAxes, target: Value) -> tuple[Lattice, tf.Tensor]:
         """Also whether each sequence has a path. One without has no cells."""
