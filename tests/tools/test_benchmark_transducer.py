@@ -8,7 +8,9 @@ from tools.benchmark_transducer import Result, Sizes, measure, report, workload
 def test_it_measures_the_loss_of_its_workload():
     seqs, weights = workload(sizes := Sizes(frames=4, labels=2, classes=3, width=2))
     sums = ((seq["data"] @ weights["encoder"])[:, None] + seq["predictor"] @ weights["predictor"] for seq in seqs)
-    losses = [over_all_paths(np.tanh(x) @ weights["output"], seq["classes"])[0] for x, seq in zip(sums, seqs, strict=True)]
+    losses = [
+        over_all_paths(np.tanh(x) @ weights["output"], seq["classes"])[0] for x, seq in zip(sums, seqs, strict=True)
+    ]
     assert measure("tflayers, full", sizes, 1).loss == pytest.approx(sum(losses), 1e-5)
 
 
