@@ -77,6 +77,12 @@ def test_the_page_on_transducers_trains_one():
     assert names["losses"][-1] < names["losses"][0] / 20
 
 
+def test_minimum_word_error_rate_training_lowers_the_expected_errors():
+    names = run_examples("docs/sequence-training.md")
+    assert names["after"] < names["before"] / 2
+    assert list(dict.fromkeys(names["alignment"])) == [2, 3, 4]
+
+
 def test_the_training_page_trains_saves_and_fine_tunes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("config.py").write_text(blocks("docs/training.md", "python")[0])

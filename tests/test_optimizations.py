@@ -29,6 +29,12 @@ COST = {"class": "activation", "activation": "sin", "loss": "as_is"}
 WIDE = linear("data", 8)
 ATTENTION = {"class": "self_attention", "num_heads": 2, "total_key_dim": 4, "n_out": 6}
 DEPTHWISE = {"class": "conv", "filter_size": (10,), "padding": "same", "groups": 8, "n_out": 8}
+CTC_ON_SIGNS = {
+    "labels": {"class": "reduce", "from": "output", "mode": "argmax", "axes": "F"},
+    "few": {"class": "slice", "from": "labels", "axis": "T", "slice_step": 3},
+    "logits": linear("data", 3),
+    "ctc": {"class": "ctc_loss", "from": "logits", "targets": "few", "loss": "as_is"},
+}
 
 
 def lstm(size, **options):
@@ -53,6 +59,7 @@ IN_TRAINING = [
     ("layer_norm_kernel", chain(WIDE, {"class": "layer_norm"})),
     ("lstm_kernel", lstm(3, direction=-1)),
     ("spaced_weights", lstm(256)),
+    ("ctc_op", {"output": linear("data", 2, loss="as_is"), **CTC_ON_SIGNS}),
 ]
 IN_EXPORTS = [
     ("block_lstm", lstm(64, direction=-1)),

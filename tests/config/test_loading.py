@@ -266,9 +266,7 @@ def test_a_refused_import_is_reported_once_wherever_it_is_used(load, use):
 
 
 def test_what_cannot_run_is_listed_though_the_rest_can_be_used(load):
-    more = (
-        "network['bw'] = {'class': 'fast_bw', 'from': 'output'}\nnetwork['output'] |= {'loss': 'via_layer', 'n_out': 4}"
-    )
+    more = "network['bw'] = {'class': 'fast_bw', 'from': 'output'}\nnetwork['output'] |= {'loss': 'sprint', 'n_out': 4}"
     assert [text.split(": ")[1] for text in load(more).warnings] == ["layer 'output' (softmax)", "layer 'bw' (fast_bw)"]
 
 

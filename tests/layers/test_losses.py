@@ -84,7 +84,9 @@ def slope(function, step=1e-4):
 
 
 def test_every_loss_is_tested():
-    assert {row[0] for row in FRAME_WISE} | {"ctc", "edit_distance", "sampling_loss"} == {
+    elsewhere = {"edit_distance", "sampling_loss", "transducer", "fast_bw", "via_layer"}
+    elsewhere |= {"expected_loss", "bleu", "search_score"}
+    assert {row[0] for row in FRAME_WISE} | {"ctc"} | elsewhere == {
         name for name, cls in LOSSES.items() if is_builtin(cls)
     }
 

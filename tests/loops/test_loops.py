@@ -180,13 +180,10 @@ def test_mistakes(unit, message, hoisted):
     [
         (
             {"class": "softmax", "n_out": 3, "loss": "fast_bw", "loss_opts": {"tdp_scale": 0}},
-            "loss 'fast_bw' is not supported",
+            "loss 'fast_bw'.*need the external RASR program",
         ),
-        ({"class": "fast_bw", "sprint_opts": {}, "loss": "as_is"}, "needs the external RASR program"),
-        (
-            {"class": "copy", "from": "extra.search:output", "loss": "as_is"},
-            "'extra.search:output', a search during training",
-        ),
+        ({"class": "fast_bw", "sprint_opts": {}, "loss": "as_is"}, "need the external RASR program"),
+        ({"class": "softmax", "n_out": 3, "loss": "sprint"}, "needs the external RASR program"),
     ],
 )
 def test_what_cannot_run_is_refused_only_when_it_must(layer, message):

@@ -80,6 +80,9 @@ OTHERS = {
     "distances": {"class": "edit_distance_table", "from": "data:tags", "target": "classes"},
     "wide": {"class": "linear", "from": "data", "n_out": 513},
     "logits": {"class": "linear", "from": "data", "n_out": 6},
+    "five": {"class": "linear", "from": "data", "n_out": 5},
+    "soft": {"class": "fast_bw", "from": "five", "align_target": "ctc", "align_target_key": "words"},
+    "soft2": {"class": "fast_bw", "from": "five", "align_target": "rna", "align_target_key": "words"},
     "history": {"class": "prefix_in_time", "from": "embedded"},
     "embedded": {"class": "linear", "from": "data:words", "n_out": 6},
     "lattice": {"class": "combine", "kind": "add", "from": ["logits", "history"], "allow_broadcast_all_sources": True},
@@ -209,6 +212,7 @@ LAYER_OPTIONS = {
             "beam_size": 2,
             "input_type": "logits",
             "length_normalization": False,
+            "length_normalization_exponent": 0.5,
             "prob_scale": 2,
             "search": True,
             "cheating": True,
@@ -273,7 +277,12 @@ LAYER_OPTIONS = {
         },
     ),
     "copy": Owner({}, {"extra_deps": Needs(["first"])}),
-    "ctc_loss": Owner({"from": "logits", "targets": "data:words"}, {"targets": "data:classes", "blank_index": 4}),
+    "ctc_loss": Owner(
+        {"from": "logits", "targets": "data:words"},
+        {"targets": "data:classes", "blank_index": 4}
+        | {"logits": Given("five", **{"from": ...}, logits="logits")}
+        | {"logits_normalized": True, "max_approx": True, "label_loop": False},
+    ),
     "transducer_loss": Owner(
         {"from": "lattice", "targets": "data:words"}, {"targets": "swapped", "opts": {"blank_index": 4}}
     ),
@@ -356,7 +365,16 @@ LAYER_OPTIONS = {
     "edit_distance_table": Owner({"from": "data:tags", "target": "classes"}, {"target": "words"}),
     "eval": Owner({"from": ["data", "data:other"], **_EVAL}, {**_COMBINE, "kind": Refused("add")}),
     "expand_dims": Owner({"axis": "F"}, {"axis": 1, "dim": 2}),
-    "fast_bw": Owner({}, {}),
+    "forced_align": Owner(
+        {"from": "five", "align_target": "data:words", "topology": "ctc", "input_type": "logits"},
+        {
+            "align_target": "swapped",
+            "topology": "rna",
+            "input_type": "prob",
+            "blank_idx": Refused(5),
+            "blank_included": Refused(False, **{"from": "data"}, blank_included=True),
+        },
+    ),
     "gather": Owner(
         {"axis": "T", "position": 1},
         {
@@ -767,6 +785,10 @@ CELL_OPTIONS = {
 
 _EVERY_LOSS = {"scale": 2, "use_normalized_loss": True, "count": "two", "count_once": Given(True, count="two")}
 
+_MEASURE = {"count": "two", "count_once": _EVERY_LOSS["count_once"], "unit": Refused("words")}
+_PAIR = {"a": "data:tags", "b": "data:words"}
+_SOFT = {"from": "five", "align_target_key": "words"}
+
 
 def _loss(name, values, base=None, **layer):
     layer = {"class": "softmax", "target": "classes", "loss": name, **layer}
@@ -816,6 +838,7 @@ LOSS_OPTIONS = {
             "beam_width": 8,
             "output_in_log_space": True,
             "target_collapse_repeated": True,
+            "use_viterbi": True,
             "ctc_opts": {"ctc_merge_repeated": False},
         },
         target="words",
@@ -832,10 +855,49 @@ LOSS_OPTIONS = {
         },
         {"num_sampled": 2},
     ),
+    # Each of the next two names both a loss and a layer.
     "edit_distance": Owner(
         {},
-        {"count": "two", "count_once": _EVERY_LOSS["count_once"]},
-        lambda options: copy("data:tags", loss="edit_distance", loss_opts=options),
+        _MEASURE
+        | {"a": Given("data:classes", **_PAIR), "b": Given("data:classes", **_PAIR)}
+        | {name: Refused("F", **_PAIR) for name in ("a_spatial_dim", "b_spatial_dim")},
+        lambda options: options if "a" in options else copy("data:tags", loss="edit_distance", loss_opts=options),
+    ),
+    "fast_bw": Owner(
+        {"align_target": "ctc"},
+        _EVERY_LOSS
+        | {"align_target": "rna", "ctc_opts": {"label_loop": False}, "am_scale": 0.5, "min_prob": 0.2}
+        | {"sprint_opts": Refused({"language": "en"})}
+        | {"align_target_key": Given("layer:swapped", **_SOFT), "input_type": Given("prob", **_SOFT)},
+        lambda options: options if "from" in options else _loss("fast_bw", {}, target="words").layer(options),
+    ),
+    "bleu": Owner({}, _MEASURE, lambda options: copy("data:tags", loss="bleu", loss_opts=options)),
+    "via_layer": _loss(
+        "via_layer",
+        {
+            "align_layer": "soft2",
+            "error_signal_layer": Given("soft2", align_layer=..., error_signal_layer="soft"),
+            "loss_wrt_to_act_in": True,
+            "loss_layer": "length",
+        },
+        {"align_layer": "soft"},
+        target=None,
+        n_out=5,
+    ),
+    "search_score": _loss("search_score", {}, **{"class": "decide", "from": "extra.search:hypotheses"}),
+    "expected_loss": _loss(
+        "expected_loss",
+        {
+            "loss": {"class": "bleu"},
+            "loss_kind": Refused("value"),
+            "norm_scores": False,
+            "norm_scores_stop_gradient": False,
+            "divide_beam_size": False,
+            "subtract_average_loss": False,
+            "loss_correction_grad_only": True,
+        },
+        {"loss": {"class": "edit_distance"}},
+        **_decoder({"search": True}),
     ),
 }
 
@@ -936,8 +998,17 @@ SHARED_OPTIONS = {
     ),
     "ctc_opts": Owner(
         {},
-        {"ctc_merge_repeated": False, "preprocess_collapse_repeated": True, "logits_normalize": False},
-        lambda options: LOSS_OPTIONS["ctc"].layer({"ctc_opts": options}),
+        {"ctc_merge_repeated": False, "preprocess_collapse_repeated": True, "logits_normalize": False}
+        | {
+            "grad_wrt_softmax_in": Given(True, logits_normalize=False),
+            "blank_idx": Refused(5),
+            "label_loop": Given(False, blank_idx=-1),
+        },
+        lambda options: (
+            LOSS_OPTIONS["fast_bw"].layer({"align_target": "ctc", "ctc_opts": options})
+            if options.keys() & {"blank_idx", "label_loop"}
+            else LOSS_OPTIONS["ctc"].layer({"ctc_opts": options})
+        ),
     ),
 }
 OWNERS = LAYER_OPTIONS | CELL_OPTIONS | LOSS_OPTIONS | SHARED_OPTIONS

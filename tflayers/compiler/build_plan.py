@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from tflayers.compiler.extern_data import defaults_of, read_extern_data
-from tflayers.compiler.labels import check_declared_labels
+from tflayers.compiler.labels import check_declared_labels, with_spellings
 from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, input_path
 from tflayers.compiler.pipeline import Pipeline
 from tflayers.compiler.plan import Plan, template_of
@@ -92,6 +92,7 @@ def make_plan(
     errors = passes.run_unneeded()
     notes += [*idle_option_warnings(passes, needed), *errors]
     plan = replace(_assemble(passes, inputs, needed, notes, search), defaults=defaults_of(extern_data, inputs))
+    plan = with_spellings(plan, extern_data)
     return replace(plan, warnings=(*plan.warnings, *check_declared_labels(plan, extern_data), *check_transducers(plan)))
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tflayers.compiler.extern_data import vocabularies_of
 from tflayers.compiler.plan import Objective, Plan, Port
-from tflayers.errors import located
+from tflayers.datasets.text.vocabulary import Vocabulary
+from tflayers.errors import Error, located
 from tflayers.tensor import Data, Dim
 
 
@@ -46,13 +48,31 @@ def check_labels(plan: Plan, objective: Objective, names: Sequence[str]) -> list
         return [f"{objective.place}: {text}" for text in objective.loss.check_labels(output, target, names)]
 
 
+def with_spellings(plan: Plan, extern_data: object) -> Plan:
+    """Gives each loss that counts words its target's vocabulary."""
+
+    def spelled(objective: Objective) -> Objective:
+        if not objective.loss.spells_words or objective.target is None:
+            return objective
+        key = plan.targets.get(objective.path) or labels_key(plan, objective.target)
+        if key is None or (vocabulary := _declared_vocabulary(extern_data, key)) is None:
+            raise Error(
+                f"{objective.place}: with the 'unit' of words, the loss needs the vocabulary of its target. "
+                f"Give {repr(key) if key else 'that key'} in extern_data the option 'vocab'."
+            )
+        return replace(objective, spelling=vocabulary.spelling)
+
+    return replace(plan, objectives=tuple(map(spelled, plan.objectives)))
+
+
+def _declared_vocabulary(extern_data: object, key: str | None) -> Vocabulary | None:
+    return vocabularies_of({key: extern_data[key]}).get(key) if key and isinstance(extern_data, Mapping) else None
+
+
 def check_declared_labels(plan: Plan, extern_data: object) -> list[str]:
     """The same for all losses with a blank, with the `vocab` of `extern_data` where there is one."""
     warnings = []
     for objective in (one for one in plan.objectives if one.loss.has_blank):
-        key = plan.targets.get(objective.path)
-        vocabulary = (
-            vocabularies_of({key: extern_data[key]}).get(key) if key and isinstance(extern_data, Mapping) else None
-        )
+        vocabulary = _declared_vocabulary(extern_data, plan.targets.get(objective.path))
         warnings += check_labels(plan, objective, vocabulary.spelling.labels if vocabulary else ())
     return warnings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,8 @@ from tflayers.layers.loop import BODY, Previous, StepOf
 MAX_LAYERS = 200_000
 MAX_NESTING = 32
 _REMARKS = ("#info", "#copy_param_mode")  # no layers; the second matters in pretraining alone
+EXTRA = re.compile(r"^extra((?:\.\w+)*):")
+"""Starts the name of a second version of a layer, with that layer's parameters. With ".search", its choices search."""
 
 
 class Ref(NamedTuple):
@@ -50,6 +53,7 @@ class LayerEntry:
     branches: dict[str, LayerEntry] = field(default_factory=dict)
     shown_as: LayerEntry | None = None  # for an entry that the user did not write: the one that it is part of
     layer_class: type[Layer] | None = None  # for such an entry: a class that has no name
+    is_copy: bool = False  # whether a name such as "extra.search:decoder" has made it from the entry "decoder"
 
     @property
     def is_loop(self) -> bool:
@@ -79,6 +83,12 @@ class LayerEntry:
     def is_private(self) -> bool:
         """Whether it is in a branch or in the body of a while_loop, and so can be no output and have no loss."""
         return self.branch is not None or self.scope.body is not None
+
+    @functools.cached_property
+    def always_searches(self) -> bool:
+        """Whether it is built as in search mode, also in training."""
+        extra = EXTRA.match(self.path.rpartition("/")[2])
+        return bool(extra and "search" in extra[1].split(".")) or bool(self.parent and self.parent.always_searches)
 
     @property
     def family(self) -> Iterator[LayerEntry]:
@@ -154,7 +164,7 @@ class LayerTable:
         with located(entry.place):
             if implied := entry.cls.implied_options(entry.path.rpartition("/")[2], entry.spec):
                 entry.spec = {**entry.spec, **implied}
-        if isinstance(key := entry.get("register_as_extern_data"), str):
+        if isinstance(key := entry.get("register_as_extern_data"), str) and not any(e.is_copy for e in entry.family):
             if key in self.registered or key in self.keys:
                 raise Error(f"{entry.place}: option 'register_as_extern_data': the data key {key!r} exists already")
             self.registered[key] = entry
@@ -251,6 +261,10 @@ class LayerTable:
 
     def _layer(self, scope: Scope, name: str) -> Ref:
         (head, slash, rest), held = name.partition("/"), False
+        if head not in scope.entries and (original := scope.entries.get(EXTRA.sub("", head))):
+            path = original.path.removesuffix(EXTRA.sub("", head)) + head
+            copy = LayerEntry(path, original.spec, scope, original.parent, original.branch, is_copy=True)
+            scope.entries[head] = self._add(copy, sum(1 for _ in original.family) - 1)
         while slash and head in scope.entries and (inner := scope.entries[head].inner):
             if _is_masked(inner):
                 inner, held = inner.entries["output"].inner or inner, held or inner.loop is not None
@@ -262,7 +276,7 @@ class LayerTable:
         elif head in self.keys:
             hint = f"Did you mean 'data:{head}'?"
         else:
-            hint = suggest(head, [*scope.entries, "data"])
+            hint = suggest(EXTRA.sub("", head), [*scope.entries, "data"])
         raise Error(f"unknown layer {show(name)}. {hint}")
 
     def resolve_key(self, scope: Scope, key: str, *, is_target: bool = False) -> Ref:

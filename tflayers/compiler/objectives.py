@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from tflayers.compiler.layer_table import Ref
 from tflayers.compiler.parsing import ParsedEntry
-from tflayers.compiler.plan import Node, Objective, Port
+from tflayers.compiler.plan import Node, Objective, Port, origins
 from tflayers.compiler.shape_inference import Inferred, ShapeInference
 from tflayers.errors import Error, located
 from tflayers.layers.activation import ActivationLayer
+from tflayers.layers.combine import CombineLayer
 from tflayers.layers.core.infer_context import InferContext, OutputHints
 from tflayers.layers.core.layer import Identity, LayerRef
 from tflayers.layers.linear import Weighted
 from tflayers.layers.loop import Stacked
-from tflayers.layers.losses.base import Loss
+from tflayers.layers.losses.base import VALUE, Loss
 from tflayers.layers.search import BestHypothesis, DecideLayer
 from tflayers.tensor import batch_dim
+
+_SEARCH_IN_TRAINING = "To search in training too, read the loop as 'extra.search:<its name>'."
 
 
 def add_objective(templates: ShapeInference, parsed: ParsedEntry, result: Inferred, *, search: bool) -> None:
@@ -25,17 +28,48 @@ def add_objective(templates: ShapeInference, parsed: ParsedEntry, result: Inferr
     loop = parsed.entry.scope.loop
     # Hypotheses have no loss, and outside search a `decide` only repeats its target.
     has_beam = templates.nodes[output.node].beam or (loop and templates.loops[loop.path].choice is not None)
-    if has_beam and not search and parsed.common.loss_scale:
-        raise Error("a choice with 'search': True leaves hypotheses here, which have no loss. Remove one of the two.")
-    if not has_beam and (
-        not isinstance(parsed.layer, DecideLayer) or isinstance(templates.nodes[output.node].layer, BestHypothesis)
-    ):
+    if parsed.loss.scores_hypotheses:
+        if has_beam:
+            result.objective = _objective(templates, parsed, parsed.loss, result, output, target)
+        elif search or not parsed.common.only_on_search:
+            raise Error(f"the loss {parsed.loss.class_name!r} needs the hypotheses of a search. {_SEARCH_IN_TRAINING}")
+    elif has_beam:
+        # A second version of a decoder, made for searching, has the losses that train the first one.
+        if not (search or parsed.entry.always_searches) and parsed.common.loss_scale:
+            raise Error(
+                f"a search during training leaves hypotheses here, which have no loss {parsed.loss.class_name!r}. "
+                "Use the loss 'expected_loss', or put a decide layer before it."
+            )
+    elif not isinstance(parsed.layer, DecideLayer) or isinstance(templates.nodes[output.node].layer, BestHypothesis):
         try:
             result.objective = _objective(templates, parsed, parsed.loss, result, output, target)
         except Error as error:
             if parsed.common.loss_scale:
                 raise
             result.warnings.append(f"{error} (Its loss_scale is 0, so the loss is left out.)")
+
+
+def check_beam_readers(templates: ShapeInference) -> None:
+    for node in templates.nodes:
+        if node.layer and (places := node.layer.reads_beam):
+            is_inside = node.loop is not None and templates.loops[node.loop].choice is not None
+            if not (is_inside or (node.beam and node.loop is None)):
+                raise Error(
+                    f"{node.place}: its source has no hypotheses. Give it 'only_on_search'. {_SEARCH_IN_TRAINING}"
+                )
+            if not is_inside and "after" not in places:
+                raise Error(f"{node.place}: it belongs inside the loop that searches. Move it there.")
+
+
+def _sub_layer(templates: ShapeInference, parsed: ParsedEntry, port: Port, part: str, fix: str) -> Port:
+    """The sub-layer of the layer that `port` comes from. A formula may have one, from those of its sources."""
+    for origin in origins(templates.nodes, port):
+        if part in (node := templates.nodes[origin.node]).parts:
+            return Port(origin.node, part)
+    if isinstance(node.layer, CombineLayer) and node.layer.eval_for_output_loss:
+        parts = (_sub_layer(templates, parsed, source, part, fix) for source in node.sources)
+        return templates.helper(parsed, node.layer, *parts)
+    raise Error(f"the loss reads the sub-layer {part!r} of {node.path!r}, which has none. {fix}")
 
 
 def _objective(
@@ -56,6 +90,12 @@ def _objective(
     inputs |= {
         name: outside(port) for name, port in inputs.items() if templates.nodes[port.node].loop or name == loss.count
     }
+    if wanted_value := loss.value_layer():
+        owner, part, fix = wanted_value
+        inputs[VALUE] = _sub_layer(templates, parsed, output if owner is None else inputs[owner], part, fix)
+    for port in (target, *inputs.values()):
+        if port and (beam := templates.nodes[port.node].beam) not in (None, templates.nodes[output.node].beam):
+            raise Error(f"the loss reads the hypotheses of {beam!r}. Put a decide layer after them.")
     finishing: list[Node] = []
     while node.finishes or isinstance(node.layer, Identity) or templates.is_result_of_unit(node):
         finishing += [node] * node.finishes

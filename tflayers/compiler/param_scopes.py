@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from tflayers.compiler.layer_table import LayerEntry
+from tflayers.compiler.layer_table import EXTRA, LayerEntry
 
 
 def layer_name(entry: LayerEntry) -> str:
     """The name that some parameters repeat. A unit or a branch goes by that of its owner."""
-    return next(outer for outer in entry.family if not _stands_for_owner(outer)).path.rpartition("/")[2]
+    return _own_name(next(outer for outer in entry.family if not _stands_for_owner(outer)))
 
 
 def has_name_scope(entry: LayerEntry) -> bool:
@@ -24,11 +24,15 @@ def param_scope(entry: LayerEntry, *, former: bool = False) -> str:
         if former or own is None:
             return param_scope(owner, former=former)
         entry, owner = owner, owner.parent
-    own = entry.path.rpartition("/")[2] if own is None else own
+    own = _own_name(entry) if own is None else own
     if owner is None or own.startswith("/"):
         return own.strip("/")
     rec = "/rec" if owner.is_loop and (former or not has_name_scope(owner)) else ""
     return f"{param_scope(owner, former=former)}{rec}/{own}".strip("/")
+
+
+def _own_name(entry: LayerEntry) -> str:
+    return EXTRA.sub("", entry.path.rpartition("/")[2])
 
 
 def _name_scope(entry: LayerEntry) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tflayers.compiler.common_options import Reuse
-from tflayers.compiler.layer_table import LayerEntry
+from tflayers.compiler.layer_table import EXTRA, LayerEntry
 from tflayers.compiler.param_scopes import param_scope
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import ParamInfo
@@ -30,8 +30,9 @@ class ParameterPass:
         self._declared = {path: _declarations(parsed[path].entry, result) for path, result in inferred.items()}
         self._by_name: dict[str, _Declaration] = {}
         self._by_former: dict[str, _Declaration] = {}
-        for declarations in self._declared.values():
-            for one in declarations.values():
+        # The options of a layer decide for its parameters, and not those of an "extra:" version of it.
+        for path in sorted(self._declared, key=lambda path: any(map(EXTRA.match, path.split("/")))):
+            for one in self._declared[path].values():
                 self._by_name.setdefault(one.name, one)
                 self._by_former.setdefault(one.former, one)
 

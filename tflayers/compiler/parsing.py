@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,21 +9,19 @@ from typing import Any
 from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse, ReuseOne
 from tflayers.compiler.dim_substitution import with_changed_dims
 from tflayers.compiler.layer_table import MAX_NESTING, LayerEntry, LayerTable, Ref, stepped
-from tflayers.errors import Error, ErrorList, closest, in_option, listing, located, show, suggest
+from tflayers.errors import Error, ErrorList, closest, in_option, located, show, suggest
 from tflayers.layers.containers import Branch
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
 from tflayers.layers.search import TARGET, ChoiceLayer, TargetLabel
-from tflayers.layers.unsupported import UNRUNNABLE_LOSSES, UnrunnableLoss
+from tflayers.layers.unsupported import unrunnable_loss
 from tflayers.options import convert_option, from_mapping, refusals
 from tflayers.tensor import Dim
 from tflayers.tensor.axes import Axes
 
 # Classes of the dialect that we know of, so that they get a refusal and not a guess at a misspelling.
-_UNSUPPORTED_CLASSES = frozenset("forced_align twod_lstm kenlm hdf_dump".split())
-
-_EXTRA = re.compile(r"^extra(\.\w+)*:")
+_UNSUPPORTED_CLASSES = frozenset("twod_lstm kenlm hdf_dump".split())
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,6 @@ class ParsedEntry:
     warnings: tuple[str, ...] = ()
     lengths_from: tuple[Ref, ...] = ()
     loss_refs: Mapping[LayerRef, Ref] = field(default_factory=dict)
-    unrunnable: str | None = None  # what it needs that cannot run
     frames: Ref | None = None  # for a loop: its source
     limits: Mapping[LayerRef, Ref] = field(default_factory=dict)  # for a loop: the layers in `max_seq_len`
     masks: tuple[Ref, ...] = ()  # of each masked_computation that holds it, from the innermost on
@@ -74,6 +70,11 @@ class ParsedEntry:
 def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, search: bool) -> ParsedEntry:
     cls, spec = _layer_class(entry), dict(entry.spec)
     del spec["class"]
+    search = search or entry.always_searches
+    if cls.source_option and spec.get(cls.source_option) is not None:
+        if spec.get("from"):
+            raise Error(f"{cls.source_option!r} is another name for 'from'. Remove one.", option=cls.source_option)
+        spec["from"] = convert_option(cls.source_option, spec[cls.source_option], str)
     names, axes = _source_names(cls, spec.pop("from", None if cls.takes == "none" else "data"))
     if axes:
         if "axes" in spec:
@@ -103,12 +104,9 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
             option="batch_norm",
         )
 
-    extra = [name for name in (entry.path.rpartition("/")[2],) if _EXTRA.match(name)]
-
     def resolve(option: str, name: str) -> Ref:
-        extra.extend([name] if _EXTRA.match(name) else [])
         with in_option(option):
-            return table.resolve(entry.scope, name if name in entry.scope.entries else _EXTRA.sub("", name))
+            return table.resolve(entry.scope, name)
 
     def resolve_target(option: str, name: str) -> Ref:
         if name.startswith("layer:"):
@@ -175,7 +173,6 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         warnings=tuple(notes),
         lengths_from=tuple(resolve("lengths_from", name) for name in common.lengths_from),
         loss_refs={ref: resolve("loss_opts", ref.name) for ref in (loss.refs if loss else ())},
-        unrunnable=repr(extra[0]) + ", a search during training," if extra else None,
         **_loop_refs(table, entry, layer),
     )
 
@@ -282,8 +279,8 @@ def _source_names(cls: type[Layer], given: object) -> tuple[tuple[str, ...], tup
 def _loss(entry: LayerEntry, common: CommonOptions) -> Loss | None:
     if common.loss is None:
         return None
-    if common.loss in UNRUNNABLE_LOSSES:
-        return UnrunnableLoss(reason=f"the loss {common.loss!r} is not supported. Choose from {listing(LOSSES)}.")
+    if unrunnable := unrunnable_loss(common.loss, common.loss_opts or {}):
+        return unrunnable
     if common.loss not in LOSSES:
         with in_option("loss"):
             raise Error(f"unknown loss {show(common.loss)}. {suggest(common.loss, LOSSES)}")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tflayers.compiler.layer_table import LayerTable
 from tflayers.compiler.loops.shape_inference import add_loop
 from tflayers.compiler.loops.while_loops import add_while_loop
-from tflayers.compiler.objectives import add_objective
+from tflayers.compiler.objectives import add_objective, check_beam_readers
 from tflayers.compiler.parameters import ParameterPass
 from tflayers.compiler.parsing import ParsedEntry, parse_entry
 from tflayers.compiler.plan import ParamInfo
@@ -45,6 +45,7 @@ class Pipeline:
         for path in order:
             self._infer(path)
         order = list(self.inferred)
+        check_beam_readers(self.templates)
         sharing = ParameterPass(self.parsed, self.inferred)
         for path in order:
             self._name_params(sharing, path)
@@ -91,7 +92,9 @@ class Pipeline:
             choices = [one for one in entry.inner.entries.values() if one.cls.is_choice]
             reads_target = any(one.get("target") or not one.get("search") for one in choices)
             has_length = parsed.target or parsed.size_target or reads_target
-            others.append(entry.inner.entries.get("end") if self.search or not has_length else None)
+            others.append(
+                entry.inner.entries.get("end") if self.search or entry.always_searches or not has_length else None
+            )
         return [*self._read_by(path), *(other.path for other in others if other is not None)]
 
     def _read_by(self, path: str, *, same_step: bool = False) -> list[str]:
@@ -118,7 +121,8 @@ class Pipeline:
             if cycles:
                 raise self._cycle_error(cycles[0], "Read one of them with 'prev:'.")
             members = [self.parsed[inner] for inner in order]
-            self.inferred |= add_loop(self.templates, self.parsed[path], members, search=self.search)
+            search = self.search or self.table.entries[path].always_searches
+            self.inferred |= add_loop(self.templates, self.parsed[path], members, search=search)
         with located(self.table.entries[path].place):
             parsed = self.parsed[path]
             result = self.templates.add(add_while_loop(self.templates, parsed) if parsed.entry.body else parsed)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tflayers.compiler.traversal import reachable
+from tflayers.datasets.text.spelling import Spelling
 from tflayers.errors import Error, show, suggest
 from tflayers.layers.core.infer_context import ParamSpec
 from tflayers.layers.core.layer import Layer, LayerRef
@@ -121,6 +122,7 @@ class Objective:
     only_on_eval: bool
     agreements: tuple[tuple[Dim, Dim], ...]  # dims whose lengths each batch must show to be equal
     inputs: Mapping[LayerRef, Port]  # the layers that its options name
+    spelling: Spelling | None = None  # of its target, if it counts words
 
     @property
     def ports(self) -> list[Port]:

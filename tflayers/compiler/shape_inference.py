@@ -27,7 +27,6 @@ from tflayers.layers.masked_computation import Held, KeptFrames, KeptLabels
 from tflayers.layers.norm import BatchNormLayer
 from tflayers.layers.out_type import OutType
 from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
-from tflayers.layers.unsupported import Unrunnable
 from tflayers.options import convert_option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
@@ -128,8 +127,6 @@ class ShapeInference:
             port = step(follower, port)
         if common.control_dependencies_on_output is not None:
             port = finish(WithDependencies(function=common.control_dependencies_on_output), port)
-        if parsed.unrunnable:
-            port = step(Unrunnable(what=parsed.unrunnable), port)
         if renames:
             with located(f"option {' or '.join(map(repr, renamed_by))}", renamed_by[0]):
                 port = finish(Relabel(pairs=renames), port)

@@ -11,7 +11,8 @@ from tflayers.compiler.layer_table import LayerEntry, LayerTable
 from tflayers.compiler.parsing import parse_entry
 from tflayers.compiler.plan import Plan
 from tflayers.errors import Error, listing
-from tflayers.layers.unsupported import FastBaumWelchLayer, Unrunnable, UnrunnableLoss
+from tflayers.layers.alignment import NEEDS_RASR, FastBaumWelchLayer
+from tflayers.layers.unsupported import UnrunnableLoss
 
 _MAX_ERRORS = 300  # finding a suggestion takes time in proportion to the network
 _SHOWN_LAYERS = 3
@@ -19,9 +20,13 @@ _OF_ANY_CLASS = ("loss", "loss_opts", "target")
 
 
 def has_unrunnable(plan: Plan) -> bool:
-    return any(isinstance(node.layer, Unrunnable | FastBaumWelchLayer) for node in plan.nodes) or any(
+    return any(_needs_rasr(node.layer) for node in plan.nodes) or any(
         isinstance(objective.loss, UnrunnableLoss) for objective in plan.objectives
     )
+
+
+def _needs_rasr(layer: object) -> bool:
+    return isinstance(layer, FastBaumWelchLayer) and layer.align_target == "sprint"
 
 
 def extern_data_errors(extern_data: object) -> Iterator[Error]:
@@ -39,7 +44,8 @@ def layer_errors(network: object, extern_data: object, target: str, first: Error
         table = LayerTable(network, [*extern_data] if isinstance(extern_data, Mapping) else _AnyKey())
     except Error as refusal:
         return [*from_compiler.values(), refusal]
-    found = ((entry, error) for entry in table.entries.values() for error in _errors(table, copy.copy(entry), target))
+    written = list(table.entries.values())  # parsing may add "extra:" versions
+    found = ((entry, error) for entry in written for error in _errors(table, copy.copy(entry), target))
     groups: dict[str, tuple[Error, list[LayerEntry]]] = {}
     for entry, error in itertools.islice(found, _MAX_ERRORS):
         groups.setdefault(str(error), (error, []))[1].append(entry)
@@ -80,9 +86,7 @@ def _errors(table: LayerTable, entry: LayerEntry, target: str) -> Iterator[Error
             entry.spec = {"class": "constant"} | {key: entry.spec[key] for key in _OF_ANY_CLASS if key in entry.spec}
         else:
             entry.spec = {name: value for name, value in entry.spec.items() if name not in wrong}
-    if isinstance(parsed.layer, FastBaumWelchLayer):
-        yield Error("the class 'fast_bw' needs the external RASR program, and is not supported. Use the loss 'ctc'.")
+    if _needs_rasr(parsed.layer):
+        yield Error(NEEDS_RASR)
     if isinstance(parsed.loss, UnrunnableLoss):
         yield Error(parsed.loss.reason)
-    if parsed.unrunnable:
-        yield Error(f"{parsed.unrunnable} is not supported, so the layer cannot run.")

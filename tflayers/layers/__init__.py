@@ -2,9 +2,11 @@
 
 from tflayers.layers import (  # noqa: F401
     activation,
+    alignment,
     attention,
     batch_ops,
     batch_rows,
+    beam,
     combine,
     concat,
     conformer,

@@ -104,7 +104,11 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
         "So does the default, but it refuses a formula that works along the batch axis.",
         default=None,
     )
-    eval_for_output_loss: bool = option("No effect: accepted for RETURNN's configs.", default=False, recorded=False)
+    eval_for_output_loss: bool = option(
+        "For the loss `via_layer`: applies the formula to the sources' sub-layers `loss` too.",
+        default=False,
+        recorded=False,
+    )
 
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
         if self.kind == "eval":

@@ -1,24 +1,24 @@
-"""The edit distance to a target: as a table, as the cost of each next label, and as an error measure."""
+"""The edit distance to a target: as a number, as a table, and as the cost of each next label."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, Self
 
-from tflayers.errors import Error
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_int
+from tflayers.layers.core.checks import need_int, own_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef, State
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, sizes, swapped, without
-from tflayers.layers.kernels.ctc import as_sparse, label_errors
+from tflayers.layers.kernels.label_errors import Tokens, edit_distances, label_axis, labels_of
 from tflayers.layers.kernels.step_stack import scanned
-from tflayers.layers.losses import Loss, Prediction, Score
 from tflayers.layers.positional_encoding import is_one_step
 from tflayers.lazy import tf
 from tflayers.options import Mismatch, option
 from tflayers.tensor import Data, Dim, batch_dim
-from tflayers.tensor.data import INT_TYPES
+from tflayers.tensor.axes import Axes
 from tflayers.tensor.dim import plain
 
 _FAR = 2**30  # beyond every distance, with room to add to it
@@ -36,18 +36,6 @@ class TargetRef(LayerRef):
         return cls(value.removeprefix("layer:") if value.startswith("layer:") else f"data:{value}")
 
 
-def _label_axis(x: Data, role: str, fix: str) -> Dim:
-    if x.dtype not in INT_TYPES or len(x.dims) != 2 or batch_dim not in x.dims:
-        raise Error(f"the {role} {x.name!r} {x} must be a sequence of class indices. {fix}")
-    return without(x.dims, batch_dim)[0]
-
-
-def _labels(ctx: BuildContext, x: Value) -> tuple[tf.Tensor, tf.Tensor]:
-    """[batch, time] indices, and which of them are real."""
-    x = ctx.layout.padded(x).starting_with(batch_dim)
-    return tf.cast(x.tensor, tf.int32), tf.sequence_mask(ctx.lengths(x.dims[1]), tf.shape(x.tensor)[1])
-
-
 class _AgainstTarget(Builtin):
     unsupported = ("blank_idx", "axis", "debug")
 
@@ -56,7 +44,7 @@ class _AgainstTarget(Builtin):
     def _prefixes(self, target: Data) -> Dim:
         """The axis of the target's prefixes, from the empty one on."""
         fix = 'In a loop, name the whole sequence: "layer:base:data:<key>".'
-        return _label_axis(target, "target", fix) + 1
+        return label_axis(target, "target", fix) + 1
 
 
 class EditDistanceTableLayer(_AgainstTarget, name="edit_distance_table"):
@@ -68,21 +56,21 @@ class EditDistanceTableLayer(_AgainstTarget, name="edit_distance_table"):
             need_int(x, "from")
             ctx.keeps_state(hoistable=False)
             return Data(x.name, [batch_dim, prefixes], "int32", feature_dim=None)
-        time = _label_axis(x, "source", "Read a choice layer or sparse data.")
+        time = label_axis(x, "source", "Read a choice layer or sparse data.")
         return Data(x.name, [batch_dim, time, ctx.distinct(prefixes, [time])], "int32", feature_dim=None)
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
-        source, target = _labels(ctx, x)[0], _labels(ctx, ctx.input(self.target))[0]
+        source, target = labels_of(ctx, x)[0], labels_of(ctx, ctx.input(self.target))[0]
         steps = nonempty(tf.transpose(source), 0)
         rows = scanned(ctx.layout, lambda row, label: _next_row(row, label, target), steps, _first_row(target))
         return tf.transpose(rows[: tf.shape(source)[1]], [1, 0, 2])
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
-        return {"row": _first_row(_labels(ctx, ctx.input(self.target))[0])}
+        return {"row": _first_row(labels_of(ctx, ctx.input(self.target))[0])}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[tf.Tensor, State]:
         label = tf.cast(ctx.layout.batched(x).tensor, tf.int32)
-        row = _next_row(state["row"], label, _labels(ctx, ctx.input(self.target))[0])
+        row = _next_row(state["row"], label, labels_of(ctx, ctx.input(self.target))[0])
         return row, {"row": row}
 
 
@@ -130,28 +118,52 @@ class OptimalCompletionsLayer(_AgainstTarget, name="optimal_completions"):
         rows = tf.where(ctx.layout.real(x), tf.maximum(x.tensor, least), _FAR)
         # A class costs nothing more after a prefix that the target continues with it, and otherwise 1.
         count, batch = ctx.layout.width(classes), ctx.layout.batch_size
-        cell = tf.where(_labels(ctx, target)[1], ctx.class_indices(target) + tf.range(batch)[:, None] * count, -1)
+        cell = tf.where(labels_of(ctx, target)[1], ctx.class_indices(target) + tf.range(batch)[:, None] * count, -1)
         dims = swapped(x.dims, prefixes, classes)
         matching = ctx.layout.reshaped(tf.math.unsorted_segment_min(rows[:, :-1], cell, batch * count), dims, False)
         return ctx.value(tf.minimum(matching, tf.reduce_min(rows, 1, keepdims=True) + 1), dims)
 
 
-class EditDistance(Loss, name="edit_distance"):
-    """The label error rate of a sequence of class indices, such as a search result. The loss itself is always 0."""
+class EditDistanceLayer(Builtin, name="edit_distance"):
+    """Counts the fewest insertions, deletions and substitutions that turn one sequence of labels into another.
 
-    unsupported = ("debug_print", "label_map", "ctc_decode", "output_in_log_space")
+    Further static axes are broadcast. On the hypotheses of a search, it gives each one's distance.
+    """
 
-    @property
-    def counts_label_errors(self) -> bool:
-        return True
+    takes = "none"
 
-    def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
-        _label_axis(output, "output", "Put the loss on a decide layer, or use the loss 'ctc' for its own error.")
-        _label_axis(target, "target", "Declare it sparse.")
-        return []
+    a: LayerRef = option("The one sequence.")
+    b: LayerRef = option("The other.")
+    a_spatial_dim: Axes = option("The axis of the labels of `a`.", default="T")
+    b_spatial_dim: Axes = option("The axis of the labels of `b`.", default="T")
 
-    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
-        found, wanted = (as_sparse(*_labels(ctx, x)) for x in (prediction.value, target))
-        return Score(
-            tf.constant(0.0), tf.cast(tf.size(wanted.values), tf.float32), label_errors(found, wanted, unknown)
+    def _sides(self) -> dict[str, tuple[LayerRef, Axes]]:
+        return {"a": (self.a, self.a_spatial_dim), "b": (self.b, self.b_spatial_dim)}
+
+    def infer(self, ctx: InferContext) -> Data:
+        along, others = [], [batch_dim]
+        for name, (ref, axis) in self._sides().items():
+            need_int(x := ctx.input(ref), name)
+            with in_option(f"{name}_spatial_dim"):
+                along.append(own_axis(x, axis))
+            others += without(x.dims, along[-1], *others)
+        if wrong := [dim for dim in others if dim.is_dynamic() or dim in along]:
+            raise Error(f"the further axis {wrong[0]} must be static, and not that of the other side's labels")
+        return Data(ctx.path, others, "int32")
+
+    def build(self, ctx: BuildContext) -> tf.Tensor:
+        shape = ctx.layout.shape(ctx.out.dims, False)
+
+        def in_rows(ref: LayerRef, axis: Axes) -> Tokens:
+            order = (*ctx.out.dims, along := own_axis((x := ctx.input(ref)).data, axis))
+            parts = (
+                x.like(tf.cast(x.tensor, tf.int32)),
+                x.like(ctx.layout.frames(along, False).real, [batch_dim, along]),
+            )
+            flat = [math.prod(shape), ctx.layout.width(along)]
+            rows = (tf.reshape(ctx.filled_out(part.spread_over(order), order), flat) for part in parts)
+            return Tokens(*(nonempty(one, 1) for one in rows))
+
+        return tf.reshape(
+            tf.cast(edit_distances(*(in_rows(*side) for side in self._sides().values())), tf.int32), shape
         )

@@ -37,6 +37,7 @@ class ChoiceLayer(Builtin, name="choice"):
     length_normalization: bool = option(
         "Ranks hypotheses by their score divided by their number of steps.", default=True
     )
+    length_normalization_exponent: float = option("The power of the steps in that division.", default=1.0)
     prob_scale: float = option("Multiplies each step's log-probabilities.", default=1.0)
     search: bool | None = option(
         "If False, it gives the target's label in search too. If True, it always searches.", default=None
@@ -77,6 +78,7 @@ class ChoiceLayer(Builtin, name="choice"):
         return (
             idle_if(self.custom_score_combine, "with 'custom_score_combine'", *scales)
             | idle_if(not self.custom_score_combine, "without 'custom_score_combine'", "explicit_search_sources")
+            | idle_if(not self.length_normalization, "without 'length_normalization'", "length_normalization_exponent")
             | idle_if(
                 self.search is False or not self.picks_class(), "on a choice that never searches", *scales, *others
             )
@@ -149,7 +151,10 @@ class TargetLabel(Identity):
 
 
 class DecideLayer(Builtin, name="decide"):
-    """Picks each sequence's best hypothesis from the beam. Outside search it returns its source."""
+    """Picks each sequence's best hypothesis from the beam, whose score is the sub-layer `score`.
+
+    Outside search it returns its source.
+    """
 
     input_format = "own"
 
@@ -168,4 +173,5 @@ class BestHypothesis(DecideLayer):
     picks_hypothesis = True
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
+        ctx.sub_output("score", Data(x.name, [batch_dim]))
         return x.replacing({dim: ctx.new_dim(None, f"best{i or ''}") for i, dim in enumerate(dynamic_dims(x))})

@@ -47,6 +47,9 @@ class Lowering:
                 with building(index, node):
                     source, normalised = search.scope.value(node.sources[0]), node.layer.length_normalization
                     self._scope.values[Port(index)] = search.best(source, node.out, normalised=normalised)
+                    assert search.scope.trace.beam is not None
+                    score = tf.gather(search.scope.trace.beam.scores, search.best_rows(source, normalised=normalised))
+                    self._scope.values[Port(index, "score")] = Value(score, node.parts["score"], (batch_dim,))
             elif isinstance(node.layer, TransducerLossLayer):
                 build_transducer_loss(self._home(node), index)
             else:
@@ -73,16 +76,17 @@ class Lowering:
         return search.scope.result(search.scope.value(port), zero_padded=False), search.scores, search.cut_off
 
     def score(self, objective: Objective, unknown: int | None) -> Score:
-        node, value = self.plan.nodes[objective.output.node], self._scope.value(objective.logits or objective.output)
-        loss, inputs = objective.loss, {ref: self._scope.value(port) for ref, port in objective.inputs.items()}
+        scope = self._home(node := self.plan.nodes[objective.output.node])
+        loss, value = objective.loss, scope.value(objective.logits or objective.output)
+        inputs = {ref: scope.value(port) for ref, port in objective.inputs.items()}
         counted = inputs[loss.count] if loss.count else None
-        ctx = self._scope.context(Node(objective.path, objective.place, None, value.data), inputs=inputs)
-        prediction = Prediction(value, objective.logits is not None, objective.normalised)
+        ctx = scope.context(Node(objective.path, objective.place, None, value.data), inputs=inputs)
+        prediction = Prediction(value, objective.logits is not None, objective.normalised, objective.spelling)
         with tf.name_scope(f"{scope_name(objective.output.node, node)}_loss"):
             if isinstance(loss, TransducerLoss):
-                score = score_transducer(self._scope, ctx, objective)
+                score = score_transducer(scope, ctx, objective)
             else:
-                score = loss.score(ctx, prediction, objective.target and self._scope.value(objective.target), unknown)
+                score = loss.score(ctx, prediction, objective.target and scope.value(objective.target), unknown)
             if counted is None:
                 return score
             follows_loss = loss.counts_once(value.data) and batch_dim not in counted.dims

@@ -31,6 +31,20 @@ def _completions(seq, p):
 
 CASES = [
     Case(
+        "two_keys",
+        {"class": "edit_distance", "a": "x", "b": "classes"},
+        lambda seq, p: distance(tuple(seq["data"]), tuple(seq["classes"])),
+        extern_data=LABELS,
+        streams=False,
+    ),
+    Case(
+        "broadcast",
+        {"class": "edit_distance", "a": "x", "b": "classes", "a_spatial_dim": "dim:4"},
+        lambda seq, p: [distance(tuple(row), tuple(seq["classes"])) for row in seq["data"]],
+        extern_data=LABELS | {"data": {"shape": (2, 4), "dim": 3, "sparse": True}},
+        streams=False,
+    ),
+    Case(
         "whole",
         {"class": "edit_distance_table", "from": "x", "target": "layer:classes"},
         _table,

@@ -46,6 +46,13 @@ class Sharing:
     originals: dict[object, tf.Tensor] = field(default_factory=dict)  # a copy for each row -> the sequences' own
 
 
+class Beam(NamedTuple):
+    """What a search knows of each row, which is a hypothesis."""
+
+    scores: tf.Tensor  # -inf for one that does not exist
+    parents: tf.Tensor | None = None  # right after a choice: its place in the beam before
+
+
 @dataclass(frozen=True)
 class Replica:
     """One of several copies of a training step, each with its own part of the joined batch."""
@@ -79,6 +86,7 @@ class Trace:
     updates: dict[str, tf.Tensor] = field(default_factory=dict)
     step: tf.Tensor | None = None  # inside a loop's cycle
     sharing: Sharing | None = None
+    beam: Beam | None = None
     epoch: tf.Tensor = field(default_factory=lambda: tf.constant(1))  # int32, from 1; outside training it is 1
     replica: Replica | None = None
     mixed_precision: Precision | None = None

@@ -56,6 +56,10 @@ class LayerProperties(Options):
     """Whether the output has the features of all sources side by side."""
     picks_hypothesis: ClassVar[bool] = False
     """Whether its source has a value for each hypothesis, and its output one for each sequence."""
+    reads_beam: ClassVar[tuple[Literal["inside", "after"], ...]] = ()
+    """If it reads a search's `Beam`: where it may stand, in relation to that search's loop."""
+    source_option: ClassVar[str | None] = None
+    """An option that is another name for `from`."""
     may_be_assigned: ClassVar[bool] = False
     """Whether its parameter is what an `assign` layer sets, which `"trainable": False` then does not prevent."""
     takes_gradients: ClassVar[bool] = False

@@ -17,6 +17,7 @@ Optimization = Literal[
     "lstm_kernel",
     "block_lstm",
     "cudnn_lstm",
+    "ctc_op",
     "resolve_train_flag",
     "fold_batch_norm",
     "split_batches",

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
+from tflayers.datasets.text.spelling import Spelling
 from tflayers.errors import Error, located, show
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.infer_context import InferContext
@@ -20,6 +21,7 @@ from tflayers.tensor.data import dynamic_dims, outer_order, spell
 from tflayers.users_code import run_users_code
 
 LOSSES: dict[str, type[Loss]] = {}
+VALUE = LayerRef(":value")  # the input that `Loss.value_layer` asks for
 
 
 class Score(NamedTuple):
@@ -39,6 +41,7 @@ class Prediction:
     value: Value
     is_logits: bool
     normalised: bool  # whether the activation divides by the sum
+    spelling: Spelling | None = None  # of the target's labels, for a loss that `spells_words`
 
 
 class Topology(NamedTuple):
@@ -73,6 +76,7 @@ class Loss(Options):
 
     reads_weights: ClassVar[bool] = False  # whether it scores with `in_place_of` its layer
     has_blank: ClassVar[bool] = False
+    scores_hypotheses: ClassVar[bool] = False  # whether its layer has a value for each hypothesis of a search
 
     scale: float = option("Multiplies the loss, as `loss_scale` does.", default=1.0)
     use_normalized_loss: bool = option(
@@ -125,6 +129,15 @@ class Loss(Options):
     def counts_label_errors(self) -> bool:
         """Whether its error is the edit distance to the target as it is stored, so that a search can count it too."""
         return False
+
+    @property
+    def spells_words(self) -> bool:
+        """Whether it needs the target's vocabulary."""
+        return False
+
+    def value_layer(self) -> tuple[LayerRef | None, str, str] | None:
+        """If it reads a sub-layer as `VALUE`: whose (None for its own layer's), its name, and what to do without it."""
+        return None
 
     def labels_layer(self, is_logits: bool) -> DecodedLabels | None:
         return None

@@ -19,6 +19,17 @@ _BLANK_NAME = re.compile(r"[<\[].*(blank|blk|pad|eps).*[>\]]|<b>|_*blank_*|[_Îµâ
 _SYMBOL_NAME = re.compile(r"[<\[].*[>\]]|[^\w\s]+")  # such as "<s>" or "-", which some use as the blank
 
 
+def labels_in_range(ctx: BuildContext, target: Value, classes: int, blank: int | None) -> tf.Tensor:
+    """The target as [B, labels]. Each batch must show that it holds only labels. Its padding holds one too."""
+    target = ctx.layout.masked(ctx.layout.batched(ctx.layout.padded(target))).starting_with(batch_dim)
+    labels, what = tf.cast(target.tensor, tf.int32), f"a class beyond {classes - 1}"
+    wrong = (labels < 0) | (labels >= classes)
+    if blank is not None:
+        wrong, what = wrong | tf.equal(labels, blank), f"the blank, class {blank}, or {what}"
+    ctx.require_none(target.like(wrong), f"the target holds {what}")
+    return tf.where(wrong, int(blank == 0), labels)
+
+
 class LossWithBlank(Loss):
     has_blank = True
     blank_name: ClassVar[str]  # as messages call it
@@ -49,15 +60,7 @@ class LossWithBlank(Loss):
         self.blank_of(output)
 
     def checked_labels(self, ctx: BuildContext, output: Data, target: Value) -> tf.Tensor:
-        """The target as [B, labels]. Each batch must show that it holds only labels. Its padding holds one too."""
-        blank, classes = self.blank_of(output), feature_of(output)[1]
-        target = ctx.layout.masked(ctx.layout.batched(ctx.layout.padded(target))).starting_with(batch_dim)
-        labels = tf.cast(target.tensor, tf.int32)
-        wrong = (labels < 0) | (labels >= classes) | tf.equal(labels, blank)
-        ctx.require_none(
-            target.like(wrong), f"the target holds the blank, class {blank}, or a class beyond {classes - 1}"
-        )
-        return tf.where(wrong, int(blank == 0), labels)
+        return labels_in_range(ctx, target, feature_of(output)[1], self.blank_of(output))
 
     def check_labels(self, output: Data, target: Data, names: Sequence[str]) -> list[str]:
         """If the blank is one of the target's classes, that is meant, or the output is one class short.

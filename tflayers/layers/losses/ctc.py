@@ -13,6 +13,7 @@ from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.kernels.ctc import as_sparse, best_path, ctc_decode, ctc_loss, label_errors, repeats
+from tflayers.layers.kernels.forward_backward import Trellis
 from tflayers.layers.losses.base import (
     DecodedLabels,
     Prediction,
@@ -22,7 +23,7 @@ from tflayers.layers.losses.base import (
     warn_if_no_probabilities,
     warn_if_probabilities,
 )
-from tflayers.layers.losses.blank import LossWithBlank
+from tflayers.layers.losses.blank import LossWithBlank, labels_in_range
 from tflayers.lazy import tf
 from tflayers.options import Offset, Options, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -35,6 +36,9 @@ class CtcOpts(Options):
     preprocess_collapse_repeated: bool = option("The same as `target_collapse_repeated`.", default=False)
     ignore_longer_outputs_than_inputs: bool = option("No effect: they never stop the run.", default=True)
     logits_normalize: bool = option("If False, the scores count as they are, without a softmax.", default=True)
+    grad_wrt_softmax_in: bool | None = option(
+        "Without `logits_normalize`, True adds exp of the scores to their gradient, as a softmax would.", default=None
+    )
 
 
 class _Paths(NamedTuple):
@@ -48,6 +52,16 @@ class _Paths(NamedTuple):
     keep: tf.Tensor  # which of the labels are real
 
 
+def frames_and_labels(
+    ctx: BuildContext, x: Value, target: Value, blank: int | None
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The scores [B, T, C] and their lengths, and the labels [B, L] and theirs. T and L are at least 1."""
+    feature, classes = feature_of(x.data)
+    x = ctx.layout.masked(ctx.layout.batched(ctx.layout.padded(x))).starting_with(batch_dim).ending_in(feature)
+    labels, counts = labels_in_range(ctx, target, classes, blank), ctx.lengths(*without(target.dims, batch_dim))
+    return nonempty(x.tensor, 1), ctx.lengths(x.dims[1]), nonempty(labels, 1), counts
+
+
 class Ctc(LossWithBlank, name="ctc"):
     """Connectionist temporal classification. The reported error is the label error rate.
 
@@ -55,7 +69,7 @@ class Ctc(LossWithBlank, name="ctc"):
     reported.
     """
 
-    unsupported = ("auto_clip_target_len", "use_viterbi")
+    unsupported = ("auto_clip_target_len",)
     blank_name = "CTC's blank"
 
     beam_width: PositiveInt = option("The beam size for computing the reported error. 1 is greedy decoding.", default=1)
@@ -67,7 +81,8 @@ class Ctc(LossWithBlank, name="ctc"):
         "`ctc_merge_repeated`, `preprocess_collapse_repeated`, `logits_normalize` and others.",
         default=None,
     )
-    use_native: bool = option("No effect: there is one implementation.", default=False)
+    use_viterbi: bool = option("Scores only the best path, instead of the sum over all.", default=False)
+    use_native: bool = option("No effect: the compiler chooses the ops.", default=False)
 
     @property
     def topology(self) -> Topology:
@@ -94,6 +109,8 @@ class Ctc(LossWithBlank, name="ctc"):
         if len(output.dims) != 3 or batch_dim not in output.dims:
             raise Error(f"the output {output} must be [batch, time, classes]. Merge its other axes with merge_dims.")
         self.check_classes(output, target)
+        if self.ctc_opts and self.ctc_opts.logits_normalize and self.ctc_opts.grad_wrt_softmax_in is False:
+            raise Error("'grad_wrt_softmax_in': False would skip the softmax's gradient. Set 'logits_normalize' False.")
         if self.beam_width > 1 and not self.topology.merges_repeats:
             raise Error("a 'beam_width' above 1 needs 'ctc_merge_repeated'. Set it to 1.")
         if self.output_in_log_space:
@@ -103,18 +120,32 @@ class Ctc(LossWithBlank, name="ctc"):
         return []
 
     def paths(self, ctx: BuildContext, x: Value, target: Value, *, is_logits: bool) -> _Paths:
-        topology, blank, feature = self.topology, self.blank_of(x.data), feature_of(x.data)[0]
-        x = ctx.layout.masked(ctx.layout.batched(ctx.layout.padded(x))).starting_with(batch_dim).ending_in(feature)
-        logits = nonempty(x.tensor if is_logits or topology.in_log_space else safe_log(x.tensor), 1)
-        labels, frames = nonempty(self.checked_labels(ctx, x.data, target), 1), ctx.lengths(x.dims[1])
-        keep = tf.sequence_mask(ctx.lengths(*without(target.dims, batch_dim)), tf.shape(labels)[1])
+        topology, blank = self.topology, self.blank_of(x.data)
+        logits, frames, labels, counts = frames_and_labels(ctx, x, target, blank)
+        logits = logits if is_logits or topology.in_log_space else safe_log(logits)
+        keep = tf.sequence_mask(counts, tf.shape(labels)[1])
         if topology.collapses_target:
             wanted = tf.sparse.to_dense(as_sparse(labels, keep := keep & ~repeats(labels)))
-            labels, keep = wanted, tf.sequence_mask(tf.reduce_sum(tf.cast(keep, tf.int32), 1), tf.shape(labels)[1])
-        losses, feasible = ctc_loss(logits, frames, labels, keep, blank, merge_repeated=topology.merges_repeats)
-        if not topology.normalises:  # every path has each frame's normaliser once
+            counts = tf.reduce_sum(tf.cast(keep, tf.int32), 1)
+            labels, keep = wanted, tf.sequence_mask(counts, tf.shape(labels)[1])
+
+        def over_frames(values: tf.Tensor) -> tf.Tensor:
             counted = tf.sequence_mask(tf.where(feasible, frames, 0), tf.shape(logits)[1])
-            losses -= tf.reduce_sum(tf.where(counted, tf.reduce_logsumexp(logits, -1), 0.0), 1)
+            return tf.reduce_sum(tf.where(counted, values, 0.0), 1)
+
+        if ctx.layout.target.uses("ctc_op") and ctx.layout.target.processor != "gpu" and not self.use_viterbi:
+            losses, feasible = ctc_loss(logits, frames, labels, keep, blank, merge_repeated=topology.merges_repeats)
+            if not topology.normalises:  # every path has each frame's normaliser once
+                losses -= over_frames(tf.reduce_logsumexp(logits, -1))
+        else:
+            scores = tf.nn.log_softmax(logits) if topology.normalises else logits
+            paths = Trellis(
+                ctx.layout, "ctc" if topology.merges_repeats else "rna", scores, frames, labels, counts, blank
+            )
+            losses, feasible, _ = paths.best_path() if self.use_viterbi else paths.full_sum()
+        if self.ctc_opts and self.ctc_opts.grad_wrt_softmax_in and not topology.normalises:
+            mass = over_frames(tf.reduce_sum(tf.exp(logits), -1))
+            losses += mass - tf.stop_gradient(mass)
         return _Paths(losses, feasible, logits, frames, labels, keep)
 
     def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
@@ -132,8 +163,14 @@ class Ctc(LossWithBlank, name="ctc"):
 class CtcLossLayer(Builtin, name="ctc_loss"):
     """Computes each sequence's CTC loss from logits. It is 0 if the target is too long for the frames."""
 
+    source_option = "logits"
+
     targets: LayerRef = option("The labels, as indices of the source's features.")
     blank_index: Offset = option("The blank's index among the features.", default=-1)
+    logits: str | None = option("Another name for `from`.", default=None, recorded=False)
+    logits_normalized: bool = option("Takes the source as log-probabilities, without a softmax.", default=False)
+    max_approx: bool = option("Scores only the best path, instead of the sum over all.", default=False)
+    label_loop: bool = option("If False, each label takes exactly one frame.", default=True)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_float32(x)
@@ -145,7 +182,9 @@ class CtcLossLayer(Builtin, name="ctc_loss"):
         return Data(x.name, [batch_dim])
 
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
-        return Ctc(blank_index=self.blank_index).paths(ctx, x, ctx.input(self.targets), is_logits=True).losses
+        opts = {"ctc_merge_repeated": self.label_loop, "logits_normalize": not self.logits_normalized}
+        loss = Ctc(blank_index=self.blank_index, use_viterbi=self.max_approx, ctc_opts=CtcOpts(**opts))
+        return loss.paths(ctx, x, ctx.input(self.targets), is_logits=True).losses
 
 
 class CtcLabels(DecodedLabels):

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from tflayers.compiler.plan import Loop, Port
-from tflayers.layers.core.build_context import Check, Grid
+from tflayers.layers.core.build_context import Beam, Check, Grid
 from tflayers.layers.core.checks import with_batch
 from tflayers.layers.core.layer import State
 from tflayers.layers.core.sequence_layout import nonempty
@@ -60,11 +60,12 @@ class FreeRunningLoop:
             frames = {port: array.read(tf.minimum(n, last)) for port, (array, last) in given.items()}
             live, labels, written = is_live(n, beam), None, []
             if self._choice is not None:
+                self.scope.trace.beam = Beam(beam.total)
                 prune = functools.partial(self._prune, beam=beam, live=live)
                 (parents, labels, beam), state = step.until_choice(state, n, frames, live, prune)
                 if self.size > 1:  # otherwise each row is its own parent, and a copy of the state would be wasted
                     state, live = step.reorder(state, parents), tf.gather(live, parents)
-                written = [parents]
+                written, self.scope.trace.beam = [parents], Beam(beam.total, parents % self.size)
             outputs, state = step.step(state, n, frames, live, labels)
             ends = loop.end is not None and live & (outputs[loop.end] if loop.ends_on else ~outputs[loop.end])
             beam = _Beam(beam.total, beam.steps + tf.cast(live, tf.int32), beam.ended | ends)
@@ -83,6 +84,8 @@ class FreeRunningLoop:
         step.report_checks(state)
         self.last_value = functools.partial(step.last_value, state)
         self.scores, self.cut_off = self._rank(beam.total, beam.steps), ~beam.ended & (loop.end is not None)
+        if self._choice:
+            self.scope.trace.beam = Beam(self.scores if loop.back_prop else tf.stop_gradient(self.scores))
         self.steps = beam.steps - tf.cast(beam.ended & (not loop.include_eos), tf.int32)
         if loop.time != loop.frames_time:
             layout.set_lengths(loop.time, self.steps)
@@ -108,13 +111,15 @@ class FreeRunningLoop:
         tensor = tf.ensure_shape(tensor, [dim.dimension for dim in dims]) if time.is_static() else tensor
         return Value(tensor, template, dims).starting_with(batch_dim)
 
-    def best(self, x: Value, template: Data, *, normalised: bool) -> Value:
-        """The best row of each sequence, in the outer scope. `template` has a new dim for each dynamic one of `x`."""
-        rows, outer = self.scope.layout, self._outer.layout
+    def best_rows(self, x: Value, *, normalised: bool) -> tf.Tensor:
         scores = self.scores
         if normalised:
-            scores /= tf.cast(tf.maximum(rows.lengths(find_axis(x.data, "T")), 1), tf.float32)
-        row = self._first_rows + tf.argmax(self._by_sequence(scores), 1, output_type=tf.int32)
+            scores /= tf.cast(tf.maximum(self.scope.layout.lengths(find_axis(x.data, "T")), 1), tf.float32)
+        return self._first_rows + tf.argmax(self._by_sequence(scores), 1, output_type=tf.int32)
+
+    def best(self, x: Value, template: Data, *, normalised: bool) -> Value:
+        """The best row of each sequence, in the outer scope. `template` has a new dim for each dynamic one of `x`."""
+        rows, outer, row = self.scope.layout, self._outer.layout, self.best_rows(x, normalised=normalised)
         new_dims = dict(zip(x.data.dims, template.dims, strict=True))
         for old in dynamic_dims(x.data):
             outer.set_lengths(new_dims[old], tf.gather(rows.lengths(old), row))
@@ -150,8 +155,10 @@ class FreeRunningLoop:
 
     def _rank(self, total: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
         """The score to rank by. It is the same for hypotheses that have ended, go on, or were cut off."""
-        normalised = self._choice is not None and self._choice.length_normalization
-        return total / tf.cast(tf.maximum(steps, 1), tf.float32) if normalised else total
+        if self._choice is None or not self._choice.length_normalization:
+            return total
+        length, exponent = tf.cast(tf.maximum(steps, 1), tf.float32), self._choice.length_normalization_exponent
+        return total / (length if exponent == 1 else length**exponent)
 
     def _prune(self, scope: BatchScope, beam: _Beam, live: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, _Beam]:
         """Each new hypothesis's parent row and label. One that has ended competes as itself, once."""
