@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal
 
-from tflayers.frontend.core.errors import checked
+from tflayers.frontend.core.errors import checked, placed
 from tflayers.frontend.core.tensor import Tensor, static_size
 from tflayers.frontend.nn.conv import Conv1d
 from tflayers.frontend.nn.dropout import dropout
@@ -15,6 +15,7 @@ from tflayers.frontend.nn.module import Module
 from tflayers.frontend.ops.concat import pad
 from tflayers.frontend.ops.elementwise import combine_bc, relu, tanh
 from tflayers.frontend.ops.transducer import transducer_loss
+from tflayers.layers.losses.transducer import TransducerLoss
 from tflayers.options import PositiveInt, Rate
 from tflayers.tensor import Dim, batch_dim
 
@@ -83,7 +84,8 @@ class Transducer(Module):
     """A predictor and a joiner, as in the layer `transducer`. The blank follows the classes of `labels_dim`.
 
     `predictor` is "lstm", the number of labels that a `ConvPredictor` reads, or your own module that is called like
-    those and has an `out_dim`. `loss_opts` are passed on to `transducer_loss`.
+    those and has an `out_dim`. `predictor_dim` and `dropout` are for the first two. `loss_opts` are passed on to
+    `transducer_loss`.
     """
 
     def __init__(
@@ -99,7 +101,8 @@ class Transducer(Module):
         **loss_opts: Any,
     ) -> None:
         static_size(labels_dim, "labels_dim")
-        self.out_dim, self.loss_opts = labels_dim + int(loss_opts.get("blank_index", -1) == -1), loss_opts
+        with placed():
+            self.out_dim, self.loss_opts = labels_dim + TransducerLoss(**loss_opts).extra_classes, loss_opts
         given, width = (
             checked("predictor", predictor, Literal["lstm"] | PositiveInt | Module),
             _as_dim(predictor_dim, "predictor_dim"),
