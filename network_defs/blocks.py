@@ -21,10 +21,21 @@ def residual_conv(network: Network, name: str, source: str, *, size: int, width:
     return name
 
 
-def separable_conv(network: Network, name: str, source: str, *, size: int, width: int, dropout: float) -> str:
-    """Adds a residual block of a depthwise convolution and a linear layer, which has few parameters to overfit with."""
+def separable_conv(
+    network: Network, name: str, source: str, *, size: int, width: int, dropout: float, ahead: int | None = None
+) -> str:
+    """Adds a residual block of a depthwise convolution and a linear layer, which has few parameters to overfit with.
+
+    The convolution reads `ahead` later frames. By default it is centred.
+    """
     depthwise = {"class": "conv", "filter_size": (size,), "padding": "same", "groups": width, "n_out": width}
-    steps: Network = {
+    steps: Network = {}
+    if ahead is not None:
+        steps["pad"], depthwise["padding"] = (
+            {"class": "pad", "axes": "T", "padding": (size - 1 - ahead, ahead)},
+            "valid",
+        )
+    steps |= {
         "depthwise": depthwise,
         "linear": {"class": "linear", "n_out": width, "batch_norm": True},
         "relu": {"class": "activation", "activation": "relu"},

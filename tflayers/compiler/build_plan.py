@@ -16,6 +16,7 @@ from tflayers.compiler.pipeline import Pipeline
 from tflayers.compiler.plan import Plan, template_of
 from tflayers.compiler.shape_inference import ShapeInference
 from tflayers.compiler.transducer import check_transducers
+from tflayers.compiler.transducer_search import with_transducer_labels
 from tflayers.compiler.unused_options import idle_option_warnings
 from tflayers.errors import Error, NetworkWarning, closest
 from tflayers.layers.losses.base import DecodedLabels
@@ -93,7 +94,8 @@ def make_plan(
     notes += [*idle_option_warnings(passes, needed), *errors]
     plan = replace(_assemble(passes, inputs, needed, notes, search), defaults=defaults_of(extern_data, inputs))
     plan = with_spellings(plan, extern_data)
-    return replace(plan, warnings=(*plan.warnings, *check_declared_labels(plan, extern_data), *check_transducers(plan)))
+    notes = [*plan.warnings, *check_declared_labels(plan, extern_data), *check_transducers(plan)]
+    return with_transducer_labels(replace(plan, warnings=tuple(notes)))
 
 
 def _is_search_only(entry: LayerEntry) -> bool:

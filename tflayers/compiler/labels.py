@@ -9,6 +9,8 @@ from tflayers.compiler.extern_data import vocabularies_of
 from tflayers.compiler.plan import Objective, Plan, Port
 from tflayers.datasets.text.vocabulary import Vocabulary
 from tflayers.errors import Error, located
+from tflayers.layers.reinterpret import ReinterpretDataLayer
+from tflayers.layers.reshape import TransposeLayer
 from tflayers.tensor import Data, Dim
 
 
@@ -32,6 +34,14 @@ def labels_key(plan: Plan, port: Port) -> str | None:
     # Modules name no target. They use the key's Dim, with one more class if there is a blank.
     own = {key: x.sparse_dim for key, x in inputs.items() if x.sparse_dim}
     return next((key for key, dim in own.items() if classes in (dim, dim + 1)), None)
+
+
+def same_labels(plan: Plan, port: Port) -> Port:
+    """Goes back through the layers that change no label, such as those that modules put after an output."""
+    layer = plan.nodes[(port := plan.origin(port)).node].layer
+    if isinstance(layer, TransposeLayer) or (isinstance(layer, ReinterpretDataLayer) and not layer.size_base):
+        return same_labels(plan, plan.nodes[port.node].sources[0])
+    return port
 
 
 def classes_of(x: Data) -> Dim | None:

@@ -38,6 +38,11 @@ def transducer_of(plan: Plan, objective: Objective) -> TransducerParts:
     return _split(plan, objective.loss, objective.logits or objective.output, objective.target)
 
 
+def transducers_of(plan: Plan) -> dict[str, TransducerParts]:
+    """By the layer that has the loss."""
+    return {one.path: transducer_of(plan, one) for one in plan.objectives if isinstance(one.loss, TransducerLoss)}
+
+
 def transducer_before(plan: Plan, node: Node) -> TransducerParts:
     """For a node whose layer is `transducer_loss`."""
     assert isinstance(node.layer, TransducerLossLayer)

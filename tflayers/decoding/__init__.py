@@ -7,6 +7,7 @@ from tflayers.decoding.ctc_prefix import CtcPrefixScorer
 from tflayers.decoding.decoder import Decoder, Hypothesis
 from tflayers.decoding.scorer import Scorer
 from tflayers.decoding.text_scorers import TextScorers
+from tflayers.decoding.transducer import TransducerBeamSearch, TransducerGreedy, TransducerScorer
 
 __all__ = [
     "BeamSearch",
@@ -17,5 +18,8 @@ __all__ = [
     "Hypothesis",
     "Scorer",
     "TextScorers",
+    "TransducerBeamSearch",
+    "TransducerGreedy",
+    "TransducerScorer",
     "read_arpa",
 ]

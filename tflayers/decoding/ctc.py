@@ -9,14 +9,13 @@ import numpy as np
 
 from tflayers.decoding.automaton import Automaton, for_beam
 from tflayers.decoding.ctc_sparse import SparseSearch
-from tflayers.decoding.decoder import Decoder, Hypothesis, LabelTree, best_candidates
+from tflayers.decoding.decoder import Decoder, Hypothesis, LabelHashes, LabelTree, best_candidates, ended
 from tflayers.decoding.rescoring import rescored
 from tflayers.decoding.scorer import NO_LABEL, Array, Scorers, Seqs, WeightedScorers
 from tflayers.errors import Error, show
 from tflayers.options import Offset, Options, PositiveInt, convert_option, option
 
 _WIDEST_SPARSE_BEAM = 16  # without scorers, NumPy is faster beyond it
-_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying by it loses no bits
 
 
 class _CtcDecoder(Options, Decoder):
@@ -115,23 +114,7 @@ class CtcBeamSearch(_CtcDecoder):
 def _ended(
     found: list[Hypothesis], seq: Mapping[str, Any], log_probs: Array, blank: int, scorers: Scorers
 ) -> list[Hypothesis]:
-    """Those of `found` that the scorers allow to end. If there are none, the first one, as far as it could end.
-
-    With a word list, for example, all hypotheses of a narrow beam may be in the middle of a word.
-    """
-    if (allowed := [one for one in found if one.score != -np.inf]) or not found:
-        return allowed
-    labels, frames, row = found[0].labels, found[0].frames or [], np.zeros(1, int)
-    replayed, best = WeightedScorers(scorers, [seq], log_probs.shape[1]), None
-    for count, label in enumerate(labels):
-        if (total := float(replayed.total(sums := replayed.sums_with(row, blank))[0])) > -np.inf:
-            best = count, total, sums[0].tolist()
-        replayed.advance(row, np.array([label]))
-    if best is None:
-        return []
-    count, total, scores = best
-    own = _log_likelihood(log_probs, labels[:count], blank)
-    return [Hypothesis(labels[:count], own + total, True, (own, *scores), frames[:count])] if own > -np.inf else []
+    return ended(found, seq, blank, scorers, lambda labels: _log_likelihood(log_probs, labels, blank))
 
 
 def _log_likelihood(log_probs: Array, labels: list[int], blank: int) -> float:
@@ -156,9 +139,7 @@ class _Prefixes:
         self._in_blank, self._in_label = np.zeros(count), np.full(count, -np.inf)
         self._scored = np.zeros(count)  # the scorers' weighted total
         self._last, self._node = np.full(count, blank), np.zeros(count, int)
-        # Hashes of the sequence's number and the labels, with and without the last label.
-        self._parent_hash = _hashed(np.zeros(count, np.uint64), self.owner)
-        self._hash = _hashed(self._parent_hash, self._last)
+        self._hashes = LabelHashes(count)
 
     def step(self, frame: Array, time: int, beam_size: int) -> None:
         """`frame` has each hypothesis's log-probabilities, and is overwritten."""
@@ -170,7 +151,7 @@ class _Prefixes:
         candidates[rows, last] = self._in_blank + repeated
 
         # A candidate that is already in the beam adds its paths to that hypothesis.
-        children, parents = self._with_parent_in_beam()
+        children, parents = self._hashes.with_parent()
         arriving = candidates[parents, last[children]]
         candidates[parents, last[children]] = -np.inf
         # If those are most of its paths, its last label starts only now.
@@ -195,8 +176,7 @@ class _Prefixes:
         added = labels[new]
         self._in_blank[new], self._in_label[new] = -np.inf, candidates[rows[new], added]
         self._last[new], self._node[new] = added, self._tree.add(nodes[rows[new]], added, time)
-        self._parent_hash[new] = self._hash[new]
-        self._hash[new] = _hashed(self._hash[new], added)
+        self._hashes.extend(new, added)
         if self._scorers:
             self._scored = scored[rows, labels]
         self._scorers.advance(rows, np.where(labels == blank, NO_LABEL, labels))
@@ -214,20 +194,7 @@ class _Prefixes:
         self._scorers.advance(others)
         return found
 
-    def _with_parent_in_beam(self) -> tuple[Array, Array]:
-        """The rows whose labels but the last are those of another row, and those other rows."""
-        order = self._hash.argsort()
-        nearest = order.take(self._hash[order].searchsorted(self._parent_hash), mode="clip")
-        (children,) = (self._hash[nearest] == self._parent_hash).nonzero()
-        return children, nearest[children]
-
     def _keep(self, rows: Array) -> None:
         self.owner, self._last, self._node = self.owner[rows], self._last[rows], self._node[rows]
         self._in_blank, self._in_label, self._scored = self._in_blank[rows], self._in_label[rows], self._scored[rows]
-        self._hash, self._parent_hash = self._hash[rows], self._parent_hash[rows]
-
-
-def _hashed(before: Array, labels: Array) -> Array:
-    mixed: Array = (before + (labels + 1).astype(np.uint64)) * _HASH_FACTOR
-    mixed ^= mixed >> np.uint64(32)
-    return mixed
+        self._hashes.keep(rows)

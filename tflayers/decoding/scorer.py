@@ -30,7 +30,21 @@ def log_softmax(scores: Array) -> Array:
     return shifted
 
 
-class Scorer(abc.ABC):
+class RowStates:
+    """Moves the rows of a state, which has one for each hypothesis."""
+
+    def reorder(self, state: Any, parents: Array) -> Any:
+        """The state whose row i is row `parents[i]` of `state`. Rows may be repeated or left out."""
+        return _map_rows(
+            lambda rows: [rows[i] for i in parents.tolist()] if isinstance(rows, list) else rows[parents], state
+        )
+
+    def join(self, first: Any, second: Any) -> Any:
+        """The rows of both states. CTC and transducers need it: a frame extends only some of the hypotheses."""
+        return _map_rows(lambda a, b: a + b if isinstance(a, list) else np.concatenate([a, b]), first, second)
+
+
+class Scorer(RowStates, abc.ABC):
     """Scores the next label of many hypotheses at once, as a language model or an attention decoder does.
 
     A state has one row for each hypothesis. It is an array, a list, None, or a dict or tuple of those. For any other
@@ -46,18 +60,8 @@ class Scorer(abc.ABC):
         """Reads each hypothesis's last label, which is -1 at the first step, and must not change `state` in place.
 
         Returns the log-probabilities of the next label, as (hypotheses, classes), and the new state. -inf forbids a
-        label. The column of the end label, or in CTC that of the blank, scores the end of the sentence.
+        label. The column of the end label, or else that of the blank, scores the end of the sentence.
         """
-
-    def reorder(self, state: Any, parents: Array) -> Any:
-        """The state whose row i is row `parents[i]` of `state`. Rows may be repeated or left out."""
-        return _map_rows(
-            lambda rows: [rows[i] for i in parents.tolist()] if isinstance(rows, list) else rows[parents], state
-        )
-
-    def join(self, first: Any, second: Any) -> Any:
-        """The rows of both states. CTC needs it, because a frame extends only some of the hypotheses."""
-        return _map_rows(lambda a, b: a + b if isinstance(a, list) else np.concatenate([a, b]), first, second)
 
 
 def _map_rows(function: Callable[..., Any], *states: Any) -> Any:

@@ -9,26 +9,30 @@ from typing import Any
 
 import numpy as np
 
+from tflayers.compiler.labels import same_labels
 from tflayers.compiler.plan import Objective, Plan, Port
+from tflayers.compiler.transducer import transducers_of
+from tflayers.compiler.transducer_search import plan_transducer_search
 from tflayers.config.settings.decoding import named
 from tflayers.decoding.beam_search import BeamSearch
 from tflayers.decoding.ctc import CtcBeamSearch
 from tflayers.decoding.ctc_prefix import CtcPrefixScorer
 from tflayers.decoding.decoder import Decoder, Hypothesis, run_decoder
 from tflayers.decoding.loop_scorer import LoopScorer
+from tflayers.decoding.network_transducer import NetworkTransducer
 from tflayers.decoding.scorer import Array, Scorers, Seqs, checked_scorers, log_softmax
+from tflayers.decoding.transducer import TransducerBeamSearch
 from tflayers.errors import Error, listing, located, show
 from tflayers.layers.loop import Stacked
 from tflayers.layers.losses.base import DecodedLabels
 from tflayers.layers.nbest import NBestLayer
-from tflayers.layers.reinterpret import ReinterpretDataLayer
-from tflayers.layers.reshape import TransposeLayer
 from tflayers.layers.search import BestHypothesis, ChoiceLayer
 from tflayers.options import PositiveInt, convert_option
 from tflayers.runtime.batch import Batch
 from tflayers.runtime.loops.stepwise import StepwiseLoop
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import CompiledNetwork
+from tflayers.runtime.transducer_stepwise import StepwiseTransducer
 
 
 def make_search(
@@ -47,6 +51,10 @@ def make_search(
         raise Error(f"'decoder' must be a Decoder, such as CtcGreedy(), not {show(decoder)}")
     if decoder is not None and beam_size is not None:
         raise Error("give 'decoder' or 'beam_size', not both. The decoder has its own beam.")
+    if layer in transducers_of(plan):
+        if ctc_weight is not None:
+            raise Error(f"{named('ctc_weight')} is for an attention decoder, and {layer!r} is a transducer.")
+        return TransducerSearch(plan, layer, beam_size, scorers, decoder)
     if objective := frame_objective(plan, layer):
         if ctc_weight is not None:
             raise Error(f"{named('ctc_weight')} is for an attention decoder, and {layer!r} is CTC alone. Leave it out.")
@@ -55,7 +63,7 @@ def make_search(
     if not gives_labels(plan, port):
         raise Error(
             f"the layer {layer!r} {plan.template(port)} gives no hypotheses. Search needs a sequence of "
-            "labels, such as those of a rec layer with a choice, or a layer with the loss 'ctc'."
+            "labels, such as those of a rec layer with a choice, or a layer with the loss 'ctc' or 'transducer'."
         )
     has_beam = plan.nodes[hypotheses_of(plan, port).node].beam is not None
     if beam_size or scorers or decoder or ctc_weight is not None:
@@ -100,14 +108,6 @@ def hypotheses_of(plan: Plan, port: Port) -> Port:
     return node.sources[0] if isinstance(node.layer, BestHypothesis) else port
 
 
-def _same_labels(plan: Plan, port: Port) -> Port:
-    """Goes back through the layers that change no label, such as those that modules put after an output."""
-    layer = plan.nodes[(port := plan.origin(port)).node].layer
-    if isinstance(layer, TransposeLayer) or (isinstance(layer, ReinterpretDataLayer) and not layer.size_base):
-        return _same_labels(plan, plan.nodes[port.node].sources[0])
-    return port
-
-
 def frame_log_probs(objective: Objective, scores: Array, *, normalise: bool = True) -> Array:
     """From the values at the first port of a loss that has a topology: (..., classes)."""
     assert objective.loss.topology is not None
@@ -128,7 +128,7 @@ class Search:
     """Reads a layer that gives one sequence of labels, which has no score. Subclasses read other layers."""
 
     is_stepwise = False
-    """Whether it runs a loop from Python."""
+    """Whether it calls the network from Python, step by step."""
 
     def __init__(self, plan: Plan, layer: str) -> None:
         self.layer, self._plan = layer, plan
@@ -212,6 +212,36 @@ class _FrameSearch(Search):
         return run_decoder(self._decoder, seqs, self._scorers)
 
 
+class TransducerSearch(Search):
+    """A decoder in NumPy, which calls the network's predictor and joiner."""
+
+    is_stepwise = True
+
+    def __init__(
+        self, plan: Plan, layer: str, beam_size: int | None, scorers: Scorers, decoder: Decoder | None
+    ) -> None:
+        super().__init__(plan, layer)
+        self._search, self._scorers = plan_transducer_search(plan, layer), scorers
+        self.port = self._search.parts.encoder[0]
+        self._decoder = decoder or TransducerBeamSearch(**{"beam_size": beam_size} if beam_size else {})
+
+    def target_key(self, default: str) -> str:
+        return self._search.key
+
+    @property
+    def ports(self) -> list[Port]:
+        return list(self._search.inputs)
+
+    def scored_classes(self) -> tuple[int, int]:
+        return self._plan.template(self._search.parts.logits).dim or 1, self._search.blank
+
+    def encode(self, net: CompiledNetwork, batch: Batch) -> StepwiseTransducer:
+        return StepwiseTransducer(net, self._plan, self._search, batch)
+
+    def read(self, model: Any, seqs: Seqs) -> list[list[Hypothesis]]:
+        return run_decoder(self._decoder, NetworkTransducer(model, self._search).prepared(seqs), self._scorers)
+
+
 class _CompiledBeam(Search):
     """The beam search that a loop runs in the graph."""
 
@@ -278,15 +308,15 @@ class _StepwiseBeam(_CompiledBeam):
 
     def _checked_choice(self) -> ChoiceLayer:
         plan, loop, labels = self._plan, self._loop, Port(self._loop.choice or 0)
-        choice, stacked = plan.nodes[labels.node].layer, plan.nodes[_same_labels(plan, self.port).node]
+        choice, stacked = plan.nodes[labels.node].layer, plan.nodes[same_labels(plan, self.port).node]
         compared = loop.end and plan.nodes[plan.origin(loop.end).node].sources[:1]
         assert isinstance(choice, ChoiceLayer)
         in_graph = ("cheating", "keep_beams", "custom_score_combine", "random_sample_scale", "base_beam_score_scale")
         if used := [name for name in in_graph if (vars(choice)[name] or 0) != (choice.fields[name].default or 0)]:
             problem = f"its choice has the option {used[0]!r}"
-        elif not isinstance(stacked.layer, Stacked) or _same_labels(plan, stacked.sources[0]) != labels:
+        elif not isinstance(stacked.layer, Stacked) or same_labels(plan, stacked.sources[0]) != labels:
             problem = "other layers come between it and the labels of its choice"
-        elif loop.end and (self.end_label is None or not compared or _same_labels(plan, compared[0]) != labels):
+        elif loop.end and (self.end_label is None or not compared or same_labels(plan, compared[0]) != labels):
             problem = "its loop does not end by comparing the choice's label with a number"
         else:
             return choice
@@ -339,12 +369,14 @@ def _ranked(hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
 
 def with_decoded_labels(plan: Plan, layers: Sequence[str], *, greedy: bool = False) -> Plan:
     """`plan`, in which each of `layers` whose loss can be searched in the graph stands for its labels."""
+    for name in transducers_of(plan).keys() & set(layers):
+        plan_transducer_search(plan, name)  # for its error
     decoded = {name: plan.ports[f"{name}/labels"] for name in layers if f"{name}/labels" in plan.ports}
     decoded = {name: port for name, port in decoded.items() if isinstance(plan.nodes[port.node].layer, DecodedLabels)}
     ports = list(map(plan.port, layers))
     has_loop = any(plan.nodes[index].loop for index in plan.needed(ports))
     if not (decoded or has_loop or any(gives_labels(plan, port) for port in ports)):
-        raise Error(f"there is nothing to search in {listing(layers)}: no loop, and no loss 'ctc'")
+        raise Error(f"there is nothing to search in {listing(layers)}: no loop, and no loss 'ctc' or 'transducer'")
     if greedy and not decoded:
         raise Error(f"--greedy is for a layer with the loss 'ctc'. For {listing(layers)}, set 'beam_size' to 1.")
     nodes = list(plan.nodes)

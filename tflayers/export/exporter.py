@@ -15,6 +15,7 @@ from tflayers.checkpoints.record import ModelRecord
 from tflayers.compiler.build_plan import warn_all
 from tflayers.compiler.plan import Plan
 from tflayers.compiler.streaming.plan import plan_stream
+from tflayers.compiler.transducer import transducers_of
 from tflayers.config.loading import Config
 from tflayers.datasets.description import DataDescription
 from tflayers.decoding.search import with_decoded_labels
@@ -30,6 +31,7 @@ from tflayers.inference.outputs import main_output, searched_layer
 from tflayers.inference.transcription.audio_input import dev_recordings, with_audio
 from tflayers.inference.transcription.fixed_window import FixedWindow
 from tflayers.inference.transcription.live import SpeechStep
+from tflayers.layers.losses.transducer import TransducerLabels
 from tflayers.options import Options, option
 from tflayers.runtime.batch import Batch, make_batch, unpadded
 from tflayers.runtime.network import CompiledNetwork
@@ -79,6 +81,10 @@ class Exporter:
             window = FixedWindow.of(config.search_plan, searched_layer(config))
         if window:  # without its search, such a decoder would only return the transcript that it is given
             changes: dict[str, Any] = {"search": True, "layers": [searched_layer(config), *window.details.values()]}
+            self._options = options = ExportOptions(**vars(options) | changes)
+        if not (options.layers or options.streaming) and searched_layer(config) in transducers_of(config.search_plan):
+            layer = searched_layer(config)  # without its search, a transducer would need the transcript too
+            changes = {"search": True, "layers": [layer, *(f"{layer}/{name}" for name in TransducerLabels.details)]}
             self._options = options = ExportOptions(**vars(options) | changes)
         self.searches = options.search
         plan, default = (config.search_plan, searched_layer) if options.search else (config.plan, main_output)

@@ -26,6 +26,7 @@ from tflayers.inference.transcription.network_recognizer import batch_seconds_of
 from tflayers.inference.transcription.recognizer import Recognizer
 from tflayers.layers.activation import ActivationLayer
 from tflayers.layers.linear import Weighted
+from tflayers.layers.losses.transducer import TransducerLabels
 from tflayers.layers.masking import SoftmaxOverSpatialLayer
 from tflayers.layers.reinterpret import ReinterpretDataLayer
 from tflayers.layers.reshape import TransposeLayer
@@ -56,6 +57,10 @@ def describe_speech(
     except Error as error:
         return {"refusal": str(error)}
     for name, entry in outputs.items() if search else ():
+        node, parts = plan.nodes[plan.port(name).node], [f"{name}/{part}" for part in TransducerLabels.details]
+        is_timed = isinstance(node.layer, TransducerLabels) and set(parts) <= set(layers)
+        if is_timed and (times := audio.frame_times(plan, node.sources[0])):
+            entry |= {"frame_shift": times.shift, "frame_offset": times.offset, "label_details": parts}
         if window := FixedWindow.of(plan, name):
             details = {role: layer for role, layer in window.details.items() if layer in layers}
             entry["fixed_window"] = vars(window) | {"details": details}
@@ -125,9 +130,11 @@ class ExportRecognizer(Recognizer):
         self._holds, self._blank = entry["holds"], output.blank or 0
         self._least_frames = max(description.get("least_lengths", {}).values(), default=0)
         self._times = FrameTimes(entry["frame_shift"], entry["frame_offset"]) if "frame_shift" in entry else None
+        self._details = entry.get("label_details", [])  # a transducer's outputs for the frames and probabilities
         options = DecodingOptions().overridden(decoding)
         if self._holds == "labels":
-            self.lacks_times = "an export with --search gives only labels. Export the CTC layer without --search"
+            if not self._details:
+                self.lacks_times = "an export with --search gives only labels. Export the CTC layer without --search"
             if given := list(options.given()):
                 raise Error(
                     f"the export has its search built in, so {flag(given[0])} cannot change it. "
@@ -154,14 +161,18 @@ class ExportRecognizer(Recognizer):
         return [found.get(row, []) for row in range(len(seqs))]
 
     def _recognized(self, seqs: Seqs) -> list[list[TimedLabel]]:
-        outputs = [one[self._layer] for one in self._run(seqs, [self._layer])]
+        results = self._run(seqs, [self._layer, *self._details])
+        if self._details and self._times:
+            rows = ([one[name].tolist() for name in (self._layer, *self._details)] for one in results)
+            return [self.timed(Hypothesis(labels, None, False, (), *rest), self._times) for labels, *rest in rows]
+        outputs = [one[self._layer] for one in results]
         if self._holds == "labels":
             return [list(map(TimedLabel, self.best_labels([Hypothesis(one.tolist(), None)]))) for one in outputs]
         log_probs = list(map(self._log_probs, outputs))
-        results = self._decoder.decode([{"log_probs": one, "blank": self._blank} for one in log_probs], self._scorers)
+        beams = self._decoder.decode([{"log_probs": one, "blank": self._blank} for one in log_probs], self._scorers)
         return [
             self.aligned(labels, own, self._blank, self._times) if self._times else list(map(TimedLabel, labels))
-            for labels, own in zip(map(self.best_labels, results), log_probs, strict=True)
+            for labels, own in zip(map(self.best_labels, beams), log_probs, strict=True)
         ]
 
     def _log_probs(self, output: Array) -> Array:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from tflayers.compiler.transducer import transducers_of
 from tflayers.config.loading import Config
 from tflayers.config.settings.decoding import FILES, DecodingOptions, is_neural, named
 from tflayers.datasets.description import DataDescription
@@ -34,7 +35,9 @@ class Fusion:
 
     def __init__(self, config: Config, data: DataDescription, layer: str, changes: Mapping[str, Any]) -> None:
         self.layer, self.plan = layer, config.search_plan
-        if frame_objective(self.plan, layer) and layer != searched_layer(config):
+        if (frame_objective(self.plan, layer) or layer in transducers_of(self.plan)) and layer != searched_layer(
+            config
+        ):
             changes = {"ctc_weight": None, **changes}  # the setting's is for the attention decoder
         self.options = options = config.settings.decoding.overridden(changes)
         self._read = _versions(options)

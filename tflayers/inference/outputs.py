@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tflayers.compiler.transducer import transducers_of
 from tflayers.config.loading import Config
 from tflayers.decoding.search import gives_labels
 from tflayers.errors import Error, listing
@@ -28,8 +29,8 @@ def main_output(config: Config) -> str:
 def searched_layer(config: Config) -> str:
     name, plan = config.settings.search_output_layer, config.search_plan
     if name == "output" and config.settings.get_model is not None:
-        # A model's CTC loss is a layer apart from its outputs.
-        with_ctc = [one.path for one in plan.objectives if one.loss.topology]
-        if len(with_ctc) == 1 and not (name in plan.ports and gives_labels(plan, plan.port(name))):
-            return with_ctc[0]
+        # A model's transducer or CTC loss is a layer apart from its outputs.
+        searchable = list(transducers_of(plan)) or [one.path for one in plan.objectives if one.loss.topology]
+        if len(searchable) == 1 and not (name in plan.ports and gives_labels(plan, plan.port(name))):
+            return searchable[0]
     return main_output(config) if name == "output" and name not in plan.ports else name

@@ -24,7 +24,9 @@ def latency_lines(config: Config) -> str:
     from tflayers.runtime.streaming.search import chunk_search
 
     ports = {"output": plan.ports["output"]} if "output" in plan.ports else {}
-    ports |= {one.path: search.ports[0] for one in plan.objectives if (search := chunk_search(plan, one.path))}
+    for one in plan.objectives:
+        with contextlib.suppress(Error):
+            ports |= {one.path: search.ports[0]} if (search := chunk_search(plan, one.path)) else {}
     step, joined = settings.get("step_len") or 1 / settings["sample_rate"], settings["join_frames"]
     own = (joined - 1) * step + settings.get("window_len", 0) / 2
     flows, lines = Flows(plan, ports.values()), []

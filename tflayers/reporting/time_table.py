@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tflayers.compiler.plan import Plan
 from tflayers.compiler.streaming.plan import obstacle_of
 from tflayers.compiler.streaming.receptive_field import Flows
+from tflayers.compiler.transducer import transducers_of
+from tflayers.errors import Error
 from tflayers.reporting.layer_table import aligned, indented, printable
 from tflayers.reporting.outline import Outline, Row, flattened
 
@@ -35,6 +38,18 @@ def time_table(outline: Outline, rows: Sequence[Row], *, is_brief: bool = False)
     if is_brief and any(row.inner for row in rows):
         lines.append("\nWithin a module, only the layers that change these figures are shown.")
     if "output" in plan.ports:
-        obstacle = obstacle_of(flows, "output")
-        lines.append(f"\n'output' cannot stream: {printable(obstacle)}" if obstacle else "\n'output' can stream.")
+        is_searched = "output" in transducers_of(plan)
+        obstacle = _search_obstacle(plan) if is_searched else obstacle_of(flows, "output")
+        verdict = "'output' can stream" + " with its search" * is_searched + "."
+        lines.append("\n" + (f"'output' cannot stream: {printable(obstacle)}" if obstacle else verdict))
     return "\n".join(lines)
+
+
+def _search_obstacle(plan: Plan) -> str | None:
+    from tflayers.runtime.streaming.step_graph import StepGraph  # here, so that other models need not wait for it
+
+    try:
+        StepGraph.searching(plan, "output")
+    except Error as error:
+        return str(error).rpartition(" cannot stream: ")[2]
+    return None

@@ -10,13 +10,14 @@ from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.value import Value
 from tflayers.layers.losses import Prediction, Score
 from tflayers.layers.losses.sums import total_of
-from tflayers.layers.losses.transducer import TransducerLoss, TransducerLossLayer
+from tflayers.layers.losses.transducer import TransducerLabels, TransducerLoss, TransducerLossLayer
 from tflayers.layers.search import BestHypothesis
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building, scope_name
 from tflayers.runtime.loops.free_running import FreeRunningLoop
 from tflayers.runtime.loops.run import run_loop
 from tflayers.runtime.transducer import build_transducer_loss, score_transducer
+from tflayers.runtime.transducer_greedy import build_transducer_labels, with_greedy_errors
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims, outer_order
 
@@ -52,6 +53,8 @@ class Lowering:
                     self._scope.values[Port(index, "score")] = Value(score, node.parts["score"], (batch_dim,))
             elif isinstance(node.layer, TransducerLossLayer):
                 build_transducer_loss(self._home(node), index)
+            elif isinstance(node.layer, TransducerLabels):
+                build_transducer_labels(self._scope, index)
             else:
                 self._home(node).build(index, members)
         for search in self._searches.values():
@@ -85,6 +88,7 @@ class Lowering:
         with tf.name_scope(f"{scope_name(objective.output.node, node)}_loss"):
             if isinstance(loss, TransducerLoss):
                 score = score_transducer(scope, ctx, objective)
+                score = score if ctx.training else with_greedy_errors(scope, ctx, objective, score, unknown)
             else:
                 score = loss.score(ctx, prediction, objective.target and scope.value(objective.target), unknown)
             if counted is None:

@@ -17,11 +17,11 @@ from tflayers.errors import Error
 from tflayers.layers.losses.base import Score
 from tflayers.metrics import EditCounts
 from tflayers.reporting.display import Display
-from tflayers.runtime.batch import Batch
+from tflayers.runtime.batch import Batch, make_batch
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import CompiledNetwork, infeasible_report
 from tflayers.runtime.objective import objectives_of, ports_of, scores_of
-from tflayers.runtime.program import named
+from tflayers.runtime.program import input_signatures, named
 from tflayers.training.data_loader import DataLoader
 from tflayers.training.error_rates import ErrorRates
 from tflayers.training.unknown_labels import unknown_labels_of
@@ -141,7 +141,7 @@ def score_dataset(net: CompiledNetwork, loader: DataLoader, display: Display) ->
 
     def finish(lowering: Lowering) -> object:
         scores = scores_of(lowering, objectives, unknown)
-        return scores, {place: search.finish(lowering) for place, search in searches.items()}
+        return scores, {place: one.finish(lowering) for place, one in searches.items() if not one.is_stepwise}
 
     program = net.program(("scores", loader.search, *unknown.items()), plan, ports_of(objectives), finish)
     accumulator = ScoreAccumulator(objectives)
@@ -149,7 +149,11 @@ def score_dataset(net: CompiledNetwork, loader: DataLoader, display: Display) ->
         for index, (batch, records) in enumerate(batches):
             scores, decoded = program(batch, (net.seed, -1 - index))
             for place, search in searches.items():
-                beams = search.read(decoded[place], [record.arrays for record in records])
+                seqs = [record.arrays for record in records]
+                if search.is_stepwise:
+                    beams = search.run(net, make_batch(input_signatures(plan, search.ports), seqs), seqs)
+                else:
+                    beams = search.read(decoded[place], seqs)
                 scores[place] = _recounted(scores[place], rates[place], records, beams)
             accumulator.add(scores, batch)
             whole.note = f"score {accumulator.score:.4f}"
@@ -161,7 +165,9 @@ def score_dataset(net: CompiledNetwork, loader: DataLoader, display: Display) ->
 
 
 def _search(plan: Plan, objective: Objective) -> Search | None:
-    has_labels = objective.loss.topology or gives_labels(plan, objective.output)
+    has_labels = (
+        f"{objective.path}/labels" in plan.ports or objective.loss.topology or gives_labels(plan, objective.output)
+    )
     is_recounted = objective.loss.counts_label_errors and has_labels and plan.targets.get(objective.path)
     return make_search(plan, objective.path) if is_recounted else None
 

@@ -22,6 +22,7 @@ def transducer_loss(
     targets_spatial_dim: Dim,
     blank_index: int = -1,
     one_label_per_frame: bool = False,
+    max_labels_per_frame: int = 10,
     delay_penalty: float = 0.0,
     prune_range: int | None = None,
     simple_logits: Sequence[Tensor] | None = None,
@@ -51,6 +52,7 @@ def transducer_loss(
         loss = TransducerLoss(
             blank_index=blank_index,
             one_label_per_frame=one_label_per_frame,
+            max_labels_per_frame=max_labels_per_frame,
             delay_penalty=delay_penalty,
             prune_range=prune_range,
             simple_scale=simple_scale,

@@ -11,7 +11,7 @@ from tflayers.config.loading import Config
 from tflayers.datasets.base import Array
 from tflayers.datasets.description import DataDescription
 from tflayers.decoding.scorer import Seqs
-from tflayers.decoding.search import ctc_beside, frame_log_probs, frame_objective
+from tflayers.decoding.search import TransducerSearch, ctc_beside, frame_log_probs, frame_objective
 from tflayers.errors import Error
 from tflayers.inference.fusion import Fusion
 from tflayers.inference.transcription.audio_input import AudioInput
@@ -66,17 +66,21 @@ class NetworkRecognizer(Recognizer):
         self.spelling, self.end_label = data.spellings[key], self._search.end_label
         self.batch_seconds = batch_seconds_of(config, data, self.audio.key)
         self._ctc = frame_objective(plan, layer) or ctc_beside(plan, layer)
-        self._times = self.audio.frame_times(plan, self._ctc.ports[0]) if self._ctc else None
-        if self._ctc is None:
+        frames = self._ctc.ports[0] if self._ctc else None
+        frames = self._search.port if isinstance(self._search, TransducerSearch) else frames
+        self._times = self.audio.frame_times(plan, frames) if frames else None
+        if frames is None:
             self.lacks_times = f"times come from a layer with the loss 'ctc' on {key!r}, and the network has none"
         elif self._times is None:
-            self.lacks_times = f"the frames of the layer {self._ctc.path!r} are not evenly spaced in time"
+            self.lacks_times = f"the frames of the layer {plan.nodes[frames.node].path!r} are not evenly spaced in time"
 
     def prepare(self) -> None:
         self._load()
 
     def recognize(self, seqs: Seqs) -> list[list[TimedLabel]]:
         net, batch, search, ctc = self._load(), make_batch(self._inputs, seqs), self._search, self._ctc
+        if isinstance(search, TransducerSearch) and self._times:
+            return [self.timed(best_of(found), self._times) for found in search.run(net, batch, seqs)]
         if ctc is None or self._times is None:
             return [list(map(TimedLabel, self.best_labels(found))) for found in search.run(net, batch, seqs)]
         assert ctc.loss.topology is not None

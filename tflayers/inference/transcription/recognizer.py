@@ -1,4 +1,4 @@
-"""`Recognizer`: what transcribing asks of a model. And the times of labels from CTC's posteriors."""
+"""`Recognizer`: what transcribing asks of a model. And the times of labels, from CTC or a transducer."""
 
 from __future__ import annotations
 
@@ -60,6 +60,14 @@ class Recognizer(abc.ABC):
             warn_all(["the decoder reached its 'max_seq_len', so words may be missing. Try a smaller --window."])
         labels = best.labels
         return self.spelling.content(labels[:-1] if labels[-1:] == [self.end_label] else labels)
+
+    def timed(self, hypothesis: Hypothesis, times: FrameTimes) -> list[TimedLabel]:
+        """For a transducer: each label lasts for the frame in which it was given."""
+        assert hypothesis.frames is not None and hypothesis.probabilities is not None
+        starts = (frame * times.shift + times.offset for frame in hypothesis.frames)
+        found = zip(hypothesis.labels, starts, hypothesis.probabilities, strict=True)
+        unspoken = {*self.spelling.prefix, *self.spelling.postfix}
+        return [TimedLabel(label, at, at + times.shift, sure) for label, at, sure in found if label not in unspoken]
 
     def aligned(self, labels: Sequence[int], log_probs: Array, blank: int, times: FrameTimes) -> list[TimedLabel]:
         """By CTC's best path through them. A label's probability is the highest in its frames."""

@@ -74,10 +74,17 @@ def ctc_loss(
 def best_path(scores: tf.Tensor, frames: tf.Tensor, blank: int) -> tuple[tf.Tensor, tf.Tensor]:
     """For `scores` [B, T, C], the labels of each frame's best class, closed up to the left; and their numbers."""
     best = tf.argmax(scores, -1, output_type=tf.int32)
-    width = tf.shape(best)[1]
-    keep = (tf.range(width) < frames[:, None]) & tf.not_equal(best, blank) & ~repeats(best)
-    kept_first = tf.math.top_k(tf.where(keep, width - tf.range(width), 0), width).indices
-    return tf.gather(best, kept_first, batch_dims=1), tf.reduce_sum(tf.where(keep, 1, 0), 1)
+    keep = (tf.range(tf.shape(best)[1]) < frames[:, None]) & tf.not_equal(best, blank) & ~repeats(best)
+    order, counts = closed_up(keep)
+    return tf.gather(best, order, batch_dims=1), counts
+
+
+def closed_up(keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """For `keep` [B, T]: each row's columns, those that it marks first and in their order; and how many it marks."""
+    width = tf.shape(keep)[1]
+    return tf.math.top_k(tf.where(keep, width - tf.range(width), 0), width).indices, tf.reduce_sum(
+        tf.where(keep, 1, 0), 1
+    )
 
 
 def ctc_decode(

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, ClassVar, NamedTuple, TypeAlias
 
 from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, need_int, own_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
+from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value, sizes, without
 from tflayers.layers.kernels.transducer import (
@@ -24,10 +25,10 @@ from tflayers.layers.kernels.transducer import (
     simple_arc_scores,
     with_delay_penalty,
 )
-from tflayers.layers.losses.base import Loss
+from tflayers.layers.losses.base import DecodedLabels, Loss
 from tflayers.layers.losses.blank import LossWithBlank
 from tflayers.lazy import tf
-from tflayers.options import Count, Limit, NonNegative, Rate, option
+from tflayers.options import Count, Limit, NonNegative, PositiveInt, Rate, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
 from tflayers.tensor.data import row_order
@@ -53,7 +54,7 @@ class TransducerLoss(LossWithBlank, name="transducer"):
     """The [transducer's](transducers.md) loss (RNN-T). Its layer gives logits over time, label position and classes.
 
     There is one more position than the target has labels. If no path spells a target, it adds 0 to the loss and the
-    gradient. Such targets are counted and reported.
+    gradient. Such targets are counted and reported. The reported error is the label error rate of greedy search.
     """
 
     blank_name = "the transducer's blank"
@@ -61,6 +62,9 @@ class TransducerLoss(LossWithBlank, name="transducer"):
     one_label_per_frame: bool = option(
         "A label moves on to the next frame, as the blank does. A target then needs a frame for each label.",
         default=False,
+    )
+    max_labels_per_frame: PositiveInt = option(
+        "A search moves on to the next frame after so many labels. Training has no such limit.", default=10
     )
     delay_penalty: NonNegative = option(
         "What a label costs for each frame that it comes later. Streaming models use about 0.005.", default=0.0
@@ -86,7 +90,12 @@ class TransducerLoss(LossWithBlank, name="transducer"):
 
     def idle_options(self) -> Mapping[str, str]:
         names = "simple_encoder", "simple_predictor", "simple_scale", "simple_smoothing", "prune_warmup_steps"
-        return {**super().idle_options(), **idle_if(not self.prune_range, "without 'prune_range'", *names)}
+        idle = idle_if(self.one_label_per_frame, "with 'one_label_per_frame'", "max_labels_per_frame")
+        return {**super().idle_options(), **idle, **idle_if(not self.prune_range, "without 'prune_range'", *names)}
+
+    @property
+    def counts_label_errors(self) -> bool:
+        return True
 
     def reads_logits(self, activation: str | None) -> bool:
         return activation in ("softmax", "log_softmax")
@@ -243,3 +252,12 @@ class TransducerLossLayer(Builtin, name="transducer_loss"):
         target = ctx.input(self.targets)
         logits_at = functools.partial(at_cells, ctx.layout, x, self.loss.axes_of(x.data, target.data))
         return self.loss.losses(ctx, x.data, logits_at, target).losses
+
+
+class TransducerLabels(DecodedLabels):
+    """The labels of greedy search. The runtime builds it from the predictor's and the joiner's nodes."""
+
+    details: ClassVar = {"label_frames": "int32", "label_probabilities": "float32"}  # its sub-outputs
+
+    def reach(self, ctx: ReachContext, *sources: Data) -> Reach:
+        return Reach.everything("these are the labels of a whole sequence. Stream with its search instead.")

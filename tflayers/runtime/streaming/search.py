@@ -6,13 +6,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tflayers.compiler.blocks import members_of
 from tflayers.compiler.plan import Objective, Plan, Port
+from tflayers.compiler.transducer import transducers_of
+from tflayers.compiler.transducer_search import plan_transducer_search
+from tflayers.errors import Error, listing
 from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.layer import State
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value
 from tflayers.layers.losses.ctc import Ctc
 from tflayers.lazy import tf
+from tflayers.runtime.batch_scope import BatchScope
+from tflayers.runtime.loops.run import run_loop
+from tflayers.runtime.transducer_greedy import greedy_search
+from tflayers.runtime.transducer_steps import TransducerSteps
+from tflayers.tensor.data import row_order
 
 
 class ChunkLabels(NamedTuple):
@@ -62,8 +71,43 @@ class CtcChunkSearch(ChunkSearch):
         return ChunkLabels(tf.gather(best, found), found, tf.gather(peaks, found)), {"previous": path[-1:]}
 
 
+class TransducerChunkSearch(ChunkSearch):
+    """Greedy search. Its state is the predictor's."""
+
+    def __init__(self, plan: Plan, layer: str) -> None:
+        self._plan, self._search = plan, plan_transducer_search(plan, layer)
+        if self._search.context is None:
+            raise Error(
+                f"the transducer {layer!r} cannot stream: its predictor keeps every label. Use one that reads "
+                "the last few labels, or an LSTM."
+            )
+        if keys := plan.needed_inputs(self._search.shared):
+            raise Error(f"the transducer {layer!r} cannot stream: give {listing(keys)} to its encoder alone.")
+        self.ports, self.nodes = self._search.parts.encoder, [*plan.needed(self._search.shared), *self._search.nodes]
+
+    def first_state(self, trace: Trace) -> State:
+        return {key: _one_row(x) for key, x in self._steps(trace).first_state().items()}
+
+    def resume(self, trace: Trace, state: State, frames: Sequence[Value]) -> tuple[ChunkLabels, State]:
+        encoder = {port: x.arranged(row_order(x.data)).tensor for port, x in zip(self.ports, frames, strict=True)}
+        found, state = greedy_search(self._steps(trace), state, encoder, tf.shape(encoder[self.ports[0]])[1:2])
+        return ChunkLabels(*(one[0] for one in found[:3])), {key: _one_row(x) for key, x in state.items()}
+
+    def _steps(self, trace: Trace) -> TransducerSteps:
+        scope = BatchScope(self._plan, trace, run_loop)
+        for index in (members := members_of(self._plan, "", (port.node for port in self._search.shared))):
+            scope.build(index, members)
+        return TransducerSteps(scope, self._search)
+
+
+def _one_row(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tensor, [1, *tensor.shape[1:]])
+
+
 def chunk_search(plan: Plan, layer: str) -> ChunkSearch | None:
-    """The search for that layer's labels, if its loss has one that streams."""
+    """The search for that layer's labels, if its loss has one that streams. A transducer says why it has none."""
+    if layer in transducers_of(plan):
+        return TransducerChunkSearch(plan, layer)
     for objective in plan.objectives:
         if objective.path == layer and isinstance(loss := objective.loss, Ctc) and loss.topology.merges_repeats:
             return CtcChunkSearch(plan, objective, loss)

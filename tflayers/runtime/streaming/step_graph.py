@@ -49,8 +49,8 @@ class StepGraph:
         plan.port(layer)
         if (search := chunk_search(plan, layer)) is None:
             raise Error(
-                f"{layer!r} has no search that streams. Name a layer with a loss such as 'ctc' with --layer, or "
-                "stream the encoder without a search."
+                f"{layer!r} has no search that streams. Name a layer with the loss 'ctc' or 'transducer' with "
+                "--layer, or stream the encoder without a search."
             )
         ports = {f"{layer}/{n}" if n else layer: port for n, port in enumerate(search.ports)}
         stream = plan_stream(replace(plan, ports=ports), list(ports))
