@@ -5,6 +5,14 @@ _OPS = "The compiler chooses the ops and the layout."
 
 INERT = {
     "common.collocate_with": "The compiler decides what to hoist.",
+    "common.debug_print_layer_output": "It changes only what is printed.",
+    "common.encapsulate": "All subnetworks are laid out flat.",
+    "common.mask": "It only repeats what `dropout` says.",
+    "common.need_last": "Any layer of a loop can be read after it.",
+    "conv.pad_seq_len_to_power": _OPS,
+    "dot.debug": "It changes only what is printed.",
+    "rec.unroll": _OPS,
+    "reinterpret_data.batch_dim_base": "There is only one batch dim.",
     "out_type.name": "A layer's name is its key.",
     "batch_norm.fused": _OPS,
     "batch_norm.fused_bn": _OPS,

@@ -54,6 +54,7 @@ def _sections(classes: Mapping[str, type[Options]]) -> list[str]:
 def layers_page() -> str:
     builtin = {name: cls for name, cls in sorted(LAYERS.items()) if is_builtin(cls)}
     layers = {name: cls for name, cls in builtin.items() if name == cls.class_name}
+    units = {cls: name for name, cls in reversed(UNITS.items())}
     aliases = [
         f"`{name}` is another name for `{cls.class_name}`." for name, cls in builtin.items() if name not in layers
     ]
@@ -81,7 +82,8 @@ def layers_page() -> str:
         *_sections({"rec with a network": LoopLayer}),
         "## Cells",
         "These are the `unit` of `rec` and `rnn_cell`. Their options go into `unit_opts`.",
-        *_sections(UNITS),
+        *(f"`{name}` is another name for `{first}`." for name, cls in UNITS.items() if name != (first := units[cls])),
+        *_sections({name: cls for name, cls in UNITS.items() if name == units[cls]}),
         "## Losses",
         "Each loss is summed over real frames and sequences. These options go into `loss_opts`.",
         *_sections({name: cls for name, cls in LOSSES.items() if is_builtin(cls)}),

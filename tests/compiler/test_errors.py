@@ -107,7 +107,6 @@ def test_a_mistake_gives_one_message(network, message):
         ({"data": {"dimm": 3}}, "Did you mean 'dim'"),
         ({"data": {}}, "give 'dim', 'shape' or 'dims'"),
         ({"data": {"dim": 3, "shape": (None, 4)}}, "'dim' is 3"),
-        ({"data": {"dims": [Dim(3)]}}, "no batch axis"),
         ({"data": {"dims": [batch_dim, Dim(None) + 1]}}, "nothing gives the lengths"),
         ({"data": 40}, "an entry is a dict"),
         (None, "extern_data must be a dict"),

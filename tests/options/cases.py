@@ -107,11 +107,13 @@ _WITH_BLANK = {"with_blank": Given(True, n_out=..., target="classes")}
 _ON_GRID = {"from": "data:grid", "in_spatial_dims": "T"}
 _SPATIAL = {"in_spatial_dims": Given(ROWS, **_ON_GRID), "out_spatial_dims": NEW}
 _FILTER = {"filter": "filter", "filter_axes": Given((THREE, COLUMNS, FOUR), filter="filter3")}
+_FILTER["filter_perm"] = Given({FOUR: COLUMNS, COLUMNS: FOUR}, filter="filter3")
 _RECURRENT = {
     "unit": "gru",
     "unit_opts": {"gate_order": "ifjo"},
     "direction": -1,
     "initial_state": 1,
+    "state": 1,
     "input_projection": Given(False, **{"from": "gates"}),
     "forward_weights_init": 0.5,
     "recurrent_weights_init": 0.5,
@@ -452,9 +454,12 @@ LAYER_OPTIONS = {
         {"mode": "max", "pool_size": (2,)},
         {**_SPATIAL, "mode": "avg", "pool_size": (3,), "padding": "same", "strides": 1, "dilation_rate": 2},
     ),
-    "positional_encoding": Owner({"n_out": 4}, {"add_to_input": True, "constant": 1, "offset": "two"}),
+    "positional_encoding": Owner(
+        {"n_out": 4},
+        {"add_to_input": True, "constant": 1, "offset": "two", "axis": Given(ROWS, **{"from": "data:grid"})},
+    ),
     "postfix_in_time": Owner({}, {**_AFFIX, "postfix": 1}),
-    "prefix_in_time": Owner({}, {**_AFFIX, "prefix": 1}),
+    "prefix_in_time": Owner({}, {**_AFFIX, "prefix": 1, "size_base": "data"}),
     "range_from_length": Owner({"from": "length"}, {"out_spatial_dim": NEW, "dtype": "int64", "sparse": True}),
     "range_in_axis": Owner({"axis": "F"}, {"axis": "T", "dtype": "int64", "sparse": True}),
     "rec": Owner(
@@ -490,16 +495,26 @@ LAYER_OPTIONS = {
             "increase_sparse_dim": 1,
             "enforce_batch_major": Given(True, **{"from": "lstm"}),
             "enforce_time_major": True,
+            "switch_axes": Given("tf", **{"from": "data"}),
         },
     ),
     "relative_positional_encoding": Owner(
-        {"n_out": 4}, {"clipping": 2, "fixed": True, "forward_weights_init": 0.5, "weights": "table"}
+        {"n_out": 4},
+        {
+            "clipping": 2,
+            "fixed": True,
+            "forward_weights_init": 0.5,
+            "weights": "table",
+            "query_spatial_dim": None,
+            "key_value_spatial_dim": STEPS,
+            "query_offset": 1,
+        },
     ),
     "repeat": Owner({"repetitions": 2}, {"repetitions": 3, "axis": "F"}),
     "resize": Owner(
         {"axis": "T", "factor": 2, "kind": "fill"}, {"axis": "F", "factor": 3, "kind": "linear", "fill_value": 1}
     ),
-    "rnn_cell": Owner({"unit": "lstm", "n_out": 4}, _RECURRENT),
+    "rnn_cell": Owner({"unit": "lstm", "n_out": 4}, {**_RECURRENT, "weights_init": 0.5}),
     "run_state": Owner({"key": "step"}, {"key": "epoch"}),
     "scatter": Owner(
         {"position": "data:classes", "axes": "T", "out_spatial_dim": CLASSES},
@@ -517,6 +532,7 @@ LAYER_OPTIONS = {
             "position": "data:tags",
             "position_axis": Given(ROWS, **{"from": "data:grid"}, position="places"),
             "output_dim_via_time_from": "data:words",
+            "out_spatial_dim": NEW,
             "filter_invalid_indices": Given(True, position="far"),
         },
     ),
@@ -668,6 +684,15 @@ LAYER_OPTIONS |= {
     ),
     "boolean_mask": Owner({"mask": "data:keep", "dims": "T"}, {"mask": "data:skip", "dims": "TF"}),
     "dct": Owner({}, {"type": 3, "n": 2, "norm": "ortho"}),
+    "dot_attention": Owner(
+        {"from": "data:vector", "base": "data", "base_ctx": "data"},
+        {"base": "data:other", "base_ctx": "data:other", "energy_factor": 2},
+    ),
+    "loss": Owner({"loss_": "ce"}, {"loss_": "mse", "loss_opts_": {"scale": 2}, "target_": "tags", "use_error": True}),
+    "sparse_softmax_cross_entropy_with_logits": Owner(
+        {"logits": "data", "targets": "data:classes"},
+        {"logits": "data:other", "targets": "data:tags", "axis": Refused("T")},
+    ),
     "elemwise_prod": Owner({"from": "data:grid", "axes": "F"}, {"axes": ROWS, "size": Refused([2])}),
     "flatten_batch": Owner({}, {"axis": "F"}),
     "fold": Owner(
@@ -762,8 +787,20 @@ def _cell(unit, values, **base):
 
 
 CELL_OPTIONS = {
-    "nativelstm2": _cell("nativelstm2", {"rec_weight_dropout": 0.5, "gate_order": "ifjo"}),
-    "standardlstm": _cell("standardlstm", {"forget_bias": 0}),
+    "nativelstm2": _cell(
+        "nativelstm2",
+        {
+            "rec_weight_dropout": 0.5,
+            "gate_order": "ifjo",
+            "rec_weight_dropout_shape": Given((None, 1), rec_weight_dropout=0.5),
+        },
+    ),
+    **{
+        unit: _cell(unit, {"forget_bias": 0, "activation": "relu", "use_peepholes": True, "cell_clip": 0.1})
+        for unit in ("standardlstm", "basiclstm")
+    },
+    "basicrnn": _cell("basicrnn", {"activation": "relu"}),
+    "rhn": _cell("rhn", {"depth": 2, "transform_bias": -2, "dropout": 0.5}, depth=1),
     "gru": _cell("gru", {}),
     "zoneoutlstm": _cell(
         "zoneoutlstm",
@@ -779,6 +816,9 @@ CELL_OPTIONS = {
             "cell_norm": False,
             "cell_norm_in_output": False,
             "variance_epsilon": 0.5,
+            "hidden_norm": True,
+            "with_concat": Given(True, global_norm=False),
+            **dict.fromkeys(("norm_gain", "norm_shift", "forget_bias", "dropout", "dropout_h"), 0.5),
         },
     ),
 }
@@ -910,6 +950,12 @@ def _failing(layer):
     return [tf.debugging.assert_less(layer.output.placeholder, -100.0)]
 
 
+_DERIVED = {
+    "custom": lambda reuse_layer, name, **_: 2 * reuse_layer.params[name],
+    "layer_output": Given("matrix", reuse_layer=..., layer_output="matrix2"),
+    "shape": Given((COLUMNS, FOUR), reuse_layer=..., layer_output="matrix"),
+}
+OTHERS["matrix2"] = variable(FOUR, COLUMNS)
 _DROPPED = {"dropout": 0.5}
 _READER = {"reader": copy("data:registered")}
 _TRAINED = {"activation": "softmax", "loss": "ce"}
@@ -982,13 +1028,18 @@ SHARED_OPTIONS = {
         {
             "reuse_layer": "second",
             "map": {"b": None},
+            **_DERIVED,
             "auto_create_missing": Refused(False, reuse_layer=..., map={"W": "first"}, auto_create_missing=True),
         },
-        lambda options: _linear({"reuse_params": options}),
+        lambda options: _linear({"reuse_params": options, "with_bias": "layer_output" not in options}),
     ),
     "map": Owner(
         {"reuse_layer": "first"},
-        {"reuse_layer": "second"},
+        {
+            "reuse_layer": "second",
+            **_DERIVED,
+            "auto_create_missing": Refused(False, reuse_layer="row", auto_create_missing=True),
+        },
         lambda options: _linear({"reuse_params": {"map": {"W": options, "b": None}}}),
     ),
     "load_on_init": Owner(

@@ -135,6 +135,20 @@ def test_signals_stop_after_the_step_and_only_that_epoch_skips_batches(unbroken,
     assert list(map(signal.getsignal, (signal.SIGTERM, signal.SIGINT))) == handlers
 
 
+def test_a_state_that_is_kept_over_the_epoch_resumes_too(stateful, monkeypatch):
+    kept = {"class": "rec", "from": "data", "unit": "gru", "n_out": 4, "initial_state": "keep_over_epoch_no_init"}
+    Path("config.py").write_text(f"{CONFIG}network['hidden'] = {kept}\ndev = None\nnum_epochs = 1")
+    assert train_main(["config.py", "++model", "whole/net"]) == 0
+    with monkeypatch.context() as patch:
+        signalled(patch, signal.SIGTERM, 3)
+        with pytest.raises(SystemExit, match="143"):
+            train_main(["config.py"])
+    assert train_main(["config.py"]) == 0
+    whole, resumed = stored("whole/net.001"), stored("out/net.001")
+    assert whole["tflayers/optimizer/carried/hidden/h"] == resumed["tflayers/optimizer/carried/hidden/h"] != []
+    assert whole["output/W"] == resumed["output/W"]
+
+
 def test_other_batches_make_the_epoch_read_its_data_again(unbroken, stateful, monkeypatch, capsys):
     shutil.copytree(unbroken[1]["net.003.index 1"], "out")
     seen = signalled(monkeypatch)

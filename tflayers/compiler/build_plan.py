@@ -19,6 +19,7 @@ from tflayers.compiler.transducer import check_transducers
 from tflayers.compiler.transducer_search import with_transducer_labels
 from tflayers.compiler.unused_options import idle_option_warnings
 from tflayers.errors import Error, NetworkWarning, closest
+from tflayers.layers.custom_param import CustomParam
 from tflayers.layers.losses.base import DecodedLabels
 from tflayers.options import Count, convert_option
 from tflayers.tensor import Data, Dim
@@ -131,6 +132,12 @@ def _assemble(passes: Pipeline, inputs: Mapping[str, Data], needed: list[str], n
         if node.params
         else node
         for node in templates.nodes
+    )
+    nodes = tuple(
+        replace(node, params=passes.param_names.get(node.layer.owner or "", {}))
+        if isinstance(node.layer, CustomParam)
+        else node
+        for node in nodes
     )
     keys = {key: templates.ports[Ref(input_path(key))] for key in inputs}
     ports = {input_path(key): port for key, port in keys.items()} | ({"data": keys["data"]} if "data" in keys else {})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
+from tflayers.errors import Error
 from tflayers.layers.activation import NoiseShape
 from tflayers.layers.norm import BatchNormLayer
 from tflayers.layers.out_type import OutType
@@ -14,17 +15,24 @@ from tflayers.tensor.axes import Axes
 
 
 class ReuseOne(Options):
-    unsupported = ("custom",)
-
-    reuse_layer: str = option("The layer that owns the parameter.")
-
-
-class Reuse(Options):
-    unsupported = ("custom", "layer_output")
-
-    reuse_layer: str | None = option("The layer that owns all of the parameters.", default=None)
-    map: Mapping[str, str | ReuseOne | None] | None = option("An owner for each parameter, or None.", default=None)
+    reuse_layer: str | None = option("The layer that owns the parameter, or all of them.", default=None)
+    custom: Callable[..., Any] | None = option("Computes the parameter from `reuse_layer.params`.", default=None)
+    layer_output: str | None = option("A layer whose output is used as the parameter.", default=None)
+    shape: tuple[Dim, ...] | None = option("The Dims of `layer_output`, in the parameter's order.", default=None)
     auto_create_missing: bool = option("Lets the layer own what `map` or the other layer lacks.", default=False)
+
+    @property
+    def derives(self) -> bool:
+        """Whether the parameter is computed, and not merely shared."""
+        if self.layer_output and (self.custom or self.reuse_layer):
+            raise Error("option 'reuse_params': 'layer_output' excludes 'custom' and 'reuse_layer'. Remove one.")
+        if self.shape is not None and not self.layer_output:
+            raise Error("option 'reuse_params': 'shape' describes 'layer_output'. Give that, or remove 'shape'.")
+        return bool(self.custom or self.layer_output)
+
+
+class Reuse(ReuseOne):
+    map: Mapping[str, str | ReuseOne | None] | None = option("An owner for each parameter, or None.", default=None)
 
 
 class InputOptions(Options):
@@ -41,6 +49,7 @@ class InputOptions(Options):
         "The axes along which the dropout mask varies. An alternative to `dropout_noise_shape`.", default=None
     )
     dropout_on_forward: bool = option("Applies the dropout outside training too.", default=False)
+    mask: Literal["dropout", "unity"] | None = option("No effect: `dropout` alone decides.", default=None)
     in_dim: Dim | None = option("The source's axis to treat as the features.", default=None)
 
 
@@ -51,7 +60,6 @@ class CommonOptions(Options):
         "copy_output_loss_from_source_idx",
         "custom_param_importer",
         "darc1",
-        "debug_print_layer_output",
         "param_dropout",
         "param_dropout_min_ndim",
         "param_variational_noise",
@@ -109,7 +117,7 @@ class CommonOptions(Options):
     )
     reuse_params: str | Reuse | None = option(
         'Shares parameters. Name a layer to share all of its parameters, or choose for each one, as in `{"map": '
-        '{"W": {"reuse_layer": "a"}, "b": None}}`.',
+        '{"W": {"reuse_layer": "a"}, "b": None}}`. See [Sharing parameters](networks.md#sharing-parameters).',
         default=None,
     )
     control_dependencies_on_output: Callable[..., Any] | None = option(
@@ -127,6 +135,9 @@ class CommonOptions(Options):
         "trained parameter `init_<layer>_var`. A `cumsum` starts from it, also outside a loop.",
         default=None,
     )
+    need_last: bool = option("No effect: `rec_last_output` can read any layer of a loop.", default=False)
+    encapsulate: bool = option("No effect: the compiler lays all subnetworks out flat.", default=False)
+    debug_print_layer_output: bool | None = option("Prints the output, as the class `print` does.", default=None)
     collocate_with: str | tuple[str, ...] | None = option(
         "No effect: the compiler decides which layers to move out of a loop.", default=None
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from tflayers.datasets.text.vocabulary import Vocabulary, VocabularyOptions, opened
 from tflayers.errors import Error, located, show
-from tflayers.layers.core.checks import dtype_of, need_fits_dtype
+from tflayers.layers.core.checks import dtype_of, need_fits_dtype, with_batch
 from tflayers.layers.out_type import OutType
 from tflayers.options import from_mapping, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -39,9 +39,7 @@ def read_extern_data(extern_data: object) -> dict[str, Data]:
     templates = {}
     for key, entry in extern_data.items():
         with located(f"extern_data {key!r}"):
-            data = _template(key, entry)
-            if batch_dim not in data.dims:
-                raise Error(f"{data} has no batch axis. Put batch_dim in 'dims'.")
+            data = with_batch(_template(key, entry))  # each sequence brings its own value
             if 0 in data.shape:
                 raise Error(f"{data} has an axis of size 0")
             templates[key] = renamed(data, "data" if key == "data" else f"data:{key}")

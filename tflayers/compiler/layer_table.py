@@ -185,6 +185,11 @@ class LayerTable:
             unit = LayerEntry(f"{entry.path}/unit", entry.get("unit"), entry.inner, entry, entry.branch)
             entry.inner.entries["output"] = self._add(unit, depth + 1)
         elif entry.cls.nested_layers == "branches":
+            if isinstance(spec := entry.get("condition"), Mapping):  # it becomes a layer beside the cond
+                name = f"{entry.path.replace('/', ':')}:condition"
+                beside = LayerEntry(f"{entry.path}/condition", spec, entry.scope, entry, entry.branch)
+                entry.scope.entries[name] = self._add(beside, depth + 1)
+                entry.spec = {**entry.spec, "condition": name}
             for name in ("true_layer", "false_layer"):
                 if isinstance(spec := entry.get(name), Mapping):
                     path = f"{entry.path}/{name}"
@@ -225,6 +230,7 @@ class LayerTable:
         if not entry.spec.get("concat_sources", True):
             groups = {str(i): [name] for i, name in enumerate(sources)}
             groups |= {name: [name] for name in sources if isinstance(name, str) and name not in groups}
+            groups |= {"data": sources[:1]} if sources else {}
         for key, names in groups.items():
             spec = {"class": "copy", "from": names, **options}
             source = LayerEntry(f"{entry.path}/data:{key}", spec, entry.scope, entry, entry.branch, shown_as=entry)

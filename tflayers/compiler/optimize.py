@@ -92,7 +92,11 @@ class _Folding:
 
     def _fold_into(self, index: int, weights: FoldableWeights) -> None:
         first = self._nodes[index]
-        if index in self._fixed or not all(port.node in self._fixed for port in first.refs.values()):
+        if (
+            index in self._fixed
+            or first.derived_params
+            or not all(port.node in self._fixed for port in first.refs.values())
+        ):
             return
         if self._shares_large_weights(first, weights):  # folding would store them twice
             return
@@ -136,7 +140,7 @@ class _Folding:
             lambda position: constant(node.sources[position]),
             lambda ref: constant(node.refs[ref]),
         )
-        return node.layer.scale_and_shift(ctx) if node.layer else None
+        return node.layer.scale_and_shift(ctx) if node.layer and not node.derived_params else None
 
     def _rescaled(self, index: int, own: FoldableWeights, scale: _Array, shift: _Array) -> Node:
         node, option, axis = self._nodes[index], own.option, own.out_axis

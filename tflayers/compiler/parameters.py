@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tflayers.compiler.common_options import Reuse
+from tflayers.compiler.common_options import Reuse, ReuseOne
 from tflayers.compiler.layer_table import EXTRA, LayerEntry
 from tflayers.compiler.param_scopes import param_scope
 from tflayers.compiler.parsing import ParsedEntry
@@ -49,10 +49,11 @@ class ParameterPass:
             if (shape := self._by_name[trail[-1]].spec.shape) != spec.shape:
                 raise Error(f"it needs {name!r} of shape {spec.shape}, but shares {trail[-1]!r} of shape {shape}")
             names[name] = trail[-1]
+        derived = self._parsed[path].derived
         for key in self._parsed[path].owners:
-            if key is not None and key not in names and entry.inner is None:
+            if key is not None and key not in names and key not in derived and entry.inner is None:
                 raise Error(f"option 'reuse_params': this layer has no parameter {key!r}. {suggest(key, names)}")
-        if self._parsed[path].owners and not names and entry.inner is None and not entry.branches:
+        if self._parsed[path].owners and not (names or derived) and entry.inner is None and not entry.branches:
             raise Error("option 'reuse_params': this layer has no parameters. Remove it.")
         return names
 
@@ -84,7 +85,9 @@ class ParameterPass:
         if parsed is None:
             return None
         name = _former_relative(parsed.entry, user.former)
-        may_create = isinstance(parsed.common.reuse_params, Reuse) and parsed.common.reuse_params.auto_create_missing
+        reuse = parsed.common.reuse_params
+        given = [reuse, (reuse.map or {}).get(name)] if isinstance(reuse, Reuse) else []
+        may_create = any(isinstance(one, ReuseOne) and one.auto_create_missing for one in given)
         if name not in parsed.owners and None not in parsed.owners and not may_create:
             raise Error(f"option 'reuse_params': the map lacks {name!r}. Map it to None, or set auto_create_missing.")
         owner = parsed.owners.get(name, parsed.owners.get(None))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tflayers.compiler.common_options import CommonOptions, InputOptions, Reuse, ReuseOne
 from tflayers.compiler.dim_substitution import with_changed_dims
 from tflayers.compiler.layer_table import MAX_NESTING, LayerEntry, LayerTable, Ref, stepped
-from tflayers.errors import Error, ErrorList, closest, in_option, located, show, suggest
+from tflayers.errors import Error, ErrorList, closest, in_option, show, suggest
 from tflayers.layers.containers import Branch
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
 from tflayers.layers.loop import LoopLayer
@@ -21,7 +23,18 @@ from tflayers.tensor import Dim
 from tflayers.tensor.axes import Axes
 
 # Classes of the dialect that we know of, so that they get a refusal and not a guess at a misspelling.
-_UNSUPPORTED_CLASSES = frozenset("twod_lstm kenlm hdf_dump".split())
+_UNSUPPORTED_CLASSES = frozenset("twod_lstm kenlm hdf_dump".split()) | {
+    *("batch_softmax", "concat_attention", "gauss_window_attention", "image_summary", "framewise_statistics"),
+    *("synthetic_gradient", "tikhonov_regularization"),
+}
+
+
+class DerivedParam(NamedTuple):
+    """A parameter that `reuse_params` replaces by a function of another layer's parameters, or by a layer's output."""
+
+    options: ReuseOne
+    owner: LayerEntry | None
+    source: Ref | None
 
 
 @dataclass(frozen=True)
@@ -44,11 +57,14 @@ class ParsedEntry:
     limits: Mapping[LayerRef, Ref] = field(default_factory=dict)  # for a loop: the layers in `max_seq_len`
     masks: tuple[Ref, ...] = ()  # of each masked_computation that holds it, from the innermost on
     initial: Ref | None = None  # the layer that `initial_output` names
+    derived: Mapping[str | None, DerivedParam] = field(default_factory=dict)  # by name, as `owners`
 
     @property
     def same_step_refs(self) -> list[Ref]:
         """What its nodes read."""
-        optional = (ref for ref in (self.size_target, *self.masks) if ref)
+        optional = (
+            ref for ref in (self.size_target, *self.masks, *(one.source for one in self.derived.values())) if ref
+        )
         return [*self.sources, *self.refs.values(), *self.lengths_from, *optional]
 
     @property
@@ -114,7 +130,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         with in_option(option):
             return table.resolve_key(entry.scope, name, is_target=True)
 
-    layer = layer.with_named_layers(lambda name: _find_layer(table, entry, name))
+    layer = layer.with_named_layers(functools.partial(_find_layer, table, entry))
     sources = tuple(resolve("from", _with_part(name, layer.source_part())) for name in names)
     loss = _loss(entry, common)
     around = entry.scope.loop and entry.scope.loop.get("target")
@@ -173,24 +189,31 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         warnings=tuple(notes),
         lengths_from=tuple(resolve("lengths_from", name) for name in common.lengths_from),
         loss_refs={ref: resolve("loss_opts", ref.name) for ref in (loss.refs if loss else ())},
+        derived={
+            name: DerivedParam(
+                one, owners[name], resolve("reuse_params", one.layer_output) if one.layer_output else None
+            )
+            for name, one in _derivations(entry, common).items()
+        },
         **_loop_refs(table, entry, layer),
     )
 
 
-def _find_layer(table: LayerTable, entry: LayerEntry, name: str) -> Layer | None:
+def _find_layer(table: LayerTable, entry: LayerEntry, name: str, through_copies: bool) -> Layer | None:
     for _ in range(MAX_NESTING):
         ref = table.resolve(entry.scope, name)
         if ref.part is not None or ref.path not in table.entries:
             return None
         entry = table.entries[ref.path]
-        if entry.cls.nested_layers == "subnetwork" and entry.inner and "output" in entry.inner.entries:
+        if through_copies and entry.cls.nested_layers == "subnetwork":
             name = f"{entry.path.rpartition('/')[2]}/output"
-        elif entry.class_name == "copy" and isinstance(entry.get("from"), str):
+        elif through_copies and entry.class_name == "copy" and isinstance(entry.get("from"), str):
             name = entry.get("from")
         else:
-            cls = _layer_class(entry)
-            with located(entry.place):
+            with contextlib.suppress(Error):  # parsing that entry reports it
+                cls = _layer_class(entry)
                 return cls(**{key: entry.spec[key] for key in cls.fields if key in entry.spec})
+            break
     return None
 
 
@@ -294,10 +317,20 @@ def _owner_names(common: CommonOptions) -> dict[str | None, str | None]:
     reuse = common.reuse_params
     if not isinstance(reuse, Reuse):
         return {} if reuse is None else {None: reuse}
-    names: dict[str | None, str | None] = {None: reuse.reuse_layer} if reuse.reuse_layer else {}
+    names: dict[str | None, str | None] = {None: reuse.reuse_layer} if reuse.reuse_layer or reuse.derives else {}
     return names | {
         name: one.reuse_layer if isinstance(one, ReuseOne) else one for name, one in (reuse.map or {}).items()
     }
+
+
+def _derivations(entry: LayerEntry, common: CommonOptions) -> dict[str | None, ReuseOne]:
+    if not isinstance(reuse := common.reuse_params, Reuse):
+        return {}
+    named: list[tuple[str | None, object]] = [(None, reuse), *(reuse.map or {}).items()]
+    found = {name: one for name, one in named if isinstance(one, ReuseOne) and one.derives}
+    if found and (entry.inner is not None or entry.branches):
+        raise Error("option 'reuse_params': give 'custom' and 'layer_output' to the inner layer with the parameter")
+    return found
 
 
 def _owner(table: LayerTable, ref: Ref) -> LayerEntry:

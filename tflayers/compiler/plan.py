@@ -11,7 +11,7 @@ from tflayers.compiler.traversal import reachable
 from tflayers.datasets.text.spelling import Spelling
 from tflayers.errors import Error, show, suggest
 from tflayers.layers.core.infer_context import ParamSpec
-from tflayers.layers.core.layer import Layer, LayerRef
+from tflayers.layers.core.layer import Layer, LayerRef, ParamRef
 from tflayers.layers.loop import LoopResult, StepOf
 from tflayers.layers.losses import Loss
 from tflayers.tensor import Data, Dim
@@ -57,6 +57,11 @@ class Node:
     def is_frame(self) -> bool:
         """Whether it is a loop's current frame of its source, which is outside."""
         return isinstance(self.layer, StepOf)
+
+    @property
+    def derived_params(self) -> list[str]:
+        """The parameters that `reuse_params` has replaced by the values of other nodes."""
+        return [ref.name for ref in self.refs if isinstance(ref, ParamRef)]
 
     @property
     def result_of(self) -> str | None:

@@ -16,18 +16,20 @@ from tflayers.compiler.plan import Loop, Node, Objective, Port, template_of
 from tflayers.errors import Error, in_option, listing, located, show, suggest
 from tflayers.layers.activation import Dropout
 from tflayers.layers.combine import CombineLayer
-from tflayers.layers.concat import JoinFeatures, WithDependencies
+from tflayers.layers.concat import JoinFeatures, PrintLayer, WithDependencies
 from tflayers.layers.constants import ConstantLayer, LearnedStart
-from tflayers.layers.core.checks import feature_of, need_same_dtype, need_subset
+from tflayers.layers.core.checks import feature_of, need_float32, need_same_dtype, need_subset
 from tflayers.layers.core.infer_context import Declared, InferContext, OutputHints, ParamSpec
-from tflayers.layers.core.layer import Layer, LayerRef, is_builtin
+from tflayers.layers.core.layer import Layer, LayerRef, ParamRef, is_builtin
 from tflayers.layers.core.value import without
+from tflayers.layers.custom_param import CustomParam
 from tflayers.layers.loop import Stacked, StepIndex, StepOf, stacked_template, step_template
 from tflayers.layers.masked_computation import Held, KeptFrames, KeptLabels
 from tflayers.layers.norm import BatchNormLayer
 from tflayers.layers.out_type import OutType
 from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
-from tflayers.options import convert_option
+from tflayers.layers.reshape import TransposeLayer
+from tflayers.options import convert_option, from_mapping
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
 from tflayers.tensor.data import dynamic_dims, renamed, spell
@@ -45,6 +47,7 @@ class Inferred:
 
     params: dict[str, ParamSpec] = field(default_factory=dict)
     stored_names: dict[str, str] = field(default_factory=dict)  # of `params`, below the entry's scope
+    derived: set[str | None] = field(default_factory=set)  # the keys of the entry's `derived` that were used
     keeps_state: bool = False
     gaps: dict[Dim, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -138,6 +141,11 @@ class ShapeInference:
                 port = finish(ReinterpretDataLayer(size_base=name), port, {name: base})
         if common.batch_norm:
             port = finish(BatchNormLayer() if common.batch_norm is True else common.batch_norm, port)
+        if common.debug_print_layer_output:
+            port = finish(PrintLayer(), port)
+        if unused := parsed.derived.keys() - result.derived:
+            names = " or ".join(sorted(repr(name) for name in unused if name))
+            raise Error(f"option 'reuse_params': this layer has no parameter {names or 'to replace'}")
         common = with_changed_dims(common, self._with_sizes) if self.sized_dims else common
         _check_output(common, self.data(port), follows_out_type=parsed.layer.follows_out_type())
 
@@ -292,9 +300,12 @@ class ShapeInference:
             raise Error(f"the output {out} has an axis of size 0")
         if dynamic_dims(out) and batch_dim not in out.dims:
             raise Error(f"the output {out} has a dynamic axis, so it needs the batch axis too")
+        refs = {**refs, **self._derived_params(parsed, result, declared)}
         result.params |= declared.params
-        for name in declared.params:
-            result.stored_names[name] = layer.stored_name(name, layer_name(entry), has_name_scope=has_name_scope(entry))
+        for name, spec in declared.params.items():
+            result.stored_names[name] = spec.stored_as or layer.stored_name(
+                name, layer_name(entry), has_name_scope=has_name_scope(entry)
+            )
         result.warnings += declared.warnings
         for dim, gap in declared.gaps.items():
             result.gaps[plain(dim)] = max(gap, result.gaps.get(plain(dim), 0))
@@ -330,6 +341,30 @@ class ShapeInference:
         )
         brought = [*templates, *inputs.values(), *map(self.data, givers)]
         return self._append(node, f"layer {entry.path!r}", brought), declared
+
+    def _derived_params(self, parsed: ParsedEntry, result: Inferred, declared: Declared) -> dict[LayerRef, Port]:
+        """Takes the parameters that `reuse_params` computes out of `declared`, and gives the nodes in their place."""
+        ports: dict[LayerRef, Port] = {}
+        for name, spec in list(declared.params.items()):
+            key = next((key for key in (name, name.removeprefix("rec/")) if key in parsed.owners), None)
+            if spec.statistic or (derived := parsed.derived.get(key)) is None:
+                continue
+            del declared.params[name]
+            result.derived.add(key)
+            if derived.source is None:
+                options = {"function": derived.options.custom, "owner": derived.owner and derived.owner.path}
+                port = self.helper(parsed, from_mapping(CustomParam, {"name": name, "shape": spec.shape, **options}))
+            else:
+                port, order = self.port(derived.source), derived.options.shape
+                with in_option("reuse_params"):
+                    if order is not None:
+                        order = order if self.keeps_dims_apart else with_changed_dims(order, pairing_by_size)
+                        port = self.helper(parsed, TransposeLayer(perm=order), port)
+                    need_float32(x := self.data(port))
+                    if x.shape != spec.shape or batch_dim in x.dims:
+                        raise Error(f"{name!r} has the shape {spec.shape} and no batch, but its 'layer_output' is {x}")
+            ports[ParamRef(name)] = port
+        return ports
 
     def _append(self, node: Node, origin: str, inputs: Sequence[Data] = ()) -> Port:
         for dim in node.new_dims:

@@ -62,7 +62,7 @@ class _Check:
             for name in self._passes.param_names[entry.path].values():
                 shared = f"on shared parameters. Give it to {self._passes.parameters[name].layer!r}."
                 idle |= dict.fromkeys(("L2", "trainable", "param_device"), shared)
-        if entry.is_private:
+        if entry.is_private and not (entry.branch and entry.path in self._read):
             idle |= dict.fromkeys(("is_output_layer", "only_on_search"), "in a branch or the body of a while_loop")
         if (unread := self._without_start(entry)) is not None:
             idle["initial_output"] = unread

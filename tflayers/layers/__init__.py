@@ -16,6 +16,7 @@ from tflayers.layers import (  # noqa: F401
     dot,
     edit_distance,
     filterbank,
+    frame_losses,
     gather,
     gradients,
     linear,

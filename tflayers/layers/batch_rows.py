@@ -114,7 +114,7 @@ class TimeUnchunkingLayer(_InBatch, name="time_unchunking"):
     chunking_layer: str = option("The `time_chunking` layer.")
 
     def with_named_layers(self, find: LayerFinder) -> Layer:
-        if not isinstance(chunking := find(self.chunking_layer), TimeChunkingLayer):
+        if not isinstance(chunking := find(self.chunking_layer, False), TimeChunkingLayer):
             raise Error(f"option 'chunking_layer': {self.chunking_layer!r} is no time_chunking layer")
         return _Unchunking(chunking=chunking, frames=LayerRef(f"{self.chunking_layer}/source"))
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tflayers.errors import Error
+from tflayers.errors import Error, ErrorList
 from tflayers.layers.activation import Activated
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import (
@@ -18,6 +18,7 @@ from tflayers.layers.core.checks import (
     dtype_of,
     feature_of,
     need_fits_dtype,
+    need_float,
     need_float32,
     need_number,
     need_same_dtype,
@@ -49,7 +50,14 @@ _OPS = {
     "squared_difference": "squared_difference",
     "logical_and": "logical_and",
     "logical_or": "logical_or",
+    "logical_xor": "logical_xor",
+    "atan2": "atan2",
 }
+_OTHER_NAMES = {"subtract": "sub", "multiply": "mul", "divide": "truediv", "floormod": "mod"}
+
+
+def _logaddexp(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_logsumexp([a + tf.zeros_like(b), b + tf.zeros_like(a)], 0)
 
 
 def _joined(ctx: InferContext, sources: Sequence[Data], outer: bool | None) -> Data:
@@ -94,8 +102,8 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
     )
     kind: Literal[
         "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "average", "maximum", "minimum",
-        "squared_difference", "logical_and", "logical_or", "eval",
-    ] = option('The operation. "eval" is the `eval` layer.')  # fmt: skip
+        "squared_difference", "logical_and", "logical_or", "logical_xor", "logaddexp", "atan2", "eval",
+    ] = option('The operation, also by its name in `tf.math`. "eval" is the `eval` layer.')  # fmt: skip
     with_bias: bool = option("Adds a bias for each feature.", default=False)
     eval: Formula | None = option("See [Formulas](networks.md#formulas).", default=None)
     eval_locals: Mapping[str, Any] | None = option("Variables that the formula can use, by name.", default=None)
@@ -109,6 +117,11 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
         default=False,
         recorded=False,
     )
+
+    def _converted(self, name: str, value: Any) -> Any:
+        return super()._converted(
+            name, _OTHER_NAMES.get(value, value) if name == "kind" and isinstance(value, str) else value
+        )
 
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
         if self.kind == "eval":
@@ -134,6 +147,8 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
                 raise Error(f"kind {self.kind!r} does not work on {out.dtype}. Put a cast layer after the sources.")
             if self.kind in ("floordiv", "mod", "maximum", "minimum"):
                 need_number(sources[0])
+            if self.kind in ("logaddexp", "atan2"):
+                need_float(sources[0])
             if self.kind in ("pow", "squared_difference") and out.dtype in ("int8", "int16", "uint8"):
                 raise Error(f"kind {self.kind!r} does not work on {out.dtype}. Cast the sources to int32.")
             if self.kind in ("truediv", "average") and out.dtype in INT_TYPES:
@@ -184,10 +199,12 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
         return y
 
     def _folded(self, ctx: BuildContext, sources: Sequence[Value]) -> Value:
-        order, tame = ctx.order_for(sources, ctx.out), self.kind not in ("truediv", "floordiv", "mod", "pow")
+        order, tame = ctx.order_for(sources, ctx.out), self.kind not in ("truediv", "floordiv", "mod", "pow", "atan2")
         tensors = [ctx.aligned(x, ctx.out, order) if tame else safe_operand(ctx, x, order) for x in sources]
         tensors = [tf.cast(tensor, ctx.out.dtype) for tensor in tensors]
-        result = functools.reduce(getattr(tf.math, _OPS[self.kind]), tensors)
+        result = functools.reduce(
+            _logaddexp if self.kind == "logaddexp" else getattr(tf.math, _OPS[self.kind]), tensors
+        )
         y = ctx.value(result / len(tensors) if self.kind == "average" else result, order)
         return y if tame else ctx.guarded(y)
 
@@ -245,6 +262,14 @@ class SwitchLayer(Pointwise, name="switch"):
     condition: bool | LayerRef = option("A bool layer, or a constant.")
     true_from: bool | int | float | LayerRef = option("The layer or number to take where the condition holds.")
     false_from: bool | int | float | LayerRef = option("The layer or number to take elsewhere.")
+
+    def _read(self, values: Mapping[str, Any], errors: ErrorList) -> None:
+        """With a constant condition, the side that is never taken may be None."""
+        if isinstance(holds := values.get("condition"), bool):
+            taken, other = ("true_from", "false_from")[:: 1 if holds else -1]
+            if values.get(other) is None and taken in values:
+                values = {**values, other: values[taken]}
+        super()._read(values, errors)
 
     def infer(self, ctx: InferContext) -> Data:
         choices = (self.true_from, self.false_from)

@@ -92,7 +92,7 @@ class VariableLayer(Builtin, name="variable"):
         with in_option("init_by_layer"):
             if self.init is not None:
                 raise Error("'init' is given too. Remove one of them.")
-            if (source := find(self.init_by_layer)) is None or (init := source.as_initializer()) is None:
+            if (source := find(self.init_by_layer, True)) is None or (init := source.as_initializer()) is None:
                 raise Error(f"{self.init_by_layer!r} must be a constant or random layer that needs no other layer")
             if isinstance(source, ConstantLayer) and np.ndim(init) > 1 and source.shape not in (None, self.shape):
                 raise Error(f"{self.init_by_layer!r} must have the same 'shape', in the same order")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
@@ -40,7 +40,9 @@ class SubnetworkLayer(Identity, name="subnetwork"):
     nested_layers = "subnetwork"
 
     subnetwork: Mapping[str, Any] = option("The network. Its `output` is this layer's; others are `<layer>/<name>`.")
-    concat_sources: bool = option("If False, the sources are `data:0`, `data:1`, ... instead of one.", default=True)
+    concat_sources: bool = option(
+        "If False, the sources are `data:0`, `data:1`, ..., and `data` is the first.", default=True
+    )
     load_on_init: str | PathLike[str] | LoadOnInit | None = option(
         'A checkpoint with its initial parameters, or a dict with "filename" and "params_prefix".', default=None
     )
@@ -91,19 +93,30 @@ class Branch(LayerRef):
 
 
 class CondLayer(Builtin, name="cond"):
-    """Runs one of two layers. Both own their parameters, under this layer's name."""
+    """Runs one of two layers. Both own their parameters, under this layer's name.
+
+    If each sequence has its own condition, both layers run, so both must have finite gradients on every sequence.
+    """
 
     stream_obstacle = "its condition is not known before the stream runs. Use switch."
     takes = "none"
     input_format = "own"
     nested_layers = "branches"
 
-    condition: LayerRef = option("A layer that gives one bool for the whole batch.")
+    condition: LayerRef = option("The name or dict of a layer with one bool for the whole batch, or for each sequence.")
     true_layer: LayerRef = option("A layer's dict or name.")
     false_layer: LayerRef = option("A layer's dict or name.")
     results: tuple[str, ...] = option(
-        "If both branches are subnetworks: further layers that both have, to read as `<layer>/<name>`.", default=()
+        "If both branches are subnetworks: further layers that both have, to read as `<layer>/<name>`. By default "
+        "those with `is_output_layer` in both.",
+        default=(),
     )
+
+    @classmethod
+    def implied_options(cls, name: str, spec: Mapping[str, Any]) -> Mapping[str, Any]:
+        yes, no = (_output_layers(spec.get(branch)) for branch in ("true_layer", "false_layer"))
+        both = [name for name in yes if name in no]
+        return {"results": both} if both and "results" not in spec else {}
 
     def further_refs(self) -> Collection[LayerRef]:
         branches = [ref for ref in (self.true_layer, self.false_layer) if isinstance(ref, Branch)]
@@ -124,12 +137,12 @@ class CondLayer(Builtin, name="cond"):
                 raise Error(
                     f"both branches must have the same axes, but 'true_layer' is {yes} and 'false_layer' is {no}"
                 )
-            found.append(with_batch(yes) if batch_dim in no.dims else yes)
+            found.append(with_batch(yes) if batch_dim in (*no.dims, *template(self.condition).dims) else yes)
         return found
 
     def infer(self, ctx: InferContext) -> Data:
         condition = ctx.input(self.condition)
-        if condition.dims or condition.dtype != "bool":
+        if condition.shape or condition.dtype != "bool":
             raise Error(f"option 'condition': {condition.name!r} {condition} must be one bool. For more, use switch.")
         out, *others = self._templates(ctx.input)
         for name, data in zip(self.results, others, strict=True):
@@ -149,7 +162,9 @@ class CondLayer(Builtin, name="cond"):
                 _as_template(ctx, values[ref], data) for ref, data in zip(self._refs(branch), templates, strict=True)
             ]
 
-        if (known := tf.get_static_value(condition)) is not None:  # such as the train flag: values may stay packed
+        if condition.shape.rank:
+            results = _selected(ctx, condition, lambda: run(self.true_layer), lambda: run(self.false_layer))
+        elif (known := tf.get_static_value(condition)) is not None:  # such as the train flag: values may stay packed
             results = run(self.true_layer if known else self.false_layer)
         else:
             orders = list(map(row_order, templates))
@@ -163,6 +178,29 @@ class CondLayer(Builtin, name="cond"):
             results = list(map(Value, chosen, templates, orders))
         ctx.sub_values.update(zip(self.results, results[1:], strict=True))
         return results[0]
+
+
+def _output_layers(spec: object) -> list[str]:
+    network = spec.get("subnetwork") if isinstance(spec, Mapping) else None
+    layers = network.items() if isinstance(network, Mapping) else ()
+    return [
+        name for name, one in layers if isinstance(one, Mapping) and one.get("is_output_layer") and name != "output"
+    ]
+
+
+def _selected(ctx: BuildContext, condition: tf.Tensor, *branches: Callable[[], list[Value]]) -> list[Value]:
+    """Each sequence's results from the branch that its own condition takes. Only that branch's checks apply to it."""
+    sides, checks = [], ctx.trace.checks
+    for branch, is_taken in zip(branches, (condition, ~condition), strict=True):
+        before, updates = len(checks), dict(ctx.trace.updates)
+        sides.append([ctx.layout.padded(x).arranged(row_order(x.data)) for x in branch()])
+        checks[before:] = [replace(check, holds=check.holds | ~is_taken) for check in checks[before:]]
+        if any(updates.get(name) is not value for name, value in ctx.trace.updates.items()):
+            raise Error("a branch cannot change a parameter if each sequence has its own 'condition'. Use layer_norm.")
+    return [
+        yes.like(tf.where(yes.like(condition, [batch_dim]).spread_over(yes.dims), yes.tensor, no.tensor))
+        for yes, no in zip(*sides, strict=True)
+    ]
 
 
 class ChosenBranch(Builtin):

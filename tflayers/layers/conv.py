@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeAlias
 
 from tflayers.errors import Error, in_option
@@ -12,7 +12,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, own_axes, per_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
 from tflayers.layers.core.properties import FoldableWeights
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
@@ -22,7 +22,7 @@ from tflayers.layers.linear import Weighted, given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import Count, Limit, Mismatch, Parsed, PositiveInt, option
 from tflayers.tensor import Data, Dim
-from tflayers.tensor.axes import Axes
+from tflayers.tensor.axes import Axes, permuted
 from tflayers.tensor.data import batch_first, spell
 from tflayers.tensor.dim import owned_dim
 
@@ -110,13 +110,26 @@ def channels_of(x: Data, spatial: Sequence[Dim]) -> tuple[Dim, int]:
     return feature, size
 
 
-class ConvLayer(Spatial, Weighted, name="conv"):
+class Filtering(Spatial, Weighted):
+    """A conv or its transpose."""
+
+    filter_perm: Mapping[Axes, Axes] | None = option(
+        "Instead of `filter_axes`: reorders the axes of `filter`, as the `perm` of `transpose` does.", default=None
+    )
+
+    def filter_order(self, x: Data, axes: Sequence[Dim] | None) -> Sequence[Dim] | None:
+        """The axes of the layer `filter` in the parameter's order. `axes` is the option `filter_axes`."""
+        with in_option("filter_perm"):
+            if self.filter_perm and axes is not None:
+                raise Error("'filter_axes' is given too. Remove one of them.")
+            return permuted(x, self.filter_perm) if self.filter_perm else axes
+
+
+class ConvLayer(Filtering, name="conv"):
     """Convolution over 1 to 3 axes, with `n_out` filters.
 
     Parameters: `W` of shape (*filter_size, input features / groups, n_out), and `bias`.
     """
-
-    unsupported = ("filter_perm", "pad_seq_len_to_power")
 
     filter_size: Sizes = option("The kernel size on each spatial axis.")
     padding: Padding = option("See [Padding](networks.md#padding).")
@@ -142,6 +155,9 @@ class ConvLayer(Spatial, Weighted, name="conv"):
     input_split_feature_dim: PositiveInt | None = option(
         "Splits the feature axis into a spatial axis and this many channels.", default=None
     )
+    pad_seq_len_to_power: float | None = option(
+        "No effect: one graph serves all lengths.", default=None, recorded=False
+    )
     auto_use_channel_first: bool = option("No effect: the compiler chooses the layout.", default=True, recorded=False)
 
     def _prepared(self, path: str, x: Data) -> Data:
@@ -165,10 +181,12 @@ class ConvLayer(Spatial, Weighted, name="conv"):
         return make_windows(dims, self.filter_size, self.strides, self.dilation_rate, self.padding)
 
     def idle_options(self) -> dict[str, str]:
-        return self.idle_for(self.filter, "filter", self.with_bias)
+        return self.idle_for(self.filter, "filter", self.with_bias) | idle_if(
+            not self.filter, "without 'filter'", "filter_perm"
+        )
 
-    def foldable_weights(self) -> FoldableWeights:
-        return FoldableWeights("W", "bias", "filter", -1)
+    def foldable_weights(self) -> FoldableWeights | None:
+        return None if self.filter_perm else FoldableWeights("W", "bias", "filter", -1)
 
     def _has_bias(self, behavior_version: int) -> bool:
         return behavior_version >= 10 if self.with_bias is None else self.with_bias
@@ -187,7 +205,9 @@ class ConvLayer(Spatial, Weighted, name="conv"):
         if self.filter is None:
             ctx.param("W", shape, self.forward_weights_init)
         else:
-            given_weights(ctx, self.filter, self.filter_axes, shape, "filter")
+            given_weights(
+                ctx, self.filter, self.filter_order(ctx.input(self.filter), self.filter_axes), shape, "filter"
+            )
         if self.with_bias is None and not (
             self.bias or self._has_bias(ctx.behavior_version) or self.bias_init == _ZEROS
         ):
@@ -205,7 +225,15 @@ class ConvLayer(Spatial, Weighted, name="conv"):
             dims = (*kept, *without(data.dims, *kept))
             x = Value(ctx.layout.reshaped(x.tensor, dims, x.packed), data, dims, x.packed, x.fill)
         windows = self._windows(data)
-        kernel, bias = weights_of(ctx, self.filter, self.filter_axes, "W"), self.bias_tensor(ctx, "bias")
+        kernel, bias = (
+            weights_of(
+                ctx,
+                self.filter,
+                self.filter_order(ctx.input(self.filter).data, self.filter_axes) if self.filter else None,
+                "W",
+            ),
+            self.bias_tensor(ctx, "bias"),
+        )
         target = ctx.layout.target
         own = ctx.trace.differentiating and target.uses("conv_gradients") and target.processor == "cpu"
         how = convolve_at_once if target.converted else functools.partial(convolve, own_gradients=own)

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tflayers.errors import Error, in_option
+from tflayers.layers.containers import Composite, Spec
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_float, need_same_dtype, own_axes
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin
+from tflayers.layers.core.layer import Builtin, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, without
+from tflayers.layers.gather import GatherLayer
 from tflayers.options import option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
 from tflayers.tensor.data import UNSET, Unset, batch_first, spell
 from tflayers.tensor.dim import alias, owned_dim, plain
 from tflayers.tensor.matching import match_dims
+
+_LABELS = LayerRef("labels")
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class DotLayer(Builtin, name="dot"):
     """Multiplies two sources and sums over some axes, like a batched matrix multiplication or `einsum`.
 
     The output has the axes that both sources share, then `var1`, then `var2`. Below behavior_version 3 the defaults are
-    `red1=-1`, `red2=-2`, `var1=-2` and `var2=-1`.
+    `red1=-1`, `red2=-2`, `var1=-2` and `var2=-1`. To sum over the class Dim of a sparse source is a `gather`.
     """
 
     takes = "each"
@@ -47,6 +51,16 @@ class DotLayer(Builtin, name="dot"):
         "Adds an axis of size 1 if `var2` is empty. On by default below behavior_version 3.", default=None
     )
     use_mask: bool = option("No effect: padding never counts.", default=True, recorded=False)
+
+    debug: bool = option("No effect: `tflayers check` prints all shapes.", default=False, recorded=False)
+
+    def _lookup(self, *sources: Data) -> tuple[int, GatherLayer] | None:
+        """If it sums over the classes of a sparse source: which source that is, and what it does to the other."""
+        given = [self.reduce if red is UNSET else red for red in (self.red1, self.red2)]
+        for index, x in enumerate(sources):
+            if x.sparse and given[index] in (x.sparse_dim, (x.sparse_dim,)) and (axis := given[1 - index]) is not None:
+                return index, GatherLayer(axis=axis, position=_LABELS)
+        return None
 
     def _contraction(self, path: str, behavior_version: int, a: Data, b: Data) -> _Contraction:
         old = behavior_version < 3 and self.reduce is None
@@ -90,19 +104,40 @@ class DotLayer(Builtin, name="dot"):
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
         if len(sources) != 2:
             raise Error(f"dot takes two sources, but 'from' gives {len(sources)}")
+        if lookup := self._lookup(*sources):
+            return lookup[1].infer(replace(ctx, inputs={_LABELS: sources[lookup[0]]}), sources[1 - lookup[0]])
         need_float(sources[0])
         need_same_dtype(sources)
         return Data(ctx.path, self._contraction(ctx.path, ctx.behavior_version, *sources).out, sources[0].dtype)
 
     def reach(self, ctx: ReachContext, a: Data, b: Data) -> Reach:
+        if lookup := self._lookup(a, b):
+            return lookup[1].reach(ctx, (b, a)[lookup[0]])
         if all(dim.is_static() for dim in self._contraction(ctx.path, ctx.behavior_version, a, b).reduced):
             return Reach()
         return Reach.everything("it sums over the whole time axis. Sum over the axis of a window layer instead.")
 
     def build(self, ctx: BuildContext, a: Value, b: Value) -> Value:
+        if lookup := self._lookup(a.data, b.data):
+            return lookup[1].build(replace(ctx, inputs={_LABELS: (a, b)[lookup[0]]}), (b, a)[lookup[0]])
         contraction = self._contraction(ctx.path, ctx.behavior_version, a.data, b.data)
         if any(dim.is_dynamic() for dim in contraction.reduced):
             a, b = ctx.layout.masked(a), ctx.layout.masked(b)
         b = b.like(b.tensor, [contraction.second[dim] for dim in b.dims])
         y = ctx.shared_einsum(a, b, batch_first(dim for dim in contraction.out if dim in (*a.dims, *b.dims)))
         return ctx.value(y.spread_over(contraction.out), contraction.out)
+
+
+class DotAttentionLayer(Composite, name="dot_attention"):
+    """Attention with the source as the query: a `dot`, a `softmax_over_spatial` and a `generic_attention`."""
+
+    base: str = option("The layer with the values.")
+    base_ctx: str = option("The layer with the keys, which have as many features as the source.")
+    energy_factor: float | None = option("Multiplies the dot products.", default=None)
+
+    def network(self) -> dict[str, Spec]:
+        return {
+            "energy": {"class": "dot", "from": [f"base:{self.base_ctx}", "data"], "reduce": "F", "var1": "T"},
+            "weights": {"class": "softmax_over_spatial", "from": "energy", "energy_factor": self.energy_factor},
+            "output": {"class": "generic_attention", "weights": "weights", "base": f"base:{self.base}"},
+        }

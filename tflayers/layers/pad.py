@@ -5,26 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from tflayers.errors import Error
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import (
     need_fits_dtype,
+    need_int,
     need_same_dtype,
     need_subset,
     own_axes,
     own_axis,
+    with_batch,
     with_batch_if_dynamic,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.layer import Builtin, Layer, LayerFinder, LayerRef
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value, scalar, swapped, without
 from tflayers.layers.kernels.gather import length_like, positions_like
 from tflayers.lazy import tf
 from tflayers.options import Count, option
-from tflayers.tensor import Data, Dim
-from tflayers.tensor.axes import Axes
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.axes import Axes, find_axis
 from tflayers.tensor.data import spell
 
 Amount: TypeAlias = Count | Dim
@@ -145,7 +147,13 @@ class _Affix(Builtin):
         y = padded(ctx.layout, x, dim, left, right, "constant", 0)
         position = positions_like(ctx.layout, dim + self.repeat, y)
         is_new = position < self.repeat if at_start else position >= length_like(ctx.layout, dim, y)
-        frame = ctx.aligned(ctx.input(affix), x.data.with_dims(without(x.data.dims, dim)), y.dims)
+        return self._filled(ctx, x.data, y, is_new)
+
+    def _filled(self, ctx: BuildContext, x: Data, y: Value, is_new: tf.Tensor) -> Value:
+        if isinstance(affix := vars(self)[self.side], LayerRef):
+            frame = ctx.aligned(ctx.input(affix), x.with_dims(without(x.dims, own_axis(x, self.axis))), y.dims)
+        else:
+            frame = scalar(affix, y.tensor.dtype)
         return y.like(tf.where(is_new, frame, y.tensor))
 
 
@@ -153,9 +161,48 @@ class PrefixInTimeLayer(_Affix, name="prefix_in_time"):
     """Adds frames before each sequence."""
 
     side = "prefix"
-    unsupported = ("size_base",)
 
     prefix: float | LayerRef = option("The new frames' value, or a layer that gives one frame.", default=0.0)
+
+    repeat: Count | LayerRef = option(  # type: ignore[assignment]
+        "How many frames to add: a number, or a layer with one for each sequence.", default=1
+    )
+    size_base: LayerRef | None = option(
+        "A layer whose time dim the output takes. The lengths must agree.", default=None
+    )
+
+    def with_named_layers(self, find: LayerFinder) -> Layer:
+        is_plain = isinstance(self.repeat, int) and self.size_base is None
+        return self if is_plain else _VaryingPrefix(**vars(self))
+
+
+class _VaryingPrefix(PrefixInTimeLayer):
+    """A prefix whose length is known only at run time."""
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        if isinstance(self.repeat, LayerRef):
+            need_int(ctx.input(self.repeat), "repeat")
+            need_subset(ctx.input(self.repeat), Data("", [batch_dim]), "repeat")
+        PrefixInTimeLayer(prefix=self.prefix, axis=self.axis).infer(ctx, x)
+        with in_option("size_base"):
+            new = find_axis(ctx.input(self.size_base), "T") if self.size_base else ctx.new_dim(None, "prefixed")
+        ctx.rename_to_out_dim(new)
+        return with_batch(x.replacing({own_axis(x, self.axis): new}))
+
+    def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        return Reach.everything("the length of its prefix is not fixed. Give a number in 'repeat', and no 'size_base'.")
+
+    def build(self, ctx: BuildContext, x: Value) -> Value:
+        dim, added = own_axis(x.data, self.axis), Dim(None)
+        (new,) = without(ctx.out.dims, batch_dim, *without(x.dims, dim))
+        count = tf.reshape(ctx.input(self.repeat).tensor, [-1]) if isinstance(self.repeat, LayerRef) else self.repeat
+        ctx.set_lengths(added, ctx.filled_out(tf.maximum(tf.cast(count, tf.int32), 0), [batch_dim]))
+        if ctx.new_dims:
+            ctx.set_lengths(new, ctx.lengths(added + dim))
+        have, want = ctx.lengths(added + dim), ctx.lengths(new)
+        ctx.require(tf.equal(have, want), "the result has ", have, " frames, but 'size_base' has ", want, "")
+        y = ctx.layout.remap(x, dim, new, lambda position, length_of: position - length_of(added))
+        return self._filled(ctx, x.data, y, positions_like(ctx.layout, new, y) < length_like(ctx.layout, added, y))
 
 
 class PostfixInTimeLayer(_Affix, name="postfix_in_time"):

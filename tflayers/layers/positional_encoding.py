@@ -8,9 +8,17 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tflayers.errors import Error
+from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import feature_of, need_float32, need_number, need_subset, with_batch
+from tflayers.layers.core.checks import (
+    feature_of,
+    need_float32,
+    need_int,
+    need_number,
+    need_subset,
+    own_axis,
+    with_batch,
+)
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import Builtin, LayerRef, State, idle_if
@@ -20,8 +28,9 @@ from tflayers.layers.linear import given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import Count, Offset, Positive, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
-from tflayers.tensor.axes import find_axis
-from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor.axes import Axes, find_axis
+from tflayers.tensor.data import UNSET, Unset, dynamic_dims
+from tflayers.tensor.dim import single_step_dim
 
 _LONGEST_TIMESCALE = 1e4
 
@@ -57,15 +66,21 @@ class _ByPosition(Builtin):
         """`position` has the axes `dims`."""
         raise NotImplementedError
 
+    def _along(self, x: Data) -> Dim:
+        return find_axis(x, "T")
+
+    def _counts_steps(self, ctx: InferContext, x: Data) -> bool:
+        return is_one_step(ctx, x)
+
     def _with_position(self, ctx: InferContext, x: Data) -> Data:
-        if not is_one_step(ctx, x):
-            find_axis(x, "T")
+        if not self._counts_steps(ctx, x):
+            self._along(x)
             return x
         ctx.keeps_state()
         return with_batch(x)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        time = find_axis(x.data, "T")
+        time = self._along(x.data)
         if x.packed:
             return self._encoded(ctx, x, ctx.layout.frames(time, True).position, [batch_dim, time])
         return self._encoded(ctx, x, tf.range(ctx.layout.width(time)), [time])
@@ -80,7 +95,7 @@ class _ByPosition(Builtin):
         return Reach(resumes=x.time_dim == ctx.time)
 
     def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
-        time = find_axis(x.data, "T")
+        time = self._along(x.data)
         count, x = ctx.layout.width(time), ctx.layout.padded(x)
         y = self._encoded(ctx, x, state["position"][:, None] + tf.range(count), [batch_dim, time])
         return y, {"position": state["position"] + count}
@@ -92,11 +107,21 @@ class PositionalEncodingLayer(_ByPosition, name="positional_encoding"):
     In a loop, if the source has no time axis, the position is the number of the step.
     """
 
-    unsupported = ("axis",)
-
+    axis: Axes | None = option(
+        "The axis of the positions. By default time. In a loop, `single_step_dim` means its steps.", default=None
+    )
     add_to_input: bool = option("Adds the encoding to the source. Otherwise `n_out` gives its size.", default=False)
     constant: Offset = option("If it is 0 or more, every frame is encoded with this position.", default=-1)
     offset: LayerRef | None = option("Added to the positions: a number for each sequence or frame.", default=None)
+
+    def _along(self, x: Data) -> Dim:
+        with in_option("axis"):
+            return super()._along(x) if self.axis in (None, single_step_dim) else own_axis(x, self.axis or 0)
+
+    def _counts_steps(self, ctx: InferContext, x: Data) -> bool:
+        if self.axis == single_step_dim and not ctx.in_loop:
+            raise Error("option 'axis' is single_step_dim, which has a position only inside a loop")
+        return self.axis == single_step_dim or (self.axis in (None, "T") and is_one_step(ctx, x))
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         frames = without(x.dims, x.feature_dim)
@@ -117,7 +142,7 @@ class PositionalEncodingLayer(_ByPosition, name="positional_encoding"):
         return super().build(ctx, x) if self.constant < 0 else self._encoded(ctx, x, tf.constant(self.constant), [])
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        return super().reach(ctx, x) if self.constant < 0 else Reach()
+        return Reach(resumes=self.constant < 0 and self._along(x) == ctx.time)
 
     def _encoded(self, ctx: BuildContext, x: Value, position: tf.Tensor, dims: Sequence[Dim]) -> Value:
         feature, size = feature_of(ctx.out)
@@ -214,7 +239,6 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
     """
 
     input_format = "own"  # only the source's lengths are read
-    unsupported = ("query_spatial_dim", "key_value_spatial_dim", "query_offset")
 
     clipping: Count = option(
         "The largest distance with its own encoding. Greater distances are clipped to it.", default=16
@@ -222,6 +246,15 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
     fixed: bool = option("Uses sines and cosines instead of a parameter.", default=False)
     forward_weights_init: Initializer = option("The initializer of the table.", default="glorot_uniform")
     weights: LayerRef | None = option("A layer whose output replaces the parameter.", default=None)
+    query_spatial_dim: Axes | Unset | None = option(
+        "The queries' axis, or None for one query without an axis. By default the source's time, but beside "
+        "`key_value_spatial_dim` an axis of size 1.",
+        default=UNSET,
+    )
+    key_value_spatial_dim: Axes | None = option(
+        "The keys' axis, which the source need not have. By default another axis like the queries'.", default=None
+    )
+    query_offset: Offset | LayerRef = option("The first query's position among the keys.", default=0)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         feature, rows = ctx.out_feature(), 2 * self.clipping + 1
@@ -233,10 +266,22 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
             given_weights(ctx, self.weights, None, (rows, feature_of(table)[1]), "weights")
         elif not self.fixed:
             ctx.param("encoding_matrix", (rows, feature_of(table)[1]), self.forward_weights_init)
-        if is_one_step(ctx, x):
+        if isinstance(self.query_offset, LayerRef):
+            need_int(ctx.input(self.query_offset), "query_offset")
+            need_subset(ctx.input(self.query_offset), Data("", [batch_dim]), "query_offset")
+        if is_one_step(ctx, x) and (self.query_spatial_dim, self.key_value_spatial_dim) in (
+            (UNSET, None),
+            (None, None),
+        ):
+            if self.query_offset:
+                raise Error("option 'query_offset': in a step of a loop, it needs 'key_value_spatial_dim'")
             return table
-        time = find_axis(x, "T")
-        return Data(x.name, [batch_dim, time, ctx.distinct(time, [time]), feature], time_dim=time)
+        query, keys = self.query_spatial_dim, self.key_value_spatial_dim
+        if query is UNSET:
+            query = find_axis(x, "T") if keys is None else ctx.new_dim(1, "query")
+        queries = [] if query is None else [_dim_of(x, query)]
+        keys = ctx.distinct(_dim_of(x, next(one for one in (keys, query, "T") if one is not None)), queries)
+        return Data(x.name, [batch_dim, *queries, keys, feature], feature_dim=feature)
 
     def idle_options(self) -> dict[str, str]:
         return idle_if(self.fixed or self.weights, "without a parameter", "forward_weights_init")
@@ -251,8 +296,17 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
         else:
             table = weights_of(ctx, self.weights, None, "encoding_matrix")
         ctx.sub_values["table"] = table = tf.convert_to_tensor(table)
-        if ctx.out.time_dim is None:
+        if batch_dim not in ctx.out.dims:
             return table
         # These ops run only if a layer reads the main output, and self_attention does not.
-        position = tf.range(ctx.layout.width(ctx.out.time_dim))
-        return ctx.filled_out(tf.gather(table, table_rows(position, position, rows)), ctx.out.dims)
+        *_, queries, keys, _ = ctx.out.dims
+        offset = ctx.input(self.query_offset).tensor if isinstance(self.query_offset, LayerRef) else self.query_offset
+        position = tf.range(1 if queries == batch_dim else ctx.layout.width(queries))
+        position = tf.reshape(tf.cast(offset, tf.int32), [-1, 1]) + position
+        index = table_rows(tf.reshape(position, [-1]), tf.range(ctx.layout.width(keys)), rows)
+        index = tf.reshape(index, [tf.shape(position)[0], *ctx.layout.shape(ctx.out.dims[1:-1], False)])
+        return ctx.filled_out(tf.gather(table, index), ctx.out.dims)
+
+
+def _dim_of(x: Data, axis: Axes) -> Dim:
+    return axis if isinstance(axis, Dim) else own_axis(x, axis)

@@ -2,54 +2,68 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from tflayers.errors import Error, in_option, located, show
+from tflayers.layers.cell_state import (
+    CANNOT_CARRY,
+    KEPT,
+    Starts,
+    carry,
+    check_start,
+    first_value,
+    learned_name,
+    starts_by_part,
+)
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import class_count, feature_of, need_float32, own_axis
+from tflayers.layers.core.checks import class_count, feature_of, means_loop_time, need_float32, own_axis
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
-from tflayers.layers.core.layer import AlongFeatures, Builtin, LayerRef, State, idle_if
+from tflayers.layers.core.layer import AlongFeatures, Builtin, Layer, LayerFinder, LayerRef, State, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
-from tflayers.layers.core.value import Value, without
+from tflayers.layers.core.value import Value, as_rows, without
 from tflayers.layers.kernels.packed_scan import PackedSteps
 from tflayers.layers.kernels.padded_scan import PaddedSteps
 from tflayers.layers.linear import given_weights, weights_of
-from tflayers.layers.rnn_cells import Cell, CellSpec, Gru, LayerNormLstm, NativeLstm, StandardLstm, Unit, ZoneoutLstm
+from tflayers.layers.rnn_cells import (
+    BasicLstm,
+    BasicRnn,
+    Cell,
+    CellSpec,
+    Gru,
+    LayerNormLstm,
+    NativeLstm,
+    Rhn,
+    StandardLstm,
+    Unit,
+    ZoneoutLstm,
+)
 from tflayers.lazy import tf
 from tflayers.options import from_mapping, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
-from tflayers.tensor.dim import owned_dim
+from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor.dim import owned_dim, single_step_dim
 
 UnitName: TypeAlias = Literal[
-    "nativelstm2", "lstm", "lstmp", "lstmblock", "standardlstm", "gru", "zoneoutlstm", "layernormvariantslstm"
-]
-
+    "nativelstm2", "nativelstm", "lstm", "lstmp", "lstmblock", "lstmblockfused", "vanillalstm", "standardlstm",
+    "basiclstm", "gru", "zoneoutlstm", "layernormvariantslstm", "basicrnn", "rhn",
+]  # fmt: skip
 UNITS: dict[str, type[Unit]] = {
-    "nativelstm2": NativeLstm,
-    "lstm": NativeLstm,
-    "lstmp": NativeLstm,
-    "lstmblock": NativeLstm,
+    **dict.fromkeys(
+        ("nativelstm2", "nativelstm", "lstm", "lstmp", "lstmblock", "lstmblockfused", "vanillalstm"), NativeLstm
+    ),
     "standardlstm": StandardLstm,
+    "basiclstm": BasicLstm,
     "gru": Gru,
     "zoneoutlstm": ZoneoutLstm,
     "layernormvariantslstm": LayerNormLstm,
+    "basicrnn": BasicRnn,
+    "rhn": Rhn,
 }
-
-
-class StateRef(LayerRef):
-    """The layer that gives a part of the initial state."""
-
-    @classmethod
-    def parse(cls, value: Any) -> Self:
-        if isinstance(value, str) and value in ("var", "keep_over_epoch", "keep_over_epoch_no_init"):
-            raise Error(f"{value!r} is not supported. Give a number, or the name of a layer such as a variable.")
-        return super().parse(value)
-
-
-Start: TypeAlias = float | Literal["zeros", "ones"] | StateRef
 
 
 class Recurrent(Builtin):
@@ -59,14 +73,19 @@ class Recurrent(Builtin):
     units: ClassVar[Mapping[str, type[Unit]]] = UNITS
 
     unit: UnitName = option(
-        "The [cell](#cells), in upper or lower case. Its parameters are under `<layer>/rec/`, or directly under a "
-        "`name_scope`."
+        'The [cell](#cells), in upper or lower case, and with or without "Cell" at its end. Its parameters are under '
+        "`<layer>/rec/`, or directly under a `name_scope`.",
+        default="lstm",
     )
     unit_opts: Mapping[str, Any] | None = option("The unit's own options.", default=None)
     direction: Literal[1, -1] | None = option("-1 runs backwards, from each sequence's own last frame.", default=1)
-    initial_state: Start | Mapping[Literal["c", "h"], Start] | tuple[Start, ...] | None = option(
-        'The initial state, by default zeros. Give one number, or a number or a layer for each part, as `{"c": …, '
-        '"h": …}` or as a list in that order. In a loop, `prev:` starts from it too.',
+    initial_state: Starts | None = option(
+        "The [initial state](loops.md#the-state-of-a-cell), by default zeros: a number, a layer, or a way to learn or "
+        'keep it. Give one for all parts, or `{"c": …, "h": …}`, or a list in that order.',
+        default=None,
+    )
+    state: Starts | None = option(
+        "The state to start from, as in `initial_state`. In a loop it applies at every step, and the layer keeps none.",
         default=None,
     )
     input_projection: bool = option(
@@ -90,19 +109,33 @@ class Recurrent(Builtin):
     bias_init: Initializer | None = option(
         "The initializer of the bias. By default 0, but 1 for the gates of a GRU.", default=None
     )
-    axis: Axes | None = option("The axis to run along. By default time, or inside a loop its steps.", default=None)
+    axis: Axes | None = option(
+        "The axis to run along. By default time, or inside a loop its steps. `single_step_dim` takes one step.",
+        default=None,
+    )
+
+    def _converted(self, name: str, value: Any) -> Any:
+        is_class_name = name == "unit" and isinstance(value, str) and value.lower().endswith("cell")
+        return super()._converted(name, value[:-4] if is_class_name else value)
+
+    def with_named_layers(self, find: LayerFinder) -> Layer:
+        """A recurrent layer as the state stands for its own state, part by part."""
+        starts, given = self._starts(), self._state_option
+        with in_option(given):
+            cells = {
+                part: f"{start.name}/{part}"
+                for part, start in starts.items()
+                if isinstance(start, LayerRef) and isinstance(find(start.name, False), Recurrent)
+            }
+        return from_mapping(type(self), vars(self) | {given: {**starts, **cells}}) if cells else self
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         unit, time = self._unit(), self._time(x, ctx.in_loop)
-        if extra := without(x.dims, batch_dim, time, x.feature_dim):
-            raise Error(
-                f"the source {x.name!r} {x} has the axis {extra[0]} besides time and features. "
-                "Join it to the features with merge_dims."
-            )
-        feature = ctx.distinct(ctx.out_feature(), [time] if time else [])
-        state = Data(x.name, [batch_dim, feature], feature_dim=feature)
-        size = feature_of(state)[1]
-        inits = self.forward_weights_init, self.recurrent_weights_init, self.bias_init
+        outer = (batch_dim, *without(x.dims, batch_dim, time, x.feature_dim))
+        feature = ctx.distinct(ctx.out_feature(), [time, *outer] if time else outer)
+        state = Data(x.name, [*outer, feature], feature_dim=feature, time_dim=None)
+        size, takes_steps = feature_of(state)[1], ctx.in_loop and time is None and self.state is None
+        inits = self.forward_weights_init or self.default_init(), self.recurrent_weights_init, self.bias_init
         if self.recurrent_weights is not None:
             if not isinstance(unit, NativeLstm):
                 raise Error(f"option 'recurrent_weights' is not for {self.unit!r}. Use the unit nativelstm2.")
@@ -110,57 +143,93 @@ class Recurrent(Builtin):
             given_weights(ctx, self.recurrent_weights, axes, (size, 4 * size), "recurrent_weights")
         owned = self.input_projection, self.recurrent_weights is None
         unit.declare(ctx, CellSpec(self._input_size(x, size, unit), size, *inits, *owned))
-        for part, start in self._starts(unit).items():
-            if isinstance(start, LayerRef):
-                _check_start(ctx.input(start), part, size)
+        if isinstance(given := vars(self)[self._state_option], LayerRef):  # which is too few for an LSTM
+            with in_option(self._state_option):
+                starts_by_part((given,), unit.parts, self.unit)
+        for part, start in self._starts().items():
+            if isinstance(start, LayerRef) and start in ctx.inputs:  # a `prev:` may not have its template yet
+                check_start(ctx.input(start), state, part, self._state_option)
+            elif start == "var":
+                name = learned_name(part, unit.parts)
+                ctx.param(name, (size,), stored_as=name.removeprefix("rec/") if takes_steps else None)
             ctx.sub_output(part, state)
+        if self.carried_states() and (len(outer) > 1 or ctx.in_body or (ctx.in_loop and not takes_steps)):
+            raise Error(CANNOT_CARRY)
         whole = ctx.new_dim(len(unit.parts) * size, "state") if len(unit.parts) > 1 else feature
         ctx.sub_output("state", state.replacing({feature: whole}))
-        if time is None:
+        if takes_steps:
             ctx.keeps_state()
+        if time is None:
             return state
-        return Data(x.name, [time, batch_dim, feature], feature_dim=feature, time_dim=time)
+        return Data(x.name, [time, *outer, feature], feature_dim=feature, time_dim=time)
+
+    def default_init(self) -> Initializer | None:
+        return None
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        return self._from(ctx, list(self.first_state(ctx, x.data).values()), x)
+        first = self.first_state(ctx, x.data)
+        y = self.step(ctx, first, x)[0] if ctx.out.time_dim is None else self.resume(ctx, first, x)[0]
+        for part in self.carried_states():
+            carry(ctx, part, ctx.sub_values[part].tensor)
+        return y
 
-    def _from(self, ctx: BuildContext, initial: Sequence[tf.Tensor], x: Value) -> Value:
-        layout, time, unit = ctx.layout, ctx.out.time_dim, self._unit()
+    def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
+        time, outer, feature = _axes(ctx.out)
         assert time is not None
-        x = layout.leading(_readable(ctx, x), time)
+        x, initial = _readable(ctx, x), [state[part] for part in self._unit().parts]
+        if len(outer) == 1:
+            y, last = self._along(ctx, initial, x, time)
+            return y, self._give_parts(ctx, last)
+        # Each position on the further axes is a sequence of its own.
+        layout, inner = ctx.layout, (time, *without(x.dims, time, *outer))
+        owner = tf.repeat(tf.range(layout.batch_size), math.prod(layout.shape(outer[1:], False)))
+        x = layout.masked(layout.batched(layout.padded(x))).arranged((*outer, *inner))
+        x = x.like(tf.reshape(x.tensor, [tf.size(owner), *layout.shape(inner, False)]), (batch_dim, *inner))
+        rows = replace(ctx, trace=replace(ctx.trace, layout=layout.for_rows(owner)))
+        y, last = self._along(rows, [as_rows(one, ctx.out.dim or 0) for one in initial], x, time)
+        dims = (*outer, time, feature)
+        y = Value(layout.reshaped(rows.layout.padded(y).tensor, dims, False), ctx.out, dims)
+        return y, self._give_parts(ctx, last)
+
+    def _along(
+        self, ctx: BuildContext, initial: Sequence[tf.Tensor], x: Value, time: Dim
+    ) -> tuple[Value, Sequence[tf.Tensor]]:
+        """The output of each frame, and the last state."""
+        layout = ctx.layout
+        x = layout.leading(x, time)
         if layout.target.converted:
             return self._on_padded(ctx, initial, layout.packed(x), time)
         steps = PackedSteps.along(layout, time, reverse=self.direction == -1)
         mode = {"differentiating": ctx.trace.differentiating}
         cell = self._cell(ctx, steps.rows_of(x.tensor, layout.frames(time, x.packed), **mode))
         rows = cell.over(steps, initial, **mode)
-        self._give_parts(ctx, {part: steps.last(initial[n], rows[n]) for n, part in enumerate(unit.parts)})
         packed, dims = time.is_dynamic(), (batch_dim, time, feature_of(ctx.out)[0])
-        return Value(steps.grid_of(rows[-1], layout.frames(time, packed), **mode), ctx.out, dims, packed, fill=0)
+        y = Value(steps.grid_of(rows[-1], layout.frames(time, packed), **mode), ctx.out, dims, packed, fill=0)
+        return y, [steps.last(first, rows[n]) for n, first in enumerate(initial)]
 
-    def _on_padded(self, ctx: BuildContext, initial: Sequence[tf.Tensor], x: Value, time: Dim) -> Value:
-        unit, columns = self._unit(), ctx.layout.frames(time, x.packed).columns
+    def _on_padded(
+        self, ctx: BuildContext, initial: Sequence[tf.Tensor], x: Value, time: Dim
+    ) -> tuple[Value, Sequence[tf.Tensor]]:
+        columns = ctx.layout.frames(time, x.packed).columns
         cell = self._cell(ctx, tf.reshape(x.tensor, [-1, *x.tensor.shape[2:]]))
         steps = PaddedSteps(ctx.layout, ctx.lengths(time), columns, reverse=self.direction == -1)
         y, last = steps.run(cell.advance, cell.inputs, list(initial), cell.standard)
-        self._give_parts(ctx, dict(zip(unit.parts, last, strict=True)))
-        return Value(y, ctx.out, (batch_dim, time, feature_of(ctx.out)[0]), x.packed)
+        return Value(y, ctx.out, (batch_dim, time, feature_of(ctx.out)[0]), x.packed), last
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
+        if ctx.out.time_dim != ctx.time:
+            return Reach.everything("it does not run along time. Run it on whole sequences.")
         if self.direction == -1:
             return Reach(after=None, obstacle="it runs backwards. Set 'direction' to 1, and look ahead with a conv.")
         return Reach(before=None, resumes=True)
-
-    def resume(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
-        y = self._from(ctx, [state[part] for part in self._unit().parts], x)
-        return y, {part: ctx.sub_values[part].tensor for part in state}
 
     def idle_options(self) -> dict[str, str]:
         forward, recurrent = self.forward_weights_init, self.recurrent_weights_init
         differ = recurrent is not None and forward is not None and forward != recurrent
         has_forward = self.input_projection and self._unit().has_input_weights
         return (
-            idle_if(not self.recurrent_weights, "without 'recurrent_weights'", "recurrent_weights_axes")
+            idle_if(self.state is not None, "with 'state'", "initial_state")
+            | idle_if(not self.recurrent_weights, "without 'recurrent_weights'", "recurrent_weights_axes")
             | idle_if(differ and self.recurrent_weights, "with 'recurrent_weights'", "recurrent_weights_init")
             | idle_if(
                 differ and not has_forward, "beside 'recurrent_weights_init' in this unit", "forward_weights_init"
@@ -181,27 +250,33 @@ class Recurrent(Builtin):
     def stored_name(self, name: str, layer_name: str, *, has_name_scope: bool) -> str:
         return name.removeprefix("rec/") if has_name_scope else name
 
-    def initial_parts(self, part: str | None) -> tuple[float | LayerRef, ...]:
-        starts = self._starts(self._unit())
+    def carried_states(self) -> dict[str, bool]:
+        return {part: start == KEPT[0] for part, start in self._starts().items() if start in KEPT}
+
+    def initial_parts(self, part: str | None) -> tuple[float | LayerRef | str, ...]:
+        if self.carried_states():
+            raise Error(CANNOT_CARRY)
+        starts = self._starts()
+        starts |= {name: learned_name(name, starts) for name, start in starts.items() if start == "var"}
         return tuple(starts.values()) if part == "state" else (starts[part or "h"],)
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
-        def tensor(start: float | LayerRef) -> tf.Tensor:
-            if isinstance(start, LayerRef):
-                if start not in ctx.inputs or ctx.input(start).data.shape != (ctx.out.dim,):
-                    raise Error(f"option 'initial_state': {start.name!r} is inside the loop. Use a 'base:' layer.")
-                return ctx.layout.batched(ctx.input(start)).starting_with(batch_dim).tensor
-            return tf.fill([ctx.layout.batch_size, ctx.out.dim], start)
-
-        return {part: tensor(start) for part, start in self._starts(self._unit()).items()}
+        _, outer, feature = _axes(ctx.out)
+        state, starts = Data("", (*outer, feature), feature_dim=feature), self._starts()
+        return {part: first_value(ctx, state, part, starts) for part in starts}
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
-        unit = self._unit()
-        cell = self._cell(ctx, ctx.layout.batched(_readable(ctx, x)).starting_with(batch_dim).tensor)
-        results = cell.advance(cell.inputs, [state[part] for part in unit.parts])
-        state = dict(zip(unit.parts, results, strict=False))
-        self._give_parts(ctx, state)
-        return Value(results[-1], ctx.out, ctx.out.dims), state
+        _, outer, feature = _axes(ctx.out)
+        if ctx.trace.carried and ctx.trace.step is not None and self.carried_states():
+            raise Error(CANNOT_CARRY)
+        x = ctx.layout.batched(ctx.guarded(ctx.layout.padded(_readable(ctx, x)))).starting_with(*outer)
+        rows, before = x.tensor, [state[part] for part in self._unit().parts]
+        if len(outer) > 1:
+            rows, *before = (tf.reshape(one, [-1, *one.shape[len(outer) :]]) for one in (rows, *before))
+        cell = self._cell(ctx, rows)
+        results = cell.advance(cell.inputs, before)
+        y = results[-1] if len(outer) == 1 else ctx.layout.reshaped(results[-1], (*outer, feature), False)
+        return Value(y, ctx.out, (*outer, feature)), self._give_parts(ctx, results)
 
     def _cell(self, ctx: BuildContext, x: tf.Tensor) -> Cell:
         unit = self._unit()
@@ -218,13 +293,18 @@ class Recurrent(Builtin):
             return from_mapping(self.units[self.unit], self.unit_opts or {})
 
     def _time(self, x: Data, in_loop: bool) -> Dim | None:
-        """The dim to run along, or None for the steps of the loop."""
+        """The dim to run along, or None for one step, which may be that of a loop."""
+        is_outer = isinstance(self.axis, Dim) and self.axis.is_dynamic() and not dynamic_dims(x)
+        if self.axis == single_step_dim or (in_loop and (is_outer or means_loop_time(x, self.axis or ()))):
+            if self.direction == -1:
+                raise Error("option 'direction' is -1, but the layer takes a single step. Remove it.")
+            return None
         if self.axis is not None:
             with in_option("axis"):
                 if (time := own_axis(x, self.axis)) == x.feature_dim:
                     raise Error(f"{show(self.axis)} names the features of {x}. Name the axis of its frames.")
             return time
-        if x.time_dim is None and not in_loop:
+        if x.time_dim is None and not in_loop and self.state is None:
             raise Error(f"the source {x.name!r} {x} has no time axis. Name the one to run along with 'axis'.")
         if x.time_dim is None and self.direction == -1:
             raise Error("option 'direction' is -1, but a loop's steps only run forward. Move the layer out of it.")
@@ -246,48 +326,52 @@ class Recurrent(Builtin):
                 )
         return class_count(x)
 
-    def _starts(self, unit: Unit) -> dict[str, float | LayerRef]:
-        given = self._given_starts(unit)
-        return {part: float(start == "ones") if isinstance(start, str) else start for part, start in given.items()}
+    @property
+    def _state_option(self) -> str:
+        return "initial_state" if self.state is None else "state"
 
-    def _given_starts(self, unit: Unit) -> dict[str, Start]:
-        given, parts = self.initial_state, unit.parts
-        if isinstance(given, LayerRef):
-            given = (given,)
-        if isinstance(given, tuple) and len(given) == len(parts):
-            return dict(zip(parts, given, strict=True))
-        if isinstance(given, Mapping) and given.keys() == set(parts):
-            by_name: Mapping[Any, Start] = given
-            return {part: by_name[part] for part in parts}
-        if isinstance(given, tuple | Mapping):
-            example = ", ".join(f'"{part}": ...' for part in parts)
-            raise Error(f"option 'initial_state' must give each part of the state of {self.unit!r}: {{{example}}}")
-        return dict.fromkeys(parts, given or 0.0)
+    def _starts(self) -> dict[str, float | LayerRef | str]:
+        parts = self._unit().parts
+        with in_option(self._state_option):
+            return starts_by_part(vars(self)[self._state_option], parts, self.unit)
 
-    def _give_parts(self, ctx: BuildContext, state: State) -> None:
-        feature, size = feature_of(ctx.out)
+    def _give_parts(self, ctx: BuildContext, rows: Sequence[tf.Tensor]) -> State:
+        """Sets the sub-outputs to the state whose parts `rows` starts with, and returns that."""
+        (_, outer, feature), size = _axes(ctx.out), feature_of(ctx.out)[1]
+        state = dict(zip(self._unit().parts, rows, strict=False))
+        if len(outer) > 1:
+            state = {part: ctx.layout.reshaped(one, (*outer, feature), False) for part, one in state.items()}
         whole = owned_dim(len(state) * size, ctx.path, "state") if len(state) > 1 else feature
-        for part, tensor in (*state.items(), ("state", tf.concat(list(state.values()), 1))):
-            dims = (batch_dim, whole if part == "state" else feature)
+        for part, tensor in (*state.items(), ("state", tf.concat(list(state.values()), -1))):
+            dims = (*outer, whole if part == "state" else feature)
             ctx.sub_values[part] = Value(tensor, Data(part, dims), dims)
+        return state
+
+
+def _axes(out: Data) -> tuple[Dim | None, tuple[Dim, ...], Dim]:
+    """The axis that a cell runs along, those on which each position has a state of its own, and the features."""
+    feature = feature_of(out)[0]
+    return out.time_dim, (batch_dim, *without(out.dims, batch_dim, out.time_dim, feature)), feature
 
 
 class RecLayer(Recurrent, name="rec"):
     """A recurrent layer, such as an LSTM or a GRU, with `n_out` units. It returns the output of every frame.
 
+    Each position on the source's further axes is a sequence of its own.
     The sub-layers `c` and `h` hold its final state, and `state` holds both concatenated. If `unit` is a dict, see [rec
     with a network](#rec-with-a-network).
     """
 
     nested_layers = "unit"  # if that is a dict, `LoopLayer` takes its place
     scope_in_returnn = "/rec"
-    unsupported = ("unroll", "use_global_rec_step_offset")
+    unsupported = ("use_global_rec_step_offset",)
 
     max_seq_len: None = option("Only for a network as the unit.", default=None)
     cheating: Literal[False] = option("Only for a network as the unit.", default=False)
     include_eos: Literal[False] = option("Only for a network as the unit.", default=False)
     back_prop: Literal[True] | None = option("Gradients always pass through.", default=None, recorded=False)
     optimize_move_layers_out: bool | None = option("No effect on a cell.", default=None, recorded=False)
+    unroll: bool = option("No effect: the compiler chooses the ops.", default=False, recorded=False)
 
 
 class RnnCellLayer(Recurrent, name="rnn_cell"):
@@ -297,7 +381,11 @@ class RnnCellLayer(Recurrent, name="rnn_cell"):
     """
 
     units = UNITS | {"lstmblock": StandardLstm}
-    unsupported = ("weights_init",)
+
+    weights_init: Initializer | None = option("The default of `forward_weights_init`.", default=None)
+
+    def default_init(self) -> Initializer | None:
+        return self.weights_init
 
 
 class GetLastHiddenStateLayer(AlongFeatures, name="get_last_hidden_state"):
@@ -305,13 +393,19 @@ class GetLastHiddenStateLayer(AlongFeatures, name="get_last_hidden_state"):
 
     takes = "each"
 
-    key: Literal["*", "c", "h"] | None = option(
-        '"c" for the cell state, "h" for the hidden state, or "*" for both concatenated.', default="*"
+    key: Literal["*", "c", "h", 0, 1] | None = option(
+        '"c" or 0 for the cell state, "h" or 1 for the hidden state, or "*" for both concatenated.', default="*"
     )
     combine: Literal["concat", "add"] = option("How the states of several sources are combined.", default="concat")
 
     def source_part(self) -> str:
-        return "state" if self.key in (None, "*") else str(self.key)
+        return (
+            "state"
+            if self.key in (None, "*")
+            else {0: "c", 1: "h"}[self.key]
+            if isinstance(self.key, int)
+            else str(self.key)
+        )
 
     def infer(self, ctx: InferContext, *states: Data) -> Data:
         first, widths = states[0], [feature_of(x)[1] for x in states]
@@ -338,11 +432,3 @@ def _outer(x: Data) -> Sequence[Dim]:
 
 def _readable(ctx: BuildContext, x: Value) -> Value:
     return x.like(ctx.class_indices(x)) if x.data.sparse else x
-
-
-def _check_start(start: Data, part: str, size: int) -> None:
-    if start.shape != (size,) or start.dtype != "float32":
-        raise Error(
-            f"option 'initial_state': {part!r} must be {size} float32 values for each sequence, but {start.name!r} is "
-            f"{start}. Reduce any time axis, and use a linear layer with n_out {size}."
-        )

@@ -78,7 +78,6 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
 
     stream_obstacle = None
     input_format = "own"
-    unsupported = ("switch_axes", "batch_dim_base")
 
     size_base: LayerRef | None = option(
         "A layer whose time dim the output takes. The source is cut to that layer's lengths.", default=None
@@ -89,6 +88,8 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
     set_axes: Mapping[Literal["T", "F"], Axes | None] | None = option(
         "Chooses which axis is time and which holds the features.", default=None
     )
+    switch_axes: Literal["tf", "ft"] | None = option("Exchanges the roles of time and features.", default=None)
+    batch_dim_base: LayerRef | None = option("No effect: there is only one batch dim.", default=None, recorded=False)
     set_sparse: bool | None = option("Whether the values are class indices.", default=None)
     set_sparse_dim: PositiveInt | Dim | None = option("The number of classes.", default=None)
     increase_sparse_dim: Offset | None = option("Adds to the number of classes.", default=None)
@@ -108,6 +109,10 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
         if self.size_base:
             out = relabel_template(ctx, out, _time_pair(out, ctx.input(self.size_base)), cut=True)
         roles = {role: None if axis is None else own_axis(out, axis) for role, axis in (self.set_axes or {}).items()}
+        if self.switch_axes:
+            with in_option("switch_axes"):
+                roles.setdefault("T", own_axis(out, "F"))
+                roles.setdefault("F", own_axis(out, "T"))
         classes = self._classes(ctx, x)
         time = roles.get("T", out.time_dim)
         feature: Dim | Unset | None = roles.get("F", UNSET if x.sparse or out.feature_dim == time else out.feature_dim)

@@ -30,7 +30,7 @@ from tflayers.layers.pad import padded
 from tflayers.lazy import tf
 from tflayers.options import Count, Limit, Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
-from tflayers.tensor.axes import Axes, find_axes, find_axis
+from tflayers.tensor.axes import Axes, find_axes, find_axis, permuted
 from tflayers.tensor.data import batch_parts, in_fixed_order, row_order, spell
 from tflayers.tensor.dim import alias, owned_dim
 
@@ -48,6 +48,7 @@ class ExpandDimsLayer(Pointwise, name="expand_dims"):
         if self.axis in ("F", "feature", -1, len(x.dims)):
             out = x.with_dims([*x.dims, new], feature_dim=new)
         else:
+            x = with_batch_at(x, 0) if isinstance(self.axis, int) else x
             out = with_new_axis(x, new, self.axis if isinstance(self.axis, int) else None)
             if isinstance(self.axis, str) and x.time_dim is None:
                 out = Data(x.name, out.dims, x.dtype, feature_dim=x.feature_dim, sparse_dim=x.sparse_dim, time_dim=new)
@@ -73,10 +74,8 @@ class TransposeLayer(Builtin, name="transpose"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         if isinstance(self.perm, Mapping):
-            moved = {find_axis(x, place): find_axis(x, axis) for place, axis in self.perm.items()}
-            if set(moved) != set(moved.values()):
-                raise Error("option 'perm' must have the same axes as its keys and as its values, each of them once")
-            return in_fixed_order(x.with_dims(moved.get(dim, dim) for dim in x.dims))
+            with in_option("perm"):
+                return in_fixed_order(x.with_dims(permuted(x, self.perm)))
         dims = own_axes(x, self.perm)
         if missing := without(x.dims, batch_dim, *dims):
             raise Error(f"option 'perm' leaves out the axis {missing[0]} of {x.name!r} {x}")

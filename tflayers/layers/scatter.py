@@ -42,11 +42,10 @@ class GatherNdLayer(Builtin, name="gather_nd"):
 class ScatterNdLayer(Builtin, name="scatter_nd"):
     """Adds each frame of the source at a given position of a new axis. Where no frame goes, the result is zero."""
 
-    unsupported = ("out_spatial_dim",)
-
     position: LayerRef = option("Where each frame goes.")
     position_axis: Axes = option("The axis of `position` that the new axis replaces.")
-    output_dim_via_time_from: LayerRef = option("A layer whose time is the new axis.")
+    output_dim_via_time_from: LayerRef | None = option("A layer whose time is the new axis.", default=None)
+    out_spatial_dim: Dim | None = option("The new axis, instead of `output_dim_via_time_from`.", default=None)
     filter_invalid_indices: bool = option(
         "Drops a frame whose position is out of range. Otherwise that stops the run.", default=False
     )
@@ -68,7 +67,11 @@ class ScatterNdLayer(Builtin, name="scatter_nd"):
         dim, outer, pairs = self._axes(x, position)
         rest = without(x.dims, batch_dim, *pairs)
         with in_option("output_dim_via_time_from"):
-            new = ctx.distinct(find_axis(ctx.input(self.output_dim_via_time_from), "T"), [*outer, *rest])
+            time = find_axis(ctx.input(base), "T") if (base := self.output_dim_via_time_from) else None
+        if (new := time or self.out_spatial_dim) is None:
+            raise Error("give 'out_spatial_dim' or 'output_dim_via_time_from', to say what the new axis is")
+        new = ctx.distinct(new, [*outer, *rest])
+        ctx.rename([new], time and self.out_spatial_dim, "out_spatial_dim")
         dims = [batch_dim, *swapped(without(position.dims, batch_dim), dim, new), *rest]
         return Data(x.name, dims, x.dtype, feature_dim=x.feature_dim if x.feature_dim in rest else None)
 

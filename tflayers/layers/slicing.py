@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
+from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 from tflayers.errors import Error
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import need_fits_dtype, need_float, own_axis
+from tflayers.layers.core.checks import (
+    need_fits_dtype,
+    need_float,
+    need_number,
+    need_subset,
+    own_axis,
+    with_batch_if_dynamic,
+)
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, idle_if
+from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, swapped, without
-from tflayers.layers.kernels.gather import positions_like
+from tflayers.layers.kernels.gather import length_like, positions_like
 from tflayers.lazy import tf
 from tflayers.options import Limit, Offset, PositiveInt, option
-from tflayers.tensor import Data, Dim
+from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
 
 
@@ -150,49 +158,89 @@ def _wrapped(dim: Dim, position: tf.Tensor, length_of: Callable[[Dim], Any]) -> 
 
 
 class ResizeLayer(Builtin, name="resize"):
-    """Upsamples an axis by a whole factor."""
+    """Resamples an axis: T frames become ceil(T * factor). Frame i reads the source at i times the lengths' ratio."""
 
     input_format = "own"
     unsupported = ("fill_dropout",)
 
-    axis: Axes = option("The axis to lengthen.")
-    factor: PositiveInt = option("The number of output frames for each input frame.")
-    kind: Literal["nn", "nearest_neighbor", "linear", "fill"] = option(
-        '"nn" and "nearest_neighbor" repeat each frame, "linear" interpolates towards the next, and "fill" inserts '
-        "`fill_value` after it.",
+    axis: Axes = option("The axis to resample.")
+    factor: PositiveInt | Annotated[float, Limit("a number from 0.001", lambda x: 1e-3 <= x < 2**20)] | LayerRef = (
+        option("The number of output frames for each input frame, or a layer with that number for each sequence.")
+    )
+    kind: Literal["nn", "nearest_neighbor", "linear", "cubic", "fill"] = option(
+        '"nn" and "nearest_neighbor" repeat each frame, "linear" and "cubic" interpolate, and "fill" inserts '
+        "`fill_value` after each frame.",
         default="nn",
     )
     fill_value: float | None = option('The value for "fill". By default 0.', default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        if self.kind == "linear":
+        if self.kind in ("linear", "cubic"):
             need_float(x)
         if self.fill_value is not None and self.kind != "fill":
             raise Error(f"option 'fill_value' is for the kind 'fill', not {self.kind!r}. Remove one of them.")
         need_fits_dtype(self.fill_value or 0, x, "fill_value")
         dim = own_axis(x, self.axis)
-        ctx.rename_to_out_dim(dim * self.factor)
-        return x.replacing({dim: dim * self.factor})
+        if self.kind == "fill" and not isinstance(self.factor, int):
+            raise Error("option 'factor' must be a whole number for the kind 'fill'")
+        if isinstance(self.factor, LayerRef):
+            need_number(ctx.input(self.factor))
+            need_subset(ctx.input(self.factor), Data("", [batch_dim]), "factor")
+            new = ctx.new_dim(None, "resized")
+        else:
+            ratio = Fraction(self.factor).limit_denominator(1000)
+            new = (dim * ratio.numerator).ceildiv_right(ratio.denominator)
+        ctx.rename_to_out_dim(new)
+        return with_batch_if_dynamic(x.replacing({dim: new}))
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
-        if own_axis(x, self.axis) != ctx.time:
+        if own_axis(x, self.axis) != ctx.time and not isinstance(self.factor, LayerRef):
             return Reach()
+        if not isinstance(self.factor, int) or self.kind == "cubic":
+            return Reach.everything("only a whole number as its 'factor' streams, and not with the kind \"cubic\".")
         return Reach(before=self.factor - 1, after=self.factor - 1 if self.kind == "linear" else 0, factor=self.factor)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        dim, factor = own_axis(x.data, self.axis), self.factor
-        out_dim = dim * factor
+        layout, dim, factor = ctx.layout, own_axis(x.data, self.axis), self.factor
+        (new,) = without(ctx.out.dims, batch_dim, *without(x.dims, dim))
+        if isinstance(factor, LayerRef):
+            lengths = tf.cast(ctx.lengths(dim), tf.float32) * tf.cast(
+                tf.reshape(ctx.input(factor).tensor, [-1]), tf.float32
+            )
+            fits = (lengths >= 0) & (lengths < 2**30)
+            ctx.require(fits, "option 'factor' must be finite, and not negative")
+            ctx.set_lengths(new, tf.math.ceil(tf.where(fits, lengths, 0)))
+
+        def place(at: tf.Tensor, length_of: Callable[[Dim], Any]) -> tuple[tf.Tensor, tf.Tensor]:
+            """The frame that an output position lies in, and how far into it."""
+            if isinstance(factor, int):
+                return at // factor, tf.cast(at % factor, tf.float32) / factor
+            far, count = tf.cast(at, tf.int64) * tf.cast(length_of(dim), tf.int64), tf.maximum(length_of(new), 1)
+            whole, rest = far // tf.cast(count, tf.int64), far % tf.cast(count, tf.int64)
+            return tf.cast(whole, tf.int32), tf.cast(rest, tf.float32) / tf.cast(count, tf.float32)
+
+        def read(offset: int) -> Value:
+            def rule(at: tf.Tensor, length_of: Callable[[Dim], Any]) -> tf.Tensor:
+                frame = place(at, length_of)[0]
+                return tf.minimum(tf.maximum(frame + offset, 0), length_of(dim) - 1) if offset else frame
+
+            return layout.remap(x, dim, new, rule)
+
         if self.kind == "fill":
             fill = self.fill_value or 0
-            return ctx.layout.remap(
-                x, dim, out_dim, lambda at, _: tf.where(at % factor > 0, -1, at // factor), fill=fill
-            )
-        x = ctx.layout.padded(x) if self.kind == "linear" else x
-        y = ctx.layout.remap(x, dim, out_dim, lambda at, _: at // factor)
-        if self.kind != "linear":
-            return y
-        ahead = ctx.layout.remap(
-            x, dim, out_dim, lambda at, length_of: tf.minimum(at // factor + 1, length_of(dim) - 1)
-        )
-        progress = tf.cast(positions_like(ctx.layout, out_dim, y) % factor, y.tensor.dtype) / factor
-        return y.like(y.tensor + (ahead.tensor - y.tensor) * progress)
+            return layout.remap(x, dim, new, lambda at, _: tf.where(at % factor > 0, -1, at // factor), fill=fill)
+        if self.kind not in ("linear", "cubic"):
+            return read(0)
+        x = layout.padded(x)
+        y = read(0)
+        progress = place(positions_like(layout, new, y), lambda of: length_like(layout, of, y))[1]
+        progress = tf.cast(progress, y.tensor.dtype)
+        if self.kind == "linear":
+            return y.like(y.tensor + (read(1).tensor - y.tensor) * progress)
+        return y.like(sum(read(offset).tensor * _cubic(tf.abs(progress - offset)) for offset in (-1, 0, 1, 2)))
+
+
+def _cubic(distance: tf.Tensor) -> tf.Tensor:
+    """The weight of a frame at a distance up to 2: Keys's kernel with a = -0.75, as in `tf.compat.v1.image`."""
+    near = (1.25 * distance - 2.25) * distance**2 + 1
+    return tf.where(distance <= 1, near, -0.75 * (distance - 1) * (distance - 2) ** 2)

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tflayers.errors import Error
-from tflayers.layers.conv import PerAxis, Sizes, Spatial, channels_of, in_order
+from tflayers.layers.conv import Filtering, PerAxis, Sizes, channels_of, in_order
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, per_axis
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.layer import LayerRef, idle_if
 from tflayers.layers.core.properties import FoldableWeights
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import SequenceLayout, nonempty
 from tflayers.layers.core.value import Value, sizes, swapped
 from tflayers.layers.kernels.sliding_window import over_spatial
-from tflayers.layers.linear import Weighted, given_weights, weights_of
+from tflayers.layers.linear import given_weights, weights_of
 from tflayers.lazy import tf
 from tflayers.options import Count, option
 from tflayers.tensor import Data, Dim, batch_dim
@@ -86,15 +86,13 @@ def make_stretches(
     return result
 
 
-class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
+class TransposedConvLayer(Filtering, name="transposed_conv"):
     """Transposed convolution over 1 to 3 axes, which upsamples.
 
     Parameters: `bias`, and `W_native_transposed_conv` of shape (*filter_size, n_out, input features), where a 1D
     filter's size is followed by a 1. If `out_spatial_dims` names a Dim whose lengths are already known, the output gets
     those lengths. So the layer can restore the exact length from before a strided conv or pool.
     """
-
-    unsupported = ("filter_perm",)
 
     filter_size: Sizes = option("The kernel size on each spatial axis.")
     strides: PerAxis | None = option("The upsampling factor. By default `filter_size`.", default=None)
@@ -117,10 +115,16 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
     )
 
     def idle_options(self) -> dict[str, str]:
-        return self.idle_for(self.filter, "filter", self.with_bias)
+        return self.idle_for(self.filter, "filter", self.with_bias) | idle_if(
+            not self.filter, "without 'filter'", "filter_perm"
+        )
 
-    def foldable_weights(self) -> FoldableWeights:
-        return FoldableWeights("W_native_transposed_conv", "bias", "filter", -2, max(len(self.filter_size), 2) + 2)
+    def foldable_weights(self) -> FoldableWeights | None:
+        return (
+            None
+            if self.filter_perm
+            else FoldableWeights("W_native_transposed_conv", "bias", "filter", -2, max(len(self.filter_size), 2) + 2)
+        )
 
     @property
     def _own_dims(self) -> tuple[Dim, ...]:
@@ -153,7 +157,13 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
         if self.filter is None:
             ctx.param("W_native_transposed_conv", (*window, outputs, inputs), self.forward_weights_init)
         else:
-            given_weights(ctx, self.filter, self.filter_axes, (*self.filter_size, outputs, inputs), "filter")
+            given_weights(
+                ctx,
+                self.filter,
+                self.filter_order(ctx.input(self.filter), self.filter_axes),
+                (*self.filter_size, outputs, inputs),
+                "filter",
+            )
         self.declare_bias(ctx, "bias", outputs, wanted=self.with_bias)
         return out
 
@@ -172,7 +182,12 @@ class TransposedConvLayer(Spatial, Weighted, name="transposed_conv"):
                 undone = f"this conv of the Dim {one.out_dim.name!r}"
                 ctx.require_same_lengths(one.dim, one.undone, "the source", undone, "Give the axis a new Dim.")
         channels, out_channels = feature_of(x.data)[0], feature_of(ctx.out)[0]
-        kernel = weights_of(ctx, self.filter, self.filter_axes, "W_native_transposed_conv")
+        kernel = weights_of(
+            ctx,
+            self.filter,
+            self.filter_order(ctx.input(self.filter).data, self.filter_axes) if self.filter else None,
+            "W_native_transposed_conv",
+        )
         kernel = tf.squeeze(kernel, [1]) if len(stretches) == 1 and self.filter is None else kernel
         if max(self.filter_size) == 1 and max(strides := [one.stride for one in stretches.values()]) > 1:
             # With strides, oneDNN gets the gradient of a filter of one place wrong. So it gets a second, of zeros.

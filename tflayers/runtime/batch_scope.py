@@ -106,7 +106,7 @@ class BatchScope:
             lambda ref: self.plan.template(node.refs[ref]),
             packed,
             inputs or {},
-            node.params,
+            {**node.params, **dict.fromkeys(node.derived_params, "")},
             node.new_dims,
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, TypeAlias
 
 from tflayers.errors import Error, closest, show
@@ -44,6 +44,14 @@ def find_axis(data: Data, axis: Axes) -> Dim:
     if len(dims) != 1:
         raise Error(f"axis {show(axis)} must name one axis of {data}, but names {len(dims)}. {_hint(data)}")
     return dims[0]
+
+
+def permuted(data: Data, perm: Mapping[Axes, Axes]) -> tuple[Dim, ...]:
+    """The dims of `data`, where the place of each key of `perm` has the axis that its value names."""
+    moved = {find_axis(data, place): find_axis(data, axis) for place, axis in perm.items()}
+    if set(moved) != set(moved.values()):
+        raise Error("it must have the same axes as its keys and as its values, each of them once")
+    return tuple(moved.get(dim, dim) for dim in data.dims)
 
 
 def _find(data: Data, axis: Axis) -> list[Dim]:

@@ -19,6 +19,7 @@ from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.network import CompiledNetwork, infeasible_reports
 from tflayers.runtime.objective import objectives_of, ports_of, scores_of
 from tflayers.runtime.program import Program, named
+from tflayers.training.carried_states import CarriedStates
 from tflayers.training.distributed.replicas import ALONE, Replicas
 from tflayers.training.optimizers import apply_updates, assign, global_norm, scaled_down, slot_names, with_noise
 from tflayers.training.step_result import step_result
@@ -80,6 +81,12 @@ class Trainer:
 
         self.slots = {name: [zeros(name) for _ in slot_names(self.optimizer)] for name in trainable}
         self.accumulated = {name: zeros(name) for name in trainable if self._steps_per_update > 1}
+        self.carried = CarriedStates(net.plan)
+        if self.carried.variables and replicas.strategy is not None:
+            raise Error(
+                f"the state {next(iter(self.carried.variables))!r} has the 'initial_state' \"keep_over_epoch\", which "
+                "needs all rows of a batch in one place. Train on one device."
+            )
         self.program = Program(
             net.plan,
             net.variables,
@@ -87,6 +94,7 @@ class Trainer:
             self._finish,
             arguments=[tf.float32, tf.int64, *[tf.bool] * bool(self.accumulated)],
             training=True,
+            carried=self.carried.variables,
             differentiating=True,
             target=net.target,
             strategy=replicas.strategy,
@@ -111,6 +119,7 @@ class Trainer:
         A device of this worker that gets none runs on `filler`, which counts for nothing.
         """
         lr = convert_option("learning_rate", self.learning_rate, NonNegative)
+        self.carried.enter(self.epoch)
         is_update = self.steps_accumulated + 1 >= self._steps_per_update
         arguments = (lr, self.updates_done, *[is_update] * bool(self.accumulated))
         if self.replicas.strategy is None:
@@ -156,6 +165,7 @@ class Trainer:
             else:
                 tf.cond(is_update, update, lambda: assign(self.accumulated, gradients))
             assign(self.net.variables, statistics)
+            assign(self.carried.variables, lowering.trace.to_carry)
             return tf.constant(True)
 
         applied = tf.cond(tf.reduce_all([checks_hold, *finite]), apply, lambda: tf.constant(False))

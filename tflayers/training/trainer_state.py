@@ -17,6 +17,7 @@ from tflayers.training.optimizers import slot_names
 from tflayers.training.trainer import Trainer
 
 _UPDATES, _ACCUMULATED_STEPS = f"{OPTIMIZER}updates", f"{OPTIMIZER}accumulated_steps"
+_CARRIED = f"{OPTIMIZER}carried/"
 
 
 def _slots(trainer: Trainer) -> dict[str, tf.Variable]:
@@ -36,7 +37,7 @@ def _progress(trainer: Trainer) -> dict[str, Any]:
     progress = {STEP: np.int64(trainer.steps_done), _UPDATES: np.int64(trainer.updates_done), **_slots(trainer)}
     if trainer.steps_accumulated:
         progress |= {_ACCUMULATED_STEPS: np.int64(trainer.steps_accumulated), **_accumulated(trainer)}
-    return progress
+    return progress | trainer.carried.arrays(_CARRIED)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class TrainerState:
     def restore_progress(self, trainer: Trainer) -> bool:
         """Returns whether there was this optimizer's state. RETURNN's checkpoints have none."""
         trainer.steps_done = self.steps_done
+        trainer.carried.restore(self.progress, _CARRIED)
         if not self._assign(_slots(trainer)):
             return False
         trainer.updates_done = int(self.progress.get(_UPDATES, 0))

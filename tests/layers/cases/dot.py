@@ -36,4 +36,11 @@ CASES = [
         others={"vector": {"class": "constant", "value": [1.0, 2.0, 3.0]}},
         behavior_version=0,
     ),
+    Case(
+        "one_query",
+        {"class": "dot_attention", "from": "query", "base": "x", "base_ctx": "x"},
+        lambda seq, p: (weights := np.exp(seq["data"] @ seq["query"])) @ seq["data"] / max(weights.sum(), 1e-30),
+        extern_data={"data": {"dim": 3}, "query": {"shape": (3,)}},
+        streams=False,
+    ),
 ]

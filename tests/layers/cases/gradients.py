@@ -1,7 +1,7 @@
 from tests.layers.case import Case
 
 CASES = [
-    # tests/layers/test_gradients.py has the scales that make the gradient differ from the slope.
+    # tests/layers/test_options_of_the_dialect.py has the scales that make the gradient differ from the slope.
     Case("unchanged", {"class": "scaled_grad", "from": "x", "scale": 1.0}, lambda seq, p: seq["data"]),
     Case(
         "of_a_square",

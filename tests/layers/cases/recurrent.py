@@ -1,6 +1,7 @@
 import numpy as np
 
 from tests.layers.case import Case
+from tflayers.tensor.dim import single_step_dim
 
 NATIVE = {"rec/W": (3, 8), "rec/W_re": (2, 8), "rec/b": (8,)}
 STANDARD = {"rec/lstm_cell/kernel": (5, 8), "rec/lstm_cell/bias": (8,)}
@@ -188,6 +189,26 @@ CASES = [
             "fw": _rec("lstm", initial_state=[0.5, -1], name_scope="output/rec"),
             "bw": _rec("lstm", initial_state=[0.5, -1], direction=-1, reuse_params="fw"),
         },
+        streams=False,
+    ),
+    Case(
+        "further_axis",
+        _rec("vanillalstm", initial_state={"c": "var", "h": "speaker"}),
+        lambda seq, p: np.stack(
+            [unrolled(native(p), seq["data"][:, n], p["rec/initial_c"], seq["speaker"])[0] for n in range(4)], 1
+        ),
+        NATIVE | {"rec/initial_c": (2,)},
+        {"data": {"shape": (None, 4, 3)}, "speaker": {"shape": (2,)}},
+    ),
+    Case(
+        "one_step_from_each_frame",
+        _rec("BasicRNNCell", axis=single_step_dim, state="speaker"),
+        lambda seq, p: np.tanh(
+            np.c_[seq["data"], np.tile(seq["speaker"], (len(seq["data"]), 1))] @ p["rec/basic_rnn_cell/kernel"]
+            + p["rec/basic_rnn_cell/bias"]
+        ),
+        {"rec/basic_rnn_cell/kernel": (5, 2), "rec/basic_rnn_cell/bias": (2,)},
+        SPEAKER,
         streams=False,
     ),
 ]

@@ -10,6 +10,7 @@ from tflayers.compiler.layer_table import Ref
 from tflayers.compiler.plan import Port
 from tflayers.compiler.shape_inference import Inferred, ShapeInference
 from tflayers.errors import Error
+from tflayers.layers.cell_state import LearnedState
 from tflayers.layers.concat import JoinFeatures
 from tflayers.layers.constants import ConstantLayer
 from tflayers.layers.core.checks import feature_of, need_fits_dtype, need_same_dtype, need_subset
@@ -43,7 +44,7 @@ def _initial_output(templates: ShapeInference, results: Mapping[str, Inferred], 
     if (unit := parsed.entry.masked_unit) is not None:
         return _initial_output(templates, results, Ref(unit.path))
     starts = parsed.layer.initial_parts(ref.part) if result.keeps_state else ()
-    if len(set(starts)) < 2 and not isinstance(start := next(iter(starts), 0.0), LayerRef):
+    if len(set(starts)) < 2 and not isinstance(start := next(iter(starts), 0.0), LayerRef | str):
         return start
 
     step = functools.partial(templates.helper, parsed, result=result)
@@ -51,6 +52,8 @@ def _initial_output(templates: ShapeInference, results: Mapping[str, Inferred], 
     ports = [
         templates.port(parsed.refs[start])
         if isinstance(start, LayerRef)
+        else step(LearnedState(param_name=start, shape=(size // len(starts),)))
+        if isinstance(start, str)
         else step(ConstantLayer(value=start, shape=(size // len(starts),)))
         for start in starts
     ]

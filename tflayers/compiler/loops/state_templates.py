@@ -107,6 +107,10 @@ def _infer_partly(templates: ShapeInference, pending: dict[str, ParsedEntry]) ->
     """The last resort, for a cycle through a cell's sub-layer: infers the cell from the sources that are known."""
     for path, parsed in pending.items():
         part = replace(parsed, sources=tuple(ref for ref in parsed.sources if _is_known(templates, ref, pending)))
+        if parsed.layer.recurrent_direction():  # its option `state` may name its own `prev:`
+            part = replace(
+                part, refs={name: ref for name, ref in part.refs.items() if _is_known(templates, ref, pending)}
+            )
         is_ready = part.sources and all(_is_known(templates, ref, pending) for ref in _inputs(part))
         if is_ready and parsed.layer.takes == "joined":
             with located(parsed.entry.place):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tflayers.errors import Error, suggest
-from tflayers.layers.core.layer import LayerRef
+from tflayers.layers.core.layer import LayerRef, ParamRef
 from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value
 from tflayers.lazy import tf
@@ -91,6 +91,8 @@ class Trace:
     replica: Replica | None = None
     mixed_precision: Precision | None = None
     frozen: Collection[str] = ()  # the parameters that no layer may update
+    carried: Mapping[str, tf.Variable] = field(default_factory=dict)  # states from the training step before
+    to_carry: dict[str, tf.Tensor] = field(default_factory=dict)  # and for the next one
 
     def summed_over_replicas(self, tensor: tf.Tensor) -> tf.Tensor:
         """Turns a sum over this graph's sequences into the sum over the joined batch. It is differentiable.
@@ -135,6 +137,8 @@ class BuildContext:
 
     def param(self, name: str) -> tf.Tensor:
         """A parameter that `infer` declared."""
+        if (derived := self.inputs.get(ParamRef(name))) is not None:
+            return derived.arranged(derived.data.dims).tensor
         if name not in self.param_names:
             raise Error(f"infer() declared no parameter {name!r}. {suggest(name, self.param_names)}")
         return self.trace.params[self.param_names[name]]

@@ -24,6 +24,7 @@ class ParamSpec:
     init: Initializer
     dtype: str = "float32"
     statistic: bool = False  # updated by the layer, never by a gradient
+    stored_as: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,16 +74,26 @@ class InferContext:
         return self.inputs[ref]
 
     def param(
-        self, name: str, shape: Sequence[int], init: Any = 0.0, *, dtype: str = "float32", statistic: bool = False
+        self,
+        name: str,
+        shape: Sequence[int],
+        init: Any = 0.0,
+        *,
+        dtype: str = "float32",
+        statistic: bool = False,
+        stored_as: str | None = None,
     ) -> None:
-        """Declares the parameter `<layer>/<name>`. `init` is anything that `forward_weights_init` takes."""
+        """Declares the parameter `<layer>/<name>`. `init` is anything that `forward_weights_init` takes.
+
+        Checkpoints have it under `stored_as`, if that is given, but may also have it under `name`.
+        """
         if not all(isinstance(size, int) and size > 0 for size in shape):
             raise Error(f"the parameter {name!r} needs static sizes from 1, but has the shape {show(tuple(shape))}")
         if math.prod(shape) > _MAX_PARAM_SIZE:
             raise Error(f"the parameter {name!r} of shape {tuple(shape)} has more than {_MAX_PARAM_SIZE:,} values")
         initializer: Initializer = convert_option("init", init, Initializer)
         initializer.check(name, tuple(shape))
-        self.declared.params[name] = ParamSpec(tuple(shape), initializer, dtype, statistic)
+        self.declared.params[name] = ParamSpec(tuple(shape), initializer, dtype, statistic, stored_as)
 
     def out_feature(self) -> Dim:
         """The output's feature dim, as `n_out`, `out_dim` or the target gives it."""

@@ -43,8 +43,12 @@ class LayerRef(Parsed):
         return cls(value)
 
 
-LayerFinder = Callable[[str], "Layer | None"]
-"""Gives the layer that a name means, looking through copies and subnetworks. For a data key it gives None."""
+class ParamRef(LayerRef):
+    """Stands for the value that `reuse_params` puts in the place of the parameter with this name."""
+
+
+LayerFinder = Callable[[str, bool], "Layer | None"]
+"""Gives the layer of a name, or None. Its second argument says whether to look through copies and subnetworks."""
 
 
 class Layer(LayerProperties):
@@ -134,8 +138,11 @@ class Layer(LayerProperties):
         """The layer that takes this one's place in the unit of a loop."""
         return self
 
-    def initial_parts(self, part: str | None) -> tuple[float | LayerRef, ...]:
-        """For such a layer: its output or sub-output before the first step, as equal pieces of the features."""
+    def initial_parts(self, part: str | None) -> tuple[float | LayerRef | str, ...]:
+        """For such a layer: its output or sub-output before the first step, as equal pieces of the features.
+
+        A string is the name of one of its parameters.
+        """
         return ()
 
     def stored_name(self, name: str, layer_name: str, *, has_name_scope: bool) -> str:

@@ -105,6 +105,10 @@ class LayerProperties(Options):
         """For a recurrent layer: 1 if it runs forwards, and -1 if backwards."""
         return None
 
+    def carried_states(self) -> Mapping[str, bool]:
+        """The sub-outputs that one training step hands to the next, each with whether a new epoch resets it."""
+        return {}
+
     # Shape inference
 
     def follows_out_type(self) -> bool:

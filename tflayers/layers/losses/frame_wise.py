@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tflayers.errors import Error
 from tflayers.layers.core.activations import safe_log
@@ -30,7 +30,15 @@ from tflayers.tensor.dim import plain
 from tflayers.tensor.matching import match_dims
 
 
-class _FrameWise(Loss):
+class FrameScores(NamedTuple):
+    """The losses and the errors have the axes of the output `x` without its features."""
+
+    x: Value
+    losses: tf.Tensor
+    wrong: tf.Tensor | None = None
+
+
+class FrameWise(Loss):
     """Compares each frame of the output with the same frame of the target."""
 
     def _takes_numbers(self, target: Data) -> bool:
@@ -94,8 +102,13 @@ class _FrameWise(Loss):
             return output, tf.one_hot(values, output.data.dim)
         return output, tf.cast(values[..., None] if is_single else values, tf.float32)
 
-    def _summed(self, ctx: BuildContext, x: Value, losses: tf.Tensor, wrong: tf.Tensor | None = None) -> Score:
-        """Sums `losses`, which has the axes of `x` without its features."""
+    def frame_scores(
+        self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
+    ) -> FrameScores:
+        raise NotImplementedError
+
+    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
+        x, losses, wrong = self.frame_scores(ctx, prediction, target, unknown)
         dims = without(x.dims, x.data.feature_dim)
         once = batch_dim not in dims
 
@@ -109,7 +122,7 @@ def _over_features(x: Value, values: tf.Tensor, reduce: Callable[..., tf.Tensor]
     return reduce(values, -1) if x.data.feature_dim else values
 
 
-class CrossEntropy(_FrameWise, name="ce"):
+class CrossEntropy(FrameWise, name="ce"):
     """Cross-entropy against class indices or distributions. The error is the share of misclassified frames."""
 
     unsupported = ("label_smoothing_gaussian", "safe_log_opts", "debug_dump")
@@ -143,7 +156,9 @@ class CrossEntropy(_FrameWise, name="ce"):
             warn_if_probabilities(ctx, activation, "input_type")
         return agreements
 
-    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
+    def frame_scores(
+        self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
+    ) -> FrameScores:
         x = prediction.value
         feature, classes = feature_of(x.data)
         x = x.ending_in(feature)
@@ -166,7 +181,7 @@ class CrossEntropy(_FrameWise, name="ce"):
         if self.fake_upper_bound is not None:
             losses += tf.stop_gradient(tf.minimum(losses, self.fake_upper_bound) - losses)
         wrong = tf.not_equal(tf.argmax(x.tensor, -1, output_type=tf.int32), labels)
-        return self._summed(ctx, x, losses, with_unknown_wrong(wrong, labels, unknown))
+        return FrameScores(x, losses, with_unknown_wrong(wrong, labels, unknown))
 
     def _smoothed(self, log_probs: tf.Tensor, own: tf.Tensor, classes: int) -> tf.Tensor:
         """The divergence from the smoothed label, which is 0 at its best."""
@@ -175,7 +190,7 @@ class CrossEntropy(_FrameWise, name="ce"):
         return -(high - low) * own - low * tf.reduce_sum(log_probs, -1) - entropy
 
 
-class BinaryCrossEntropy(_FrameWise, name="bin_ce"):
+class BinaryCrossEntropy(FrameWise, name="bin_ce"):
     """Binary cross-entropy on logits, averaged over the features. The error is the share of wrongly signed logits.
 
     A single feature may have the labels 0 and 1 as its target.
@@ -191,7 +206,9 @@ class BinaryCrossEntropy(_FrameWise, name="bin_ce"):
             ctx.warn("the loss 'bin_ce' reads this layer as logits, so its sigmoid is applied twice. Remove it.")
         return super().infer(ctx, output, target, activation)
 
-    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
+    def frame_scores(
+        self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
+    ) -> FrameScores:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
         weight = 1.0 if self.pos_weight is None else self.pos_weight
         losses = weight * wanted * tf.nn.softplus(-x.tensor) + (1 - wanted) * tf.nn.softplus(x.tensor)
@@ -199,31 +216,37 @@ class BinaryCrossEntropy(_FrameWise, name="bin_ce"):
         losses, wrong = (_over_features(x, values, tf.reduce_mean) for values in (losses, wrong))
         if unknown is not None and x.data.dim == target.data.dim:
             wrong = with_unknown_wrong(wrong, tf.argmax(wanted, -1), unknown)
-        return self._summed(ctx, x, losses, wrong)
+        return FrameScores(x, losses, wrong)
 
 
-class MeanSquaredError(_FrameWise, name="mse"):
+class MeanSquaredError(FrameWise, name="mse"):
     """The squared error, averaged over the features."""
 
-    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
+    def frame_scores(
+        self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
+    ) -> FrameScores:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
-        return self._summed(ctx, x, _over_features(x, tf.math.squared_difference(x.tensor, wanted), tf.reduce_mean))
+        return FrameScores(x, _over_features(x, tf.math.squared_difference(x.tensor, wanted), tf.reduce_mean))
 
 
-class AbsoluteError(_FrameWise, name="l1"):
+class AbsoluteError(FrameWise, name="l1"):
     """The absolute error, summed over the features."""
 
-    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
+    def frame_scores(
+        self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
+    ) -> FrameScores:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
-        return self._summed(ctx, x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_sum))
+        return FrameScores(x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_sum))
 
 
-class MeanAbsoluteError(_FrameWise, name="mean_l1"):
+class MeanAbsoluteError(FrameWise, name="mean_l1"):
     """The absolute error, averaged over the features."""
 
-    def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
+    def frame_scores(
+        self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
+    ) -> FrameScores:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
-        return self._summed(ctx, x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_mean))
+        return FrameScores(x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_mean))
 
 
 class AsIs(Loss, name="as_is"):
