@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import tflayers
 from tests.export.exporting import assert_same, exported, ops_of, trained
+from tests.export.test_onnx_passes import IN_ONNX
 from tests.layers import laws
 from tests.layers.running import stack
 from tests.networks import EXTERN_DATA, classifier, conv, linear, sequences
@@ -85,7 +86,7 @@ def op_types(net):
 
 def test_each_one_is_tested_and_documented():
     names = set(typing.get_args(Optimization))
-    assert {name for name, _ in IN_TRAINING + IN_EXPORTS} | ELSEWHERE == names
+    assert {name for name, _ in IN_TRAINING + IN_EXPORTS} | ELSEWHERE | IN_ONNX.keys() == names
     text = (Path(__file__).parents[1] / "docs" / "performance.md").read_text().partition("## Optimisations")[2]
     assert set(re.findall(r"^\| `(\w+)` \|", text.partition("\n## ")[0], re.MULTILINE)) == names
 

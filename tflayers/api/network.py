@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from tflayers.api.model_folder import save_model
 from tflayers.checkpoints.data_matching import data_of_config
@@ -25,7 +26,7 @@ from tflayers.errors import Error
 from tflayers.export.description import Names
 from tflayers.export.exporter import Exporter, ExportOptions, format_by_ending
 from tflayers.export.formats import FormatName
-from tflayers.inference.fusion import Fusion
+from tflayers.inference.fusion import Fusion, LastDecoder
 from tflayers.inference.outputs import searched_layer
 from tflayers.inference.transcription.audio_input import audio_functions, with_audio
 from tflayers.inference.transcription.live import DEFAULT_PAUSE, SpeechStep, WordStream
@@ -74,7 +75,6 @@ class Network(CompiledNetwork):
 
     _source: Config | Mapping[str, Any] = MappingProxyType({})
     _data: DataDescription | None = None
-    _fusion: tuple[object, Fusion] | None = None
 
     def describe_by(self, source: Config | Mapping[str, Any], data: DataDescription | None = None) -> None:
         """Settings become a config only once one is needed, because that infers the network again."""
@@ -172,6 +172,9 @@ class Network(CompiledNetwork):
         greedy: bool = False,
         streaming: bool = False,
         names: Names = "tflayers",
+        quantize: Literal["int8"] | None = None,
+        keep_float: str | Sequence[str] | None = None,
+        tolerance: float | None = None,
     ) -> None:
         """Writes a model for inference, once it has been loaded again and compared with this one.
 
@@ -181,12 +184,15 @@ class Network(CompiledNetwork):
         path, (config, data) = _path(path), self._described()
         if format is None and (format := format_by_ending(path)) is None:
             raise Error(f"{path} does not end in .pb, .onnx or .tflite. Change that, or give format=.")
-        given = {"search": search, "greedy": greedy, "streaming": streaming, "names": names}
-        options = ExportOptions(format=format, layers=layers, **given)  # type: ignore[arg-type]
+        given: dict[str, Any] = {"search": search, "greedy": greedy, "streaming": streaming, "names": names}
+        given |= {"layers": layers, "quantize": quantize, "keep_float": keep_float, "tolerance": tolerance}
+        options = ExportOptions(format=format, **given)
         with config.active():
             refuse_overwriting(config, path)
             exporter = Exporter(config, data, path, options)
-            exporter.write(network_of(exporter.config, self.param_views()) if exporter.searches else self)
+            verdict = exporter.write(network_of(exporter.config, self.param_views()) if exporter.searches else self)
+        if quantize:
+            Display().say(f"Exported {path} in {quantize}. {verdict}")
 
     def search(
         self,
@@ -212,11 +218,13 @@ class Network(CompiledNetwork):
         seqs = check_sequences(seqs)
         return search.run(self, make_batch(input_signatures(self.search_plan, search.ports), seqs), seqs)
 
+    @functools.cached_property
+    def _fusion(self) -> LastDecoder[Fusion]:
+        return LastDecoder()
+
     def fusion(self, layer: str, changes: Mapping[str, Any]) -> Fusion:
-        """The last one is kept, so that a search for each batch does not read its language model again."""
-        if self._fusion is None or self._fusion[0] != (layer, changes) or not self._fusion[1].is_current:
-            self._fusion = (layer, dict(changes)), Fusion(*self._with_audio(), layer, changes)
-        return self._fusion[1]
+        defaults = self._described()[0].settings.decoding
+        return self._fusion.get(layer, changes, defaults, lambda: Fusion(*self._with_audio(), layer, changes))
 
 
 def _path(given: object) -> str:

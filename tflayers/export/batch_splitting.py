@@ -39,9 +39,8 @@ class GraphCost:
         in_steps = sum(node.loop is not None or bool(_direction(node)) for node, _ in weighted)
         per_frame = round(sum(size * _uses_per_frame(node) for node, size in weighted))
         directions = set(filter(None, map(_direction, nodes)))
-        independent = all(node.layer is None or node.layer.mixes_batch(node.out) is False for node in nodes)
         lanes = 1 if any(node.loop is not None for node in nodes) else max(len(directions), 1)
-        return GraphCost(independent, per_frame, len(weighted) - in_steps, in_steps, lanes)
+        return GraphCost(is_independent(nodes), per_frame, len(weighted) - in_steps, in_steps, lanes)
 
     def parts(self, lengths: Sequence[int], cores: int) -> list[list[int]] | None:
         """The rows for each thread, whose ops then use no other. None if the ops should share all threads."""
@@ -53,6 +52,11 @@ class GraphCost:
             loads[lightest] += lengths[row] + 1
         largest = _HUGE_PRODUCT if max(loads) * cores <= _MOST_IMBALANCE * sum(loads) else _LARGE_PRODUCT
         return parts if work <= largest * (self.products + self.step_products * max(lengths)) else None
+
+
+def is_independent(nodes: Sequence[Node]) -> bool:
+    """Whether no sequence can change another's result."""
+    return all(node.layer is None or node.layer.mixes_batch(node.out) is False for node in nodes)
 
 
 def _weights(plan: Plan, node: Node) -> int:

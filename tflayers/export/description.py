@@ -117,14 +117,18 @@ def least_lengths(plan: Plan, ports: Sequence[Port], inputs: Sequence[Endpoint])
     dims = {dim for index in plan.needed(ports) for dim in dynamic_dims(plan.nodes[index].out)}
 
     def least(own: Dim) -> int:
-        derived = [dim for dim in dims if leaves(dim) == [own]]
-        return bisect.bisect_left(range(2**30), True, 1, key=lambda n: all(evaluate(dim, {own: n}) for dim in derived))
+        return least_length([dim for dim in dims if leaves(dim) == [own]], own)
 
     found: dict[str, int] = {}
     for endpoint in inputs:
         order = outer_order(plan.nodes[plan.inputs[endpoint.signature.name]].out)
         found |= dict(zip(endpoint.nodes[1:], (least(dim) for dim in order if dim.is_dynamic()), strict=True))
     return found
+
+
+def least_length(derived: Sequence[Dim], own: Dim) -> int:
+    """The least length of `own` at which all those dims have a frame."""
+    return bisect.bisect_left(range(2**30), True, 1, key=lambda n: all(evaluate(dim, {own: n}) for dim in derived))
 
 
 def _scope_in_returnn(plan: Plan, layer: str) -> str:

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from tflayers.export.comparison import Arrays
 from tflayers.export.description import Names
 from tflayers.export.formats import FORMATS, Format, FormatName
 from tflayers.export.freezing import ExportRequest
+from tflayers.export.quantization import Quantization
+from tflayers.export.quantized_check import ScoredLayer, check_deviation, check_error_rate
 from tflayers.export.speech import describe_speech
 from tflayers.export.streaming import export_search_step, export_step
 from tflayers.inference.outputs import main_output, searched_layer
@@ -32,7 +34,7 @@ from tflayers.inference.transcription.audio_input import dev_recordings, with_au
 from tflayers.inference.transcription.fixed_window import FixedWindow
 from tflayers.inference.transcription.live import SpeechStep
 from tflayers.layers.losses.transducer import TransducerLabels
-from tflayers.options import Options, option
+from tflayers.options import NonNegative, Options, option
 from tflayers.runtime.batch import Batch, make_batch, unpadded
 from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.program import input_signatures
@@ -40,6 +42,7 @@ from tflayers.runtime.streaming.step_graph import SAMPLES, StepGraph
 from tflayers.training.data_loader import DataLoader
 
 _COMPARED_SEQUENCES = 8
+_TOLERANCE = 0.5  # percentage points
 
 
 class ExportOptions(Options):
@@ -49,6 +52,9 @@ class ExportOptions(Options):
     greedy: bool = option("With `search`, CTC takes the best path.", default=False)
     streaming: bool = option("Exports one step of a stream.", default=False)
     names: Names = option("How the tensors are called.", default="tflayers")
+    quantize: Literal["int8"] | None = option("Stores the weights in 8 bits, and multiplies in those.", default=None)
+    keep_float: str | tuple[str, ...] | None = option("With `quantize`, layers that stay in float32.", default=None)
+    tolerance: NonNegative | None = option("With `quantize`, the points that the error rate may rise.", default=None)
 
 
 def format_by_ending(path: str) -> FormatName | None:
@@ -66,6 +72,14 @@ def checked_format(path: str, options: ExportOptions) -> Format:
         raise Error("--streaming has no lowering for LiteRT. Use --format frozen, saved-model or onnx.")
     if options.greedy and not options.search:
         raise Error("--greedy is a kind of search. Give --search too.")
+    if options.quantize and not form.target.converted:
+        raise Error(
+            f"--quantize is for ONNX and LiteRT, not for the format {form.name!r}. Write model.onnx or model.tflite."
+        )
+    if options.quantize and options.streaming:
+        raise Error("with --quantize, a stream's results would depend on its chunks. Give --streaming or --quantize.")
+    if not options.quantize and (options.keep_float or options.tolerance is not None):
+        raise Error(f"{'--keep-float' if options.keep_float else '--tolerance'} is for --quantize int8. Give that too.")
     form.check_installed()
     form.check_place(path)
     return form
@@ -101,10 +115,14 @@ class Exporter:
             plan_stream(plan, layers)
         self.config = config
         self.samples: Batch | None = None
+        self._scored = ScoredLayer.first_of(plan, layers) if options.quantize else None
+        self._dev: DataLoader | None = None
         if "dev" in config.datasets:
             try:
-                loader = DataLoader(config, "dev", ports, data, search=options.search)
+                also = [self._scored.key] if self._scored else []
+                loader = DataLoader(config, "dev", ports, data, search=options.search, also=also)
                 self.samples, data = loader.sample(_COMPARED_SEQUENCES), loader.dataset.description() | data
+                self._dev = loader
             except Error as error:  # an export must not need the data
                 warn_all([f"comparing on random sequences, because of {error}"])
         data = with_audio(config, data)
@@ -118,8 +136,29 @@ class Exporter:
             self._request = replace(self._request, speech=own.times._asdict(), features=own.features)
             recordings = dev_recordings(config, own.audio.rate, _COMPARED_SEQUENCES) if self.samples else []
             self.samples = make_batch([SAMPLES], [{SAMPLES.name: one} for one in recordings]) if recordings else None
+        if options.quantize:
+            kept = [options.keep_float] if isinstance(options.keep_float, str) else options.keep_float or ()
+            self._request = replace(self._request, quantization=Quantization.of(plan, ports, kept))
+        self._normalizes = window is not None  # such a model writes capitals and punctuation of its own
 
-    def write(self, net: CompiledNetwork) -> float:
+    def write(self, net: CompiledNetwork) -> str:
+        """Returns a sentence on how the export compares with `net`."""
+        if self._options.quantize:
+            return self._write_quantized(net)
+        difference = self._write_exact(net)
+        return (
+            f"Loaded again, it equals the trained network on {'dev' if self.samples else 'random'} sequences "
+            f"(largest difference {difference:.1e})."
+        )
+
+    def _write_quantized(self, net: CompiledNetwork) -> str:
+        rates, tolerance = None, _TOLERANCE if self._options.tolerance is None else self._options.tolerance
+        with verification.on_trial(net, self._request, self._format, self._path, self.samples) as trial:
+            if self._scored and self._dev:
+                rates = check_error_rate(trial, self._scored, self._dev, tolerance, normalize=self._normalizes)
+            return rates or check_deviation(trial, search=self._options.search)
+
+    def _write_exact(self, net: CompiledNetwork) -> float:
         """Returns the largest difference between the export and `net`."""
         if self._options.streaming and self._options.search:
             speech = self._speech

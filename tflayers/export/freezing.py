@@ -11,6 +11,8 @@ from tflayers.compiler.plan import Plan, Port
 from tflayers.errors import Error, listing
 from tflayers.export.batch_splitting import GraphCost
 from tflayers.export.description import Endpoint, Names, NodeNamer, least_lengths
+from tflayers.export.filled_axes import FilledAxes, without_added
+from tflayers.export.quantization import Quantization
 from tflayers.export.traced_graph import Tensors, TracedGraph, trace_graph
 from tflayers.layers.core.build_context import Check
 from tflayers.layers.core.target import STORED, Target
@@ -34,6 +36,7 @@ class ExportRequest:
     speech: Mapping[str, Any] | None = None  # how to transcribe with it
     reserved: Collection[str] = ()  # names that the format allows no input
     features: ChunkFeatures | None = None  # for a step that takes samples
+    quantization: Quantization | None = None
 
     def plan_of(self, net: CompiledNetwork) -> Plan:
         return net.search_plan if self.search else net.plan
@@ -46,6 +49,7 @@ class ExportRequest:
             "outputs": [endpoint.to_json() for endpoint in outputs],
             "vocabularies": {key: list(self.vocabularies[key]) for key in keys},
             "record": self.record,
+            **({"quantized": "int8"} if self.quantization else {}),
             **({"speech": self.speech} if self.speech else {}),
         }
 
@@ -86,23 +90,24 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
     }
 
     main = min(inputs, key=lambda one: (one.signature.default is not None, one.signature.name != "data"))
+    fills = target.converted and target.takes_empty and "filled_axes" not in target.disabled
+    if filling := FilledAxes.of(plan, ports, inputs) if fills else None:
+        target = replace(target, filled=filling.dims)
 
     def build(feeds: Tensors, params: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
         size = tf.constant(target.batch_size) if target.batch_size else tf.shape(feeds[main.nodes[-1]])[0]
         optional = {one.nodes[0]: one.signature.shape for one in inputs if one.signature.default is not None}
-        lowering = lower(
-            plan,
-            ports,
-            [tf.broadcast_to(x, [size, *optional[node]]) if node in optional else x for node, x in feeds.items()],
-            params,
-            batch_size=size,
-            seed=seed,
-            zero_padded=False,
-            target=target,
-        )
-        results = [tensor for port in ports for tensor in lowering.result(port, zero_padded=True)]
-        nodes = [node for endpoint in outputs for node in endpoint.nodes]
-        return dict(zip(nodes, results, strict=True)), lowering.trace.checks
+        feeds = {
+            node: tf.broadcast_to(x, [size, *optional[node]]) if node in optional else x for node, x in feeds.items()
+        }
+        tensors, rows = filling.added(inputs, feeds, size) if filling else (list(feeds.values()), size)
+        lowering = lower(plan, ports, tensors, params, batch_size=rows, seed=seed, zero_padded=False, target=target)
+        results: dict[str, tf.Tensor] = {}
+        for output, port in zip(outputs, ports, strict=True):
+            result = lowering.result(port, zero_padded=True)
+            results |= zip(output.nodes, without_added(output, result, size) if filling else result, strict=True)
+        checks = lowering.trace.checks
+        return results, [replace(check, holds=check.holds[:size]) for check in checks] if filling else checks
 
     def description(read: Sequence[Endpoint]) -> dict[str, Any]:
         return {
@@ -115,6 +120,7 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
 
     used = params_of(plan, plan.needed(ports), values)
     graph = trace_graph(build, specs, used, description(inputs), target, [node.place for node in plan.nodes])
+    graph = replace(graph, quantization=request.quantization)
     unread = graph.unread_inputs()
     read = [endpoint for endpoint in inputs if endpoint is main or not unread.issuperset(endpoint.nodes)]
     return graph.with_inputs([node for endpoint in read for node in endpoint.nodes], description(read))

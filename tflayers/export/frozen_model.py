@@ -7,13 +7,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tflayers.config.settings.decoding import decoding_changes
+from tflayers.config.settings.decoding import DecodingOptions, decoding_changes
 from tflayers.errors import Error, located, show, suggest
 from tflayers.export.batch_splitting import GraphCost
 from tflayers.export.description import Endpoint, spelled
 from tflayers.export.formats import LoadedExport, load
 from tflayers.export.formats.base import FailedCheck, SplittableExport, reading
 from tflayers.export.speech import ExportRecognizer
+from tflayers.inference.fusion import LastDecoder
 from tflayers.inference.transcription.recognizer import Recognizer
 from tflayers.inference.transcription.transcriber import Audio, transcribe_audio
 from tflayers.options import convert_option
@@ -41,7 +42,7 @@ class FrozenModel:
         self.inputs = [one.signature for one in self._inputs]
         self._outputs = {output.signature.name: output for output in outputs}
         self._work = GraphCost(**self.description["work"]) if "work" in self.description else None
-        self._recognizer: tuple[object, Recognizer] | None = None
+        self._recognizer = LastDecoder[Recognizer]()
 
     @property
     def description(self) -> Mapping[str, Any]:
@@ -76,12 +77,11 @@ class FrozenModel:
         return transcribe_audio(self.recognizer(layer, changes), audio, sample_rate, window, language, translate)
 
     def recognizer(self, layer: str | None, decoding: Mapping[str, Any]) -> Recognizer:
-        """The last one is kept, so that a call for each file does not read its language model again."""
-        if self._recognizer is None or self._recognizer[0] != (layer, decoding):
+        def make() -> Recognizer:
             with reading("the export"):
-                recognizer = ExportRecognizer(self.description, self.run, layer, decoding).for_its_model()
-            self._recognizer = (layer, dict(decoding)), recognizer
-        return self._recognizer[1]
+                return ExportRecognizer(self.description, self.run, layer, decoding).for_its_model()
+
+        return self._recognizer.get(layer, decoding, DecodingOptions(), make)
 
     def run_batch(
         self, batch: Batch, names: Sequence[str], seed: tuple[int, int] | None = None

@@ -12,6 +12,7 @@ import numpy as np
 
 from tflayers.compiler.traversal import reachable
 from tflayers.errors import Error
+from tflayers.export.quantization import Quantization
 from tflayers.layers.core.build_context import Check
 from tflayers.layers.core.target import Target
 from tflayers.lazy import tf
@@ -21,6 +22,7 @@ FORMAT_VERSION = 2
 DESCRIPTION_NODE = "tflayers/description"
 SEED_NODE = "tflayers/noise_seed"
 CHECK_NODE = "tflayers/failed_check"
+_PARAMETER_NODE = "tflayers/weights"
 LEAST_WEIGHT_BYTES = 2**18  # a smaller parameter is an ordinary constant
 
 # Ops that call back into this process, and so cannot be stored.
@@ -40,6 +42,11 @@ class TracedGraph:
     description: Mapping[str, Any]
     places: Sequence[str]  # how messages name each node of the plan
     weights: Mapping[str, Array]  # the values of the placeholders that are no inputs. Each format stores them its way.
+    quantization: Quantization | None = None
+
+    def quantizes(self, op_name: str) -> bool:
+        """Whether that op's weights are to become int8."""
+        return self.quantization is not None and self._plan_node(op_name) not in self.quantization.in_float
 
     def unread_inputs(self) -> set[str]:
         return self.inputs.keys() - _needed(self.graph_def, list(self.outputs))
@@ -55,13 +62,17 @@ class TracedGraph:
         return replace(self, graph_def=graph_def, inputs=inputs, description=description)
 
     def refusal(self, op_name: str, cause: str) -> Error:
-        """Names the layer that built the op, which the op's name scope tells."""
-        indices = [int(index) for index in re.findall(r"(?:^|/)n(\d+)_", op_name) if int(index) < len(self.places)]
-        place = self.places[indices[-1]] if indices else "the network"
+        """Names the layer that built the op."""
+        place = "the network" if (index := self._plan_node(op_name)) is None else self.places[index]
         return Error(
             f"{place} cannot be exported to {self.target.name}: {cause}. "
             "Export the layers before it with --layer, or use --format frozen."
         )
+
+    def _plan_node(self, op_name: str) -> int | None:
+        """The one that built the op, which the op's name scope tells."""
+        indices = map(int, reversed(re.findall(r"(?:^|/)n(\d+)_", op_name)))
+        return next((index for index in indices if index < len(self.places)), None)
 
 
 def trace_graph(
@@ -122,8 +133,12 @@ def default_feeds(description: Mapping[str, Any]) -> dict[str, Any]:
 
 def _parameter(array: Array) -> tf.Tensor:
     if array.nbytes < LEAST_WEIGHT_BYTES or array.dtype != "float32":
-        return tf.constant(array)
-    return tf.compat.v1.placeholder(tf.float32, array.shape, "weights")
+        return tf.constant(array, name=_leaf(_PARAMETER_NODE))
+    return tf.compat.v1.placeholder(tf.float32, array.shape, _leaf(_PARAMETER_NODE))
+
+
+def is_parameter(node_name: str) -> bool:
+    return re.fullmatch(rf"{_PARAMETER_NODE}(_\d+)?", node_name) is not None
 
 
 def all_nodes(graph_def: tf.compat.v1.GraphDef) -> Iterator[tuple[str, tf.compat.v1.NodeDef]]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -24,32 +25,70 @@ from tflayers.tensor.data import INT_TYPES, dynamic_dims
 from tflayers.tensor.dim import evaluate, leaves
 
 
+class Trial:
+    """An export that has been loaded again, beside its network. `samples` are the sequences to compare them on."""
+
+    def __init__(
+        self,
+        net: CompiledNetwork,
+        request: ExportRequest,
+        graph: TracedGraph,
+        model: FrozenModel,
+        samples: Batch | None,
+    ) -> None:
+        self._net, self._request, self._graph, self._model, self._seed = net, request, graph, model, net.next_seed()
+        plan = request.plan_of(net)
+        ports = [plan.port(name) for name in request.layers]
+        self._signatures = input_signatures(plan, ports)
+        if samples is None or not self.usable(samples)[1]:
+            samples = make_batch(self._signatures, random_sequences(plan, ports))
+        self._samples, (self._seqs, rows) = samples, self.usable(samples)
+        self._rows = rows or list(range(samples.size))
+
+    def usable(self, batch: Batch) -> tuple[Arrays, list[int]]:
+        """Its sequences, and the rows of those that are long enough for the format."""
+        seqs = unpadded(self._signatures, batch.arrays, batch.size)
+        return seqs, _long_enough(batch, self._graph, self._signatures)
+
+    def of_network(self, seqs: Arrays, rows: Sequence[int], batch: Batch) -> Arrays:
+        run = functools.partial(self._net.run_batch, search=self._request.search, seed=self._seed)
+        return [one for x in self._batches(self._signatures, seqs, rows, batch) for one in run(x, self._request.layers)]
+
+    def of_export(self, seqs: Arrays, rows: Sequence[int], batch: Batch) -> Arrays:
+        batches = self._batches(self._model.inputs, seqs, rows, batch)  # the export may read fewer keys
+        return [one for x in batches for one in self._model.run_batch(x, self._request.layers, self._seed)]
+
+    def sample_results(self) -> tuple[Arrays, Arrays]:
+        """Those of the network, and those of the export."""
+        given = self._seqs, self._rows, self._samples
+        return self.of_network(*given), self.of_export(*given)
+
+    def largest_difference(self) -> float:
+        """Raises an error if it is more than rounding."""
+        run = functools.partial(self.of_network, rows=self._rows, batch=self._samples)
+        return compare(self._net, run, self._seqs, self.of_export(self._seqs, self._rows, self._samples))
+
+    def _batches(self, inputs: Sequence[Signature], seqs: Arrays, rows: Sequence[int], batch: Batch) -> Iterator[Batch]:
+        for own in [[row] for row in rows] if self._graph.target.batch_size else [rows]:
+            yield batch_of(inputs, seqs, own, batch)
+
+
+@contextmanager
+def on_trial(
+    net: CompiledNetwork, request: ExportRequest, form: Format, path: str, samples: Batch | None
+) -> Iterator[Trial]:
+    """The export gets its name only if the block ends without an error."""
+    graph = freeze(net, replace(request, reserved=form.reserved), form.target)
+    with written(graph, form, path) as loaded, located("comparing the export with the network"):
+        yield Trial(net, request, graph, FrozenModel(loaded), samples)
+
+
 def export(
     net: CompiledNetwork, request: ExportRequest, form: Format, path: str, samples: Batch | None = None
 ) -> float:
     """Returns the largest difference seen. Without `samples`, it compares on random sequences."""
-    graph = freeze(net, replace(request, reserved=form.reserved), form.target)
-    plan, layers = request.plan_of(net), request.layers
-    ports = [plan.port(name) for name in layers]
-    signatures = input_signatures(plan, ports)
-    if samples is None or not _long_enough(samples, graph, signatures):
-        samples = make_batch(signatures, random_sequences(plan, ports))
-    kept = _long_enough(samples, graph, signatures) or list(range(samples.size))
-    seed = net.next_seed()
-    seqs = unpadded(signatures, samples.arrays, samples.size)
-
-    def batches(inputs: Sequence[Signature], given: Arrays) -> Iterator[Batch]:  # the export may read fewer keys
-        for rows in [[row] for row in kept] if form.target.batch_size else [kept]:
-            yield batch_of(inputs, given, rows, samples)
-
-    def run(given: Arrays) -> Arrays:
-        results = (net.run_batch(x, layers, search=request.search, seed=seed) for x in batches(signatures, given))
-        return list(itertools.chain(*results))
-
-    with written(graph, form, path) as loaded, located("comparing the export with the network"):
-        model = FrozenModel(loaded)
-        got = [one for batch in batches(model.inputs, seqs) for one in model.run_batch(batch, layers, seed)]
-        return compare(net, run, seqs, got)
+    with on_trial(net, request, form, path, samples) as trial:
+        return trial.largest_difference()
 
 
 def batch_of(inputs: Sequence[Signature], seqs: Arrays, rows: Sequence[int], samples: Batch) -> Batch:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
 from tflayers.compiler.transducer import transducers_of
 from tflayers.config.loading import Config
@@ -21,6 +21,8 @@ from tflayers.errors import Error, located
 from tflayers.inference.neural_lm import LanguageModel
 from tflayers.inference.outputs import searched_layer
 from tflayers.pretrained.cache import model_path
+
+_T = TypeVar("_T")
 
 
 def weighted_scorers(options: DecodingOptions, spelling: Spelling | None, classes: int, blank: int) -> Scorers:
@@ -40,7 +42,6 @@ class Fusion:
         ):
             changes = {"ctc_weight": None, **changes}  # the setting's is for the attention decoder
         self.options = options = config.settings.decoding.overridden(changes)
-        self._read = _versions(options)
         alone = make_search(self.plan, layer, options.beam, ctc_weight=options.ctc_weight)
         self._beam, self._sources = options.beam, None
         if asked := _on_text(options):
@@ -52,11 +53,6 @@ class Fusion:
             self._sources = _Sources(
                 options, data.spellings.get(alone.target_key(config.settings.target)), classes, end
             )
-
-    @property
-    def is_current(self) -> bool:
-        """Whether its files are still those that it has read."""
-        return self._read == _versions(self.options)
 
     @property
     def spells_lm_words(self) -> bool:
@@ -73,6 +69,22 @@ class Fusion:
         search = make_search(self.plan, self.layer, beam, scorers, decoder, ctc_weight=options.ctc_weight)
         search.score_names += own
         return search
+
+
+class LastDecoder(Generic[_T]):
+    """Keeps what was made last, so that a call for each file or batch does not read its language model again."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, _T] | None = None
+
+    def get(
+        self, layer: str | None, changes: Mapping[str, Any], defaults: DecodingOptions, make: Callable[[], _T]
+    ) -> _T:
+        """It is made again if the arguments have changed, or a file that they name."""
+        key = layer, dict(changes), _versions(defaults.overridden(changes))
+        if self._last is None or self._last[0] != key:
+            self._last = key, make()
+        return self._last[1]
 
 
 class _Sources:

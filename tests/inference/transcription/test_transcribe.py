@@ -121,6 +121,14 @@ def test_a_language_model_has_its_context_at_every_cut(net, export):
         assert found.text == text != model.transcribe(chords, sample_rate=RATE).text
 
 
+def test_a_word_list_that_is_rewritten_is_read_again(net, export):
+    for model in (net, export):
+        for words in ("a b", "aa c"):
+            Path("changing.txt").write_text(words.replace(" ", "\n"))
+            found = model.transcribe(spoken(words), sample_rate=RATE, decoding={"words": "changing.txt"})
+            assert found.text == words
+
+
 def test_a_network_that_computes_its_own_features(folder):
     config = (
         CONFIG.replace('"out/net"', '"raw/net"')

@@ -18,6 +18,7 @@ from tflayers.errors import Error
 from tflayers.export.formats.base import Format, LoadedExport, read_bytes, read_description
 from tflayers.export.formats.graph_weights import with_constants
 from tflayers.export.formats.litert_functions import ERROR_FUNCTIONS, FOR_FLOAT32
+from tflayers.export.formats.litert_int8 import for_quantizer
 from tflayers.export.formats.litert_substitutes import with_substitutes
 from tflayers.export.formats.tensorflow import SavedModel
 from tflayers.export.traced_graph import DESCRIPTION_NODE, TracedGraph, all_nodes
@@ -36,6 +37,7 @@ class LiteRt(Format):
 
     def write(self, graph: TracedGraph, path: str) -> None:
         graph = replace(graph, graph_def=with_constants(graph.graph_def, graph.weights), weights={})
+        graph = replace(graph, graph_def=for_quantizer(graph)) if graph.quantization else graph
         try:
             content = _converted(graph, FOR_FLOAT32)
         except Error:
@@ -56,7 +58,9 @@ def _converted(graph: TracedGraph, functions: Mapping[str, Callable[[tf.Tensor],
         saved = os.path.join(folder, "model")
         SavedModel().write(replace(graph, graph_def=with_substitutes(graph.graph_def, functions)), saved)
         try:
-            return bytes(tf.lite.TFLiteConverter.from_saved_model(saved, ["serving_default"]).convert())
+            converter = tf.lite.TFLiteConverter.from_saved_model(saved, ["serving_default"])
+            converter.optimizations = [tf.lite.Optimize.DEFAULT] if graph.quantization else []
+            return bytes(converter.convert())
         except Exception as error:  # the converter's own class is private
             raise _refusal(graph, str(error)) from error
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from tflayers.lazy import tf
@@ -25,18 +25,23 @@ def with_substitutes(
                 if (key := (function, arguments, *dtypes)) not in functions:
                     traced = tf.function(functools.partial(function, *arguments), autograph=False)
                     functions[key] = traced.get_concrete_function(*(tf.TensorSpec(None, dtype) for dtype in dtypes))
-                _call(node, functions[key], dtypes)
+                as_call(node, functions[key], dtypes)
                 replaced.add(node.name)
-        for node in nodes:  # in a function, an input names the output that it reads
-            node.input[:] = [
-                f"{name}:output:0" if source.count(":") == 2 and (name := source.split(":")[0]) in replaced else source
-                for source in node.input
-            ]
+        read_as_calls(nodes, replaced)
     graph_def.library.function.extend(function.function_def for function in functions.values())
     return graph_def
 
 
-def _call(node: tf.compat.v1.NodeDef, function: Any, dtypes: list[int]) -> None:
+def read_as_calls(nodes: Iterable[tf.compat.v1.NodeDef], replaced: Collection[str]) -> None:
+    """In a function, an input names the output that it reads."""
+    for node in nodes:
+        node.input[:] = [
+            f"{name}:output:0" if source.count(":") == 2 and (name := source.split(":")[0]) in replaced else source
+            for source in node.input
+        ]
+
+
+def as_call(node: tf.compat.v1.NodeDef, function: Any, dtypes: list[int]) -> None:
     node.op = "PartitionedCall"
     node.ClearField("attr")
     node.attr["f"].func.name = function.function_def.signature.name

@@ -53,7 +53,10 @@ def _unpack(b: Builder, at: Attributes, x: OnnxValue) -> list[OnnxValue]:
 @translates("Split")
 def _split(b: Builder, at: Attributes, axis: OnnxValue, x: OnnxValue) -> list[OnnxValue]:
     count = at["num_split"]
-    return b.several("Split", [x], [x.dtype] * count, axis=axis.constant(), num_outputs=count) if count > 1 else [x]
+    parts = b.several("Split", [x], [x.dtype] * count, axis=axis.constant(), num_outputs=count) if count > 1 else [x]
+    if count == 2:
+        b.halves[parts[0].name] = parts[1].name
+    return parts
 
 
 @translates("SplitV")

@@ -14,6 +14,8 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from tflayers.compiler.traversal import reachable
+from tflayers.export.quantization import LEAST_QUANTIZED
+from tflayers.layers.core.target import Optimization
 from tflayers.runtime.batch import Array
 
 OPSET = 18
@@ -54,11 +56,16 @@ Operand: TypeAlias = OnnxValue | Sequence[int] | None
 
 @dataclass
 class Builder:
+    disabled: Collection[Optimization] = ()
+    is_quantized: Callable[[str], bool] = lambda scope: False
     nodes: list[onnx.NodeProto] = field(default_factory=list)
+    values: dict[str, OnnxValue] = field(default_factory=dict)  # all so far, by name
+    parameters: set[str] = field(default_factory=set)  # the constants that the network has learned
     constants: dict[str, Array] = field(default_factory=dict)  # of all subgraphs too
     scope: str = ""  # the name of the op that is being translated
     sigmoids: dict[str, str] = field(default_factory=dict)  # by the name of each, that of its argument
-    _folded: dict[str, onnx.NodeProto] = field(default_factory=dict)  # what each large constant was computed by
+    halves: dict[str, str] = field(default_factory=dict)  # by the name of a tensor's first half, that of its second
+    folded: dict[str, onnx.NodeProto] = field(default_factory=dict)  # what each large constant was computed by
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     _small: dict[object, OnnxValue] = field(default_factory=dict)
 
@@ -76,10 +83,26 @@ class Builder:
             folded = [self.constant(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
             if all(self.constants[x.name].nbytes >= _LEAST_SHARED for x in folded):
                 node.output[:] = [x.name for x in folded]
-                self._folded |= dict.fromkeys(node.output, node)
+                self.folded |= dict.fromkeys(node.output, node)
             return folded
         self.nodes.append(node)
-        return [OnnxValue(name, np.dtype(dtype)) for name, dtype in zip(names, dtypes, strict=True)]
+        self.values |= {name: OnnxValue(name, np.dtype(dtype)) for name, dtype in zip(names, dtypes, strict=True)}
+        return [self.values[name] for name in names]
+
+    def declared(self, dtype: Any, shape: tuple[int | None, ...] | None, name: str | None = None) -> OnnxValue:
+        """An input of a graph."""
+        x = OnnxValue(name or self.new_name(), np.dtype(dtype), shape)
+        return self.values.setdefault(x.name, x)
+
+    def is_weight(self, x: OnnxValue) -> bool:
+        """Whether it is a parameter or was computed from one, as a table of sines or a filterbank is not."""
+        return x.value is not None and not self.parameters.isdisjoint(self._sources(x.name))
+
+    def quantizes(self, x: OnnxValue) -> bool:
+        """Whether the op at hand is to read it as int8."""
+        if x.value is None or x.dtype != np.float32 or x.value.size < LEAST_QUANTIZED:
+            return False
+        return self.is_quantized(self.scope) and self.is_weight(x) and bool(np.isfinite(x.value).all())
 
     def new_name(self) -> str:
         return f"{self.scope}:{next(self._numbers)}"
@@ -89,7 +112,7 @@ class Builder:
         tensor = OnnxValue(self.new_name(), array.dtype, array.shape, array)
         if array.size <= 8:
             tensor = self._small.setdefault((array.dtype, array.shape, array.tobytes()), tensor)
-        self.constants[tensor.name] = array
+        self.constants[tensor.name], self.values[tensor.name] = array, tensor
         return tensor
 
     def like(self, x: OnnxValue, value: float) -> OnnxValue:
@@ -146,23 +169,23 @@ class Builder:
 
         Where folding has made several copies of a weight, as of a tied embedding, those nodes make them instead.
         """
-        read = {name for node in nodes for name in _read_by(node)} & self.constants.keys()
+        read = {name for node in nodes for name in read_by(node)} & self.constants.keys()
         copies: dict[str, list[str]] = {}
         for name in read:
             for source in self._sources(name):
-                if source not in self._folded and self.constants[source].nbytes >= _LEAST_SHARED:
+                if source not in self.folded and self.constants[source].nbytes >= _LEAST_SHARED:
                     copies.setdefault(source, []).append(name)
         unfolded = set()
         for weight, names in copies.items():
             if names[1:] and sum(self.constants[name].nbytes for name in names) > self.constants[weight].nbytes:
                 unfolded |= {source for name in names for source in self._sources(name)}
-        steps = list({node.name: node for name, node in self._folded.items() if name in unfolded}.values())
+        steps = list({node.name: node for name, node in self.folded.items() if name in unfolded}.values())
         stored = (read | unfolded) - {name for node in steps for name in node.output}
         return {name: array for name, array in self.constants.items() if name in stored}, steps
 
     def _sources(self, name: str) -> Collection[str]:
         """A constant, and all that it was computed from."""
-        return reachable([name], lambda one: self._folded[one].input if one in self._folded else ())
+        return reachable([name], lambda one: self.folded[one].input if one in self.folded else ())
 
 
 def info(x: OnnxValue) -> onnx.ValueInfoProto:
@@ -174,15 +197,15 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> lis
     for node in reversed(nodes):
         if needed.intersection(node.output):
             kept.append(node)
-            needed.update(_read_by(node))
+            needed.update(read_by(node))
     return kept[::-1]
 
 
-def _read_by(node: onnx.NodeProto) -> Iterator[str]:
+def read_by(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
-            yield from _read_by(inner)
+            yield from read_by(inner)
 
 
 def _result_type(op: str, inputs: Sequence[Operand]) -> Any:

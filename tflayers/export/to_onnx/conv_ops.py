@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tflayers.export.to_onnx.builder import RULES, Attributes, Builder, OnnxValue, Rule, Unsupported, translates
+from tflayers.export.to_onnx.conv_products import conv_as_product
+
+_WIDE_PADDING = 16  # frames. ONNX Runtime computes the outputs whose window overhangs one by one.
 
 
 def _channels_first(b: Builder, at: Attributes, x: OnnxValue) -> OnnxValue:
@@ -46,10 +50,16 @@ def _conv(b: Builder, at: Attributes, x: OnnxValue, kernel: OnnxValue) -> OnnxVa
     *window, inputs, _ = kernel.shape or (None, None)
     if x.shape is None or x.shape[-1] is None or inputs is None:
         raise Unsupported("the number of its channels depends on the data")
+    if (y := conv_as_product(b, at, x, kernel)) is not None:
+        return y
     if at["op"] == "DepthwiseConv2dNative":
         kernel, inputs = b.reshape(kernel, [*(size or 0 for size in window), 1, -1]), 1
     sliding = _sliding(at, x, window)
-    y = b("Conv", _channels_first(b, at, x), _filters(b, kernel, x.rank), group=x.shape[-1] // inputs, **sliding)
+    padded = x
+    if max(sliding.get("pads", [0])) >= _WIDE_PADDING and "padded_convs" not in b.disabled:
+        before, after = np.split(np.array(sliding.pop("pads")), 2)
+        padded = replace(b("Pad", x, [0, *before, 0, 0, *after, 0]), shape=(None,) * x.rank)
+    y = b("Conv", _channels_first(b, at, padded), _filters(b, kernel, x.rank), group=x.shape[-1] // inputs, **sliding)
     return _channels_last(b, y, x.rank)
 
 

@@ -65,8 +65,11 @@ def _sigmoid(b: Builder, at: Attributes, x: OnnxValue) -> OnnxValue:
 
 @translates("Mul")
 def _multiply(b: Builder, at: Attributes, x: OnnxValue, y: OnnxValue) -> OnnxValue:
-    is_swish = b.sigmoids.get(y.name) == x.name  # which a runtime fuses, and of which nobody takes the logarithm
-    return b("Mul", x, b("Sigmoid", x) if is_swish else y)
+    """In a swish or a gated linear unit, ONNX Runtime's own sigmoid will do: nobody takes the logarithm of those."""
+    if (argument := b.sigmoids.get(y.name)) is None:
+        return b("Mul", x, y)
+    is_gate = argument == x.name or b.halves.get(x.name) == argument
+    return b("Mul", x, b("Sigmoid", b.values[argument]) if is_gate else y)
 
 
 def _zero_where_zero(b: Builder, y: OnnxValue, result: OnnxValue) -> OnnxValue:

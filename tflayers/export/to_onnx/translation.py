@@ -25,8 +25,12 @@ from tflayers.export.to_onnx.builder import (
     needed_nodes,
 )
 from tflayers.export.to_onnx.conv_ops import OF_COMPLEX, ON_EACH_PART, Complex
+from tflayers.export.to_onnx.each_sequence import for_each_sequence
+from tflayers.export.to_onnx.fusions import FUSIONS
+from tflayers.export.to_onnx.int8_weights import MICROSOFT, Int8Weights
+from tflayers.export.to_onnx.rewriting import rewritten
 from tflayers.export.to_onnx.rnn_ops import recurrence
-from tflayers.export.traced_graph import DESCRIPTION_NODE, TracedGraph, default_feeds
+from tflayers.export.traced_graph import DESCRIPTION_NODE, TracedGraph, default_feeds, is_parameter
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array
 
@@ -46,22 +50,31 @@ def translate(graph: TracedGraph) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """The model without its initializers, and those."""
     walk = _Translator(graph)
     b = walk.builder
-    inputs = {
-        name: OnnxValue(name, _dtype(graph, name, spec), _shape(spec.shape)) for name, spec in graph.inputs.items()
-    }
+    inputs = {name: b.declared(_dtype(graph, name, x), _shape(x.shape), name) for name, x in graph.inputs.items()}
+    outputs = [OnnxValue(name, _dtype(graph, name, x), _shape(x.shape)) for name, x in graph.outputs.items()]
     weights = {name: b.constant(array, array.dtype) for name, array in graph.weights.items()}
-    results = walk.run(graph.graph_def.node, inputs | weights, list(graph.outputs), "")
-    outputs = []
-    for (name, spec), result in zip(graph.outputs.items(), results, strict=True):
-        outputs.append(OnnxValue(name, _dtype(graph, name, spec), _shape(spec.shape)))
+    b.parameters |= {x.name for x in weights.values()}
+
+    def run(feeds: dict[str, OnnxValue]) -> list[OnnxValue]:
+        shaped = {name: replace(x, shape=inputs[name].shape) for name, x in feeds.items()}
+        return walk.run(graph.graph_def.node, shaped | weights, list(graph.outputs), "")
+
+    entries = graph.description.get("inputs", ())
+    results = for_each_sequence(b, inputs, outputs, entries, run) if graph.quantization else run(inputs)
+    for name, result in zip(graph.outputs, results, strict=True):
         b.nodes.append(helper.make_node("Identity", [result.name], [name], name))
     nodes = needed_nodes(b.nodes, list(graph.outputs))
+    rewrites = [rewrite for name, rewrite in FUSIONS.items() if name not in b.disabled]
+    if graph.quantization:
+        rewrites.append(Int8Weights(b))
+    for rewrite in rewrites:
+        nodes = rewritten(b, nodes, list(graph.outputs), rewrite)
     borders = [[_border(graph, x) for x in side] for side in (inputs.values(), outputs)]
     defaults = [numpy_helper.from_array(row, name) for name, row in default_feeds(graph.description).items()]
     constants, first = b.initializers(nodes)
     model = helper.make_model(
         helper.make_graph([*first, *nodes], "tflayers", borders[0], borders[1], defaults),
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        opset_imports=[helper.make_opsetid("", OPSET), *[helper.make_opsetid(MICROSOFT, 1)] * bool(graph.quantization)],
         ir_version=_IR_VERSION,
         producer_name="tflayers",
         producer_version=__version__,
@@ -87,7 +100,7 @@ def _border(graph: TracedGraph, x: OnnxValue) -> onnx.ValueInfoProto:
 
 class _Translator:
     def __init__(self, graph: TracedGraph) -> None:
-        self.builder, self._graph = Builder(), graph
+        self.builder, self._graph = Builder(graph.target.disabled, graph.quantizes), graph
         self._functions = {function.signature.name: function for function in graph.graph_def.library.function}
 
     def run(self, nodes: Iterable[Any], given: dict[str, Any], wanted: Sequence[str], scope: str) -> list[Any]:
@@ -117,7 +130,11 @@ class _Translator:
             raise self._graph.refusal(name, str(error)) from None
         results = result if isinstance(result, list) else [result]
         shapes = [_shape(tf.TensorShape(shape)) for shape in node.attr["_output_shapes"].list.shape]
-        return list(map(_shaped, results, shapes)) if len(shapes) == len(results) else results
+        results = list(map(_shaped, results, shapes)) if len(shapes) == len(results) else results
+        self.builder.values |= {x.name: x for x in results if isinstance(x, OnnxValue) and x.shape is not None}
+        if is_parameter(name):
+            self.builder.parameters.add(results[0].name)
+        return results
 
     def _applied(self, at: Attributes, inputs: list[Any], name: str) -> Any:
         op, b = at["op"].removeprefix("Stateless").removeprefix("Stateful"), self.builder
@@ -180,14 +197,14 @@ class _Translator:
         (starts,) = self._inlined(at["cond"], inputs, name)
         with b.subgraph() as finish:
             shapes = [_shape(tf.TensorShape(shape)) for shape in at["output_shapes"]]
-            state = {n: OnnxValue(b.new_name(), x.dtype, shapes[n]) for n, x in zip(carried, first, strict=True)}
+            state = {n: b.declared(x.dtype, shapes[n]) for n, x in zip(carried, first, strict=True)}
             arguments = [state.get(n, _Written() if n in lists else x) for n, x in enumerate(inputs)]
             results = self._inlined(at["body"], arguments, name, at["output_shapes"])
             (goes_on,) = self._inlined(at["cond"], results, name)
             if not all(isinstance(results[n], _Written) and len(results[n].items) == 1 for n in lists):
                 raise Unsupported("its loop does not write one item to a list in each step")
             stacked = [b("Squeeze", x, [0]) for n in lists for x in (*results[n].indices, *results[n].items)]
-            counters = [OnnxValue(b.new_name(), np.dtype(dtype), ()) for dtype in (np.int64, bool)]
+            counters = [b.declared(dtype, ()) for dtype in (np.int64, bool)]
             body = finish([*counters, *state.values()], [goes_on, *(results[n] for n in carried), *stacked])
         b.scope = name
         outputs = iter(b.several("Loop", [None, starts, *first], [x.dtype for x in (*first, *stacked)], body=body))

@@ -116,6 +116,10 @@ class SequenceLayout:
         make = self._unjoined_frames if packed else self._padded_frames
         return self.once(("frames", plain(dim), packed), lambda: make(dim))
 
+    def is_filled(self, dim: Dim) -> bool:
+        """Whether its padded axis is never empty."""
+        return plain(dim) in self.target.filled
+
     def keeps_apart(self, dim: Dim, gap: int) -> bool:
         """Whether at least that many free frames lie between packed sequences."""
         return not self.target.uses("packed_frames") or self._gaps.get(plain(dim), 0) >= gap
@@ -200,6 +204,8 @@ class SequenceLayout:
         if not x.packed:
             return x
         if self.target.converted:
+            if self.is_filled(x.dims[1]):
+                return replace(x, packed=False)
             cut = self.once(("padded", x.tensor.ref()), lambda: x.tensor[:, : self.width(x.dims[1])])
             return replace(x, tensor=cut, packed=False)
         return self._converted("padded", x, lambda: self.remap(x, x.dims[1], x.dims[1], packed=False))
@@ -210,6 +216,8 @@ class SequenceLayout:
         if x.packed or dim is None:
             return x
         if self.target.converted:
+            if self.is_filled(dim):  # both layouts are then the same
+                return replace(self.leading(x, dim), packed=True)
             grid = self.once(("packed", x.tensor.ref(), x.dims), lambda: nonempty(self.leading(x, dim).tensor, 1))
             dims = (batch_dim, dim, *without(x.dims, batch_dim, dim))
             return Value(grid, x.data, dims, True, 0 if x.fill == 0 else None)

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tflayers.tensor import Dim
+
 Optimization = Literal[
     "packed_frames",
     "attention_groups",
@@ -21,6 +23,13 @@ Optimization = Literal[
     "resolve_train_flag",
     "fold_batch_norm",
     "split_batches",
+    "filled_axes",
+    "conv_products",
+    "padded_convs",
+    "fused_norms",
+    "folded_scales",
+    "early_masks",
+    "hoisted_transposes",
 ]
 """What can be switched off. docs/performance.md says what each does."""
 
@@ -42,6 +51,8 @@ class Target:
     batch_size: int | None = None
     takes_empty: bool = True
     """Whether every op can be given a sequence without frames."""
+    filled: frozenset[Dim] = frozenset()
+    """The dims on which some sequence of every batch has a frame."""
     processor: Literal["cpu", "onednn", "gpu"] = "cpu"
     disabled: frozenset[Optimization] = frozenset()
     always_packs: bool = False

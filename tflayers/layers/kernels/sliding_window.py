@@ -183,7 +183,8 @@ def _laid_out(layout: SequenceLayout, x: Value, window: Window, fill: float, pac
     x = layout.leading(x, window.dim)
     if layout.target.converted and packed and window.padding == "valid":
         # Each sequence has a row of its own there, and the windows of its real frames read no padding.
-        return Value(nonempty(x.tensor, 1, window.span), x.data, x.dims, packed)
+        tensor = x.tensor if layout.is_filled(window.out_dim) else nonempty(x.tensor, 1, window.span)
+        return Value(tensor, x.data, x.dims, packed)
     to = layout.frames(window.out_dim, packed)
     columns = tf.maximum(to.columns, 1)
     cell = tf.range((columns - 1) * window.stride + window.span)
