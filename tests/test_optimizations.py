@@ -67,7 +67,16 @@ IN_EXPORTS = [
     ("spaced_weights", chain(linear("data", 256, activation="relu"), linear("l0", 256, with_bias=False))),
     ("attention_groups", chain(WIDE, ATTENTION)),
 ]
-ELSEWHERE = {"kv_cache", "short_noise", "cudnn_lstm", "resolve_train_flag", "fold_batch_norm", "split_batches"}
+ELSEWHERE = {
+    "shared_blocks",
+    "update_function",
+    "kv_cache",
+    "short_noise",
+    "cudnn_lstm",
+    "resolve_train_flag",
+    "fold_batch_norm",
+    "split_batches",
+}
 
 
 def both_ways(name, network):
@@ -81,7 +90,9 @@ def both_ways(name, network):
 
 
 def op_types(net):
-    return [op.type for op in net._programs["gradients"].function.graph.get_operations()]
+    return [
+        (op.type, *(x.shape for x in op.outputs)) for op in net._programs["gradients"].function.graph.get_operations()
+    ]
 
 
 def test_each_one_is_tested_and_documented():
@@ -93,7 +104,10 @@ def test_each_one_is_tested_and_documented():
 
 @pytest.mark.parametrize(("name", "network"), IN_TRAINING, ids=[name for name, _ in IN_TRAINING])
 def test_loss_and_gradients_stay(name, network):
-    fast, plain = both_ways(name, network)
+    assert_same_gradients(*both_ways(name, network))
+
+
+def assert_same_gradients(fast, plain):
     for seqs in BATCHES:
         (loss, gradients), (wanted_loss, wanted) = fast.gradients(seqs), plain.gradients(seqs)
         assert loss == pytest.approx(wanted_loss, rel=1e-4, abs=1e-3)
@@ -149,18 +163,41 @@ def test_the_written_conv_gradients_equal_tensorflows(window, padding, outputs):
 
 
 @pytest.mark.parametrize("rate", [0.004, 0.1, 0.75])
-def test_short_noise_drops_the_same_share(rate):
+def test_short_noise_drops_the_same_share_and_no_value_follows_another(rate):
     layer = {"class": "copy", "dropout": rate, "dropout_noise_shape": {"*": None}, "dropout_on_forward": True}
     masks = []
     for disabled in ([], ["short_noise"]):
-        net = tflayers.compile(stack([layer]), EXTERN_DATA, disabled_optimizations=disabled)
-        kept = net.run([{"data": np.ones((33333, 3))}])[0]["output"].ravel()
+        net = tflayers.compile(stack([layer]), {"data": {"dim": 256}}, disabled_optimizations=disabled)
+        kept = net.run([{"data": np.ones((1000, 256))}])[0]["output"]
         masks.append(dropped := kept == 0)
         np.testing.assert_allclose(kept[~dropped], 1 / (1 - rate), rtol=1e-6)
-        error = 4 * np.sqrt(rate / dropped.size)
-        assert dropped.mean() == pytest.approx(rate, abs=error)
-        assert (dropped[1:] & dropped[:-1]).mean() == pytest.approx(rate**2, abs=error)  # they share a word
-    assert np.array_equal(*masks) == (rate < 0.01)  # 16 bits are too few for that
+        z = (dropped - rate) / np.sqrt(rate * (1 - rate))
+        square = z[1:, 1:] * z[1:, :-1] * z[:-1, 1:] * z[:-1, :-1]
+        for product in (z, z[1:] * z[:-1], z[:, 1:] * z[:, :-1], square):
+            assert abs(product.mean()) < 4 / np.sqrt(product.size)
+        for axis in (0, 1):  # a frame's or a feature's count varies as that of independent draws
+            assert z.sum(axis).var() == pytest.approx(z.shape[axis], rel=0.3)
+    assert not np.array_equal(*masks)
+
+
+def test_a_tall_depthwise_filter_gets_the_same_gradients():
+    nets = both_ways("conv_gradients", chain(WIDE, DEPTHWISE, {**DEPTHWISE, "strides": 2}))
+    nets[0].target = Target("oneDNN", processor="onednn")
+    assert_same_gradients(*nets)
+
+
+def test_the_update_as_a_function_gives_the_same_steps_and_skips_the_same():
+    params, huge = [], [{**seq, "data": seq["data"] * 1e25} for seq in sequences()]
+    for disabled in ([], ["update_function"]):
+        net = tflayers.compile(stack([linear("data", loss="as_is")]), EXTERN_DATA, disabled_optimizations=disabled)
+        trainer = tflayers.Trainer(net, gradient_clip_global_norm=1)
+        trainer.step(huge)
+        assert 1e25 < trainer.gradient_norm < 1e27
+        with pytest.raises(tflayers.Error, match="non-finite"):
+            trainer.step([{"data": np.full((2, 3), np.nan)}])
+        trainer.step(sequences())
+        params.append(net.get_params())
+    np.testing.assert_equal(*params)
 
 
 def test_the_passes_of_an_export_can_be_switched_off():

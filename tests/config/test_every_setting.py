@@ -334,6 +334,7 @@ SETTINGS = {
     "disabled_optimizations": Elsewhere(
         "tests/test_optimizations.py", "test_the_setting_reaches_the_network_and_a_wrong_name_is_refused"
     ),
+    "recompute_activations": Elsewhere("tests/runtime/test_segments.py", "test_the_setting_reaches_the_trainer"),
     "num_devices": Elsewhere(WORKERS, "test_two_devices_take_the_step_of_the_joined_batch"),
     "trusted_network": Elsewhere(WORKERS, "test_two_hosts_take_the_same_step_on_a_trusted_network"),
     "worker_timeout_seconds": Elsewhere(__file__, "test_a_worker_waits_as_long_as_it_is_told"),
@@ -403,6 +404,7 @@ OWNERS = {
     ),
 }
 TRAINER = {**each(stepped, **OF_A_STEP), "replicas": SETTINGS["num_devices"]}
+TRAINER["recompute_activations"] = SETTINGS["recompute_activations"]
 TRAINER["unknown_labels"] = Elsewhere(
     "tests/decoding/test_error_rates.py", "test_an_unknown_label_is_never_right_in_any_loss"
 )

@@ -184,6 +184,9 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
     def is_random(self, *, training: bool) -> bool | None:
         return super().is_random(training=training) if self.eval is None else None
 
+    def is_self_contained(self) -> bool:
+        return self.reads_along() is not None
+
     def mixes_batch(self, out: Data) -> bool | None:
         if self.reads_along() is None and (self.mixes_sequences or batch_dim not in out.dims):
             return self.mixes_sequences or None  # the formula is given the whole batch

@@ -235,8 +235,9 @@ class ConvLayer(Filtering, name="conv"):
             self.bias_tensor(ctx, "bias"),
         )
         target = ctx.layout.target
-        own = ctx.trace.differentiating and target.uses("conv_gradients") and target.processor == "cpu"
-        how = convolve_at_once if target.converted else functools.partial(convolve, own_gradients=own)
+        tuned = ctx.trace.differentiating and target.uses("conv_gradients")
+        own, tall = tuned and target.processor == "cpu", tuned and target.processor == "onednn"
+        how = convolve_at_once if target.converted else functools.partial(convolve, own_gradients=own, tall=tall)
 
         def op(tensor: tf.Tensor, ordered: Sequence[Window], padding: str) -> tf.Tensor:
             weights = in_order(kernel, [windows.index(window) for window in ordered])

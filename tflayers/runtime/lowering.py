@@ -16,8 +16,9 @@ from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building, scope_name
 from tflayers.runtime.loops.free_running import FreeRunningLoop
 from tflayers.runtime.loops.run import run_loop
-from tflayers.runtime.transducer import build_transducer_loss, score_transducer
 from tflayers.runtime.transducer_greedy import build_transducer_labels, with_greedy_errors
+from tflayers.runtime.segment_calls import SegmentCalls
+from tflayers.runtime.transducer import build_transducer_loss, score_transducer, transducer_nodes
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims, outer_order
 
@@ -34,12 +35,16 @@ class Lowering:
         self._searches: dict[str, FreeRunningLoop] = {}
 
     def build(self, ports: Iterable[Port]) -> None:
+        ports = list(ports)
         members = members_of(self.plan, "", (port.node for port in ports))
+        segments = SegmentCalls(self._scope, sorted(set(members) - transducer_nodes(self.plan)), ports)
         for index in members:
             node = self.plan.nodes[index]
             if node.layer is None:
                 with building(index, node):
                     self._scope.values[Port(index)] = self._input(node)
+            elif index in segments:
+                segments.build(index)
             elif node.beam is not None and node.beam == node.result_of:
                 if isinstance(search := run_loop(self._scope, index, members), FreeRunningLoop):
                     self._searches[node.beam] = search

@@ -53,7 +53,8 @@ def profile(
         modes: dict[str, Any] = {"training": training, "differentiating": training}
         modes["mixed_precision"] = mixed_precision if training else None
         tensors = parameter_tensors(plan, params, params)
-        lowering = lower(plan, ports, feeds, tensors, batch_size=size, seed=seed, target=net.target, **modes)
+        target = net.target.without(["shared_blocks"])  # whose ops belong to no single layer
+        lowering = lower(plan, ports, feeds, tensors, batch_size=size, seed=seed, target=target, **modes)
         if training:
             objectives = objectives_of(plan, for_training=True)
             results: object = loss_and_gradients(lowering, objectives, scores_of(lowering, objectives))

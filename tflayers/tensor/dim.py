@@ -173,6 +173,12 @@ def out_of_batch(dim: Dim) -> Dim:
     return dim._operands[0]
 
 
+def unaliased(dim: Dim) -> Dim:
+    while dim._rule == "alias":
+        (dim,) = dim._operands
+    return dim
+
+
 def sized(dim: Dim, size: int) -> Dim:
     """What stands for a `Dim(None)` that a user has given to a static axis."""
     return _make(size, dim.name, _digest("sized", dim._key, size), "leaf", (), 0, None, by_user=dim._by_user)

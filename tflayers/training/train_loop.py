@@ -209,6 +209,7 @@ class _Run:
             gradient_noise=settings.gradient_noise,
             accum_grad_multiple_step=settings.accum_grad_multiple_step,
             mixed_precision=settings.mixed_precision or None,
+            recompute_activations=settings.recompute_activations,
             replicas=self._replicas,
             unknown_labels=unknown_labels_of(self._loader(stage, "train")),
         )

@@ -23,6 +23,7 @@ from tflayers.training.carried_states import CarriedStates
 from tflayers.training.distributed.replicas import ALONE, Replicas
 from tflayers.training.optimizers import apply_updates, assign, global_norm, scaled_down, slot_names, with_noise
 from tflayers.training.step_result import step_result
+from tflayers.training.update_cond import replaced_if
 
 _SEEDS_APART = 2**40 + 15  # so that each replica has its own dropout
 
@@ -49,6 +50,7 @@ class Trainer:
         gradient_noise: float = 0.0,
         accum_grad_multiple_step: int = 1,
         mixed_precision: Precision | None = None,
+        recompute_activations: bool = False,
         replicas: Replicas = ALONE,
         unknown_labels: Mapping[str, int] | None = None,
     ) -> None:
@@ -99,6 +101,7 @@ class Trainer:
             target=net.target,
             strategy=replicas.strategy,
             mixed_precision=convert_option("mixed_precision", mixed_precision, Precision | None),
+            recompute_activations=convert_option("recompute_activations", recompute_activations, bool),
         )
 
     def step(self, seqs: Iterable[Seq]) -> float:
@@ -147,7 +150,9 @@ class Trainer:
         scores = scores_of(lowering, self.objectives, self._unknown_labels)
         loss, gradients, statistics, checks_hold = step_result(lowering, self.objectives, scores)
         gradients |= {name: gradients[name] + so_far for name, so_far in self.accumulated.items()}
-        norm = global_norm(gradients)
+        target = lowering.layout.target
+        whole = target.uses("update_function") and target.processor != "gpu" and lowering.trace.replica is None
+        norm = global_norm(gradients, whole=whole)
         finite = [
             tf.reduce_all(tf.math.is_finite(x)) for x in (loss, norm, *statistics.values()) if x.dtype.is_floating
         ]
@@ -168,7 +173,7 @@ class Trainer:
             assign(self.carried.variables, lowering.trace.to_carry)
             return tf.constant(True)
 
-        applied = tf.cond(tf.reduce_all([checks_hold, *finite]), apply, lambda: tf.constant(False))
+        applied = replaced_if(tf.reduce_all([checks_hold, *finite]), apply, tf.constant(False), whole=whole)
         return loss, norm, applied, scores
 
     def _noisy_and_clipped(

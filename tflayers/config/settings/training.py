@@ -58,6 +58,11 @@ class TrainingSettings(Options):
         "this type.",
         default=None,
     )
+    recompute_activations: bool = option(
+        "Saves memory in training by [computing activations again](performance.md#training-in-less-memory) for the "
+        "gradients, instead of keeping them. Also known as gradient checkpointing.",
+        default=False,
+    )
     stop_on_nonfinite_train_score: bool = option(
         "Stops training if a loss or a gradient is NaN or infinite. If False, that batch is reported and skipped.",
         default=True,

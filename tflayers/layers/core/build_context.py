@@ -70,6 +70,11 @@ class Replica:
         return tf.where(self.has_data, total, tf.stop_gradient(total))
 
 
+def salt_of(path: str, role: str) -> int:
+    """What sets a layer's random numbers apart from those of the others."""
+    return int.from_bytes(hashlib.blake2b(f"{path}\0{role}".encode(), digest_size=7).digest(), "big")
+
+
 @dataclass
 class Trace:
     """The state that all layers of one traced graph share."""
@@ -93,6 +98,8 @@ class Trace:
     frozen: Collection[str] = ()  # the parameters that no layer may update
     carried: Mapping[str, tf.Variable] = field(default_factory=dict)  # states from the training step before
     to_carry: dict[str, tf.Tensor] = field(default_factory=dict)  # and for the next one
+    recompute_activations: bool = False
+    salt: Callable[[str, str], tf.Tensor] = lambda path, role: tf.constant([salt_of(path, role), 0], tf.int64)
 
     def summed_over_replicas(self, tensor: tf.Tensor) -> tf.Tensor:
         """Turns a sum over this graph's sequences into the sum over the joined batch. It is differentiable.
@@ -162,8 +169,7 @@ class BuildContext:
 
     def seed(self, role: str = "", *, every_step: bool = True) -> tf.Tensor:
         """A seed for the `tf.random.stateless_*` functions: this layer's own, and new in each step."""
-        salt = int.from_bytes(hashlib.blake2b(f"{self.path}\0{role}".encode(), digest_size=7).digest(), "big")
-        seed = self.trace.seed + tf.constant([salt, 0], tf.int64)
+        seed = self.trace.seed + self.trace.salt(self.path, role)
         if every_step and self.trace.step is not None:
             seed += tf.cast(self.trace.step, tf.int64) * [1, 0]
         return seed

@@ -101,6 +101,10 @@ class LayerProperties(Options):
         """Whether one sequence's result depends on the others. `out` is its template. None means that it may."""
         return None if self.runs_users_code() else False
 
+    def is_self_contained(self) -> bool:
+        """Whether its ops follow from its options and inputs alone, so that one trace can serve all copies of it."""
+        return not self.runs_users_code() and self.is_random(training=True) is not None
+
     def recurrent_direction(self) -> int | None:
         """For a recurrent layer: 1 if it runs forwards, and -1 if backwards."""
         return None

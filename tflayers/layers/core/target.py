@@ -10,6 +10,8 @@ from tflayers.tensor import Dim
 
 Optimization = Literal[
     "packed_frames",
+    "shared_blocks",
+    "update_function",
     "attention_groups",
     "kv_cache",
     "conv_gradients",

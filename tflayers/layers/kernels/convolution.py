@@ -34,6 +34,7 @@ def convolve(
     groups: int,
     *,
     own_gradients: bool = False,
+    tall: bool = False,
 ) -> tf.Tensor:
     """`x` is [N, spatial, in] and `kernel` [spatial, in / groups, out]."""
     *_, in_per_group, outputs = kernel.shape
@@ -44,9 +45,11 @@ def convolve(
         if max(strides) > 1 and all(window.size == 1 for window in windows):
             # With strides, oneDNN gets the gradient of a filter of one place wrong.
             x, strides = x[(slice(None), *(slice(None, None, stride) for stride in strides))], [1] * len(strides)
+        # oneDNN's gradient of a depthwise filter is twenty times slower if the filter is wide than if it is tall.
+        added = 2 if depthwise and tall else 1
         if len(windows) == 1:
             # The depthwise op wants equal strides. On an axis of size 1, any stride gives one step.
-            x, weights = tf.expand_dims(x, 1), tf.expand_dims(weights, 0)
+            x, weights = tf.expand_dims(x, added), tf.expand_dims(weights, added - 1)
             strides = [strides[0] if depthwise else 1, *strides]
         op = tf.nn.conv3d if len(windows) == 3 else tf.nn.conv2d
         if depthwise:
@@ -61,7 +64,7 @@ def convolve(
             y = tf.concat([op(part, own, [1, *strides, 1], padding) for part, own in pairs], -1)
         # Directly after the conv, where oneDNN fuses it.
         y = add_bias(y, bias)
-        return tf.squeeze(y, [1]) if len(windows) == 1 else y
+        return tf.squeeze(y, [added]) if len(windows) == 1 else y
 
     if takes_same_padding(windows, in_per_group, groups):
         return undilated(x, windows, padding)

@@ -1,0 +1,173 @@
+"""Segments: runs of consecutive nodes, of which the rest of the network reads only one value, or very few.
+
+The runtime traces a segment as a function. So the copies of an encoder's block can share one trace, and the backward
+pass can compute a segment's activations again instead of keeping them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tflayers.compiler.plan import Node, Plan, Port
+from tflayers.layers.containers import Branch, SubnetworkLayer
+from tflayers.layers.core.initializers import Initializer
+from tflayers.layers.core.layer import LayerRef
+from tflayers.options import Options
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.dim import is_in_batch, plain, unaliased
+
+_LONGEST = 400  # nodes in one segment
+_MOST_OUTPUTS = 2  # as of the two directions of an LSTM
+_RECURRENT_WORK = 10  # a loop over time takes as long to trace as that many other nodes
+_LEAST_SAVED = 60  # less work than this does not pay for making the functions
+
+
+@dataclass(frozen=True)
+class Segment:
+    nodes: tuple[int, ...]
+    inputs: tuple[Port, ...]
+    params: tuple[str, ...]
+    outputs: tuple[Port, ...]
+    structure: Hashable  # equal for segments that build the same ops from like inputs and parameters
+
+
+class SegmentFinder:
+    """`members` are the nodes to build, in order, and `outputs` what is read of them afterwards."""
+
+    def __init__(self, plan: Plan, members: Sequence[int], outputs: Iterable[Port]) -> None:
+        self._plan = plan
+        # Variables and constants stay outside, wherever the order has put them.
+        self._order = [index for index in members if plan.nodes[index].ports]
+        self._fits = [_fits(plan.nodes[index]) for index in self._order]
+        if any(node.layer and node.layer.takes_gradients for node in plan.nodes):  # it must see all ops on its way
+            self._fits = [False] * len(self._order)
+        kept = [*outputs, *(port for objective in plan.objectives for port in objective.ports)]
+        kept += [port for loop in plan.loops.values() for port in loop.ports]
+        self._last_reader: dict[int, dict[str | None, float]] = {index: {} for index in self._order}
+        readers = [(math.inf, port) for port in kept]
+        for index, node in enumerate(plan.nodes):
+            reader = index if index in self._last_reader else math.inf
+            readers += [(reader, port) for port in (*node.ports, *map(Port, node.after))]
+        # Such as batch norm's statistics. They are small, and so do not count among a segment's outputs.
+        self._unbatched = {port for _, port in readers if batch_dim not in plan.template(port).dims} - set(kept)
+        for reader, port in sorted(readers, key=lambda pair: pair[0]):
+            self._last_reader.get(port.node, {})[port.part] = reader
+
+    def take_repeats(self) -> list[Segment]:
+        """The segments that stand beside enough copies of themselves."""
+        kinds: dict[Hashable, int] = {}
+        looks = [
+            kinds.setdefault(_segment(self._plan, [index], ()).structure if fits else index, len(kinds))
+            for index, fits in zip(self._order, self._fits, strict=True)
+        ]
+        found = list[Segment]()
+        for width in (1, _MOST_OUTPUTS):  # a narrow cut is the natural end of a block
+            start = 0
+            while start < len(looks):
+                period, count = self._longest_run(looks, start, width)
+                count = count if (count - 1) * self._work(start, period) >= _LEAST_SAVED else 0
+                run = {at: self._at(at, period) for at in range(start, start + count * period, period)}
+                copies = Counter(segment.structure for segment in run.values())
+                for at, segment in run.items():
+                    if copies[segment.structure] > 1:
+                        found.append(segment)
+                        self._fits[at : at + period] = [False] * period
+                start += max(count * period, 1)
+        return found
+
+    def take_rest(self) -> list[Segment]:
+        """Segments for the other nodes. Of n nodes each has about the root of n, so that the fewest values are kept."""
+        wanted, found, start = math.sqrt(self._work(0, len(self._order))), list[Segment](), 0
+        while start < len(self._order):
+            size = 0
+            for longer in self._sizes(start, 1):
+                if self._work(start, size) >= wanted or (longer > 1 and self._work(start, longer) > 4 * wanted):
+                    break
+                size = longer
+            found += [self._at(start, size)] if self._work(start, size) > 1 else []
+            start += max(size, 1)
+        return found
+
+    def _longest_run(self, looks: Sequence[int], start: int, width: int) -> tuple[int, int]:
+        """The size and the number of the like segments that begin there."""
+        period, count = 1, 0
+        for size in self._sizes(start, width):
+            copies = 1
+            while looks[start + copies * size : start + (copies + 1) * size] == looks[start : start + size]:
+                if size not in self._sizes(start + copies * size, width):
+                    break
+                copies += 1
+            if copies > 1 and copies * size >= count * period + size:  # a clear gain, or the shorter one stays
+                period, count = size, copies
+        return period, count
+
+    def _sizes(self, start: int, width: int) -> Iterator[int]:
+        """Those of the segments that begin there and have at most `width` outputs.
+
+        What a loss reads must be the only output. Beside others it would get a gradient of zeros if it is only watched.
+        """
+        readers: list[float] = []
+        for at in range(start, min(start + _LONGEST, len(self._order))):
+            if not self._fits[at] or math.inf in readers:
+                return
+            index = self._order[at]
+            readers = [reader for reader in readers if reader > index]
+            readers += [last for part, last in self._last_reader[index].items() if (index, part) not in self._unbatched]
+            if len(readers) <= (1 if math.inf in readers else width):
+                yield at + 1 - start
+
+    def _work(self, start: int, size: int) -> int:
+        layers = (self._plan.nodes[index].layer for index in self._order[start : start + size])
+        return sum(_RECURRENT_WORK if layer and layer.recurrent_direction() else 1 for layer in layers)
+
+    def _at(self, start: int, size: int) -> Segment:
+        nodes = self._order[start : start + size]
+        read = ((index, *pair) for index in nodes for pair in self._last_reader[index].items())
+        return _segment(self._plan, nodes, [Port(index, part) for index, part, last in read if last > nodes[-1]])
+
+
+def _fits(node: Node) -> bool:
+    if node.new_dims or node.beam or node.result_of or any(isinstance(ref, Branch) for ref in node.refs):
+        return False
+    return node.layer is not None and node.layer.is_self_contained()
+
+
+def _segment(plan: Plan, indices: Sequence[int], outputs: Sequence[Port]) -> Segment:
+    """Its structure numbers the dims, the inputs and the parameters in the order in which they appear."""
+    dims, inputs, params = dict[Dim, int](), dict[Port, int](), dict[str, int]()
+    position = {index: at for at, index in enumerate(indices)}
+
+    def wire(port: Port) -> Hashable:
+        if port.node in position:
+            return position[port.node], port.part
+        return inputs.setdefault(port, len(inputs)), neutral(plan.template(port), None)
+
+    def neutral(value: object, node: Node | None) -> object:
+        if isinstance(value, Dim):
+            return dims.setdefault(value, len(dims)), plain(unaliased(value)), is_in_batch(value)
+        if isinstance(value, Data):
+            return neutral([value.dims, value.dtype, value.feature_dim, value.sparse_dim, value.time_dim], node)
+        if isinstance(value, LayerRef) and node and value in node.refs:
+            return type(value), list(node.refs).index(value)
+        if isinstance(value, Initializer | SubnetworkLayer):  # the latter only passes its inner output on
+            return type(value)
+        if isinstance(value, str) and "stag:" in value and node:  # it picks an axis by its name
+            return value, *(dim.name for port in node.ports for dim in plan.template(port).dims)
+        if isinstance(value, Options):
+            return type(value), neutral([vars(value)[name] for name in value.fields], node)
+        if isinstance(value, Mapping):
+            return dict, neutral(list(value.items()), node)
+        if isinstance(value, list | tuple):
+            return tuple(neutral(item, node) for item in value)
+        return type(value), value if isinstance(value, Hashable) else id(value)
+
+    def described(node: Node) -> Hashable:
+        own = [(name, params.setdefault(stored, len(params))) for name, stored in node.params.items()]
+        shapes = [plan.params.get(stored) for stored in node.params.values()]
+        return tuple(map(wire, node.ports)), neutral([node.layer, node.out, node.parts, own, shapes], node)
+
+    structure = tuple(described(plan.nodes[index]) for index in indices), tuple(map(wire, outputs))
+    return Segment(tuple(indices), tuple(inputs), tuple(params), tuple(outputs), structure)
