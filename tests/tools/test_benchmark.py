@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tools.benchmark import report, with_tflayers
+from tools.benchmark import report, startup, with_tflayers
 from tools.benchmark.__main__ import parse
 from tools.benchmark.measuring import Results, difference
-from tools.benchmark.parameters import flops, make_weights
-from tools.benchmark.systems import OURS, Failure, System, Worker
+from tools.benchmark.parameters import flops, make_weights, shapes_of
+from tools.benchmark.systems import OURS, Failure, System, Worker, peers_for
 from tools.benchmark.turns import LEAST_ROUNDS, take_turns
 from tools.benchmark.workload import END, SEARCH_STEPS, WORKLOADS, Workload, batch_of, digest, make_batch
 
@@ -114,7 +114,7 @@ def test_the_tables_judge_each_target_against_its_own_peer():
     table = report.target_table([conv, search]).replace("\N{MULTIPLICATION SIGN}", "x").replace("\N{EN DASH}", "-")
     assert [line.strip("| ").split(" | ")[2:] for line in table.splitlines()[2:]] == [
         ["1.49x PyTorch: **missed**", "-"],
-        ["1.00x Keras: met", "-"],
+        ["1.00x Keras: **missed**", "-"],
         ["no peer", "-"],
         ["-", "2.50x RETURNN: met"],
         ["0.75x: met", "-"],
@@ -126,6 +126,19 @@ def test_the_tables_judge_each_target_against_its_own_peer():
     assert "| 1000 (1000-1000; 1) | 10.0 (10.0-10.0; 1) | 3.0 | 600 (100) |" in details
     assert "| 31 (31%) |" in details and "| tflayers, no `lstm_kernel` |" in details
     assert "Keras, oneDNN off is left out: it broke" in details
+
+
+def test_the_large_workload_has_its_own_size_batches_and_targets():
+    assert sum(map(np.prod, shapes_of(Workload.named("large")).values())) // 10**5 == 185
+    assert [make_batch(kind, large=True).lengths.sum() for kind in ("ragged", "bucketed")] == [5400, 5400]
+    times = {(OURS, "ragged"): [1], (TORCH, "ragged"): [1.9], (OURS, "bucketed"): [1], (TORCH, "bucketed"): [1.5]}
+    rows = report.target_table([Results("large", training=times)]).splitlines()[2:]
+    assert [("real size" in row, "missed" in row) for row in rows] == [(True, True), (True, False)]
+
+
+def test_the_start_up_is_judged_by_its_ratios():
+    rows = startup.startup_table([3.0, 10.0, 7.0, 2.0]).splitlines()[2:]
+    assert ["0.30" in rows[0], "met" in rows[0], "3.50" in rows[1], "missed" in rows[1]] == [True] * 4
 
 
 def test_a_missing_peer_says_why(tmp_path):
@@ -144,5 +157,8 @@ def test_the_command_line():
     assert (workloads, settings.rounds, settings.peer_python) == (["blstm"], 3, "python3")
     assert parse([])[0] == ["conv"]
     assert parse(["--workload", "all"])[0] == list(WORKLOADS)
+    workloads, settings = parse(["--workload", "all", "--no-inference", "--peers", "torch", "keras-eigen"])
+    assert "search" not in workloads
+    assert peers_for("conv", settings.peers, compiled=False) == [KERAS_OFF, TORCH]
     with pytest.raises(SystemExit):
         parse(["--rounds", "0"])

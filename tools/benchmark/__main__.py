@@ -16,7 +16,7 @@ from tflayers.layers.core.target import Optimization
 from tools.benchmark import machine, report
 from tools.benchmark.check_time import LAYERS, check_seconds
 from tools.benchmark.measuring import Results, Settings, measure
-from tools.benchmark.systems import Failure
+from tools.benchmark.systems import PEER_KEYS, Failure
 from tools.benchmark.turns import LEAST_ROUNDS
 from tools.benchmark.workload import WORKLOADS
 
@@ -48,6 +48,14 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
         metavar="OPTIMISATION",
         help="adds a row for tflayers without each of these",
     )
+    add(
+        "--peers",
+        choices=PEER_KEYS,
+        nargs="*",
+        default=PEER_KEYS,
+        help="by default all. Those on TensorFlow run with oneDNN's kernels and with Eigen's, unless one is named.",
+    )
+    add("--no-inference", action="store_true", help="measures only training")
     add("--no-scaling", action="store_true", help="leaves out the runs at ten times the length and the layers")
     args = parser.parse_args(arguments)
     if args.rounds < 1 or not 0 <= args.seconds < math.inf:
@@ -55,9 +63,9 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
     # The workers start in the repository's root.
     python = os.path.abspath(args.peer_python) if os.sep in args.peer_python else args.peer_python
     workloads = list(WORKLOADS if "all" in args.workload else dict.fromkeys(args.workload))
-    return workloads, Settings(
-        python, args.seconds, args.rounds, args.compile, not args.no_scaling, tuple(dict.fromkeys(args.without))
-    )
+    workloads = [name for name in workloads if name != "search" or not args.no_inference]
+    rows = tuple(dict.fromkeys(args.without)), tuple(args.peers)
+    return workloads, Settings(python, args.seconds, args.rounds, args.compile, not args.no_scaling, *rows, not args.no_inference)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -83,7 +91,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             break
     if done:
         print(report.target_table(done), report.setting(done, rate), sep="\n\n", flush=True)
-    if not failed:
+    if settings.inference and not failed:
         seconds = statistics.median(check_seconds(min(settings.rounds, LEAST_ROUNDS)))
         print(f"\n`tflayers check` takes {seconds:.2f} s on a network of {LAYERS} layers, process start included.")
     return int(failed or any(results.differs for results in done))

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tools.benchmark.parameters import make_weights
-from tools.benchmark.systems import OURS, Failure, System, Worker, peers_for
+from tools.benchmark.systems import OURS, PEER_KEYS, Failure, System, Worker, peers_for
 from tools.benchmark.turns import LEAST_ROUNDS, Times, take_turns
 from tools.benchmark.workload import Workload
 
@@ -31,6 +31,8 @@ class Settings:
     compiled: bool = False
     scaling: bool = True
     without: tuple[str, ...] = ()
+    peers: tuple[str, ...] = PEER_KEYS
+    inference: bool = True
 
 
 @dataclass
@@ -59,7 +61,7 @@ def difference(workload: str, peer: System, theirs: Mapping[str, Any], ours: Map
         if workload == "search":
             if wrong := sum(a != b for a, b in zip(got, want, strict=True)):
                 return f"{wrong} of its {len(want)} best hypotheses differ"
-        elif (kind != "ragged" or peer.masks(workload)) and not math.isclose(got, want, rel_tol=_TOLERANCE):
+        elif (kind not in ("ragged", "bucketed") or peer.masks(workload)) and not math.isclose(got, want, rel_tol=_TOLERANCE):
             return f"its loss on the {kind} batch is {got:.7g}, and that of tflayers {want:.7g}"
     return None
 
@@ -69,7 +71,8 @@ def measure(results: Results, settings: Settings) -> None:
         contest = _Contest(stack, results, settings)
         if results.workload != "search":
             contest.train()
-        contest.infer()
+        if settings.inference and results.workload != "large":
+            contest.infer()
         if settings.scaling and results.workload in _SCALED:
             contest.scale()
 
@@ -77,10 +80,10 @@ def measure(results: Results, settings: Settings) -> None:
 class _Contest:
     def __init__(self, stack: ExitStack, results: Results, settings: Settings) -> None:
         self._stack, self._results, self._settings = stack, results, settings
-        self._workload = Workload(results.workload)
+        self._workload = Workload.named(results.workload)
         self._workers: dict[System, Worker] = {}
         ours = [OURS, *(replace(OURS, disabled=(name,)) for name in settings.without)]
-        self._start([*ours, *peers_for(results.workload, compiled=settings.compiled)], self._workload)
+        self._start([*ours, *peers_for(results.workload, settings.peers, compiled=settings.compiled)], self._workload)
         for system, versions in self._ask_together(self._workers, "versions").items():
             results.versions |= {
                 name if name != "tensorflow" or not system.is_peer else "the peers' tensorflow": version
@@ -89,18 +92,21 @@ class _Contest:
             }
 
     def train(self) -> None:
-        results, kinds, has_dropout = self._results, ["ragged", "equal"], self._workload.name == "conformer"
+        results, has_dropout = self._results, self._workload.name == "conformer"
+        kinds = ["ragged", "bucketed" if self._workload.large else "equal"]
+        # A large batch would hide the start-up in its own time. And RETURNN is compared only where nothing is padded.
+        first = ["single", *kinds] if self._workload.large else kinds
         results.idle_memory = self._ask_together(self._workers, "memory")
         answers: dict[System, Any] = {}
         for system in list(self._workers):  # one at a time, because this is timed
-            answers |= self._ask_together([system], "start_training", kinds)
+            answers |= self._ask_together([system], "start_training", first)
         if not has_dropout:
             self._compare(answers)
         times = self._time("training", kinds, self._settings.seconds)
         memory = self._ask_together(self._workers, "memory")
         if has_dropout:  # only now, because a second network adds to the peak
             variants = {replace(system, onednn=None): system for system in self._workers}
-            self._compare(self._ask_together(variants.values(), "train_without_dropout", kinds))
+            self._compare(self._ask_together(variants.values(), "train_without_dropout", first[:2]))
         results.training = {entry: found for entry, found in times.items() if entry[0] in self._workers}
         results.first_step = {system: answers[system]["first_step"] for system in self._workers}
         results.peak_memory = {system: memory[system] for system in self._workers}
@@ -147,7 +153,7 @@ class _Contest:
     def _compare(self, answers: Mapping[System, Any]) -> None:
         self._results.parameters = answers[OURS]["parameters"]
         for peer in (system for system in answers if system != OURS):
-            if found := difference(self._workload.name, peer, answers[peer], answers[OURS]):
+            if found := difference(self._results.workload, peer, answers[peer], answers[OURS]):
                 self._results.differs = True
                 self._leave_out(peer, f"it does not compute the same network: {found}")
 
@@ -171,4 +177,4 @@ class _Contest:
     def _leave_out(self, peer: System, why: str) -> None:
         self._workers.pop(peer, None)
         self._results.left_out[peer] = why
-        print(f"{self._workload.name}: {peer.name} is left out: {why}", file=sys.stderr, flush=True)
+        print(f"{self._results.workload}: {peer.name} is left out: {why}", file=sys.stderr, flush=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 from tools.benchmark.workload import (
     BEAM,
-    BLOCKS,
     CLASSES,
     DEPTHWISE,
     END,
@@ -15,7 +14,6 @@ from tools.benchmark.workload import (
     LSTM_LAYERS,
     LSTM_SIZE,
     SEARCH_STEPS,
-    WIDTH,
     Workload,
 )
 
@@ -33,7 +31,7 @@ def network_of(workload: Workload) -> Layers:
     if workload.name == "search":
         return _search(net)
     if workload.name == "conformer":
-        last = _conformer(net, workload.dropout)
+        last = _conformer(net, workload)
     else:
         stack = _convs if workload.name == "conv" else _blstms
         last = stack(net, "data", "")
@@ -82,7 +80,9 @@ def _blstms(net: Layers, x: str, prefix: str) -> str:
     return x
 
 
-def _conformer(net: Layers, rate: float) -> str:
+def _conformer(net: Layers, workload: Workload) -> str:
+    rate, width = workload.dropout, workload.width
+
     def norm(name: str, x: str) -> str:
         return _add(net, f"{name}_norm", "layer_norm", x)
 
@@ -90,28 +90,28 @@ def _conformer(net: Layers, rate: float) -> str:
         return _add(net, f"{x}_dropped", "dropout", x, dropout=rate, dropout_noise_shape={"*": None})
 
     def added(name: str, x: str, y: str, formula: str = "source(0) + source(1)") -> str:
-        return _add(net, name, "eval", [x, dropped(_linear(net, f"{name}_out", y, WIDTH))], eval=formula)
+        return _add(net, name, "eval", [x, dropped(_linear(net, f"{name}_out", y, width))], eval=formula)
 
     def feed_forward(name: str, x: str) -> str:
-        hidden = dropped(_linear(net, f"{name}_in", norm(name, x), 4 * WIDTH, "swish"))
+        hidden = dropped(_linear(net, f"{name}_in", norm(name, x), 4 * width, "swish"))
         return added(name, x, hidden, "source(0) + 0.5 * source(1)")
 
     def attention(name: str, x: str) -> str:
-        options = {"num_heads": HEADS, "total_key_dim": WIDTH, "n_out": WIDTH}
+        options = {"num_heads": HEADS, "total_key_dim": width, "n_out": width}
         return added(name, x, _add(net, f"{name}_heads", "self_attention", norm(name, x), **options))
 
     def convolution(name: str, x: str) -> str:
-        y = _linear(net, f"{name}_in", norm(name, x), 2 * WIDTH)
+        y = _linear(net, f"{name}_in", norm(name, x), 2 * width)
         y = _add(net, f"{name}_gated", "gating", y, activation="identity")
-        options = {"filter_size": (DEPTHWISE,), "padding": "same", "groups": WIDTH, "n_out": WIDTH, "with_bias": True}
+        options = {"filter_size": (DEPTHWISE,), "padding": "same", "groups": width, "n_out": width, "with_bias": True}
         y = _add(net, f"{name}_depthwise", "conv", y, **options)
         return added(name, x, _add(net, f"{name}_swish", "activation", norm(y, y), activation="swish"))
 
     x = "data"
     for n in (1, 2):
         options = {"filter_size": (3,), "strides": 2, "padding": 1, "activation": "relu", "with_bias": True}
-        x = _add(net, f"strided{n}", "conv", x, n_out=WIDTH, **options)
-    for n in range(BLOCKS):
+        x = _add(net, f"strided{n}", "conv", x, n_out=width, **options)
+    for n in range(workload.blocks):
         x = convolution(f"conv{n}", attention(f"attention{n}", feed_forward(f"before{n}", x)))
         x = norm(f"block{n}", feed_forward(f"after{n}", x))
     return x

@@ -10,7 +10,7 @@ import numpy as np
 
 import tflayers
 from tools.benchmark.networks import extern_data_of, network_of
-from tools.benchmark.workload import BEAM, BLOCKS, END, FEATURES, LSTM_SIZE, SEARCH_STEPS, WIDTH, Array, Workload
+from tools.benchmark.workload import BEAM, END, FEATURES, LSTM_SIZE, SEARCH_STEPS, Array, Workload
 
 
 def shapes_of(workload: Workload) -> Mapping[str, tuple[int, ...]]:
@@ -38,7 +38,7 @@ def flops(workload: Workload, lengths: Array, *, training: bool) -> int:
     }
     forward = sum(multiply_adds.values())
     if workload.name == "conformer":  # queries by keys, and weights by values
-        forward += BLOCKS * 2 * WIDTH * int((((lengths.astype(np.int64) + 3) // 4) ** 2).sum())
+        forward += workload.blocks * 2 * workload.width * int((((lengths.astype(np.int64) + 3) // 4) ** 2).sum())
     if workload.name == "search":  # weights by the encoder's frames
         forward += SEARCH_STEPS * BEAM * 2 * LSTM_SIZE * int((lengths // 4).sum())
     # The backward pass costs twice the forward pass, except that the input data needs no gradient.

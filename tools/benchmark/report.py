@@ -28,11 +28,10 @@ def workload_table(results: Results, product_rate: float) -> str:
     head = ["", *(f"{'Training' if training else running}, {kind}" for training, kind, _ in timed)]
     systems = list(dict.fromkeys(system for system, _ in (*results.training, *results.inference)))
     rows = [[one.name, *(_spread(times.get((one, kind), [])) for _, kind, times in timed)] for one in systems]
-    rates = ["tflayers' GFLOP/s (share of the product rate)"]
+    rates, workload = ["tflayers' GFLOP/s (share of the product rate)"], Workload.named(results.workload)
     for training, kind, times in timed:
-        rate = flops(Workload(results.workload), make_batch(kind).lengths, training=training) / median(
-            times[OURS, kind]
-        )
+        lengths = make_batch(kind, large=workload.large).lengths
+        rate = flops(workload, lengths, training=training) / median(times[OURS, kind])
         rates.append(f"{rate / 1e9:.0f} ({rate / product_rate:.0%})")
     if results.training:
         head += ["First step, s", "Peak MB (after imports)"]
@@ -50,13 +49,13 @@ def workload_table(results: Results, product_rate: float) -> str:
         steps = ", ".join(f"{_spread(results.scaling[kind])} {words}" for kind, words in _SCALED.items())
         notes.append(f"tflayers' training step on the equal batch: {steps}.")
     title = f"`{results.workload}`, {results.parameters:,} parameters. Times in ms: median (quartiles; runs)."
-    return "\n\n".join([title, _table(head, [*rows, rates]), *notes])
+    return "\n\n".join([title, table(head, [*rows, rates]), *notes])
 
 
 def target_table(all_results: Sequence[Results]) -> str:
     rows = [[measure, target, *(cell(results) for results in all_results)] for measure, target, cell in _TARGETS]
     head = ["Measure", "Target", *(f"`{results.workload}`" for results in all_results)]
-    return _table(head, (row for row in rows if set(row[2:]) != {_NONE}))
+    return table(head, (row for row in rows if set(row[2:]) != {_NONE}))
 
 
 def setting(all_results: Sequence[Results], product_rate: float) -> str:
@@ -91,11 +90,15 @@ def _at_most(costs: Mapping[System, float]) -> str:
     peers = [one for one in costs if one.is_peer]
     if not peers:
         return "no peer" if costs else _NONE
-    return _within(costs[OURS] / min(costs[one] for one in peers), 1)
+    return within(costs[OURS] / min(costs[one] for one in peers), 1)
 
 
-def _within(ratio: float, most: float) -> str:
+def within(ratio: float, most: float) -> str:
     return f"{math.ceil(100 * ratio) / 100:.2f}{_TIMES}: {_verdict(ratio <= most)}"
+
+
+def _training(results: Results, kind: str, least: float, *, large: bool) -> str:
+    return _speed(results.training, kind, least) if (results.workload == "large") == large else _NONE
 
 
 def _inference(results: Results, kind: str, least: float, *, search: bool = False) -> str:
@@ -103,16 +106,19 @@ def _inference(results: Results, kind: str, least: float, *, search: bool = Fals
 
 
 def _growth(results: Results, kind: str) -> str:
-    return _within(median(results.scaling[kind]) / median(results.scaling["equal"]), 11) if results.scaling else _NONE
+    return within(median(results.scaling[kind]) / median(results.scaling["equal"]), 11) if results.scaling else _NONE
 
 
 _TARGETS: list[tuple[str, str, Callable[[Results], str]]] = [
-    (
-        "Training speed, ragged batch",
-        f"≥ 1.5{_TIMES} the fastest peer",
-        lambda one: _speed(one.training, "ragged", 1.5),
+    *(
+        (measure, f"≥ {least:g}{_TIMES} the fastest peer", partial(_training, kind=kind, least=least, large=large))
+        for measure, kind, least, large in (
+            ("Training speed, ragged batch", "ragged", 1.5, False),
+            ("Training speed, equal lengths", "equal", 1.25, False),
+            ("Training speed at real size, ragged batch", "ragged", 2, True),
+            ("Training speed at real size, bucketed batch", "bucketed", 1.4, True),
+        )
     ),
-    ("Training speed, equal lengths", f"≥ 1{_TIMES} the fastest peer", lambda one: _speed(one.training, "equal", 1)),
     (
         "Frozen graph's speed, ragged batch",
         f"≥ 1.5{_TIMES} the fastest peer",
@@ -143,6 +149,6 @@ def _spread(seconds: Sequence[float]) -> str:
     return f"{mid:.{digits}f} ({low:.{digits}f}-{high:.{digits}f}; {len(seconds)})"
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     head_line, *lines = (f"| {' | '.join(row)} |" for row in (head, *rows))
     return "\n".join([head_line, "|---" * len(head) + "|", *lines])

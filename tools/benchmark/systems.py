@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import tempfile
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -36,9 +37,14 @@ class System:
         onednn = [] if self.onednn is None else ["oneDNN on" if self.onednn else "oneDNN off"]
         return ", ".join([self.family, *onednn, *["compiled"] * self.compiled, *(f"no `{x}`" for x in self.disabled)])
 
+    @property
+    def key(self) -> str:
+        """What `--peers` calls it."""
+        return self.module + {None: "", True: "-onednn", False: "-eigen"}[self.onednn]
+
     def masks(self, workload: str) -> bool:
         """Whether the padding stays out of its results. RETURNN's convs read it."""
-        return self.family != "RETURNN" or workload not in ("conv", "conformer")
+        return self.family != "RETURNN" or workload not in ("conv", "conformer", "large")
 
 
 OURS = System("tflayers", "tflayers")
@@ -49,11 +55,12 @@ _PEERS = (
     System("Keras", "keras", compiled=True),
     System("PyTorch", "torch", compiled=True),
 )
+PEER_KEYS = tuple(dict.fromkeys(key for peer in _PEERS for key in (peer.module, peer.key)))
 
 
-def peers_for(workload: str, *, compiled: bool) -> list[System]:
+def peers_for(workload: str, keys: Collection[str], *, compiled: bool) -> list[System]:
     """Only RETURNN has a beam search of its own."""
-    peers = [peer for peer in _PEERS if compiled or not peer.compiled]
+    peers = [peer for peer in _PEERS if (compiled or not peer.compiled) and (peer.module in keys or peer.key in keys)]
     return [peer for peer in peers if workload != "search" or peer.family == "RETURNN"]
 
 

@@ -10,7 +10,6 @@ import tensorflow as tf
 from keras import layers, ops
 
 from tools.benchmark.workload import (
-    BLOCKS,
     CLASSES,
     DEPTHWISE,
     FEATURES,
@@ -19,7 +18,6 @@ from tools.benchmark.workload import (
     LSTM_LAYERS,
     LSTM_SIZE,
     NORM_EPSILON,
-    WIDTH,
     Array,
     Batch,
     Inference,
@@ -92,7 +90,7 @@ def _model(workload: Workload, weights: Weights, *, masked: bool) -> keras.Model
     features = keras.Input((None, FEATURES))
     mask = keras.Input((None,), dtype="bool") if masked else None
     if workload.name == "conformer":
-        hidden = _conformer(features, mask, workload.dropout)
+        hidden = _conformer(features, mask, workload)
     else:
         hidden = {"conv": _convs, "blstm": _blstms}[workload.name](features, mask)
     model = keras.Model([features, mask] if masked else features, layers.Dense(CLASSES, name="output")(hidden))
@@ -136,35 +134,37 @@ class _Attention(layers.Layer):  # type: ignore[misc]
     """`MultiHeadAttention` with one matrix multiplication for queries, keys and values."""
 
     def call(self, projected: tf.Tensor, real: tf.Tensor | None = None) -> tf.Tensor:
-        size, frames, _ = ops.shape(projected)
-        heads = ops.unstack(ops.reshape(projected, (size, frames, HEADS, 3, WIDTH // HEADS)), axis=3)
+        (size, frames, _), width = ops.shape(projected), projected.shape[2] // 3
+        heads = ops.unstack(ops.reshape(projected, (size, frames, HEADS, 3, width // HEADS)), axis=3)
         attended = ops.dot_product_attention(*heads, mask=None if real is None else real[:, None, None])
-        return ops.reshape(attended, (size, frames, WIDTH))
+        return ops.reshape(attended, (size, frames, width))
 
-    def compute_output_shape(self, projected_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
-        return *projected_shape[:2], WIDTH
+    def compute_output_shape(self, projected_shape: tuple[Any, ...]) -> tuple[int | None, ...]:
+        return *projected_shape[:2], projected_shape[2] // 3
 
 
-def _conformer(x: Any, mask: Any, rate: float) -> Any:
+def _conformer(x: Any, mask: Any, workload: Workload) -> Any:
+    rate, width = workload.dropout, workload.width
+
     def norm(name: str, x: Any) -> Any:
         return layers.LayerNormalization(epsilon=NORM_EPSILON, name=f"{name}_norm")(x)
 
     def out(name: str, x: Any) -> Any:
-        return layers.Dropout(rate)(layers.Dense(WIDTH, name=f"{name}_out")(x))
+        return layers.Dropout(rate)(layers.Dense(width, name=f"{name}_out")(x))
 
     def feed_forward(name: str, x: Any) -> Any:
-        hidden = layers.Dense(4 * WIDTH, "silu", name=f"{name}_in")(norm(name, x))
+        hidden = layers.Dense(4 * width, "silu", name=f"{name}_in")(norm(name, x))
         return x + 0.5 * out(name, layers.Dropout(rate)(hidden))
 
     for n in (1, 2):
         x = layers.ZeroPadding1D(1)(x if n == 1 else _zeroed(x, mask))
-        x = layers.Conv1D(WIDTH, 3, 2, activation="relu", name=f"strided{n}")(x)
+        x = layers.Conv1D(width, 3, 2, activation="relu", name=f"strided{n}")(x)
         mask = None if mask is None else mask[:, ::2]
-    for n in range(BLOCKS):
+    for n in range(workload.blocks):
         x = feed_forward(f"before{n}", x)
-        y = layers.Dense(3 * WIDTH, use_bias=False, name=f"attention{n}_heads")(norm(f"attention{n}", x))
+        y = layers.Dense(3 * width, use_bias=False, name=f"attention{n}_heads")(norm(f"attention{n}", x))
         x = x + out(f"attention{n}", _Attention()(y, mask))
-        y = _zeroed(ops.glu(layers.Dense(2 * WIDTH, name=f"conv{n}_in")(norm(f"conv{n}", x))), mask)
+        y = _zeroed(ops.glu(layers.Dense(2 * width, name=f"conv{n}_in")(norm(f"conv{n}", x))), mask)
         y = layers.DepthwiseConv1D(DEPTHWISE, padding="same", name=f"conv{n}_depthwise")(y)
         x = x + out(f"conv{n}", ops.silu(norm(f"conv{n}_depthwise", y)))
         x = norm(f"block{n}", feed_forward(f"after{n}", x))

@@ -12,14 +12,12 @@ from torch.nn import functional
 
 from tflayers.lazy import core_count
 from tools.benchmark.workload import (
-    BLOCKS,
     CLASSES,
     DEPTHWISE,
     HEADS,
     LEARNING_RATE,
     LSTM_SIZE,
     NORM_EPSILON,
-    WIDTH,
     Array,
     Batch,
     Inference,
@@ -85,7 +83,7 @@ class _Model:
     """`logits` takes and gives batch, time, features. Without lengths it masks nothing."""
 
     def __init__(self, workload: Workload, weights: Weights, dropout: float) -> None:
-        self._dropout = dropout
+        self._dropout, self._blocks = dropout, workload.blocks
         self._params = {name: _parameter(array) for name, array in weights.items() if "/rec/" not in name}
         layers = (name.removesuffix("/rec/W") for name in weights if name.endswith("/rec/W"))
         self._lstms = {name: _lstm(*map(torch.tensor, lstm_weights(weights, name))) for name in layers}
@@ -127,7 +125,7 @@ class _Model:
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         scale, bias = self._params[f"{name}_norm/scale"], self._params[f"{name}_norm/bias"]
-        return functional.layer_norm(x, (WIDTH,), scale, bias, NORM_EPSILON)
+        return functional.layer_norm(x, scale.shape, scale, bias, NORM_EPSILON)
 
     def _added(self, name: str, x: Tensor, y: Tensor, scale: float = 1) -> Tensor:
         return x.add(functional.dropout(self._linear(f"{name}_out", y), self._dropout), alpha=scale)
@@ -142,7 +140,7 @@ class _Model:
             x = self._conv(f"strided{n}", x, None if n == 1 else real, stride=(2, 1), padding=(1, 0)).relu_()
             real = None if real is None else real[:, ::2]
         x = _as_frames(x)
-        for n in range(BLOCKS):
+        for n in range(self._blocks):
             x = self._feed_forward(f"before{n}", x)
             y = functional.linear(self._norm(f"attention{n}", x), self._params[f"attention{n}_heads/QKV"])
             query, key, value = y.unflatten(-1, (HEADS, 3, -1)).permute(3, 0, 2, 1, 4)
@@ -151,7 +149,7 @@ class _Model:
             )
             x = self._added(f"attention{n}", x, y.transpose(1, 2).flatten(2))
             y = functional.glu(self._linear(f"conv{n}_in", self._norm(f"conv{n}", x)))
-            y = self._conv(f"conv{n}_depthwise", _as_image(y), real, padding=(DEPTHWISE // 2, 0), groups=WIDTH)
+            y = self._conv(f"conv{n}_depthwise", _as_image(y), real, padding=(DEPTHWISE // 2, 0), groups=y.shape[-1])
             x = self._added(f"conv{n}", x, functional.silu(self._norm(f"conv{n}_depthwise", _as_frames(y))))
             x = self._norm(f"block{n}", self._feed_forward(f"after{n}", x))
         return self._linear("output", x)

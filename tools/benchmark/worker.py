@@ -41,7 +41,7 @@ class Subject:
         return self._train(replace(self._workload, dropout=0.0), kinds, "training without dropout")
 
     def _train(self, workload: Workload, kinds: list[str], task: str) -> dict[str, Any]:
-        batches, losses, ends = {kind: make_batch(kind) for kind in kinds}, {}, list[float]()
+        batches, losses, ends = {kind: make_batch(kind, large=workload.large) for kind in kinds}, {}, list[float]()
         start = time.perf_counter()
         self._training: Training = self._module.training(workload, self._weights)
         for kind, batch in batches.items():

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 # blstm is last because its scaling runs take longest: a run that is stopped then lacks only those.
-WORKLOADS = ("conv", "conformer", "search", "blstm")
+WORKLOADS = ("conv", "conformer", "large", "search", "blstm")
 FEATURES, CLASSES, SEQUENCES = 40, 30, 16
 LEARNING_RATE = 1e-4
 LSTM_LAYERS, LSTM_SIZE = 3, 256
-BLOCKS, WIDTH, HEADS, DEPTHWISE, DROPOUT, NORM_EPSILON = 4, 144, 4, 15, 0.1, 1e-6
+HEADS, DEPTHWISE, DROPOUT, NORM_EPSILON = 4, 15, 0.1, 1e-6
 BEAM, SEARCH_STEPS, END = 8, 25, 0
 
 Array = NDArray[Any]
@@ -28,6 +28,19 @@ class Workload:
     dropout: float = DROPOUT  # which only the Conformer has
     compiled: bool = False  # by a peer's own compiler
     disabled: Sequence[Any] = ()  # optimisations of tflayers
+    large: bool = False  # the Conformer of the size that people train, on batches of 54 s of speech
+
+    @staticmethod
+    def named(name: str) -> Workload:
+        return Workload("conformer", large=True) if name == "large" else Workload(name)
+
+    @property
+    def blocks(self) -> int:
+        return 12 if self.large else 4
+
+    @property
+    def width(self) -> int:
+        return 256 if self.large else 144
 
 
 @dataclass(frozen=True)
@@ -61,10 +74,14 @@ class Inference:
     prepare: Callable[[Batch], Callable[[], Sequence[Array] | Array]]
 
 
-def make_batch(kind: str) -> Batch:
-    """The ragged and the equal batch both hold 2,800 frames. Of the ragged one, 42% is padding."""
+def make_batch(kind: str, *, large: bool = False) -> Batch:
+    """The ragged and the equal batch both hold 2,800 frames. Of the ragged one, 42% is padding.
+
+    The large ragged batch and the bucketed one both hold 5,400 frames.
+    """
     spread = {
-        "ragged": np.linspace(50, 300, SEQUENCES),
+        "ragged": np.linspace(300, 1500, 6) if large else np.linspace(50, 300, SEQUENCES),
+        "bucketed": np.linspace(850, 950, 6),
         "equal": np.full(SEQUENCES, 175),
         "long": np.full(SEQUENCES, 1750),
         "single": np.full(1, 175),
