@@ -19,7 +19,7 @@ from tflayers.checkpoints.io import network_of
 from tflayers.config.loading import load_config
 from tflayers.export.freezing import ExportRequest, freeze
 from tflayers.layers.core.target import Optimization, Target
-from tflayers.layers.kernels import conv_gradients
+from tflayers.layers.kernels import conv_gradients, winograd
 from tflayers.lazy import tf
 from tflayers.runtime.network import CompiledNetwork
 
@@ -68,6 +68,7 @@ IN_EXPORTS = [
     ("attention_groups", chain(WIDE, ATTENTION)),
 ]
 ELSEWHERE = {
+    "winograd",
     "shared_blocks",
     "update_function",
     "kv_cache",
@@ -160,6 +161,36 @@ def test_the_written_conv_gradients_equal_tensorflows(window, padding, outputs):
     wanted = gradients(lambda x, kernel, padding: tf.nn.conv2d(x, kernel, 1, padding))
     for got, want in zip(gradients(conv_gradients.conv2d), wanted, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-3)
+
+
+@pytest.mark.parametrize(("size", "padding"), [(3, "SAME"), (4, "SAME"), (5, "VALID")])
+def test_winograd_equals_a_convolution_at_every_length(size, padding):
+    rng, specs = np.random.default_rng(0), [tf.TensorSpec([None, None, 6]), tf.TensorSpec([size, 6, 7])]
+
+    @tf.function(input_signature=specs, autograph=False)
+    def both(x, kernel):
+        ways = winograd.conv1d(x, kernel, padding), tf.nn.conv1d(x, kernel, 1, padding)
+        return [[y, *tf.gradients(tf.sin(y), [x, kernel])] for y in ways]
+
+    for length in range(1 if padding == "SAME" else size, 14):
+        arrays = (rng.standard_normal(shape, np.float32) for shape in ((2, length, 6), (size, 6, 7)))
+        for got, wanted in zip(*both(*arrays), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=5e-4)
+
+
+def test_winograd_takes_the_same_steps_and_is_left_out_of_inference():
+    network = chain(linear("data", 192), conv("l0", 192, filter_size=(5,)), conv("l1", 192, dilation_rate=2))
+    nets = [tflayers.compile(network, EXTERN_DATA, disabled_optimizations=names) for names in ([], ["winograd"])]
+    trainers, start = [tflayers.Trainer(net, "sgd", 1.0) for net in nets], nets[0].get_params()
+    for seqs in BATCHES:
+        for net in nets:
+            net.set_params(start)
+        assert trainers[0].step(seqs) == pytest.approx(trainers[1].step(seqs), rel=1e-4, abs=1e-3)
+        got, wanted = (net.get_params() for net in nets)
+        for name, array in start.items():
+            np.testing.assert_allclose(got[name], wanted[name], atol=1e-4 * np.abs(wanted[name] - array).max())
+    programs = [*(trainer.program for trainer in trainers), nets[0].forward_program(["output"], search=False)]
+    assert [[op.type for op in one.function.graph.get_operations()].count("Conv2D") for one in programs] == [0, 2, 2]
 
 
 @pytest.mark.parametrize("rate", [0.004, 0.1, 0.75])

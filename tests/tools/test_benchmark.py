@@ -129,7 +129,7 @@ def test_the_tables_judge_each_target_against_its_own_peer():
 
 
 def test_the_large_workload_has_its_own_size_batches_and_targets():
-    assert sum(map(np.prod, shapes_of(Workload.named("large")).values())) // 10**5 == 185
+    assert sum(map(np.prod, shapes_of(Workload.named("large")).values())) == 18_452_510
     assert [make_batch(kind, large=True).lengths.sum() for kind in ("ragged", "bucketed")] == [5400, 5400]
     times = {(OURS, "ragged"): [1], (TORCH, "ragged"): [1.9], (OURS, "bucketed"): [1], (TORCH, "bucketed"): [1.5]}
     rows = report.target_table([Results("large", training=times)]).splitlines()[2:]

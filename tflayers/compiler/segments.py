@@ -26,7 +26,7 @@ _LEAST_SAVED = 60  # less work than this does not pay for making the functions
 
 
 @dataclass(frozen=True)
-class Segment:
+class PlanSegment:
     nodes: tuple[int, ...]
     inputs: tuple[Port, ...]
     params: tuple[str, ...]
@@ -56,14 +56,14 @@ class SegmentFinder:
         for reader, port in sorted(readers, key=lambda pair: pair[0]):
             self._last_reader.get(port.node, {})[port.part] = reader
 
-    def take_repeats(self) -> list[Segment]:
+    def take_repeats(self) -> list[PlanSegment]:
         """The segments that stand beside enough copies of themselves."""
         kinds: dict[Hashable, int] = {}
         looks = [
             kinds.setdefault(_segment(self._plan, [index], ()).structure if fits else index, len(kinds))
             for index, fits in zip(self._order, self._fits, strict=True)
         ]
-        found = list[Segment]()
+        found = list[PlanSegment]()
         for width in (1, _MOST_OUTPUTS):  # a narrow cut is the natural end of a block
             start = 0
             while start < len(looks):
@@ -78,9 +78,9 @@ class SegmentFinder:
                 start += max(count * period, 1)
         return found
 
-    def take_rest(self) -> list[Segment]:
+    def take_rest(self) -> list[PlanSegment]:
         """Segments for the other nodes. Of n nodes each has about the root of n, so that the fewest values are kept."""
-        wanted, found, start = math.sqrt(self._work(0, len(self._order))), list[Segment](), 0
+        wanted, found, start = math.sqrt(self._work(0, len(self._order))), list[PlanSegment](), 0
         while start < len(self._order):
             size = 0
             for longer in self._sizes(start, 1):
@@ -123,7 +123,7 @@ class SegmentFinder:
         layers = (self._plan.nodes[index].layer for index in self._order[start : start + size])
         return sum(_RECURRENT_WORK if layer and layer.recurrent_direction() else 1 for layer in layers)
 
-    def _at(self, start: int, size: int) -> Segment:
+    def _at(self, start: int, size: int) -> PlanSegment:
         nodes = self._order[start : start + size]
         read = ((index, *pair) for index in nodes for pair in self._last_reader[index].items())
         return _segment(self._plan, nodes, [Port(index, part) for index, part, last in read if last > nodes[-1]])
@@ -135,7 +135,7 @@ def _fits(node: Node) -> bool:
     return node.layer is not None and node.layer.is_self_contained()
 
 
-def _segment(plan: Plan, indices: Sequence[int], outputs: Sequence[Port]) -> Segment:
+def _segment(plan: Plan, indices: Sequence[int], outputs: Sequence[Port]) -> PlanSegment:
     """Its structure numbers the dims, the inputs and the parameters in the order in which they appear."""
     dims, inputs, params = dict[Dim, int](), dict[Port, int](), dict[str, int]()
     position = {index: at for at, index in enumerate(indices)}
@@ -170,4 +170,4 @@ def _segment(plan: Plan, indices: Sequence[int], outputs: Sequence[Port]) -> Seg
         return tuple(map(wire, node.ports)), neutral([node.layer, node.out, node.parts, own, shapes], node)
 
     structure = tuple(described(plan.nodes[index]) for index in indices), tuple(map(wire, outputs))
-    return Segment(tuple(indices), tuple(inputs), tuple(params), tuple(outputs), structure)
+    return PlanSegment(tuple(indices), tuple(inputs), tuple(params), tuple(outputs), structure)

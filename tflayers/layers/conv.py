@@ -237,7 +237,13 @@ class ConvLayer(Filtering, name="conv"):
         target = ctx.layout.target
         tuned = ctx.trace.differentiating and target.uses("conv_gradients")
         own, tall = tuned and target.processor == "cpu", tuned and target.processor == "onednn"
-        how = convolve_at_once if target.converted else functools.partial(convolve, own_gradients=own, tall=tall)
+        minimal = ctx.training and target.uses("winograd") and target.processor != "gpu"
+        minimal &= ctx.trace.mixed_precision is None  # whose rounding errors it would magnify
+        how = (
+            convolve_at_once
+            if target.converted
+            else functools.partial(convolve, own_gradients=own, tall=tall, minimal=minimal)
+        )
 
         def op(tensor: tf.Tensor, ordered: Sequence[Window], padding: str) -> tf.Tensor:
             weights = in_order(kernel, [windows.index(window) for window in ordered])

@@ -12,7 +12,7 @@ from tflayers.lazy import tf
 _PASSES = ("pruning", "common_subgraph_elimination", "constfold", "arithmetic", "loop", "dependency", "remap")
 
 
-class Stage(enum.IntEnum):
+class OpStage(enum.IntEnum):
     """When an op can run, which is the latest stage of what it reads."""
 
     CONSTANT = 0
@@ -24,9 +24,9 @@ class Stage(enum.IntEnum):
 class GraphPart:
     """The ops of some stages that `outputs` need. `inputs` are the tensors that they read from elsewhere."""
 
-    def __init__(self, graph: StagedGraph, outputs: Sequence[tf.Tensor], stages: Collection[Stage]) -> None:
+    def __init__(self, graph: StagedGraph, outputs: Sequence[tf.Tensor], stages: Collection[OpStage]) -> None:
         def is_own(op: tf.Operation) -> bool:
-            return op.type != "Placeholder" and graph.stage_of[op] in (Stage.CONSTANT, *stages)
+            return op.type != "Placeholder" and graph.stage_of[op] in (OpStage.CONSTANT, *stages)
 
         def needs(op: tf.Operation) -> list[tf.Operation]:
             return list(filter(is_own, [*(x.op for x in op.inputs), *op.control_inputs]))
@@ -78,14 +78,14 @@ class GraphPart:
 class StagedGraph:
     """`stages` has the stage of each placeholder."""
 
-    def __init__(self, graph: tf.Graph, stages: Mapping[tf.Operation, Stage]) -> None:
+    def __init__(self, graph: tf.Graph, stages: Mapping[tf.Operation, OpStage]) -> None:
         self.graph_def, self.stage_of = graph.as_graph_def(add_shapes=True), dict(stages)
         for op in graph.get_operations():  # each comes after those that it reads
             if op not in self.stage_of:
                 earlier = (*(x.op for x in op.inputs), *op.control_inputs)
-                self.stage_of[op] = max(map(self.stage_of.__getitem__, earlier), default=Stage.CONSTANT)
+                self.stage_of[op] = max(map(self.stage_of.__getitem__, earlier), default=OpStage.CONSTANT)
 
-    def of_stage(self, stage: Stage, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def of_stage(self, stage: OpStage, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Those that an op of that stage computes, each once."""
         return list(
             {x.name: x for x in tensors if self.stage_of[x.op] == stage and x.op.type != "Placeholder"}.values()

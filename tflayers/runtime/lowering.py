@@ -16,9 +16,9 @@ from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building, scope_name
 from tflayers.runtime.loops.free_running import FreeRunningLoop
 from tflayers.runtime.loops.run import run_loop
-from tflayers.runtime.transducer_greedy import build_transducer_labels, with_greedy_errors
 from tflayers.runtime.segment_calls import SegmentCalls
 from tflayers.runtime.transducer import build_transducer_loss, score_transducer, transducer_nodes
+from tflayers.runtime.transducer_greedy import build_transducer_labels, with_greedy_errors
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims, outer_order
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tflayers.compiler.plan import Plan, Port
-from tflayers.compiler.segments import Segment, SegmentFinder
+from tflayers.compiler.segments import PlanSegment, SegmentFinder
 from tflayers.errors import located
 from tflayers.layers.core.build_context import Replica, salt_of
 from tflayers.layers.core.value import Value
@@ -15,7 +15,7 @@ from tflayers.layers.kernels.custom_gradient import with_custom_gradient
 from tflayers.layers.kernels.low_rank import terms_of, with_update
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building
-from tflayers.runtime.graph_parts import GraphPart, Stage, StagedGraph
+from tflayers.runtime.graph_parts import GraphPart, OpStage, StagedGraph
 
 
 class _Operand(NamedTuple):
@@ -49,7 +49,7 @@ class SegmentCalls:
     def __init__(self, scope: BatchScope, members: Sequence[int], outputs: Iterable[Port]) -> None:
         trace, target = scope.trace, scope.layout.target
         shares = target.uses("shared_blocks") and not target.stored and target.processor != "gpu"
-        self._scope, segments = scope, list[Segment]()
+        self._scope, segments = scope, list[PlanSegment]()
         if shares or trace.recompute_activations:
             finder = SegmentFinder(scope.plan, members, outputs)
             segments += finder.take_repeats() if shares else []
@@ -111,27 +111,29 @@ class _TracedSegment:
     reads, and would compute the masks and indices again in each call.
     """
 
-    def __init__(self, scope: BatchScope, segment: Segment, operands: Sequence[_Operand]) -> None:
+    def __init__(self, scope: BatchScope, segment: PlanSegment, operands: Sequence[_Operand]) -> None:
         self._scope = scope
         self._draws: list[tuple[int, str]] = []  # for each seed, its node's position and its role
         with scope.layout.branch():
             function = tf.compat.v1.wrap_function(lambda: self._trace(segment, operands), [])
         if not self.is_usable:
             return
-        stages = {x.op: Stage.ONCE for x in function.inputs} | {x.op: Stage.FORWARD for x in (*self._fed, self._seeds)}
-        graph = StagedGraph(function.graph, stages | {x.op: Stage.BACKWARD for x in self._given})
-        again = [Stage.FORWARD] * scope.trace.recompute_activations
-        backward = GraphPart(graph, self._gradients, [Stage.BACKWARD, *again])
-        saved = graph.of_stage(Stage.FORWARD, backward.inputs)
+        stages = {x.op: OpStage.ONCE for x in function.inputs} | {
+            x.op: OpStage.FORWARD for x in (*self._fed, self._seeds)
+        }
+        graph = StagedGraph(function.graph, stages | {x.op: OpStage.BACKWARD for x in self._given})
+        again = [OpStage.FORWARD] * scope.trace.recompute_activations
+        backward = GraphPart(graph, self._gradients, [OpStage.BACKWARD, *again])
+        saved = graph.of_stage(OpStage.FORWARD, backward.inputs)
         self._results = [*(y.tensor for y in self._outputs), *self._updates.values(), *saved]
-        forward = GraphPart(graph, self._results, [Stage.FORWARD])
-        shared = graph.of_stage(Stage.ONCE, [*forward.inputs, *backward.inputs])
+        forward = GraphPart(graph, self._results, [OpStage.FORWARD])
+        shared = graph.of_stage(OpStage.ONCE, [*forward.inputs, *backward.inputs])
         self._shared = _by_name(function.inputs, function.captured_inputs)
-        self._shared |= _by_name(shared, GraphPart(graph, shared, [Stage.ONCE]).built(self._shared))
+        self._shared |= _by_name(shared, GraphPart(graph, shared, [OpStage.ONCE]).built(self._shared))
         self._forward = forward.as_function()
         self._backward = backward.as_function() if self._gradients else None
 
-    def _trace(self, segment: Segment, operands: Sequence[_Operand]) -> None:
+    def _trace(self, segment: PlanSegment, operands: Sequence[_Operand]) -> None:
         scope, placeholder = self._scope, tf.compat.v1.placeholder
         terms = [[placeholder(x.dtype, x.shape) for x, _ in one.terms()] for one in operands]
         inner = {
@@ -170,7 +172,7 @@ class _TracedSegment:
         self._learning = [at for at, x in zip(learning, found, strict=True) if x is not None]
         self._gradients = [tf.convert_to_tensor(x) for x in found if x is not None]
 
-    def call(self, segment: Segment, operands: Sequence[_Operand]) -> dict[Port, Value]:
+    def call(self, segment: PlanSegment, operands: Sequence[_Operand]) -> dict[Port, Value]:
         nodes, tensors = [self._scope.plan.nodes[index] for index in segment.nodes], [x for x, _ in _terms(operands)]
         salts = tf.constant([[salt_of(nodes[at].path, role), 0] for at, role in self._draws] or [[0, 0]], tf.int64)
         # Not the salts alone: TensorFlow would make a copy of the function for each constant argument.

@@ -65,7 +65,9 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
     workloads = list(WORKLOADS if "all" in args.workload else dict.fromkeys(args.workload))
     workloads = [name for name in workloads if name != "search" or not args.no_inference]
     rows = tuple(dict.fromkeys(args.without)), tuple(args.peers)
-    return workloads, Settings(python, args.seconds, args.rounds, args.compile, not args.no_scaling, *rows, not args.no_inference)
+    return workloads, Settings(
+        python, args.seconds, args.rounds, args.compile, not args.no_scaling, *rows, not args.no_inference
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

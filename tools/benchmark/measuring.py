@@ -61,7 +61,9 @@ def difference(workload: str, peer: System, theirs: Mapping[str, Any], ours: Map
         if workload == "search":
             if wrong := sum(a != b for a, b in zip(got, want, strict=True)):
                 return f"{wrong} of its {len(want)} best hypotheses differ"
-        elif (kind not in ("ragged", "bucketed") or peer.masks(workload)) and not math.isclose(got, want, rel_tol=_TOLERANCE):
+        elif (kind not in ("ragged", "bucketed") or peer.masks(workload)) and not math.isclose(
+            got, want, rel_tol=_TOLERANCE
+        ):
             return f"its loss on the {kind} batch is {got:.7g}, and that of tflayers {want:.7g}"
     return None
 

@@ -1,4 +1,4 @@
-"""Times the way from a network to its first training step, for a deep Conformer and a deep BLSTM. Imports are left out."""
+"""Times the way from a network to its first training step, for a deep Conformer and a deep BLSTM."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ROWS = (("`large`", _PLAIN.name, 1 / 3), ("`blstm` with 30 layers", "3 layers",
 
 
 def first_step(system: System, workload: Workload) -> float:
-    """In a new process, and on a single sequence, so that the step's own time counts for little."""
+    """In a new process after its imports, and on a single sequence, so that the step's own time counts for little."""
     with ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "weights.npz")
         np.savez(path, allow_pickle=False, **make_weights(workload))

@@ -15,6 +15,7 @@ Optimization = Literal[
     "attention_groups",
     "kv_cache",
     "conv_gradients",
+    "winograd",
     "layer_norm_kernel",
     "short_noise",
     "spaced_weights",

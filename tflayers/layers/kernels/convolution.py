@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tflayers.layers.core.value import sizes
-from tflayers.layers.kernels import conv_gradients
+from tflayers.layers.kernels import conv_gradients, winograd
 from tflayers.layers.kernels.sliding_window import Window, taps
 from tflayers.layers.kernels.weight_padding import add_bias
 from tflayers.lazy import tf
@@ -35,6 +35,7 @@ def convolve(
     *,
     own_gradients: bool = False,
     tall: bool = False,
+    minimal: bool = False,
 ) -> tf.Tensor:
     """`x` is [N, spatial, in] and `kernel` [spatial, in / groups, out]."""
     *_, in_per_group, outputs = kernel.shape
@@ -45,6 +46,8 @@ def convolve(
         if max(strides) > 1 and all(window.size == 1 for window in windows):
             # With strides, oneDNN gets the gradient of a filter of one place wrong.
             x, strides = x[(slice(None), *(slice(None, None, stride) for stride in strides))], [1] * len(strides)
+        if minimal and groups == 1 and strides == [1] and winograd.pays_for(weights):
+            return add_bias(winograd.conv1d(x, weights, padding), bias)
         # oneDNN's gradient of a depthwise filter is twenty times slower if the filter is wide than if it is tall.
         added = 2 if depthwise and tall else 1
         if len(windows) == 1:
