@@ -55,6 +55,9 @@ class PrintLayer(Builtin, name="print"):
     def is_identity(self) -> bool:
         return True
 
+    def is_self_contained(self) -> bool:
+        return False  # it prints its own name
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
         if ctx.layout.target.stored:
             return x

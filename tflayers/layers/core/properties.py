@@ -103,7 +103,7 @@ class LayerProperties(Options):
 
     def is_self_contained(self) -> bool:
         """Whether its ops follow from its options and inputs alone, so that one trace can serve all copies of it."""
-        return not self.runs_users_code() and self.is_random(training=True) is not None
+        return not (self.runs_users_code() or self.carried_states() or self.is_random(training=True) is None)
 
     def recurrent_direction(self) -> int | None:
         """For a recurrent layer: 1 if it runs forwards, and -1 if backwards."""
