@@ -67,3 +67,16 @@ SAVED_FORMS = {
     "no-final-newline": lambda text: text.rstrip("\n").encode(),
     "gzip-bom": lambda text: gzip.compress(text.encode("utf-8-sig")),
 }
+
+
+def write_librispeech(root, parts):
+    """For each part, a recording of each length in hundredths of a second, with that many letters. The last repeats
+    the first one's number in another chapter."""
+    for part, lengths in parts.items():
+        for number, length in enumerate(lengths):
+            chapter, place = divmod(number, 11)
+            (folder := root / part / "1" / str(chapter + 1)).mkdir(parents=True, exist_ok=True)
+            name = f"1-{chapter + 1}-{place:04}"
+            (folder / f"{name}.flac").write_bytes(tone(80 * length))
+            with open(folder / f"1-{chapter + 1}.trans.txt", "a") as file:
+                print(name, ("ab" * length)[:length], file=file)

@@ -14,13 +14,14 @@ import numpy as np
 import pytest
 import sentencepiece
 
-from tests.datasets.helpers import Lengths, contents, tone
+from tests.datasets.helpers import Lengths, contents, tone, write_librispeech
 from tests.inert_options import INERT
 from tests.pretrained.reference import tokenizer_json
 from tflayers import Error
 from tflayers.config.loading import config_from_settings
 from tflayers.datasets import SimpleHDFWriter, Vocabulary, factory, open_dataset
 from tflayers.datasets.audio.features import AudioOptions
+from tflayers.datasets.audio.librispeech import LibriSpeechFilter
 from tflayers.datasets.common_options import DatasetOptions, EpochFilter, IndexedOptions
 from tflayers.datasets.iterables import ListOptions
 from tflayers.datasets.options import DataOptions
@@ -71,6 +72,9 @@ def write_texts():
         "other tokens": json.dumps(tokenizer_json(pieces=True)),
         "tags": "\n".join(TAGS[1:9]),
         "most tags": "\n".join(TAGS[1:11]),
+        "singles": "\n".join(TAGS),
+        "pairs": "line-1;line-2\nline-3\nline-4;line-5;line-6",
+        "commas": "line-1,line-2",
         "lengths": repr({f"line-{index}": index * 5 % 12 for index in range(12)}),
     }
     Path("other").mkdir()
@@ -99,6 +103,7 @@ def write_recordings():
             for place, pitch in {"": 0.1, "a/": 0.3, "b/": 0.3}.items():
                 archive.writestr(f"{place}{length}.wav", tone(80 * length, pitch=pitch))
     os.symlink("a.zip", "b.zip")
+    write_librispeech(Path("libri"), {"line": LENGTHS, "other": LENGTHS[:3]})
 
 
 def shuffled(epoch, seed):
@@ -118,6 +123,15 @@ TRANSLATION = {"class": "TranslationDataset", "path": ".", "file_postfix": "trai
 LIST = {"class": "IterableDataset", "source": SEQS}
 STREAM = {"class": "IterableDataset", "source": shuffled}
 UNIQUE = LIST | {"source": SEQS[10::-1]}
+
+STATIC = {"class": "StaticDataset", "data": SEQS}
+LIBRI = {"class": "LibriSpeechCorpus", "path": "libri", "prefix": "line", "audio": AUDIO, "targets": LETTERS}
+CONCAT = {"class": "ConcatSeqsDataset", "dataset": UNIQUE, "seq_list_file": "pairs"}
+COMBINED = {
+    "class": "CombinedDataset",
+    "datasets": {"first": HDF, "second": UNIQUE},
+    "data_map": {("first", "data"): "data", ("second", "data"): "data"},
+}
 
 
 def joined(first=HDF, second=UNIQUE, **options):
@@ -201,6 +215,10 @@ CORPORA = {
     "TranslationDataset": TRANSLATION,
     "MetaDataset": joined(),
     "MetaDataset with a control": controlled(),
+    "LibriSpeechCorpus": LIBRI | {"seq_tag_format": "%(subdir)s-%(seq)i"},
+    "CombinedDataset": COMBINED,
+    "ConcatSeqsDataset": CONCAT | {"seq_list_file": "singles"},
+    "StaticDataset": STATIC,
     "list": LIST,
     "IterableDataset": STREAM,
 }
@@ -223,6 +241,9 @@ def test_a_common_option(kind, name):
     if corpus is STREAM and name not in DatasetOptions.fields:
         with pytest.raises(Error, match=f"'{name}'"):
             batches(corpus | given)
+    elif corpus is COMBINED and name in (*SELECTING, "seq_order_seq_lens_file", "epoch_wise_filter"):
+        with pytest.raises(Error, match="to the parts, not to the whole"):
+            batches(corpus | given | getattr(COMMON[name], "beside", {}))
     elif f"{kind}.{name}" in INERT or (corpus is not STREAM and f"Dataset.{name}" in INERT):
         assert batches(corpus | given) == batches(corpus)
     else:
@@ -384,6 +405,47 @@ DATASETS = {
             "seq_list_file": "tags",
         },
     ),
+    "LibriSpeechCorpus": Owner(
+        sequences,
+        LIBRI,
+        RECORDINGS
+        | {
+            "segment_file": Case("tags", {"seq_tag_format": "%(subdir)s-%(seq)i"}),
+            "path": Case("other", refusal="other holds no folder line"),
+            "prefix": "other",
+            "orth_post_process": str.upper,
+            "use_zip": Case(True, refusal="libri holds no zip file line"),
+            "use_ogg": Case(True, refusal=r"no file '1/1/1-1-0000\.flac\.ogg'"),
+            "seq_tag_format": "%(seq)i",
+        },
+    ),
+    "CombinedDataset": Owner(
+        batches,
+        COMBINED,
+        {
+            "datasets": {"first": HDF, "second": HDF},
+            "data_map": {("first", "data"): "data", ("second", "data"): "other"},
+            "sampling_sizes": 2,
+        },
+    ),
+    "ConcatSeqsDataset": Owner(
+        lambda options: (sequences(options), open_dataset(options).sorting_lengths().tolist()),
+        CONCAT,
+        {
+            "dataset": LIST | {"source": [seq | {"data": seq["data"] + 1} for seq in SEQS[:11]]},
+            "seq_list_file": "tags",
+            "seq_len_file": "lengths",
+            "seq_tag_delim": Case(",", {"seq_list_file": "commas"}, cures="which 'seq_tag_delim' sets"),
+            "remove_in_between_postfix": Case({"data": 0}, refusal="expects 'data' to end with 0"),
+            "repeat_in_between_last_frame_up_to_multiple_of": {"data": 2},
+            "pad_narrow_data_to_multiple_of_target_len": {"data": ("data", 2)},
+        },
+    ),
+    "StaticDataset": Owner(
+        lambda options: (sequences(options), open_dataset(options).keys),
+        STATIC,
+        {"data": SEQS[1:], "input_dim": 30, "output_dim": {"data": [30, 1]}},
+    ),
     "IterableDataset": Owner(sequences, STREAM, {"source": lambda: SEQS}),
 }
 VOCABULARIES = {
@@ -432,6 +494,11 @@ OWNERS = {
     EpochFilter: Owner(
         lambda options: batches(HDF | {"epoch_wise_filter": {(1, 1): options}}), {}, {"max_mean_len": 3}
     ),
+    LibriSpeechFilter: Owner(
+        lambda options: batches(LIBRI | {"prefix": "", "epoch_wise_filter": {(1, 1): options}}),
+        {},
+        {"max_mean_len": 3, "subdirs": ["other"]},
+    ),
 }
 WITHOUT_EFFECT = {
     **dict.fromkeys(("use_cache_manager", "use_new_filter"), True),
@@ -439,6 +506,7 @@ WITHOUT_EFFECT = {
     **dict.fromkeys(("bos_label", "eos_label", "pad_label"), "a"),
     "cache_byte_size": 1,
     "name": "mine",
+    "target_list": ["data"],
     "dtype": "int16",
     "alpha": 0.5,
     "nbest_size": 3,

@@ -55,7 +55,7 @@ def test_lists_of_tags(write):
         (listed("a"), "'second' lacks 1 of the 2 sequences of the dataset 'first', first 'b'"),
         (listed("abb"), "sequence 'b': the dataset 'second' has this tag twice"),
         ([{"dat": [1]}], "'data_map' for 'classes': the dataset has no key 'data'. Did you mean 'dat'"),
-        (lambda: iter([]), "its dataset 'second': an iterable cannot be looked up by tag"),
+        (lambda: iter([]), "its dataset 'second': an iterable cannot be a part"),
         (listed("ab", chunking=4), "give 'chunking' .* to the MetaDataset itself"),
     ],
 )

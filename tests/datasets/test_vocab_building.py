@@ -55,7 +55,7 @@ def test_a_size_keeps_the_commonest_words():
         (["text.txt", "--units", "bpe"], "needs a size"),
         (["text.txt", "--units", "sentencepiece", "--size", "5000"], "Lower the size"),
         (["text.txt", "--units", "sentencepiece", "--size", "5"], "Raise the size"),
-        (["config.py"], "needs the text of an AudioDataset"),
+        (["config.py"], "needs the text of a corpus of audio"),
         (["text.txt", "-o", "text.txt"], "text.txt exists"),
         (["nothing"], "nothing"),
     ],

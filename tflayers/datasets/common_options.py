@@ -21,6 +21,10 @@ class EpochFilter(DataOptions):
 
     max_mean_len: NonNegative | None = option("The shortest sequences are kept, up to this mean.", default=None)
 
+    def tag_starts(self) -> tuple[str, ...]:
+        """If there are any, only the sequences whose tags start with one of them are kept."""
+        return ()
+
 
 class DatasetOptions(DataOptions):
     without_effect: ClassVar[tuple[str, ...]] = ("use_cache_manager", "cache_byte_size", "name")
@@ -41,6 +45,10 @@ class DatasetOptions(DataOptions):
     def is_augmented(self) -> bool:
         """Whether the seed can change the data, and not only their order."""
         return False
+
+    def parts(self) -> dict[str, Any]:
+        """The datasets that this one is made of, by name."""
+        return {}
 
     def description(self) -> DataDescription | None:
         """As far as the options tell it. None if the dataset must be opened."""

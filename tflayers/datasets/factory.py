@@ -8,14 +8,18 @@ from typing import Any
 
 from tflayers.datasets.arrays import ArraySequences, is_arrays
 from tflayers.datasets.audio.dataset import AudioDataset, AudioFileOptions
+from tflayers.datasets.audio.librispeech import LibriSpeechCorpus, LibriSpeechOptions
 from tflayers.datasets.audio.ogg_zip import OggZipDataset, OggZipOptions
 from tflayers.datasets.base import Dataset
+from tflayers.datasets.combined import CombinedDataset, CombinedOptions
 from tflayers.datasets.common_options import DatasetOptions, IndexedOptions
+from tflayers.datasets.concat_seqs import ConcatSeqsDataset, ConcatSeqsOptions
 from tflayers.datasets.description import DataDescription
 from tflayers.datasets.iterables import IterableDataset, IterableOptions, ListDataset, ListOptions, is_source
 from tflayers.datasets.meta import MetaDataset, MetaOptions
 from tflayers.datasets.meta_parts import PASSED_TO_CONTROL, OptionTree, idle_options, part_errors
 from tflayers.datasets.options import file_paths
+from tflayers.datasets.static import StaticDataset, StaticOptions
 from tflayers.datasets.subset import selected
 from tflayers.datasets.text.lm import LmDataset, LmOptions
 from tflayers.datasets.text.translation import TranslationDataset, TranslationOptions
@@ -46,28 +50,31 @@ _CLASSES: dict[str, type[DatasetOptions]] = {
     "HDFDataset": HDFOptions,
     "OggZipDataset": OggZipOptions,
     "AudioDataset": AudioFileOptions,
+    "LibriSpeechCorpus": LibriSpeechOptions,
     "LmDataset": LmOptions,
     "TranslationDataset": TranslationOptions,
     "MetaDataset": MetaOptions,
+    "CombinedDataset": CombinedOptions,
+    "ConcatSeqsDataset": ConcatSeqsOptions,
+    "StaticDataset": StaticOptions,
     "IterableDataset": IterableOptions,
 }
 _OPENERS: dict[type[DatasetOptions], Any] = {
     HDFOptions: _open_hdf,
     OggZipOptions: OggZipDataset,
     AudioFileOptions: AudioDataset,
+    LibriSpeechOptions: LibriSpeechCorpus,
     LmOptions: LmDataset,
     TranslationOptions: TranslationDataset,
 }
 _UNSUPPORTED_CLASSES = {
     **dict.fromkeys(
-        "CombinedDataset ConcatSeqsDataset DummyDataset NextGenHDFDataset PostprocessingDataset SprintCacheDataset "
-        "ExternSprintDataset Task12AXDataset TimitDataset".split(),
+        "DummyDataset NextGenHDFDataset PostprocessingDataset SprintCacheDataset ExternSprintDataset "
+        "Task12AXDataset TimitDataset".split(),
         "Write the data to a file for 'HDFDataset', or give a function that yields the sequences.",
     ),
     "DistributeFilesDataset": "Give all the files to one 'HDFDataset', with 'partition_epoch'.",
-    "LibriSpeechCorpus": "'AudioDataset' reads the unpacked folders of LibriSpeech.",
     "MultiProcDataset": "Give its 'dataset' in its place.",
-    "StaticDataset": "Give the list of dicts in its place.",
 }
 
 
@@ -89,10 +96,9 @@ def own_ordering(options: Any, default_ordering: str) -> str | None:
 
 def _checked_tree(options: Any, default_ordering: str) -> OptionTree:
     parsed, parts, errors = parsed_options(options), {}, ErrorList()
-    if isinstance(parsed, MetaOptions):
-        for name in parsed.used_parts:
-            with errors.collecting(f"its dataset {name!r}"):
-                parts[name] = _checked_tree(parsed.datasets[name], default_ordering)
+    for name, part in parsed.parts().items() if parsed else ():
+        with errors.collecting(f"its dataset {name!r}"):
+            parts[name] = _checked_tree(part, default_ordering)
     errors.raise_any()
     tree = OptionTree(parsed or options, parts)
     errors.add(*part_errors(tree, default_ordering))
@@ -119,7 +125,8 @@ def parsed_options(options: Any, depth: int = 0) -> DatasetOptions | None:
     errors = ErrorList()
     with errors.collecting(name):
         parsed = kind.parse({key: value for key, value in options.items() if key != "class"})
-    if kind is MetaOptions and isinstance(parts := options.get("datasets"), Mapping):
+    parts = {"dataset": options["dataset"]} if "dataset" in options else options.get("datasets")
+    if kind in (MetaOptions, CombinedOptions, ConcatSeqsOptions) and isinstance(parts, Mapping):
         if depth >= _MAX_DEPTH:
             raise Error(f"datasets are nested more than {_MAX_DEPTH} deep.")
         for part_name, part in parts.items():
@@ -147,11 +154,17 @@ def dataset_from_options(
     assert isinstance(parsed, IndexedOptions)
     ordering, parts = parsed.seq_ordering or default_ordering, parsed.partition_epoch
     dataset: Dataset
+    if isinstance(parsed, CombinedOptions):  # it orders its parts' epochs itself, and each keeps its own order
+        return CombinedDataset(parsed, _open_parts(parsed, options, "default"), ordering)
     if isinstance(parsed, MetaOptions):
         opened = _open_parts(parsed, options, default_ordering)
         dataset = MetaDataset(parsed, opened)
         if control := opened.get(parsed.seq_order_control_dataset or ""):
             ordering, parts = control.seq_ordering, control.partition_epoch
+    elif isinstance(parsed, ConcatSeqsOptions):
+        dataset = ConcatSeqsDataset(parsed, _open_parts(parsed, options, default_ordering)["dataset"])
+    elif isinstance(parsed, StaticOptions):
+        dataset = StaticDataset(parsed, vocabularies or {})
     elif isinstance(parsed, ListOptions):
         dataset = ListDataset(parsed.source, vocabularies or {})
     else:
@@ -169,12 +182,13 @@ def resolved(options: Any) -> Any:
     return options
 
 
-def _open_parts(parsed: MetaOptions, given: Mapping[str, Any], default_ordering: str) -> dict[str, Dataset]:
-    control, parts, datasets = parsed.seq_order_control_dataset, {}, {}
-    for name in parsed.used_parts:
+def _open_parts(parsed: DatasetOptions, given: Mapping[str, Any], default_ordering: str) -> dict[str, Dataset]:
+    control, parts, datasets = given.get("seq_order_control_dataset"), {}, {}
+    for name, options in parsed.parts().items():
         with located(f"its dataset {name!r}"):
-            datasets[name] = resolved(parsed.datasets[name])
-    _checked_tree({**given, "datasets": datasets}, default_ordering)  # only now is it known what the functions give
+            datasets[name] = resolved(options)
+    called = datasets if isinstance(parsed, ConcatSeqsOptions) else {"datasets": datasets}
+    _checked_tree({**given, **called}, default_ordering)  # only now is it known what the functions give
     own = OptionTree(parsed, {}).order()
     for name, options in datasets.items():
         with located(f"its dataset {name!r}"):
@@ -183,7 +197,7 @@ def _open_parts(parsed: MetaOptions, given: Mapping[str, Any], default_ordering:
                 options = {**options, **{key: given[key] for key in PASSED_TO_CONTROL if key in own}}
             part = dataset_from_options(options, default_ordering=default_ordering)
             if not isinstance(part, Dataset):
-                raise Error("an iterable cannot be looked up by tag. Give a list, or write it with `tflayers dump`.")
+                raise Error("an iterable cannot be a part. Give a list, or write it with `tflayers dump`.")
             parts[name] = part
     return parts
 
@@ -194,7 +208,11 @@ def describe_dataset(options: Any) -> DataDescription:
     if isinstance(parsed, MetaOptions):
         parts = {name: describe_dataset(parsed.datasets[name]) for name in dict(parsed.data_map.values())}
         return DataDescription.of_parts(parts, parsed.data_map)
-    if isinstance(parsed, ListOptions | IterableOptions):
+    if isinstance(parsed, CombinedOptions):
+        return parsed.described({name: describe_dataset(part) for name, part in parsed.parts().items()})
+    if isinstance(parsed, ConcatSeqsOptions):
+        return describe_dataset(parsed.dataset)
+    if isinstance(parsed, ListOptions | IterableOptions | StaticOptions):
         return DataDescription()
     return (parsed and parsed.description()) or open_dataset(options).description()
 
@@ -204,7 +222,7 @@ def dataset_files(options: Any) -> list[str]:
     parsed = parsed_options(options := resolved(options))
     if parsed is None:
         return [os.fspath(file) for file in getattr(options, "files", ())]
-    parts = parsed.datasets.values() if isinstance(parsed, MetaOptions) else ()
+    parts = parsed.datasets.values() if isinstance(parsed, MetaOptions) else parsed.parts().values()
     return parsed.named_files() + [file for part in parts for file in dataset_files(part)]
 
 

@@ -21,6 +21,7 @@ from tflayers.errors import Error, located, show, suggest
 from tflayers.options import option
 
 _ONE_READER = threading.RLock()  # for the parts that cannot be read in parallel
+_LIST_SOME = "To use only some sequences, list them in 'seq_list_file'."
 
 
 class MetaOptions(IndexedOptions):
@@ -48,10 +49,9 @@ class MetaOptions(IndexedOptions):
             if isinstance(name, str) and name not in parts:
                 yield f"{where} names the unknown dataset {show(name)}. {suggest(name, map(str, parts))}"
 
-    @property
-    def used_parts(self) -> list[str]:
+    def parts(self) -> dict[str, Any]:
         control = filter(None, [self.seq_order_control_dataset])
-        return list(dict.fromkeys([*(name for name, _ in self.data_map.values()), *control]))
+        return {name: self.datasets[name] for name in [*(name for name, _ in self.data_map.values()), *control]}
 
 
 class MetaDataset(Dataset):
@@ -79,14 +79,14 @@ class MetaDataset(Dataset):
         if not options.seq_list_file:
             tags = [lead.tag(index) for index in range(len(lead))]
             others = {name: part for name, part in self._parts.items() if part is not lead}
-            found = {name: _find(tags, name, part, f"the dataset {self._lead!r}") for name, part in others.items()}
+            found = {name: rows_of(tags, name, part, f"the dataset {self._lead!r}") for name, part in others.items()}
             return dict.fromkeys(self._parts, np.arange(len(lead))) | found
         path = one_path(options.seq_list_file, "seq_list_file")
         stored = read_stored_tags(path)
         by_part = stored if isinstance(stored, Mapping) else dict.fromkeys(self._parts, stored)
         if missing := [name for name in self._parts if name not in by_part]:
             raise Error(f"{path}: there are no tags for the dataset {missing[0]!r}.")
-        rows = {name: _find(tag_list(by_part[name], path), name, part, path) for name, part in self._parts.items()}
+        rows = {name: rows_of(tag_list(by_part[name], path), name, part, path) for name, part in self._parts.items()}
         if len(set(map(len, rows.values()))) > 1:
             raise Error(f"{path}: the lists differ in length: {show({name: len(one) for name, one in rows.items()})}.")
         return rows
@@ -161,7 +161,8 @@ class MetaDataset(Dataset):
         return np.argsort(own, kind="stable")[np.count_nonzero(own < 0) :]
 
 
-def _find(tags: Sequence[str], name: str, part: Dataset, source: str) -> Ints:
+def rows_of(tags: Sequence[str], name: str, part: Dataset, source: str, advice: str = _LIST_SOME) -> Ints:
+    """The part's index of each tag. `source` is what lists the tags."""
     own, tags = [composed(part.tag(index)) for index in range(len(part))], list(map(composed, tags))
     if own == tags:
         return np.arange(len(tags))
@@ -171,7 +172,7 @@ def _find(tags: Sequence[str], name: str, part: Dataset, source: str) -> Ints:
         like = f" Its tags are like {show(own[0])}." if own else ""
         raise Error(
             f"the dataset {name!r} lacks {len(missing):,} of the {len(tags):,} sequences of {source}, first "
-            f"{show(missing[0])}.{like} To use only some sequences, list them in 'seq_list_file'."
+            f"{show(missing[0])}.{like} {advice}"
         )
     if unclear := [tag for tag in tags if tag in repeated]:
         raise Error(f"{part.origin(rows[unclear[0]])}: the dataset {name!r} has this tag twice. Make its tags unique.")

@@ -1,4 +1,4 @@
-"""Finds ordering and chunking options in the parts of a `MetaDataset`, which orders and chunks all parts as one."""
+"""Finds ordering and chunking options that cannot act in a part, because the whole orders and chunks the data."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tflayers.datasets.base import Dataset
+from tflayers.datasets.combined import CombinedOptions
 from tflayers.datasets.common_options import DatasetOptions
 from tflayers.datasets.iterables import IterableOptions
 from tflayers.datasets.meta import MetaOptions
@@ -26,6 +27,10 @@ class OptionTree(NamedTuple):
         return self.parts.get(self.own.seq_order_control_dataset or "") if isinstance(self.own, MetaOptions) else None
 
     @property
+    def kind(self) -> str:
+        return type(self.own).__name__.replace("Options", "Dataset")
+
+    @property
     def is_known(self) -> bool:
         """False while the order is up to a function that has not been called."""
         return not isinstance(self.own, IterableOptions) and (self.control is None or self.control.is_known)
@@ -44,17 +49,19 @@ class OptionTree(NamedTuple):
 
 
 def part_errors(tree: OptionTree, default_ordering: str) -> Iterator[str]:
-    if not isinstance(tree.own, MetaOptions):
-        return
-    for name, (own, _) in tree.parts.items():
-        if isinstance(own, DatasetOptions):
+    for name, part in tree.parts.items():
+        if part.kind == "CombinedDataset":
+            yield f"its dataset {name!r}: a CombinedDataset cannot be a part. Make it the outermost dataset."
+        if isinstance(tree.own, CombinedOptions) and tree.own.sampling_sizes and "epoch_wise_filter" in part.order():
+            yield f"its dataset {name!r}: 'epoch_wise_filter' cannot act beside 'sampling_sizes'. Remove one."
+        if isinstance(own := part.own, DatasetOptions):
             cutting = {**vars(own), "chunking": own.chunking and own.chunking.size}
             for option in filter(cutting.get, ("chunking", "min_chunk_size", "context_window")):
-                yield f"its dataset {name!r}: give {option!r} not to a part, but to the MetaDataset itself."
-    leader, whole = tree.own.seq_order_control_dataset, tree.order()
+                yield f"its dataset {name!r}: give {option!r} not to a part, but to the {tree.kind} itself."
+    leader, whole = getattr(tree.own, "seq_order_control_dataset", None), tree.order()
     for name, option in _ignored_order_options(tree, default_ordering):
         if option not in whole:
-            fix = f"Give it to {leader!r}, which controls the order" if leader else "Give it to the MetaDataset itself"
+            fix = f"Give it to {leader!r}, which controls the order" if leader else f"Give it to the {tree.kind} itself"
             yield f"its dataset {name!r}: the option {option!r} cannot act in this part. {fix}, or remove it."
     if control := tree.control:
         theirs, is_open = control.order(), isinstance(control.own, Dataset)  # an open one keeps what it was made with
@@ -66,7 +73,7 @@ def part_errors(tree: OptionTree, default_ordering: str) -> Iterator[str]:
 def idle_options(tree: OptionTree, default_ordering: str) -> Iterator[str]:
     yield from tree.own.idle() if isinstance(tree.own, DatasetOptions) else ()
     for name, option in _ignored_order_options(tree, default_ordering):
-        yield f"its dataset {name!r}: the option {option!r} has no effect, because the MetaDataset follows another"
+        yield f"its dataset {name!r}: the option {option!r} has no effect, because the {tree.kind} follows another"
     for name, part in tree.parts.items():
         yield from (f"its dataset {name!r}: {text}" for text in idle_options(part, default_ordering))
 
@@ -74,7 +81,7 @@ def idle_options(tree: OptionTree, default_ordering: str) -> Iterator[str]:
 def _ignored_order_options(tree: OptionTree, default_ordering: str) -> Iterator[tuple[str, str]]:
     """Each part and option that asks for another order than the whole has."""
     whole = {"seq_ordering": default_ordering} | tree.order()
-    for name, part in tree.parts.items() if tree.is_known else ():
+    for name, part in tree.parts.items() if tree.is_known and not isinstance(tree.own, CombinedOptions) else ():
         for option, value in () if part is tree.control else part.order().items():
             if value not in ("default", whole.get(option)) and not (option in _SEEDS and part.is_augmented):
                 yield name, option

@@ -84,23 +84,31 @@ class Subset(Dataset):
         """Read only for an order by length. No other needs the file, which may be missing then."""
         if not (file := next(filter(None, (one.seq_order_seq_lens_file for one in self.order_options)), None)):
             return None
-        path = one_path(file, "seq_order_seq_lens_file")
-        with located("option 'seq_order_seq_lens_file'"):
-            lengths = {composed(tag): length for tag, length in read_lengths(path).items()}
-            try:
-                return np.array([lengths[composed(self.tag(index))] for index in range(len(self))], np.int64)
-            except KeyError as error:
-                raise Error(
-                    f"{path} lacks the tag {show(error.args[0])}. Add it, or remove the option to sort by the data."
-                ) from None
+        return listed_lengths(file, "seq_order_seq_lens_file", map(self.tag, range(len(self))))
 
     def epoch_order(self, epoch: int, seed: int) -> Ints:
         order = super().epoch_order(epoch, seed)
         filters = [options.epoch_wise_filter or {} for options in reversed(self.order_options)]
         for (first, last), rule in (entry for one in filters for entry in one.items()):
-            if rule.max_mean_len and (first or 1) <= epoch and (last in (None, -1) or epoch <= (last or 0)):
-                order = order[_shortest(self.sorting_lengths()[order], rule.max_mean_len)]
+            if (first or 1) <= epoch and (last in (None, -1) or epoch <= (last or 0)):
+                if starts := rule.tag_starts():
+                    order = order[[self.tag(index).startswith(starts) for index in order]]
+                if rule.max_mean_len:
+                    order = order[_shortest(self.sorting_lengths()[order], rule.max_mean_len)]
         return order
+
+
+def listed_lengths(file: object, option: str, tags: Iterable[str]) -> Ints:
+    """The length of each tag, from the file that the option names."""
+    path = one_path(file, option)
+    with located(f"option {option!r}"):
+        lengths = {composed(tag): length for tag, length in read_lengths(path).items()}
+        try:
+            return np.array([lengths[composed(tag)] for tag in tags], np.int64)
+        except KeyError as error:
+            raise Error(
+                f"{path} lacks the tag {show(error.args[0])}. Add it, or remove the option to sort by the data."
+            ) from None
 
 
 def _shortest(lengths: Ints, max_mean: float) -> Ints:

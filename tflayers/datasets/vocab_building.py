@@ -80,8 +80,9 @@ def dataset_texts(dataset: Any) -> Iterator[str]:
         given = {name: given[name] for name in kept if name in given} | {"orth_vocab": _BYTES}
     else:
         key, given = "classes", given | {"audio": None, "targets": _BYTES}
-    if given.get("class") not in ("AudioDataset", "OggZipDataset", "LmDataset"):
-        raise Error(f"this needs the text of an AudioDataset, OggZipDataset or LmDataset, not {show(dataset)}.")
+        given = {name: value for name, value in given.items() if name not in ("bpe", "chars")}
+    if given.get("class") not in ("AudioDataset", "OggZipDataset", "LibriSpeechCorpus", "LmDataset"):
+        raise Error(f"this needs the text of a corpus of audio or of an LmDataset, not {show(dataset)}.")
     opened = open_dataset(given)
     assert isinstance(opened, Dataset)
     return (bytes(opened.read(index, [key])[key].tolist()).decode() for index in range(len(opened)))

@@ -27,7 +27,7 @@ _BATCHING = (
 ).split()
 _BATCHING_OF_A_DATASET = (
     "seq_ordering partition_epoch chunking min_chunk_size context_window epoch_wise_filter fixed_random_seed "
-    "random_seed_offset fixed_random_subset_seed speed_perturbation"
+    "random_seed_offset fixed_random_subset_seed speed_perturbation sampling_sizes"
 ).split()
 
 

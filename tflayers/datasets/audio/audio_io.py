@@ -94,10 +94,18 @@ def recorded_rate(path: str) -> int:
 
 def measure(path: str) -> tuple[int, int]:
     """The number of samples and their rate, from the header if it has them. The number may be a little off."""
-    with _open_file(path) as stream:
+    with readable(path) as file:
+        return measure_file(file)
+
+
+def measure_file(file: IO[bytes]) -> tuple[int, int]:
+    with open_stream(file) as stream:
         rate = stream.recorded_rate
         count = round((stream.undecoded_seconds() or 0) * rate)
-    return (count if 0 < count <= _MAX_SAMPLES else sum(map(len, read_blocks(path)))), rate
+    if not 0 < count <= _MAX_SAMPLES:
+        with open_stream(file) as stream:
+            count = round(sum(map(len, stream.blocks())) * rate / stream.rate)
+    return count, rate
 
 
 def _joined(blocks: Iterable[Samples], stream: AudioStream) -> Samples:
@@ -112,12 +120,12 @@ def _joined(blocks: Iterable[Samples], stream: AudioStream) -> Samples:
 
 @contextmanager
 def _open_file(path: str) -> Iterator[AudioStream]:
-    with _readable(path) as file, open_stream(file) as stream:
+    with readable(path) as file, open_stream(file) as stream:
         yield stream
 
 
 @contextmanager
-def _readable(path: str) -> Iterator[IO[bytes]]:
+def readable(path: str) -> Iterator[IO[bytes]]:
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
             raise Error("this is no regular file, but a folder, a pipe or a device.")

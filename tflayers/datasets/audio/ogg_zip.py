@@ -68,12 +68,15 @@ class Archive:
             advice = "For a folder, use 'AudioDataset'." if os.path.isdir(path) else "Copy or write it again."
             raise Error(f"{path}: this is not a whole zip file ({error}). {advice}") from None
 
+    def names(self) -> list[str]:
+        return self._zip.namelist()
+
     def sizes(self) -> dict[str, int]:
         """Each member's size in bytes, once it is unpacked."""
         return {info.filename: info.file_size for info in self._zip.infolist()}
 
     def recordings(self, options: OggZipOptions) -> Iterator[CorpusEntry]:
-        members = set(self._zip.namelist())
+        members = set(self.names())
         name = self._content_name(members, options)
         listing = f"{self.path}/{name}.txt"
         with located(self.path), self.member(f"{name}.txt") as file:
