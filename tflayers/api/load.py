@@ -17,6 +17,7 @@ from tflayers.export.streaming import KIND
 from tflayers.export.streaming_model import StreamingModel
 from tflayers.options import PositiveInt, convert_option
 from tflayers.pretrained.cache import model_path
+from tflayers.runtime.checkpoint_reader import main_file
 
 
 def load(path: ConfigPaths, *, epoch: int | None = None) -> Network | FrozenModel | StreamingModel:
@@ -49,7 +50,7 @@ def is_export(path: str) -> bool:
         return os.path.isfile(os.path.join(path, "saved_model.pb")) and not os.path.exists(
             os.path.join(path, FOLDER_CONFIG)
         )
-    if os.path.isfile(f"{path}.index"):
+    if os.path.isfile(main_file(path)):
         raise Error(f"{path} is a checkpoint, which has no network to run. Give its config, with epoch=N.")
     if format_of(path) is not FORMATS["frozen"] or path.endswith(".pb"):
         return True

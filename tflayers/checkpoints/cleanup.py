@@ -12,6 +12,7 @@ from tflayers.checkpoints.score_names import find_key
 from tflayers.config.loading import Config
 from tflayers.config.settings.schedule import Cleanup
 from tflayers.errors import located
+from tflayers.runtime.checkpoint_reader import is_torch
 
 # Up to the first number's epoch, every n-th epoch stays, and so do the doubles of the last number.
 _MILESTONES = ((10, 4, 1), (50, 20, 5), (100, 40, 10), (None, 80, 20))
@@ -46,16 +47,16 @@ def _unscored(history: History) -> set[int]:
 
 
 def remove_old_checkpoints(config: Config, history: History) -> list[int]:
-    """Returns the epochs removed. Their scores stay."""
+    """Returns the epochs removed. Their scores stay, and so do the files of PyTorch, which we cannot write again."""
     options = config.settings.cleanup_old_models
     if options is False or not history.epochs:
         return []
     kept = kept_epochs(Cleanup() if options is True else options, history)
     removed = []
     for epoch in sorted(set(history.epochs) - kept):
-        if not is_read_by(config, history.checkpoint(epoch)):
+        if not is_torch(prefix := history.checkpoint(epoch)) and not is_read_by(config, prefix):
             with located("setting 'cleanup_old_models'"):
-                remove_checkpoint(history.checkpoint(epoch))
+                remove_checkpoint(prefix)
             history.epochs.remove(epoch)
             removed.append(epoch)
     return removed

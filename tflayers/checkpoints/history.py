@@ -11,24 +11,28 @@ from collections.abc import Mapping
 from typing import Self
 
 from tflayers.checkpoints.learning_rate_file import EpochEntry, format_learning_rates, read_learning_rate_file
-from tflayers.checkpoints.score_names import Scores, find_key, in_returnn_spelling, with_exp
+from tflayers.checkpoints.score_names import Scores, find_key, in_returnn_spelling, with_exp, with_losses_as_scores
 from tflayers.config.loading import Config
 from tflayers.errors import Error, listing
 from tflayers.files import write_text
+from tflayers.runtime.torch_checkpoint import TORCH_SUFFIX
 
 FORMAT_VERSION = 1
 _EPOCH = r"(?:pretrain\.)?(\d{3}|[1-9]\d{3,8})"
 
 
 def checkpoint_prefix(name: str | os.PathLike[str]) -> str:
-    """Users also name a checkpoint by one of its files."""
-    name = os.fspath(name)
-    return name if os.path.isfile(f"{name}.index") else re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", name)
+    """Users also name a checkpoint by one of its files. One of PyTorch is a single file, and keeps its ending."""
+    if os.path.isfile(f"{(name := os.fspath(name))}.index"):
+        return name
+    if os.path.isfile(name + TORCH_SUFFIX):
+        return name + TORCH_SUFFIX
+    return re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", name)
 
 
 def epoch_in(prefix: str) -> int:
     """The epoch at the end of a checkpoint's name, or 0 if it has none."""
-    return int(match[1]) if (match := re.search(rf"\.{_EPOCH}$", prefix)) else 0
+    return int(match[1]) if (match := re.search(rf"\.{_EPOCH}$", prefix.removesuffix(TORCH_SUFFIX))) else 0
 
 
 class History:
@@ -168,9 +172,9 @@ def _found_checkpoints(model: str) -> dict[int, str]:
         files = []
     except OSError as error:
         raise Error(f"the folder of the model {model} cannot be read: {error.strerror}") from None
-    # Backwards, so that an epoch that is there under both names gets its plain one.
-    matches = (re.fullmatch(rf"({re.escape(name)}\.{_EPOCH})\.index", file) for file in sorted(files, reverse=True))
-    return {int(match[2]): model.removesuffix(name) + match[1] for match in matches if match}
+    # Backwards, so that an epoch that is there under both names gets its plain one, and not PyTorch's.
+    matches = (re.fullmatch(rf"{re.escape(name)}\.{_EPOCH}\.(index|pt)", file) for file in sorted(files, reverse=True))
+    return {int(match[1]): model.removesuffix(name) + match[0].removesuffix(".index") for match in matches if match}
 
 
 def _is_same_run(scores: Scores, entry: EpochEntry) -> bool:
@@ -187,7 +191,7 @@ def _joined(
     for epoch, entry in entries.items():
         if entry.scores and _is_same_run(own.get(epoch, {}), entry):
             rate = {} if entry.rate is None else {"learning_rate": entry.rate}
-            joined[epoch] = own.get(epoch, {}) | as_json(rate | entry.scores)
+            joined[epoch] = own.get(epoch, {}) | as_json(rate | with_losses_as_scores(entry.scores))
     return dict(sorted(joined.items()))
 
 

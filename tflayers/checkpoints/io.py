@@ -74,8 +74,7 @@ def shapes_of(config: Config) -> dict[str, tuple[int, ...]]:
 
 
 def unused_params(stored: CheckpointReader, config: Config) -> list[str]:
-    known = {STEP, *shapes_of(config)}
-    return sorted(name for name in stored.shapes if name not in known and not name.startswith("tflayers/"))
+    return sorted(name for name in stored.besides([STEP, *shapes_of(config)]) if not name.startswith("tflayers/"))
 
 
 def read_params(stored: CheckpointReader, config: Config, optional: Collection[str]) -> dict[str, Array]:

@@ -16,7 +16,7 @@ from tflayers.config.settings.schedule import Preload
 from tflayers.datasets.description import DataDescription, label_difference
 from tflayers.errors import Error, closest, listing, located, show
 from tflayers.runtime.batch import Array
-from tflayers.runtime.checkpoint_reader import CheckpointReader
+from tflayers.runtime.checkpoint_reader import CheckpointReader, need_checkpoint
 
 _LOAD = "setting 'load'"
 
@@ -61,8 +61,8 @@ def check_preloading(config: Config, *, first_epoch: bool, training: bool = True
         with located(f"{config.path}: {place}"):
             if (path := os.fspath(entry.filename)).endswith(SAFETENSORS):
                 SafetensorsReader([path])
-            elif not os.path.isfile(index := f"{checkpoint_prefix(entry.filename)}.index"):
-                raise Error(f"there is no checkpoint {os.fspath(entry.filename)}: the file {index} is missing")
+            else:
+                need_checkpoint(checkpoint_prefix(path))
             _stored_names(entry, _shapes(config))
         warn_all(f"{config.path}: {place}: {text}" for text in _idle_names(config, entry))
 

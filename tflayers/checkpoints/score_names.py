@@ -26,6 +26,16 @@ def in_returnn_spelling(scores: Scores) -> dict[str, float | None]:
     return {key: scores[key] for key in keys if not is_split(key)}
 
 
+def with_losses_as_scores(scores: Mapping[str, float]) -> dict[str, float]:
+    """RETURNN's PyTorch backend records no scores. Its `dev_loss_ce` is our `dev_score_ce`, or alone `dev_score`."""
+    result, measures = dict(scores), list(filter(None, map(MEASURE.fullmatch, scores)))
+    if all(one["kind"] == "loss" for one in measures):
+        for one in (losses := [one for one in measures if one["layer"] and not one["exp"]]):
+            is_alone = sum(other["dataset"] == one["dataset"] for other in losses) == 1
+            result[f"{one['dataset']}_score" + ("" if is_alone else f"_{one['layer']}")] = scores[one[0]]
+    return result
+
+
 def find_key(keys: Iterable[str], name: str) -> str | None:
     """`name`, or else its part for the layer `output`, for a layer within that, or for the first other one."""
     ordered = sorted(key for key in keys if not key.endswith(_EXP))

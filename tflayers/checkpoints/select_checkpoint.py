@@ -12,6 +12,7 @@ from tflayers.checkpoints.record import check_record, read_record
 from tflayers.config.loading import FOLDER_WEIGHTS, Config
 from tflayers.datasets.description import DataDescription
 from tflayers.errors import Error, listing
+from tflayers.runtime.checkpoint_reader import main_file, need_checkpoint
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,9 @@ def _loads_own_weights(config: Config) -> bool:
 
 def named_checkpoint(config: Config, name: str, epoch: int | None) -> SelectedCheckpoint:
     prefix = checkpoint_prefix(name)
-    if not os.path.isfile(f"{prefix}.index"):
-        if not (epoch and epoch in (other := History(prefix)).epochs):
-            raise Error(f"there is no checkpoint {prefix}: the file {prefix}.index is missing")
+    if not os.path.isfile(main_file(prefix)) and epoch and epoch in (other := History(prefix)).epochs:
         prefix = other.checkpoint(epoch)
+    need_checkpoint(prefix)
     last = History(config.model).last_epoch if config.settings.model else 0
     return SelectedCheckpoint(
         config.stage(epoch or epoch_in(prefix) or last or config.settings.num_epochs or 1), prefix, None

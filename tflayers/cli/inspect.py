@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tflayers.checkpoints.history import checkpoint_prefix
 from tflayers.errors import Error, show
 from tflayers.export.formats import described
 from tflayers.export.formats.base import reading
 from tflayers.reporting.layer_table import printable
+from tflayers.runtime.checkpoint_reader import SUFFIXES, CheckpointReader, main_file
 
 _KINDS = {"network": "a network", "search": "a search", "step": "one step of a stream"}
 _LABELS_SHOWN = 12
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="from `tflayers export`, in any format")
+    parser.add_argument("file", metavar="FILE", help="from `tflayers export`, in any format, or a checkpoint")
     parser.add_argument("--json", action="store_true", help="print it whole, as one JSON object")
 
 
@@ -28,6 +31,12 @@ def run(args: Namespace) -> None:
     holds = set(os.listdir(args.file) if os.path.isdir(args.file) else ())
     if "config.py" in holds and "saved_model.pb" not in holds:
         raise Error(f"inspect describes an export. For a model folder: tflayers check {args.file}")
+    if not os.path.exists(args.file) or re.search(rf"({SUFFIXES}|\.pt)$", args.file):
+        prefix = checkpoint_prefix(args.file)
+        if os.path.isfile(main_file(prefix)):
+            shapes = dict(sorted(CheckpointReader(prefix).shapes.items()))
+            print(json.dumps(shapes) if args.json else _table([("name", "shape"), *shapes.items()]))
+            return
     form, description = described(args.file)
     with reading(args.file):
         text = json.dumps(description) if args.json else _description_text(form.name, description)

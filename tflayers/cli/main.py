@@ -26,7 +26,7 @@ _COMMANDS = {
     "align": "Write each sequence's best CTC path through its target to an HDF file.",
     "export": "Write a model for inference, once it has been loaded again and compared with the trained network.",
     "save": "Write the trained network as a model folder, with any low-rank updates merged.",
-    "inspect": "Print what an exported model says of itself: its inputs, outputs, dims and vocabularies.",
+    "inspect": "Print an exported model's inputs, outputs, dims and vocabularies, or a checkpoint's arrays.",
     "average": "Join the parameters of the best epochs into one checkpoint.",
     "report": "Write one HTML page with the learning curves and a drawing of the network.",
     "vocab": "Build a vocabulary of characters, words or SentencePiece units from a dataset.",

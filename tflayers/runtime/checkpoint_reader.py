@@ -1,12 +1,13 @@
-"""Reads TensorFlow checkpoints by name."""
+"""Reads checkpoints by name: TensorFlow's, and those that RETURNN writes with PyTorch."""
 
 from __future__ import annotations
 
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tflayers.errors import Error
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array
 from tflayers.runtime.parameters import merged
+from tflayers.runtime.torch_checkpoint import TORCH_SUFFIX, TorchCheckpoint
 
 INDEX_SUFFIX, DATA_SUFFIX = ".index", ".data-00000-of-00001"
 SUFFIXES = r"\.(index|meta|data-\d{5}-of-\d{5})"
@@ -27,6 +29,20 @@ class DamagedCheckpoint(Error):
     def __init__(self, prefix: str, cause: str) -> None:
         super().__init__(f"the checkpoint {prefix} is damaged ({cause}).")
         self.prefix = prefix
+
+
+def is_torch(prefix: str) -> bool:
+    return prefix.endswith(TORCH_SUFFIX) and not os.path.isfile(prefix + INDEX_SUFFIX)
+
+
+def main_file(prefix: str) -> str:
+    """The file without which the checkpoint does not exist."""
+    return prefix if is_torch(prefix) else prefix + INDEX_SUFFIX
+
+
+def need_checkpoint(prefix: str) -> None:
+    if not os.path.isfile(file := main_file(prefix)):
+        raise Error(f"there is no checkpoint {prefix}: the file {file} is missing")
 
 
 def files_of(prefix: str) -> list[str]:
@@ -62,17 +78,25 @@ class CheckpointReader:
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        if not os.path.isfile(prefix + INDEX_SUFFIX):
-            raise Error(f"there is no checkpoint {prefix}: the file {prefix}.index is missing")
-        with self._reading():
-            self._reader = tf.train.load_checkpoint(os.fsencode(self._plain_prefix()))
-            self.shapes = {name: tuple(shape) for name, shape in self._reader.get_variable_to_shape_map().items()}
+        need_checkpoint(prefix)
+        self._reader = TorchCheckpoint(prefix) if is_torch(prefix) else self._tensorflow_reader()
+        self.shapes = {name: tuple(shape) for name, shape in self._reader.get_variable_to_shape_map().items()}
         self._stored_names: dict[str, str] = {}
         self._updates: dict[str, LowRankUpdate] = {}
         for name in [one.removeprefix(LORA_SCALE) for one in self.shapes if one.startswith(LORA_SCALE)]:
             update = LowRankUpdate.of(name, 1, float(self.read(LORA_SCALE + name)))
             self._updates[name] = update._replace(rank=self.shapes.pop(update.a)[1])
             del self.shapes[update.b]
+
+    def _tensorflow_reader(self) -> Any:
+        with self._reading():
+            return tf.train.load_checkpoint(os.fsencode(self._plain_prefix()))
+
+    def besides(self, names: Collection[str]) -> list[str]:
+        """The stored names that are neither among `names` nor other names of their arrays."""
+        places = self._reader.places if isinstance(self._reader, TorchCheckpoint) else {}
+        taken = {places.get(name, name) for name in names}
+        return [name for name in self.shapes if places.get(name, name) not in taken]
 
     def keep_apart(self, updates: Mapping[str, LowRankUpdate]) -> None:
         """Where the checkpoint has the same update, it is not merged: its factors are parameters of their own."""

@@ -21,11 +21,12 @@ from tflayers.datasets.factory import dataset_files
 from tflayers.datasets.text.vocabulary import VocabularyOptions
 from tflayers.errors import Error
 from tflayers.reporting.logs import log_files
-from tflayers.runtime.checkpoint_reader import SUFFIXES
+from tflayers.runtime.checkpoint_reader import SUFFIXES, is_torch
 from tflayers.users_code import is_users_file
 
 _OF_THE_MODEL = (
-    rf"(\.(pretrain\.|partial\.\d+\.)?\d+{SUFFIXES}|\.(scores|errors\.[^/]+)\.json|\.log\.jsonl|\.tensorboard(/.*)?)"
+    rf"(\.(pretrain\.|partial\.\d+\.)?\d+({SUFFIXES}|(\.opt)?\.pt)"
+    r"|\.(scores|errors\.[^/]+)\.json|\.log\.jsonl|\.tensorboard(/.*)?)"
 )
 _outputs: list[str] = []  # existing files that the running command will replace
 
@@ -111,7 +112,7 @@ def _owner(config: Config, path: str, checkpoint: str | None, is_log: bool) -> s
     if settings.model and continues(settings.model, _OF_THE_MODEL):
         return "a file of the model"
     for prefix in [*checkpoints_read_by(config), *([checkpoint_prefix(checkpoint)] if checkpoint else [])]:
-        if continues(prefix, SUFFIXES):
+        if continues(prefix, "" if is_torch(prefix) else SUFFIXES):
             return f"a file of the checkpoint {prefix}"
     if settings.tf_log_dir and continues(settings.tf_log_dir, r"(/events\.out\..*)?"):
         return "of the setting 'tf_log_dir'"
