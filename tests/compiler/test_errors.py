@@ -118,8 +118,8 @@ def test_bad_extern_data(extern_data, message):
 
 
 def test_a_newer_behavior_version_is_refused():
-    with pytest.raises(Error, match=r"behavior_version 25 is not supported. The highest is 24"):
-        tflayers.infer(classifier(), EXTERN_DATA, behavior_version=25)
+    with pytest.raises(Error, match=r"behavior_version 39 is not supported. The highest is 38"):
+        tflayers.infer(classifier(), EXTERN_DATA, behavior_version=39)
 
 
 def test_endless_nesting_is_refused():

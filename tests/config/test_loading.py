@@ -47,7 +47,7 @@ def test_only_near_misses_and_skipped_settings_warn(load):
     ("more", "message"),
     [
         ("truncation = 5", "the setting 'truncation' is not supported"),
-        ("behavior_version = 25", "The highest is 24"),
+        ("behavior_version = 39", "The highest is 38"),
         ("num_epochs = 'many'", "setting 'num_epochs' must be a whole number from 0 or None, not 'many'"),
         ("netwrok = 1\ndel network", "'network' is missing.*Did you mean 'network'"),
         ("train['clas'] = 1", "dataset 'train': .*Did you mean 'class'"),

@@ -78,6 +78,7 @@ def test_contract(case):
 _NOT_FOR_A_CASE = {
     *"feed to_network select_backend select_backend_torch set_random_seed is_executing_eagerly".split(),
     *"init_train_step_run_ctx init_forward_step_run_ctx Module SelfAttentionBase TensorDict hooks init".split(),
+    *"select_backend_returnn_layers_tf get_selected_backend Dim RunCtx base".split(),
 }
 
 

@@ -79,7 +79,7 @@ def test_a_mistake_names_its_line(backend, function, message):
     [
         ({"get_model": lambda: 3}, "must return an rf.Module"),
         ({"step_fn": lambda **_: None}, "marks nothing"),
-        ({"behavior_version": 25}, "The highest is 24"),
+        ({"behavior_version": 39}, "The highest is 38"),
         ({"settings": {"rf_use_consistent_padding": True}}, "Did you mean 'rf_use_consistent_same_padding'?"),
         ({"settings": {"rf_use_mask": "yes"}}, "'rf_use_mask' must be"),
     ],

@@ -24,7 +24,7 @@ from tflayers.layers.losses.base import DecodedLabels
 from tflayers.options import Count, convert_option
 from tflayers.tensor import Data, Dim
 
-MAX_BEHAVIOR_VERSION = 24
+MAX_BEHAVIOR_VERSION = 38
 
 
 def infer(

@@ -1,16 +1,32 @@
 """Models as Python modules over named dims. `import tflayers.frontend as rf`; docs/frontend.md is the manual."""
 
-from tflayers.frontend import audio, decoder, encoder, hooks, init, nested
+from typing import TYPE_CHECKING
+
+from tflayers.frontend import audio, decoder, encoder, hooks, init, nested, unsupported
 from tflayers.frontend.core.dims import dim_match_priority_when_needed
 from tflayers.frontend.core.session import (
+    get_selected_backend,
     is_executing_eagerly,
     select_backend,
+    select_backend_returnn_layers_tf,
     select_backend_torch,
     set_random_seed,
     use_mask_default,
 )
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.core.tensor import Tensor, TensorDict
+from tflayers.frontend.defaults import (
+    get_default_array_index_dtype,
+    get_default_device,
+    get_default_dim_size_device,
+    get_default_float_dtype,
+    get_default_int_dtype,
+    is_float_dtype,
+    set_default_device,
+    set_default_device_ctx,
+    set_default_float_dtype,
+    set_default_float_dtype_ctx,
+)
 from tflayers.frontend.methods import connect_methods
 from tflayers.frontend.network import feed, to_network
 from tflayers.frontend.nn.attention import (
@@ -21,7 +37,12 @@ from tflayers.frontend.nn.attention import (
     dot_attention,
 )
 from tflayers.frontend.nn.cache import Cache
-from tflayers.frontend.nn.causal_attention import CausalSelfAttention, CausalSelfAttentionState, GroupedQueryAttention
+from tflayers.frontend.nn.causal_attention import (
+    CausalSelfAttention,
+    CausalSelfAttentionState,
+    GroupedQueryAttention,
+    RelPosCausalSelfAttention,
+)
 from tflayers.frontend.nn.conv import Conv1d, Conv2d, Conv3d, TransposedConv1d, TransposedConv2d, TransposedConv3d
 from tflayers.frontend.nn.dropout import (
     WeightDropout,
@@ -33,10 +54,20 @@ from tflayers.frontend.nn.dropout import (
 )
 from tflayers.frontend.nn.linear import Embedding, Linear, gating
 from tflayers.frontend.nn.lstm import LSTM, LstmState, ZoneoutLSTM
-from tflayers.frontend.nn.module import Functional, Module, ModuleList, Sequential, build_dict, build_from_dict
+from tflayers.frontend.nn.module import (
+    Functional,
+    Module,
+    ModuleList,
+    ParameterList,
+    Sequential,
+    build_dict,
+    build_from_dict,
+    sequential,
+)
 from tflayers.frontend.nn.normalization import (
     BatchNorm,
     GroupNorm,
+    GroupNormSpatial,
     LayerNorm,
     Normalize,
     RMSNorm,
@@ -44,20 +75,33 @@ from tflayers.frontend.nn.normalization import (
     normalize,
 )
 from tflayers.frontend.nn.parameter import Parameter
+from tflayers.frontend.nn.parametrization import is_parametrized, register_parametrization, remove_parametrization
+from tflayers.frontend.nn.piecewise_linear import PiecewiseLinear, PiecewiseLinearStepwiseScheduler
 from tflayers.frontend.nn.positional_encoding import (
     LearnedPositionalEncoding,
     LearnedRelativePositionalEncoding,
     relative_positional_encoding,
     rotary_encoding,
+    sinusoidal_encoding,
     sinusoidal_positional_encoding,
 )
+from tflayers.frontend.nn.rotary_attention import RotaryPosCausalSelfAttention, RotaryPosSelfAttention
 from tflayers.frontend.nn.transducer import ConvPredictor, Joiner, LstmPredictor, Transducer
+from tflayers.frontend.ops.alignment import (
+    ctc_best_path,
+    ctc_durations_from_path,
+    ctc_no_label_loop_blank_durations_from_path,
+    edit_distance,
+)
 from tflayers.frontend.ops.choice import choice
 from tflayers.frontend.ops.concat import concat, concat_features, cum_concat_step, pad, stack
 from tflayers.frontend.ops.cond import cond
 from tflayers.frontend.ops.conv import (
+    calc_conv_out_length,
+    calc_transposed_conv_out_length,
     conv,
     make_conv_out_spatial_dims,
+    make_transposed_conv_out_spatial_dims,
     max_pool,
     max_pool1d,
     pool,
@@ -73,7 +117,9 @@ from tflayers.frontend.ops.creation import (
     cast,
     constant,
     convert_to_tensor,
+    copy,
     copy_to_device,
+    fill,
     full,
     ones,
     ones_like,
@@ -82,7 +128,9 @@ from tflayers.frontend.ops.creation import (
 )
 from tflayers.frontend.ops.elementwise import (
     abs,
+    add,
     ceil,
+    ceil_divide,
     clip_by_value,
     combine,
     combine_bc,
@@ -94,12 +142,16 @@ from tflayers.frontend.ops.elementwise import (
     exp,
     expm1,
     floor,
+    floor_divide,
     gelu,
     greater,
     greater_equal,
     identity,
     is_finite,
+    is_infinite,
+    is_neg_infinite,
     leaky_relu,
+    lerp,
     less,
     less_equal,
     log,
@@ -111,15 +163,19 @@ from tflayers.frontend.ops.elementwise import (
     logical_or,
     maximum,
     minimum,
+    mod,
+    mul,
     neg,
     not_equal,
+    opt_logical_and,
+    opt_logical_or,
+    pow,
     reciprocal,
     relu,
     relu_square,
     round,
     rsqrt,
     safe_log,
-    scaled_gradient,
     selu,
     sigmoid,
     silu,
@@ -129,17 +185,32 @@ from tflayers.frontend.ops.elementwise import (
     square,
     squared_difference,
     stop_gradient,
+    sub,
     swish,
     tanh,
+    true_divide,
     where,
 )
 from tflayers.frontend.ops.gather import gather, one_hot, sparse_to_dense
+from tflayers.frontend.ops.gradient import (
+    gradient_checkpoint_scope,
+    label_smoothed_log_prob_gradient,
+    scaled_gradient,
+    scaled_gradient_ext,
+)
 from tflayers.frontend.ops.lengths import set_lengths
 from tflayers.frontend.ops.loops import scan, while_loop
-from tflayers.frontend.ops.losses import cross_entropy, ctc_greedy_decode, ctc_loss, label_smoothing
+from tflayers.frontend.ops.losses import cross_entropy, ctc_greedy_decode, ctc_loss, label_smoothing, smooth_one_hot
 from tflayers.frontend.ops.masks import range_over_dim, sequence_mask
-from tflayers.frontend.ops.matmul import matmul
+from tflayers.frontend.ops.matmul import dot, matmul
 from tflayers.frontend.ops.random import random, random_normal, random_truncated_normal, random_uniform
+from tflayers.frontend.ops.ranges import (
+    last_frame_position_of_dim,
+    linspace_over_dim,
+    masked_fraction_of_shape,
+    range_over_dim_strided,
+    range_over_merged_dims,
+)
 from tflayers.frontend.ops.reduce import (
     cumsum,
     log_softmax,
@@ -150,6 +221,7 @@ from tflayers.frontend.ops.reduce import (
     reduce_any,
     reduce_argmax,
     reduce_argmin,
+    reduce_logmeanexp,
     reduce_logsumexp,
     reduce_max,
     reduce_mean,
@@ -157,11 +229,14 @@ from tflayers.frontend.ops.reduce import (
     reduce_sum,
     softmax,
 )
+from tflayers.frontend.ops.repeat import limit_repeats, repeat
 from tflayers.frontend.ops.reshape import (
     expand_dim,
     expand_dims,
+    expand_make_non_empty,
     merge_dims,
     replace_dim,
+    replace_dim_v2,
     reshape,
     set_sparse_dim,
     split,
@@ -169,13 +244,42 @@ from tflayers.frontend.ops.reshape import (
     squeeze,
     unstack,
 )
-from tflayers.frontend.ops.scatter import masked_scatter, masked_select, pack_padded, pad_packed, scatter
-from tflayers.frontend.ops.slicing import reverse_sequence, shift_left, shift_right, slice
+from tflayers.frontend.ops.scatter import (
+    masked_scatter,
+    masked_select,
+    pack_padded,
+    pad_packed,
+    scatter,
+    scatter_argmax,
+    scatter_count,
+    scatter_logmeanexp,
+    scatter_logsumexp,
+    scatter_mean,
+)
+from tflayers.frontend.ops.slicing import reverse_sequence, shift_left, shift_right, slice, slice_update
+from tflayers.frontend.ops.sorting import (
+    random_choice_with_replacement,
+    random_choice_without_replacement,
+    search_sorted,
+    sort,
+    top_k_mask,
+    top_p_mask,
+)
 from tflayers.frontend.ops.top_k import top_k
 from tflayers.frontend.ops.transducer import transducer_loss
-from tflayers.frontend.run_ctx import get_run_ctx, init_forward_step_run_ctx, init_train_step_run_ctx
+from tflayers.frontend.run_ctx import (
+    RunCtx,
+    get_run_ctx,
+    get_run_ctx_step,
+    init_forward_step_run_ctx,
+    init_train_step_run_ctx,
+)
+from tflayers.frontend.tensor_array import TensorArray
+from tflayers.tensor import Dim
 
 connect_methods()
+if not TYPE_CHECKING:  # with it, a type checker would accept any name
+    __getattr__ = unsupported.refuse
 
 __all__ = [
     "LSTM",
@@ -188,9 +292,11 @@ __all__ = [
     "Conv3d",
     "ConvPredictor",
     "CrossAttention",
+    "Dim",
     "Embedding",
     "Functional",
     "GroupNorm",
+    "GroupNormSpatial",
     "GroupedQueryAttention",
     "Joiner",
     "LayerNorm",
@@ -203,14 +309,22 @@ __all__ = [
     "ModuleList",
     "Normalize",
     "Parameter",
+    "ParameterList",
+    "PiecewiseLinear",
+    "PiecewiseLinearStepwiseScheduler",
     "RMSNorm",
+    "RelPosCausalSelfAttention",
     "RelPosSelfAttention",
+    "RotaryPosCausalSelfAttention",
+    "RotaryPosSelfAttention",
+    "RunCtx",
     "RunningMean",
     "SelfAttention",
     "SelfAttentionBase",
     "Sequential",
     "State",
     "Tensor",
+    "TensorArray",
     "TensorDict",
     "Transducer",
     "TransposedConv1d",
@@ -220,11 +334,15 @@ __all__ = [
     "WeightNoise",
     "ZoneoutLSTM",
     "abs",
+    "add",
     "audio",
     "build_dict",
     "build_from_dict",
+    "calc_conv_out_length",
+    "calc_transposed_conv_out_length",
     "cast",
     "ceil",
+    "ceil_divide",
     "choice",
     "clip_by_value",
     "combine",
@@ -237,32 +355,49 @@ __all__ = [
     "constant",
     "conv",
     "convert_to_tensor",
+    "copy",
     "copy_to_device",
     "cos",
     "cross_entropy",
+    "ctc_best_path",
+    "ctc_durations_from_path",
     "ctc_greedy_decode",
     "ctc_loss",
+    "ctc_no_label_loop_blank_durations_from_path",
     "cum_concat_step",
     "cumsum",
     "decoder",
     "dim_match_priority_when_needed",
+    "dot",
     "dot_attention",
     "dropout",
     "dropout_broadcast_default",
+    "edit_distance",
     "elu",
     "encoder",
     "equal",
     "exp",
     "expand_dim",
     "expand_dims",
+    "expand_make_non_empty",
     "expm1",
     "feed",
+    "fill",
     "floor",
+    "floor_divide",
     "full",
     "gather",
     "gating",
     "gelu",
+    "get_default_array_index_dtype",
+    "get_default_device",
+    "get_default_dim_size_device",
+    "get_default_float_dtype",
+    "get_default_int_dtype",
     "get_run_ctx",
+    "get_run_ctx_step",
+    "get_selected_backend",
+    "gradient_checkpoint_scope",
     "greater",
     "greater_equal",
     "hooks",
@@ -272,10 +407,19 @@ __all__ = [
     "init_train_step_run_ctx",
     "is_executing_eagerly",
     "is_finite",
+    "is_float_dtype",
+    "is_infinite",
+    "is_neg_infinite",
+    "is_parametrized",
+    "label_smoothed_log_prob_gradient",
     "label_smoothing",
+    "last_frame_position_of_dim",
     "leaky_relu",
+    "lerp",
     "less",
     "less_equal",
+    "limit_repeats",
+    "linspace_over_dim",
     "log",
     "log1p",
     "log_add_exp",
@@ -285,6 +429,8 @@ __all__ = [
     "logical_not",
     "logical_or",
     "make_conv_out_spatial_dims",
+    "make_transposed_conv_out_spatial_dims",
+    "masked_fraction_of_shape",
     "masked_scatter",
     "masked_select",
     "matmul",
@@ -293,7 +439,9 @@ __all__ = [
     "maximum",
     "merge_dims",
     "minimum",
+    "mod",
     "moments",
+    "mul",
     "neg",
     "nested",
     "normalize",
@@ -302,6 +450,8 @@ __all__ = [
     "one_hot",
     "ones",
     "ones_like",
+    "opt_logical_and",
+    "opt_logical_or",
     "pack_padded",
     "pad",
     "pad_packed",
@@ -309,27 +459,37 @@ __all__ = [
     "pool1d",
     "pool2d",
     "pool3d",
+    "pow",
     "random",
+    "random_choice_with_replacement",
+    "random_choice_without_replacement",
     "random_normal",
     "random_truncated_normal",
     "random_uniform",
     "range_over_dim",
+    "range_over_dim_strided",
+    "range_over_merged_dims",
     "reciprocal",
     "reduce",
     "reduce_all",
     "reduce_any",
     "reduce_argmax",
     "reduce_argmin",
+    "reduce_logmeanexp",
     "reduce_logsumexp",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
     "reduce_out",
     "reduce_sum",
+    "register_parametrization",
     "relative_positional_encoding",
     "relu",
     "relu_square",
+    "remove_parametrization",
+    "repeat",
     "replace_dim",
+    "replace_dim_v2",
     "reshape",
     "reverse_sequence",
     "rotary_encoding",
@@ -337,12 +497,25 @@ __all__ = [
     "rsqrt",
     "safe_log",
     "scaled_gradient",
+    "scaled_gradient_ext",
     "scan",
     "scatter",
+    "scatter_argmax",
+    "scatter_count",
+    "scatter_logmeanexp",
+    "scatter_logsumexp",
+    "scatter_mean",
+    "search_sorted",
     "select_backend",
+    "select_backend_returnn_layers_tf",
     "select_backend_torch",
     "selu",
     "sequence_mask",
+    "sequential",
+    "set_default_device",
+    "set_default_device_ctx",
+    "set_default_float_dtype",
+    "set_default_float_dtype_ctx",
     "set_lengths",
     "set_random_seed",
     "set_sparse_dim",
@@ -351,10 +524,14 @@ __all__ = [
     "sigmoid",
     "silu",
     "sin",
+    "sinusoidal_encoding",
     "sinusoidal_positional_encoding",
     "slice",
+    "slice_update",
+    "smooth_one_hot",
     "softmax",
     "softplus",
+    "sort",
     "sparse_to_dense",
     "split",
     "split_dims",
@@ -365,12 +542,16 @@ __all__ = [
     "stack",
     "stft",
     "stop_gradient",
+    "sub",
     "swish",
     "tanh",
     "to_network",
     "top_k",
+    "top_k_mask",
+    "top_p_mask",
     "transducer_loss",
     "transposed_conv",
+    "true_divide",
     "unstack",
     "use_mask_default",
     "weight_dropout",

@@ -127,11 +127,14 @@ def specaugment(
     max_consecutive_feature_dims: int | None = None,
     num_spatial_mask_factor: int = 100,
     steps: tuple[int, int, int] = (0, 1000, 2000),
+    num_masks_per_seq: bool | None = None,
 ) -> Tensor:
     """In training, zeroes random stretches of frames and of features: more from each of the three `steps` on.
 
     A stage brings a stretch for every `num_spatial_mask_factor` frames of a sequence, and at least two.
     """
+    if checked("num_masks_per_seq", num_masks_per_seq, bool | None) is False:
+        raise user_error("'num_masks_per_seq' cannot be False: each sequence's own length counts. Remove it.")
     time = own_axis_of(need_float(x, "x"), spatial_dim, "spatial_dim")
     feature, ctx = own_axis_of(x, feature_dim or feature_of(x), "feature_dim"), get_run_ctx()
     frames = checked("max_consecutive_spatial_dims", max_consecutive_spatial_dims, PositiveInt)

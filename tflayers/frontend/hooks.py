@@ -56,6 +56,10 @@ def _update(obj: Any, changes: dict[str, list[Change]]) -> None:
         del vars(obj)[_CHANGES]
 
 
+def changes_of(obj: Any, attr: str) -> list[Change]:
+    return list(getattr(obj, _CHANGES, {}).get(attr, ()))
+
+
 def change_attribute(obj: Any, attr: str, change: Change, *, prepend: bool = False) -> Handle:
     changes = dict(getattr(obj, _CHANGES, {}))
     changes[attr] = [change, *changes.get(attr, ())] if prepend else [*changes.get(attr, ()), change]

@@ -191,6 +191,11 @@ def get_run_ctx() -> RunCtx:
     return own.run_ctx
 
 
+def get_run_ctx_step() -> Tensor:
+    """The number of the training step."""
+    return get_run_ctx().get_step_tensor()
+
+
 def init_train_step_run_ctx(*, train_flag: Flag = True, step: int | Tensor = 0, epoch: int | Tensor = 1) -> None:
     """On the eager backend, begins a training step, with nothing marked yet."""
     session().run_ctx = RunCtx(train_flag=train_flag, step=step, epoch=epoch)

@@ -52,7 +52,11 @@ _OFFERED: dict[str, dict[str, str]] = {
 _PACKAGES = {name.rsplit(".", cut)[0] for name in _OFFERED for cut in range(1, name.count(".") + 1)}
 _FRONTEND = "returnn.frontend"
 # RETURNN's submodules whose names `tflayers.frontend` offers itself.
-_IN_FRONTEND = frozenset({"", "attention", "backend", "dims", "linear", "module", "parameter"})
+_IN_FRONTEND = frozenset(
+    "array_ attention backend const container conv device dims dropout dtype gradient label_smoothing linear loop "
+    "loss math_ module normalization parameter parametrizations parametrize piecewise_linear rand rec state "
+    "stepwise_scheduler".split()
+)
 
 # The first parts of RETURNN's module names. Those with nothing on offer get a refusal, and never the real one.
 ROOTS = frozenset(name.partition(".")[0] for name in _OFFERED) | frozenset(
@@ -88,7 +92,7 @@ def find(name: str) -> ModuleType | None:
         return _stand_in(name)
     if f"{name}.".startswith(f"{_FRONTEND}."):
         part = name.removeprefix(_FRONTEND).removeprefix(".")
-        ours = "tflayers.frontend" if part in _IN_FRONTEND else f"tflayers.frontend.{part}"
+        ours = "tflayers.frontend" if not part or part in _IN_FRONTEND else f"tflayers.frontend.{part}"
         try:
             return importlib.import_module(ours)
         except ModuleNotFoundError as error:

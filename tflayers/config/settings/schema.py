@@ -56,7 +56,7 @@ class NetworkSettings(Options):
         "Says that `data` holds class indices, so that `num_inputs` is the number of classes.", default=False
     )
     behavior_version: Count = option(
-        "Selects the defaults of that version of RETURNN. The highest is 24; use that for new work.", default=0
+        "Selects the defaults of that version of RETURNN. The highest is 38. Use at least 24 for new work.", default=0
     )
     target: str = option("The data key that a loss uses as its target, unless its layer names one.", default="classes")
 
@@ -117,6 +117,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "on_size_limit": ("ignore",),
     "pretrain_copy_output_layer": (True, "ifpossible"),
     "use_tensorflow": (True,),
+    "tf_native_ctc_zero_infinity": (True,),
     "backend": ("tensorflow",),
 }
 

@@ -278,9 +278,15 @@ class TorchBackend(Backend):
     def cumsum(self, x: Tensor, dim: Dim, out: Tensor) -> torch.Tensor:
         return self.layout.read(x).cumsum(x.dims.index(dim), dtype=getattr(torch, x.dtype))
 
-    def top_k(self, x: Tensor, dim: Dim, k: int, out: Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def top_k(self, x: Tensor, dim: Dim, k: int | None, out: Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         values, indices = self.layout.read(x, [*out.dims[:-1], dim], -math.inf).sort(descending=True, stable=True)
         return values[..., :k], indices[..., :k].int()
+
+    def scaled_gradient(self, x: Tensor, scale: Tensor, shift: Tensor, dim: Dim | None, out: Tensor) -> torch.Tensor:
+        a, b = (self.layout.read(one, x.dims).detach() for one in (scale, shift))
+        if (raw := self.layout.read(x).clone()).requires_grad:
+            raw.register_hook(lambda g: g * a + b * (g.abs().sum(x.dims.index(dim), keepdim=True) if dim else 1))
+        return raw
 
     def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> torch.Tensor:
         letters = dict(zip(dict.fromkeys([*a.dims, *b.dims]), string.ascii_letters, strict=False))

@@ -75,6 +75,11 @@ class FusingBackend(LayersBackend):
     def fused_pad(self, x: Tensor, dim: Dim, left: Any, right: Any, mode: str, value: float, out: Tensor) -> ValueRef:
         return self.layer("pad", x, out, axes=dim, padding=(left, right), mode=mode, value=value or None)
 
+    def fused_search_sorted(self, x: Tensor, dim: Dim, values: Tensor, side: str, out: Tensor) -> ValueRef | None:
+        if x.dtype != values.dtype or x.dtype == "bool" or out.remaining_dims([batch_dim, *values.dims]):
+            return None
+        return self.layer("search_sorted", None, out, sorted_sequence=x, values=values, axis=dim, side=side)
+
     def fused_pool(self, x: Tensor, mode: str, windows: Sequence[Window], out: Tensor) -> ValueRef:
         dims, sizes = [one.dim for one in windows], [one.size for one in windows]
         return self.layer("pool", x, out, mode=mode, in_spatial_dims=dims, pool_size=sizes, **window_options(windows))

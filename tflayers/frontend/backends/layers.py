@@ -13,7 +13,7 @@ import numpy as np
 from tflayers.frontend.backends.layer_graph import Block, Body, LayerGraph, PendingLayer, ValueRef, mapped
 from tflayers.frontend.core.backend import Backend, LoopControl, LoopState, Outside, Slides
 from tflayers.frontend.core.errors import user_call, user_error
-from tflayers.frontend.core.tensor import Operand, Tensor, feature_of, like, template
+from tflayers.frontend.core.tensor import Operand, Tensor, feature_of, like, replacing, template
 from tflayers.frontend.nn.parameter import Parameter
 from tflayers.frontend.ops.creation import dtype_for
 from tflayers.layers.kernels.sliding_window import Window
@@ -239,9 +239,22 @@ class LayersBackend(Backend):
     def cumsum(self, x: Tensor, dim: Dim, out: Tensor) -> ValueRef:
         return self.layer("cumsum", x, out, axis=dim)
 
-    def top_k(self, x: Tensor, dim: Dim, k: int, out: Tensor) -> tuple[ValueRef, ValueRef]:
-        values = self.layer("top_k", x, out, axis=dim, k=k, k_dim=out.dims[-1] if dim.is_static() else None)
-        return values, replace(values, part="indices")
+    def top_k(self, x: Tensor, dim: Dim, k: int | None, out: Tensor) -> tuple[ValueRef, ValueRef]:
+        if k or dim.is_static():
+            k_dim = out.dims[-1] if dim.is_static() else None
+            values = self.layer("top_k", x, out, axis=dim, k=k or dim.dimension, k_dim=k_dim)
+            return values, replace(values, part="indices")
+        lengths, own = self.lengths(dim, template([batch_dim], "int32")), Dim(name="sorted")
+        values = self.layer("top_k", x, replacing(out, {dim: own}), axis=dim, k=lengths, k_dim=own, defines=[own])
+        values, indices = (
+            self.layer("reinterpret_data", ref, out, hint="sorted", set_dim_tags={own: dim})
+            for ref in (values, replace(values, part="indices"))
+        )
+        return values, indices
+
+    def scaled_gradient(self, x: Tensor, scale: Tensor, shift: Tensor, dim: Dim | None, out: Tensor) -> ValueRef:
+        scale, shift = (one if self.ref(x).batched else like(one).holding(self.single(one)) for one in (scale, shift))
+        return self.layer("scaled_grad", x, out, scale=scale, shift=shift, scale_shift_by_sum_over_axis=dim)
 
     def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> ValueRef:
         if self.ref(a).is_void:

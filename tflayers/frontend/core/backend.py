@@ -132,8 +132,12 @@ class Backend(ABC):
     def cumsum(self, x: Tensor, dim: Dim, out: Tensor) -> Raw: ...
 
     @abstractmethod
-    def top_k(self, x: Tensor, dim: Dim, k: int, out: Tensor) -> tuple[Raw, Raw]:
-        """The values and their positions, along the last dim of `out`."""
+    def top_k(self, x: Tensor, dim: Dim, k: int | None, out: Tensor) -> tuple[Raw, Raw]:
+        """The values and their positions, along the last dim of `out`. Without `k`, all of them."""
+
+    @abstractmethod
+    def scaled_gradient(self, x: Tensor, scale: Tensor, shift: Tensor, dim: Dim | None, out: Tensor) -> Raw:
+        """As the layer `scaled_grad`, whose `scale_shift_by_sum_over_axis` is `dim`."""
 
     @abstractmethod
     def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> Raw: ...

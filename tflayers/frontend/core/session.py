@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
-from tflayers.compiler.build_plan import MAX_BEHAVIOR_VERSION, check_behavior_version
+from tflayers.compiler.build_plan import check_behavior_version
 from tflayers.errors import show, suggest
 from tflayers.frontend.core.errors import checked, placed, user_error
 from tflayers.options import Seed
@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from tflayers.frontend.core.backend import Backend
     from tflayers.frontend.run_ctx import RunCtx
 
+_DEFAULT_VERSION = 24
+# With False, these bring back results that depend on the padding or on the rest of the batch.
+_ALWAYS_ON = (
+    "rf_scatter_use_fixed_masking",
+    "rf_specaugment_num_masks_per_seq",
+    "rf_conformer_conv_norm_use_mask",
+    "rf_moments_use_fixed_masking",
+)
 _MASKING = ("conv", "transposed_conv", "pool", "window", "stft", "scatter", "BatchNorm")
 SETTINGS = (
     "rf_use_mask",
@@ -25,6 +33,9 @@ SETTINGS = (
     "rf_use_consistent_same_padding",
     "rf_dropout_broadcast",
     "rf_att_dropout_broadcast",
+    "rf_moments_float32",
+    "rf_module_output_keep_dtype",
+    *_ALWAYS_ON,
 )
 _BACKENDS = dict.fromkeys(("layers", "returnn_layers_tf"), "fused_layers:FusingBackend") | {
     "torch": "eager:TorchBackend"
@@ -34,7 +45,7 @@ _BACKENDS = dict.fromkeys(("layers", "returnn_layers_tf"), "fused_layers:FusingB
 @dataclass
 class Session:
     backend: Backend
-    behavior_version: int = MAX_BEHAVIOR_VERSION
+    behavior_version: int = _DEFAULT_VERSION
     settings: Mapping[str, bool] = field(default_factory=dict)
     run_ctx: RunCtx | None = None
 
@@ -58,12 +69,14 @@ def new_session(name: str, behavior_version: int, settings: Mapping[str, Any] | 
             raise
         raise user_error('the eager backend needs PyTorch. In a clone, run: pip install ".[torch]"') from None
     flags = {key: checked(key, value, bool) for key, value in given.items() if value is not None}
+    if off := [key for key in _ALWAYS_ON if flags.get(key) is False]:
+        raise user_error(f"{off[0]} = False is not supported: no result depends on the rest of the batch. Remove it.")
     return Session(cls(), behavior_version, flags)
 
 
 def session() -> Session:
     if not _sessions:
-        _sessions.append(new_session("layers", MAX_BEHAVIOR_VERSION, None))
+        _sessions.append(new_session("layers", _DEFAULT_VERSION, None))
     return _sessions[-1]
 
 
@@ -88,7 +101,7 @@ def within(own: Session) -> Iterator[None]:
 
 
 def select_backend(
-    name: str, *, behavior_version: int = MAX_BEHAVIOR_VERSION, settings: Mapping[str, Any] | None = None
+    name: str, *, behavior_version: int = _DEFAULT_VERSION, settings: Mapping[str, Any] | None = None
 ) -> None:
     """Switches to "torch", which computes at once, or back to "layers". `settings` stands for a config's `rf_…`."""
     own = new_session(name, behavior_version, settings)
@@ -98,6 +111,15 @@ def select_backend(
 
 def select_backend_torch() -> None:
     select_backend("torch")
+
+
+def select_backend_returnn_layers_tf() -> None:
+    select_backend("layers")
+
+
+def get_selected_backend() -> str:
+    """RETURNN's name for it: "torch" or "returnn_layers_tf"."""
+    return "torch" if backend().eager else "returnn_layers_tf"
 
 
 def is_executing_eagerly() -> bool:

@@ -1,5 +1,5 @@
 """Ready-made encoders."""
 
-from tflayers.frontend.encoder import conformer, transformer
+from tflayers.frontend.encoder import base, conformer, conformer_v2, e_branchformer, transformer
 
-__all__ = ["conformer", "transformer"]
+__all__ = ["base", "conformer", "conformer_v2", "e_branchformer", "transformer"]

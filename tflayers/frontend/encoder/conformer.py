@@ -39,7 +39,7 @@ __all__ = [
     "ConformerPositionwiseFeedForward",
 ]
 
-_DEFAULT_DIM = Dim(512, name="encoder")
+DEFAULT_DIM = Dim(512, name="encoder")
 _SHAWS_ATTENTION = {"class": RelPosSelfAttention, "learnable_pos_emb": True} | dict.fromkeys(
     ("with_linear_pos", "with_pos_bias", "separate_pos_emb_per_head"), False
 )
@@ -146,7 +146,7 @@ class ConformerEncoderLayer(WithDropout):
 
     def __init__(
         self,
-        out_dim: Dim = _DEFAULT_DIM,
+        out_dim: Dim = DEFAULT_DIM,
         *,
         ff: Recipe = ConformerPositionwiseFeedForward,
         ff_dim: Dim | int | None = None,
@@ -195,7 +195,7 @@ class ConformerEncoder(WithDropout):
     def __init__(
         self,
         in_dim: Dim,
-        out_dim: Dim | int = _DEFAULT_DIM,
+        out_dim: Dim | int = DEFAULT_DIM,
         *,
         num_layers: int,
         input_layer: Recipe,

@@ -26,7 +26,7 @@ from tflayers.frontend.ops.reshape import merge_dims, renamed, split, split_dims
 from tflayers.frontend.run_ctx import get_run_ctx
 from tflayers.layers.multi_head_attention import EXCLUDED
 from tflayers.options import PositiveInt, Share
-from tflayers.tensor import Dim
+from tflayers.tensor import Dim, single_step_dim
 
 
 def _broadcasts(given: bool | None) -> bool:
@@ -250,14 +250,20 @@ class RelPosSelfAttention(SelfAttentionBase):
         else:
             q, k, v = self.forward_qkv(source)
         k, v, kv_axis = as_keys(axis, k, v)
-        shifts, distance = self._shifts(axis)
+        return self._attended(self._in_chunks(self._energies(q, k, axis, kv_axis), axis, kv_axis), v, kv_axis)
+
+    def _energies(self, q: Tensor, k: Tensor, axis: Dim, kv_axis: Dim, earlier: int | Tensor | None = None) -> Tensor:
+        """`earlier` counts the keys that come before the first query. A single step's query is the last key."""
+        is_step = axis == single_step_dim
+        shifts, distance = self._shifts(axis, kv_axis if is_step or earlier is not None else axis, earlier)
         by_content, by_distance = (
             energies(q if bias is None else q + bias, keys, self.key_dim_per_head)
             for bias, keys in ((self.pos_bias_u, k), (self.pos_bias_v, shifts))
         )
+        if is_step:
+            return by_content + by_distance
         index = combine_bc(combine_bc(range_over_dim(kv_axis), "sub", range_over_dim(axis)), "add", size_of(axis) - 1)
-        energy = by_content + gather(by_distance, indices=index, axis=distance)
-        return self._attended(self._in_chunks(energy, axis, kv_axis), v, kv_axis)
+        return by_content + gather(by_distance, indices=index, axis=distance)
 
     def _in_chunks(self, energy: Tensor, axis: Dim, kv_axis: Dim) -> Tensor:
         if self.chunk_size is None:
@@ -268,13 +274,12 @@ class RelPosSelfAttention(SelfAttentionBase):
         visible = from_start < self.chunk_size
         return where(visible & (from_start >= -self.history) if self.history else visible, energy, EXCLUDED)
 
-    def _shifts(self, axis: Dim) -> tuple[Tensor, Dim]:
+    def _shifts(self, queries: Dim, keys: Dim, offset: int | Tensor | None) -> tuple[Tensor, Dim]:
+        dims: dict[str, Any] = {"query_spatial_dim": queries, "key_value_spatial_dim": keys, "query_offset": offset}
         if self.learned_pos_emb is None:
-            shifts, distance = relative_positional_encoding(
-                query_spatial_dim=axis, key_value_spatial_dim=axis, feat_dim=self.pos_emb_feat_dim
-            )
+            shifts, distance = relative_positional_encoding(**dims, feat_dim=self.pos_emb_feat_dim)
         else:
-            shifts, distance = self.learned_pos_emb(query_spatial_dim=axis, key_value_spatial_dim=axis)
+            shifts, distance = self.learned_pos_emb(**dims)
         shifts = dropout(shifts, self.pos_emb_dropout)
         shifts = shifts if self.linear_pos is None else self.linear_pos(shifts)
         if self.separate_pos_emb_per_head:

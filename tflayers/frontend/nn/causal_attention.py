@@ -10,8 +10,8 @@ from tflayers.frontend.core.dims import has_ragged_lengths
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.structures import State
-from tflayers.frontend.core.tensor import Tensor, like, need_float, own_axis_of, replacing, static_size
-from tflayers.frontend.nn.attention import Heads, SelfAttentionBase, as_keys, energies, up_to
+from tflayers.frontend.core.tensor import Tensor, feature_of, like, need_float, own_axis_of, replacing, static_size
+from tflayers.frontend.nn.attention import Heads, RelPosSelfAttention, SelfAttentionBase, as_keys, energies, up_to
 from tflayers.frontend.nn.dropout import dropout
 from tflayers.frontend.nn.linear import Linear
 from tflayers.frontend.nn.positional_encoding import rotary_encoding, rotary_rates
@@ -40,6 +40,20 @@ def _earlier(state: object) -> Dim:
     return earlier
 
 
+def _extended(state: State, k: Tensor, v: Tensor, axis: Dim) -> CausalSelfAttentionState:
+    """The state with the keys and values of one more step, or of the frames along `axis`."""
+    earlier = _earlier(state)
+    if axis == single_step_dim:
+        k, every = cum_concat_step(k, prev_accum=state["k_accum"], axis=earlier)
+        v, _ = cum_concat_step(v, prev_accum=state["v_accum"], axis=earlier)
+    else:
+        k, v, every = as_keys(axis, k, v)
+        if earlier.dimension != 0:
+            k, joined = concat((state["k_accum"], earlier), (k, every), allow_broadcast=True)
+            v, every = concat((state["v_accum"], earlier), (v, every), allow_broadcast=True)[0], joined
+    return CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=every)
+
+
 class _WithHistory(Heads):
     def default_initial_state(self, *, batch_dims: Iterable[Dim]) -> CausalSelfAttentionState:
         none = Dim(0, name="history")
@@ -60,10 +74,8 @@ class _WithHistory(Heads):
 
     def _step(self, q: Tensor, k: Tensor, v: Tensor, state: State) -> tuple[Tensor, CausalSelfAttentionState]:
         history = state["k_accum"], state["v_accum"]
-        (keys, every), (values, _) = (
-            cum_concat_step(x, prev_accum=old, axis=_earlier(state)) for x, old in zip((k, v), history, strict=True)
-        )
-        after = CausalSelfAttentionState(k_accum=keys, v_accum=values, accum_axis=every)
+        after = _extended(state, k, v, single_step_dim)
+        keys, values, every = after.k_accum, after.v_accum, after.accum_axis
         if not self._is_plain:
             return self.attention(q, keys, values, kv_axis=every), after
         y = self._joined(energies(q, keys, self.key_dim_per_head), values, every)
@@ -76,14 +88,12 @@ class _WithHistory(Heads):
         self, q: Tensor, k: Tensor, v: Tensor, axis: Dim, state: State, fused: Tensor | None
     ) -> tuple[Tensor, CausalSelfAttentionState]:
         """`fused` is the result, if one layer has given it already."""
-        (k, v, every), earlier = as_keys(axis, k, v), _earlier(state)
-        if earlier.dimension != 0:
-            k, joined = concat((state["k_accum"], earlier), (k, every), allow_broadcast=True)
-            v, every = concat((state["v_accum"], earlier), (v, every), allow_broadcast=True)[0], joined
+        after = _extended(state, k, v, axis)
         if fused is None:
-            own = combine_bc(range_over_dim(axis), "add", size_of(earlier))
+            k, v, every = after.k_accum, after.v_accum, after.accum_axis
+            own = combine_bc(range_over_dim(axis), "add", size_of(_earlier(state)))
             fused = self._attended(up_to(own, energies(q, k, self.key_dim_per_head), every), v, every)
-        return fused, CausalSelfAttentionState(k_accum=k, v_accum=v, accum_axis=every)
+        return fused, after
 
 
 class CausalSelfAttention(SelfAttentionBase, _WithHistory):
@@ -104,7 +114,59 @@ class CausalSelfAttention(SelfAttentionBase, _WithHistory):
         return self._frames(q, k, v, own_axis_of(source, axis), state, fused)
 
 
-class GroupedQueryAttention(_WithHistory):
+class RelPosCausalSelfAttention(RelPosSelfAttention, _WithHistory):
+    """`RelPosSelfAttention` in which each frame attends to itself and to earlier ones, those in `state` included."""
+
+    def __call__(  # type: ignore[override]
+        self, source: Tensor, *, axis: Dim, state: State | None = None
+    ) -> tuple[Tensor, CausalSelfAttentionState]:
+        """`axis` may be `single_step_dim`."""
+        if self.chunk_size:
+            raise user_error("causal attention has no 'chunk_size'. Use rf.RelPosSelfAttention.")
+        state = self.default_initial_state(batch_dims=[]) if state is None else state
+        (q, k, v), earlier = self.forward_qkv(source), _earlier(state)
+        after = _extended(state, k, v, axis if axis == single_step_dim else own_axis_of(source, axis))
+        every = after.accum_axis
+        energy = self._energies(q, after.k_accum, axis, every, None if earlier.dimension == 0 else size_of(earlier))
+        if axis != single_step_dim:
+            energy = up_to(combine_bc(range_over_dim(axis), "add", size_of(earlier)), energy, every)
+        return self._attended(energy, after.v_accum, every), after
+
+
+class WithRotation(_WithHistory):
+    """Attention that has rotary positions if it has a `rotary_base`. It is one layer where that can be."""
+
+    rotary_base: float | None
+    rotary_factors: float | Sequence[float] = 1.0
+
+    def _flat_qkv(self, source: Tensor) -> list[Tensor]:
+        """The queries, keys and values, each with all heads in its `feature_dim`."""
+        raise NotImplementedError
+
+    def _rotated_attention(self, source: Tensor, axis: Dim, state: State | None, *, causal: bool) -> tuple[Tensor, Any]:
+        """The result, and the next state if it is `causal`."""
+        is_step, before = axis == single_step_dim, self.default_initial_state(batch_dims=[]) if state is None else state
+        earlier, axis = _earlier(before), axis if is_step else own_axis_of(need_float(source), axis)
+        q, k, v = self._flat_qkv(source)
+        if self.rotary_base is not None:
+            rotary: dict[str, Any] = {"base": self.rotary_base, "factors": self.rotary_factors}
+            rotary |= {"spatial_dim": axis, "head_dim": self.key_dim_per_head, "offset": size_of(earlier)}
+            q, k = rotary_encoding(q, **rotary), rotary_encoding(k, **rotary)
+        y = None
+        if not is_step and earlier.dimension == 0 and self._is_plain and not has_ragged_lengths(axis):
+            out = replacing(q, {self.key_dim_total: self.value_dim_total})
+            raw = self._as_layer("attention", [q, k, v], axis, causal, out)
+            y = None if raw is None else self._projected(out.holding(raw))
+        q = split_dims(q, axis=feature_of(q), dims=[*self._head_dims, self.key_dim_per_head])
+        k = split_dims(k, axis=feature_of(k), dims=[self._head_dims[0], self.key_dim_per_head])
+        v = split_dims(v, axis=feature_of(v), dims=[self._head_dims[0], self.value_dim_per_head])
+        if causal:
+            return self._step(q, k, v, before) if is_step else self._frames(q, k, v, axis, before, y)
+        k, v, kv_axis = as_keys(axis, k, v)
+        return self.attention(q, k, v, kv_axis=kv_axis) if y is None else y, None
+
+
+class GroupedQueryAttention(WithRotation):
     """Self-attention with the separate projections `q`, `k` and `v`, and rotary positions if it has a `rotary_base`.
 
     The totals count all `num_heads`. With fewer `num_kv_heads`, consecutive query heads share their keys and values.
@@ -151,26 +213,10 @@ class GroupedQueryAttention(_WithHistory):
 
     def __call__(self, source: Tensor, axis: Dim, *, state: State | None = None) -> Any:
         """With a `state`, `axis` may be `single_step_dim`."""
-        is_step = axis == single_step_dim
-        if (state is not None and not self.causal) or (is_step and state is None):
+        if (state is not None and not self.causal) or (axis == single_step_dim and state is None):
             raise user_error("to continue from earlier frames, set 'causal' to True and give a 'state'")
-        before = self.default_initial_state(batch_dims=[]) if state is None else state
-        earlier, axis = _earlier(before), axis if is_step else own_axis_of(need_float(source), axis)
-        q, k, v = self.q(source), self.k(source), self.v(source)
-        if self.rotary_base is not None:
-            rotary: dict[str, Any] = {"base": self.rotary_base, "factors": self.rotary_factors}
-            rotary |= {"spatial_dim": axis, "head_dim": self.key_dim_per_head, "offset": size_of(earlier)}
-            q, k = rotary_encoding(q, **rotary), rotary_encoding(k, **rotary)
-        y = None
-        if not is_step and earlier.dimension == 0 and self._is_plain and not has_ragged_lengths(axis):
-            out = replacing(q, {self.key_dim_total: self.value_dim_total})
-            raw = self._as_layer("attention", [q, k, v], axis, self.causal, out)
-            y = None if raw is None else self._projected(out.holding(raw))
-        q = split_dims(q, axis=self.q.out_dim, dims=[*self._head_dims, self.key_dim_per_head])
-        k = split_dims(k, axis=self.k.out_dim, dims=[self.num_kv_heads, self.key_dim_per_head])
-        v = split_dims(v, axis=self.v.out_dim, dims=[self.num_kv_heads, self.value_dim_per_head])
-        if self.causal:
-            y, after = self._step(q, k, v, before) if is_step else self._frames(q, k, v, axis, before, y)
-            return y if state is None else (y, after)
-        k, v, kv_axis = as_keys(axis, k, v)
-        return self.attention(q, k, v, kv_axis=kv_axis) if y is None else y
+        y, after = self._rotated_attention(source, axis, state, causal=self.causal)
+        return y if state is None else (y, after)
+
+    def _flat_qkv(self, source: Tensor) -> list[Tensor]:
+        return [self.q(source), self.k(source), self.v(source)]

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Literal
 
-from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.errors import checked
 from tflayers.frontend.core.session import backend, setting
 from tflayers.frontend.core.tensor import Tensor, axes_of, like, need_float
-from tflayers.frontend.hooks import change_attribute
-from tflayers.frontend.nn.module import Module
-from tflayers.frontend.nn.parameter import Parameter
+from tflayers.frontend.nn.parametrization import M, register_parametrization
 from tflayers.frontend.ops.cond import cond
 from tflayers.frontend.ops.creation import cast
 from tflayers.frontend.ops.elementwise import maximum
@@ -19,8 +17,6 @@ from tflayers.frontend.ops.reduce import Axes
 from tflayers.frontend.run_ctx import Flag, get_run_ctx
 from tflayers.options import NonNegative, Share
 from tflayers.tensor import Dim
-
-_M = TypeVar("_M", bound=Module)
 
 
 def dropped(x: Tensor, rate: float | Tensor, dims: Sequence[Dim], flag: Flag) -> Tensor:
@@ -80,19 +76,11 @@ class WeightNoise:
         return y
 
 
-def _with_noise(module: _M, param_name: str, noise: WeightDropout | WeightNoise) -> _M:
-    if not isinstance(module, Module) or not isinstance(vars(module).get(param_name), Parameter):
-        names = [name for name, _ in module.named_parameters(recurse=False)] if isinstance(module, Module) else []
-        raise user_error(f"{module!r} has no parameter {param_name!r}. Its own are {names}.")
-    change_attribute(module, param_name, lambda _, param: noise(param))
-    return module
-
-
-def weight_dropout(module: _M, param_name: str, *, drop_prob: float) -> _M:
+def weight_dropout(module: M, param_name: str, *, drop_prob: float) -> M:
     """In training, each read of that attribute gives the parameter after dropout. The parameter keeps its name."""
-    return _with_noise(module, param_name, WeightDropout(drop_prob))
+    return register_parametrization(module, param_name, WeightDropout(drop_prob))
 
 
-def weight_noise(module: _M, param_name: str, *, std: float) -> _M:
+def weight_noise(module: M, param_name: str, *, std: float) -> M:
     """In training, each read of that attribute gives the parameter plus normal noise."""
-    return _with_noise(module, param_name, WeightNoise(std))
+    return register_parametrization(module, param_name, WeightNoise(std))

@@ -149,6 +149,14 @@ class Sequential(ModuleList):
         return inp
 
 
+def sequential(source: Any, *modules: Any) -> Any:
+    return Sequential(*modules)(source)
+
+
+class ParameterList(ModuleList):
+    """Parameters under the names 0, 1, 2, ..., or under the keys of a dict."""
+
+
 def build_dict(cls: Callable[..., Any], **kwargs: Any) -> dict[str, Any]:
     """A class and some of its arguments, for an option that takes a module to make."""
     return {"class": cls, **kwargs}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths
 from tflayers.frontend.core.errors import checked, user_error
-from tflayers.frontend.core.session import backend, masking
+from tflayers.frontend.core.session import backend, masking, session, setting
 from tflayers.frontend.core.tensor import Tensor, as_dims, axes_of, axis_of, like, need_float, static_size, with_feature
 from tflayers.frontend.nn.module import Module
 from tflayers.frontend.nn.parameter import Parameter
@@ -61,7 +61,8 @@ class _FeatureNorm(Module):
         self.scale = Parameter(as_dims(in_dim, "in_dim"), initial=1.0)
         self.bias = Parameter(self.scale.dims) if checked("with_bias", with_bias, bool) else None
 
-    def _finished(self, y: Tensor) -> Tensor:
+    def _finished(self, x: Tensor, y: Tensor) -> Tensor:
+        y = cast(y, x.dtype) if setting("rf_module_output_keep_dtype", session().behavior_version >= 27) else y
         return with_feature(y, self.in_dim if isinstance(self.in_dim, Dim) else y.feature_dim or self.in_dim[-1])
 
 
@@ -73,7 +74,7 @@ class LayerNorm(_FeatureNorm):
 
     def __call__(self, x: Tensor) -> Tensor:
         dims = axes_of(need_float(x, "x"), self.in_dim, "in_dim")
-        return self._finished(_normalised(x, dims, self.eps, self.scale, self.bias))
+        return self._finished(x, _normalised(x, dims, self.eps, self.scale, self.bias))
 
 
 class RMSNorm(_FeatureNorm):
@@ -84,12 +85,10 @@ class RMSNorm(_FeatureNorm):
 
     def __call__(self, x: Tensor) -> Tensor:
         power = reduce_mean(square(x), axis=axes_of(need_float(x, "x"), self.in_dim, "in_dim"))
-        return self._finished(_affine(x * rsqrt(power + self.eps), self.scale, self.bias))
+        return self._finished(x, _affine(x * rsqrt(power + self.eps), self.scale, self.bias))
 
 
-class GroupNorm(_FeatureNorm):
-    """Normalises each frame's features in `num_groups` runs of neighbours."""
-
+class _GroupNorm(_FeatureNorm):
     def __init__(self, in_dim: Dim, *, num_groups: int | Dim, eps: float = 1e-6) -> None:
         count = checked("num_groups", num_groups.dimension if isinstance(num_groups, Dim) else num_groups, PositiveInt)
         if (size := static_size(in_dim, "in_dim")) % count:
@@ -97,10 +96,24 @@ class GroupNorm(_FeatureNorm):
         super().__init__(in_dim, eps, True)
         self.num_groups, self.in_group_dim = Dim(count, name="groups"), Dim(size // count, name="in_group")
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def _over(self, x: Tensor, spatial: Sequence[Dim]) -> Tensor:
         dim, parts = axis_of(need_float(x, "x"), self.in_dim, "in_dim"), [self.num_groups, self.in_group_dim]
-        y = _normalised(split_dims(x, axis=dim, dims=parts), self.in_group_dim, self.eps, None, None)
-        return self._finished(_affine(merge_dims(y, dims=parts, out_dim=dim)[0], self.scale, self.bias))
+        y = _normalised(split_dims(x, axis=dim, dims=parts), [*spatial, self.in_group_dim], self.eps, None, None)
+        return self._finished(x, _affine(merge_dims(y, dims=parts, out_dim=dim)[0], self.scale, self.bias))
+
+
+class GroupNorm(_GroupNorm):
+    """Normalises each frame's features in `num_groups` runs of neighbours."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._over(x, [])
+
+
+class GroupNormSpatial(_GroupNorm):
+    """Normalises each of `num_groups` runs of features over `spatial_dim` too, as PyTorch's `GroupNorm` does."""
+
+    def __call__(self, x: Tensor, *, spatial_dim: Axes) -> Tensor:
+        return self._over(x, axes_of(need_float(x, "x"), spatial_dim, "spatial_dim"))
 
 
 def _move_towards(running: Parameter, new: Tensor, share: float, dims: Sequence[Dim]) -> None:

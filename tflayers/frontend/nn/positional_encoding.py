@@ -54,6 +54,12 @@ def _positions(spatial_dim: Dim, offset: int | Tensor | None) -> Tensor:
     return combine_bc(steps, "add", 0 if offset is None else offset)
 
 
+def sinusoidal_encoding(indices: Tensor, *, feat_dim: Dim, base: float = 1e4, dtype: str | None = None) -> Tensor:
+    """Sines and then cosines of each position in `indices`. Their frequencies fall from 1 to `1 / base`."""
+    decay = math.log(checked("base", base, Positive)) / max(static_size(feat_dim, "feat_dim") // 2 - 1, 1)
+    return _sinusoids(indices, feat_dim, decay, dtype)
+
+
 def sinusoidal_positional_encoding(
     *,
     spatial_dim: Dim,
@@ -66,8 +72,7 @@ def sinusoidal_positional_encoding(
     """For the positions from `offset` on. With `single_step_dim`, for the position `offset` alone."""
     key = "absolute", spatial_dim, spatial_dim == single_step_dim, feat_dim, offset, base, dtype
     if (encoding := _shared.get(key)) is None:
-        decay = math.log(base) / max(static_size(feat_dim, "feat_dim") // 2 - 1, 1)
-        encoding = _sinusoids(_positions(spatial_dim, offset), feat_dim, decay, dtype)
+        encoding = sinusoidal_encoding(_positions(spatial_dim, offset), feat_dim=feat_dim, base=base, dtype=dtype)
         _shared.set(key, encoding)
     return encoding  # type: ignore[no-any-return]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from tflayers.frontend.core.backend import Slides
@@ -34,11 +34,12 @@ from tflayers.frontend.ops.reshape import expand_dims, renamed, split_dims, sque
 from tflayers.layers.conv import Extent, Padding, PerAxis, make_windows
 from tflayers.layers.core.checks import per_axis
 from tflayers.layers.kernels.sliding_window import Window
-from tflayers.layers.transposed_conv import make_stretches
+from tflayers.layers.transposed_conv import Stretch, make_stretches
 from tflayers.layers.window import frames_to_the_left
 from tflayers.options import Count, PositiveInt
 from tflayers.tensor import Dim
 from tflayers.tensor.data import spell
+from tflayers.tensor.dim import evaluate
 
 Sizes = int | Dim | Sequence[int | Dim]
 Steps = int | Sequence[int] | None
@@ -97,6 +98,62 @@ def make_conv_out_spatial_dims(
     """The dims that `conv` or `pool` would make. They are named by their expressions, not by `description_prefix`."""
     dims = as_dims(in_spatial_dims, "in_spatial_dims")
     return [one.out_dim for one in windows_of(dims, filter_size, "filter_size", strides, dilation_rate, padding)]
+
+
+def _stretches_of(
+    dims: Sequence[Dim], size: Sizes, strides: Steps, padding: str, remove_padding: Steps, output_padding: object
+) -> Sequence[Stretch]:
+    sizes = sizes_of(size, len(dims), "filter_size")
+    steps = checked("strides", sizes if strides is None else strides, PerAxis)
+    with placed():
+        return make_stretches(
+            dims,
+            sizes,
+            steps,
+            _padding_name(checked("padding", padding, Literal["same", "valid"]), steps),
+            checked("remove_padding", remove_padding, Count | tuple[Count, ...]),
+            checked("output_padding", output_padding, Count | tuple[Count | None, ...] | None),
+        )
+
+
+def make_transposed_conv_out_spatial_dims(
+    in_spatial_dims: Sequence[Dim],
+    *,
+    filter_size: Sizes,
+    padding: str,
+    output_padding: int | Sequence[int | None] | None = None,
+    strides: Steps = None,
+    description_prefix: str | None = None,
+) -> list[Dim]:
+    """The dims that `transposed_conv` would make."""
+    dims = as_dims(in_spatial_dims, "in_spatial_dims")
+    return [one.out_dim for one in _stretches_of(dims, filter_size, strides, padding, 0, output_padding)]
+
+
+def _length_after(length: Any, make_dims: Callable[..., list[Dim]], **options: Any) -> Any:
+    (out,) = make_dims([dim := length if isinstance(length, Dim) else Dim()], **options)
+    return out if isinstance(length, Dim) else evaluate(out, {dim: length}, maximum)
+
+
+def calc_conv_out_length(
+    in_length: Any, *, filter_size: int, stride: int, padding: str | int, dilation_rate: int = 1, name: object = None
+) -> Any:
+    """The length after `conv` or `pool`, of a number, a tensor or a dim."""
+    options = {"filter_size": filter_size, "strides": stride, "padding": padding, "dilation_rate": dilation_rate}
+    return _length_after(in_length, make_conv_out_spatial_dims, **options)
+
+
+def calc_transposed_conv_out_length(
+    in_length: Any,
+    *,
+    filter_size: int,
+    padding: str,
+    output_padding: int | None = None,
+    stride: int | None = None,
+    name: object = None,
+) -> Any:
+    options = {"filter_size": filter_size, "strides": stride, "padding": padding, "output_padding": output_padding}
+    return _length_after(in_length, make_transposed_conv_out_spatial_dims, **options)
 
 
 def _convolved(x: Tensor, in_dim: Dim, out_dim: Dim, slides: Slides, weights: Tensor, bias: Tensor | None) -> Tensor:
@@ -173,18 +230,8 @@ def transposed_conv(
     """The transpose of `conv`, which upsamples by `strides`: by default the filter's size. `filter` is in, out, …"""
     x = need_float(source)
     dims = _spatial(x, in_spatial_dims)
-    sizes = sizes_of(filter_size, len(dims), "filter_size")
-    steps = checked("strides", sizes if strides is None else strides, PerAxis)
-    with placed():
-        stretches = make_stretches(
-            dims,
-            sizes,
-            steps,
-            _padding_name(checked("padding", padding, Literal["same", "valid"]), steps),
-            checked("remove_padding", remove_padding, Count | tuple[Count, ...]),
-            checked("output_padding", output_padding, Count | tuple[Count | None, ...] | None),
-        )
-    wanted = [static_size(in_dim, "in_dim"), static_size(out_dim, "out_dim"), *sizes]
+    stretches = _stretches_of(dims, filter_size, strides, padding, remove_padding, output_padding)
+    wanted = [static_size(in_dim, "in_dim"), static_size(out_dim, "out_dim"), *(one.size for one in stretches)]
     weights = _filter_in_order(filter, matching(need_tensor(filter, "filter"), in_dim), out_dim, filter_size, wanted)
     with masking(use_mask, "transposed_conv"):
         y = _convolved(x, in_dim, out_dim, stretches, weights, bias)

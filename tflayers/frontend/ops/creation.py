@@ -102,6 +102,9 @@ def full(*, dims: Sequence[Dim], fill_value: Any, **options: Any) -> Tensor:
     return constant(fill_value, dims=dims, **options)
 
 
+fill = full
+
+
 def zeros(dims: Sequence[Dim], *, dtype: str | None = None, sparse_dim: Dim | None = None, **options: Any) -> Tensor:
     dtype = dtype or ("int32" if sparse_dim else "float32")
     return constant(0, dims=dims, dtype=dtype, sparse_dim=sparse_dim, **options)
@@ -118,6 +121,12 @@ def zeros_like(other: Tensor) -> Tensor:
 
 def ones_like(other: Tensor) -> Tensor:
     return ones(other.dims, dtype=other.dtype, sparse_dim=other.sparse_dim, feature_dim=other.feature_dim)
+
+
+def copy(tensor: Tensor) -> Tensor:
+    """The value that it has now, whatever is assigned to a parameter later."""
+    x = need_tensor(tensor, "tensor").copy()
+    return x.holding(x.raw_tensor.clone()) if backend().eager else x
 
 
 def copy_to_device(x: Tensor, device: object = None) -> Tensor:

@@ -15,7 +15,6 @@ from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import (
     Operand,
     Tensor,
-    broadcast_to,
     is_float,
     is_int,
     like,
@@ -169,6 +168,27 @@ logical_and, logical_or, squared_difference = map(_binary, ("logical_and", "logi
 equal, not_equal, less, less_equal, greater, greater_equal = (
     _binary(kind, compare) for kind in dict.fromkeys(_COMPARISONS.values())
 )
+add, sub, mul, mod, pow = map(_binary, ("add", "sub", "mul", "mod", "pow"))
+true_divide, floor_divide = named(_binary("truediv"), "true_divide"), named(_binary("floordiv"), "floor_divide")
+
+
+def ceil_divide(a: Operand, b: Operand) -> Tensor:
+    return -floor_divide(-a, b)
+
+
+def opt_logical_and(a: bool | Tensor, b: bool | Tensor) -> bool | Tensor:
+    """As `logical_and`, but a Python bool decides at once, and two give a Python bool."""
+    return (a and b) if isinstance(a, bool) else (b and a) if isinstance(b, bool) else logical_and(a, b)
+
+
+def opt_logical_or(a: bool | Tensor, b: bool | Tensor) -> bool | Tensor:
+    return (a or b) if isinstance(a, bool) else (b or a) if isinstance(b, bool) else logical_or(a, b)
+
+
+def lerp(start: Operand, end: Operand, weight: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
+    """`start + weight * (end - start)`."""
+    each = functools.partial(combine, allow_broadcast_all_sources=allow_broadcast_all_sources or None)
+    return each(start, "add", each(weight, "mul", each(end, "sub", start)))
 
 
 def _extreme(kind: str, plain: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -266,6 +286,14 @@ def is_finite(a: Tensor) -> Tensor:
     return abs(a) < math.inf
 
 
+def is_infinite(a: Tensor) -> Tensor:
+    return equal(abs(a), math.inf)
+
+
+def is_neg_infinite(a: Tensor) -> Tensor:
+    return equal(a, -math.inf)
+
+
 def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
     larger = maximum(a, b)
     shift = stop_gradient(where(is_finite(larger), larger, 0.0))
@@ -275,9 +303,3 @@ def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
 def stop_gradient(source: Tensor) -> Tensor:
     x = need_tensor(source)
     return _apply("stop_gradient", x) if is_float(x.dtype) or x.dtype == "complex64" else x
-
-
-def scaled_gradient(source: Tensor, scale: Operand) -> Tensor:
-    """The same values, with `scale` times the gradient."""
-    fixed = stop_gradient(need_float(source))
-    return broadcast_to(fixed + (source - fixed) * scale, source.dims)

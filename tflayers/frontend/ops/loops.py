@@ -22,6 +22,7 @@ from tflayers.frontend.ops.lengths import set_lengths
 from tflayers.frontend.ops.loop_tracing import BodyResult, Step, any_per_sequence, check_next, traced_loop
 from tflayers.frontend.ops.masks import size_of
 from tflayers.frontend.ops.reshape import resized
+from tflayers.frontend.tensor_array import TensorArray
 from tflayers.options import Count
 from tflayers.tensor import Dim, batch_dim
 
@@ -67,6 +68,7 @@ def scan(
     cond: Callable[[Any, Any], Any] | None = None,
     body: Callable[[Any, Any], tuple[Any, Any]],
     max_seq_len: int | Tensor | None = None,
+    return_tensor_arrays: bool = False,
 ) -> tuple[Any, Any, Dim]:
     """Runs `y, state = body(x, state)` for each frame `x` of `xs`, or else while `cond(x, state)`.
 
@@ -110,7 +112,8 @@ def scan(
     last, stacked = _run(step, start, xs, axis, LoopControl(going, None, limit) if is_new else None)
     if has_padding(axis):
         stacked = [with_dims(y, [batch_dim] if batch_dim in last["live"].dims else []) for y in stacked]
-    results = iter(stacked)
+    as_arrays = checked("return_tensor_arrays", return_tensor_arrays, bool)
+    results = (TensorArray.unstack(y, axis=axis) if as_arrays else y for y in stacked)
     return map_leaves(lambda leaf: None if leaf is None else next(results), shaped[0]), last["state"], axis
 
 

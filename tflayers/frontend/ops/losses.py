@@ -74,6 +74,11 @@ def label_smoothing(prob: Tensor, smoothing: Operand, *, axis: Dim | None = None
     return with_feature(prob * (1 - share - floor) + floor, axis_of(prob, axis))
 
 
+def smooth_one_hot(source: Tensor, *, label_prob: Operand) -> Tensor:
+    """`label_prob` for each index's class. The other classes share the rest."""
+    return label_smoothing(need_int(source, "source"), 1 - label_prob)
+
+
 def classes_and_blank(logits: Tensor, time: Dim, blank_index: int) -> tuple[Dim, int]:
     """The classes' dim, and the blank among them."""
     others = logits.remaining_dims([batch_dim, time])

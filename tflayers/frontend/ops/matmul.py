@@ -37,6 +37,9 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Axes, use_mask: bool = True) -> Tens
         return out.holding(backend().matmul(a, b, dims, out))
 
 
+dot = matmul
+
+
 def _fused_affine(x: Tensor, weight: Tensor, bias: Tensor | None, dim: Dim) -> Tensor | None:
     own = matching(weight, dim)
     outputs = weight.remaining_dims(own)

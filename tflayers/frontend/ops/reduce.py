@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths
 from tflayers.frontend.core.errors import checked, named
-from tflayers.frontend.core.session import backend, masking
+from tflayers.frontend.core.session import backend, masking, session, setting
 from tflayers.frontend.core.tensor import (
     Tensor,
     as_dims,
@@ -96,6 +96,11 @@ reduce_logsumexp, reduce_argmax, reduce_argmin = map(_reduction, ("logsumexp", "
 reduce_any, reduce_all = map(_reduction, ("any", "all"))
 
 
+def reduce_logmeanexp(source: Tensor, *, axis: Axes, use_mask: bool = True) -> Tensor:
+    total = reduce_logsumexp(source, axis=axis, use_mask=use_mask)
+    return total - log(cast(convert_to_tensor(maximum(num_elements_of_shape(axis), 1)), total.dtype))
+
+
 def _shift(x: Tensor, dims: Sequence[Dim]) -> Tensor:
     largest = stop_gradient(reduce_max(x, axis=dims))
     return where(is_finite(largest), largest, 0.0)
@@ -128,9 +133,16 @@ def cumsum(source: Tensor, *, spatial_dim: Dim) -> Tensor:
     return out.holding(backend().cumsum(x, own_axis_of(x, spatial_dim, "spatial_dim"), out))
 
 
-def moments(x: Tensor, axis: Axes, *, use_mask: bool = True, correction: float = 0) -> tuple[Tensor, Tensor]:
-    """The mean, and the variance: the sum of the squared deviations over their number less `correction`."""
-    mean = reduce_mean(need_float(x, "x"), axis=axis, use_mask=use_mask)
+def moments(
+    x: Tensor, axis: Axes, *, use_mask: bool = True, correction: float = 0, compute_dtype: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """The mean, and the variance: the sum of the squared deviations over their number less `correction`.
+
+    From behavior_version 32, the `compute_dtype` of float16 is by default float32.
+    """
+    widens = need_float(x, "x").dtype == "float16" and setting("rf_moments_float32", session().behavior_version >= 32)
+    x = cast(x, compute_dtype or ("float32" if widens else x.dtype))
+    mean = reduce_mean(x, axis=axis, use_mask=use_mask)
     variance = reduce_mean(squared_difference(x, stop_gradient(mean)), axis=axis, use_mask=use_mask)
     if checked("correction", correction, float):
         count = cast(convert_to_tensor(num_elements_of_shape(axis)), variance.dtype)

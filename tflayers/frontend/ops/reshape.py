@@ -104,6 +104,31 @@ def replace_dim(source: Tensor, *, in_dim: Dim, out_dim: Dim | None = None) -> t
     return renamed(source, in_dim, out_dim), out_dim
 
 
+def replace_dim_v2(
+    source: Tensor, *, in_dim: Dim, out_dim: Dim, allow_expand: bool = True, allow_shrink: bool = True
+) -> Tensor:
+    """Along `out_dim`, whose lengths may be others: each sequence is cut, or filled up with zeros."""
+    x, dim = need_tensor(source), own_axis_of(source, in_dim, "in_dim")
+    if is_unset(checked("out_dim", out_dim, Dim)) or not (allow_expand or allow_shrink):
+        return renamed(x, dim, out_dim)
+    if not (allow_expand and allow_shrink):
+        kind, name = ("minimum", "allow_expand") if allow_shrink else ("maximum", "allow_shrink")
+        if dim.dimension is None or out_dim.dimension is None:  # the batch then shows whether the lengths fit
+            allowed = new_dim(combine_bc(size_tensor(dim), kind, size_of(out_dim)), f"{kind}({dim.name})")
+            return renamed(resized(mask_ragged(x, [dim], 0), dim, allowed), allowed, out_dim)
+        if out_dim.dimension != (min if allow_shrink else max)(dim.dimension, out_dim.dimension):
+            raise user_error(f"{dim!r} cannot become {out_dim!r}, because {name!r} is False")
+    return resized(mask_ragged(x, [dim], 0), dim, out_dim)
+
+
+def expand_make_non_empty(source: Tensor, *, axis: Dim, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
+    """An empty sequence gets one frame of zeros."""
+    if own_axis_of(need_tensor(source), axis).dimension:
+        return renamed(source, axis, out_dim), out_dim or axis
+    new = (axis - 1) + 1
+    return renamed(replace_dim_v2(source, in_dim=axis, out_dim=new), new, out_dim), out_dim or new
+
+
 def _product(dims: Sequence[Dim]) -> Dim:
     with placed():
         return functools.reduce(operator.mul, dims)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 from tflayers.frontend.core.dims import batched_for, bound_of, has_ragged_lengths, is_unset, need_lengths, unused_alias
-from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.errors import checked, named, user_error
 from tflayers.frontend.core.session import backend, masking
 from tflayers.frontend.core.tensor import (
     Operand,
@@ -28,24 +28,33 @@ from tflayers.frontend.ops.elementwise import combine_bc, exp, is_finite, log, m
 from tflayers.frontend.ops.gather import raw_gather
 from tflayers.frontend.ops.lengths import new_dim
 from tflayers.frontend.ops.masks import mask_ragged, range_over_dim, sequence_mask, size_of
-from tflayers.frontend.ops.reduce import crosses_batch, cumsum, extreme, reduce, reduce_sum
-from tflayers.frontend.ops.reshape import joined_with_batch, merged_per_sequence, renamed, split_dims, split_from_batch
+from tflayers.frontend.ops.reduce import Axes, crosses_batch, cumsum, extreme, reduce, reduce_sum
+from tflayers.frontend.ops.reshape import (
+    joined_with_batch,
+    merged_per_sequence,
+    renamed,
+    set_sparse_dim,
+    split_dims,
+    split_from_batch,
+)
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import batch_first, spell
 
-_Mode = Literal["sum", "max", "min", "mean", "logsumexp", "argmax"]
+_Mode = Literal["sum", "max", "min", "mean", "logsumexp", "logmeanexp", "argmax"]
 _NO_VALUE = {"sum": 0, "mean": 0, "max": -math.inf, "logsumexp": -math.inf, "min": math.inf, "argmax": -1}
+_NO_VALUE["logmeanexp"] = -math.inf
 
 
-def _scattered(x: Tensor, index: Tensor, dims: Sequence[Dim], new: Dim, mode: str, *, drop: bool = False) -> Tensor:
+def scattered(x: Tensor, index: Tensor, dims: Sequence[Dim], new: Dim, mode: str, *, drop: bool = False) -> Tensor:
+    """The backend's scatter, for any dims. With `drop`, an index outside `new` is no error."""
     if any(map(has_ragged_lengths, index.dims)):
         index, drop = mask_ragged(index, index.dims, -1), True
     index = batched_for(index, [*dims, new])
     if batch_dim in dims:
         own = [dim for dim in dims if dim != batch_dim]
-        y = _scattered(x, index, own, new, mode, drop=drop)
+        y = scattered(x, index, own, new, mode, drop=drop)
         if mode != "sum":
-            reached = _scattered(convert_to_tensor(1), index, own, new, "sum", drop=drop) > 0
+            reached = scattered(convert_to_tensor(1), index, own, new, "sum", drop=drop) > 0
             y = where(reached, y, extreme(_NO_VALUE[mode], y.dtype))
         return reduce(y, mode=mode, axis=batch_dim)
     dims_out = [*index.remaining_dims(dims), new, *x.remaining_dims(index.dims)]
@@ -66,7 +75,7 @@ def scatter(
     """The inverse of `gather`: values that meet in a slot of `out_dim` are reduced.
 
     `out_dim` is by default the indices' `sparse_dim`. A slot that no index names gets `fill_value`: by default 0, an
-    infinity for max, min and logsumexp, and -1 for argmax.
+    infinity for max, min, logsumexp and logmeanexp, and -1 for argmax.
     """
     x, index, mode = need_tensor(source), need_int(indices, "indices"), checked("mode", mode, _Mode)
     if (out_dim := index.sparse_dim if out_dim is None else out_dim) is None:
@@ -81,24 +90,55 @@ def scatter(
     new = math.prod(new_dims[1:], start=new_dims[0])
     slots = unused_alias(new, x, index) if new in dims else new
     with masking(use_mask, "scatter"):
-        count = _scattered(convert_to_tensor(1), index, dims, slots, "sum")
+        count = scattered(convert_to_tensor(1), index, dims, slots, "sum")
         if mode in ("sum", "max", "min"):
-            y = _scattered(x, index, dims, slots, mode)
+            y = scattered(x, index, dims, slots, mode)
         elif mode == "mean":
-            y = _scattered(x, index, dims, slots, "sum") / maximum(count, 1)
-        elif mode == "logsumexp":
-            largest = stop_gradient(_scattered(need_float(x), index, dims, slots, "max"))
+            y = scattered(x, index, dims, slots, "sum") / maximum(count, 1)
+        elif mode in ("logsumexp", "logmeanexp"):
+            largest = stop_gradient(scattered(need_float(x), index, dims, slots, "max"))
             shift = where(is_finite(largest), largest, 0.0)
-            total = _scattered(exp(x - raw_gather(shift, slots, index, "clip")), index, dims, slots, "sum")
-            y = log(where(count > 0, total, 1.0)) + shift
+            total = scattered(exp(x - raw_gather(shift, slots, index, "clip")), index, dims, slots, "sum")
+            y = log(where(count > 0, total / maximum(count, 1) if mode == "logmeanexp" else total, 1.0)) + shift
         else:
             dim = own_axis_of(index, dims, "indices_dim")
-            is_best = x == raw_gather(_scattered(x, index, dims, slots, "max"), slots, index, "clip")
-            y = _scattered(where(is_best, range_over_dim(dim), 2**31 - 1), index, dims, slots, "min")
+            is_best = x == raw_gather(scattered(x, index, dims, slots, "max"), slots, index, "clip")
+            y = scattered(where(is_best, range_over_dim(dim), 2**31 - 1), index, dims, slots, "min")
         if fill_value is not None or _NO_VALUE[mode]:
             y = where(count > 0, y, extreme(_NO_VALUE[mode], y.dtype) if fill_value is None else fill_value)
     y = renamed(y, slots, new)
     return y if len(new_dims) == 1 else split_dims(y, axis=new, dims=new_dims)
+
+
+def _scattering(mode: str) -> Callable[..., Tensor]:
+    def apply(
+        source: Tensor, *, indices: Tensor, indices_dim: Axes, fill_value: Operand | None = None, out_dim: Any = None
+    ) -> Tensor:
+        return scatter(
+            source, indices=indices, indices_dim=indices_dim, mode=mode, fill_value=fill_value, out_dim=out_dim
+        )
+
+    return named(apply, f"scatter_{mode}")
+
+
+scatter_mean, scatter_logsumexp, scatter_logmeanexp = map(_scattering, ("mean", "logsumexp", "logmeanexp"))
+
+
+def scatter_argmax(
+    source: Tensor, *, indices: Tensor, indices_dim: Dim, invalid_idx: Operand | None = -1, out_dim: Axes | None = None
+) -> Tensor:
+    y = scatter(
+        source, indices=indices, indices_dim=indices_dim, mode="argmax", fill_value=invalid_idx, out_dim=out_dim
+    )
+    return set_sparse_dim(y, as_dims(indices_dim, "indices_dim")[0])
+
+
+def scatter_count(
+    *, indices: Tensor, indices_dim: Axes, out_dim: Axes | None = None, fill_value: Operand | None = None
+) -> Tensor:
+    """How often each index occurs."""
+    one = convert_to_tensor(1)
+    return scatter(one, indices=indices, indices_dim=indices_dim, fill_value=fill_value, out_dim=out_dim)
 
 
 def _flat_mask(mask: Tensor, dims: Sequence[Dim], *others: Tensor) -> tuple[Dim, list[Tensor]]:
@@ -134,7 +174,7 @@ def masked_select(
     else:
         kept = new_dim(reduce_sum(mask, axis=dim), "selected", None if joins else out_dim)
     slot = where(mask, cumsum(mask, spatial_dim=dim) - 1, -1)
-    y = raw_gather(x, dim, _scattered(range_over_dim(dim), slot, [dim], kept, "sum", drop=True), 0)
+    y = raw_gather(x, dim, scattered(range_over_dim(dim), slot, [dim], kept, "sum", drop=True), 0)
     return joined_with_batch(y, kept, out_dim, "selected") if joins else (y, kept)
 
 

@@ -5,8 +5,17 @@ from __future__ import annotations
 from tflayers.frontend.core.dims import has_ragged_lengths, is_unset
 from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.session import backend
-from tflayers.frontend.core.tensor import Operand, Tensor, like, need_int, need_tensor, own_axis_of, replacing
-from tflayers.frontend.ops.elementwise import combine_bc, maximum, where
+from tflayers.frontend.core.tensor import (
+    Operand,
+    Tensor,
+    broadcast_to,
+    like,
+    need_int,
+    need_tensor,
+    own_axis_of,
+    replacing,
+)
+from tflayers.frontend.ops.elementwise import combine_bc, compare_bc, maximum, where
 from tflayers.frontend.ops.gather import take, take_along
 from tflayers.frontend.ops.lengths import new_dim
 from tflayers.frontend.ops.masks import range_over_dim, size_of
@@ -65,6 +74,13 @@ def slice(
         new = (size if isinstance(size, Dim) else Dim(checked("size", size, Count), name="slice")).ceildiv_right(step)
     y = take_along(x, dim, combine_bc(range_over_dim(new) * step, "add", first), new)
     return renamed(y, new, out_dim), out_dim or new
+
+
+def slice_update(target: Tensor, value: Operand, *, axis: Dim, start: int | Tensor) -> Tensor:
+    """`target` with `value` as its frame at the position `start`."""
+    is_there = compare_bc(range_over_dim(own_axis_of(need_tensor(target, "target"), axis)), "equal", start)
+    y = where(is_there, value, target, allow_broadcast_all_sources=True)
+    return broadcast_to(y, [*y.remaining_dims(target.dims), *target.dims])
 
 
 def _from_start(position: int | Tensor, dim: Dim) -> Operand:

@@ -1,0 +1,97 @@
+"""What the contract's cases do not show: gradients, distributions, refusals and the later behavior versions."""
+
+import numpy as np
+import pytest
+
+import tflayers
+import tflayers.frontend as rf
+from tests.frontend.running import BACKENDS, EXTERN_DATA, Model, eagerly, feat, hidden, marking, sequences, time
+from tflayers import Dim
+
+
+def test_a_smoothed_gradient_is_that_of_smoothed_targets():
+    def gradient(loss_of):
+        logits = rf.Parameter([feat], initial=np.array([0.5, -1, 2, 0]))
+        loss_of(rf.log_softmax(logits, axis=feat)).raw_tensor.backward()
+        return logits.raw_tensor.grad
+
+    def cross_entropy(log_probs, target):
+        return rf.cross_entropy(estimated=log_probs, target=target, axis=feat, estimated_type="log-probs")
+
+    with eagerly():
+        label, smooth = rf.constant(1, dims=[], sparse_dim=feat), rf.convert_to_tensor([0.1, 0.8, 0.1, 0], dims=[feat])
+        found = gradient(
+            lambda x: cross_entropy(rf.label_smoothed_log_prob_gradient(x, 0.2, axis=feat, exclude_labels=[3]), label)
+        )
+        np.testing.assert_allclose(found, gradient(lambda x: cross_entropy(x, smooth)), atol=1e-6)
+
+
+def test_random_choices_follow_their_probabilities():
+    with eagerly():
+        draws, probs = Dim(4000), rf.convert_to_tensor([0.0, 0.2, 0.8, 0.0], dims=[feat])
+        log_probs = rf.expand_dim(rf.log(probs), draws)
+        pairs = rf.random_choice_without_replacement(log_probs=log_probs, axis=feat, num_samples_dim=Dim(2)).raw_tensor
+        single = rf.random_choice_with_replacement([draws], probs=probs * 3, axis=feat).raw_tensor
+    assert {tuple(sorted(pair)) for pair in pairs.tolist()} == {(1, 2)}
+    for drawn in (single, pairs[:, 0]):
+        np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 4000, [0, 0.2, 0.8, 0], atol=0.025)
+
+
+def test_a_copy_keeps_its_value():
+    with eagerly():
+        before = rf.copy(parameter := rf.Parameter([feat]))
+        parameter.assign(1.0)
+        assert before.raw_tensor.tolist() == [0] * 4
+
+
+def test_a_length_that_may_not_grow_is_checked_for_each_sequence():
+    with eagerly():
+        data = rf.feed(EXTERN_DATA, sequences([4, 1]))
+        other = data["other"].get_time_dim_tag()
+        with pytest.raises(tflayers.Error, match="sequence 1: the lengths"):
+            rf.replace_dim_v2(data["data"], in_dim=time, out_dim=other, allow_expand=False)
+        with pytest.raises(tflayers.Error, match="'allow_shrink' is False"):
+            rf.replace_dim_v2(data["data"], in_dim=feat, out_dim=Dim(3), allow_shrink=False)
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "dtypes"),
+    [
+        (26, {}, ["float32", "float16"]),
+        (27, {}, ["float16", "float16"]),
+        (32, {}, ["float16", "float32"]),
+        (38, {"rf_module_output_keep_dtype": False, "rf_moments_float32": False}, ["float32", "float16"]),
+        (24, {"rf_moments_use_fixed_masking": True}, ["float32", "float16"]),
+    ],
+)
+def test_later_versions_change_the_dtypes_at_half_precision(version, settings, dtypes):
+    def step(model, data):
+        x = rf.cast(data["data"], "float16")
+        return model.add(rf.LayerNorm(feat))(x), rf.moments(x, time)[1]
+
+    network = rf.to_network(Model, marking(step), EXTERN_DATA, behavior_version=version, settings=settings)
+    layers = tflayers.infer(network, EXTERN_DATA, behavior_version=version).layers
+    assert [layers[name].dtype for name in ("out0", "out1")] == dtypes
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_setting_that_would_break_the_alone_rule_is_refused(backend):
+    with pytest.raises(tflayers.Error, match="rf_specaugment_num_masks_per_seq = False is not supported"):
+        rf.select_backend(backend, settings={"rf_specaugment_num_masks_per_seq": False})
+
+
+def test_the_machinery_of_returnns_backends_is_refused_by_name():
+    assert not hasattr(rf, "pack")
+    with pytest.raises(tflayers.Error, match=r"line \d+: rf\.set_amp_policy is not supported\. Use the setting"):
+        rf.set_amp_policy("bfloat16")
+    with pytest.raises(tflayers.Error, match="the default cannot be 'float16'"):
+        rf.set_default_float_dtype("float16")
+
+
+def test_rotary_attention_is_the_layer_attention():
+    def step(model, data):
+        sizes = {"key_dim_total": feat, "value_dim_total": hidden, "num_heads": 2}
+        return model.add(rf.RotaryPosCausalSelfAttention(feat, None, **sizes))(data["data"], time)[0]
+
+    classes = [one["class"] for one in rf.to_network(Model, marking(step), EXTERN_DATA, behavior_version=24).values()]
+    assert (classes.count("rotary_encoding"), classes.count("attention"), classes.count("dot")) == (2, 1, 0)
