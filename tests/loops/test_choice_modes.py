@@ -37,5 +37,5 @@ def test_it_then_needs_no_target():
 
 
 def test_a_loss_on_its_hypotheses_is_refused():
-    with pytest.raises(tflayers.Error, match=r"layer 'decoder/prob'.*'search': True leaves hypotheses"):
+    with pytest.raises(tflayers.Error, match=r"layer 'decoder/prob'.*leaves hypotheses.*'expected_loss'"):
         tflayers.infer(decoder(choice={"search": True}), EXTERN_DATA)

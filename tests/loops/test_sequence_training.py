@@ -114,7 +114,8 @@ def test_a_search_of_its_own_shares_the_parameters_and_gives_its_scores():
         "best": {"class": "decide", "from": "kept", "loss": "search_score"},
         **{name: {"class": "copy", "from": f"extra.search:decoder/{name}"} for name in ("sum", "before", "parent")},
     }
-    net = tflayers.compile({name: one | {"is_output_layer": True} for name, one in layers.items()} | network, THREE)
+    with pytest.warns(tflayers.NetworkWarning, match="'trainable' has no effect.*Give it to 'decoder/after'"):
+        net = tflayers.compile({name: one | {"is_output_layer": True} for name, one in layers.items()} | network, THREE)
     table = np.log([[0.1, 0.5, 0.4], [0.3, 0.35, 0.35], [0.9, 0.05, 0.05]])
     net.set_params({"decoder/rec/after/W": table})
     seqs = [{"data": np.zeros((1, 3))}]
@@ -126,6 +127,16 @@ def test_a_search_of_its_own_shares_the_parameters_and_gives_its_scores():
     np.testing.assert_allclose(
         gradients["decoder/rec/after/W"], [[0.1, 0.5, -0.6], [0] * 3, [-0.1, 0.05, 0.05]], atol=1e-6
     )
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_second_version_repeats_its_layers_options_without_a_warning(is_written):
+    network = decoder()
+    network["decoder"]["unit"]["prob"] |= {"trainable": False, "L2": 0.1}
+    network |= {"extra.search:decoder": network["decoder"]} if is_written else {}
+    plan = tflayers.infer(network | {"risk": expected()}, EXTERN_DATA)
+    assert not plan.warnings
+    assert [one.path for one in plan.objectives] == ["decoder/prob", "risk"]
 
 
 def test_a_cost_of_ones_own():

@@ -84,6 +84,11 @@ class LayerEntry:
         """Whether it is in a branch or in the body of a while_loop, and so can be no output and have no loss."""
         return self.branch is not None or self.scope.body is not None
 
+    @property
+    def is_extra(self) -> bool:
+        """Whether it is a second version of a layer, or lies inside one."""
+        return any(map(EXTRA.match, self.path.split("/")))
+
     @functools.cached_property
     def always_searches(self) -> bool:
         """Whether it is built as in search mode, also in training."""

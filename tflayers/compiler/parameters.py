@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tflayers.compiler.common_options import Reuse, ReuseOne
-from tflayers.compiler.layer_table import EXTRA, LayerEntry
+from tflayers.compiler.layer_table import LayerEntry
 from tflayers.compiler.param_scopes import param_scope
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import ParamInfo
@@ -31,7 +31,7 @@ class ParameterPass:
         self._by_name: dict[str, _Declaration] = {}
         self._by_former: dict[str, _Declaration] = {}
         # The options of a layer decide for its parameters, and not those of an "extra:" version of it.
-        for path in sorted(self._declared, key=lambda path: any(map(EXTRA.match, path.split("/")))):
+        for path in sorted(self._declared, key=lambda path: parsed[path].entry.is_extra):
             for one in self._declared[path].values():
                 self._by_name.setdefault(one.name, one)
                 self._by_former.setdefault(one.former, one)

@@ -34,7 +34,7 @@ class _Check:
     def warnings(self, path: str) -> Iterator[str]:
         parsed = self._passes.parsed[path]
         entry = parsed.entry
-        if entry.shown_as is not None:
+        if entry.shown_as is not None or any(outer.is_copy for outer in entry.family):
             return
         yield from _given(entry.spec, parsed.common, self._common(parsed))
         yield from _given(entry.spec, parsed.written, parsed.written.idle_options())
@@ -60,8 +60,10 @@ class _Check:
         if entry.path not in self._with_params:
             idle["L2"] = "on a layer without parameters"
             for name in self._passes.param_names[entry.path].values():
-                shared = f"on shared parameters. Give it to {self._passes.parameters[name].layer!r}."
-                idle |= dict.fromkeys(("L2", "trainable", "param_device"), shared)
+                owner = self._passes.table.entries[self._passes.parameters[name].layer]
+                for option in ("L2", "trainable", "param_device"):
+                    if not (entry.is_extra and entry.get(option) == owner.get(option)):
+                        idle[option] = f"on shared parameters. Give it to {owner.path!r}."
         if entry.is_private and not (entry.branch and entry.path in self._read):
             idle |= dict.fromkeys(("is_output_layer", "only_on_search"), "in a branch or the body of a while_loop")
         if (unread := self._without_start(entry)) is not None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tflayers.decoding.automaton import Automaton, for_beam
+from tflayers.decoding.ctc_prefix import log_likelihood
 from tflayers.decoding.ctc_sparse import SparseSearch
 from tflayers.decoding.decoder import Decoder, Hypothesis, LabelHashes, LabelTree, best_candidates, ended
 from tflayers.decoding.rescoring import rescored
@@ -114,19 +115,7 @@ class CtcBeamSearch(_CtcDecoder):
 def _ended(
     found: list[Hypothesis], seq: Mapping[str, Any], log_probs: Array, blank: int, scorers: Scorers
 ) -> list[Hypothesis]:
-    return ended(found, seq, blank, scorers, lambda labels: _log_likelihood(log_probs, labels, blank))
-
-
-def _log_likelihood(log_probs: Array, labels: list[int], blank: int) -> float:
-    """Summed over all paths."""
-    classes = np.full(2 * len(labels) + 1, blank)
-    classes[1::2] = labels
-    skip = np.where(classes != np.r_[blank, blank, classes][:-2], 0, -np.inf)
-    paths = np.full(len(classes) + 2, -np.inf)
-    paths[2] = 0
-    for frame in log_probs:
-        paths[2:] = np.logaddexp(np.logaddexp(paths[2:], paths[1:-1]), paths[:-2] + skip) + frame[classes]
-    return float(np.logaddexp(paths[-1], paths[-2]))
+    return ended(found, seq, blank, scorers, lambda labels: log_likelihood(log_probs, labels, blank))
 
 
 class _Prefixes:

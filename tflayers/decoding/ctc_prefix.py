@@ -90,6 +90,15 @@ class CtcPrefixScorer(Scorer):
         )
 
 
+def log_likelihood(log_probs: Array, labels: list[int], blank: int) -> float:
+    """That of exactly these labels, summed over all paths."""
+    scorer = CtcPrefixScorer(log_probs.shape[1], blank, blank)
+    state = scorer.initial_state([{"log_probs": log_probs}])
+    for label in labels:
+        state = scorer._extended(state, np.array([label]))
+    return float(_whole(state)[0])
+
+
 def _frames(log_probs: Array) -> _Frames:
     probs = np.exp(log_probs, out=np.zeros(log_probs.shape), where=log_probs > _TINY, dtype=np.float64)
     return _Frames(log_probs, probs)

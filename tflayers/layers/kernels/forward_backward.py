@@ -67,13 +67,13 @@ class Trellis:
         # The backward pass is the forward pass of the mirrored chain, so one loop runs both, on twice the batch.
         flipped = tf.reverse(self._allowed, [2])
         mirrored = tf.stack([tf.gather(flipped[:, move], self._origins[move], axis=1) for move in range(_MOVES)], 1)
-        emissions = tf.concat([self._emissions, tf.reverse(self._emissions, [0, 2])], 1)
+        emissions = tf.concat([self._emissions, _mirrored(self._emissions)], 1)
         emissions = tf.concat([emissions, tf.tile(self._ended, [2, 1])[None]], 0)
         costs = self._costs(tf.concat([self._allowed, mirrored & self._inside], 0))
         first = self._only(tf.concat([tf.zeros_like(self._last), self._size - 1 - self._last], 0))
         forward, backward = tf.split(self._sweep(first, costs, emissions, _log_sum), 2, axis=1)
         total, feasible = self._total(forward)
-        through = forward[:-1] + tf.reverse(backward[:-1], [0, 2]) - self._emissions
+        through = forward[:-1] + _mirrored(backward[:-1]) - self._emissions
         shares = tf.transpose(tf.cast(tf.exp(through - total[:, None]), tf.float32), [1, 2, 0])
         shares = tf.where((self._real & feasible[:, None])[:, None], shares, 0.0)
         batch, width, classes = sizes(self._scores)
@@ -137,6 +137,11 @@ def _chain(
         return classes, tf.stack([~is_label, always, is_label], 1), 2 * counts
     differs = tf.not_equal(classes, tf.pad(classes, [[0, 0], [2, 0]], constant_values=blank)[:, :-2])
     return classes, tf.stack([always, always, differs], 1), 2 * counts
+
+
+def _mirrored(by_frame: tf.Tensor) -> tf.Tensor:
+    """With the frames and the states in reverse order. LiteRT cannot reverse both in one op."""
+    return tf.reverse(tf.reverse(by_frame, [0]), [2])
 
 
 def _log_sum(arriving: tf.Tensor) -> tf.Tensor:
