@@ -9,6 +9,7 @@ import tflayers
 from tests.layers.cases.alignment import all_paths, best_path, soft_alignment
 from tests.layers.test_losses import slope
 from tflayers import Error, NetworkWarning
+from tflayers.runtime.objective import loss_and_gradients, ports_of, scores_of
 
 EXTERN_DATA = {"data": {"dim": 3}, "classes": {"dim": 2, "sparse": True}, "states": {"dim": 3, "sparse": True}}
 KEYS = {"ctc": "classes", "rna": "classes", "hmm": "states"}
@@ -123,7 +124,7 @@ def test_grad_wrt_softmax_in_adds_the_probabilities():
 
 @pytest.mark.parametrize("options", [{}, {"ctc_merge_repeated": False, "logits_normalize": False}], ids=str)
 @pytest.mark.filterwarnings("ignore:.*infeasible")
-def test_ctc_stays_on_a_gpu_with_the_same_results(options):
+def test_ctc_for_a_gpu_has_the_same_results(options):
     on_gpu, on_cpu = ctc(**options), ctc(**options)
     on_gpu.target, on_cpu.target = (replace(on_cpu.target, processor=name) for name in ("gpu", "cpu"))
     long = [(700, np.random.default_rng(0).integers(0, 2, 150)), (2, [0, 0, 1]), (3, []), (0, [])]
@@ -133,11 +134,21 @@ def test_ctc_stays_on_a_gpu_with_the_same_results(options):
         (loss, gradients), (wanted_loss, wanted) = on_gpu.gradients(seqs), on_cpu.gradients(seqs)
         assert loss == pytest.approx(wanted_loss, rel=1e-5)
         np.testing.assert_allclose(*gradients.values(), *wanted.values(), atol=1e-3, equal_nan=False)
-    # The op has no GPU kernel, and the host must wait for the size of a Where.
-    used, on_host = (
-        {op.type for op in n._programs["gradients"].function.graph.get_operations()} for n in (on_gpu, on_cpu)
-    )
-    assert {"CTCLoss", "Where"} <= on_host - used
+
+
+def test_a_training_step_for_a_gpu_has_no_op_that_needs_the_host():
+    """CTCLoss has no GPU kernel, and the host must wait for the size of a Where."""
+    used = {}
+    for processor in ("cpu", "gpu"):
+        net = ctc()
+        net.target, losses = replace(net.target, processor=processor), net.plan.objectives
+
+        def finish(lowering, losses=losses):
+            return loss_and_gradients(lowering, losses, scores_of(lowering, losses))
+
+        step = net.program("step", net.plan, ports_of(losses), finish, training=True, differentiating=True)
+        used[processor] = {op.type for op in step.function.graph.get_operations()}
+    assert {"CTCLoss", "Where"} <= used["cpu"] - used["gpu"]
 
 
 def via(**options):

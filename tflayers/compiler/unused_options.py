@@ -58,7 +58,7 @@ class _Check:
         elif not parsed.loss.is_trained and parsed.common.loss_scale:
             idle["loss_scale"] = "on a loss that is only reported"
         if entry.path not in self._with_params:
-            idle["L2"] = "on a layer without parameters"
+            idle |= {} if entry.is_extra else {"L2": "on a layer without parameters"}
             for name in self._passes.param_names[entry.path].values():
                 owner = self._passes.table.entries[self._passes.parameters[name].layer]
                 for option in ("L2", "trainable", "param_device"):
