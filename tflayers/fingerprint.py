@@ -53,7 +53,7 @@ def recorded_options(options: Options) -> dict[str, Any]:
     }
 
 
-def _values_read_by(function: FunctionType) -> dict[str, Any]:
+def values_read_by(function: FunctionType) -> dict[str, Any]:
     """Its defaults, the variables of the functions around it, and the globals that it names."""
     code, values = function.__code__, dict[str, Any]()
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -187,7 +187,7 @@ class _Fingerprinter:
             bytecode.extend((step.opname, self._argument(step)) for step in steps)
             self._owners.append(owner or (self._owners[-1] if self._owners else None))
             attributes = attributes_of(self._owners[-1], self._names)
-            read = _values_read_by(function) | ({"self": attributes} if attributes else {})
+            read = values_read_by(function) | ({"self": attributes} if attributes else {})
             values = digest(self.plain(read, depth + 1))
             self._owners.pop()
             return values

@@ -9,6 +9,7 @@ import argparse
 import json
 import sys
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,40 +17,48 @@ import numpy as np
 
 import tflayers
 from tflayers.compiler.plan import Plan
+from tflayers.layers.reinterpret import ReinterpretDataLayer
 from tflayers.layers.unsupported import UnrunnableLoss
-from tflayers.tensor.dim import evaluate
+from tflayers.tensor import Data, Dim
+from tflayers.tensor.axes import find_axis
+from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor.dim import evaluate, leaves
 
 _SIZE_OPTIONS = ("n_out", "total_key_dim", "groups", "dim", "dims", "shape")
 _LARGEST_VOCABULARY = 2000
 _LABELS = 5
 
 
-def shrunk(value: Any, key: str = "") -> Any:
-    """One size always gives the same smaller one, so that layers which must agree still do."""
+def shrunk(value: Any, key: str = "", kept: Collection[int] = ()) -> Any:
+    """One size always gives the same smaller one, so that layers which must agree still do. Those in `kept` stay."""
     if isinstance(value, dict):
-        return {name: shrunk(item, name) for name, item in value.items() if name != "load_on_init"}
-    if isinstance(value, list):
-        return [shrunk(item, key) for item in value]
-    if type(value) is not int or key not in _SIZE_OPTIONS:
+        return {name: shrunk(item, name, kept) for name, item in value.items() if name != "load_on_init"}
+    if isinstance(value, list | tuple):
+        return [shrunk(item, key, kept) for item in value]
+    if type(value) is not int or key not in _SIZE_OPTIONS or value in kept:
         return value
     is_width = value % 32 == 0 and value % 80 != 0  # multiples of 80 are stacked mel frames
     return _LARGEST_VOCABULARY if value > 9000 else value // 4 if is_width else value
 
 
 def random_sequence(plan: Plan, frames: int, rng: np.random.Generator) -> dict[str, Any]:
-    inputs = {key: plan.nodes[index].out for key, index in plan.inputs.items()}
-    lengths = {
-        x.dims[1]: frames if key == "alignment" else _LABELS if x.sparse else frames * (160 if x.dim == 1 else 1)
-        for key, x in inputs.items()
-    }
-    for objective in plan.objectives:
-        lengths |= {target: evaluate(own, dict(lengths)) for own, target in objective.agreements if target in lengths}
-    return {
-        key: rng.integers(1, (x.dim or 0) - 1, lengths[x.dims[1]])
-        if x.sparse
-        else rng.normal(size=(lengths[x.dims[1]], x.dim or 0))
-        for key, x in inputs.items()
-    }
+    inputs, lengths = {key: plan.nodes[index].out for key, index in plan.inputs.items()}, dict[Dim, int]()
+    for key, x in inputs.items():
+        labels = 1 if key == "speaker_label" else frames if key == "alignment" else _LABELS
+        lengths |= dict.fromkeys(dynamic_dims(x), labels if x.sparse else frames * (160 if x.dim == 1 else 1))
+    pairs = [pair for objective in plan.objectives for pair in objective.agreements]
+    for node in plan.nodes:  # an alignment that is cut to the encoder's length
+        if isinstance(node.layer, ReinterpretDataLayer) and node.layer.size_base:
+            pairs.append((find_axis(node.out, "T"), find_axis(plan.template(node.sources[0]), "T")))
+    for own, target in pairs:
+        if target in lengths and lengths.keys() >= set(leaves(own)):
+            lengths[target] = evaluate(own, dict(lengths))
+
+    def drawn(x: Data) -> Any:
+        shape = [dim.dimension or lengths[dim] for dim in x.dims[1:]]
+        return rng.integers(1, max((x.dim or 0) - 1, 2), shape) if x.sparse else rng.normal(size=shape)
+
+    return {key: drawn(x) for key, x in inputs.items()}
 
 
 def try_network(case: dict[str, Any]) -> str:

@@ -43,8 +43,8 @@ def test_imports_lead_to_ours_and_leave_no_trace(load, installed):
     before = (builtins.__import__, list(sys.meta_path))
     config = load(IMPORTS + "import importlib\nassert importlib.import_module('returnn.tf.compat') is compat")
     assert (config.names["Dim"], config.plan.layers["hidden"].dim) == (tflayers.Dim, 7)
-    with pytest.raises(Error, match=r"line 12: the import 'returnn.extern' is not supported"):
-        load("import returnn.extern")
+    with pytest.raises(Error, match=r"line 12: the import 'returnn.extern.other' is not supported"):
+        load("import returnn.extern.other as other\nother.run()")
     assert (builtins.__import__, sys.meta_path) == before
     assert [name for name in sys.modules if name.partition(".")[0] in modules.ROOTS] == ["returnn"]
     assert sys.modules["returnn"] is installed and "__tflayers_config__" not in sys.modules
@@ -76,6 +76,42 @@ def test_an_unsupported_import_stops_training_only_if_that_needs_it(load):
         load(more + f"network['hidden'] = {{'class': 'eval', 'eval': {formula!r}}}")
 
 
+@pytest.mark.parametrize("line", ["from LmDataset import Lexicon", "import no_such_package as Lexicon"])
+def test_an_import_at_the_top_stops_a_config_only_if_it_is_used(load, line):
+    more = f"{line}\ndef spell(source, **_):\n return Lexicon(source(0))\n"
+    config = load(more)
+    (warning,) = config.warnings
+    assert "line 12: the import" in warning and warning.endswith("(Training does not need it.)")
+    with pytest.raises(Error, match="line 12: the import"):
+        config.names["spell"](print)
+    for use in ("network['hidden'] = {'class': 'eval', 'eval': spell}", "Lexicon()", "spell(str)"):
+        with pytest.raises(Error, match="line 12: the import"):
+            load(more + use)
+
+
+def test_the_refusal_of_an_op_in_cpp_shows_the_line_to_change(load):
+    with pytest.raises(Error, match="'custom_score_combine': 'merge_equal'"):
+        load("from TFUtil import OpCodeCompiler\nOpCodeCompiler()")
+
+
+def test_a_network_that_is_built_for_one_task_need_not_work_for_the_other(load):
+    more = """
+searches = config.value("task", "train") == "search"
+unit = {
+    "prob": {"class": "softmax", "from": "prev:output", "n_out": 3, "loss": "ce"},
+    "output": {"class": "choice", "from": "prob" if searches else "data", "beam_size": 2, "search": searches or None},
+}
+extern_data["classes"] = {"dim": 3, "sparse": True}
+network = {"output": {"class": "rec", "from": [], "unit": unit, "max_seq_len": 3}}
+"""
+    training, search = load(more), load(more, task="search")
+    assert "(To search, the config needs `++task search`.)" in training.warnings[0]
+    assert training.plan.objectives and search.search_plan.port("output")
+    for plan, message in ((training.search_plan, "task search"), (search.plan, "can only search")):
+        with pytest.raises(Error, match=message):
+            plan.port("output")
+
+
 def test_every_name_on_offer_exists():
     lacking = [modules.lacking(module, names) for module, names in modules._OFFERED.items()]
     assert lacking and not any(lacking)
@@ -95,7 +131,7 @@ found = [rf, frontend, returnn.frontend.encoder.conformer, FeedForward, init]
     assert found == [ours, ours, ours.encoder.conformer, ours.decoder.transformer.FeedForward, ours.init]
     assert ours.encoder.conformer.__spec__.name == "tflayers.frontend.encoder.conformer"
     with pytest.raises(Error, match=r"the import 'returnn.layers.nothing' is not supported"):
-        load("from returnn.layers import nothing")
+        load("from returnn.layers import nothing\nnothing()")
 
 
 def test_names_of_the_frontend_come_from_returnns_submodules_too(load):

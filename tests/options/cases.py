@@ -173,6 +173,7 @@ def _constrained(options):
 
 
 _REPEATING = {"max_repeats": 1, "end_label": 0, "previous": "prev:output", "suppress": [0, 1, 2]}
+OTHERS["two_steps"] = {"class": "constant", "value": 2}
 OTHERS["opening"] = {"class": "constant", "value": [3, -1]}
 
 
@@ -221,6 +222,8 @@ LAYER_OPTIONS = {
             "base_beam_score_scale": 0.5,
             "random_sample_scale": 1,
             "keep_beams": True,
+            "add_to_beam_scores": Refused(False),
+            "source_beam_sizes": Given([1, 1], **{"from": ["prob", "prob"]}, target=["words", "words"]),
             "custom_score_combine": lambda scores_in, **_: scores_in,
             "explicit_search_sources": Given(
                 [":i"], custom_score_combine=_penalised, explicit_search_sources=["prev:output"]
@@ -402,6 +405,7 @@ LAYER_OPTIONS = {
         {
             "unit": _COUNTING | {"output": copy(":i")},
             "max_seq_len": 2,
+            "max_seq_len_via": "two_steps",
             "include_eos": True,
             "back_prop": False,
             "direction": Refused(-1),
@@ -998,6 +1002,8 @@ SHARED_OPTIONS = {
             "register_as_extern_data": Needs("registered", is_output_layer=False),
             "trainable": False,
             "L2": 0.1,
+            "param_dropout": 0.5,
+            "param_dropout_min_ndim": Given(3, param_dropout=0.5),
             "reuse_params": "first",
             "control_dependencies_on_output": _failing,
             "name_scope": "scope",

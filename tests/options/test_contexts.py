@@ -33,6 +33,8 @@ VALUES = {
     "register_as_extern_data": "data",
     "trainable": False,
     "L2": 0.1,
+    "param_dropout": 0.5,
+    "param_dropout_min_ndim": 2,
     "reuse_params": "second",
     "control_dependencies_on_output": lambda layer: [],
     "name_scope": "scope",
@@ -76,6 +78,7 @@ def _structure(plan):
             for node in nodes
         ],
         {name: (one.trainable, one.l2, one.device) for name, one in plan.parameters.items()},
+        [node.param_dropout for node in nodes],
         [(one.path, one.scale, one.only_on_eval) for one in plan.objectives],
         dict(plan.targets),
     )

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 from tflayers.compiler.extern_data import defaults_of, read_extern_data
 from tflayers.compiler.labels import check_declared_labels, with_spellings
+from tflayers.compiler.lattice import lattice_layers, starts_lattice
 from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, input_path
 from tflayers.compiler.pipeline import Pipeline
-from tflayers.compiler.plan import Plan, template_of
+from tflayers.compiler.plan import Node, Plan, template_of
 from tflayers.compiler.shape_inference import ShapeInference
 from tflayers.compiler.transducer import check_transducers
 from tflayers.compiler.transducer_search import with_transducer_labels
@@ -47,15 +48,45 @@ def check_behavior_version(version: object, noun: str) -> None:
 
 
 def make_plans(
-    network: object, extern_data: object, behavior_version: int, default_target: str = "classes"
+    network: object,
+    extern_data: object,
+    behavior_version: int,
+    default_target: str = "classes",
+    task: str | None = None,
 ) -> tuple[Plan, Plan]:
-    """The plan for training and evaluation, and the one for search."""
-    plan = make_plan(network, extern_data, behavior_version, default_target=default_target)
+    """The plan for training and evaluation, and the one for search.
+
+    A config may build its network for one `task`. It then need not work in the other mode.
+    """
+    planned = functools.partial(make_plan, network, extern_data, behavior_version, default_target=default_target)
+    for_search = functools.partial(planned, search=True)
+    try:
+        plan = planned()
+    except Error as error:
+        if task != "search":
+            raise
+        search_plan = for_search()
+        return _refused(search_plan, f"{error} (With the task 'search', the network can only search.)"), search_plan
     if not plan.differs_in_search:
         return plan, plan
-    for_search = functools.partial(
-        make_plan, network, extern_data, behavior_version, search=True, default_target=default_target
-    )
+    try:
+        return _with_search_plan(plan, network, for_search)
+    except Error as error:
+        entries = LayerTable(network, plan.inputs).entries.values()
+        if task not in (None, "search"):
+            text = f"{error} (To search, the config needs `++task search`.)"
+        elif task is None and any(map(starts_lattice, entries)):
+            text = f"{error} (To search, write the network without 'masked_from' and its lattice.)"
+        else:
+            raise
+        return replace(plan, warnings=(*plan.warnings, text)), _refused(plan, text)
+
+
+def _refused(other_mode: Plan, why: str) -> Plan:
+    return replace(other_mode, objectives=(), refusal=why)
+
+
+def _with_search_plan(plan: Plan, network: object, for_search: Callable[..., Plan]) -> tuple[Plan, Plan]:
     try:
         return plan, for_search()
     except Error as error:  # an error in a layer with `only_on_search` must not stop training
@@ -88,6 +119,9 @@ def make_plan(
         )
 
     passes = Pipeline(table, ShapeInference(inputs, behavior_version), default_target, search)
+    if not search and (lattice := lattice_layers(passes, roots)):
+        table = LayerTable(network, inputs, lattice)
+        passes = Pipeline(table, passes.templates, default_target, search)
     needed = passes.run(roots)
     # What nothing needs comes last, so that it cannot give a Dim its lengths before a needed layer does.
     notes = [f"{table.entries[path].place}: {text}" for path in needed for text in passes.inferred[path].warnings]
@@ -118,6 +152,23 @@ def _has_loss(entry: LayerEntry, search: bool) -> bool:
     return bool(entry.get("loss")) and not entry.get("loss_only_on_non_search" if search else "only_on_search")
 
 
+def _with_params(passes: Pipeline, node: Node) -> Node:
+    """Gives a node the names of its parameters, and the `param_dropout` of its entry or of one around that."""
+    names, rates = passes.param_names.get(node.path, {}), {}
+    family = (
+        passes.parsed[one.path].common for one in passes.table.entries[node.path].family if one.path in passes.parsed
+    )
+    if names and (common := next((one for one in family if one.param_dropout is not None), None)):
+        for name, spec in passes.inferred[node.path].params.items():
+            if (
+                spec.dtype == "float32"
+                and not spec.statistic
+                and len(spec.shape) >= (common.param_dropout_min_ndim or 0)
+            ):
+                rates[name] = common.param_dropout or 0.0
+    return replace(node, params={name: names.get(name, "") for name in node.params}, param_dropout=rates)
+
+
 def _assemble(passes: Pipeline, inputs: Mapping[str, Data], needed: list[str], notes: list[str], search: bool) -> Plan:
     entries, templates = passes.table.entries, passes.templates
     named = {}
@@ -125,14 +176,11 @@ def _assemble(passes: Pipeline, inputs: Mapping[str, Data], needed: list[str], n
         if ref.view is None and not ref.held and ref.path in passes.param_names:
             if (loop := entries[ref.path].scope.loop) is None:
                 named[ref] = port
-            elif ref.part is None and entries[ref.path].branch is None:
-                named[ref] = templates.stacked(templates.ports.get(ref._replace(held=True), port), loop.path)
-    nodes = tuple(
-        replace(node, params={name: passes.param_names.get(node.path, {}).get(name, "") for name in node.params})
-        if node.params
-        else node
-        for node in templates.nodes
-    )
+            elif ref.part is None and not entries[ref.path].is_private:
+                port = templates.ports.get(ref._replace(held=True), port)
+                if not templates.changes_length(templates.data(port), loop.path):
+                    named[ref] = templates.stacked(port, loop.path)
+    nodes = tuple(_with_params(passes, node) if node.params else node for node in templates.nodes)
     nodes = tuple(
         replace(node, params=passes.param_names.get(node.layer.owner or "", {}))
         if isinstance(node.layer, CustomParam)

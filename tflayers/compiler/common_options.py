@@ -9,7 +9,7 @@ from tflayers.errors import Error
 from tflayers.layers.activation import NoiseShape
 from tflayers.layers.norm import BatchNormLayer
 from tflayers.layers.out_type import OutType
-from tflayers.options import NonNegative, Options, PositiveInt, Rate, option
+from tflayers.options import Count, NonNegative, Options, PositiveInt, Rate, option
 from tflayers.tensor import Dim
 from tflayers.tensor.axes import Axes
 
@@ -60,8 +60,6 @@ class CommonOptions(Options):
         "copy_output_loss_from_source_idx",
         "custom_param_importer",
         "darc1",
-        "param_dropout",
-        "param_dropout_min_ndim",
         "param_variational_noise",
         "spatial_smoothing",
         "state",
@@ -92,9 +90,11 @@ class CommonOptions(Options):
     )
     loss: str | None = option("One of the [losses](#losses).", default=None)
     loss_opts: Mapping[str, Any] | None = option("The loss's options.", default=None)
-    loss_scale: float = option("Multiplies the loss.", default=1.0)
-    target: str | tuple[str] | None = option(
-        'The loss\'s target: a data key, or `"layer:<name>"`. By default "classes".', default=None
+    loss_scale: float | None = option("Multiplies the loss. None means 1.", default=1.0)
+    target: str | tuple[str, ...] | None = option(
+        'The loss\'s target: a data key, or `"layer:<name>"`. By default "classes". A loop may list several, and so '
+        "may a choice with several sources.",
+        default=None,
     )
     only_on_eval: bool = option("Reports the loss, but does not train on it.", default=False)
     loss_only_on_non_search: bool = option("Does not compute the loss during search.", default=False)
@@ -106,13 +106,22 @@ class CommonOptions(Options):
         "Keeps the layer in the network even if no output or loss needs it.", default=None
     )
     register_as_extern_data: str | None = option(
-        "A new data key, under which other layers can read this layer's output.", default=None
+        "A data key under which other layers read this layer's output, even if `extern_data` has that key.",
+        default=None,
     )
     trainable: bool = option(
         "If False, the layer is [frozen](fine-tuning.md#freezing). Gradients still pass through it.", default=True
     )
     L2: NonNegative | None = option(
         "L2 regularisation: adds this factor times the sum of the layer's squared parameters to each batch's loss.",
+        default=None,
+    )
+    param_dropout: Rate | None = option(
+        "Dropout on the layer's parameters in training. All sequences and all steps of a loop share one mask.",
+        default=None,
+    )
+    param_dropout_min_ndim: Count | None = option(
+        "Limits `param_dropout` to parameters with at least that many axes. With 2, the biases are spared.",
         default=None,
     )
     reuse_params: str | Reuse | None = option(
@@ -141,3 +150,11 @@ class CommonOptions(Options):
     collocate_with: str | tuple[str, ...] | None = option(
         "No effect: the compiler decides which layers to move out of a loop.", default=None
     )
+
+    @property
+    def loss_factor(self) -> float:
+        return 1.0 if self.loss_scale is None else self.loss_scale
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.target,) if isinstance(self.target, str) else self.target or ()

@@ -14,13 +14,14 @@ from tflayers.layers.out_type import OutType
 from tflayers.options import from_mapping, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes, find_axis
-from tflayers.tensor.data import renamed
+from tflayers.tensor.data import DType, renamed
 from tflayers.tensor.dim import owned_dim
 
 
 class DataKeyOptions(OutType):
     """One entry of `extern_data`."""
 
+    dtype: DType | None = option("By default float32, or int32 if sparse.", default=None)
     vocab: Vocabulary | VocabularyOptions | None = option(
         "The [vocabulary](data.md#vocabularies) of the labels. It implies `sparse` and `dim`.", default=None
     )

@@ -29,6 +29,11 @@ class Ref(NamedTuple):
     loop: str | None = None
     held: bool = False  # as it is seen from outside a masked_computation in a loop: unchanged on the skipped steps
 
+    @property
+    def read_from(self) -> str:
+        """The entry that must be inferred first. A loop and its unit count as one."""
+        return self.loop if self.view == "stacked" and self.loop else self.path
+
 
 @dataclass(eq=False)
 class Scope:
@@ -39,6 +44,11 @@ class Scope:
     body: str | None = None  # the path of the innermost body of a while_loop that holds them
     entries: dict[str, LayerEntry] = field(default_factory=dict)
     sources: dict[str, LayerEntry] = field(default_factory=dict)  # what a subnetwork's "data:<key>" means
+
+    @property
+    def loops(self) -> list[LayerEntry]:
+        """The rec layers around it, from the innermost on."""
+        return [] if self.loop is None else [self.loop, *self.loop.scope.loops]
 
 
 @dataclass(eq=False)
@@ -81,8 +91,13 @@ class LayerEntry:
 
     @property
     def is_private(self) -> bool:
-        """Whether it is in a branch or in the body of a while_loop, and so can be no output and have no loss."""
-        return self.branch is not None or self.scope.body is not None
+        """Whether it is in a branch, an inner loop or the body of a while_loop, and so is no output and has no loss."""
+        return self.branch is not None or self.scope.body is not None or len(self.scope.loops) > 1
+
+    @property
+    def is_in_lattice(self) -> bool:
+        """Whether it is written in a loop's unit, but lies after the loop."""
+        return self.scope.loop is None and self.shown_as is None and any(one.is_loop for one in [*self.family][1:])
 
     @property
     def is_extra(self) -> bool:
@@ -128,12 +143,12 @@ def input_path(key: str) -> str:
 
 
 class LayerTable:
-    """Every entry of a network by its path."""
+    """Every entry of a network by its path. Those in `lattice` are taken out of their loop."""
 
-    def __init__(self, network: object, keys: Collection[str]) -> None:
+    def __init__(self, network: object, keys: Collection[str], lattice: Collection[str] = ()) -> None:
         if not isinstance(network, Mapping):
             raise Error(f"the network must be a dict of layers, not {show(network)}", value=network)
-        self.keys = keys
+        self.keys, self._lattice = keys, lattice
         self.entries: dict[str, LayerEntry] = {}
         self.registered: dict[str, LayerEntry] = {}
         self.resolved: set[Ref] = set()  # what the entries that were parsed so far refer to
@@ -155,8 +170,9 @@ class LayerTable:
                 raise Error(f"the network's entry {name!r} is not supported. Remove it.")
             if name not in _REMARKS:
                 path = f"{body or owner.path}/{name}" if owner else name
+                own = replace(scope, loop=None) if path in self._lattice else scope
                 scope.entries[name] = self._add(
-                    LayerEntry(path, spec, scope, owner, owner.branch if owner else None), depth
+                    LayerEntry(path, spec, own, owner, owner.branch if owner else None), depth
                 )
         return scope
 
@@ -170,8 +186,9 @@ class LayerTable:
             if implied := entry.cls.implied_options(entry.path.rpartition("/")[2], entry.spec):
                 entry.spec = {**entry.spec, **implied}
         if isinstance(key := entry.get("register_as_extern_data"), str) and not any(e.is_copy for e in entry.family):
-            if key in self.registered or key in self.keys:
-                raise Error(f"{entry.place}: option 'register_as_extern_data': the data key {key!r} exists already")
+            if key in self.registered:
+                other = self.registered[key].path
+                raise Error(f"{entry.place}: option 'register_as_extern_data': {other!r} registers {key!r} already")
             self.registered[key] = entry
         if entry.cls.nested_layers == "subnetwork":
             with located(entry.place):
@@ -180,8 +197,6 @@ class LayerTable:
                 entry.inner = self._add_scope(network, entry, depth + 1)
                 self._add_sources(entry, entry.inner)
         elif entry.is_loop:
-            if entry.scope.loop is not None or entry.is_private:
-                raise Error(f"{entry.place}: a loop inside a loop or a cond is not supported")
             entry.inner = self._add_scope(entry.get("unit"), entry, depth + 1)
             self._add_sources(entry, entry.inner)
         elif entry.cls.nested_layers == "masked unit" and isinstance(entry.get("unit"), Mapping):
@@ -198,7 +213,9 @@ class LayerTable:
             for name in ("true_layer", "false_layer"):
                 if isinstance(spec := entry.get(name), Mapping):
                     path = f"{entry.path}/{name}"
-                    entry.branches[name] = self._add(LayerEntry(path, spec, entry.scope, entry, path), depth + 1)
+                    branch = LayerEntry(path, spec, entry.scope, entry, path)
+                    branch.path += "/rec" * branch.is_loop  # two blocks cannot have one name
+                    entry.branches[name] = self._add(branch, depth + 1)
         elif entry.cls.nested_layers == "body" and isinstance(entry.get(BODY), Mapping):
             if entry.scope.loop is not None:
                 raise Error(f"{entry.place}: it cannot be inside a rec layer. Make that a while_loop too.")
@@ -246,12 +263,14 @@ class LayerTable:
         return ref
 
     def _resolve(self, scope: Scope, name: str) -> Ref:
-        loop = scope.loop
+        loops = scope.loops
         while name.startswith("base:"):
             if scope.owner is None:
                 raise Error(f"{name!r} reaches outside the network. 'base:' is for layers of a subnetwork or a loop.")
             scope, name = _around(scope), name.removeprefix("base:")
         if name.startswith("prev:") or name == ":i":
+            if scope.loop is None and scope.owner is not None and scope.owner.is_loop:
+                raise Error(f"a layer of the lattice cannot read {name!r}. Copy that to a layer, and read the copy.")
             if scope.loop is None:
                 raise Error(f"{name!r} has a meaning only inside a loop")
             if name == ":i":
@@ -263,9 +282,11 @@ class LayerTable:
         is_key = name not in scope.entries and (name == "data" or name.startswith("data:"))
         ref = self.resolve_key(scope, name.partition(":")[2] or "data") if is_key else self._layer(scope, name)
         home = self.loop_of(ref.path)
-        if home is not None and home is not loop:
+        if home is not None and home not in loops:
+            if home.scope.loop not in (None, *loops):
+                raise Error(f"{name!r} lies in an inner loop. Copy it to a layer of the outer one, and read that.")
             return ref._replace(view="stacked", loop=home.path)
-        return stepped(ref, scope) if is_key and home is None else ref
+        return stepped(ref, scope) if is_key and home is not scope.loop else ref
 
     def loop_of(self, path: str) -> LayerEntry | None:
         return self.entries[path].scope.loop if path in self.entries else None

@@ -27,15 +27,17 @@ def add_objective(templates: ShapeInference, parsed: ParsedEntry, result: Inferr
     output, target = templates.port(Ref(parsed.entry.path)), parsed.target and templates.port(parsed.target)
     loop = parsed.entry.scope.loop
     # Hypotheses have no loss, and outside search a `decide` only repeats its target.
-    has_beam = templates.nodes[output.node].beam or (loop and templates.loops[loop.path].choice is not None)
+    has_beam = templates.nodes[output.node].beam or (loop and templates.loops[loop.path].beam)
     if parsed.loss.scores_hypotheses:
+        if has_beam and (earlier := templates.loops[has_beam].within):
+            raise Error(f"the loss cannot score a search that goes on from {earlier!r}. Put a decide layer after that.")
         if has_beam:
             result.objective = _objective(templates, parsed, parsed.loss, result, output, target)
         elif search or not parsed.common.only_on_search:
             raise Error(f"the loss {parsed.loss.class_name!r} needs the hypotheses of a search. {_SEARCH_IN_TRAINING}")
     elif has_beam:
         # A second version of a decoder, made for searching, has the losses that train the first one.
-        if not (search or parsed.entry.always_searches) and parsed.common.loss_scale:
+        if not (search or parsed.entry.always_searches) and parsed.common.loss_factor:
             raise Error(
                 f"a search during training leaves hypotheses here, which have no loss {parsed.loss.class_name!r}. "
                 "Use the loss 'expected_loss', or put a decide layer before it."
@@ -44,7 +46,7 @@ def add_objective(templates: ShapeInference, parsed: ParsedEntry, result: Inferr
         try:
             result.objective = _objective(templates, parsed, parsed.loss, result, output, target)
         except Error as error:
-            if parsed.common.loss_scale:
+            if parsed.common.loss_factor:
                 raise
             result.warnings.append(f"{error} (Its loss_scale is 0, so the loss is left out.)")
 
@@ -133,7 +135,7 @@ def _objective(
         parsed.entry.path,
         parsed.entry.place,
         loss,
-        parsed.common.loss_scale * loss.scale if loss.is_trained else 0.0,
+        parsed.common.loss_factor * loss.scale if loss.is_trained else 0.0,
         output,
         logits,
         activation != "exp",

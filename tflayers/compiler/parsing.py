@@ -13,10 +13,11 @@ from tflayers.compiler.dim_substitution import with_changed_dims
 from tflayers.compiler.layer_table import MAX_NESTING, LayerEntry, LayerTable, Ref, stepped
 from tflayers.errors import Error, ErrorList, closest, in_option, show, suggest
 from tflayers.layers.containers import Branch
-from tflayers.layers.core.layer import LAYERS, Layer, LayerRef
+from tflayers.layers.core.layer import LAYERS, Layer, LayerRef, SourcePart
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import LOSSES, Loss
-from tflayers.layers.search import TARGET, ChoiceLayer, TargetLabel
+from tflayers.layers.search import TARGET, ChoiceLayer, JointChoice
+from tflayers.layers.target_labels import ScoredTarget, TargetLabel, TargetLabels
 from tflayers.layers.unsupported import unrunnable_loss
 from tflayers.options import convert_option, from_mapping, refusals
 from tflayers.tensor import Dim
@@ -58,6 +59,7 @@ class ParsedEntry:
     masks: tuple[Ref, ...] = ()  # of each masked_computation that holds it, from the innermost on
     initial: Ref | None = None  # the layer that `initial_output` names
     derived: Mapping[str | None, DerivedParam] = field(default_factory=dict)  # by name, as `owners`
+    unit: tuple[ParsedEntry, ...] = ()  # for a loop: its needed entries, each after those that it reads in a step
 
     @property
     def same_step_refs(self) -> list[Ref]:
@@ -76,6 +78,17 @@ class ParsedEntry:
             *(ref for ref in (self.target, self.frames, self.initial) if ref),
         ]
 
+    @property
+    def outer_refs(self) -> list[Ref]:
+        """`all_refs`, and for a loop what its unit reads from outside."""
+        inner, path = {one.entry.path for one in self.unit}, self.entry.path
+        refs = [*self.all_refs, *(ref for one in self.unit for ref in one.outer_refs)]
+        return [
+            ref
+            for ref in refs
+            if ref.read_from not in inner and (ref.view, ref.loop) not in (("stacked", path), ("index", path))
+        ]
+
     def with_dims(self, change: Callable[[Dim], Dim]) -> ParsedEntry:
         options = self.layer, self.common, self.input
         if (changed := with_changed_dims(options, change)) is options:
@@ -92,6 +105,8 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
             raise Error(f"{cls.source_option!r} is another name for 'from'. Remove one.", option=cls.source_option)
         spec["from"] = convert_option(cls.source_option, spec[cls.source_option], str)
     names, axes = _source_names(cls, spec.pop("from", None if cls.takes == "none" else "data"))
+    if cls is ChoiceLayer and len(names) > 1:
+        cls = JointChoice
     if axes:
         if "axes" in spec:
             raise Error("the axes are given in 'from' and in 'axes'. Remove one.")
@@ -131,12 +146,17 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
             return table.resolve_key(entry.scope, name, is_target=True)
 
     layer = layer.with_named_layers(functools.partial(_find_layer, table, entry))
+    names = () if entry.is_premasked and entry.is_in_lattice else names
     sources = tuple(resolve("from", _with_part(name, layer.source_part())) for name in names)
     loss = _loss(entry, common)
     around = entry.scope.loop and entry.scope.loop.get("target")
+    around = around[0] if isinstance(around, list | tuple) and around else around
     choice = layer if isinstance(layer, ChoiceLayer) else None
+    if len(common.targets) > 1 and not entry.is_loop and not (choice and len(common.targets) == len(names)):
+        raise Error("option 'target': only a loop, or a choice with as many sources, takes several", option="target")
+    further_targets = [resolve_target("target", name) for name in common.targets[1:]]
     needs_target = (loss is not None and loss.needs_target) or (choice is not None and not (search or choice.search))
-    key = (common.target[0] if isinstance(common.target, tuple) else common.target) or (
+    key = next(iter(common.targets), None) or (
         (around if isinstance(around, str) else default_target) if needs_target else None
     )
     notes, written = [], layer
@@ -153,7 +173,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
                 f"the {'unit' if entry.is_loop else 'subnetwork'} has no layer 'output'. Give that name to its result."
             )
         output = Ref(entry.inner.entries["output"].path)
-        sources = (output._replace(view="stacked", loop=entry.path) if entry.is_loop else output,)
+        sources = (output._replace(view="stacked", loop=entry.path) if table.loop_of(output.path) is entry else output,)
         input_options = InputOptions()
     elif not sources and cls.takes != "none":
         raise Error("option 'from' is empty, but this class needs a source", option="from")
@@ -161,10 +181,31 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         if entry.loop_path is None:
             raise Error("a choice belongs in the unit of a loop. To pick each frame's best class, reduce by 'argmax'.")
         if not (search if choice.search is None else choice.search):
-            layer, sources = TargetLabel(), (_current_label(table, entry, target, "with 'search': False"),)
+            if len(further_targets) != len(sources) - 1:
+                raise Error("option 'target': a choice that does not search needs one for each source", option="target")
+            labels = [_current_label(table, entry, one, "with 'search': False") for one in (target, *further_targets)]
+            adds = search if choice.add_to_beam_scores is None else choice.add_to_beam_scores
+            if adds and choice.picks_class() and _has_beam(table, entry, search):
+                layer, sources = ScoredTarget(input_type=choice.input_type), (*labels, *sources)
+            else:
+                layer, sources = (TargetLabels(), (labels[0], *labels)) if labels[1:] else (TargetLabel(), (*labels,))
+        elif choice.add_to_beam_scores is False:
+            raise Error("option 'add_to_beam_scores': a choice that searches must. Set 'search' to False too.")
+
+    def resolve_ref(option: str, ref: LayerRef) -> Ref:
+        if isinstance(ref, SourcePart):
+            return sources[0]._replace(part=ref.name)
+        return (
+            _in_branch(table, entry, ref)
+            if isinstance(ref, Branch)
+            else resolve(option, _with_part(ref.name, ref.part))
+        )
+
+    unread = ["mask"] * (entry.is_premasked and entry.is_in_lattice)
     refs = {
-        ref: _in_branch(table, entry, ref) if isinstance(ref, Branch) else resolve(name, _with_part(ref.name, ref.part))
-        for name, value in (*vars(layer).items(), ("state", layer.further_refs()))
+        ref: resolve_ref(name, ref)
+        for name, value in (*vars(layer).items(), (layer.option_of_further_refs, layer.further_refs()))
+        if name not in unread
         for ref in (
             value if isinstance(value, tuple | list) else value.values() if isinstance(value, dict) else [value]
         )
@@ -217,10 +258,17 @@ def _find_layer(table: LayerTable, entry: LayerEntry, name: str, through_copies:
     return None
 
 
+def _has_beam(table: LayerTable, entry: LayerEntry, search: bool) -> bool:
+    """Whether a choice of the entry's loop searches."""
+    choices = (one for one in table.entries.values() if one.cls.is_choice and one.loop_path == entry.loop_path)
+    return any(search if one.get("search") is None else one.get("search") for one in choices)
+
+
 def _current_label(table: LayerTable, entry: LayerEntry, target: Ref | None, why: str) -> Ref:
     if target is None:
         raise Error(f"{why}, the option 'target' is needed")
-    if target.path in table.entries and table.entries[target.path].loop_path:
+    home = table.entries[target.path].loop_path if target.path in table.entries else None
+    if home and (home == entry.loop_path or entry.scope.loop is None or target.view):
         return target
     if entry.scope.loop is None:
         raise Error("option 'target': in a while_loop, it must be a key of 'frames', or 'layer:<a layer of the body>'")
@@ -246,11 +294,12 @@ def _loop_refs(table: LayerTable, entry: LayerEntry, layer: Layer) -> dict[str, 
         found["frames"] = Ref(entry.inner.sources["data"].path) if "data" in entry.inner.sources else None
         with in_option("max_seq_len"):
             named = layer.max_seq_len.refs if layer.max_seq_len else ()
-            found["limits"] = {ref: table.resolve(entry.inner, ref.name) for ref in named}
+            found["limits"] = {ref: table.resolve(entry.scope, ref.name.removeprefix("base:")) for ref in named}
     for masked in (outer for outer in entry.family if outer is not entry and outer.masked_unit):
         is_source = entry.shown_as is masked and not masked.is_premasked
+        holds_state = masked.scope.loop is entry.scope.loop is not None
         # Outside a loop the mask selects the source's frames. Inside, it holds the unit's state.
-        if isinstance(masked.get("mask"), str) and (is_source or masked.scope.loop is not None):
+        if isinstance(masked.get("mask"), str) and (is_source or holds_state):
             with in_option("mask"):
                 found["masks"] = (*found.get("masks", ()), table.resolve(masked.scope, masked.get("mask")))
     initial = entry.get("initial_output")
@@ -308,7 +357,10 @@ def _loss(entry: LayerEntry, common: CommonOptions) -> Loss | None:
         with in_option("loss"):
             raise Error(f"unknown loss {show(common.loss)}. {suggest(common.loss, LOSSES)}")
     if entry.is_private:
-        raise Error("a branch of a cond or the body of a while_loop cannot have a loss. Give it to a layer outside.")
+        raise Error(
+            "a branch of a cond, an inner loop or the body of a while_loop cannot have a loss. "
+            "Give it to a layer outside."
+        )
     with in_option("loss_opts"):
         return from_mapping(LOSSES[common.loss], common.loss_opts or {})
 

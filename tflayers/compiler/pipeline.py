@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 
 from tflayers.compiler.layer_table import LayerTable
 from tflayers.compiler.loops.shape_inference import add_loop
@@ -33,11 +34,12 @@ class Pipeline:
 
     def run(self, roots: Sequence[str]) -> list[str]:
         """The roots and all that they need, in order. Raises the first error."""
-        # An owner of shared parameters is needed too, but not first: it may well read the layer that shares them.
-        needed = reachable(roots, self._wants)
+        needed = self.needed(roots)
         for path in self.table.entries:
             if path in needed and (loop := self.table.loop_of(path)) is not None:
                 self.units.setdefault(loop.path, []).append(path)
+        for path in sorted(self.units, key=len, reverse=True):  # inner loops first
+            self._order_unit(path)
         outermost = map(self._outermost, (*roots, *(path for path in self.table.entries if path in needed)))
         order, cycles = in_dependency_order(outermost, self._needs)
         if cycles:
@@ -51,6 +53,11 @@ class Pipeline:
             self._name_params(sharing, path)
         self.parameters = {name: sharing.parameter(name) for path in order for name in self.param_names[path].values()}
         return order
+
+    def needed(self, roots: Sequence[str]) -> Collection[str]:
+        """Parses the roots and all that they need."""
+        # An owner of shared parameters is needed too, but not first: it may well read the layer that shares them.
+        return reachable(roots, self._wants)
 
     def run_unneeded(self) -> list[str]:
         """The same for the other entries. Returns their errors as warnings."""
@@ -97,32 +104,34 @@ class Pipeline:
             )
         return [*self._read_by(path), *(other.path for other in others if other is not None)]
 
-    def _read_by(self, path: str, *, same_step: bool = False) -> list[str]:
-        refs = self.parsed[path].all_refs if path in self.parsed else []
-        return [
-            ref.path for ref in refs if ref.path in self.table.entries and not (same_step and ref.view == "previous")
-        ]
+    def _read_by(self, path: str) -> list[str]:
+        return [ref.path for ref in self.parsed[path].all_refs if ref.path in self.table.entries]
 
     def _outermost(self, path: str) -> str:
-        loop = self.table.loop_of(path)
-        return path if loop is None else loop.path
+        loops = self.table.entries[path].scope.loops
+        return loops[-1].path if loops else path
 
     def _needs(self, path: str) -> list[str]:
         """What must come first. A loop and its unit count as one entry."""
-        read = [self._outermost(need) for part in (path, *self.units.get(path, ())) for need in self._read_by(part)]
-        return [need for need in read if need != path] if self.table.entries[path].is_loop else read
+        refs = self.parsed[path].outer_refs if path in self.parsed else []
+        return [self._outermost(ref.path) for ref in refs if ref.path in self.table.entries]
+
+    def _order_unit(self, path: str) -> None:
+        unit = dict.fromkeys(self.units[path])
+
+        def in_same_step(inner: str) -> Iterable[str]:
+            refs = self.parsed[inner].outer_refs
+            return (ref.read_from for ref in refs if ref.view != "previous" and ref.read_from in unit)
+
+        order, cycles = in_dependency_order(unit, in_same_step)
+        if cycles:
+            raise self._cycle_error(cycles[0], "Read one of them with 'prev:'.")
+        self.parsed[path] = replace(self.parsed[path], unit=tuple(self.parsed[inner] for inner in order))
 
     def _infer(self, path: str) -> None:
         if path in self.units:
-            unit = dict.fromkeys(self.units[path])
-            order, cycles = in_dependency_order(
-                unit, lambda inner: (need for need in self._read_by(inner, same_step=True) if need in unit)
-            )
-            if cycles:
-                raise self._cycle_error(cycles[0], "Read one of them with 'prev:'.")
-            members = [self.parsed[inner] for inner in order]
             search = self.search or self.table.entries[path].always_searches
-            self.inferred |= add_loop(self.templates, self.parsed[path], members, search=search)
+            self.inferred |= add_loop(self.templates, self.parsed[path], search=search)
         with located(self.table.entries[path].place):
             parsed = self.parsed[path]
             result = self.templates.add(add_while_loop(self.templates, parsed) if parsed.entry.body else parsed)

@@ -39,6 +39,7 @@ class Node:
     after: tuple[int, ...] = ()  # further nodes that must run first, mostly for the lengths of its dims
     branch: str | None = None  # the path of the cond branch that holds it
     params: Mapping[str, str] = field(default_factory=dict)  # its own name for a parameter -> the network's
+    param_dropout: Mapping[str, float] = field(default_factory=dict)  # the rate, by its own name for a parameter
     finishes: bool = False  # whether a common option, such as `batch_norm`, has put it after the activation
 
     loop: str | None = None  # the innermost loop in which its value changes from step to step
@@ -99,7 +100,21 @@ class Loop:
     end: Port | None = None  # a sequence ends after the step at which this is `ends_on`
     ends_on: bool = True
     limit: Port | None = None  # each sequence's most steps
-    choice: int | None = None  # the node that prunes its hypotheses
+    choices: tuple[int, ...] = ()  # the nodes that prune its hypotheses, in their order
+    scores: tuple[Port, ...] = ()  # what the choices that do not search add to a hypothesis's score
+    within: str | None = None  # an earlier search, for each of whose hypotheses it runs
+    outer: str | None = None  # the innermost loop around it
+    branch: str | None = None  # the branch of a cond that holds it
+
+    @property
+    def choice(self) -> int | None:
+        """The last of `choices`, whose beam is that of the loop's results."""
+        return self.choices[-1] if self.choices else None
+
+    @property
+    def beam(self) -> str | None:
+        """The search for whose hypotheses its results have a value."""
+        return self.key if self.choices else self.within
 
     @property
     def free(self) -> bool:
@@ -108,8 +123,8 @@ class Loop:
 
     @property
     def ports(self) -> list[Port]:
-        choice = None if self.choice is None else Port(self.choice)
-        return [port for port in (self.frames, self.start, self.end, self.limit, choice) if port]
+        own = (self.frames, self.start, self.end, self.limit)
+        return [*filter(None, own), *map(Port, self.choices), *self.scores]
 
 
 @dataclass(frozen=True)
@@ -188,6 +203,7 @@ class Plan:
     former_param_names: Mapping[str, str]
     defaults: Mapping[str, object] = field(default_factory=dict)  # for the extern_data keys that a sequence may lack
     low_rank: Mapping[str, LowRankUpdate] = field(default_factory=dict)  # by the name of the weights
+    refusal: str | None = None  # why the network cannot run in this mode. The plan is then that of the other mode.
 
     def __repr__(self) -> str:
         return f"Plan({len(self.layers)} layers, {self.num_params:,} parameters)"
@@ -209,6 +225,8 @@ class Plan:
 
     def port(self, name: str) -> Port:
         """The layer that a user asks for by name."""
+        if self.refusal is not None:
+            raise Error(self.refusal)
         if name not in self.ports:
             raise Error(f"there is no layer {show(name)} to compute. {suggest(name, self.ports)}")
         for index in self.needed([self.ports[name]]):

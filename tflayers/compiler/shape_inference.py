@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tflayers.compiler.common_options import CommonOptions
@@ -13,6 +13,7 @@ from tflayers.compiler.layer_table import Ref, input_path
 from tflayers.compiler.param_scopes import has_name_scope, layer_name
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Loop, Node, Objective, Port, template_of
+from tflayers.compiler.traversal import reachable
 from tflayers.errors import Error, in_option, listing, located, show, suggest
 from tflayers.layers.activation import Dropout
 from tflayers.layers.combine import CombineLayer
@@ -33,7 +34,7 @@ from tflayers.options import convert_option, from_mapping
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
 from tflayers.tensor.data import dynamic_dims, renamed, spell
-from tflayers.tensor.dim import leaves, plain, sized
+from tflayers.tensor.dim import leaves, made_by, plain, sized
 from tflayers.tensor.rewriting import pairing_by_size, substituted
 from tflayers.users_code import run_users_code
 
@@ -89,7 +90,9 @@ class ShapeInference:
 
         sources = [self.port(ref) for ref in parsed.sources]
         if parsed.layer.takes == "joined":
-            source = sources[0] if len(sources) == 1 else step(JoinFeatures(), *sources)
+            source = (
+                sources[0] if len(sources) == 1 else step(JoinFeatures(lattice=parsed.entry.is_in_lattice), *sources)
+            )
             x = self.data(source)
             if options.in_dim not in (None, x.feature_dim, x.sparse_dim):
                 with in_option("in_dim"):
@@ -108,7 +111,7 @@ class ShapeInference:
                     source = step(KeptLabels(mask=_MASK), source, refs={_MASK: mask})
             sources = [source]
         if sources and self.nodes[sources[0].node].beam is not None:
-            layer = layer.on_hypotheses() or layer
+            layer = layer.on_hypotheses(self._same_for_hypotheses(self.data(sources[0]))) or layer
         refs = {name: self.port(ref) for name, ref in parsed.refs.items()}
         target = self.port(parsed.target) if parsed.target and self.has(parsed.target) else None
         main, declared = self.step(parsed, result, layer, sources, refs, self._wanted(parsed, target))
@@ -157,6 +160,12 @@ class ShapeInference:
             for ref, own in ports.items():
                 self.ports[ref._replace(held=True)] = step(Held(mask=_MASK), own, refs={_MASK: mask})
         return result
+
+    def _same_for_hypotheses(self, x: Data) -> tuple[Dim, ...]:
+        """The dynamic axes whose lengths no search changes."""
+        return tuple(
+            dim for dim in dynamic_dims(x) if not any(self.nodes[self.dim_nodes[leaf]].beam for leaf in leaves(dim))
+        )
 
     def mask(self, parsed: ParsedEntry) -> Port | None:
         """True where every masked_computation around the entry runs."""
@@ -212,7 +221,6 @@ class ShapeInference:
             whole = self.port(Ref(ref.path, ref.part, held=ref.held))
             if ref.view == "stacked":
                 return self.stacked(whole, ref.loop)
-            self.need_no_hypotheses(whole)
             if (x := self.data(whole)).time_dim is None:
                 return whole
             node = Node(
@@ -221,18 +229,37 @@ class ShapeInference:
         self.nodes.append(node)
         return self.ports.setdefault(ref, Port(len(self.nodes) - 1))
 
-    def need_no_hypotheses(self, port: Port | None) -> None:
-        if port is not None and (beam := self.nodes[port.node].beam) is not None:
-            raise Error(f"a loop cannot run over the hypotheses of {beam!r}. Put a decide layer after them.")
+    def beam_of(self, nodes: Iterable[int]) -> str | None:
+        """The search for whose hypotheses a reader of these nodes has a value."""
+        beams = list(dict.fromkeys(beam for index in nodes if (beam := self.nodes[index].beam) is not None))
+        earlier = reachable(beams, lambda beam: filter(None, [self.loops[beam].within]))
+        last = [beam for beam in beams if all(self.loops[other].within != beam for other in earlier)]
+        if len(last) > 1:
+            raise Error(
+                f"it reads the hypotheses of the separate searches {listing(last)}. Put a decide layer after one."
+            )
+        return next(iter(last), None)
+
+    def changes_length(self, x: Data, loop: str) -> bool:
+        """Whether `x` has an axis whose lengths a step of that loop gives."""
+        givers = (self.dim_nodes.get(leaf) for dim in dynamic_dims(x) for leaf in leaves(dim))
+        return any(index is not None and f"{self.nodes[index].loop}/".startswith(f"{loop}/") for index in givers)
+
+    def need_fixed_lengths(self, x: Data, loop: str, use: str) -> None:
+        if self.changes_length(x, loop):
+            raise Error(
+                f"{x.name!r} {x} has an axis whose lengths change with the step, so it cannot be {use}. Reduce it."
+            )
 
     def stacked(self, port: Port, path: str) -> Port:
         """A value of a rec layer's unit over all steps."""
         ref, loop, inner = Ref(str(port.node), port.part, "stacked", path), self.loops[path], self.nodes[port.node]
         if ref not in self.ports:
-            out, beam = stacked_template(self.data(port), loop.time), None if loop.choice is None else path
-            self.ports[ref] = self.add_result(
-                Node(inner.path, inner.place, Stacked(loop=path), out, (port,), beam=beam)
+            self.need_fixed_lengths(self.data(port), path, "read over all steps")
+            node = Node(
+                inner.path, inner.place, Stacked(loop=path), stacked_template(self.data(port), loop.time), (port,)
             )
+            self.ports[ref] = self.add_result(replace(node, branch=loop.branch, loop=loop.outer, beam=loop.beam))
         return self.ports[ref]
 
     def is_result_of_unit(self, node: Node) -> bool:
@@ -282,9 +309,13 @@ class ShapeInference:
     ) -> tuple[Port, Declared]:
         inputs = {name: self.data(port) for name, port in refs.items()}
         entry, loop = parsed.entry, parsed.entry.scope.loop
-        loops = loop is not None, entry.scope.body is not None
+        loops = loop is not None, loop is None and entry.scope.body is not None
         ctx = InferContext(entry.path, self.behavior_version, wanted, inputs, self.dim_origins, *loops)
         templates = [self.data(port) for port in sources]
+        if (text := next((x for x in (*templates, *inputs.values()) if x.dtype == "string"), None)) and (
+            not layer.takes_strings()
+        ):
+            raise Error(f"{text.name!r} holds strings, which this class cannot read. Use an eval layer.")
         if is_builtin(type(layer)):
             out = layer.infer(ctx, *templates)
         else:
@@ -310,22 +341,22 @@ class ShapeInference:
         for dim, gap in declared.gaps.items():
             result.gaps[plain(dim)] = max(gap, result.gaps.get(plain(dim), 0))
         givers = [self.port(ref) for ref in parsed.lengths_from]
-        read = [self.nodes[port.node] for port in (*sources, *refs.values(), *givers)]
-        varies = loop is not None and (declared.keeps_state or any(node.loop for node in read))
-        if varies and declared.new_dims:
-            raise Error("inside a loop, a layer cannot make an axis whose lengths depend on values")
-        if declared.keeps_state and entry.branch is not None:
+        read = [port.node for port in (*sources, *refs.values(), *givers)]
+        # A node of a unit lies in the innermost loop in which its value changes.
+        homes = [entry.scope.body, *(self.nodes[index].loop for index in read if loop is not None)]
+        is_stepwise = declared.keeps_state or layer.is_choice
+        home = loop.path if loop and is_stepwise else max(homes, key=lambda key: len(key or ""))
+        if declared.keeps_state and len(entry.branch or "") > len(home or ""):
             raise Error("a layer that keeps state from step to step cannot be in a branch of a cond. Use switch.")
-        beams = list(dict.fromkeys(node.beam for node in read if node.beam is not None))
-        if len(beams) > 1 or (beams and loop is not None):
-            raise Error(
-                f"it reads the hypotheses of {listing(beams)} in another search. Put a decide layer after them."
-            )
+        for x in (*templates, out) if loop and declared.keeps_state else ():
+            self.need_fixed_lengths(x, home or "", "part of a layer's state")
+        is_per_step = loop is not None and home != entry.scope.body
+        brought = [*templates, *inputs.values(), *map(self.data, givers)]
         node = Node(
             entry.path,
             entry.place,
             layer,
-            renamed(out, entry.path),
+            renamed(_with_maker(out, brought, entry.path), entry.path),
             tuple(sources),
             refs,
             {part: renamed(data, f"{entry.path}/{part}") for part, data in declared.sub_outputs.items()},
@@ -333,13 +364,12 @@ class ShapeInference:
             tuple(port.node for port in givers),
             branch=entry.branch,
             params={name: name for name in declared.params},
-            loop=loop.path if loop and varies else entry.scope.body,
+            loop=home,
             keeps_state=declared.keeps_state,
             hoistable=declared.hoistable,
             mask=self.mask(parsed) if declared.keeps_state else None,
-            beam=beams[0] if beams and not layer.picks_hypothesis else None,
+            beam=None if is_per_step or layer.picks_hypothesis else self.beam_of(read),
         )
-        brought = [*templates, *inputs.values(), *map(self.data, givers)]
         return self._append(node, f"layer {entry.path!r}", brought), declared
 
     def _derived_params(self, parsed: ParsedEntry, result: Inferred, declared: Declared) -> dict[LayerRef, Port]:
@@ -379,6 +409,12 @@ class ShapeInference:
             node = replace(node, after=(*node.after, *(self.dim_nodes[leaf] for leaf in missing)))
         self.nodes.append(node)
         return Port(len(self.nodes) - 1)
+
+
+def _with_maker(out: Data, inputs: Sequence[Data], path: str) -> Data:
+    """Tells each dynamic axis that no input has which layer has made it, for "stag:"."""
+    new = [dim for dim in dynamic_dims(out) if not any(dim in x.dims for x in inputs)]
+    return with_changed_dims(out, lambda dim: made_by(dim, path) if dim in new else dim) if new else out
 
 
 def _check_output(common: CommonOptions, out: Data, *, follows_out_type: bool) -> None:

@@ -55,7 +55,7 @@ class _Check:
         if parsed.loss is None:
             names = ("loss_opts", "loss_scale", "only_on_eval", "loss_only_on_non_search")
             idle |= dict.fromkeys(names, "without 'loss'")
-        elif not parsed.loss.is_trained and parsed.common.loss_scale:
+        elif not parsed.loss.is_trained and parsed.common.loss_factor:
             idle["loss_scale"] = "on a loss that is only reported"
         if entry.path not in self._with_params:
             idle |= {} if entry.is_extra else {"L2": "on a layer without parameters"}
@@ -64,8 +64,13 @@ class _Check:
                 for option in ("L2", "trainable", "param_device"):
                     if not (entry.is_extra and entry.get(option) == owner.get(option)):
                         idle[option] = f"on shared parameters. Give it to {owner.path!r}."
+            if not self._passes.param_names[entry.path]:
+                idle["param_dropout"] = "on a layer without parameters"
+        if parsed.common.param_dropout is None:
+            idle["param_dropout_min_ndim"] = "without 'param_dropout'"
         if entry.is_private and not (entry.branch and entry.path in self._read):
-            idle |= dict.fromkeys(("is_output_layer", "only_on_search"), "in a branch or the body of a while_loop")
+            where = "in a branch, an inner loop or the body of a while_loop"
+            idle |= dict.fromkeys(("is_output_layer", "only_on_search"), where)
         if (unread := self._without_start(entry)) is not None:
             idle["initial_output"] = unread
         if self._passes.templates.data(self._passes.templates.ports[Ref(entry.path)]).dim is None:
@@ -93,12 +98,12 @@ class _Check:
 
 def _of_loop(loop: ParsedEntry) -> dict[str, str]:
     assert loop.entry.inner is not None
-    unit = loop.entry.inner.entries
+    unit, limits = loop.entry.inner.entries, ("max_seq_len", "max_seq_len_via")
     idle = {} if "end" in unit else {"include_eos": "without a layer 'end'"}
     if loop.frames is not None and "end" not in unit:
-        idle["max_seq_len"] = "because the loop has the frames of its source"
+        idle |= dict.fromkeys(limits, "because the loop has the frames of its source")
     elif (loop.target or loop.size_target) and not any(one.cls.is_choice for one in unit.values()):
-        idle |= dict.fromkeys(("max_seq_len", "include_eos"), "because the loop has the frames of its target")
+        idle |= dict.fromkeys((*limits, "include_eos"), "because the loop has the frames of its target")
     return idle
 
 
@@ -106,7 +111,7 @@ def _given(given: Mapping[str, object], options: Options, idle: Mapping[str, str
     """A value that asks for nothing is no error: a default, or 0 and False where the default is None."""
     cls: Any = type(options)
     for name in idle:
-        if name in given:
+        if name in given and (name != "loss_scale" or given[name] is not None):
             kind, default = field_types(cls)[name], options.fields[name].default
             value = convert_option(name, given[name], kind)
             if value != convert_option(name, default, kind) and (value or default):

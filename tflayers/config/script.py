@@ -93,6 +93,10 @@ class Script:
         """The names that the config reads itself."""
         return {"config", *self._globals.asked, *_names_read(source.nodes for source in self._imports.sources.values())}
 
+    def has_asked(self, key: str) -> bool:
+        """Whether it has read that key through `config`."""
+        return key in self._globals.asked
+
     def texts(self) -> set[str]:
         """The strings in its code and among its globals."""
         nodes = (node for source in self._imports.sources.values() for node in source.nodes)
@@ -109,7 +113,8 @@ class Script:
         return key in self._globals.asked or key in in_functions or is_quoted
 
     def unsupported_in_functions(self) -> list[str]:
-        return unsupported_imports.in_all_functions(self._imports)
+        """Also the imports at the top level that have failed, but that only functions or nothing at all reads."""
+        return [*self._imports.postponed, *unsupported_imports.in_all_functions(self._imports)]
 
     def unsupported_in(self, values: Iterable[object]) -> list[str]:
         """What the functions and formulas among `values` need, but cannot have."""

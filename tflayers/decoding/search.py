@@ -314,6 +314,10 @@ class _StepwiseBeam(_CompiledBeam):
         in_graph = ("cheating", "keep_beams", "custom_score_combine", "random_sample_scale", "base_beam_score_scale")
         if used := [name for name in in_graph if (vars(choice)[name] or 0) != (choice.fields[name].default or 0)]:
             problem = f"its choice has the option {used[0]!r}"
+        elif len(loop.choices) > 1 or loop.scores or choice.takes != "joined" or plan.template(labels).dim is None:
+            problem = "its loop chooses more than one label of a vocabulary in each step"
+        elif loop.within:
+            problem = f"it goes on from the hypotheses of {loop.within!r}"
         elif not isinstance(stacked.layer, Stacked) or same_labels(plan, stacked.sources[0]) != labels:
             problem = "other layers come between it and the labels of its choice"
         elif loop.end and (self.end_label is None or not compared or same_labels(plan, compared[0]) != labels):

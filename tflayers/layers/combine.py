@@ -24,11 +24,12 @@ from tflayers.layers.core.checks import (
     need_same_dtype,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import LayerRef, Pointwise
+from tflayers.layers.core.layer import LayerRef, Pointwise, State
 from tflayers.layers.core.operands import safe_operand
 from tflayers.layers.core.properties import FoldContext
 from tflayers.layers.core.value import Value, is_huge, scalar
 from tflayers.layers.formula.option import Formula
+from tflayers.layers.formula.scope import STEP_INDEX
 from tflayers.layers.out_type import formula_template
 from tflayers.lazy import tf
 from tflayers.options import option
@@ -96,6 +97,7 @@ class Broadcasting(Pointwise):
 class CombineLayer(Broadcasting, Activated, name="combine"):
     """Combines its sources element-wise, from left to right. With `with_bias` it has the parameter `b`."""
 
+    option_of_further_refs = "eval"
     stream_obstacle = (
         "its formula may read other frames. Write it as a string of arithmetic and element-wise functions, or as a "
         "Layer class with a method reach()."
@@ -135,6 +137,8 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
                     "option 'mixes_sequences': inside a rec layer, the batch holds steps or hypotheses. "
                     "Move the layer out of the loop."
                 )
+            if STEP_INDEX in ctx.inputs:  # hoisted, its rows would be in different steps
+                ctx.keeps_state(hoistable=False)
             out = formula_template(ctx, sources, lambda: self.common(ctx, sources))
         else:
             if self.eval is not None or self.eval_locals or self.mixes_sequences is not None:
@@ -160,6 +164,15 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
 
     def reads_along(self, *sources: Data) -> Collection[Dim] | None:
         return [] if self.eval is None or self.eval.is_elementwise(self.eval_locals or {}) else None
+
+    def further_refs(self) -> Collection[LayerRef]:
+        return self.eval.layers_read(self.eval_locals or {}) if self.eval else ()
+
+    def step(self, ctx: BuildContext, state: State, *sources: Value) -> tuple[Value, State]:
+        return self.build(ctx, *sources), state
+
+    def takes_strings(self) -> bool:
+        return self.kind == "eval"
 
     def follows_out_type(self) -> bool:
         return self.kind == "eval"
@@ -241,6 +254,9 @@ class CompareLayer(Broadcasting, name="compare"):
     def broadcast_type(self, x: Data) -> str:
         return "bool"
 
+    def takes_strings(self) -> bool:
+        return self.value is None
+
     def constant_where(self, result: bool) -> int | None:
         return int(self.value) if self.value is not None and self.kind == ("equal" if result else "not_equal") else None
 
@@ -287,6 +303,9 @@ class SwitchLayer(Pointwise, name="switch"):
             if condition.dtype != "bool":
                 raise Error(f"option 'condition': {condition.name!r} {condition} must be bool. Use a compare layer.")
         return _joined(ctx, [like, *layers], None).with_type(like.dtype, sparse_dim=like.sparse_dim)
+
+    def takes_strings(self) -> bool:
+        return True
 
     def side_taken(self, truth: Callable[[LayerRef], bool | None]) -> list[LayerRef] | None:
         holds = self.condition if isinstance(self.condition, bool) else truth(self.condition)

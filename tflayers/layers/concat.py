@@ -105,11 +105,14 @@ class ConcatLayer(Builtin, name="concat"):
             raise Error(f"option 'axes' needs one axis for each of the {len(sources)} sources")
         return [own_axis(x, axis) for x, axis in zip(sources, self.axes, strict=True)]
 
+    def _common(self, rests: Sequence[Data], shown: Sequence[Data]) -> Data:
+        return broadcast(rests, outer=None, shown=shown)
+
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
         need_same_dtype(sources)
         parts = self._parts(sources)
         rests = [_rest(x, dim) for x, dim in zip(sources, parts, strict=True)]
-        common = broadcast(rests, outer=None, shown=sources)
+        common = self._common(rests, sources)
         for x, rest in zip(sources, rests, strict=True):
             pairs = match_dims(rest, common)
             if not self.allow_broadcast and (lacking := without(common.dims, batch_dim, *pairs.values())):
@@ -129,7 +132,7 @@ class ConcatLayer(Builtin, name="concat"):
     def build(self, ctx: BuildContext, *sources: Value) -> Value:
         parts = self._parts([x.data for x in sources])
         rests = [_rest(x.data, part) for x, part in zip(sources, parts, strict=True)]
-        common = broadcast(rests, outer=None)
+        common = self._common(rests, ())
         (joined,) = without(ctx.out.dims, *common.dims)
         order = row_order(ctx.out)
         order = (batch_dim, joined, *without(order, batch_dim, joined)) if joined.is_dynamic() else order
@@ -161,6 +164,13 @@ class JoinFeatures(ConcatLayer):
 
     axes: tuple[Axes, ...] = option("Unused.", default=())
     allow_broadcast: bool = option("Always.", default=True)
+    lattice: bool = option("Pairs the frames of different time axes, and puts those axes first.", default=False)
+
+    def _common(self, rests: Sequence[Data], shown: Sequence[Data]) -> Data:
+        if not self.lattice:
+            return super()._common(rests, shown)
+        common = broadcast(rests, outer=True, shown=shown)
+        return common.with_dims(sorted(common.dims, key=lambda dim: not dim.is_dynamic()))
 
     def _parts(self, sources: Sequence[Data]) -> list[Dim]:
         with located("several sources are joined on the feature axis, but"):

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, Self
 from tflayers.errors import Error, show
 from tflayers.layers.containers import Branch
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import own_axis, with_batch
+from tflayers.layers.core.checks import need_int, own_axis, with_batch
 from tflayers.layers.core.expressions import OPERATORS, parse_expression
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, Identity, LayerRef
@@ -64,7 +64,30 @@ def _limit(node: ast.expr, length: Callable[[LayerRef], Any]) -> Any:
             return _limit(left, length) / by
         case ast.Constant(value=int(number) | float(number)):
             return number
+        case ast.Call(func=function, args=[first, *others], keywords=[]):
+            match _last_name(function), others:
+                case ("to_int32" | "to_float" as name, []):
+                    return _cast(_limit(first, length), name)
+                case "cast", [dtype]:
+                    return _cast(_limit(first, length), _last_name(dtype))
+                case ("minimum" | "maximum" as name, [second]):
+                    a, b = _limit(first, length), _limit(second, length)  # each is a number or a tensor
+                    return (a + b + abs(a - b) * (1 if name == "maximum" else -1)) / 2
     raise Error(f"{show(ast.unparse(node))} is not a number, nor max_len_from('base:<layer>'), nor arithmetic on them")
+
+
+def _last_name(node: ast.expr) -> str:
+    return ast.unparse(node).rpartition(".")[2]
+
+
+def _cast(value: Any, dtype: str) -> Any:
+    return value // 1 if "int" in dtype else value
+
+
+def need_one_count(x: Data, option: str) -> None:
+    need_int(x, option)
+    if x.shape:
+        raise Error(f"option {option!r}: {x.name!r} {x} must hold one number for each sequence. Use reduce.")
 
 
 class LoopLayer(Identity):
@@ -81,8 +104,11 @@ class LoopLayer(Identity):
 
     unit: Mapping[str, Any] = option("The network. Its `output`, over all steps, is this layer's.")
     max_seq_len: StepLimit | None = option(
-        f"The maximum number of steps, if the loop runs until `end`. By default {DEFAULT_MAX_STEPS}.", default=None
+        f"The maximum number of steps, if the loop runs until `end`. By default {DEFAULT_MAX_STEPS}. A text may use "
+        "`tf.minimum`, `tf.maximum` and casts.",
+        default=None,
     )
+    max_seq_len_via: LayerRef | None = option("The same as a layer, with one number for each sequence.", default=None)
     include_eos: bool = option("Keeps the last step, at which `end` is true, in the output.", default=False)
     optimize_move_layers_out: bool = option(
         "Moves the layers that do not depend on earlier steps out of the loop. The results are the same.", default=True

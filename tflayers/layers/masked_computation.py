@@ -50,6 +50,9 @@ class Held(Builtin):
         ctx.keeps_state(hoistable=False)
         return with_batch(x)
 
+    def takes_strings(self) -> bool:
+        return True
+
     def first_state(self, ctx: BuildContext, x: Data) -> State:
         order = row_order(ctx.out)
         if isinstance(self.initial, LayerRef):

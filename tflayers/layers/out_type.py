@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from tflayers.errors import Error, in_option
 from tflayers.layers.core.checks import with_batch_if_dynamic
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.value import swapped
+from tflayers.layers.core.value import swapped, without
 from tflayers.options import Offset, Options, PositiveInt, convert_option, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
@@ -26,7 +26,7 @@ class OutType(Options):
     dim_tags: tuple[Dim, ...] | None = option("The same as `dims`.", default=None)
     shape: tuple[PositiveInt | None, ...] | None = option("The sizes without the batch; None is dynamic.", default=None)
     dim: PositiveInt | None = option("The number of features or classes.", default=None)
-    dtype: DType | None = option("By default float32, or int32 if sparse.", default=None)
+    dtype: DType | Literal["string"] | None = option("By default float32, or int32 if sparse.", default=None)
     sparse: bool | None = option("Whether the values are class indices.", default=None)
     sparse_dim: Dim | None = option("The Dim of the classes.", default=None)
     feature_dim: Dim | None = option("Which of `dims` holds the features.", default=None)
@@ -38,7 +38,7 @@ class OutType(Options):
     def applied_to(self, base: Data, new_dim: Callable[[int | None, str], Dim]) -> Data:
         """`base`, overridden by what is given here. Axes that it lacks come from `new_dim`."""
         sparse = self.sparse if self.sparse is not None else bool(self.sparse_dim) or base.sparse
-        sparse &= self.sparse is not None or self.dtype not in FLOAT_TYPES
+        sparse &= self.sparse is not None or self.dtype not in (*FLOAT_TYPES, "string")
         dims = self._dims(base, sparse, new_dim)
         classes = self.sparse_dim or (base.sparse_dim if self.dim in (None, base.dim) else None)
         if sparse and classes is None:
@@ -112,14 +112,28 @@ class OutType(Options):
         return dims if place is None else [*dims[:place], batch_dim, *dims[place:]]
 
 
+class _Template:
+    """A source, as a function `out_type` sees it. Where RETURNN has a tensor of lengths, this has their Dim."""
+
+    def __init__(self, data: Data) -> None:
+        self.data, axes = data, without(data.dims, batch_dim)
+        self.size_placeholder = {axis: dim for axis, dim in enumerate(axes) if dim.is_dynamic()}
+
+    def get_sequence_lengths(self) -> Dim:
+        return find_axis(self.data, "T")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.data, name)
+
+
 def formula_template(ctx: InferContext, sources: Sequence[Data], common: Callable[[], Data]) -> Data:
     """The broadcast of the sources, overridden by `out_type` and `n_out`. The formula is never run for this."""
     given: Any = ctx.wanted.out_type
     size = ctx.wanted.size or (ctx.wanted.dim and ctx.wanted.dim.dimension)
     if callable(given):
-        layers = [SimpleNamespace(name=x.name, output=x) for x in sources]
+        layers = [SimpleNamespace(name=x.name, output=_Template(x)) for x in sources]
         given = run_users_code("option 'out_type'", lambda: ctx.wanted.out_type(sources=layers, name=ctx.path))
-        given = convert_option("out_type", given, Data | OutType)
+        given = convert_option("out_type", given.data if isinstance(given, _Template) else given, Data | OutType)
     if isinstance(given, Data):
         return with_batch_if_dynamic(given)
     try:

@@ -24,6 +24,7 @@ from tflayers.layers.core.checks import (
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import AlongAxis, Builtin, LayerRef, Pointwise, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
+from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, is_huge, swapped, without
 from tflayers.layers.kernels.reshaping import merge_axes, product_of, split_axis
 from tflayers.layers.pad import padded
@@ -31,7 +32,7 @@ from tflayers.lazy import tf
 from tflayers.options import Count, Limit, Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes, find_axes, find_axis, permuted
-from tflayers.tensor.data import batch_parts, in_fixed_order, row_order, spell
+from tflayers.tensor.data import batch_parts, dynamic_dims, in_fixed_order, row_order, spell
 from tflayers.tensor.dim import alias, owned_dim
 
 
@@ -86,8 +87,8 @@ class TransposeLayer(Builtin, name="transpose"):
         return x
 
 
-class SqueezeLayer(Pointwise, name="squeeze"):
-    """Removes axes of size 1."""
+class SqueezeLayer(Builtin, name="squeeze"):
+    """Removes axes of size 1. On a dynamic axis, each sequence must have the length 1."""
 
     axis: Axes = option("The axes to remove.")
     enforce_batch_dim_axis: Count | None = option(
@@ -99,11 +100,18 @@ class SqueezeLayer(Pointwise, name="squeeze"):
         dims = own_axes(with_batch_at(x, self.enforce_batch_dim_axis), self.axis)
         if not dims and not self.allow_no_op:
             raise Error(f"axis {show(self.axis)} names no axis of {x}. If that is meant, set allow_no_op.")
-        if wide := [dim for dim in dims if dim.dimension != 1]:
+        if wide := [dim for dim in dims if dim.dimension not in (1, None)]:
             raise Error(f"the axis {wide[0]} of {x.name!r} {x} is not of size 1. Use gather, reduce or merge_dims.")
         return x.with_dims(without(x.dims, *dims))
 
+    def reads_along(self, x: Data) -> Collection[Dim]:
+        return own_axes(with_batch_at(x, self.enforce_batch_dim_axis), self.axis)
+
     def build(self, ctx: BuildContext, x: Value) -> Value:
+        for dim in without(dynamic_dims(x.data), *ctx.out.dims):
+            found = f"the axis {dim} of {x.data.name!r} has "
+            ctx.require(tf.equal(ctx.lengths(dim), 1), found, ctx.lengths(dim), " frames, not 1. Use gather or reduce.")
+            x = x.like(tf.gather(nonempty(x.tensor, x.axis(dim)), [0], axis=x.axis(dim)))
         axes = [axis for axis, dim in enumerate(x.dims) if dim not in ctx.out.dims]
         tensor = tf.squeeze(x.tensor, axes) if axes else x.tensor
         return x.like(tensor, [dim for dim in x.dims if dim in ctx.out.dims], fill=x.fill)

@@ -108,6 +108,7 @@ class BatchScope:
             inputs or {},
             {**node.params, **dict.fromkeys(node.derived_params, "")},
             node.new_dims,
+            node.param_dropout,
         )
 
     def build(self, index: int, among: Sequence[int] = (), state: State | None = None) -> State:

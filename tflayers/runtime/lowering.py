@@ -46,7 +46,9 @@ class Lowering:
             elif index in segments:
                 segments.build(index)
             elif node.beam is not None and node.beam == node.result_of:
-                if isinstance(search := run_loop(self._scope, index, members), FreeRunningLoop):
+                earlier = self._searches.get(self.plan.loops[node.beam].within or "")
+                search = run_loop(earlier.scope if earlier else self._scope, index, members, earlier)
+                if isinstance(search, FreeRunningLoop):
                     self._searches[node.beam] = search
             elif isinstance(node.layer, BestHypothesis):
                 search = self._search(self.plan.nodes[node.sources[0].node])
@@ -62,7 +64,7 @@ class Lowering:
                 build_transducer_labels(self._scope, index)
             else:
                 self._home(node).build(index, members)
-        for search in self._searches.values():
+        for search in reversed(self._searches.values()):
             search.adopt_checks()
 
     def result(self, port: Port, *, zero_padded: bool = False) -> list[tf.Tensor]:

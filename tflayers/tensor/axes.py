@@ -77,6 +77,7 @@ def _find(data: Data, axis: Axis) -> list[Dim]:
         return _some([dim for dim in data.dims if dim.dimension == int(match[1])], data, axis)
     if match := re.fullmatch(r"stag(?:-single:(-?\d{1,9}))?:(.+)", text):
         dims = [dim for dim in data.dims if dim != batch_dim and match[2] in dim.name.lower()]
+        dims = dims or [dim for dim in data.dims if match[2] in dim._maker.lower()]
         return _some(dims, data, axis) if match[1] is None else _at(dims, int(match[1]), data, axis)
     if (match := re.fullmatch(r"([a-z_]+):(-?\d{1,9})", text)) and _SHORT.get(match[1], match[1]) in _GROUPS:
         return _at(_find(data, match[1]), int(match[2]), data, axis)

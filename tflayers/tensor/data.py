@@ -15,7 +15,7 @@ INT_TYPES = ("int8", "int16", "int32", "int64", "uint8")
 DType: TypeAlias = Literal[
     "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool", "complex64"
 ]
-DTYPES: tuple[str, ...] = get_args(DType)
+DTYPES: tuple[str, ...] = (*get_args(DType), "string")  # only a formula can make strings
 
 
 class Unset(enum.Enum):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 import hashlib
@@ -27,7 +28,9 @@ class Dim:
     when their expressions are, after constants are folded: `(2 + time) - 2 == time`.
     """
 
-    __slots__ = ("__weakref__", "_by_user", "_key", "_least", "_operands", "_plain", "_rule", "dimension", "name")
+    __slots__ = (
+        "__weakref__", "_by_user", "_key", "_least", "_maker", "_operands", "_plain", "_rule", "dimension", "name",
+    )  # fmt: skip
 
     dimension: int | None
     name: str
@@ -37,6 +40,7 @@ class Dim:
     _least: int  # the value when every leaf is 0
     _plain: Dim | None
     _by_user: bool  # whether it is made of dims that a user created, and so pairs with no other such dim by size
+    _maker: str  # the path of the layer that has made it, if known. Like the name, it is no part of its identity.
 
     _frontend: ClassVar[Any] = None  # it owns the lengths of a model's dims, and sets this as it loads
 
@@ -184,6 +188,13 @@ def sized(dim: Dim, size: int) -> Dim:
     return _make(size, dim.name, _digest("sized", dim._key, size), "leaf", (), 0, None, by_user=dim._by_user)
 
 
+def made_by(dim: Dim, path: str) -> Dim:
+    """The same dim, which "stag:" also finds by the name of that layer."""
+    same = copy.copy(dim)
+    object.__setattr__(same, "_maker", path)
+    return same
+
+
 def constant_dim(size: int) -> Dim:
     return _make(size, str(size), _digest("constant", size), "constant", (), size, None)
 
@@ -260,6 +271,7 @@ def _digest(*parts: object) -> bytes:
 
 def _fill(dim: Dim, *values: object, by_user: bool) -> None:
     object.__setattr__(dim, "_by_user", by_user)
+    object.__setattr__(dim, "_maker", "")
     for slot, value in zip(
         ("dimension", "name", "_key", "_rule", "_operands", "_least", "_plain"), values, strict=True
     ):

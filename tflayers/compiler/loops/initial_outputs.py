@@ -25,7 +25,7 @@ def start_from(templates: ShapeInference, results: Mapping[str, Inferred], index
     node, first = templates.nodes[index], _initial_output(templates, results, ref)
     assert node.layer is not None
     if isinstance(first, Port):
-        if (source := templates.nodes[first.node]).loop is not None:
+        if (source := templates.nodes[first.node]).loop == node.loop:
             raise Error(f"its first value {source.path!r} changes from step to step. Name a layer outside the loop.")
         need_subset(templates.data(first), node.out, "initial_output")
         need_same_dtype([node.out, templates.data(first)])

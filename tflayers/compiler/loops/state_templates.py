@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tflayers.compiler.layer_table import Ref
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Node, Port
-from tflayers.compiler.shape_inference import ShapeInference
+from tflayers.compiler.shape_inference import Inferred, ShapeInference
 from tflayers.compiler.traversal import reachable
 from tflayers.errors import Error, located
 from tflayers.layers.core.checks import with_batch
@@ -25,6 +25,9 @@ from tflayers.layers.out_type import OutType
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.data import renamed
 from tflayers.tensor.dim import owned_dim
+
+AddEntry = Callable[[ParsedEntry], Mapping[str, Inferred]]
+"""Infers an entry, which may be an inner loop."""
 
 
 class _Basis(enum.IntEnum):
@@ -38,11 +41,14 @@ class _Basis(enum.IntEnum):
     ACCUMULATED = enum.auto()  # a running sum keeps its axes' first order, so it waits for its other sources if it can
 
 
-def first_templates(templates: ShapeInference, unit: Sequence[ParsedEntry], previous: Sequence[Ref]) -> dict[Ref, Data]:
+def first_templates(
+    templates: ShapeInference, unit: Sequence[ParsedEntry], previous: Sequence[Ref], add: AddEntry
+) -> dict[Ref, Data]:
     """The estimated template of each `prev:`. It leaves `templates` unchanged."""
     mark, entries = templates.mark(), {parsed.entry.path: parsed for parsed in unit}
     needed = reachable(
-        (ref.path for ref in previous), lambda path: (ref.path for ref in _inputs(entries[path]) if ref.path in entries)
+        (ref.path for ref in previous),
+        lambda path: (ref.read_from for ref in _inputs(entries[path]) if ref.read_from in entries),
     )
     pending = {path: parsed for path, parsed in entries.items() if path in needed}
     while missing := [ref for ref in previous if ref not in templates.ports]:
@@ -51,11 +57,13 @@ def first_templates(templates: ShapeInference, unit: Sequence[ParsedEntry], prev
                 with located(entries[ref.path].entry.place):
                     add_previous(templates, ref, current_template(templates, ref))
         elif not (
-            _infer_ready(templates, pending) or _estimate_one(templates, pending) or _infer_partly(templates, pending)
+            _infer_ready(templates, pending, add)
+            or _estimate_one(templates, pending)
+            or _infer_partly(templates, pending)
         ):
             place = entries[missing[0].path].entry.place
             raise Error(f"{place}: its shape depends only on itself one step earlier. Give it 'n_out' or 'out_type'.")
-    _infer_ready(templates, pending)  # which replaces the estimates that are left
+    _infer_ready(templates, pending, add)  # which replaces the estimates that are left
     result = {ref: current_template(templates, ref) for ref in previous}
     templates.undo(mark)
     return result
@@ -74,7 +82,7 @@ def add_previous(templates: ShapeInference, ref: Ref, template: Data) -> None:
 
 def _inputs(parsed: ParsedEntry) -> list[Ref]:
     """What an entry's template depends on."""
-    return [*parsed.same_step_refs, *filter(None, [parsed.target])]
+    return parsed.outer_refs if parsed.unit else [*parsed.same_step_refs, *filter(None, [parsed.target])]
 
 
 def _is_known(templates: ShapeInference, ref: Ref, pending: Mapping[str, ParsedEntry]) -> bool:
@@ -83,13 +91,12 @@ def _is_known(templates: ShapeInference, ref: Ref, pending: Mapping[str, ParsedE
     return templates.has(ref)
 
 
-def _infer_ready(templates: ShapeInference, pending: dict[str, ParsedEntry]) -> bool:
+def _infer_ready(templates: ShapeInference, pending: dict[str, ParsedEntry], add: AddEntry) -> bool:
     """Infers the entries whose inputs are all known. Returns whether there were any."""
     count = len(pending)
     for path, parsed in list(pending.items()):
         if all(_is_known(templates, ref, pending) for ref in _inputs(parsed)):
-            with located(parsed.entry.place):
-                templates.add(pending.pop(path))
+            add(pending.pop(path))
     return len(pending) < count
 
 
@@ -127,10 +134,14 @@ def _estimate(
     if declared.shape is not None and None not in declared.shape:
         whole = declared.applied_to(Data(path, [batch_dim]), lambda n, role: owned_dim(n, path, role))
         return _Basis.WHOLE_SHAPE, whole
+    if parsed.unit:
+        return None
     unknown = [ref for ref in _inputs(parsed) if not _is_known(templates, ref, pending)]
     known = [templates.data(templates.port(ref)) for ref in parsed.sources if ref not in unknown]
     sized = _with_declared_size(templates, parsed, Data(path, [batch_dim]))
     if layer.picks_class():
+        if sized is None and known and known[0].feature_dim is not None and parsed.sources[0] not in unknown:
+            sized = Data(path, [batch_dim], sparse_dim=known[0].feature_dim)
         return sized and (_Basis.WHOLE_SHAPE, sized)
     if known and layer.broadcast_type(known[0]) is not None:
         others = (pending[ref.path] for ref in unknown if ref.path in pending and ref.part is None)

@@ -9,17 +9,25 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tflayers.compiler.layer_table import Ref
-from tflayers.compiler.loops.choices import pruning_choice
+from tflayers.compiler.loops.choices import pruning_choices, with_search
 from tflayers.compiler.parsing import ParsedEntry
 from tflayers.compiler.plan import Loop, Node, Port
 from tflayers.compiler.shape_inference import ShapeInference
-from tflayers.errors import Error, in_option, listing
+from tflayers.errors import Error
 from tflayers.layers.constants import ConstantLayer
 from tflayers.layers.containers import Branch
-from tflayers.layers.core.checks import need_int
 from tflayers.layers.core.layer import LayerRef
 from tflayers.layers.core.value import without
-from tflayers.layers.loop import BODY, DEFAULT_MAX_STEPS, Growth, LastState, Stacked, StepCount, WhileLoopLayer
+from tflayers.layers.loop import (
+    BODY,
+    DEFAULT_MAX_STEPS,
+    Growth,
+    LastState,
+    Stacked,
+    StepCount,
+    WhileLoopLayer,
+    need_one_count,
+)
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.data import renamed
 from tflayers.tensor.dim import leaves
@@ -31,21 +39,14 @@ def add_while_loop(templates: ShapeInference, parsed: ParsedEntry) -> ParsedEntr
     assert isinstance(layer, WhileLoopLayer)
     _check_keys(layer)
     ports = {ref: templates.port(at) for ref, at in parsed.refs.items()}
-    loop = templates.loops[key] = _loop(templates, parsed, layer, ports)
+    loop = templates.loops[key] = with_search(templates, _loop(templates, parsed, layer, ports))
     body = [node for node in templates.nodes if f"{node.loop}/".startswith(f"{key}/")]
-    read = [*body, *(templates.nodes[port.node] for port in (*ports.values(), *loop.ports))]
-    beams = [*dict.fromkeys(node.beam for node in read if node.beam), *[key] * (loop.choice is not None)]
-    if len(beams) > 1:
-        raise Error(
-            f"it reads the hypotheses of {listing(beams[:-1])} in another search. Put a decide layer after them."
-        )
-    if loop.choice is not None and entry.is_private:
-        raise Error("a loop cannot search inside another loop or a cond. Move it out.")
+    if loop.within is None and (beam := templates.beam_of(port.node for port in ports.values())):
+        loop = templates.loops[key] = replace(loop, within=beam)
 
     out = Data(entry.path, [batch_dim], "int32")
-    beam = next(iter(beams), None)
     count = Node(
-        entry.path, entry.place, StepCount(loop=key), out, branch=entry.branch, loop=entry.loop_path, beam=beam
+        entry.path, entry.place, StepCount(loop=key), out, branch=entry.branch, loop=entry.loop_path, beam=loop.beam
     )
     templates.ports[Ref(key)] = templates.add_result(count)
 
@@ -90,21 +91,18 @@ def _loop(templates: ShapeInference, parsed: ParsedEntry, layer: WhileLoopLayer,
     for x in (templates.data(port) for port in (start, end) if port):
         if x.dtype != "bool" or x.shape:
             raise Error(f"{x.name!r} {x} must be one bool for each sequence. Use compare, and reduce.")
-    choice, given, limit, frames = pruning_choice(templates, key), layer.max_seq_len, None, None
+    given, limit, frames = layer.max_seq_len, None, None
     if leaves(axis) != [axis] or axis in templates.dim_origins:
         if given is not None:
             raise Error(f"{axis!r} gives the steps, so remove 'max_seq_len', or give a new Dim(None) as the 'axis'")
         frames = templates.helper(parsed, ConstantLayer(value=False, shape=(axis,)))
     elif isinstance(given, LayerRef):
-        with in_option("max_seq_len"):
-            need_int(x := templates.data(limit := ports[given]), "max_seq_len")
-            if x.shape:
-                raise Error(f"{x.name!r} {x} must hold one number for each sequence. Use reduce.")
+        need_one_count(templates.data(limit := ports[given]), "max_seq_len")
     elif given is None and end is None:
         raise Error(
             "nothing ends the loop. Give its body an 'output', or give 'max_seq_len', or an 'axis' with lengths."
         )
-    elif given is not None or choice is not None:
+    elif given is not None or pruning_choices(templates, key):
         limit = templates.helper(parsed, ConstantLayer(value=DEFAULT_MAX_STEPS if given is None else given))
     return Loop(
         key,
@@ -119,5 +117,6 @@ def _loop(templates: ShapeInference, parsed: ParsedEntry, layer: WhileLoopLayer,
         end=end,
         ends_on=False,
         limit=limit,
-        choice=choice,
+        outer=entry.loop_path,
+        branch=entry.branch,
     )

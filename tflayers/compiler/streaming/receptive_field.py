@@ -15,7 +15,7 @@ from tflayers.errors import Error, located, show
 from tflayers.layers.core.layer import is_builtin
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.loop import Stacked
-from tflayers.layers.search import TargetLabel
+from tflayers.layers.target_labels import TargetLabel, TargetLabels
 from tflayers.tensor import Data, Dim
 from tflayers.tensor.data import dynamic_dims, spell
 from tflayers.tensor.dim import plain
@@ -172,7 +172,7 @@ class Flows:
             return Reach.everything(f"{node.out.name!r} is known only once the loop has ended. Read its steps instead.")
         # Outside search a choice just repeats its target, which is not what anyone wants of a stream.
         passed = (self.plan.nodes[port.node] for port in origins(self.plan.nodes, node.sources[0]))
-        if loop.free or any(isinstance(one.layer, TargetLabel) for one in passed):
+        if loop.free or any(isinstance(one.layer, TargetLabel | TargetLabels) for one in passed):
             return Reach.everything(
                 f"the loop {loop.path!r} decides its own labels or steps. Stream its encoder, or use 'ctc'."
             )

@@ -5,12 +5,15 @@ from __future__ import annotations
 import enum
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from tflayers import tensor
 from tflayers.layers.formula.scope import CONFIGS, current_config
 from tflayers.layers.formula.tf_names import TensorFlowNames
+from tflayers.layers.kernels.transducer import Lattice, all_cells, arc_scores, lattice_loss
+from tflayers.tensor.dim import constant_dim
 
 v1, v2 = TensorFlowNames(1), TensorFlowNames(2)
 PY3 = True
@@ -52,6 +55,24 @@ def nd_indices(indices: Any, batch_axis: int = 0) -> Any:
     return v2.stack([rows + v2.zeros_like(indices), indices], axis=-1)
 
 
+def check_input_dim(x: Any, axis: int, dim: Any) -> Any:
+    with v2.control_dependencies([v2.debugging.assert_equal(v2.shape(x)[axis], dim)]):
+        return v2.identity(x)
+
+
+def get_shared_vocab(vocab_strings: Sequence[str | bytes]) -> Any:
+    return v2.constant(list(vocab_strings), "string")
+
+
+def rnnt_loss(acts: Any, labels: Any, input_lengths: Any, label_lengths: Any, blank_label: int = 0) -> Any:
+    """Each sequence's transducer loss, from its logits or log-probabilities [batch, frames, labels + 1, classes]."""
+    lattice = Lattice(v2.cast(input_lengths, "int64"), v2.cast(label_lengths, "int64"), one_label_per_frame=False)
+    cells = all_cells(lattice)
+    following = v2.gather_nd(v2.pad(labels, [[0, 0], [0, 1]]), v2.stack([cells.sequence, cells.position], 1))
+    classes = v2.cast(v2.stack([v2.fill(v2.shape(following), blank_label), v2.cast(following, "int32")], 1), "int64")
+    return lattice_loss(lattice, cells, arc_scores(v2.gather_nd(acts, v2.stack(cells, 1)), classes))[0]
+
+
 def unchanged(value: Any) -> Any:
     return value
 
@@ -64,8 +85,13 @@ def cleanup_env_var_path(env_var: str, path_prefix: str) -> None:
         os.environ[env_var] = os.pathsep.join(kept)
 
 
-def template(name: str = "", **options: Any) -> Any:
+def template(name: str = "", size_placeholder: Mapping[int, tensor.Dim] | None = None, **options: Any) -> Any:
     """`Data(...)`: what `out_type` and `extern_data` take, since its axes are matched only there."""
+    if size_placeholder:
+        shape = options.pop("shape", (None,) if options.get("sparse") else (None, options.get("dim")))
+        dims = [size_placeholder[axis] if size is None else constant_dim(size) for axis, size in enumerate(shape)]
+        dims.insert(options.get("batch_dim_axis", 0), tensor.batch_dim)
+        options["dims"] = dims
     return {key: value for key, value in options.items() if value is not None or key.endswith("_axis")}
 
 

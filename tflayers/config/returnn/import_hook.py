@@ -11,11 +11,11 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from tflayers.config.returnn import modules
 from tflayers.config.returnn.source_files import SourceFile
-from tflayers.errors import Placeholder
+from tflayers.errors import Error, Placeholder
 from tflayers.layers.formula.tf_names import PARTS, TensorFlowNames
 from tflayers.lazy import import_tensorflow
 from tflayers.users_code import describe_failure, is_users_file
@@ -38,11 +38,32 @@ class Missing(Placeholder):
         return (Missing,)
 
 
+class Unavailable:
+    """Takes the place of a failed import that the top level does not use. Any use raises its error."""
+
+    def __init__(self, why: str) -> None:
+        self.why_unavailable = why
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("__") else Error(self.why_unavailable)
+
+    def __call__(self, *args: Any, **options: Any) -> NoReturn:
+        raise Error(self.why_unavailable)
+
+    __bool__ = __iter__ = __getitem__ = __mro_entries__ = __str__ = __call__
+
+    def __repr__(self) -> str:
+        return "<failed import>"
+
+
 class Imports:
-    """The imports of one config. Those that its top level cannot have are collected in `refused`."""
+    """The imports of one config. Those that its top level needs and cannot have are collected in `refused`.
+
+    The other failed ones are in `postponed`.
+    """
 
     def __init__(self, sources: Mapping[str, SourceFile]) -> None:
-        self.sources, self.refused = sources, list[str]()
+        self.sources, self.refused, self.postponed = sources, list[str](), list[str]()
         self._read = functools.cache(SourceFile.read)
         folders = {os.path.dirname(os.path.abspath(path)) for path in sources}
         own = {root for root in modules.ROOTS for folder in folders if _is_own(folder, root)}
@@ -58,6 +79,8 @@ class Imports:
         frame, root = sys._getframe(0).f_back, name.partition(".")[0]
         if level or frame is None:
             return _python_import(name, globals, locals, fromlist or (), level)
+        if fromlist and name in modules.MOVED:
+            return modules.find(modules.MOVED[name])
         if root in self.roots:
             return self._of_returnn(name, fromlist or (), frame)
         if root == "tensorflow" and self._is_users(frame):
@@ -88,9 +111,14 @@ class Imports:
         if lacking := modules.lacking(name, fromlist):
             if not self._collects(frame):
                 raise (ImportError if module else ModuleNotFoundError)(" ".join(lacking), name=name)
-            self._refuse(frame, lacking)
-            found = {item: getattr(module, item, Missing()) for item in fromlist}
-            return SimpleNamespace(**found) if fromlist else Missing()
+            if not fromlist:
+                return self._failed(frame, name, lacking[0])
+            texts = {item: modules.lacking(name, [item]) for item in fromlist}
+            found = {
+                item: self._failed(frame, item, *why) if why else getattr(module, item, None)
+                for item, why in texts.items()
+            }
+            return SimpleNamespace(**found)
         return module if fromlist else modules.find(name.partition(".")[0])
 
     def _of_tensorflow(self, name: str, fromlist: Sequence[str], frame: FrameType) -> Any:
@@ -107,8 +135,10 @@ class Imports:
         except ImportError as error:
             if not self._collects(frame):
                 raise
-            self._refuse(frame, [f"the import {name!r} failed with {describe_failure(error)}"])
-            return Missing()
+            text = f"the import {name!r} failed with {describe_failure(error)}"
+            if not fromlist or "*" in fromlist:
+                return self._failed(frame, "*" if fromlist else name, text)
+            return SimpleNamespace(**{item: self._failed(frame, item, text) for item in fromlist})
 
     def _is_users(self, frame: FrameType) -> bool:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -119,8 +149,15 @@ class Imports:
         source = self.sources.get(frame.f_code.co_filename)
         return bool(source and frame.f_code.co_name == "<module>" and frame.f_lineno not in source.guarded_lines)
 
-    def _refuse(self, frame: FrameType, texts: Sequence[str]) -> None:
-        self.refused += [f"{self.place(frame.f_code.co_filename, frame.f_lineno)}: {text}" for text in texts]
+    def _failed(self, frame: FrameType, name: str, why: str) -> Missing | Unavailable:
+        """What the config gets for that name of its import statement."""
+        path, line = frame.f_code.co_filename, frame.f_lineno
+        text, variable = f"{self.place(path, line)}: {why}", self.sources[path].names_imported(line).get(name, "*")
+        if variable == "*" or any(variable in source.read_at_top for source in self.sources.values()):
+            self.refused.append(text)
+            return Missing()
+        self.postponed.append(text)
+        return Unavailable(text)
 
     def place(self, path: str, line: int) -> str:
         return f"line {line}" if [*self.sources] == [path] else f"{path}, line {line}"

@@ -26,6 +26,7 @@ _OLD_DATA = _DIMS | _from(
 _TF_UTIL = {
     **_OLD_DATA,
     **_from(_HELPERS, "where_bc get_shape get_shape_dim dropout nd_indices tile_transposed"),
+    **_from(_HELPERS, "check_input_dim get_shared_vocab"),
     **_from(".layers.formula.scope", "safe_log safe_exp"),
 }
 _UTIL = _from(_HELPERS, "PY3 cf=unchanged py2_utf8_str_to_unicode=unchanged cleanup_env_var_path")
@@ -42,6 +43,7 @@ _OFFERED: dict[str, dict[str, str]] = {
         ("TFCompat returnn.tf.compat", _from(_HELPERS, "v1 v2")),
         ("TFUtil returnn.tf.util.basic", _TF_UTIL),
         ("Util returnn.util returnn.util.basic", _UTIL),
+        ("returnn.extern.HawkAaronWarpTransducer", _from(_HELPERS, "rnnt_loss")),
         ("returnn.forward_iface", _from(".datasets", "ForwardCallbackIface=ForwardCallback")),
         ("returnn.tensor", _DIMS | _from("", "Dim") | _from(".frontend", "Tensor TensorDict")),
         ("returnn.tensor.dim", _DIMS | _from("", "Dim")),
@@ -50,6 +52,8 @@ _OFFERED: dict[str, dict[str, str]] = {
     for name in names.split()
 }
 _PACKAGES = {name.rsplit(".", cut)[0] for name in _OFFERED for cut in range(1, name.count(".") + 1)}
+MOVED = {"extern.HawkAaronWarpTransducer": "returnn.extern.HawkAaronWarpTransducer"}
+"""Older names whose first part may well be another package's."""
 _FRONTEND = "returnn.frontend"
 # RETURNN's submodules whose names `tflayers.frontend` offers itself.
 _IN_FRONTEND = frozenset(
@@ -113,5 +117,10 @@ def refusal(module: str, name: str | None = None) -> str:
     what = f"the import '{module}.{name}' is not supported." if name else f"the import {module!r} is not supported."
     if "NetworkLayer" in module or "RecLayer" in module or module.startswith("returnn.tf.layers"):
         return f"{what} Write a layer class with tflayers.layers.Layer."
+    if name == "OpCodeCompiler":
+        return (
+            f"{what} No C++ is compiled. If the op merges a transducer's equal hypotheses, give the choice "
+            "'custom_score_combine': 'merge_equal' in place of the function."
+        )
     near = name and closest(name, _OFFERED.get(module, ()), 0.85)
     return f"{what} Did you mean {near!r}?" if near and near != name else f"{what} Remove it, or write your own."

@@ -34,6 +34,18 @@ class SourceFile:
         return [node for node in self.nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
 
     @functools.cached_property
+    def read_at_top(self) -> set[str]:
+        """The names that it reads outside the bodies of its functions."""
+        bodies = (one.body if isinstance(one.body, list) else [one.body] for one in self.functions)
+        inner = {node for body in bodies for part in body for node in ast.walk(part)}
+        return {n.id for n in self.nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load) and n not in inner}
+
+    def names_imported(self, line: int) -> dict[str, str]:
+        """For each name that is imported in that line, the variable that gets it."""
+        imports = (node for node in self.nodes if isinstance(node, ast.Import | ast.ImportFrom) and node.lineno == line)
+        return {one.name: one.asname or one.name.partition(".")[0] for node in imports for one in node.names}
+
+    @functools.cached_property
     def tensorflow_version(self) -> int:
         """1 if it uses a name that TensorFlow 2 dropped. Then its `tf.where` has the old meaning too."""
         used = {node.attr for node in self.nodes if isinstance(node, ast.Attribute) and _is_tf(node.value)}

@@ -10,8 +10,9 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from tflayers.config.returnn import modules
-from tflayers.config.returnn.import_hook import Imports
+from tflayers.config.returnn.import_hook import Imports, Unavailable
 from tflayers.errors import Error, suggest
+from tflayers.fingerprint import values_read_by
 from tflayers.layers.core.expressions import parse_expression
 from tflayers.layers.formula.option import Formula
 from tflayers.options import Options
@@ -19,8 +20,8 @@ from tflayers.users_code import is_users_file
 
 _MAX_ITEMS = 100  # a longer list is data
 _NOT_ON_A_NETWORK = frozenset(
-    "extern_data get_extern_data get_layer get_rec_parent_layer get_rec_step_index get_root_network "
-    "get_search_choices layers parent_layer parent_net search_flag".split()
+    "get_extern_data get_rec_parent_layer get_rec_step_info get_root_network get_search_choices layers parent_layer "
+    "search_flag".split()
 )
 
 
@@ -52,7 +53,11 @@ def in_functions_of(values: Iterable[object], imports: Imports, names: Mapping[s
                 if _first_line(node) == value.__code__.co_firstlineno:
                     found += _in_function(imports, path, node)
                     todo += [value.__globals__.get(name) for name in _called(node)]
+                    read = values_read_by(value).values()
+                    found += [one.why_unavailable for one in read if isinstance(one, Unavailable)]
                     todo += [names.get(key) for key in _keys_read(node)]
+        elif isinstance(value, Unavailable):
+            found.append(value.why_unavailable)
         else:
             todo += _parts(value)
     return found

@@ -12,6 +12,7 @@ from tflayers.errors import Error, suggest
 from tflayers.layers.core.layer import LayerRef, ParamRef
 from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value
+from tflayers.layers.kernels.dropout import dropout_factors
 from tflayers.lazy import tf
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.data import row_order
@@ -123,6 +124,7 @@ class BuildContext:
     inputs: Mapping[LayerRef, Value] = field(default_factory=dict)
     param_names: Mapping[str, str] = field(default_factory=dict)
     new_dims: Collection[Dim] = ()
+    param_dropout: Mapping[str, float] = field(default_factory=dict)
     sub_values: dict[str, Value] = field(default_factory=dict)
 
     @property
@@ -148,7 +150,11 @@ class BuildContext:
             return derived.arranged(derived.data.dims).tensor
         if name not in self.param_names:
             raise Error(f"infer() declared no parameter {name!r}. {suggest(name, self.param_names)}")
-        return self.trace.params[self.param_names[name]]
+        tensor = self.trace.params[self.param_names[name]]
+        if self.training and (rate := self.param_dropout.get(name)):
+            seed = self.seed(f"dropout of {name}", every_step=False)
+            return tensor * dropout_factors(self.layout.target, tf.shape(tensor), rate, seed, tensor.dtype)
+        return tensor
 
     def is_frozen(self, tensor: tf.Tensor) -> bool:
         """Whether this is a parameter that training must leave as it is."""

@@ -61,7 +61,7 @@ def can_hold(dtype: str, value: Any) -> bool:
     """Whether a number, or each of an array, stays what it is in `dtype`. Floats may round."""
     if dtype in (*FLOAT_TYPES, "complex64"):
         return True
-    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (0, int(dtype == "bool")) if dtype in ("bool", "string") else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return all(low <= number <= high and number % 1 == 0 for number in np.ravel(value).tolist())
 
 

@@ -51,6 +51,10 @@ LayerFinder = Callable[[str, bool], "Layer | None"]
 """Gives the layer of a name, or None. Its second argument says whether to look through copies and subnetworks."""
 
 
+class SourcePart(LayerRef):
+    """The sub-layer of that name of a layer's first source."""
+
+
 class Layer(LayerProperties):
     """One entry of a network dict. `class MyLayer(Layer, name="my")` registers it; its fields are its options."""
 

@@ -65,6 +65,8 @@ class LayerProperties(Options):
     takes_gradients: ClassVar[bool] = False
     """Whether it differentiates other layers, which must then be built as for training."""
 
+    option_of_further_refs: ClassVar[str] = "state"
+    """The option that a message blames for an error in `further_refs`."""
     scope_in_returnn: ClassVar[str] = ""
     """What follows the layer's name in the name of its output, in a graph that RETURNN has built."""
 
@@ -123,12 +125,19 @@ class LayerProperties(Options):
         """If the output has the shape that the sources broadcast to: its dtype, given one of the sources."""
         return None
 
+    def takes_strings(self) -> bool:
+        """Whether it may read a value of the dtype "string"."""
+        return self.is_identity() or self.runs_users_code()
+
     def picks_class(self) -> bool:
         """Whether it is a `choice` that searches: it gives one class index, and prunes its loop's hypotheses."""
         return False
 
-    def on_hypotheses(self) -> Layer | None:
-        """The layer that takes this one's place where its source has a value for each hypothesis."""
+    def on_hypotheses(self, fixed: tuple[Dim, ...]) -> Layer | None:
+        """The layer that takes this one's place where its source has a value for each hypothesis.
+
+        On the dynamic axes `fixed`, all hypotheses of a sequence have one length.
+        """
         return None
 
     def constant_where(self, result: bool) -> int | None:

@@ -76,7 +76,9 @@ def sizes(tensor: tf.Tensor) -> list[int | tf.Tensor]:
 
 
 def scalar(value: float, dtype: tf.DType) -> tf.Tensor:
-    """`value` as `dtype`. For whole numbers, an infinity is the end of their range."""
+    """`value` as `dtype`. For whole numbers, an infinity is the end of their range. A string is empty."""
+    if dtype == tf.string:
+        return tf.constant("")
     if dtype.is_bool:
         return tf.constant(bool(value))
     return tf.constant(int(min(max(value, dtype.min), dtype.max)) if dtype.is_integer else value, dtype)

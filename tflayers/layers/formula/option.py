@@ -11,12 +11,22 @@ from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import with_batch_at
 from tflayers.layers.core.expressions import parse_expression
+from tflayers.layers.core.layer import LayerRef
 from tflayers.layers.core.operands import safe_operand
 from tflayers.layers.core.shape_check import fitted
 from tflayers.layers.core.value import Value
 from tflayers.layers.formula.function import FormulaFunction
+from tflayers.layers.formula.network_reads import layers_read
 from tflayers.layers.formula.random_ops import seeded_random_ops
-from tflayers.layers.formula.scope import View, data_view, expression_globals, layer_view
+from tflayers.layers.formula.scope import (
+    BEST_SCORE,
+    View,
+    asked_values,
+    data_view,
+    expression_globals,
+    layer_view,
+    source_view,
+)
 from tflayers.layers.formula.syntax import (
     check_names,
     check_source_index,
@@ -52,6 +62,14 @@ class Formula(Parsed):
             with in_option("eval"):
                 check_names(self.tree, names, source_count)
 
+    def layers_read(self, names: Mapping[str, Any]) -> list[LayerRef]:
+        """Those that it asks `self.network` for."""
+        if self.tree is None or "self" in str(self.given):
+            with in_option("eval"):
+                code = self.tree and compile(ast.Expression(self.tree), "<formula>", "eval")
+                return layers_read(code or self.given, names)
+        return []
+
     def is_elementwise(self, names: Mapping[str, Any]) -> bool:
         """Whether it provably treats each value by itself, and so may run on packed frames."""
         return self.tree is not None and is_elementwise(self.tree, names)
@@ -64,12 +82,14 @@ class Formula(Parsed):
         with in_option("eval"):
             if self.tree is not None and self.is_elementwise(names) and common and common.dims == ctx.out.dims:
                 return self._in_any_layout(ctx, self.tree, sources, names)
-            function = FormulaFunction(
-                replace(ctx, packed=False),
-                templates,
-                lambda inner, own: self._in_logical_order(inner, common, own, names),
-            )
-            padded = [ctx.layout.padded(x) for x in sources]
+            asked = asked_values(ctx, list(ctx.inputs))
+
+            def run(inner: BuildContext, values: Sequence[Value]) -> tf.Tensor:
+                own, others = values[: len(sources)], dict(zip(asked, values[len(sources) :], strict=True))
+                return self._in_logical_order(inner, common, own, others, names)
+
+            padded = [*map(ctx.layout.padded, sources), *asked.values()]
+            function = FormulaFunction(replace(ctx, packed=False), [x.data for x in padded], run)
             if mixes_sequences or batch_dim not in ctx.out.dims:
                 return function.on_whole_batch(padded)
             return function.by_the_alone_rule(padded, check_mixing=mixes_sequences is None)
@@ -97,7 +117,12 @@ class Formula(Parsed):
         return y if tame else ctx.guarded(y)
 
     def _in_logical_order(
-        self, ctx: BuildContext, common: Data | None, sources: Sequence[Value], names: Mapping[str, Any]
+        self,
+        ctx: BuildContext,
+        common: Data | None,
+        sources: Sequence[Value],
+        asked: Mapping[LayerRef, Value],
+        names: Mapping[str, Any],
     ) -> tf.Tensor:
         def source(i: int, auto_convert: bool = True, enforce_batch_major: bool = False, as_data: bool = False) -> Any:
             check_source_index(i, len(sources))
@@ -106,11 +131,19 @@ class Formula(Parsed):
             tensor = ctx.aligned(sources[i], data, data.dims)
             return data_view(ctx, tensor, data) if as_data else tensor
 
-        return self._run(ctx, source, names)
+        views = [source_view(ctx, x) for x in sources]
+        if score := asked.get(BEST_SCORE):
+            views[0] = source_view(
+                ctx, sources[0], search_choices=View("the search", beam_scores=score.tensor[:, None])
+            )
+        layer = layer_view(ctx, "self", {ref: source_view(ctx, x) for ref, x in asked.items()}, sources=views)
+        return self._run(ctx, source, names, layer)
 
-    def _run(self, ctx: BuildContext, source: Callable[..., Any], names: Mapping[str, Any]) -> tf.Tensor:
+    def _run(
+        self, ctx: BuildContext, source: Callable[..., Any], names: Mapping[str, Any], layer: View | None = None
+    ) -> tf.Tensor:
         def run() -> tf.Tensor:
-            given, own = {"source": source, **names}, {"self": layer_view(ctx)}
+            given, own = {"source": source, **names}, {"self": layer}
             if callable(self.given):
                 result = self.given(**accepted_keywords(self.given, own) | given)
             else:

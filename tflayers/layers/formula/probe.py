@@ -40,6 +40,8 @@ def _tried(run: Run, sources: Sequence[Data], out: Data, length: int, trials: in
 
     def drawn(data: Data) -> NDArray[Any]:
         shape = list(map(size, data.dims))
+        if data.dtype == "string":
+            return np.asarray(rng.integers(0, 10, shape).astype(bytes), object)
         if data.dtype in INT_TYPES or data.dtype == "bool":
             return np.asarray(rng.integers(0, data.dim if data.sparse and data.dim else 2, shape), data.dtype)
         return np.asarray(rng.uniform(0.1, 1, shape), data.dtype)  # positive, in case it takes a logarithm
@@ -63,9 +65,11 @@ def _tried(run: Run, sources: Sequence[Data], out: Data, length: int, trials: in
                 return True if _same(first, result(arrays, seed, kept)) else None
         except (tf.errors.OpError, IndexError):
             return None
-        is_telling |= bool(np.isfinite(first).any())
+        is_telling |= first.dtype == object or bool(np.isfinite(first).any())
     return False if is_telling else None
 
 
 def _same(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    if a.dtype == object:  # strings
+        return np.array_equal(a, b)
     return a.shape == b.shape and np.allclose(a, b, rtol=1e-5, atol=1e-7, equal_nan=True)

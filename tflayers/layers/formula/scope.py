@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from tflayers.errors import Error, suggest
 from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
+from tflayers.layers.core.layer import LayerRef, SourcePart
 from tflayers.layers.core.value import Value, without
 from tflayers.layers.formula.tf_names import NoSuchName, TensorFlowNames
 from tflayers.lazy import tf
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
 
-CONFIGS: list[object] = []
+STEP_INDEX, BEST_SCORE = LayerRef(":i"), SourcePart("score")
+
+CONFIGS: list[Any] = []
 """The `config` objects that are in use, the innermost last. Replicas trace in threads, so it is no ContextVar."""
 
 
@@ -33,7 +37,8 @@ class View:
 
 def expression_globals() -> dict[str, Any]:
     helpers = {"safe_log": safe_log, "safe_exp": safe_exp, "where_bc": tf.where}
-    return {"tf": TensorFlowNames(2), "np": np, "numpy": np, **helpers}
+    versions = {"tf": TensorFlowNames(2), "tf_compat": TensorFlowNames(2, "compat")}
+    return {"np": np, "numpy": np, "log_sigmoid": tf.math.log_sigmoid, **versions, **helpers}
 
 
 def safe_exp(x: tf.Tensor, eps: float = 1e-20) -> tf.Tensor:
@@ -83,6 +88,7 @@ def data_view(ctx: BuildContext, tensor: tf.Tensor, data: Data) -> View:
         get_placeholder_as_batch_major=lambda: copy_as_batch_major().placeholder,
         get_placeholder_as_time_major=lambda: with_first(find_axis(data, "T")).placeholder,
         get_batch_dim=lambda: ctx.layout.batch_size,
+        time_dimension=lambda: tf.shape(tensor)[data.dims.index(find_axis(data, "T"))],
         get_sequence_lengths=get_sequence_lengths,
         get_sequence_mask=get_sequence_mask,
     )
@@ -98,12 +104,61 @@ def view_of_layer(what: str, ctx: BuildContext, **attributes: Any) -> View:
     return View(what, name=ctx.path.rpartition("/")[2], **attributes)
 
 
-def layer_view(ctx: BuildContext) -> View:
-    network = View(
-        "self.network",
-        train_flag=ctx.training,
-        global_train_step=ctx.trace.seed[1] if ctx.training else tf.constant(0, tf.int64),
-        cond_on_train=lambda fn_train, fn_eval: fn_train() if ctx.training else fn_eval(),
-        get_config=current_config,
-    )
-    return view_of_layer("self", ctx, output=ctx.out, network=network)
+def source_view(ctx: BuildContext, x: Value, **attributes: Any) -> View:
+    """A layer that a function reads."""
+    output = data_view(ctx, x.arranged(x.data.dims).tensor, x.data)
+    return View("a layer", name=x.data.name.rpartition("/")[2], output=output, **attributes)
+
+
+class _Keys:
+    """`extern_data.data`."""
+
+    def __init__(self, get_layer: Callable[[str], View]) -> None:
+        self._get_layer = get_layer
+
+    def __getitem__(self, key: str) -> Any:
+        return self._get_layer(f"data:{key}").output
+
+
+class _Network(View):
+    """`layers` are those that `layers_read` has found. `outside` is "base:" for each level above the layer's own."""
+
+    def __init__(self, ctx: BuildContext, layers: Mapping[LayerRef, View], outside: str = "") -> None:
+        def found(ref: LayerRef) -> View:
+            if ref not in layers:
+                raise Error(
+                    f"it asks the network for {ref.name!r} in a way that does not show before it runs. "
+                    f"Call self.network.get_layer({ref.name!r}) in the function itself."
+                )
+            return layers[ref]
+
+        def get_layer(name: str) -> View:
+            return found(LayerRef(outside + name))
+
+        super().__init__(
+            "self.network",
+            train_flag=ctx.training,
+            global_train_step=ctx.trace.seed[1] if ctx.training else tf.constant(0, tf.int64),
+            cond_on_train=lambda fn_train, fn_eval: fn_train() if ctx.training else fn_eval(),
+            get_config=current_config,
+            get_layer=get_layer,
+            extern_data=View("extern_data", data=_Keys(get_layer)),
+            get_rec_step_index=lambda: found(STEP_INDEX).output.placeholder,
+        )
+        self._around = ctx, layers, f"base:{outside}"
+
+    @property
+    def parent_net(self) -> _Network:
+        return _Network(*self._around)
+
+
+def asked_values(ctx: BuildContext, refs: Sequence[LayerRef]) -> dict[LayerRef, Value]:
+    """The layers that a function asks the network for. All rows are in one step, so its number is a scalar."""
+    values = {ref: ctx.layout.padded(ctx.input(ref)) for ref in refs}
+    if index := values.get(STEP_INDEX):
+        values[STEP_INDEX] = Value(tf.reduce_max(index.tensor), index.data.with_dims([]), ())
+    return values
+
+
+def layer_view(ctx: BuildContext, what: str, asked: Mapping[LayerRef, View], **attributes: Any) -> View:
+    return view_of_layer(what, ctx, output=ctx.out, network=_Network(ctx, asked), **attributes)

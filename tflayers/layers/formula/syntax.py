@@ -10,10 +10,10 @@ from typing import Any
 from tflayers.errors import Error, suggest
 from tflayers.layers.core.expressions import OPERATORS
 
-_GIVEN = ("source", "self", "tf", "np", "numpy", "safe_log", "safe_exp", "where_bc")
-_ELEMENTWISE = {"safe_log", "safe_exp", "abs"} | {
-    f"tf.{module}{name}"
-    for module in ("", "math.", "nn.", "compat.v1.")
+_GIVEN = ("source", "self", "tf", "tf_compat", "np", "numpy", "safe_log", "safe_exp", "log_sigmoid", "where_bc")
+_ELEMENTWISE = {"safe_log", "safe_exp", "log_sigmoid", "abs"} | {
+    f"{module}.{name}"
+    for module in ("tf", "tf.math", "tf.nn", "tf.compat.v1", "tf_compat.v1")
     for name in (
         "abs clip_by_value exp floordiv floormod log log_sigmoid maximum minimum pow relu rsqrt sigmoid softplus sqrt "
         "square tanh"

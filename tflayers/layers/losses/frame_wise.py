@@ -11,6 +11,7 @@ from tflayers.layers.core.activations import safe_log
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float32, need_number
 from tflayers.layers.core.infer_context import InferContext
+from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, swapped, without
 from tflayers.layers.losses.base import (
     Loss,
@@ -45,6 +46,10 @@ class FrameWise(Loss):
         """Whether each value of the target may be compared with a single feature."""
         return not target.sparse
 
+    def _has_dynamic_classes(self, output: Data) -> bool:
+        """Whether each sequence has its own number of classes, if the loss allows that."""
+        return False
+
     def _is_single(self, output: Data, target: Data) -> bool:
         """Whether the output has one feature, for which the target has no axis."""
         is_flat = target.feature_dim is None and len(target.dims) < len(output.dims)
@@ -68,7 +73,7 @@ class FrameWise(Loss):
     def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         need_float32(output)
         pairs, is_single = self._pairs(output, target), self._is_single(output, target)
-        if target.sparse:
+        if target.sparse and not self._has_dynamic_classes(output):
             feature_of(output)
         if None not in (output.dim, target.dim) and output.dim != target.dim and not is_single:
             raise Error(
@@ -140,12 +145,16 @@ class CrossEntropy(FrameWise, name="ce"):
     def _takes_numbers(self, target: Data) -> bool:
         return False
 
+    def _has_dynamic_classes(self, output: Data) -> bool:
+        return output.feature_dim is not None and output.feature_dim.is_dynamic() and not self.label_smoothing
+
     def reads_logits(self, activation: str | None) -> bool:
         return has_logits(activation, said_log_space=self.input_type != "prob")
 
     def infer(self, ctx: InferContext, output: Data, target: Data, activation: str | None) -> list[tuple[Dim, Dim]]:
         agreements = super().infer(ctx, output, target, activation)
-        feature_of(output)
+        if not target.sparse:
+            feature_of(output)
         if not target.sparse and (self.label_smoothing or self.focal_loss_factor):
             raise Error(
                 f"label smoothing and the focal loss need class indices, but the target {target.name!r} is dense"
@@ -160,8 +169,9 @@ class CrossEntropy(FrameWise, name="ce"):
         self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
     ) -> FrameScores:
         x = prediction.value
-        feature, classes = feature_of(x.data)
-        x = x.ending_in(feature)
+        feature, classes = x.data.feature_dim, x.data.dim or 0
+        assert feature is not None
+        x = (ctx.layout.masked(ctx.layout.padded(x), -1e30) if feature.is_dynamic() else x).ending_in(feature)
         if prediction.is_logits or self.input_type != "prob":
             normalise = prediction.normalised if prediction.is_logits else self.input_type == "logits"
             log_probs = tf.nn.log_softmax(x.tensor) if normalise else ctx.guarded(x).tensor
@@ -170,6 +180,11 @@ class CrossEntropy(FrameWise, name="ce"):
         target = self._beside(ctx, x, target)
         if target.data.sparse:
             labels = ctx.class_indices(target)
+            if feature.is_dynamic():
+                count = Value(ctx.lengths(feature), x.data, (batch_dim,)).spread_over(target.dims)
+                is_outside = (labels < 0) | (labels >= count)
+                ctx.require_none(target.like(is_outside), f"the target points beyond the end of the axis {feature}")
+                labels, log_probs = tf.where(is_outside, 0, labels), nonempty(log_probs, len(x.dims) - 1)
             own = tf.gather(log_probs, labels, batch_dims=labels.shape.rank, axis=-1)
             losses = -own if not self.label_smoothing else self._smoothed(log_probs, own, classes)
             if self.focal_loss_factor:

@@ -111,7 +111,7 @@ class FixedLengthLoop:
             return self.stacked(port, stacked_template(self._plan.template(port), self._loop.time))
 
         def referred(port: Port) -> Value:
-            if self._plan.nodes[port.node].loop is None:
+            if self._plan.nodes[port.node].loop != self._loop.key:
                 return self._outer.value(port)
             return timed(port) if batch_dim in self._plan.template(port).dims else self._rows.value(port)
 

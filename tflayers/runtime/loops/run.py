@@ -15,10 +15,13 @@ from tflayers.runtime.loops.free_running import FreeRunningLoop
 from tflayers.runtime.loops.rows import from_rows
 
 
-def run_loop(scope: BatchScope, index: int, among: Sequence[int]) -> FixedLengthLoop | FreeRunningLoop | None:
+def run_loop(
+    scope: BatchScope, index: int, among: Sequence[int], earlier: FreeRunningLoop | None = None
+) -> FixedLengthLoop | FreeRunningLoop | None:
     """If the node `index` is the first result of its loop in `among`, runs that loop for all of them.
 
-    The results go into `scope`, or after a search into the scope of its hypotheses.
+    The results go into `scope`, or after a search into the scope of its hypotheses. A search may go on from an
+    `earlier` one, whose scope is then `scope`.
     """
     plan = scope.plan
     loop = plan.loops[plan.nodes[index].result_of or ""]
@@ -28,7 +31,7 @@ def run_loop(scope: BatchScope, index: int, among: Sequence[int]) -> FixedLength
     members = members_of(plan, loop.key, (need for node in results.values() for need in node.needs))
     stacked = dict.fromkeys(node.sources[0] for node in results.values() if isinstance(node.layer, Stacked))
     with tf.name_scope("loop"):
-        runner = FreeRunningLoop(scope, loop) if loop.free else FixedLengthLoop(scope, loop)
+        runner = FreeRunningLoop(scope, loop, earlier) if loop.free else FixedLengthLoop(scope, loop)
         runner.run(members, stacked)
     for at, node in results.items():
         if isinstance(node.layer, Stacked):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -40,14 +41,13 @@ class LoopStep:
     `scope` gives the values from outside the loop. Its rows are sequences or hypotheses.
 
     A state is a flat dict of tensors whose first axis is those rows. Start with `initial_state`, and call `step` for
-    each step. If the loop has a choice, a step has two halves: `until_choice` gives the scores of the labels, the
-    caller picks labels and may `reorder` the rows, and `step` does the rest. No method keeps a tensor, so each may be
+    each step. Each choice cuts a step in two: `until_choice` gives the scores of its labels, the caller picks labels
+    and may `reorder` the rows, and `step` does what follows the last choice. No method keeps a tensor, so each may be
     traced any number of times.
     """
 
     def __init__(self, scope: BatchScope, loop: Loop, members: Sequence[int], outputs: Collection[Port]) -> None:
-        plan, layout = scope.plan, scope.layout
-        self.scope = scope.within(scope.trace, lambda port: layout.masked(layout.padded(scope.value(port))))
+        plan = scope.plan
         self._plan, self._loop, self._outputs = plan, loop, list(dict.fromkeys(outputs))
         self._checks = LoopChecks()
         nodes = {index: plan.nodes[index] for index in members}
@@ -58,21 +58,43 @@ class LoopStep:
         inputs = {index: outside_inputs(plan, index) for index in members if not nodes[index].is_frame}
         computed = [index for index in inputs if index not in self._previous and index not in self._indices]
 
-        # Without a choice, the first half of a step is empty.
-        late = dict.fromkeys(computed if loop.choice is None else [loop.choice])
-        for index in computed:
-            if not late.keys().isdisjoint([*(port.node for port in inputs[index]), *nodes[index].after]):
-                late[index] = None
-        self._early = [index for index in computed if index not in late]
-        self._late = [index for index in late if index != loop.choice]
-        read_late = [*outputs, *(port for index in (*self._late, *self._previous) for port in inputs[index])]
-        self._pending = [port for port in dict.fromkeys(read_late) if port.node in self._early]
-        made_early = (dim for index in self._early for dim in nodes[index].new_dims)
-        self._lengths_keys = {dim: f"lengths/{n}" for n, dim in enumerate(dict.fromkeys([*self._growths, *made_early]))}
+        # A node's stage is the number of choices that it must wait for.
+        last, stage = len(loop.choices), {index: number + 1 for number, index in enumerate(loop.choices)}
+        built = [index for index in computed if index not in stage]
+        for index in built:
+            needs = [*(port.node for port in inputs[index]), *nodes[index].after]
+            stage[index] = max((stage.get(need, 0) for need in needs), default=0)
+        self._stages = [[index for index in built if stage[index] == number] for number in range(last + 1)]
+        self._scores = [[port for port in loop.scores if port.node in indices] for indices in self._stages]
+        self._outputs += self._scores[last]
+        read_in = {index: stage.get(index, last) - (index in loop.choices) for index in inputs}
+        reads = [*((port, last) for port in outputs), *((port, read_in[at]) for at in inputs for port in inputs[at])]
+        self._pending = [
+            list(
+                dict.fromkeys(
+                    port for port, later in reads if port.node in built and stage[port.node] <= number < later
+                )
+            )
+            for number in range(last)
+        ]
+        self._made_in = {dim: stage[at] for at in built if stage[at] < last for dim in nodes[at].new_dims}
+        self._lengths_keys = {
+            dim: f"lengths/{n}" for n, dim in enumerate(dict.fromkeys([*self._growths, *self._made_in]))
+        }
+        self._outer_ports = [port for port, _ in reads if plan.nodes[port.node].loop != loop.key]
+        self._use(scope)
 
-        for port in (*outputs, *(port for ports in inputs.values() for port in ports)):
-            if plan.nodes[port.node].loop != loop.key:
-                layout.real(self.scope.value(port))  # now, so that no step copies or masks it again
+    def _use(self, scope: BatchScope) -> None:
+        layout = scope.layout
+        self.scope = scope.within(scope.trace, lambda port: layout.masked(layout.padded(scope.value(port))))
+        for port in self._outer_ports:
+            layout.real(self.scope.value(port))  # now, so that no step copies or masks it again
+
+    def on_rows(self, scope: BatchScope) -> LoopStep:
+        """The same step for another number of hypotheses."""
+        other = copy.copy(self)
+        other._use(scope)
+        return other
 
     def initial_state(self) -> State:
         scope, layout = self.scope, self.scope.layout
@@ -86,7 +108,7 @@ class LoopStep:
         for index, node in self._stateful.items():
             assert node.layer is not None
             with building(index, node):
-                fixed = {ref: scope.value(at) for ref, at in node.refs.items() if not self._plan.nodes[at.node].loop}
+                fixed = {ref: scope.value(at) for ref, at in node.refs.items() if at in self._outer_ports}
                 own = node.layer.first_state(scope.context(node, inputs=fixed), *map(self._plan.template, node.sources))
                 if node.mask is not None and any(0 in tensor.shape[1:].as_list() for tensor in own.values()):
                     raise Error("its state grows with each step, which is not supported under a masked_computation")
@@ -94,16 +116,27 @@ class LoopStep:
         return state
 
     def until_choice(
-        self, state: State, index: tf.Tensor, frames: Tensors, live: tf.Tensor | None, read: Callable[[BatchScope], _T]
+        self,
+        state: State,
+        index: tf.Tensor,
+        frames: Tensors,
+        live: tf.Tensor | None,
+        read: Callable[[BatchScope], _T],
+        number: int = 0,
     ) -> tuple[_T, State]:
-        """The first half of a step. `read` takes what it needs from the step's scope, such as the choice's source."""
+        """The part of a step before the choice `number`. `read` takes what it needs, such as the choice's source."""
         state = dict(state)
         with self._step_scope(state, index, frames, live) as scope:
-            self._build(scope, self._early, state)
+            self._build_stage(scope, number, state)
             result = read(scope)
-            state |= {key: scope.layout.lengths(dim) for dim, key in self._lengths_keys.items()}
-            state |= {_pending_key(port): self._in_rows(scope, port) for port in self._pending}
+            known = (dim for dim in self._lengths_keys if self._made_in.get(dim, 0) <= number)
+            state |= {self._lengths_keys[dim]: scope.layout.lengths(dim) for dim in known}
+            state |= {_pending_key(port): self._in_rows(scope, port) for port in self._pending[number]}
         return result, state
+
+    def scores_before(self, number: int) -> list[Port]:
+        """Those of `Loop.scores` that are computed right before the choice `number`, or else after the last choice."""
+        return self._scores[number]
 
     @staticmethod
     def reorder(state: State, parents: tf.Tensor) -> State:
@@ -111,20 +144,16 @@ class LoopStep:
         return {key: tf.gather(tensor, parents) for key, tensor in state.items()}
 
     def step(
-        self, state: State, index: tf.Tensor, frames: Tensors, live: tf.Tensor | None, labels: tf.Tensor | None = None
+        self, state: State, index: tf.Tensor, frames: Tensors, live: tf.Tensor | None
     ) -> tuple[dict[Port, tf.Tensor], State]:
         """The outputs of the step number `index`, and the next state.
 
-        `frames` has the values that the members read and do not compute: `StepOf` nodes and hoisted ones. A row that
-        is not `live` has ended, and fails no check; None means that all are live. `labels` are those of the choice.
+        `frames` has the values that the members read and do not compute: `StepOf` nodes, hoisted ones, and the
+        labels of the choices. A row that is not `live` has ended, and fails no check; None means that all are live.
         """
         state = dict(state)
         with self._step_scope(state, index, frames, live) as scope:
-            for port in self._pending:
-                scope.values[port] = self._from_state(scope, state.pop(_pending_key(port)), self._plan.template(port))
-            if self._loop.choice is not None:
-                scope.values[Port(self._loop.choice)] = from_rows(labels, self._plan.nodes[self._loop.choice].out)
-            self._build(scope, self._late, state)
+            self._build_stage(scope, len(self._pending), state)
             outputs = {port: self._in_rows(scope, port) for port in self._outputs}
             self._feed_back(scope, state, live)
         return outputs, state
@@ -194,7 +223,10 @@ class LoopStep:
         own = [dim for dim in template.dims if not self._lengths_keys.keys().isdisjoint(leaves(dim))]
         return from_rows(_cut(tensor, row_order(template), {dim: scope.layout.width(dim) for dim in own}), template)
 
-    def _build(self, scope: BatchScope, indices: Sequence[int], state: State) -> None:
+    def _build_stage(self, scope: BatchScope, number: int, state: State) -> None:
+        for port in self._pending[number - 1] if number else ():
+            scope.values[port] = self._from_state(scope, state.pop(_pending_key(port)), self._plan.template(port))
+        indices = self._stages[number]
         for index in indices:
             node, prefix = self._plan.nodes[index], f"{index}/"
             if node.keeps_state:

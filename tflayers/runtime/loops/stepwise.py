@@ -116,7 +116,9 @@ class StepwiseLoop:
             outer.values[port] = Value(tensor, template, template.dims, fill=0)
         scope = outer.for_rows(owner, _grid(outer.layout.batch_size, owner, places))
         step = LoopStep(scope, self._loop, self._members, [])
-        _, state = step.step(step.reorder(state, rows), index, self._frames(outer, index, owner), None, labels)
+        _, state = step.step(
+            step.reorder(state, rows), index, self._frames(outer, index, owner) | {Port(self._choice): labels}, None
+        )
         frames = self._frames(outer, index + 1, owner)
         log_probs, state = step.until_choice(state, index + 1, frames, None, self._log_probs)
         step.report_checks(state)
@@ -147,7 +149,7 @@ class StepwiseLoop:
     def _log_probs(self, scope: BatchScope) -> tf.Tensor:
         node = self._plan.nodes[self._choice]
         assert isinstance(node.layer, ChoiceLayer)
-        return node.layer.prob_scale * node.layer.log_probs(scope.layout.batched(scope.value(node.sources[0])))
+        return node.layer.prob_scale * node.layer.log_probs(scope.layout, scope.value(node.sources[0]))
 
 
 def _outer_ports(plan: Plan, loop: Loop, members: Sequence[int]) -> list[Port]:
