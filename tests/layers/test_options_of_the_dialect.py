@@ -56,6 +56,8 @@ NETWORK = {
     ),
     "table": layer("constant", None, value=SLOPES, shape=[FEATURES]),
     "labels": layer("reduce", mode="argmax", axes="F"),
+    "distances": layer("edit_distance_table", "labels", target="layer:labels", blank_idx=0),
+    "inserted": layer("gather", "distances", axis="dyn:1", position=0),
     "looked_up": layer("dot", ["labels", "table"], reduce=FEATURES),
     "positions": layer(
         "relative_positional_encoding",
@@ -80,6 +82,7 @@ EXPECTED = {
     "mean": lambda x, n: x.sum(0) / max(len(x), 1),
     "frames": lambda x, n: x,
     "first/more": lambda x, n: x[0] if n else [7, 7, 7],
+    "inserted": lambda x, n: np.cumsum(x.argmax(1) != 0),
     "looked_up": lambda x, n: SLOPES[x.argmax(1)],
     "positions": lambda x, n: np.c_[np.sin(at := np.arange(len(x)) - n + 9), np.cos(at)],
     "reversed": lambda x, n: np.tile(-2 * SLOPES, (len(x), 1)),

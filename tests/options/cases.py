@@ -367,7 +367,7 @@ LAYER_OPTIONS = {
         {"time_masks": 5, "time_width": 4, "freq_masks": 3, "freq_width": 3},
     ),
     "dropout": Owner({}, {"extra_deps": Needs(["first"])}),
-    "edit_distance_table": Owner({"from": "data:tags", "target": "classes"}, {"target": "words"}),
+    "edit_distance_table": Owner({"from": "data:tags", "target": "classes"}, {"target": "words", "blank_idx": 0}),
     "eval": Owner({"from": ["data", "data:other"], **_EVAL}, {**_COMBINE, "kind": Refused("add")}),
     "expand_dims": Owner({"axis": "F"}, {"axis": 1, "dim": 2}),
     "forced_align": Owner(

@@ -95,7 +95,10 @@ class ParameterPass:
             return None
         shared = self._by_former.get(_joined(param_scope(owner, former=True), name))
         if shared is None and not may_create:
-            raise Error(f"option 'reuse_params': the layer {owner.path!r} has no parameter {name!r}. Use a 'map'.")
+            raise Error(
+                f"option 'reuse_params': the layer {owner.path!r} has no parameter {name!r}. "
+                "Use a 'map', or set auto_create_missing."
+            )
         return shared
 
 

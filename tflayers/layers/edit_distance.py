@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from collections.abc import Collection
+from typing import Any, ClassVar, Self
 
 from tflayers.errors import Error, in_option
 from tflayers.layers.core.build_context import BuildContext
@@ -16,7 +17,7 @@ from tflayers.layers.kernels.label_errors import Tokens, edit_distances, label_a
 from tflayers.layers.kernels.step_stack import scanned
 from tflayers.layers.positional_encoding import is_one_step
 from tflayers.lazy import tf
-from tflayers.options import Mismatch, option
+from tflayers.options import Count, Mismatch, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
 from tflayers.tensor.dim import plain
@@ -37,7 +38,7 @@ class TargetRef(LayerRef):
 
 
 class _AgainstTarget(Builtin):
-    unsupported = ("blank_idx", "axis", "debug")
+    unsupported: ClassVar[Collection[str]] = ("blank_idx", "axis", "debug")
 
     target: TargetRef = option('The whole target sequence. In a loop, "layer:base:data:classes" or the like.')
 
@@ -49,6 +50,14 @@ class _AgainstTarget(Builtin):
 
 class EditDistanceTableLayer(_AgainstTarget, name="edit_distance_table"):
     """Computes the edit distance between each prefix of the source's labels and each prefix of the target."""
+
+    unsupported = ("axis", "debug")
+
+    blank_idx: Count | None = option("A label of the source that does not count: it keeps the row.", default=None)
+
+    def _advanced(self, row: tf.Tensor, label: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+        new = _next_row(row, label, target)
+        return new if self.blank_idx is None else tf.where(tf.equal(label, self.blank_idx)[:, None], row, new)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         prefixes = self._prefixes(ctx.input(self.target))
@@ -62,7 +71,7 @@ class EditDistanceTableLayer(_AgainstTarget, name="edit_distance_table"):
     def build(self, ctx: BuildContext, x: Value) -> tf.Tensor:
         source, target = labels_of(ctx, x)[0], labels_of(ctx, ctx.input(self.target))[0]
         steps = nonempty(tf.transpose(source), 0)
-        rows = scanned(ctx.layout, lambda row, label: _next_row(row, label, target), steps, _first_row(target))
+        rows = scanned(ctx.layout, lambda row, label: self._advanced(row, label, target), steps, _first_row(target))
         return tf.transpose(rows[: tf.shape(source)[1]], [1, 0, 2])
 
     def first_state(self, ctx: BuildContext, x: Data) -> State:
@@ -70,7 +79,7 @@ class EditDistanceTableLayer(_AgainstTarget, name="edit_distance_table"):
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[tf.Tensor, State]:
         label = tf.cast(ctx.layout.batched(x).tensor, tf.int32)
-        row = _next_row(state["row"], label, labels_of(ctx, ctx.input(self.target))[0])
+        row = self._advanced(state["row"], label, labels_of(ctx, ctx.input(self.target))[0])
         return row, {"row": row}
 
 
