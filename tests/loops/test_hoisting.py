@@ -27,13 +27,16 @@ def looped(case, hoisted):
 
 
 def fits_a_loop(case):
-    """A loop refuses axes whose lengths depend on values, and to reduce the batch. A data key means its frame there."""
+    """A loop refuses axes whose lengths depend on values, to reduce the batch, to take a gradient and to change a
+    variable. A data key means its frame there.
+    """
     plan = tflayers.infer(case.network, case.extern_data, behavior_version=case.behavior_version)
     makes_lengths = any(node.new_dims for node in plan.nodes if node.layer is not None)
     return (
         not makes_lengths
         and not plan.loops
-        and case.layer["class"] not in ("random", "reduce_batch")
+        and case.layer["class"]
+        not in ("random", "reduce_batch", "accumulate_mean", "gradient", "variable_assign", "variable_read")
         and not re.search("'data:|'target'|'mask'", repr((case.layer, case.others)))
     )
 

@@ -680,7 +680,7 @@ OTHERS |= {
     "added": {"class": "variable_assign", "var": "row", "value": "row2"},
 }
 _UNIFORM = {"shape": [THREE], "seed": 1, "sparse_dim": Given(FOUR, dtype="int32", maxval=4), "minval": -9}
-_SIGNED = {"scale": 2, "shift": 1}
+_TRAINED_ROW = {"from": "output_row", "loss": "as_is"}
 LAYER_OPTIONS |= {
     "accumulate_mean": Owner(
         {"exp_average": 0.5},
@@ -749,8 +749,13 @@ LAYER_OPTIONS |= {
         {"in_dims": [COLUMNS, ROWS], "out_dims": [TWO, Dim(6)], "extra_deps": Needs(["first"])},
     ),
     "scaled_grad": Owner(
-        {"from": "output_row", "scale": 1, "loss": "as_is"},
-        {**_SIGNED, "scale_shift_by_sum_over_axis": Given("F", shift=1), "clip_max_axis": Given("F", **_SIGNED)},
+        {"scale": 1},
+        {
+            "scale": Given(2, **_TRAINED_ROW),
+            "shift": Given(1, **_TRAINED_ROW),
+            "scale_shift_by_sum_over_axis": Given("F", shift=1, **_TRAINED_ROW),
+            "clip_max_axis": Given("F", shift=1, **_TRAINED_ROW),
+        },
     ),
     "search_sorted": Owner(
         {"sorted_sequence": "ascending", "values": "data:tags"},
@@ -761,7 +766,7 @@ LAYER_OPTIONS |= {
     "time_chunking": Owner({"chunk_size": 3, "chunk_step": 2}, {"chunk_size": 2, "chunk_step": 1, "axis": "F"}),
     "time_unchunking": Owner({"from": "chunks", "chunking_layer": "chunks"}, {"chunking_layer": Refused("first")}),
     "train_flag": Owner({}, {"key": Refused("epoch")}),
-    "unflatten_batch": Owner({}, {}),
+    "unflatten_batch": Owner({"from": "flat"}, {}),
     "unflatten_nd": Owner(
         {"sizes": "sides", "num_axes": 2},
         {

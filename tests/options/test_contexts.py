@@ -77,7 +77,7 @@ def _structure(plan):
             (type(node.layer), node.path, node.out.shape, node.out.dtype, getattr(node.layer, "initial", 0))
             for node in nodes
         ],
-        {name: (one.trainable, one.l2, one.device) for name, one in plan.parameters.items()},
+        {name: (one.trainable, one.frozen, one.l2, one.device) for name, one in plan.parameters.items()},
         [node.param_dropout for node in nodes],
         [(one.path, one.scale, one.only_on_eval) for one in plan.objectives],
         dict(plan.targets),

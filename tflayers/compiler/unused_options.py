@@ -66,6 +66,8 @@ class _Check:
                         idle[option] = f"on shared parameters. Give it to {owner.path!r}."
             if not self._passes.param_names[entry.path]:
                 idle["param_dropout"] = "on a layer without parameters"
+        elif (own := self._passes.inferred[entry.path].params.values()) and all(one.statistic for one in own):
+            idle["L2"] = idle["param_dropout"] = "on a layer whose parameters get no gradient"
         if parsed.common.param_dropout is None:
             idle["param_dropout_min_ndim"] = "without 'param_dropout'"
         if entry.is_private and not (entry.branch and entry.path in self._read):

@@ -96,7 +96,7 @@ def _some(dims: list[Dim], data: Data, axis: Axis) -> list[Dim]:
 
 
 def _hint(data: Data) -> str:
-    names = [repr(_description(data, dim)) for dim in data.dims if dim != batch_dim]
+    names = [repr(_description(data, dim)) for dim in data.dims if dim not in (batch_dim, *batch_parts(data))]
     return f"Its axes are {', '.join(names)}." if names else "It has no axis to choose."
 
 

@@ -176,6 +176,5 @@ def outer_order(data: Data) -> tuple[Dim, ...]:
     """The order in which results leave a network: batch first, time second, features last."""
     if data._keeps_order:
         return tuple(batch_first(data.dims))
-    return tuple(
-        sorted(row_order(data), key=lambda dim: (dim != batch_dim, not is_in_batch(dim), dim != data.time_dim))
-    )
+    rows = batch_parts(data) if data.time_dim and data.time_dim.is_static() else ()  # as a list of chunks has them
+    return tuple(sorted(row_order(data), key=lambda dim: (dim != batch_dim, dim not in rows, dim != data.time_dim)))
