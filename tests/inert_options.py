@@ -30,6 +30,7 @@ INERT = {
     "random.algorithm": "Both values mean Philox.",
     "random_state_init.algorithm": "Both values mean Philox.",
     "transducer.max_labels_per_frame": "It changes only a search, and is tested with that.",
+    "transducer.blank_penalty": "It changes only a search, and is tested with that.",
     "length.sparse": "Lengths are no classes, in RETURNN either.",
     "loop.cheating": "It is an option of the choice, in RETURNN too.",
     "loop.optimize_move_layers_out": "Hoisting keeps the results.",

@@ -107,6 +107,17 @@ def test_a_wide_beam_gives_each_text_the_probability_of_all_its_paths(name):
             assert scores[text] == pytest.approx(-loss, abs=1e-4)
 
 
+def test_the_blank_penalty_acts_as_a_lower_bias_would():
+    network = transducer(2, max_labels_per_frame=MOST, blank_penalty=1.5)
+    net, seqs = randomised(tflayers.compile(network, EXTERN_DATA)), sequences(12)
+    bias = net.get_params()["output/logits/b"]
+    net.set_params({"output/logits/b": bias + np.array([0, 0, 1.5])})
+    wanted = compiled("last two").search(seqs, beam_size=1)[0][0]
+    (found,) = net.run(seqs, ["output/labels", "output/label_probabilities"])
+    assert found["output/labels"].tolist() == wanted.labels
+    assert found["output/label_probabilities"] == pytest.approx(wanted.probabilities, abs=1e-5)
+
+
 def test_the_reported_error_is_that_of_greedy_search():
     net, seqs = compiled("last two"), sequences(7, 3)
     first, second = (beam[0].labels for beam in net.search(seqs, decoder=TransducerGreedy()))

@@ -57,7 +57,10 @@ class TransducerSteps:
         predictions = {port: tf.gather(state[_output_key(port)], owner) for port in self.search.parts.predictor}
         # The checks of a label's range hold by construction, and could not leave a loop.
         scope = self._scope.within(replace(self._scope.trace, checks=[]), self._shared.__getitem__)
-        return joiner_logits(scope, self.search.parts, {**frames, **predictions}, owner)
+        logits = joiner_logits(scope, self.search.parts, {**frames, **predictions}, owner)
+        if penalty := self.search.parts.loss.blank_penalty:
+            return logits - [penalty * (label == self.search.blank) for label in range(logits.shape[1])]
+        return logits
 
     def _predicted(self, state: State, *, is_first: bool) -> State:
         search, reads, plan = self.search, self.search.flows.reads, self.search.flows.plan

@@ -66,6 +66,9 @@ class TransducerLoss(LossWithBlank, name="transducer"):
     max_labels_per_frame: PositiveInt = option(
         "A search moves on to the next frame after so many labels. Training has no such limit.", default=10
     )
+    blank_penalty: NonNegative = option(
+        "A search subtracts this from the blank's logit. It helps a model that leaves out words.", default=0.0
+    )
     delay_penalty: NonNegative = option(
         "What a label costs for each frame that it comes later. Streaming models use about 0.005.", default=0.0
     )
