@@ -33,6 +33,7 @@ network["encoder"] = {"class": "layer_norm", "from": last}
 network["ctc"] = {"class": "softmax", "from": "encoder", "loss": "ctc", "target": "classes", "loss_scale": 0.5}
 network["output"] = {"class": "transducer", "from": "encoder", "target": "classes", "predictor": 2}
 network["output"] |= {"predictor_dim": 64, "joiner_dim": 128, "dropout": 0.3}
+network["output"]["loss_opts"] = {"blank_penalty": 1.5}  # without it, the search leaves out words of unknown voices
 
 batch_seconds = 48
 optimizer = {"class": "adamw", "weight_decay": 0.1, "beta2": 0.98}
