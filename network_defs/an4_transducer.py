@@ -11,7 +11,7 @@ corpus = config.value("corpus", "an4")  # it holds the Kaldi folders train, dev 
 
 
 def random_volume(samples: Any, random_state: Any) -> Any:
-    return samples * 10 ** (random_state.uniform(-6, 6) / 20)
+    return samples * 10 ** (random_state.uniform(-10, 10) / 20)
 
 
 # A stream does not know its peak, so the model must learn to ignore the volume.
@@ -27,17 +27,21 @@ network: Network = {
     "masked": {"class": "specaugment", "from": "features", "time_masks": 3, "time_width": 8, "freq_width": 7},
 }
 last = pooled_front_end(network, "front", "masked", channels=32, width=192)
-for block, ahead in enumerate([2, 2, 1, 1, 1, 1], 1):  # in frames of 40 ms
+for block, ahead in enumerate([1, 1, 1], 1):  # frames of 40 ms
     last = separable_conv(network, f"block{block}", last, size=7, width=192, dropout=0.15, ahead=ahead)
+# With longer frames, a label's probability is spread over fewer of them, so that greedy search misses it less often.
+network["halved"], last = {"class": "pool", "from": last, "mode": "avg", "pool_size": (2,), "padding": "same"}, "halved"
+for block, ahead in enumerate([1, 1, 0, 0], 4):  # frames of 80 ms
+    last = separable_conv(network, f"block{block}", last, size=4, width=192, dropout=0.15, ahead=ahead)
 network["encoder"] = {"class": "layer_norm", "from": last}
 network["ctc"] = {"class": "softmax", "from": "encoder", "loss": "ctc", "target": "classes", "loss_scale": 0.5}
 network["output"] = {"class": "transducer", "from": "encoder", "target": "classes", "predictor": 2}
-network["output"] |= {"predictor_dim": 64, "joiner_dim": 128, "dropout": 0.3}
-network["output"]["loss_opts"] = {"blank_penalty": 1.5}  # without it, the search leaves out words of unknown voices
+network["output"] |= {"predictor_dim": 64, "joiner_dim": 192, "dropout": 0.3}
+network["output"]["loss_opts"] = {"delay_penalty": 0.03}
 
 batch_seconds = 48
 optimizer = {"class": "adamw", "weight_decay": 0.1, "beta2": 0.98}
 learning_rate, warmup_steps, learning_rate_schedule = 0.003, 200, "linear"
 gradient_clip_global_norm = 50
-num_epochs = 120
+num_epochs = 200
 cleanup_old_models = {"keep_last_n": 10}

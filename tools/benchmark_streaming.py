@@ -35,7 +35,7 @@ def utterances(folder: Path) -> Iterator[tuple[Path, list[str]]]:
 
 def streamed(model: Any, samples: Array, rate: int) -> list[tuple[str, float]]:
     """Each word, and the seconds of audio that had been pushed when it came."""
-    stream, size, words = model.stream_words(sample_rate=rate), round(rate * _PUSH_SECONDS), []
+    stream, size, words = model.stream_words(sample_rate=rate, reset=False), round(rate * _PUSH_SECONDS), []
     for start in range(0, len(samples), size):
         words += [(word.text, (start + size) / rate) for word in stream.push(samples[start : start + size])]
     return words + [(word.text, len(samples) / rate) for word in stream.finish()]

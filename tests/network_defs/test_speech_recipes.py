@@ -58,6 +58,22 @@ def test_the_an4_recipe_learns(corpus, capsys):
     assert "no dataset, file or folder 'corpus/tset'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_the_streaming_guide_runs_from_training_to_a_pipe(corpus, utterances, capsys):
+    (commands,) = (block for block in blocks("docs/streaming.md", "sh") if "an4_transducer" in block)
+    Path(corpus).rename("an4")
+    recipe = (ROOT / "network_defs/an4_transducer.py").read_text()
+    Path("short.py").write_text(f"{recipe}\nnum_epochs, warmup_steps, batch_seconds = 3, 2, 20\n")
+    run_commands(commands.replace("network_defs/an4_transducer.py", "short.py"))
+    printed = capsys.readouterr().out
+    assert "Latency of 'output': a look-ahead of 362.5 ms" in printed
+    first, *_, last = map(float, re.findall(r"train_score ([\d.]+)", printed))
+    assert last < first / 2
+    assert main(["transcribe", "step.onnx", "--stream", "--no-reset", str(utterances[3][1])]) == 0
+    offline = json.loads(Path("test.jsonl").read_text().splitlines()[0])["hypotheses"][0]["text"]
+    assert capsys.readouterr().out.split() == offline.split()
+
+
 def test_the_librispeech_recipe_has_its_size(utterances, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for number, part in enumerate(["train-clean-100", "train-clean-360", "train-other-500", "dev-other"]):

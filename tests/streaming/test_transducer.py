@@ -101,3 +101,11 @@ def test_check_gives_the_latency(capsys):
     printed = capsys.readouterr().out
     assert "'output' can stream with its search." in printed
     assert "Latency of 'output': a look-ahead of 22.5 ms, with a frame every 20 ms." in printed
+
+
+@pytest.mark.parametrize("sizes", [[10**6], [80], [3001]])
+def test_the_predictor_starts_afresh_after_a_pause_whatever_the_chunks(sizes):
+    """This model never repeats its last label."""
+    model, samples = tflayers.load("step.onnx"), spoken("ab..b..ba")
+    assert [word.text for word in heard(model.stream_words(), samples, sizes)] == ["ab", "b", "ba"]
+    assert [word.text for word in heard(model.stream_words(reset=False), samples, sizes)] == ["ab", "a"]

@@ -142,7 +142,7 @@ class Network(CompiledNetwork):
         *,
         sample_rate: int | None = None,
         pause: float = DEFAULT_PAUSE,
-        reset: bool = False,
+        reset: bool = True,
         layer: str | None = None,
     ) -> WordStream:
         """Starts one recording whose samples arrive in chunks, by default at the model's own `sample_rate`.

@@ -21,7 +21,7 @@ from tflayers.inference.transcription.live import DEFAULT_PAUSE, WordStream
 from tflayers.inference.transcription.transcript import Word
 from tflayers.options import Positive, PositiveInt, convert_option
 
-_OWN_FLAGS = ("raw", "pause", "reset")
+_OWN_FLAGS = ("raw", "pause", "no_reset")
 
 
 def add_stream_arguments(parser: ArgumentParser) -> None:
@@ -32,12 +32,12 @@ def add_stream_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--raw", type=int, metavar="RATE", help="it holds mono 16-bit samples without a header")
     pause = f"the silence after which a new line starts (default: {DEFAULT_PAUSE:g})"
     group.add_argument("--pause", type=float, metavar="SECONDS", help=pause)
-    group.add_argument("--reset", action="store_true", help="the search forgets the words before a pause")
+    group.add_argument("--no-reset", action="store_true", help="a transducer remembers the words before a pause")
 
 
 def check_stream_arguments(args: Namespace) -> None:
     def given(names: Iterable[str]) -> list[str]:
-        return [f"--{name}" for name in names if vars(args)[name] is not None and vars(args)[name] is not False]
+        return [flag(name) for name in names if vars(args)[name] is not None and vars(args)[name] is not False]
 
     if not args.stream:
         if flags := given(_OWN_FLAGS):
@@ -65,9 +65,9 @@ def _source(args: Namespace) -> str:
 def print_stream(args: Namespace, stream_words: Callable[..., WordStream]) -> int:
     """Returns the exit status. After Ctrl-C or an error in the audio, the words so far are still printed."""
     source, lines = _source(args), _WordPrinter(pause := args.pause or DEFAULT_PAUSE)
-    stream_words(sample_rate=None, pause=pause, reset=args.reset)  # its errors should not wait for the audio
+    stream_words(sample_rate=None, pause=pause, reset=not args.no_reset)  # its errors should not wait for the audio
     with located("the standard input" if source == "-" else source), _audio(source, args.raw) as (rate, blocks, stop):
-        stream = stream_words(sample_rate=rate, pause=pause, reset=args.reset)
+        stream = stream_words(sample_rate=rate, pause=pause, reset=not args.no_reset)
         try:
             for block in blocks:
                 lines.write(stream.push(block), ends_line=stream.paused)

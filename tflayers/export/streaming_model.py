@@ -57,7 +57,7 @@ class StreamingModel:
         return Stream(StoredStep(self._loaded, names), by_name=not isinstance(outputs, str))
 
     def stream_words(
-        self, *, sample_rate: int | None = None, pause: float = DEFAULT_PAUSE, reset: bool = False
+        self, *, sample_rate: int | None = None, pause: float = DEFAULT_PAUSE, reset: bool = True
     ) -> WordStream:
         """As `Network.stream_words`, for an export with its search."""
         return WordStream(*self._speech(), sample_rate=sample_rate, pause=pause, reset=reset)
@@ -96,9 +96,4 @@ class _StepRecognizer(Recognizer):
 
     def recognize(self, seqs: Seqs) -> list[list[TimedLabel]]:
         results = (self._step([seq[SAMPLES.name].T], self._step.first_state(), last=True)[0] for seq in seqs)
-        return list(map(self._content, map(self._times.labels, results)))
-
-    def _content(self, labels: list[TimedLabel]) -> list[TimedLabel]:
-        numbers, prefix = [one.label for one in labels], self.spelling.prefix
-        first = len(prefix) if numbers[: len(prefix)] == prefix else 0
-        return labels[first : first + len(self.spelling.content(numbers))]
+        return list(map(self.without_affixes, map(self._times.labels, results)))

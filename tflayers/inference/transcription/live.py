@@ -110,7 +110,7 @@ class WordStream:
         self._state: list[Any] | None = step.first_state()
         self._waiting, self._count = np.zeros(0, np.float32), 0
         self._unfinished: list[TimedLabel] = []
-        self._spoken_until = math.inf
+        self._spoken_until, self._searched = math.inf, 0.0  # seconds
         self.paused = False
 
     def push(self, samples: Array) -> list[Word]:
@@ -126,28 +126,38 @@ class WordStream:
     def _heard(self, samples: Array, *, last: bool) -> list[Word]:
         if self._state is None:
             raise Error("this stream has finished. For another recording, call stream_words() again.")
-        times, due = self._times, self._rounds()
-        samples = self._resample(samples, last)
-        self._count += len(samples)
-        self._waiting = np.concatenate([self._waiting, samples])
-        if self._rounds() == due and not last:  # a step without new frames would cost nearly as much as one with
-            return []
-        size, words = _LONGEST_PUSH * times.sample_rate, []
-        pieces, self._waiting = np.split(self._waiting, range(size, len(self._waiting), size)), self._waiting[:0]
-        for piece in pieces:
-            results, self._state = self._step([piece[None]], self._state, last=last and piece is pieces[-1])
-            for label in times.labels(results):
-                words += self._added(label)
-            if self._is_pause(int(results[3][0]) * times.frame_shift + times.frame_offset):
-                words += self._finished_words()
-                self.paused, self._spoken_until = True, math.inf
-                if self._resets:
-                    self._state[-1] = self._step.first_state()[-1]
-        return words
+        self._waiting, words = np.concatenate([self._waiting, self._resample(samples, last)]), []
+        # A step without new frames would cost nearly as much as one with, so the rest waits.
+        while size := self._next_piece():
+            words += self._stepped(size, last=False)
+        return words + (self._stepped(len(self._waiting), last=True) if last else [])
 
-    def _rounds(self) -> int:
-        """How often frames may have become ready so far."""
-        return max((self._count - self._times.first_samples) // self._times.step_samples + 1, 0)
+    def _next_piece(self) -> int:
+        """The samples for the next step. It never runs past a pause, so a reset does not depend on the chunks."""
+        times = self._times
+        seconds = min(self._pause, self._spoken_until + self._pause - self._searched) if self._resets else math.inf
+        most = max(int(min(seconds, _LONGEST_PUSH) * times.sample_rate) // times.step_samples, 1)
+        done, ready = map(self._rounds, (self._count, self._count + len(self._waiting)))
+        end = times.first_samples + (min(ready, done + most) - 1) * times.step_samples
+        return end - self._count if ready > done else 0
+
+    def _rounds(self, samples: int) -> int:
+        """How often frames may have become ready after so many samples."""
+        return max((samples - self._times.first_samples) // self._times.step_samples + 1, 0)
+
+    def _stepped(self, size: int, *, last: bool) -> list[Word]:
+        assert self._state is not None
+        times, piece = self._times, self._waiting[None, :size]
+        results, self._state = self._step([piece], self._state, last=last)
+        self._waiting, self._count = self._waiting[size:], self._count + size
+        self._searched = int(results[3][0]) * times.frame_shift + times.frame_offset
+        words = [word for label in times.labels(results) for word in self._added(label)]
+        if self._is_pause(self._searched):
+            words += self._finished_words()
+            self.paused, self._spoken_until = True, math.inf
+            if self._resets:
+                self._state[-1] = self._step.first_state()[-1]
+        return words
 
     def _is_pause(self, until: float) -> bool:
         return round(until - self._spoken_until, 3) >= self._pause

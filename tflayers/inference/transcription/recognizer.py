@@ -66,8 +66,13 @@ class Recognizer(abc.ABC):
         assert hypothesis.frames is not None and hypothesis.probabilities is not None
         starts = (frame * times.shift + times.offset for frame in hypothesis.frames)
         found = zip(hypothesis.labels, starts, hypothesis.probabilities, strict=True)
-        unspoken = {*self.spelling.prefix, *self.spelling.postfix}
-        return [TimedLabel(label, at, at + times.shift, sure) for label, at, sure in found if label not in unspoken]
+        return self.without_affixes([TimedLabel(label, at, at + times.shift, sure) for label, at, sure in found])
+
+    def without_affixes(self, labels: list[TimedLabel]) -> list[TimedLabel]:
+        """Without the labels that only start or end a sentence."""
+        numbers, prefix = [one.label for one in labels], self.spelling.prefix
+        first = len(prefix) if numbers[: len(prefix)] == prefix else 0
+        return labels[first : first + len(self.spelling.content(numbers))]
 
     def aligned(self, labels: Sequence[int], log_probs: Array, blank: int, times: FrameTimes) -> list[TimedLabel]:
         """By CTC's best path through them. A label's probability is the highest in its frames."""
