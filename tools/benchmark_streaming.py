@@ -2,8 +2,9 @@
 
     python -m tools.benchmark_streaming step.onnx an4/test
 
-The audio is pushed 10 ms at a time. A word's delay runs from its end until the push that returns it. The ends are those
-that wav2vec2-base finds, so only the words count on which both models agree. It needs the extras `onnx` and `pretrained`.
+The audio is pushed 10 ms at a time. A word's delay runs from its end until the push that returns it. The ends are
+those that wav2vec2-base finds, so only the words count on which both models agree. It needs the extras `onnx` and
+`pretrained`.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ def streamed(model: Any, samples: Array, rate: int) -> list[tuple[str, float]]:
 def delays(found: list[tuple[str, float]], spoken: list[tuple[str, float]]) -> Iterator[float]:
     """`spoken` has the end of each word."""
     came, ended = iter(found), iter(spoken)
-    for ours, theirs in edit_alignment(*([text.upper() for text, _ in words] for words in (found, spoken))):
+    for theirs, ours in edit_alignment(*([text.upper() for text, _ in words] for words in (found, spoken))):
         times = [next(words)[1] for text, words in ((ours, came), (theirs, ended)) if text is not None]
         if ours == theirs:
             yield times[0] - times[1]
