@@ -190,7 +190,7 @@ class CombinedDataset(Dataset):
             return indices[Ordering.parse(self.seq_ordering).arrange(self.sorting_lengths()[indices], rng)]
         is_even = self._mixing == "interleave"
         times = [np.arange(1, count + 1) / count if is_even else np.sort(rng.random(count)) for count in counts]
-        return indices[np.argsort(np.concatenate(times), kind="stable")]
+        return np.asarray(indices[np.argsort(np.concatenate(times), kind="stable")], np.int64)
 
 
 def _next(part: Dataset, size: int, epoch: int, seed: int) -> Ints:

@@ -80,6 +80,14 @@ class FusingBackend(LayersBackend):
             return None
         return self.layer("search_sorted", None, out, sorted_sequence=x, values=values, axis=dim, side=side)
 
+    def fused_edit_distance(self, a: Tensor, a_dim: Dim, b: Tensor, b_dim: Dim, out: Tensor) -> ValueRef | None:
+        if any(dim.is_dynamic() or dim in (a_dim, b_dim) for dim in out.dims) or 0 in (
+            a_dim.dimension,
+            b_dim.dimension,
+        ):
+            return None
+        return self.layer("edit_distance", None, out, batched=True, a=a, b=b, a_spatial_dim=a_dim, b_spatial_dim=b_dim)
+
     def fused_pool(self, x: Tensor, mode: str, windows: Sequence[Window], out: Tensor) -> ValueRef:
         dims, sizes = [one.dim for one in windows], [one.size for one in windows]
         return self.layer("pool", x, out, mode=mode, in_spatial_dims=dims, pool_size=sizes, **window_options(windows))

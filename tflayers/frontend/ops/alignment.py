@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from tflayers.frontend.core.dims import batched_for, is_unset
+from tflayers.frontend.core.dims import batched_for, has_ragged_lengths, is_unset
 from tflayers.frontend.core.errors import checked
-from tflayers.frontend.core.tensor import Tensor, need_float, need_int, own_axis_of, with_dims
+from tflayers.frontend.core.session import backend
+from tflayers.frontend.core.tensor import Tensor, need_float, need_int, own_axis_of, template, with_dims
 from tflayers.frontend.ops.creation import cast, convert_to_tensor
 from tflayers.frontend.ops.elementwise import combine_bc, compare_bc, maximum, minimum, stop_gradient, where
 from tflayers.frontend.ops.gather import gather, take
@@ -27,6 +28,11 @@ def edit_distance(a: Tensor, a_spatial_dim: Dim, b: Tensor, b_spatial_dim: Dim, 
     """The least number of insertions, deletions and substitutions that turn the labels `a` into `b`."""
     time = own_axis_of(need_int(a, "a"), a_spatial_dim, "a_spatial_dim")
     places = own_axis_of(need_int(b, "b"), b_spatial_dim, "b_spatial_dim")
+    a, b = batched_for(a, [time]), batched_for(b, [places])
+    out = template(dict.fromkeys([*a.remaining_dims(time), *b.remaining_dims(places)]), "int32")
+    is_ragged = has_ragged_lengths(time) or has_ragged_lengths(places)
+    if not is_ragged and (raw := backend().fused("edit_distance", a, time, b, places, out)) is not None:
+        return cast(out.holding(raw), dtype)
     prefix = range_over_dim(prefixes := (places + 1).alias("prefixes"))
     last_labels = take(b, places, prefix - 1, 0)
     earlier, others = replace_dim(prefix, in_dim=prefixes)
@@ -38,8 +44,7 @@ def edit_distance(a: Tensor, a_spatial_dim: Dim, b: Tensor, b_spatial_dim: Dim, 
         direct = renamed(minimum(replaced, row + 1), prefixes, others)
         return None, reduce_min(combine_bc(direct, "add", where(skipped < 0, _FAR, skipped)), axis=others)
 
-    first = with_dims(prefix, [*a.remaining_dims(time), *b.remaining_dims(places)])
-    _, row, _ = scan(spatial_dim=time, xs=a, initial=batched_for(first, [time, places]), body=step)
+    _, row, _ = scan(spatial_dim=time, xs=a, initial=with_dims(prefix, out.dims), body=step)
     distance = cast(gather(row, indices=size_of(places), axis=prefixes), dtype).copy()
     distance.sparse_dim = None
     return distance
