@@ -180,7 +180,8 @@ class CombinedDataset(Dataset):
                 orders.append(
                     part.epoch_order(full_epoch, seed) if size is None else _next(part, size, full_epoch, seed)
                 )
-        return np.array_split(self._arranged(orders, full_epoch, seed), self.partition_epoch)[share]
+        order: Ints = np.array_split(self._arranged(orders, full_epoch, seed), self.partition_epoch)[share]
+        return order
 
     def _arranged(self, orders: list[Ints], full_epoch: int, seed: int) -> Ints:
         """`orders` has each part's own indices."""
@@ -190,7 +191,7 @@ class CombinedDataset(Dataset):
             return indices[Ordering.parse(self.seq_ordering).arrange(self.sorting_lengths()[indices], rng)]
         is_even = self._mixing == "interleave"
         times = [np.arange(1, count + 1) / count if is_even else np.sort(rng.random(count)) for count in counts]
-        return np.asarray(indices[np.argsort(np.concatenate(times), kind="stable")], np.int64)
+        return indices[np.argsort(np.concatenate(times), kind="stable")]
 
 
 def _next(part: Dataset, size: int, epoch: int, seed: int) -> Ints:
