@@ -62,6 +62,10 @@ IN_TRAINING = [
     ("spaced_weights", lstm(256)),
     ("ctc_op", {"output": linear("data", 2, loss="as_is"), **CTC_ON_SIGNS}),
 ]
+WITH_ONEDNN = [
+    ("conv_gradients", chain(WIDE, DEPTHWISE, {**DEPTHWISE, "strides": 2})),
+    ("split_weights", lstm(256)),
+]
 IN_EXPORTS = [
     ("block_lstm", lstm(64, direction=-1)),
     ("spaced_weights", chain(linear("data", 256, activation="relu"), linear("l0", 256, with_bias=False))),
@@ -98,7 +102,7 @@ def op_types(net):
 
 def test_each_one_is_tested_and_documented():
     names = set(typing.get_args(Optimization))
-    assert {name for name, _ in IN_TRAINING + IN_EXPORTS} | ELSEWHERE | IN_ONNX.keys() == names
+    assert {name for name, _ in IN_TRAINING + WITH_ONEDNN + IN_EXPORTS} | ELSEWHERE | IN_ONNX.keys() == names
     text = (Path(__file__).parents[1] / "docs" / "performance.md").read_text().partition("## Optimisations")[2]
     assert set(re.findall(r"^\| `(\w+)` \|", text.partition("\n## ")[0], re.MULTILINE)) == names
 
@@ -211,8 +215,9 @@ def test_short_noise_drops_the_same_share_and_no_value_follows_another(rate):
     assert not np.array_equal(*masks)
 
 
-def test_a_tall_depthwise_filter_gets_the_same_gradients():
-    nets = both_ways("conv_gradients", chain(WIDE, DEPTHWISE, {**DEPTHWISE, "strides": 2}))
+@pytest.mark.parametrize(("name", "network"), WITH_ONEDNN, ids=[name for name, _ in WITH_ONEDNN])
+def test_loss_and_gradients_stay_with_onednn(name, network):
+    nets = both_ways(name, network)
     nets[0].target = Target("oneDNN", processor="onednn")
     assert_same_gradients(*nets)
 

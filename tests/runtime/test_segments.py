@@ -112,7 +112,7 @@ def test_recomputing_takes_the_same_steps_and_keeps_few_tensors(name, disabled):
     ops = recomputing[0].program.function.graph.get_operations()
     forward = [op for op in ops if op.type == "PartitionedCall" and "gradients" not in op.name]
     assert forward
-    assert all(sum(x.shape.rank != 1 for x in op.outputs) <= 2 for op in forward)  # besides batch norm's statistics
+    assert all(sum(x.shape.rank != 1 for x in op.outputs) <= 1 for op in forward)  # besides batch norm's statistics
 
 
 def test_the_setting_reaches_the_trainer(monkeypatch):

@@ -1,4 +1,4 @@
-"""Segments: runs of consecutive nodes, of which the rest of the network reads only one value, or very few.
+"""Segments: runs of consecutive nodes, of which the rest of the network reads only one value with a batch axis.
 
 The runtime traces a segment as a function. So the copies of an encoder's block can share one trace, and the backward
 pass can compute a segment's activations again instead of keeping them.
@@ -20,7 +20,6 @@ from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.dim import is_in_batch, plain, unaliased
 
 _LONGEST = 400  # nodes in one segment
-_MOST_OUTPUTS = 2  # as of the two directions of an LSTM
 _RECURRENT_WORK = 10  # a loop over time takes as long to trace as that many other nodes
 _LEAST_SAVED = 60  # less work than this does not pay for making the functions
 
@@ -57,25 +56,20 @@ class SegmentFinder:
             self._last_reader.get(port.node, {})[port.part] = reader
 
     def take_repeats(self) -> list[PlanSegment]:
-        """The segments that stand beside enough copies of themselves."""
-        kinds: dict[Hashable, int] = {}
+        """The segments that have enough copies."""
+        # A recurrent layer is worth a function by itself, wherever its copies are.
+        recurrent = (at for at in range(len(self._order)) if self._work(at, 1) > 1 and 1 in self._sizes(at))
+        found, kinds = self._take_copies(recurrent, 1), dict[Hashable, int]()
         looks = [
             kinds.setdefault(_segment(self._plan, [index], ()).structure if fits else index, len(kinds))
             for index, fits in zip(self._order, self._fits, strict=True)
         ]
-        found = list[PlanSegment]()
-        for width in (1, _MOST_OUTPUTS):  # a narrow cut is the natural end of a block
-            start = 0
-            while start < len(looks):
-                period, count = self._longest_run(looks, start, width)
-                count = count if (count - 1) * self._work(start, period) >= _LEAST_SAVED else 0
-                run = {at: self._at(at, period) for at in range(start, start + count * period, period)}
-                copies = Counter(segment.structure for segment in run.values())
-                for at, segment in run.items():
-                    if copies[segment.structure] > 1:
-                        found.append(segment)
-                        self._fits[at : at + period] = [False] * period
-                start += max(count * period, 1)
+        start = 0
+        while start < len(looks):
+            period, count = self._longest_run(looks, start)
+            run = self._take_copies(range(start, start + count * period, period), period)
+            found += run
+            start += count * period if run else 1
         return found
 
     def take_rest(self) -> list[PlanSegment]:
@@ -83,7 +77,7 @@ class SegmentFinder:
         wanted, found, start = math.sqrt(self._work(0, len(self._order))), list[PlanSegment](), 0
         while start < len(self._order):
             size = 0
-            for longer in self._sizes(start, 1):
+            for longer in self._sizes(start):
                 if self._work(start, size) >= wanted or (longer > 1 and self._work(start, longer) > 4 * wanted):
                     break
                 size = longer
@@ -91,24 +85,31 @@ class SegmentFinder:
             start += max(size, 1)
         return found
 
-    def _longest_run(self, looks: Sequence[int], start: int, width: int) -> tuple[int, int]:
+    def _take_copies(self, starts: Iterable[int], size: int) -> list[PlanSegment]:
+        """Of the segments that begin there, those for which sharing a trace pays."""
+        segments, found = {at: self._at(at, size) for at in starts}, []
+        copies = Counter(segment.structure for segment in segments.values())
+        for at, segment in segments.items():
+            if (copies[segment.structure] - 1) * self._work(at, size) >= _LEAST_SAVED:
+                found.append(segment)
+                self._fits[at : at + size] = [False] * size
+        return found
+
+    def _longest_run(self, looks: Sequence[int], start: int) -> tuple[int, int]:
         """The size and the number of the like segments that begin there."""
         period, count = 1, 0
-        for size in self._sizes(start, width):
+        for size in self._sizes(start):
             copies = 1
             while looks[start + copies * size : start + (copies + 1) * size] == looks[start : start + size]:
-                if size not in self._sizes(start + copies * size, width):
+                if size not in self._sizes(start + copies * size):
                     break
                 copies += 1
             if copies > 1 and copies * size >= count * period + size:  # a clear gain, or the shorter one stays
                 period, count = size, copies
         return period, count
 
-    def _sizes(self, start: int, width: int) -> Iterator[int]:
-        """Those of the segments that begin there and have at most `width` outputs.
-
-        What a loss reads must be the only output. Beside others it would get a gradient of zeros if it is only watched.
-        """
+    def _sizes(self, start: int) -> Iterator[int]:
+        """Those of the segments that begin there."""
         readers: list[float] = []
         for at in range(start, min(start + _LONGEST, len(self._order))):
             if not self._fits[at] or math.inf in readers:
@@ -116,7 +117,7 @@ class SegmentFinder:
             index = self._order[at]
             readers = [reader for reader in readers if reader > index]
             readers += [last for part, last in self._last_reader[index].items() if (index, part) not in self._unbatched]
-            if len(readers) <= (1 if math.inf in readers else width):
+            if len(readers) <= 1:
                 yield at + 1 - start
 
     def _work(self, start: int, size: int) -> int:

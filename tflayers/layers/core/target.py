@@ -19,6 +19,7 @@ Optimization = Literal[
     "layer_norm_kernel",
     "short_noise",
     "spaced_weights",
+    "split_weights",
     "lstm_kernel",
     "block_lstm",
     "cudnn_lstm",

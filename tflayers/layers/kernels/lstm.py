@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from tflayers.layers.kernels.custom_gradient import with_custom_gradient
 from tflayers.layers.kernels.packed_scan import PackedSteps, joined, scan_to_lists
-from tflayers.layers.kernels.weight_padding import narrowed, spaced_width, widened
+from tflayers.layers.kernels.weight_padding import narrowed, spaced_width, split_widths, widened
 from tflayers.lazy import tf
 
 
@@ -58,6 +58,9 @@ def lstm(
 
 def _multiplier(steps: PackedSteps, weights: tf.Tensor, columns: int) -> Callable[[tf.Tensor], tf.Tensor]:
     """A function that multiplies by `weights`, and gives that many columns."""
+    if len(widths := split_widths(steps.layout.target, weights.shape[0], columns)) > 1:
+        parts = tf.split(weights, widths, 1)
+        return lambda x: tf.concat([tf.matmul(x, part) for part in parts], 1)
     spaced = widened(weights, spaced_width(steps.layout.target, columns))
     return lambda x: narrowed(tf.matmul(x, spaced), columns)
 

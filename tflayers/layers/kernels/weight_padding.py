@@ -10,11 +10,25 @@ from tflayers.layers.core.target import Target
 from tflayers.lazy import tf
 
 _CACHE_LINE, _CLASHING = 16, 256  # floats
+_PART, _MOST_PARTS = 200_000, 2  # the floats of one part, and the parts
 
 
 def spaced_width(target: Target, columns: int) -> int:
     clashes = columns % _CLASHING == 0 and target.processor != "gpu" and target.uses("spaced_weights")
     return columns + _CACHE_LINE * clashes
+
+
+def split_widths(target: Target, rows: int, columns: int) -> list[int]:
+    """The parts in which a recurrent step should multiply by a matrix of about the size of a core's cache.
+
+    oneDNN shares such a matrix out among the cores, which must then wait for each other in every step. It leaves each
+    part to one core. A larger matrix is worth that wait.
+    """
+    count = -(-rows * columns // _PART)
+    if not (target.processor == "onednn" and target.uses("split_weights") and count <= _MOST_PARTS):
+        return [columns]
+    width = spaced_width(target, -(-columns // (count * _CACHE_LINE)) * _CACHE_LINE)
+    return [min(width, columns - start) for start in range(0, columns, width)]
 
 
 def widened(tensor: tf.Tensor, columns: int) -> tf.Tensor:
