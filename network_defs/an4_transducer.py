@@ -37,11 +37,10 @@ network["encoder"] = {"class": "layer_norm", "from": last}
 network["ctc"] = {"class": "softmax", "from": "encoder", "loss": "ctc", "target": "classes", "loss_scale": 0.5}
 network["output"] = {"class": "transducer", "from": "encoder", "target": "classes", "predictor": 2}
 network["output"] |= {"predictor_dim": 64, "joiner_dim": 192, "dropout": 0.3}
-network["output"]["loss_opts"] = {"delay_penalty": 0.03}
 
 batch_seconds = 48
 optimizer = {"class": "adamw", "weight_decay": 0.1, "beta2": 0.98}
 learning_rate, warmup_steps, learning_rate_schedule = 0.003, 200, "linear"
 gradient_clip_global_norm = 50
-num_epochs = 200
+num_epochs = 180
 cleanup_old_models = {"keep_last_n": 10}
