@@ -10,7 +10,12 @@ from tflayers.layers.core.layer import LAYERS, is_builtin
 
 
 def test_every_layer_has_a_case():
-    nested = {"choice", "constrain_labels"}  # they have a meaning inside a loop only, and tests of their own
+    nested = {
+        "choice",
+        "cum_concat",
+        "rec_unstack",
+        "constrain_labels",
+    }  # they have a meaning inside a loop only, and tests of their own
     nested |= {"choice_get_beam_scores", "choice_get_src_beams", "decide_keep_beam"}  # or after one that searches
     assert {case.layer["class"] for case in CASES} | nested == {name for name, cls in LAYERS.items() if is_builtin(cls)}
 

@@ -409,11 +409,18 @@ LAYER_OPTIONS = {
             "include_eos": True,
             "back_prop": False,
             "direction": Refused(-1),
+            "axis": NEW,
         },
     ),
     "masked_computation": Owner(
         {"mask": "data:keep", "unit": copy("data")},
-        {"mask": "data:skip", "unit": scaled("data", 2), "masked_from": "kept2"},
+        {
+            "mask": "data:skip",
+            "unit": scaled("data", 2),
+            "masked_from": "kept2",
+            "in_spatial_dim": Refused("dim:7"),
+            "out_spatial_dim": NEW,
+        },
     ),
     "log_mel": Owner(
         {"from": "score", "n_out": 2, "frame_size": 6, "frame_shift": 1},
@@ -680,6 +687,13 @@ OTHERS |= {
     "added": {"class": "variable_assign", "var": "row", "value": "row2"},
 }
 _UNIFORM = {"shape": [THREE], "seed": 1, "sparse_dim": Given(FOUR, dtype="int32", maxval=4), "minval": -9}
+OTHERS["counting"] = {"class": "rec", "from": "data", "unit": _COUNTING | {"output": copy(":i")}}
+
+
+def _in_loop(name, options, output):
+    return {"class": "rec", "unit": {"inner": {"class": name, **options}, "output": output}}
+
+
 _TRAINED_ROW = {"from": "output_row", "loss": "as_is"}
 LAYER_OPTIONS |= {
     "accumulate_mean": Owner(
@@ -687,6 +701,20 @@ LAYER_OPTIONS |= {
         {"exp_average": 0.1, "axes": "BTF", "initial_value": 1, "is_prob_distribution": True},
     ),
     "boolean_mask": Owner({"mask": "data:keep", "dims": "T"}, {"mask": "data:skip", "dims": "TF"}),
+    "cum_concat": Owner(
+        {"from": "data:source", "out_spatial_dim": NEW},
+        {"out_spatial_dim": Refused(TIME), "axis": Refused(TIME)},
+        lambda options: _in_loop("cum_concat", options, {"class": "length", "from": "inner"}),
+    ),
+    "rec_unstack": Owner(
+        {"from": "base:data:grid"},
+        {"axis": Refused("dim:7")},
+        lambda options: _in_loop("rec_unstack", options, copy("inner")),
+    ),
+    "get_rec_accumulated": Owner({"from": "counting", "sub_layer": "output"}, {"sub_layer": "end"}),
+    "rec_last_output": Owner(
+        {"rec_layer": "counting", "sub_layer_name": "output"}, {"rec_layer": "hypotheses", "sub_layer_name": "end"}
+    ),
     "dct": Owner({}, {"type": 3, "n": 2, "norm": "ortho"}),
     "dot_attention": Owner(
         {"from": "data:vector", "base": "data", "base_ctx": "data"},

@@ -105,13 +105,23 @@ def test_every_common_option_has_a_value():
     }
 
 
-@pytest.mark.parametrize("owner", [owner for owner in LAYER_OPTIONS if owner not in ("choice", "constrain_labels")])
+@pytest.mark.parametrize(
+    "owner",
+    [owner for owner in LAYER_OPTIONS if owner not in ("choice", "constrain_labels", "cum_concat", "rec_unstack")],
+)
 def test_no_class_drops_a_common_option(owner):
     assert_nothing_is_dropped(layer_of(owner, {}), own=LAYER_OPTIONS[owner].values)
 
 
 def test_a_choice_drops_no_common_option():
     assert_nothing_is_dropped({}, LAYER_OPTIONS["choice"].layer, own=TRUE_WITHOUT_PARAMETERS)
+
+
+@pytest.mark.parametrize(
+    "layer", [{"class": "cum_concat", "out_spatial_dim": Dim(None)}, {"class": "rec_unstack", "from": "base:data"}]
+)
+def test_no_class_of_a_unit_drops_a_common_option(layer):
+    assert_nothing_is_dropped(layer, lambda inner: _rec({"inner": inner, "output": copy(":i", extra_deps=["inner"])}))
 
 
 def test_constrain_labels_drops_no_common_option():

@@ -255,6 +255,8 @@ class LayerTable:
             groups |= {"data": sources[:1]} if sources else {}
         for key, names in groups.items():
             spec = {"class": "copy", "from": names, **options}
+            if entry.is_loop and entry.get("axis") is not None:
+                spec |= {"class": "reinterpret_data", "set_axes": {"T": entry.get("axis")}}
             source = LayerEntry(f"{entry.path}/data:{key}", spec, entry.scope, entry, entry.branch, shown_as=entry)
             inner.sources[key] = self.entries[source.path] = source
 

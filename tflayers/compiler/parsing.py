@@ -15,6 +15,7 @@ from tflayers.errors import Error, ErrorList, closest, in_option, show, suggest
 from tflayers.layers.containers import Branch
 from tflayers.layers.core.layer import LAYERS, Layer, LayerRef, SourcePart
 from tflayers.layers.loop import LoopLayer
+from tflayers.layers.loop_access import RecUnstackLayer
 from tflayers.layers.losses import LOSSES, Loss
 from tflayers.layers.search import TARGET, ChoiceLayer, JointChoice
 from tflayers.layers.target_labels import ScoredTarget, TargetLabel, TargetLabels
@@ -111,6 +112,8 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         if "axes" in spec:
             raise Error("the axes are given in 'from' and in 'axes'. Remove one.")
         spec["axes"] = axes
+    if cls is RecUnstackLayer and spec.get("axis") is None and entry.scope.loop is not None:
+        spec["axis"] = entry.scope.loop.get("axis")
     if entry.branches:
         spec |= {name: Branch(name) for name in entry.branches}
     misplaced = [name for name in InputOptions.fields if name in spec and name not in cls.fields]
@@ -148,6 +151,10 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
     layer = layer.with_named_layers(functools.partial(_find_layer, table, entry))
     names = () if entry.is_premasked and entry.is_in_lattice else names
     sources = tuple(resolve("from", _with_part(name, layer.source_part())) for name in names)
+    if cls is RecUnstackLayer and any(
+        ref.view or table.loop_of(ref.path) is entry.scope.loop for ref in sources if entry.scope.loop
+    ):
+        raise Error("option 'from' must name a layer outside the loop, as in 'base:<name>'", option="from")
     loss = _loss(entry, common)
     around = entry.scope.loop and entry.scope.loop.get("target")
     around = around[0] if isinstance(around, list | tuple) and around else around

@@ -106,7 +106,8 @@ class ShapeInference:
                 source = step(dropout, source)
             if parsed.entry.shown_as is not None and (mask := self.mask(parsed)) is not None:
                 if parsed.entry.scope.loop is None:
-                    source = step(KeptFrames(mask=_MASK), source, refs={_MASK: mask})
+                    given = {name: parsed.entry.shown_as.get(name) for name in ("in_spatial_dim", "out_spatial_dim")}
+                    source = step(KeptFrames(mask=_MASK, **given), source, refs={_MASK: mask})
                 elif self.data(source).sparse:
                     source = step(KeptLabels(mask=_MASK), source, refs={_MASK: mask})
             sources = [source]
@@ -344,11 +345,11 @@ class ShapeInference:
         read = [port.node for port in (*sources, *refs.values(), *givers)]
         # A node of a unit lies in the innermost loop in which its value changes.
         homes = [entry.scope.body, *(self.nodes[index].loop for index in read if loop is not None)]
-        is_stepwise = declared.keeps_state or layer.is_choice
+        is_stepwise = declared.keeps_state or layer.is_choice or isinstance(layer, StepOf)
         home = loop.path if loop and is_stepwise else max(homes, key=lambda key: len(key or ""))
         if declared.keeps_state and len(entry.branch or "") > len(home or ""):
             raise Error("a layer that keeps state from step to step cannot be in a branch of a cond. Use switch.")
-        for x in (*templates, out) if loop and declared.keeps_state else ():
+        for x in (*templates, *[out] * (not declared.new_dims)) if loop and declared.keeps_state else ():
             self.need_fixed_lengths(x, home or "", "part of a layer's state")
         is_per_step = loop is not None and home != entry.scope.body
         brought = [*templates, *inputs.values(), *map(self.data, givers)]

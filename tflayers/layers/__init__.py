@@ -22,6 +22,7 @@ from tflayers.layers import (  # noqa: F401
     linear,
     log_mel,
     loop,
+    loop_access,
     masked_computation,
     masking,
     multi_head_attention,

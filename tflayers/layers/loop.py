@@ -22,7 +22,7 @@ from tflayers.layers.core.value import Value, without
 from tflayers.lazy import tf
 from tflayers.options import Count, Mismatch, Parsed, option
 from tflayers.tensor import Data, Dim, batch_dim
-from tflayers.tensor.axes import find_axis
+from tflayers.tensor.axes import Axes, find_axis
 from tflayers.tensor.data import in_fixed_order
 from tflayers.tensor.dim import alias
 
@@ -100,7 +100,7 @@ class LoopLayer(Identity):
 
     class_name = "rec"
     uses_target = True
-    unsupported = ("axis", "initial_state", "unroll", "use_global_rec_step_offset")
+    unsupported = ("initial_state", "use_global_rec_step_offset")
 
     unit: Mapping[str, Any] = option("The network. Its `output`, over all steps, is this layer's.")
     max_seq_len: StepLimit | None = option(
@@ -109,6 +109,13 @@ class LoopLayer(Identity):
         default=None,
     )
     max_seq_len_via: LayerRef | None = option("The same as a layer, with one number for each sequence.", default=None)
+    axis: Axes | None = option(
+        "The axis of `from` to run along, by default time. Without a source, a Dim for the steps: if it has lengths "
+        "already, they end the loop.",
+        default=None,
+    )
+    unroll: bool = option("No effect: the compiler chooses the ops.", default=False, recorded=False)
+    debug: bool | None = option("No effect: `tflayers check` prints all shapes.", default=None, recorded=False)
     include_eos: bool = option("Keeps the last step, at which `end` is true, in the output.", default=False)
     optimize_move_layers_out: bool = option(
         "Moves the layers that do not depend on earlier steps out of the loop. The results are the same.", default=True

@@ -26,7 +26,7 @@ from tflayers.options import Offset, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes, find_axis
 from tflayers.tensor.data import row_order, spell
-from tflayers.tensor.dim import alias, owned_dim, plain
+from tflayers.tensor.dim import alias, leaves, owned_dim, plain
 
 
 def _check_mask(mask: Data, dims: Sequence[Dim]) -> None:
@@ -84,12 +84,13 @@ class MaskedComputationLayer(_Masked, name="masked_computation"):
     """
 
     nested_layers = "masked unit"
-    unsupported = ("in_spatial_dim", "out_spatial_dim")
 
     unit: Mapping[str, Any] = option(
         "The dict of the layer to run. It reads the source as `data`, and owns the parameters."
     )
     masked_from: str | None = option("Outside a loop: the source with its frames already selected.", default=None)
+    in_spatial_dim: Axes | None = option("Outside a loop: the axis of the frames. By default time.", default=None)
+    out_spatial_dim: Dim | None = option("Outside a loop: your own new Dim for the kept frames.", default=None)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x
@@ -99,16 +100,24 @@ class KeptFrames(Builtin):
     """What the compiler puts before the unit of a `masked_computation` outside a loop."""
 
     mask: LayerRef = option("Which frames to keep.")
+    in_spatial_dim: Axes | None = option("The layer's option.", default=None)
+    out_spatial_dim: Dim | None = option("The layer's option.", default=None)
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
-        time, mask = find_axis(x, "T"), ctx.input(self.mask)
+        with in_option("in_spatial_dim" if self.in_spatial_dim else "from"):
+            time, mask = own_axis(x, self.in_spatial_dim or "T"), ctx.input(self.mask)
         _check_mask(mask, [time])
         kept = owned_dim(None, mask.name, "kept")  # by the mask's name, so that layers under one mask can be joined
+        if (own := self.out_spatial_dim) is not None:
+            if leaves(own) != [own] or own == time:
+                raise Error(f"option 'out_spatial_dim': {own!r} has its lengths already. Give a new Dim(None).")
+            kept = own
         ctx.declared.new_dims.append(kept)
-        return with_batch(x.replacing({time: kept}))
+        out = with_batch(x.replacing({time: kept}))
+        return out.with_dims(out.dims, time_dim=kept)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
-        return _selected(ctx, x, find_axis(x.data, "T"), _mask_over(ctx, ctx.input(self.mask)))
+        return _selected(ctx, x, own_axis(x.data, self.in_spatial_dim or "T"), _mask_over(ctx, ctx.input(self.mask)))
 
 
 def _selected(ctx: BuildContext, x: Value, dim: Dim, mask: tf.Tensor) -> Value:

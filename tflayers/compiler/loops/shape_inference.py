@@ -11,16 +11,17 @@ from tflayers.compiler.loops.initial_outputs import start_from
 from tflayers.compiler.loops.state_templates import AddEntry, add_previous, current_template, first_templates
 from tflayers.compiler.objectives import add_objective
 from tflayers.compiler.parsing import ParsedEntry
-from tflayers.compiler.plan import Loop
+from tflayers.compiler.plan import Loop, Port
 from tflayers.compiler.shape_inference import Inferred, ShapeInference
 from tflayers.errors import Error, in_option, located
 from tflayers.layers.constants import ConstantLayer
-from tflayers.layers.loop import DEFAULT_MAX_STEPS, LoopLayer, MaxSteps, need_one_count
+from tflayers.layers.loop import DEFAULT_MAX_STEPS, LoopLayer, MaxSteps, StepOf, need_one_count
 from tflayers.layers.masked_computation import Held
+from tflayers.layers.reinterpret import ReinterpretDataLayer, Relabel
 from tflayers.layers.reshape import SqueezeLayer
-from tflayers.tensor import Data
+from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import find_axis
-from tflayers.tensor.dim import owned_dim
+from tflayers.tensor.dim import leaves, owned_dim, single_step_dim
 from tflayers.tensor.matching import match_dims
 
 _MAX_PASSES = 12  # each carries a changed template across one more `prev:`
@@ -70,6 +71,8 @@ def _timing(templates: ShapeInference, loop: ParsedEntry, unit: Sequence[ParsedE
     targets = [loop.size_target, loop.target, *forced, *(parsed.target for parsed in choices)]
     given = [loop.frames] if ends_by_itself else [loop.frames, *targets]
     frames = next((templates.port(Ref(ref.path, ref.part)) for ref in given if ref is not None), None)
+    with in_option("axis"):
+        frames, steps = _along_axis(templates, loop, unit, frames)
     if frames is None and not has_end and not has_limit:
         raise Error("nothing ends the loop. Give it 'from' or 'target', or a layer 'end', or 'max_seq_len'.")
     with in_option("from"):
@@ -80,7 +83,7 @@ def _timing(templates: ShapeInference, loop: ParsedEntry, unit: Sequence[ParsedE
             )
         frames_time = frames and find_axis(templates.data(frames), "T")
     may_end_early = has_end and not aligns and (bool(choices) or not any(targets))
-    time = frames_time if frames_time is not None and not may_end_early else owned_dim(None, path, "steps")
+    time = frames_time if frames_time is not None and not may_end_early else steps or owned_dim(None, path, "steps")
     options = layer.optimize_move_layers_out, layer.back_prop is not False, layer.include_eos
     return Loop(
         path,
@@ -93,6 +96,30 @@ def _timing(templates: ShapeInference, loop: ParsedEntry, unit: Sequence[ParsedE
         outer=loop.entry.loop_path,
         branch=loop.entry.branch,
     )
+
+
+def _along_axis(
+    templates: ShapeInference, loop: ParsedEntry, unit: Sequence[ParsedEntry], frames: Port | None
+) -> tuple[Port | None, Dim | None]:
+    """The loop's frames, given `rec_unstack` and the option `axis`; and any new Dim that names its steps."""
+    assert isinstance(loop.layer, LoopLayer)
+    axis = loop.layer.axis
+    if frames is None and (unstack := next((one for one in unit if isinstance(one.layer, StepOf)), None)):
+        assert isinstance(unstack.layer, StepOf)
+        with located(unstack.entry.place):
+            time = unstack.layer.frames_axis(templates.data(source := templates.port(unstack.sources[0])))
+        frames = templates.helper(loop, ReinterpretDataLayer(set_axes={"T": time}), source)
+    if axis is None or loop.frames is not None:  # the source has made that axis its time
+        return frames, None
+    if not isinstance(axis, Dim) or axis == single_step_dim:
+        raise Error("without a source, it must be a Dim for the steps. For a single step, use the class 'subnetwork'.")
+    if frames is not None:
+        time = find_axis(templates.data(frames), "T")
+        return frames if time == axis else templates.helper(loop, Relabel(pairs={time: axis}), frames), None
+    if any(leaf not in templates.dim_nodes for leaf in leaves(axis)):
+        return None, axis
+    frames = templates.helper(loop, ConstantLayer(shape=(batch_dim, axis)))
+    return templates.helper(loop, ReinterpretDataLayer(set_axes={"T": axis}), frames), None
 
 
 def _infer_unit(
