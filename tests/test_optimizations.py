@@ -81,6 +81,8 @@ ELSEWHERE = {
     "resolve_train_flag",
     "fold_batch_norm",
     "split_batches",
+    "rounded_shapes",
+    "host_indices",
 }
 
 

@@ -77,6 +77,7 @@ def set_tensorflow_defaults() -> None:
     # Keeps freed tensors' memory, which the system would otherwise take back and clear again in every step.
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
     os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**26))  # in effect none; its own limit is 64 GB
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # else a process takes all memory of every GPU
     if _has_avx2_only():
         # There oneDNN gains nothing, and runs a conv on a batch of one in reference code, hundreds of times slower.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

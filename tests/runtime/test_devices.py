@@ -1,15 +1,24 @@
-"""The lowering for a GPU, on the CPU. cuDNN's op is replaced by the arithmetic that its manual gives."""
+"""Choosing the device, on a machine without a GPU. NVIDIA's driver and cuDNN's op are replaced by stand-ins."""
 
+import ctypes
+import os
+import tomllib
+import warnings
 from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tflayers
+from tests.experiment import write_experiment
 from tests.export.exporting import trained
 from tests.networks import EXTERN_DATA, sequences
 from tests.test_optimizations import lstm
-from tflayers.lazy import tf
+from tflayers.cli.main import train_main
+from tflayers.lazy import set_tensorflow_defaults, tf
 from tflayers.runtime import devices
 
 
@@ -74,3 +83,77 @@ def test_an_op_that_fails_its_trial_is_not_used(gpu, monkeypatch, op, cause):
     with pytest.warns(UserWarning, match=f"slower loop, because cuDNN's op {cause}"):
         net = tflayers.compile(lstm(4), EXTERN_DATA)
     assert net.run(sequences())[0]["output"].shape == (5, 4)
+
+
+NO_DEVICE = 100  # what cuInit returns if CUDA_VISIBLE_DEVICES hides every GPU
+
+
+def machine(monkeypatch, *, status=0, count=1, usable=(), has_cuda=True):
+    """`status` is cuInit's, or None without a driver. `usable` are the GPUs that TensorFlow finds."""
+
+    def count_devices(result):
+        result[0] = count
+        return 0
+
+    def load(name):
+        if status is None:
+            raise OSError(f"{name}: cannot open shared object file")
+        return SimpleNamespace(cuInit=lambda flags: status, cuDeviceGetCount=count_devices)
+
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: list(usable))
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [])
+    monkeypatch.setattr(tf.test, "is_built_with_cuda", lambda: has_cuda)
+    monkeypatch.setattr(devices, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": load}))
+
+
+@pytest.mark.parametrize(
+    ("setting", "state", "warning"),
+    [
+        (None, {}, 'pip install ".[cuda]"'),
+        ("gpu", {}, 'pip install ".[cuda]"'),
+        (None, {"has_cuda": False}, "has no CUDA support"),
+        ("gpu", {"status": NO_DEVICE}, "TensorFlow finds none"),
+        ("cpu", {}, None),
+        (None, {"status": None}, None),
+        (None, {"status": NO_DEVICE}, None),
+        (None, {"count": 0}, None),
+        (None, {"usable": ["a GPU that the caller has hidden from TensorFlow"]}, None),
+    ],
+    ids=str,
+)
+def test_a_gpu_that_tensorflow_cannot_use_is_reported(monkeypatch, setting, state, warning):
+    machine(monkeypatch, **state)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        devices.choose_device(setting)
+    assert [warning in str(one.message) for one in caught] == [True] * bool(warning)
+
+
+def test_training_names_its_device_and_gives_the_install_command(monkeypatch, tmp_path, capsys):
+    machine(monkeypatch)
+    write_experiment(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert not train_main(["config.py", "++num_epochs", "1"])
+    printed = "".join(capsys.readouterr())
+    assert "\nDevice: CPU, " in printed and printed.count('pip install ".[cuda]"') == 1
+
+
+def test_the_gpus_in_use_are_named(monkeypatch):
+    gpus = [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in (2, 3, 4)]
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: gpus)
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda gpu: {"device_name": "NVIDIA L4"})
+    assert devices.describe_devices(2) == "GPU 2 (NVIDIA L4), GPU 3 (NVIDIA L4)"
+
+
+def test_the_extra_asks_for_one_that_tensorflow_has():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (requirement,) = project["optional-dependencies"]["cuda"]
+    extra = requirement.removeprefix("tensorflow[").partition("]")[0]
+    assert extra in metadata.metadata("tensorflow").get_all("Provides-Extra")
+
+
+@pytest.mark.parametrize(("given", "wanted"), [({}, "true"), ({"TF_FORCE_GPU_ALLOW_GROWTH": "false"}, "false")])
+def test_gpu_memory_grows_unless_the_user_says_otherwise(monkeypatch, given, wanted):
+    monkeypatch.setattr(os, "environ", dict(given))
+    set_tensorflow_defaults()
+    assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == wanted

@@ -407,7 +407,7 @@ def _plain_lstm(ctx: BuildContext, gates: tf.Tensor, weights: tf.Tensor, order: 
         """If `gates` is `x W + b`, that is built again as suits the ops, and `gates` stays unused."""
         target, gradient, rows = steps.layout.target, ctx.trace.differentiating, gates
         projection, width = projection_of([gates]), gates.shape[1]
-        if target.processor == "gpu" and target.uses("cudnn_lstm"):
+        if target.uses_on_gpu("cudnn_lstm"):
             # The op always projects its input, so gates that are not `x W + b` go through the identity.
             x, (for_input,), (bias,) = projection or (gates, [tf.eye(width)], [tf.zeros([width])])
             return cudnn_lstm(steps, x, [for_input, weights, bias], initial, order, gradient=gradient)

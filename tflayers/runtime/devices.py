@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import os
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -16,7 +18,7 @@ from tflayers.layers.core.target import IN_PROCESS, Optimization, Target
 from tflayers.layers.kernels.cudnn_lstm import cudnn_lstm
 from tflayers.layers.kernels.lstm import lstm
 from tflayers.layers.kernels.packed_scan import PackedSteps
-from tflayers.lazy import has_fast_onednn, tf
+from tflayers.lazy import core_count, has_fast_onednn, tf
 from tflayers.runtime.program import cause_of
 from tflayers.tensor import Dim
 
@@ -25,8 +27,31 @@ def choose_device(device: str | None) -> None:
     if device == "cpu" and tf.config.get_visible_devices("GPU"):
         with contextlib.suppress(RuntimeError):  # too late if the caller's own code has used TensorFlow
             tf.config.set_visible_devices([], "GPU")
-    if device == "gpu" and not tf.config.get_visible_devices("GPU"):
+    if device != "cpu" and not tf.config.list_physical_devices("GPU") and _driver_has_gpu():
+        fix = 'In a clone, run: pip install ".[cuda]". If that does not help, TF_CPP_MIN_LOG_LEVEL=0 shows the cause.'
+        if not tf.test.is_built_with_cuda():
+            fix = "This build of TensorFlow has no CUDA support. The one for Linux on x86-64 has, also in WSL 2."
+        warn_all([f"this machine has an NVIDIA GPU that TensorFlow cannot use, so the CPU is used. {fix}"])
+    elif device == "gpu" and not tf.config.get_visible_devices("GPU"):
         warn_all(["the setting 'device' is 'gpu', but TensorFlow finds none. The CPU is used."])
+
+
+def _driver_has_gpu() -> bool:
+    """The driver needs no other library, and heeds CUDA_VISIBLE_DEVICES and the limits of a container or a job."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return bool(driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.pointer(count)) == 0 and count.value)
+
+
+def describe_devices(count: int) -> str:
+    """Names the first `count` devices, which are those that this process trains on."""
+    if not (gpus := tf.config.get_visible_devices("GPU")[:count]):
+        return f"CPU, {core_count()} core{'s' * (core_count() > 1)}"
+    models = (tf.config.experimental.get_device_details(gpu).get("device_name", "unknown model") for gpu in gpus)
+    return ", ".join(f"GPU {gpu.name.rpartition(':')[2]} ({model})" for gpu, model in zip(gpus, models, strict=True))
 
 
 def target_for(plans: Iterable[Plan], disabled: Collection[Optimization]) -> Target:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,6 +17,7 @@ from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.target import IN_PROCESS, Target
 from tflayers.lazy import tf, without_collecting
 from tflayers.runtime.batch import Batch, Signature
+from tflayers.runtime.host_indices import HOST, indices_on_host
 from tflayers.runtime.lowering import Lowering
 from tflayers.runtime.parameters import parameter_tensors
 
@@ -81,6 +83,7 @@ class Program:
     ) -> None:
         self.inputs = input_signatures(plan, ports)
         self._plan, self._as_arrays = plan, as_arrays
+        self._uses_host = modes.get("target", IN_PROCESS).uses_on_gpu("host_indices")
         self._messages: list[tuple[str, ...]] = []
         needed = [name for index in plan.needed(ports) for name in plan.nodes[index].params.values()]
         used = plan.params if modes.get("differentiating") else needed
@@ -89,8 +92,9 @@ class Program:
             size, epoch = tf.unstack(counts)
             params, feeds = parameter_tensors(plan, variables, used), tensors[len(arguments) :]
             run = {"seed": seed, "epoch": epoch, "replica": replica}
-            lowering = lower(plan, ports, feeds, params, batch_size=size, **run, **modes)
-            result = finish(lowering, *tensors[: len(arguments)])
+            with indices_on_host([size, epoch, seed, *feeds]) if self._uses_host else contextlib.nullcontext():
+                lowering = lower(plan, ports, feeds, params, batch_size=size, **run, **modes)
+                result = finish(lowering, *tensors[: len(arguments)])
             self._messages = [check.parts for check in lowering.trace.checks]
             return result, [(check.holds, check.values) for check in lowering.trace.checks]
 
@@ -138,7 +142,8 @@ class Program:
 
     def _tensors(self, batch: Batch, seed: tuple[int, int], arguments: Sequence[float], epoch: int) -> list[tf.Tensor]:
         values = [(batch.size, epoch), seed, *arguments, *batch.arrays]
-        return [tf.constant(value, spec.dtype) for value, spec in zip(values, self._specs, strict=True)]
+        with tf.device(HOST) if self._uses_host else contextlib.nullcontext():
+            return [tf.constant(value, spec.dtype) for value, spec in zip(values, self._specs, strict=True)]
 
     def _checked(self, result: Any, checks: Sequence[Any], batch: Batch | None) -> Any:
         if batch is not None and (failure := first_failure(self._messages, checks)):

@@ -22,6 +22,7 @@ from tflayers.errors import Error, located
 from tflayers.reporting.display import Display, clock, surviving_lost_output
 from tflayers.reporting.out_of_memory import reporting_lack_of_memory
 from tflayers.reporting.throughput import format_throughput
+from tflayers.runtime.devices import describe_devices
 from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.objective import objectives_of, ports_of
 from tflayers.training.chief import Chief, in_charge
@@ -163,6 +164,8 @@ class _Run:
             is_partial = any(parameter.frozen for parameter in plan.parameters.values())
             share = f"{plan.num_trainable:,} of " * is_partial
             self._display.say(f"Training {share}{plan.num_params:,} parameters on {data}.")
+            whose = " of worker 0" * (self._replicas.workers > 1)
+            self._display.say(f"Device{whose}: {describe_devices(self._replicas.devices)}")
             self._snapshot, position, self._resumed_from = chief.start()
         if names := self._unscored(chief):
             snapshot, stage = chief.read(last, chief.history.checkpoint(last))[0], self._config.stage(last)

@@ -58,6 +58,11 @@ class SequenceLayout:
         """A batch of sequences is never empty, but one of their steps can be."""
         return self._outer is not None
 
+    @property
+    def _scatters_masks(self) -> bool:
+        """A select is the better mask on a GPU, where the host would wait to learn the number of holes."""
+        return not self.target.converted and self.target.processor != "gpu"
+
     @contextmanager
     def branch(self) -> Iterator[None]:
         """Forgets afterwards what is computed inside: those tensors belong to a tf.cond or a tf.while_loop."""
@@ -125,7 +130,9 @@ class SequenceLayout:
         return not self.target.uses("packed_frames") or self._gaps.get(plain(dim), 0) >= gap
 
     def spaced_frames(self, dim: Dim, gap: int) -> Frames:
-        return self.once(("spaced frames", plain(dim), gap), lambda: self._packed_frames(dim, gap))
+        in_one_row = self.target.uses_on_gpu("rounded_shapes") and self.target.uses("packed_frames")
+        make = self._rounded_frames if in_one_row else self._packed_frames
+        return self.once(("spaced frames", plain(dim), gap), lambda: make(dim, gap))
 
     def longest_first(self, dim: Dim) -> tuple[tf.Tensor, tf.Tensor]:
         """The lengths from the largest down, and whose each is."""
@@ -171,6 +178,17 @@ class SequenceLayout:
         position = tf.reshape(cells, [rows, columns]) - tf.gather(starts, sequence)
         return Frames(rows, columns, starts, sequence, position, position < tf.gather(lengths, sequence))
 
+    def _rounded_frames(self, dim: Dim, gap: int) -> Frames:
+        """One long row, whose width is the only size that varies, and takes few values."""
+        lengths = self.lengths(dim)
+        slots = tf.maximum(lengths + gap, 1)
+        starts, rows = tf.cumsum(slots, exclusive=True), tf.minimum(self.batch_size, 1)
+        columns = rounded_up(tf.reduce_sum(slots))
+        cells = tf.range(rows * columns)
+        sequence = tf.reshape(tf.searchsorted(starts, cells, side="right") - 1, [rows, columns])
+        position = tf.reshape(cells, [rows, columns]) - tf.gather(starts, sequence)
+        return Frames(rows, columns, starts, sequence, position, position < tf.gather(lengths, sequence))
+
     def real(self, x: Value) -> tf.Tensor:
         """A mask that broadcasts to `x`: true where it is no padding."""
 
@@ -193,7 +211,7 @@ class SequenceLayout:
             return x
 
         def make() -> Value:
-            if not x.packed or self.target.converted:
+            if not x.packed or not self._scatters_masks:
                 return x.like(tf.where(self.real(x), x.tensor, scalar(fill, x.tensor.dtype)), fill=fill)
             holes = self.once(("holes", plain(x.dims[1])), lambda: tf.where(~self.frames(x.dims[1], True).real))
             return x.like(_filled(x.tensor, holes, fill), fill=fill)
@@ -275,7 +293,7 @@ class SequenceLayout:
         flat = nonempty(flat, 0)  # so that frame 0 exists
         inside = (index >= 0) & (index < length)
         taken = tf.gather(flat, tf.where(inside, start + index, 0))
-        if all(isinstance(size, int) for size in rest) and not self.target.converted:
+        if all(isinstance(size, int) for size in rest) and self._scatters_masks:
             return _filled(taken, tf.where(~inside), fill)
         return tf.where(inside[(..., *[None] * len(rest))], taken, scalar(fill, taken.dtype))
 
@@ -288,6 +306,12 @@ def nonempty(tensor: tf.Tensor, axis: int, least: int = 1) -> tf.Tensor:
     missing = tf.maximum(least - tf.shape(tensor)[axis], 0)
     padded = tf.pad(tensor, [[0, missing if other == axis else 0] for other in range(tensor.shape.rank)])
     return tf.ensure_shape(padded, [None if other == axis else n for other, n in enumerate(tensor.shape)])
+
+
+def rounded_up(size: tf.Tensor) -> tf.Tensor:
+    """To one of eight sizes between two powers of two, and to at least 1. cuDNN tunes each new shape of a conv."""
+    allowed = tf.constant([*range(1, 8), *(eighths << shift for shift in range(28) for eighths in range(8, 16))])
+    return tf.gather(allowed, tf.searchsorted(allowed, [size]))[0]
 
 
 def _filled(tensor: tf.Tensor, holes: tf.Tensor, fill: float) -> tf.Tensor:

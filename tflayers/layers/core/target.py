@@ -23,6 +23,8 @@ Optimization = Literal[
     "lstm_kernel",
     "block_lstm",
     "cudnn_lstm",
+    "rounded_shapes",
+    "host_indices",
     "ctc_op",
     "resolve_train_flag",
     "fold_batch_norm",
@@ -65,6 +67,9 @@ class Target:
     def uses(self, optimization: Optimization) -> bool:
         """For kernels. They are tuned for TensorFlow: other runtimes look for the plain ops, and fuse those."""
         return not self.converted and optimization not in self.disabled
+
+    def uses_on_gpu(self, optimization: Optimization) -> bool:
+        return self.processor == "gpu" and self.uses(optimization)
 
     def without(self, optimizations: Collection[Optimization]) -> Target:
         return replace(self, disabled=self.disabled | set(optimizations))

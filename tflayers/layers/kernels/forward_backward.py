@@ -55,7 +55,8 @@ class Trellis:
         self._classes, allowed, self._last = _chain(automaton, labels, counts, blank)
         self._size = tf.shape(self._classes)[1]
         origins = tf.range(self._size) - tf.range(_MOVES)[:, None]
-        self._origins, self._inside = tf.maximum(origins, 0), origins >= 0
+        # A loop would keep int32 on the host, and send it to a GPU in every step.
+        self._origins, self._inside = tf.cast(tf.maximum(origins, 0), tf.int64), origins >= 0
         self._allowed = allowed & self._inside
         self._real = tf.sequence_mask(frames, tf.shape(scores)[1])
         own = tf.gather(tf.stop_gradient(scores), tf.maximum(self._classes, 0), axis=2, batch_dims=1)

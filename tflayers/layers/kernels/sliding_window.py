@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from tflayers.errors import Error
 from tflayers.layers.core.reach import Reach
-from tflayers.layers.core.sequence_layout import SequenceLayout, nonempty
+from tflayers.layers.core.sequence_layout import SequenceLayout, nonempty, rounded_up
 from tflayers.layers.core.value import Value, as_rows, packable_dim, scalar, sizes, without
 from tflayers.layers.kernels.row_permutation import between, moved
 from tflayers.lazy import tf
@@ -147,7 +147,10 @@ def slide(
 def over_spatial(
     layout: SequenceLayout, x: Value, spatial: Sequence[Dim], channels: Dim | None, op: SpatialOp
 ) -> Value:
-    """Runs `op` with all other axes as its batch. The spatial axes keep their order in memory: no transpose."""
+    """Runs `op` with all other axes as its batch. The spatial axes keep their order in memory: no transpose.
+
+    Unless `x` is packed, its dynamic spatial axes may come back too wide.
+    """
     inner = [dim for dim in x.dims if dim in spatial]
     outer = without(x.dims, *inner, channels)
     arranged = x.arranged([*outer, *inner, *([channels] if channels else [])])
@@ -157,6 +160,8 @@ def over_spatial(
     may_be_empty |= len(outer) > 1 and not x.packed and any(dim.is_dynamic() for dim in outer)
 
     def run(rows: tf.Tensor) -> tf.Tensor:
+        if layout.target.uses_on_gpu("rounded_shapes") and not x.packed:  # a packed one has a rounded width already
+            return op(_with_rounded_sizes(rows, inner), inner)[: tf.shape(rows)[0]]
         return op(nonempty(rows, 0), inner)[: tf.shape(rows)[0]] if may_be_empty else op(rows, inner)
 
     if len(outer) == 1:
@@ -167,6 +172,14 @@ def over_spatial(
         tensor = tf.reshape(tensor, [*shape[: len(outer)], *sizes(tensor)[1:]])
     y = arranged.like(tensor if channels else tensor[..., 0])
     return y.starting_with(batch_dim, x.dims[1]) if x.packed else y
+
+
+def _with_rounded_sizes(tensor: tf.Tensor, spatial: Sequence[Dim]) -> tf.Tensor:
+    """Pads the first axis of [N, spatial axes, channels], and those that are dynamic."""
+    varies, shape = [True, *(dim.is_dynamic() for dim in spatial), False], tf.shape(tensor)
+    amounts = [[0, rounded_up(shape[axis]) - shape[axis] if free else 0] for axis, free in enumerate(varies)]
+    known = [None if free else size for free, size in zip(varies, tensor.shape, strict=True)]
+    return tf.ensure_shape(tf.pad(tensor, amounts), known)
 
 
 def _respaced(layout: SequenceLayout, x: Value, window: Window, *, widen: bool) -> Value:

@@ -40,6 +40,20 @@ def step_array(layout: SequenceLayout, dtype: Any, size: int | tf.Tensor, dims: 
     return Stack(tf.ensure_shape(tf.zeros([1, *layout.shape(dims, False)], dtype), [None, *shape]))
 
 
+def scan(step: Callable[[Any, Any], Any], items: Any, first: Any, *, reverse: bool = False) -> Any:
+    """As `tf.scan`, whose loop has a condition that a GPU computes, so that the host waits for it in every step."""
+    count, each = tf.shape(tf.nest.flatten(items)[0])[0], tf.nest.map_structure
+    given = each(lambda x: tf.TensorArray(x.dtype, count, element_shape=x.shape[1:]).unstack(x), items)
+
+    def body(done: tf.Tensor, state: Any, kept: Any) -> tuple[object, ...]:
+        index = count - 1 - done if reverse else done
+        state = step(state, each(lambda array: array.read(index), given))
+        return done + 1, state, each(lambda array, x: array.write(index, x), kept, state)
+
+    empty = each(lambda x: tf.TensorArray(x.dtype, count, element_shape=x.shape), first)
+    return each(lambda array: array.stack(), tf.while_loop(lambda done, *_: done < count, body, (0, first, empty))[2])
+
+
 def scanned(
     layout: SequenceLayout,
     step: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
@@ -48,9 +62,9 @@ def scanned(
     *,
     reverse: bool = False,
 ) -> tf.Tensor:
-    """`tf.scan`, also for a target without lists."""
+    """`scan`, also for a target without lists."""
     if layout.target.has_lists:
-        return tf.scan(step, items, first, reverse=reverse)
+        return scan(step, items, first, reverse=reverse)
     items = tf.reverse(items, [0]) if reverse else items
 
     def body(index: tf.Tensor, state: tf.Tensor, kept: Stack) -> tuple[object, ...]:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tflayers.layers.kernels.custom_gradient import with_custom_gradient
+from tflayers.layers.kernels.step_stack import scan
 from tflayers.lazy import tf
 
 NEVER = -1e30
@@ -157,7 +158,7 @@ def _path_scores(start: tf.Tensor, stay: tf.Tensor, advance: tf.Tensor) -> tuple
         best = tf.reduce_max(scores, 1, keepdims=True)
         return scores - best, best
 
-    scores, bests = tf.scan(step, (stay, advance), (start, tf.zeros_like(start[:, :1])))
+    scores, bests = scan(step, (stay, advance), (start, tf.zeros_like(start[:, :1])))
     return tf.concat([start[None], scores], 0), tf.reduce_sum(bests, [0, 2])
 
 

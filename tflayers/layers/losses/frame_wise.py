@@ -191,11 +191,11 @@ class CrossEntropy(FrameWise, name="ce"):
                 # The floor keeps the gradient finite at p = 1 for factors below 1.
                 losses *= tf.maximum(1 - tf.exp(own), 1e-12) ** self.focal_loss_factor
         else:
-            labels = tf.argmax(target.tensor, -1, output_type=tf.int32)
+            labels = tf.argmax(target.tensor, -1)
             losses = -tf.reduce_sum(tf.math.multiply_no_nan(log_probs, tf.cast(target.tensor, tf.float32)), -1)
         if self.fake_upper_bound is not None:
             losses += tf.stop_gradient(tf.minimum(losses, self.fake_upper_bound) - losses)
-        wrong = tf.not_equal(tf.argmax(x.tensor, -1, output_type=tf.int32), labels)
+        wrong = tf.not_equal(tf.argmax(x.tensor, -1), tf.cast(labels, tf.int64))  # only the host compares int32
         return FrameScores(x, losses, with_unknown_wrong(wrong, labels, unknown))
 
     def _smoothed(self, log_probs: tf.Tensor, own: tf.Tensor, classes: int) -> tf.Tensor:
