@@ -1,7 +1,9 @@
 """Sharing a block's trace, and computing its activations again, change no step."""
 
 import functools
-from dataclasses import replace
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,7 +86,6 @@ def calls(trainer):
 @functools.cache
 def trained(name, *disabled, **options):
     net = network_of(config_from_settings(SETTINGS[name] | {"disabled_optimizations": disabled}), None)
-    net.target = replace(net.target, processor="cpu" if net.target.processor == "gpu" else net.target.processor)
     trainer = tflayers.Trainer(net, "sgd", 0.01, **options)
     losses = [trainer.step(sequences(lengths)) for lengths in ((5, 0, 12, 1), (4, 4), (7,))]
     return trainer, losses
@@ -163,3 +164,28 @@ def test_a_block_that_differs_is_no_copy(change):
 def test_users_code_is_traced_for_each_copy():
     own = {"class": "eval", "eval": lambda source, self, **_: source(0) * tf.constant(float(len(self.name)))}
     assert not repeats(stack([{"class": "linear", "n_out": 3}, own] * 4))
+
+
+ON_TWO_DEVICES = """
+import numpy as np, tflayers
+from tests.networks import EXTERN_DATA, sequences
+from tests.runtime.test_segments import residual
+
+network = residual(3, batch_norm=False)
+nets = [
+    tflayers.train(
+        network=network, extern_data=EXTERN_DATA, train=sequences((5, 2, 7, 3)), max_seqs=2, num_epochs=1,
+        optimizer="sgd", learning_rate=0.1, device="cpu", num_devices=2, recompute_activations=recompute,
+    ).load()
+    for recompute in (True, False)
+]
+for name, array in nets[1].get_params().items():
+    np.testing.assert_allclose(nets[0].get_params()[name], array, atol=1e-5, err_msg=name)
+"""
+
+
+@pytest.mark.slow
+def test_replicas_call_segments_and_still_join_their_batch_statistics():
+    command = [sys.executable, "-c", ON_TWO_DEVICES]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr

@@ -118,9 +118,8 @@ class _TracedSegment:
             function = tf.compat.v1.wrap_function(lambda: self._trace(segment, operands), [])
         if not self.is_usable:
             return
-        stages = {x.op: OpStage.ONCE for x in function.inputs} | {
-            x.op: OpStage.FORWARD for x in (*self._fed, self._seeds)
-        }
+        stages = {x.op: OpStage.ONCE for x in function.inputs}
+        stages |= {x.op: OpStage.FORWARD for x in (*self._fed, self._seeds)}
         graph = StagedGraph(function.graph, stages | {x.op: OpStage.BACKWARD for x in self._given})
         again = [OpStage.FORWARD] * scope.trace.recompute_activations
         backward = GraphPart(graph, self._gradients, [OpStage.BACKWARD, *again])
