@@ -53,7 +53,15 @@ def test_each_target_gets_its_own_lowering(tmp_path):
     assert (ops["LSTM"], ops["GRU"], ops["Loop"], ops["TopK"]) == (2, 1, 0, 0)
 
 
-_NOT_IN_CONFORMANCE = ("while_loop", "scatter", "scatter_nd", "transpose", "edit_distance_table", "optimal_completions")
+_NOT_IN_CONFORMANCE = (
+    "dct",
+    "while_loop",
+    "scatter",
+    "scatter_nd",
+    "transpose",
+    "edit_distance_table",
+    "optimal_completions",
+)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.layer["class"] in _NOT_IN_CONFORMANCE], ids=str)

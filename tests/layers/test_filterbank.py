@@ -6,6 +6,8 @@ import tflayers.frontend as rf
 from tests.export.exporting import CONVERTED, assert_same, exported, trained
 from tests.layers.cases.filterbank import LOG_MEL, log_mel
 from tflayers import Dim, batch_dim
+from tflayers.layers.filterbank import dct_matrix
+from tflayers.lazy import tf
 
 
 @pytest.mark.parametrize(
@@ -60,3 +62,11 @@ def test_log_mel_is_exported(tmp_path, form):
     samples = np.random.default_rng(0).standard_normal((11, 1))
     want = log_mel(samples, reflect=True, pad_to=60, dynamic_range=2)
     np.testing.assert_allclose(model.run([samples])[0]["output"], want, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "norm"), [(1, None), *((kind, norm) for kind in (2, 3, 4) for norm in (None, "ortho"))]
+)
+def test_the_cosine_transform_is_tensorflows(kind, norm):
+    want = tf.signal.dct(tf.eye(5), kind, norm=norm)
+    np.testing.assert_allclose(dct_matrix(5, kind, orthonormal=bool(norm)), want, atol=1e-5)

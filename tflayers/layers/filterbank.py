@@ -89,6 +89,14 @@ def mel_filters(
     return np.asarray(np.maximum(np.minimum(rising, falling), 0) * heights, np.float32)
 
 
+def dct_matrix(size: int, kind: int, *, orthonormal: bool) -> np.ndarray:
+    """Rows of values times this are their transforms. As a matrix, the transform runs in every export."""
+    n, k = np.arange(size)[:, None] + 0.5 * (kind in (2, 4)), np.arange(size) + 0.5 * (kind in (3, 4))
+    matrix: np.ndarray = 2 * np.cos(np.pi * n * k / (size - (kind == 1)))
+    matrix[{1: [0, -1], 3: [0]}.get(kind, [])] /= 2
+    return matrix / np.linalg.norm(matrix, axis=int(kind == 3), keepdims=True) if orthonormal else matrix
+
+
 class DctLayer(AlongFeatures, name="dct"):
     """The discrete cosine transform of the features, as `tf.signal.dct` defines it. It turns log-Mel into MFCC."""
 
@@ -105,8 +113,8 @@ class DctLayer(AlongFeatures, name="dct"):
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         feature, size = feature_of(x.data)
-        with tf.init_scope():  # as a matrix, it runs in every export
-            basis = tf.signal.dct(tf.eye(size), self.type, self.n, norm=self.norm).numpy()
+        count = self.n or size
+        basis = (np.eye(size, count) @ dct_matrix(count, self.type, orthonormal=bool(self.norm))).astype(np.float32)
         dims = (*without(x.dims, feature), feature_of(ctx.out)[0])
         rows = tf.matmul(as_rows(x.ending_in(feature).tensor, size), basis)
         return ctx.value(ctx.layout.reshaped(rows, dims, x.packed), dims)

@@ -29,7 +29,7 @@ def _frames(ctx: InferContext, loss: FrameWise, x: Data, target: Data) -> Data:
 
 
 def _scored(ctx: BuildContext, loss: FrameWise, x: Value, target: Value, *, errors: bool = False) -> Value:
-    x, losses, wrong = loss.frame_scores(ctx, Prediction(x, False, True), target, None)
+    x, losses, wrong = loss.frame_losses(ctx, Prediction(x, False, True), target, None)
     return x.like(tf.cast(wrong, tf.float32) if errors else losses * loss.scale, without(x.dims, x.data.feature_dim))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -50,7 +51,10 @@ class ElemwiseProdLayer(_Weighting, name="elemwise_prod"):
 
 
 class WeightedSumLayer(_Weighting, name="weighted_sum"):
-    """A sum with the trained weights `W`, over whole static axes or over a window that slides along the axes."""
+    """A sum with the trained weights `W`, over whole static axes or over a window that slides along the axes.
+
+    It starts as the mean.
+    """
 
     size: tuple[PositiveInt, ...] | None = option("The window's size on each axis.", default=None)
     padding: Literal["valid", "same"] | None = option('As in `conv`. By default "valid".', default=None)
@@ -67,7 +71,8 @@ class WeightedSumLayer(_Weighting, name="weighted_sum"):
         windows = self._windows(x)
         for window in windows:
             window.check("size")
-        ctx.param("W", [window.size for window in windows], 1.0)
+        shape = [window.size for window in windows]
+        ctx.param("W", shape, 1 / math.prod(shape))
         if self.keep_dims or (self.keep_dims is None and self.size):
             return x.replacing({window.dim: window.out_dim for window in windows})
         if any(window.out_dim.dimension != 1 for window in windows):

@@ -31,7 +31,7 @@ from tflayers.tensor.dim import plain
 from tflayers.tensor.matching import match_dims
 
 
-class FrameScores(NamedTuple):
+class FrameLosses(NamedTuple):
     """The losses and the errors have the axes of the output `x` without its features."""
 
     x: Value
@@ -107,13 +107,13 @@ class FrameWise(Loss):
             return output, tf.one_hot(values, output.data.dim)
         return output, tf.cast(values[..., None] if is_single else values, tf.float32)
 
-    def frame_scores(
+    def frame_losses(
         self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
-    ) -> FrameScores:
+    ) -> FrameLosses:
         raise NotImplementedError
 
     def score(self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None) -> Score:
-        x, losses, wrong = self.frame_scores(ctx, prediction, target, unknown)
+        x, losses, wrong = self.frame_losses(ctx, prediction, target, unknown)
         dims = without(x.dims, x.data.feature_dim)
         once = batch_dim not in dims
 
@@ -165,9 +165,9 @@ class CrossEntropy(FrameWise, name="ce"):
             warn_if_probabilities(ctx, activation, "input_type")
         return agreements
 
-    def frame_scores(
+    def frame_losses(
         self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
-    ) -> FrameScores:
+    ) -> FrameLosses:
         x = prediction.value
         feature, classes = x.data.feature_dim, x.data.dim or 0
         assert feature is not None
@@ -196,7 +196,7 @@ class CrossEntropy(FrameWise, name="ce"):
         if self.fake_upper_bound is not None:
             losses += tf.stop_gradient(tf.minimum(losses, self.fake_upper_bound) - losses)
         wrong = tf.not_equal(tf.argmax(x.tensor, -1), tf.cast(labels, tf.int64))  # only the host compares int32
-        return FrameScores(x, losses, with_unknown_wrong(wrong, labels, unknown))
+        return FrameLosses(x, losses, with_unknown_wrong(wrong, labels, unknown))
 
     def _smoothed(self, log_probs: tf.Tensor, own: tf.Tensor, classes: int) -> tf.Tensor:
         """The divergence from the smoothed label, which is 0 at its best."""
@@ -221,9 +221,9 @@ class BinaryCrossEntropy(FrameWise, name="bin_ce"):
             ctx.warn("the loss 'bin_ce' reads this layer as logits, so its sigmoid is applied twice. Remove it.")
         return super().infer(ctx, output, target, activation)
 
-    def frame_scores(
+    def frame_losses(
         self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
-    ) -> FrameScores:
+    ) -> FrameLosses:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
         weight = 1.0 if self.pos_weight is None else self.pos_weight
         losses = weight * wanted * tf.nn.softplus(-x.tensor) + (1 - wanted) * tf.nn.softplus(x.tensor)
@@ -231,37 +231,37 @@ class BinaryCrossEntropy(FrameWise, name="bin_ce"):
         losses, wrong = (_over_features(x, values, tf.reduce_mean) for values in (losses, wrong))
         if unknown is not None and x.data.dim == target.data.dim:
             wrong = with_unknown_wrong(wrong, tf.argmax(wanted, -1), unknown)
-        return FrameScores(x, losses, wrong)
+        return FrameLosses(x, losses, wrong)
 
 
 class MeanSquaredError(FrameWise, name="mse"):
     """The squared error, averaged over the features."""
 
-    def frame_scores(
+    def frame_losses(
         self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
-    ) -> FrameScores:
+    ) -> FrameLosses:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
-        return FrameScores(x, _over_features(x, tf.math.squared_difference(x.tensor, wanted), tf.reduce_mean))
+        return FrameLosses(x, _over_features(x, tf.math.squared_difference(x.tensor, wanted), tf.reduce_mean))
 
 
 class AbsoluteError(FrameWise, name="l1"):
     """The absolute error, summed over the features."""
 
-    def frame_scores(
+    def frame_losses(
         self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
-    ) -> FrameScores:
+    ) -> FrameLosses:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
-        return FrameScores(x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_sum))
+        return FrameLosses(x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_sum))
 
 
 class MeanAbsoluteError(FrameWise, name="mean_l1"):
     """The absolute error, averaged over the features."""
 
-    def frame_scores(
+    def frame_losses(
         self, ctx: BuildContext, prediction: Prediction, target: Value, unknown: int | None
-    ) -> FrameScores:
+    ) -> FrameLosses:
         x, wanted = self._dense_pair(ctx, prediction.value, target)
-        return FrameScores(x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_mean))
+        return FrameLosses(x, _over_features(x, tf.abs(x.tensor - wanted), tf.reduce_mean))
 
 
 class AsIs(Loss, name="as_is"):
