@@ -83,6 +83,7 @@ ELSEWHERE = {
     "split_batches",
     "rounded_shapes",
     "host_indices",
+    "single_sequence",
 }
 
 

@@ -9,6 +9,7 @@ from tests.networks import EXTERN_DATA, conv, linear, sequences
 from tflayers.export import batch_splitting
 from tflayers.export.batch_splitting import GraphCost
 from tflayers.export.formats import tensorflow
+from tflayers.export.traced_graph import _needed
 
 LENGTHS = (5, 0, 30, 16, 1, 29, 12)
 
@@ -81,6 +82,23 @@ def test_the_work_of_a_network():
     assert work_of(network) == GraphCost(True, (3 * 3 * 4 + 2 * (4 + 2) * 8 + 4 * 5) // 2, 2, 2, lanes=2)
 
 
+def test_a_decoder_after_a_fixed_window_takes_no_step_for_each_sample():
+    network = {
+        "mel": {"class": "log_mel", "from": "data", "n_out": 80, "pad_to": 480_000, "padding": "reflect"},
+        "encoder": linear("mel", 1024),
+        "mean": {"class": "reduce", "from": "encoder", "mode": "mean", "axes": "T"},
+        "output": {
+            "class": "rec",
+            "from": [],
+            "max_seq_len": 9,
+            "unit": {"output": linear(["base:mean", "prev:output"])},
+        },
+    }
+    plan = tflayers.infer(network, {"data": {"dim": 1}})
+    work = GraphCost.of(plan, [plan.port("output")])
+    assert work.per_sequence == 3000 * 80 * 1024 and work.parts([40_000], 2) is None
+
+
 def test_threads_share_an_op_only_if_it_is_large():
     small, large = GraphCost(True, 500_000, 40, 0, 1), GraphCost(True, 2_000_000, 6, 0, 1)
     assert small.parts([175], 2) == [[0]] and large.parts([175], 2) is None
@@ -93,3 +111,32 @@ def test_the_parts_hold_each_sequence_once(lengths, cores, lanes):
     parts = GraphCost(True, 10**5, 1000, 0, lanes).parts(lengths, cores)
     assert sorted(row for part in parts for row in part) == list(range(len(lengths)))
     assert all(parts) and len(parts) <= -(-cores // lanes)
+
+
+def test_a_single_sequence_has_a_graph_without_masks(tmp_path, monkeypatch):
+    monkeypatch.setattr(batch_splitting, "_DEEP", 1)
+    network = {
+        "front": conv("data", strides=2, padding="valid"),
+        "encoder": {"class": "conformer", "from": "front", "n_out": 8, "num_layers": 1, "subsampling": 2},
+        "norm": {"class": "norm", "from": "encoder", "axes": "T", "epsilon": 0.1},
+        "pool": {"class": "pool", "from": "norm", "mode": "max", "pool_size": (2,), "padding": "same"},
+        "output": linear("pool", 256),
+    }
+    net = tflayers.compile(network, EXTERN_DATA)
+    model, _ = exported(tmp_path, net, "frozen")
+    fetched, run_in = [], tensorflow._run_in
+    monkeypatch.setattr(tensorflow, "_run_in", lambda *given: fetched.append(given[2][0]) or run_in(*given))
+    for length in (0, 2, 3, 20):
+        assert_same(model.run(sequences([length])), net.run(sequences([length])))
+    assert fetched == ["output"] * 2 + ["tflayers/single/output"] * 2
+    graph_def = model._loaded._session.graph.as_graph_def()
+    general, single = (len(_needed(graph_def, [name])) for name in fetched[1:3])
+    assert single < 0.75 * general
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_weights_are_spaced_only_without_onednn(tmp_path, monkeypatch, onednn):
+    monkeypatch.setattr(tensorflow, "has_fast_onednn", lambda: onednn)
+    model, _ = exported(tmp_path, trained({"output": linear("data", 256)}), "frozen")
+    (product,) = (op for op in model._loaded._session.graph.get_operations() if op.type == "MatMul")
+    assert product.outputs[0].shape[1] == (256 if onednn else 272)

@@ -48,7 +48,7 @@ def _description_text(format_name: str, description: Mapping[str, Any]) -> str:
     kind, batch = rest.pop("kind", "network"), rest.pop("batch_size", None)
     head = f"{format_name}, format version {rest.pop('format_version')}: {_KINDS.get(kind, _cell(kind))}"
     sections = [head + (f", for a batch of {_cell(batch)}" if batch else "")]
-    rest.pop("work", None)  # for the loader
+    rest = {key: value for key, value in rest.items() if key not in ("work", "single")}  # those are for the loader
     vocabularies, record = rest.pop("vocabularies", {}), rest.pop("record", None) or {}
     for side in ("inputs", "outputs"):
         rows = [_endpoint_row(entry, str(batch or "batch")) for entry in rest.pop(side)]

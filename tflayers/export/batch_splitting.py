@@ -19,6 +19,7 @@ from tflayers.tensor.dim import evaluate, leaves
 # is huge.
 _LARGE_PRODUCT, _HUGE_PRODUCT, _LEAST_PART = 8e6, 3e8, 2e7
 _MOST_IMBALANCE = 1.3
+_DEEP = 20  # matrix multiplications
 _FRAMES = 960  # any length that strides divide
 
 
@@ -29,29 +30,48 @@ class GraphCost:
     independent: bool  # whether no sequence can change another's result
     per_frame: int  # multiply-adds for each frame of the input
     products: int  # how many run once
-    step_products: int  # and how many in each step of a loop
+    step_products: float  # and how many in the steps of loops, for each frame of the input
     lanes: int  # the cores that one part keeps busy: two for the directions of recurrent layers
+    per_sequence: int = 0  # multiply-adds that do not depend on the length, as in an encoder with a fixed window
 
     @staticmethod
     def of(plan: Plan, ports: Sequence[Port]) -> GraphCost:
         nodes = [plan.nodes[index] for index in plan.needed(ports)]
-        weighted = [(node, size) for node in nodes if (size := _weights(plan, node))]
-        in_steps = sum(node.loop is not None or bool(_direction(node)) for node, _ in weighted)
-        per_frame = round(sum(size * _uses_per_frame(node) for node, size in weighted))
+        weighted = [(node, size * _uses(node)) for node in nodes if (size := _weights(plan, node))]
+        outside = [(node, work) for node, work in weighted if node.loop is None]
+        fixed = sum(work for node, work in outside if not _varies(node))
+        # A decoder takes about as many steps as its encoder gives frames, and not as many as the input has samples.
+        steps = min(
+            (min(_uses(node) / _FRAMES, 1) * _varies(node) for node, _ in outside if node.out.time_dim), default=1
+        )
+        per_frame = sum(work / _FRAMES for node, work in outside if _varies(node))
+        in_loops = [work / _FRAMES if _varies(node) else work for node, work in weighted if node.loop is not None]
+        recurrent = sum(bool(_direction(node)) for node, _ in outside)
         directions = set(filter(None, map(_direction, nodes)))
-        lanes = 1 if any(node.loop is not None for node in nodes) else max(len(directions), 1)
-        return GraphCost(is_independent(nodes), per_frame, len(weighted) - in_steps, in_steps, lanes)
+        return GraphCost(
+            independent=is_independent(nodes),
+            per_frame=round(per_frame + steps * sum(in_loops)),
+            products=len(outside) - recurrent,
+            step_products=recurrent + steps * len(in_loops),
+            lanes=1 if any(node.loop is not None for node in nodes) else max(len(directions), 1),
+            per_sequence=fixed,
+        )
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether many ops run once each, so that those for masks and packing add up."""
+        return self.products >= _DEEP and not self.step_products and self.per_frame > 0
 
     def parts(self, lengths: Sequence[int], cores: int) -> list[list[int]] | None:
         """The rows for each thread, whose ops then use no other. None if the ops should share all threads."""
-        work, cores = self.per_frame * sum(lengths), -(-cores // self.lanes)
-        count = max(min(cores, len(lengths), int(work / _LEAST_PART)), 1) if self.independent else 1
+        works, cores = [self.per_frame * length + self.per_sequence for length in lengths], -(-cores // self.lanes)
+        count = max(min(cores, len(lengths), int(sum(works) / _LEAST_PART)), 1) if self.independent else 1
         loads, parts = [0] * count, [list[int]() for _ in range(count)]
         for row in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
             parts[lightest := loads.index(min(loads))].append(row)
-            loads[lightest] += lengths[row] + 1
+            loads[lightest] += works[row] + 1
         largest = _HUGE_PRODUCT if max(loads) * cores <= _MOST_IMBALANCE * sum(loads) else _LARGE_PRODUCT
-        return parts if work <= largest * (self.products + self.step_products * max(lengths)) else None
+        return parts if sum(works) <= largest * (self.products + self.step_products * max(lengths)) else None
 
 
 def is_independent(nodes: Sequence[Node]) -> bool:
@@ -70,11 +90,14 @@ def _weights(plan: Plan, node: Node) -> int:
     return sum(math.prod(shape) for shape in shapes if sum(size > 1 for size in shape) > 1)
 
 
-def _uses_per_frame(node: Node) -> float:
-    dims, uses = without(node.out.dims, batch_dim, node.out.feature_dim), 1.0
-    for dim in dims:
-        uses *= evaluate(dim, dict.fromkeys(leaves(dim), _FRAMES))
-    return uses if node.loop is not None and not any(dim.is_dynamic() for dim in dims) else uses / _FRAMES
+def _uses(node: Node) -> int:
+    """How many vectors it multiplies, if the input has `_FRAMES` frames."""
+    dims = without(node.out.dims, batch_dim, node.out.feature_dim)
+    return math.prod(evaluate(dim, dict.fromkeys(leaves(dim), _FRAMES)) for dim in dims)
+
+
+def _varies(node: Node) -> bool:
+    return any(dim.is_dynamic() for dim in node.out.dims)
 
 
 def _direction(node: Node) -> int | None:

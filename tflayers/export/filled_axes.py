@@ -33,7 +33,8 @@ class FilledAxes:
             fed |= zip(one.nodes[1:], (plain(dim) for dim in order if dim.is_dynamic()), strict=True)
         loops = (plan.loops[node.loop] for node in nodes if node.loop)
         may_never_end = any(loop.limit is None and loop.frames_time is None for loop in loops)  # on made-up data
-        if may_never_end or not is_independent(nodes) or any(leaves(dim) != [dim] for dim in fed.values()):
+        is_random = any(node.layer and node.layer.is_random(training=False) is True for node in nodes)
+        if may_never_end or is_random or not is_independent(nodes) or any(leaves(dim) != [dim] for dim in fed.values()):
             return None
         least, filled = dict.fromkeys(fed.values(), 1), set()
         for dim in {plain(dim) for node in nodes for dim in dynamic_dims(node.out)}:

@@ -90,18 +90,21 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
     }
 
     main = min(inputs, key=lambda one: (one.signature.default is not None, one.signature.name != "data"))
-    fills = target.converted and target.takes_empty and "filled_axes" not in target.disabled
-    if filling := FilledAxes.of(plan, ports, inputs) if fills else None:
-        target = replace(target, filled=filling.dims)
+    cost, axes = GraphCost.of(plan, ports), FilledAxes.of(plan, ports, inputs)
+    filling = axes if target.converted and target.takes_empty and "filled_axes" not in target.disabled else None
+    single = axes if target.has_second_graph and target.uses("single_sequence") and cost.is_deep else None
+    target = replace(target, filled=filling.dims) if filling else target
 
-    def build(feeds: Tensors, params: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
-        size = tf.constant(target.batch_size) if target.batch_size else tf.shape(feeds[main.nodes[-1]])[0]
+    def build(
+        feeds: Tensors, params: Tensors, seed: tf.Tensor, own: Target = target
+    ) -> tuple[Tensors, Sequence[Check]]:
+        size = tf.constant(own.batch_size) if own.batch_size else tf.shape(feeds[main.nodes[-1]])[0]
         optional = {one.nodes[0]: one.signature.shape for one in inputs if one.signature.default is not None}
         feeds = {
             node: tf.broadcast_to(x, [size, *optional[node]]) if node in optional else x for node, x in feeds.items()
         }
         tensors, rows = filling.added(inputs, feeds, size) if filling else (list(feeds.values()), size)
-        lowering = lower(plan, ports, tensors, params, batch_size=rows, seed=seed, zero_padded=False, target=target)
+        lowering = lower(plan, ports, tensors, params, batch_size=rows, seed=seed, zero_padded=False, target=own)
         results: dict[str, tf.Tensor] = {}
         for output, port in zip(outputs, ports, strict=True):
             result = lowering.result(port, zero_padded=True)
@@ -109,17 +112,25 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
         checks = lowering.trace.checks
         return results, [replace(check, holds=check.holds[:size]) for check in checks] if filling else checks
 
+    def build_single(feeds: Tensors, params: Tensors, seed: tf.Tensor) -> tuple[Tensors, Sequence[Check]]:
+        assert single is not None
+        own = replace(target, batch_size=1, filled=single.dims).without(["packed_frames", "attention_groups"])
+        feeds = {node: tf.ensure_shape(x, [1, *x.shape[1:]]) for node, x in feeds.items()}
+        return build(feeds, params, seed, own)
+
     def description(read: Sequence[Endpoint]) -> dict[str, Any]:
         return {
             "kind": "search" if request.search else "network",
             "batch_size": target.batch_size,
             **request.describe(read, outputs),
-            **({"work": asdict(GraphCost.of(plan, ports))} if target.uses("split_batches") else {}),
+            **({"work": asdict(cost)} if target.uses("split_batches") else {}),
+            **({"single": single.lengths} if single else {}),
             **({} if target.takes_empty else {"least_lengths": least_lengths(plan, ports, read)}),
         }
 
     used = params_of(plan, plan.needed(ports), values)
-    graph = trace_graph(build, specs, used, description(inputs), target, [node.place for node in plan.nodes])
+    places = [node.place for node in plan.nodes]
+    graph = trace_graph(build, specs, used, description(inputs), target, places, build_single if single else None)
     graph = replace(graph, quantization=request.quantization)
     unread = graph.unread_inputs()
     read = [endpoint for endpoint in inputs if endpoint is main or not unread.issuperset(endpoint.nodes)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tflayers.config.settings.decoding import DecodingOptions, decoding_changes
@@ -14,6 +15,7 @@ from tflayers.export.description import Endpoint, spelled
 from tflayers.export.formats import LoadedExport, load
 from tflayers.export.formats.base import FailedCheck, SplittableExport, reading
 from tflayers.export.speech import ExportRecognizer
+from tflayers.export.traced_graph import SINGLE_PREFIX
 from tflayers.inference.fusion import LastDecoder
 from tflayers.inference.transcription.recognizer import Recognizer
 from tflayers.inference.transcription.transcriber import Audio, transcribe_audio
@@ -101,6 +103,9 @@ class FrozenModel:
             return []
         outputs = [self._outputs[name] for name in names]
         feeds = dict(zip(_nodes(self._inputs), arrays, strict=True))
+        least = self.description.get("single") if size == 1 else None
+        if least and all(feeds[node][0] >= length for node, length in least.items() if node in feeds):
+            outputs = [replace(one, nodes=tuple(SINGLE_PREFIX + node for node in one.nodes)) for one in outputs]
         if isinstance(loaded := self._loaded, SplittableExport) and (parts := self._parts(feeds, size, loaded.cores)):
             with contextlib.suppress(FailedCheck):  # it names a row of a part; the whole batch will name the right one
                 return _run_in_parts(loaded, feeds, outputs, parts)

@@ -23,6 +23,7 @@ DESCRIPTION_NODE = "tflayers/description"
 SEED_NODE = "tflayers/noise_seed"
 CHECK_NODE = "tflayers/failed_check"
 _PARAMETER_NODE = "tflayers/weights"
+SINGLE_PREFIX = "tflayers/single/"  # of the outputs of the graph for a single sequence
 LEAST_WEIGHT_BYTES = 2**18  # a smaller parameter is an ordinary constant
 
 # Ops that call back into this process, and so cannot be stored.
@@ -49,13 +50,16 @@ class TracedGraph:
         return self.quantization is not None and self._plan_node(op_name) not in self.quantization.in_float
 
     def unread_inputs(self) -> set[str]:
-        return self.inputs.keys() - _needed(self.graph_def, list(self.outputs))
+        return self.inputs.keys() - _needed(self.graph_def, self._roots())
+
+    def _roots(self) -> list[str]:
+        return [*self.outputs, *(SINGLE_PREFIX + name for name in self.outputs if "single" in self.description)]
 
     def with_inputs(self, names: Sequence[str], changes: Mapping[str, Any]) -> TracedGraph:
         """Without the others, which must be unread, and with those changes to the description."""
         if len(names) == len(self.inputs):
             return self
-        graph_def = _pruned(self.graph_def, [DESCRIPTION_NODE, *names, *self.outputs])
+        graph_def = _pruned(self.graph_def, [DESCRIPTION_NODE, *names, *self._roots()])
         description, inputs = {**self.description, **changes}, {name: self.inputs[name] for name in names}
         (node,) = (node for node in graph_def.node if node.name == DESCRIPTION_NODE)
         node.attr["value"].tensor.string_val[0] = json.dumps(description).encode()
@@ -82,8 +86,9 @@ def trace_graph(
     description: Mapping[str, Any],
     target: Target,
     places: Sequence[str] = (),
+    build_single: Build | None = None,
 ) -> TracedGraph:
-    """Of the ops of `build`, those stay that an output or a check needs."""
+    """Of the ops of `build`, those stay that an output or a check needs. `build_single` gives the same once more."""
     with tf.Graph().as_default() as graph:
         defaults = {} if target.converted else default_feeds(description)
         feeds = {
@@ -104,12 +109,16 @@ def trace_graph(
             tf.constant(json.dumps(description), name=_leaf(DESCRIPTION_NODE))
             guarded = _guarded(results, checks) if target.converted and checks else results
             assertions = [] if target.converted else [_assertion(check) for check in checks]
+            second, second_checks = build_single(feeds, tensors, seed) if build_single else ({}, [])
+            second_assertions = list(map(_assertion, second_checks))
+        with tf.control_dependencies(second_assertions):
+            roots = [tf.identity(tensor, SINGLE_PREFIX + name).op.name for name, tensor in second.items()]
         with tf.control_dependencies(assertions):
             for name, tensor in guarded.items():
                 if tf.identity(tensor, name).op.name != name:
                     raise Error(f"two tensors of the export would be called {name!r}. Rename a layer or a key.")
     outputs = {name: tf.TensorSpec(tensor.shape, tensor.dtype) for name, tensor in results.items()}
-    graph_def = _pruned(graph.as_graph_def(add_shapes=target.converted), [DESCRIPTION_NODE, *inputs, *outputs])
+    graph_def = _pruned(graph.as_graph_def(add_shapes=target.converted), [DESCRIPTION_NODE, *inputs, *outputs, *roots])
     fed = {node.name for node in graph_def.node if node.op == "Placeholder"}
     weights = {tensor.op.name: params[name] for name, tensor in tensors.items() if tensor.op.name in fed}
     traced = TracedGraph(graph_def, target, dict(inputs), outputs, description, places, weights)

@@ -65,8 +65,11 @@ class Trial:
 
     def largest_difference(self) -> float:
         """Raises an error if it is more than rounding."""
-        run = functools.partial(self.of_network, rows=self._rows, batch=self._samples)
-        return compare(self._net, run, self._seqs, self.of_export(self._seqs, self._rows, self._samples))
+        differences = []
+        for rows in (self._rows, self._rows[:1])[: 1 + ("single" in self._graph.description)]:  # each has its graph
+            run = functools.partial(self.of_network, rows=rows, batch=self._samples)
+            differences.append(compare(self._net, run, self._seqs, self.of_export(self._seqs, rows, self._samples)))
+        return max(differences)
 
     def _batches(self, inputs: Sequence[Signature], seqs: Arrays, rows: Sequence[int], batch: Batch) -> Iterator[Batch]:
         for own in [[row] for row in rows] if self._graph.target.batch_size else [rows]:

@@ -16,7 +16,7 @@ from tflayers.layers.core.layer import LayerRef, idle_if
 from tflayers.layers.core.properties import FoldableWeights
 from tflayers.layers.core.value import Value, as_rows, without
 from tflayers.layers.kernels.low_rank import terms_of
-from tflayers.layers.kernels.weight_padding import add_bias, narrowed, spaced_projection
+from tflayers.layers.kernels.weight_padding import SPACED, add_bias, narrowed, spaced_projection
 from tflayers.lazy import tf
 from tflayers.options import option
 from tflayers.tensor import Data, Dim
@@ -80,7 +80,8 @@ def project(
     target = ctx.layout.target
     # Spacing pays where the weights are constants, which are widened once. In a loop that would be once a step.
     if target.stored and not transposed and ctx.trace.step is None:
-        return narrowed(spaced_projection(target, rows, weights, bias), weights.shape[1])
+        with tf.name_scope(SPACED):
+            return narrowed(spaced_projection(target, rows, weights, bias), weights.shape[1])
     return add_bias(ctx.heavy(functools.partial(tf.matmul, transpose_b=transposed), rows, weights), bias)
 
 

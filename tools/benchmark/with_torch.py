@@ -35,7 +35,7 @@ if "OMP_NUM_THREADS" not in os.environ:
 
 
 def training(workload: Workload, weights: Weights) -> Training:
-    model = _Model(workload, weights, workload.dropout)
+    model = Model(workload, weights, workload.dropout)
     optimizer = torch.optim.Adam(model.tensors, LEARNING_RATE, fused=True)
 
     def step(features: Tensor, lengths: Tensor, labels: Tensor, counts: Tensor) -> float:
@@ -57,14 +57,14 @@ def training(workload: Workload, weights: Weights) -> Training:
         return lambda: step(features, *ints)
 
     def reset() -> None:
-        for tensor, first in zip(model.tensors, _Model(workload, weights, 0).tensors, strict=True):
+        for tensor, first in zip(model.tensors, Model(workload, weights, 0).tensors, strict=True):
             tensor.detach().copy_(first.detach())
 
     return Training(sum(tensor.numel() for tensor in model.tensors), prepare, reset)
 
 
 def inference(workload: Workload, weights: Weights) -> Inference:
-    model = _Model(workload, weights, 0)
+    model = Model(workload, weights, 0)
 
     def prepare(batch: Batch) -> Callable[[], Array]:
         features = torch.tensor(batch.features)
@@ -79,7 +79,7 @@ def inference(workload: Workload, weights: Weights) -> Inference:
     return Inference(sum(tensor.numel() for tensor in model.tensors), prepare)
 
 
-class _Model:
+class Model:
     """`logits` takes and gives batch, time, features. Without lengths it masks nothing."""
 
     def __init__(self, workload: Workload, weights: Weights, dropout: float) -> None:

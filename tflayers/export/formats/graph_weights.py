@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import mmap
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from tflayers.export.formats import wire
 from tflayers.export.traced_graph import LEAST_WEIGHT_BYTES
+from tflayers.layers.kernels.weight_padding import SPACED
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array
 
@@ -94,11 +96,22 @@ def pad_once(graph_def: tf.compat.v1.GraphDef, weights: dict[str, Array]) -> Non
         new = weights[name] = _aligned(old.shape + amounts.sum(1))
         new[tuple(slice(start, start + size) for start, size in zip(amounts[:, 0], old.shape, strict=True))] = old
         for pad in pads:
-            pad.op = "Identity"
-            del pad.input[1], pad.attr["Tpaddings"]
+            _skip(pad)
     for node in graph_def.node:
         if node.name in weights:
             node.attr["shape"].shape.CopyFrom(tf.TensorShape(weights[node.name].shape).as_proto())
+
+
+def remove_spacing(graph_def: tf.compat.v1.GraphDef) -> None:
+    """Undoes `spaced_weights` in linear layers. oneDNN lays out the weights itself, and the cut afterwards costs time."""
+    for node in graph_def.node:
+        if node.op == "Pad" and re.search(rf"/{SPACED}(_\d+)?/Pad(_1)?$", node.name):
+            _skip(node)
+
+
+def _skip(pad: tf.compat.v1.NodeDef) -> None:
+    pad.op = "Identity"
+    del pad.input[1], pad.attr["Tpaddings"]
 
 
 def _paddings(graph_def: tf.compat.v1.GraphDef, weights: Mapping[str, Array]) -> Iterator[tuple[str, list[Any], Array]]:

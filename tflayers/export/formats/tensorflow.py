@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,11 @@ from tflayers.export.formats.base import (
     read_bytes,
     read_description,
 )
-from tflayers.export.formats.graph_weights import pad_once, read_apart, serialized, with_constants
+from tflayers.export.formats.graph_weights import pad_once, read_apart, remove_spacing, serialized, with_constants
 from tflayers.export.traced_graph import DESCRIPTION_NODE, SEED_NODE, TracedGraph, all_nodes
 from tflayers.files import commit, scratch_folder, scratch_name, sync
 from tflayers.layers.core.target import STORED
-from tflayers.lazy import core_count, tf
+from tflayers.lazy import core_count, has_fast_onednn, tf
 from tflayers.runtime.batch import Array
 from tflayers.runtime.program import cause_of
 
@@ -40,7 +41,7 @@ _MODEL_FILE, _VARIABLES = "saved_model.pb", "variables"
 
 
 class Frozen(Format):
-    name, target, suffix = "frozen", STORED, ".pb"
+    name, target, suffix = "frozen", replace(STORED, has_second_graph=True), ".pb"
     is_one_file = True
 
     def write(self, graph: TracedGraph, path: str) -> None:
@@ -64,9 +65,11 @@ class _InSession(SplittableExport):
         # A session reads a fed array where it lies. But a GPU would be sent the weights in every run.
         if is_large(os.path.getsize(path)) and not tf.config.get_visible_devices("GPU"):
             graph_def, weights = read_apart(path)
-            pad_once(graph_def, weights)
         else:
             graph_def, weights = tf.compat.v1.GraphDef.FromString(read_bytes(path)), {}
+        if has_fast_onednn():
+            remove_spacing(graph_def)
+        pad_once(graph_def, weights)
         self.description = _description(graph_def, path)
         with tf.Graph().as_default() as graph:
             fed = {name: tf.compat.v1.placeholder(tf.float32, name=f"{name}_fed") for name in weights}

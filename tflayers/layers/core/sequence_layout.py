@@ -125,6 +125,10 @@ class SequenceLayout:
         """Whether its padded axis is never empty."""
         return plain(dim) in self.target.filled
 
+    def is_whole(self, dim: Dim) -> bool:
+        """Whether its axis has no padding, and is the same packed or not: it holds one sequence, which has frames."""
+        return self.target.batch_size == 1 and self._outer is None and self.is_filled(dim)
+
     def keeps_apart(self, dim: Dim, gap: int) -> bool:
         """Whether at least that many free frames lie between packed sequences."""
         return not self.target.uses("packed_frames") or self._gaps.get(plain(dim), 0) >= gap
@@ -209,6 +213,8 @@ class SequenceLayout:
         """`x` with `fill` in its padding. No gradient passes through the padding, not even a NaN."""
         if x.fill == fill or not any(dim.is_dynamic() for dim in x.dims):
             return x
+        if all(self.is_whole(dim) for dim in x.dims if dim.is_dynamic()):
+            return replace(x, fill=fill)
 
         def make() -> Value:
             if not x.packed or not self._scatters_masks:
@@ -221,9 +227,9 @@ class SequenceLayout:
     def padded(self, x: Value) -> Value:
         if not x.packed:
             return x
+        if self._packs_as_it_is(x.dims[1]):
+            return replace(x, packed=False)
         if self.target.converted:
-            if self.is_filled(x.dims[1]):
-                return replace(x, packed=False)
             cut = self.once(("padded", x.tensor.ref()), lambda: x.tensor[:, : self.width(x.dims[1])])
             return replace(x, tensor=cut, packed=False)
         return self._converted("padded", x, lambda: self.remap(x, x.dims[1], x.dims[1], packed=False))
@@ -233,13 +239,16 @@ class SequenceLayout:
         dim = packable_dim(x.dims)
         if x.packed or dim is None:
             return x
+        if self._packs_as_it_is(dim):
+            return replace(self.leading(x, dim), packed=True)
         if self.target.converted:
-            if self.is_filled(dim):  # both layouts are then the same
-                return replace(self.leading(x, dim), packed=True)
             grid = self.once(("packed", x.tensor.ref(), x.dims), lambda: nonempty(self.leading(x, dim).tensor, 1))
             dims = (batch_dim, dim, *without(x.dims, batch_dim, dim))
             return Value(grid, x.data, dims, True, 0 if x.fill == 0 else None)
         return self._converted("packed", x, lambda: self.remap(x, dim, dim, fill=fill, packed=True), fill)
+
+    def _packs_as_it_is(self, dim: Dim) -> bool:
+        return self.is_filled(dim) if self.target.converted else self.is_whole(dim)
 
     def _converted(self, how: str, x: Value, make: Callable[[], Value], fill: float = 0) -> Value:
         # Keyed by the tensor, so that copies of a layer share the work.

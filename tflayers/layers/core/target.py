@@ -29,6 +29,7 @@ Optimization = Literal[
     "resolve_train_flag",
     "fold_batch_norm",
     "split_batches",
+    "single_sequence",
     "filled_axes",
     "conv_products",
     "padded_convs",
@@ -54,6 +55,8 @@ class Target:
     """Whether an FFT's size may be other than a power of two."""
     has_rnn_ops: bool = False
     """Whether a whole LSTM or GRU becomes one op."""
+    has_second_graph: bool = False
+    """Whether the file may also hold a graph for a single sequence, which its loader then chooses."""
     batch_size: int | None = None
     takes_empty: bool = True
     """Whether every op can be given a sequence without frames."""

@@ -194,7 +194,7 @@ def _respaced(layout: SequenceLayout, x: Value, window: Window, *, widen: bool) 
 def _laid_out(layout: SequenceLayout, x: Value, window: Window, fill: float, packed: bool) -> Value:
     """Places each sequence, with its own padding, so that a "VALID" op writes the frames of the output dim."""
     x = layout.leading(x, window.dim)
-    if layout.target.converted and packed and window.padding == "valid":
+    if (layout.target.converted or layout.is_whole(window.out_dim)) and packed and window.padding == "valid":
         # Each sequence has a row of its own there, and the windows of its real frames read no padding.
         tensor = x.tensor if layout.is_filled(window.out_dim) else nonempty(x.tensor, 1, window.span)
         return Value(tensor, x.data, x.dims, packed)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from tflayers.layers.core.target import Target
 from tflayers.lazy import tf
 
+SPACED = "spaced"  # the name scope of a spaced multiplication that is also right without its further columns
 _CACHE_LINE, _CLASHING = 16, 256  # floats
 _PART, _MOST_PARTS = 200_000, 2  # the floats of one part, and the parts
 
