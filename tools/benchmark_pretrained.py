@@ -99,6 +99,7 @@ class Store(NamedTuple):
         plain = self.theirs(f"{name}.onnx", export)
         recipe: dict[str, Any] = {"op_types_to_quantize": ["MatMul"], "per_channel": True, "reduce_range": True}
         small = self.theirs(f"{name}-int8.onnx", functools.partial(quantize_dynamic, plain, **recipe))
+        assert small.stat().st_size < plain.stat().st_size / 2, "the peer's weights were not quantised"
         return {"ONNX Runtime": engine(plain), f"ONNX Runtime{_INT8}": engine(small)}
 
 
@@ -114,8 +115,8 @@ def conformer_engines(store: Store) -> Engines:
         def __init__(self) -> None:
             super().__init__()
             self._model = Model(workload, weights, 0)
-            for tensor in self._model.tensors:
-                tensor.requires_grad_(False)
+            for number, tensor in enumerate(self._model.tensors):  # so that the quantiser finds them
+                self.register_buffer(f"weights{number}", tensor.requires_grad_(False))
 
         def forward(self, x: Any) -> Any:
             return self._model.logits(x, None).softmax(-1)
