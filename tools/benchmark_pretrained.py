@@ -111,7 +111,7 @@ def conformer_engines(store: Store) -> Engines:
     workload = Workload.named("large")
     weights = make_weights(workload)
 
-    class Module(torch.nn.Module):
+    class Module(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
             self._model = Model(workload, weights, 0)

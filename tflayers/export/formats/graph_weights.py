@@ -103,7 +103,7 @@ def pad_once(graph_def: tf.compat.v1.GraphDef, weights: dict[str, Array]) -> Non
 
 
 def remove_spacing(graph_def: tf.compat.v1.GraphDef) -> None:
-    """Undoes `spaced_weights` in linear layers. oneDNN lays out the weights itself, and the cut afterwards costs time."""
+    """Undoes `spaced_weights` in linear layers. oneDNN lays out the weights itself, and the cut costs time."""
     for node in graph_def.node:
         if node.op == "Pad" and re.search(rf"/{SPACED}(_\d+)?/Pad(_1)?$", node.name):
             _skip(node)
