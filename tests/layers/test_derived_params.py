@@ -1,4 +1,4 @@
-"""`reuse_params` with `custom` and `layer_output`, and `init_by_layer`."""
+"""`reuse_params` with `custom` and `layer_output`, `init_by_layer`, and noise on parameters."""
 
 import numpy as np
 import pytest
@@ -52,3 +52,11 @@ def test_a_variable_starts_from_a_random_layer():
     assert 2 <= values.min() < 2.05 and 2.95 < values.max() <= 3
     with pytest.raises(tflayers.Error, match=r"'init_by_layer'.*must be a constant or random layer"):
         tflayers.infer(network | {"noise": {"class": "linear", "n_out": 500}}, DATA)
+
+
+def test_weight_noise_has_its_deviation_in_training_alone():
+    noisy = {"class": "variable", "shape": [4000], "param_variational_noise": 0.5}
+    square = {"class": "activation", "from": "noisy", "activation": "square", "loss": "as_is"}
+    net = tflayers.compile({"noisy": noisy, "output": square}, DATA)
+    assert not net.run([X])[0]["output"].any()
+    assert tflayers.Trainer(net).step([X]) == pytest.approx(4000 * 0.5**2, rel=0.1)

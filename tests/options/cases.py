@@ -1035,6 +1035,7 @@ SHARED_OPTIONS = {
             "register_as_extern_data": Needs("registered", is_output_layer=False),
             "trainable": False,
             "L2": 0.1,
+            "param_variational_noise": 0.5,
             "param_dropout": 0.5,
             "param_dropout_min_ndim": Given(3, param_dropout=0.5),
             "reuse_params": "first",

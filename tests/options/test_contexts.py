@@ -33,6 +33,7 @@ VALUES = {
     "register_as_extern_data": "data",
     "trainable": False,
     "L2": 0.1,
+    "param_variational_noise": 0.5,
     "param_dropout": 0.5,
     "param_dropout_min_ndim": 2,
     "reuse_params": "second",
@@ -78,7 +79,7 @@ def _structure(plan):
             for node in nodes
         ],
         {name: (one.trainable, one.frozen, one.l2, one.device) for name, one in plan.parameters.items()},
-        [node.param_dropout for node in nodes],
+        [(node.param_dropout, node.param_noise) for node in nodes],
         [(one.path, one.scale, one.only_on_eval) for one in plan.objectives],
         dict(plan.targets),
     )

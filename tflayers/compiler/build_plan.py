@@ -153,20 +153,20 @@ def _has_loss(entry: LayerEntry, search: bool) -> bool:
 
 
 def _with_params(passes: Pipeline, node: Node) -> Node:
-    """Gives a node the names of its parameters, and the `param_dropout` of its entry or of one around that."""
-    names, rates = passes.param_names.get(node.path, {}), {}
-    family = (
+    """Gives a node the names of its parameters, and the dropout and the noise of its entry or of one around that."""
+    names = passes.param_names.get(node.path, {})
+    specs = passes.inferred[node.path].params if names else {}
+    ranks = {name: len(spec.shape) for name, spec in specs.items() if spec.dtype == "float32" and not spec.statistic}
+    family = [
         passes.parsed[one.path].common for one in passes.table.entries[node.path].family if one.path in passes.parsed
-    )
-    if names and (common := next((one for one in family if one.param_dropout is not None), None)):
-        for name, spec in passes.inferred[node.path].params.items():
-            if (
-                spec.dtype == "float32"
-                and not spec.statistic
-                and len(spec.shape) >= (common.param_dropout_min_ndim or 0)
-            ):
-                rates[name] = common.param_dropout or 0.0
-    return replace(node, params={name: names.get(name, "") for name in node.params}, param_dropout=rates)
+    ]
+    rates = {}
+    if common := next((one for one in family if one.param_dropout is not None), None):
+        least = common.param_dropout_min_ndim or 0
+        rates = {name: common.param_dropout or 0.0 for name, rank in ranks.items() if rank >= least}
+    noise = next((one.param_variational_noise for one in family if one.param_variational_noise is not None), None)
+    params = {name: names.get(name, "") for name in node.params}
+    return replace(node, params=params, param_dropout=rates, param_noise=dict.fromkeys(ranks, noise) if noise else {})
 
 
 def _assemble(passes: Pipeline, inputs: Mapping[str, Data], needed: list[str], notes: list[str], search: bool) -> Plan:

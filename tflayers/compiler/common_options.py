@@ -60,7 +60,6 @@ class CommonOptions(Options):
         "copy_output_loss_from_source_idx",
         "custom_param_importer",
         "darc1",
-        "param_variational_noise",
         "spatial_smoothing",
         "state",
         "updater_opts",
@@ -114,6 +113,10 @@ class CommonOptions(Options):
     )
     L2: NonNegative | None = option(
         "L2 regularisation: adds this factor times the sum of the layer's squared parameters to each batch's loss.",
+        default=None,
+    )
+    param_variational_noise: NonNegative | None = option(
+        "Weight noise: in training, adds Gaussian noise with this standard deviation to the layer's parameters.",
         default=None,
     )
     param_dropout: Rate | None = option(

@@ -40,6 +40,7 @@ class Node:
     branch: str | None = None  # the path of the cond branch that holds it
     params: Mapping[str, str] = field(default_factory=dict)  # its own name for a parameter -> the network's
     param_dropout: Mapping[str, float] = field(default_factory=dict)  # the rate, by its own name for a parameter
+    param_noise: Mapping[str, float] = field(default_factory=dict)  # the standard deviation, in the same way
     finishes: bool = False  # whether a common option, such as `batch_norm`, has put it after the activation
 
     loop: str | None = None  # the innermost loop in which its value changes from step to step

@@ -168,7 +168,9 @@ def _segment(plan: Plan, indices: Sequence[int], outputs: Sequence[Port]) -> Pla
     def described(node: Node) -> Hashable:
         own = [(name, params.setdefault(stored, len(params))) for name, stored in node.params.items()]
         shapes = [plan.params.get(stored) for stored in node.params.values()]
-        return tuple(map(wire, node.ports)), neutral([node.layer, node.out, node.parts, own, shapes], node)
+        return tuple(map(wire, node.ports)), neutral(
+            [node.layer, node.out, node.parts, own, shapes, node.param_dropout, node.param_noise], node
+        )
 
     structure = tuple(described(plan.nodes[index]) for index in indices), tuple(map(wire, outputs))
     return PlanSegment(tuple(indices), tuple(inputs), tuple(params), tuple(outputs), structure)

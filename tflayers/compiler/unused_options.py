@@ -65,9 +65,11 @@ class _Check:
                     if not (entry.is_extra and entry.get(option) == owner.get(option)):
                         idle[option] = f"on shared parameters. Give it to {owner.path!r}."
             if not self._passes.param_names[entry.path]:
-                idle["param_dropout"] = "on a layer without parameters"
+                idle["param_dropout"] = idle["param_variational_noise"] = "on a layer without parameters"
         elif (own := self._passes.inferred[entry.path].params.values()) and all(one.statistic for one in own):
-            idle["L2"] = idle["param_dropout"] = "on a layer whose parameters get no gradient"
+            idle["L2"] = idle["param_dropout"] = idle["param_variational_noise"] = (
+                "on a layer whose parameters get no gradient"
+            )
         if parsed.common.param_dropout is None:
             idle["param_dropout_min_ndim"] = "without 'param_dropout'"
         if entry.is_private and not (entry.branch and entry.path in self._read):

@@ -109,6 +109,7 @@ class BatchScope:
             {**node.params, **dict.fromkeys(node.derived_params, "")},
             node.new_dims,
             node.param_dropout,
+            node.param_noise,
         )
 
     def build(self, index: int, among: Sequence[int] = (), state: State | None = None) -> State:

@@ -125,6 +125,7 @@ class BuildContext:
     param_names: Mapping[str, str] = field(default_factory=dict)
     new_dims: Collection[Dim] = ()
     param_dropout: Mapping[str, float] = field(default_factory=dict)
+    param_noise: Mapping[str, float] = field(default_factory=dict)
     sub_values: dict[str, Value] = field(default_factory=dict)
 
     @property
@@ -151,6 +152,9 @@ class BuildContext:
         if name not in self.param_names:
             raise Error(f"infer() declared no parameter {name!r}. {suggest(name, self.param_names)}")
         tensor = self.trace.params[self.param_names[name]]
+        if self.training and (scale := self.param_noise.get(name)):
+            seed = self.seed(f"noise on {name}", every_step=False)
+            tensor += tf.random.stateless_normal(tf.shape(tensor), seed, stddev=scale)
         if self.training and (rate := self.param_dropout.get(name)):
             seed = self.seed(f"dropout of {name}", every_step=False)
             return tensor * dropout_factors(self.layout.target, tf.shape(tensor), rate, seed, tensor.dtype)
