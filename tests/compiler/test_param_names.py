@@ -45,6 +45,8 @@ RENAMED = [
     (LSTM | {"name_scope": "s"}, "s/W_re", "s/rec/W_re"),
     (LSTM | {"class": "rnn_cell", "unit": "lstmblock", "name_scope": "s"}, "s/lstm_cell/bias", "s/rec/lstm_cell/bias"),
     (loop({"output": LSTM | {"name_scope": "/s"}}), "s/W", "s/rec/W"),
+    (LSTM | {"batch_norm": True}, "output/rec/batch_norm/v2_mean", "output/batch_norm/v2_mean"),
+    (loop({"output": PLAIN}, batch_norm=True), "output/rec/batch_norm/v2_mean", "output/batch_norm/v2_mean"),
     (masked(LSTM, name_scope="s"), "s/b", "s/rec/b"),
     (cond(PLAIN | {"name_scope": "s"}), "s/W", "output/W"),
     (cond(NORM), "output/batch_norm/output_output_output_mean", "output/batch_norm/true_layer_true_layer_output_mean"),

@@ -81,7 +81,7 @@ def read_params(stored: CheckpointReader, config: Config, optional: Collection[s
     """An `optional` parameter is left out unless it is there and fits."""
     new = _new_updates(stored, config)
     shapes = {name: shape for name, shape in shapes_of(config).items() if name not in new}
-    wanted = {name: shape for name, shape in shapes.items() if name not in optional or stored.shapes.get(name) == shape}
+    wanted = {name: shape for name, shape in shapes.items() if name not in optional or stored.fits(name, shape)}
     return stored.read_matching(wanted, unused_params(stored, config)) | new
 
 
@@ -113,7 +113,9 @@ def load_network(config: Config, prefix: str | None, kind: type[CompiledNetwork]
         stored, shapes = open_checkpoint(prefix, config), shapes_of(config)
         given |= _new_updates(stored, config)
         stored.check_shapes({name: shapes[name] for name in shapes if name not in given}, unused_params(stored, config))
-        params = LazyArrays(shapes, lambda name: given.pop(name) if name in given else stored.read(name))
+        params = LazyArrays(
+            shapes, lambda name: (given.pop if name in given else stored.read)(name).reshape(shapes[name])
+        )
         return network_of(config, params, kind)
     if given.keys() >= shapes_of(config).keys():
         return network_of(config, LazyArrays(given, given.pop), kind)

@@ -89,6 +89,7 @@ class ShapeInference:
             return port
 
         sources = [self.port(ref) for ref in parsed.sources]
+        restore_features = None
         if parsed.layer.takes == "joined":
             source = (
                 sources[0] if len(sources) == 1 else step(JoinFeatures(lattice=parsed.entry.is_in_lattice), *sources)
@@ -97,6 +98,8 @@ class ShapeInference:
             if options.in_dim not in (None, x.feature_dim, x.sparse_dim):
                 with in_option("in_dim"):
                     source = step(ReinterpretDataLayer(set_axes={"F": options.in_dim}), source)
+                if layer.keeps_feature_axis and x.feature_dim is not None:
+                    restore_features = ReinterpretDataLayer(set_axes={"F": x.feature_dim})
             if options.dropout:
                 if options.dropout_axis is not None and options.dropout_noise_shape is not None:
                     raise Error("give 'dropout_axis' or 'dropout_noise_shape', not both")
@@ -130,6 +133,8 @@ class ShapeInference:
             with in_option("out_dim"):
                 renames[declared.out_dim_for or feature_of(out)[0]] = common.out_dim
             renamed_by = ["out_dim", *renamed_by]
+        if restore_features is not None:
+            port = step(restore_features, port)
         for follower in parsed.layer.followers():
             port = step(follower, port)
         if common.control_dependencies_on_output is not None:
@@ -144,7 +149,10 @@ class ShapeInference:
                     find_axis(self.data(one), "T")
                 port = finish(ReinterpretDataLayer(size_base=name), port, {name: base})
         if common.batch_norm:
+            earlier = set(result.params)
             port = finish(BatchNormLayer() if common.batch_norm is True else common.batch_norm, port)
+            scope = "" if has_name_scope(parsed.entry) else parsed.layer.batch_norm_scope
+            result.stored_names |= {name: scope + result.stored_names[name] for name in result.params.keys() - earlier}
         if common.debug_print_layer_output:
             port = finish(PrintLayer(), port)
         if unused := parsed.derived.keys() - result.derived:

@@ -14,12 +14,13 @@ from tflayers.layers.core.checks import (
     need_same_dtype,
     need_subset,
     own_axis,
+    resampled,
     with_batch,
     with_batch_if_dynamic,
     with_features_last,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import AlongAxis, Builtin, LayerRef
+from tflayers.layers.core.layer import AlongAxis, Builtin, LayerRef, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, is_huge, swapped, without
@@ -127,7 +128,7 @@ class SliceNdLayer(Builtin, name="slice_nd"):
         "A size, a Dim, a layer with one size a sequence, or None for all frames to the end."
     )
     start: Offset | LayerRef | None = option("One position, or a layer of them. By default 0.", default=None)
-    min_size: Count | None = option("The minimum size, if the size differs between sequences.", default=None)
+    min_size: Count | None = option("The minimum size, if `size` is None.", default=None)
     axis: Axes = option("The axis to read.", default="T")
     out_spatial_dim: Dim | None = option("Your own Dim for the slice.", default=None)
 
@@ -140,7 +141,7 @@ class SliceNdLayer(Builtin, name="slice_nd"):
         elif self.size is None and isinstance(self.start, LayerRef):
             need_subset(ctx.input(self.start), Data("", [batch_dim]), "start")
         elif self.size is not None and self.min_size is not None:
-            raise Error("option 'min_size' is for a 'size' that is None or a layer. Remove it.")
+            raise Error("option 'min_size' is for a 'size' that is None. Remove it.")
         new = self._slice_dim(ctx.path)
         if new.is_dynamic() and not isinstance(self.size, Dim):
             ctx.new_dim(None, "slice")
@@ -151,6 +152,9 @@ class SliceNdLayer(Builtin, name="slice_nd"):
         if dim != x.feature_dim:
             out = out.with_dims(out.dims, feature_dim=with_features_last(x, out.dims).feature_dim)
         return with_batch_if_dynamic(out)
+
+    def idle_options(self) -> dict[str, str]:
+        return idle_if(self.size is not None, "unless 'size' is None", "min_size")
 
     def _slice_dim(self, path: str) -> Dim:
         if isinstance(self.size, Dim):
@@ -168,9 +172,8 @@ class SliceNdLayer(Builtin, name="slice_nd"):
         if new in ctx.new_dims:
             given = _as_int32(ctx.input(self.size).tensor) if isinstance(self.size, LayerRef) else start.tensor
             given = tf.broadcast_to(tf.reshape(given, [-1]), [ctx.layout.batch_size])
-            ctx.set_lengths(
-                new, tf.maximum(ctx.lengths(dim) - given if self.size is None else given, self.min_size or 0)
-            )
+            size, least = (ctx.lengths(dim) - given, self.min_size or 0) if self.size is None else (given, 0)
+            ctx.set_lengths(new, tf.maximum(size, least))
         steps = alias(new, ctx.path) if new == dim else new
         index = start.like(start.tensor[..., None] + tf.range(ctx.layout.width(new)), (*start.dims, steps))
         return _restored(
@@ -195,7 +198,7 @@ class RepeatLayer(Builtin, name="repeat"):
             need_subset(ctx.input(self.repetitions), Data(x.name, [batch_dim, dim]), "repetitions")
             new = ctx.new_dim(None, "repeated")
         ctx.rename_to_out_dim(new)
-        return with_batch_if_dynamic(x.replacing({dim: new}))
+        return resampled(x, dim, new)
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         if not isinstance(self.repetitions, int):

@@ -98,6 +98,7 @@ class LoopLayer(Identity):
     `name_scope`.
     """
 
+    batch_norm_scope = "rec/"
     class_name = "rec"
     uses_target = True
     unsupported = ("initial_state", "use_global_rec_step_offset")

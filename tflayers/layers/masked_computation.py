@@ -114,7 +114,7 @@ class KeptFrames(Builtin):
             kept = own
         ctx.declared.new_dims.append(kept)
         out = with_batch(x.replacing({time: kept}))
-        return out.with_dims(out.dims, time_dim=kept)
+        return out.with_dims([kept, batch_dim, *without(out.dims, kept, batch_dim)], time_dim=kept)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return _selected(ctx, x, own_axis(x.data, self.in_spatial_dim or "T"), _mask_over(ctx, ctx.input(self.mask)))

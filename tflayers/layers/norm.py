@@ -70,6 +70,7 @@ class NormLayer(Builtin, name="norm"):
     """Normalises each sequence to mean 0 and variance 1 over some axes. Parameters: `scale`, `bias`."""
 
     stream_obstacle = "its statistics are those of the whole sequence. Use layer_norm or batch_norm."
+    keeps_feature_axis = True
 
     axes: Axes | None = option("The axes to compute the mean and variance over.", default=None)
     axis: Axes | None = option("The same as `axes`.", default=None)
@@ -110,6 +111,8 @@ class NormLayer(Builtin, name="norm"):
 
 class LayerNormLayer(AlongFeatures, name="layer_norm"):
     """Normalises each frame over its features. Parameters: `scale`, `bias`."""
+
+    keeps_feature_axis = True
 
     epsilon: NonNegative = option("Added to the variance.", default=1e-6)
 

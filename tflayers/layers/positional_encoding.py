@@ -247,12 +247,12 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
     forward_weights_init: Initializer = option("The initializer of the table.", default="glorot_uniform")
     weights: LayerRef | None = option("A layer whose output replaces the parameter.", default=None)
     query_spatial_dim: Axes | Unset | None = option(
-        "The queries' axis, or None for one query without an axis. By default the source's time, but beside "
-        "`key_value_spatial_dim` an axis of size 1.",
+        "The queries' axis, or None for one query without an axis. By default the source's time, but in a loop "
+        "with `key_value_spatial_dim` an axis of size 1.",
         default=UNSET,
     )
     key_value_spatial_dim: Axes | None = option(
-        "The keys' axis, which the source need not have. By default another axis like the queries'.", default=None
+        "The keys' axis, which the source need not have. By default the source's time.", default=None
     )
     query_offset: Offset | LayerRef = option("The first query's position among the keys.", default=0)
 
@@ -278,9 +278,9 @@ class RelativePositionalEncodingLayer(Builtin, name="relative_positional_encodin
             return table
         query, keys = self.query_spatial_dim, self.key_value_spatial_dim
         if query is UNSET:
-            query = find_axis(x, "T") if keys is None else ctx.new_dim(1, "query")
+            query = find_axis(x, "T") if keys is None or not ctx.in_loop else ctx.new_dim(1, "query")
         queries = [] if query is None else [_dim_of(x, query)]
-        keys = ctx.distinct(_dim_of(x, next(one for one in (keys, query, "T") if one is not None)), queries)
+        keys = ctx.distinct(_dim_of(x, next(one for one in (keys, x.time_dim, query, "T") if one is not None)), queries)
         return Data(x.name, [batch_dim, *queries, keys, feature], feature_dim=feature)
 
     def idle_options(self) -> dict[str, str]:

@@ -70,6 +70,7 @@ class Recurrent(Builtin):
     """What `rec` and `rnn_cell` share."""
 
     input_format = "own"
+    batch_norm_scope = "rec/"
     units: ClassVar[Mapping[str, type[Unit]]] = UNITS
 
     unit: UnitName = option(

@@ -70,13 +70,16 @@ class TransposeLayer(Builtin, name="transpose"):
     input_format = "own"
 
     perm: Axes | Mapping[Axes, Axes] = option(
-        "Every axis but the batch, in the new order. Or a dict that gives, for a place, the axis that moves there."
+        "Every axis in the new order, with or without the batch. Or a dict that gives, for a place, the axis that "
+        "moves there."
     )
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         if isinstance(self.perm, Mapping):
             with in_option("perm"):
                 return in_fixed_order(x.with_dims(permuted(x, self.perm)))
+        if set(named := find_axes(x, self.perm)) == set(x.dims) and batch_dim in named:
+            return in_fixed_order(x.with_dims(named))
         dims = own_axes(x, self.perm)
         if missing := without(x.dims, batch_dim, *dims):
             raise Error(f"option 'perm' leaves out the axis {missing[0]} of {x.name!r} {x}")

@@ -15,7 +15,7 @@ from tflayers.layers.core.checks import (
     need_number,
     need_subset,
     own_axis,
-    with_batch_if_dynamic,
+    resampled,
 )
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
@@ -191,7 +191,7 @@ class ResizeLayer(Builtin, name="resize"):
             ratio = Fraction(self.factor).limit_denominator(1000)
             new = (dim * ratio.numerator).ceildiv_right(ratio.denominator)
         ctx.rename_to_out_dim(new)
-        return with_batch_if_dynamic(x.replacing({dim: new}))
+        return resampled(x, dim, new)
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         if own_axis(x, self.axis) != ctx.time and not isinstance(self.factor, LayerRef):

@@ -27,6 +27,7 @@ from tflayers.lazy import tf
 from tflayers.options import Count, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes
+from tflayers.tensor.data import batch_first
 from tflayers.tensor.dim import leaves, owned_dim
 
 
@@ -92,8 +93,9 @@ class WindowLayer(AlongAxis, name="window"):
         ctx.rename([window.out_dim], self.out_spatial_dim, "out_spatial_dim")
         out = x.replacing({window.dim: window.out_dim})
         if ctx.behavior_version >= 18:
-            return out.with_dims([new, window.out_dim, *without(out.dims, window.out_dim)])
-        return out.with_dims(swapped(out.dims, window.out_dim, window.out_dim, new))
+            first = (new, window.out_dim) if self.stride == 1 else (window.out_dim, new)
+            return out.with_dims([*first, *without(out.dims, window.out_dim)])
+        return out.with_dims(batch_first(swapped(out.dims, window.out_dim, window.out_dim, new)))
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         window, _, left = self._plan(ctx.path, x)
@@ -135,7 +137,7 @@ class FoldLayer(Builtin, name="fold"):
             new = own
         ctx.rename([new], own, "out_spatial_dim")
         out = x.replacing({steps: new})
-        return with_batch_if_dynamic(out.with_dims(without(out.dims, window)))
+        return with_batch_if_dynamic(out.with_dims([new, *without(out.dims, window, new)]))
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         steps, window, left = self._axes(x.data)

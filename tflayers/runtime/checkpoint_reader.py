@@ -131,14 +131,21 @@ class CheckpointReader:
 
     def read_matching(self, shapes: Mapping[str, tuple[int, ...]], unused: Iterable[str] = ()) -> dict[str, Array]:
         self.check_shapes(shapes, unused)
-        return {name: self.read(name) for name in shapes}
+        return {name: self.read(name).reshape(shape) for name, shape in shapes.items()}
+
+    def fits(self, name: str, shape: tuple[int, ...]) -> bool:
+        stored = self.shapes.get(name)
+        if stored is not None and "batch_norm/" in name and len(stored) == len(shape) + 1:
+            # Where RETURNN has moved a batch norm out of a loop, its parameters have an axis for the loop's time.
+            return any(stored == (*shape[:axis], 1, *shape[axis:]) for axis in range(len(stored)))
+        return stored == shape
 
     def check_shapes(self, shapes: Mapping[str, tuple[int, ...]], unused: Iterable[str]) -> None:
         """`unused` are stored names that the message lists too, since one may be what a missing one was called."""
         differences = [
             f"{name!r} is {self.shapes.get(name, 'missing')} there, and {shape} in the network"
             for name, shape in shapes.items()
-            if self.shapes.get(name) != shape
+            if not self.fits(name, shape)
         ]
         if differences:
             differences += [f"{name!r} is {self.shapes[name]} there, and not in the network" for name in unused]

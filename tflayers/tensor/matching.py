@@ -84,6 +84,8 @@ def _inserted(data: Data, dim: Dim, *, is_feature: bool) -> Data:
     dims = list(data.dims)
     if dim == batch_dim:
         dims.insert(0, dim)
+    elif dim.is_dynamic() and (static := [other for other in dims if other.is_static()]) and not is_feature:
+        dims.insert(dims.index(static[0]), dim)
     elif is_feature or data.feature_dim is None:
         dims.append(dim)
     else:

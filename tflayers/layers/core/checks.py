@@ -148,6 +148,12 @@ def with_batch_if_dynamic(x: Data) -> Data:
     return with_batch(x) if dynamic_dims(x) else x
 
 
+def resampled(x: Data, dim: Dim, new: Dim) -> Data:
+    """With `new` in place of `dim`, and right after the batch, as RETURNN orders the axes."""
+    out = with_batch_if_dynamic(x.replacing({dim: new}))
+    return out.with_dims(sorted(out.dims, key=lambda one: (one != batch_dim, one != new)))
+
+
 def need_subset(part: Data, whole: Data, option: str) -> None:
     pairs = match_dims(part, whole)
     if extra := [dim for dim in part.dims if dim not in pairs and dim.dimension != 1]:

@@ -54,6 +54,8 @@ class LayerProperties(Options):
     """Whether, in a loop, it repeats its source's last value, and so needs that source's initial output."""
     joins_features: ClassVar[bool] = False
     """Whether the output has the features of all sources side by side."""
+    keeps_feature_axis: ClassVar[bool] = False
+    """Whether the output has the source's feature axis, even if `in_dim` names another."""
     picks_hypothesis: ClassVar[bool] = False
     """Whether its source has a value for each hypothesis, and its output one for each sequence."""
     reads_beam: ClassVar[tuple[Literal["inside", "after"], ...]] = ()
@@ -67,6 +69,9 @@ class LayerProperties(Options):
 
     option_of_further_refs: ClassVar[str] = "state"
     """The option that a message blames for an error in `further_refs`."""
+    batch_norm_scope: ClassVar[str] = ""
+    """What precedes the names of the parameters that its option `batch_norm` adds, unless it has a `name_scope`."""
+
     scope_in_returnn: ClassVar[str] = ""
     """What follows the layer's name in the name of its output, in a graph that RETURNN has built."""
 
