@@ -1,0 +1,30 @@
+"""Recognises the differences that docs/from-returnn.md lists, by their topic there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tools.compare_with_returnn.case import Case, Spec, specs
+from tools.compare_with_returnn.comparing import Verdict
+
+# A topic, the kinds of difference that it explains, the layer class, and what else must hold of the layer's options.
+_TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
+    ("accumulate_mean", "gradient", "accumulate_mean", lambda spec: True),
+    ("slice_nd", "shape", "slice_nd", lambda spec: True),
+    ("unmask", "values gradient", "unmask", lambda spec: True),
+    ("extensions", "parameters", "norm", lambda spec: str in map(type, [spec.get("scale"), spec.get("bias")])),
+    ("ce and ctc", "loss gradient", "", lambda spec: spec.get("activation") == "log_softmax" and "loss" in spec),
+    ("slice", "shape", "slice", lambda spec: (spec.get("slice_step") or 1) < 0),
+    ("the order of axes", "order", "search_sorted", lambda spec: True),
+    ("the order of axes", "order", "", lambda spec: "in_dim" in spec or "switch_axes" in spec),
+    ("length", "type values", "length", lambda spec: "dtype" in spec),
+    ("search_sorted", "type", "search_sorted", lambda spec: True),
+]
+
+
+def documented_as(case: Case, verdict: Verdict) -> str | None:
+    suspects = list(specs(case.layers[verdict.layer] if verdict.layer else case.layers))
+    for topic, kinds, name, holds in _TOPICS:
+        if verdict.kind in kinds and any(name in ("", spec["class"]) and holds(spec) for spec in suspects):
+            return topic
+    return None
