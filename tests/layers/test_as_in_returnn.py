@@ -39,6 +39,7 @@ def axes_of(data):
             {"class": "combine", "kind": "add", "from": ["data", "data:memory"], "allow_broadcast_all_sources": True},
             "B T ? 6 F4",
         ),
+        ({"class": "slice_nd", "from": "time_major", "size": 2}, "2 B 6 F4"),
         ({"class": "transpose", "perm": ["F", "B", ROWS, "T"]}, "F4 B 6 T"),
         ({"class": "layer_norm", "in_dim": ROWS}, "B T 6 F4"),
         ({"class": "norm", "axes": ROWS, "in_dim": ROWS}, "B T 6 F4"),
@@ -62,6 +63,17 @@ def test_min_size_does_not_lengthen_a_slice_of_a_given_size():
         net = tflayers.compile(network, DATA)
     memory = np.arange(20, dtype=np.float32).reshape(5, 4)
     np.testing.assert_array_equal(net.run([{"memory": memory, "count": 1}])[0]["output"], memory[:1])
+
+
+def test_no_gradient_flows_through_the_update_of_a_running_mean():
+    updated = {"momentum": 1.0, "use_sample": 1.0, "delay_sample_update": False, "epsilon": 0.0}
+    network = {
+        "shifted": {"class": "combine", "kind": "add", "from": "data", "with_bias": True},
+        "output": {"class": "batch_norm", "from": "shifted", "loss": "as_is", **updated},
+    }
+    net = tflayers.compile(network, {"data": {"dim": 1}})
+    tflayers.Trainer(net, optimizer={"class": "sgd"}, learning_rate=1.0).step([{"data": [[0.0], [4.0]]}])
+    assert net.get_params()["shifted/b"] == pytest.approx([-1.0])  # two frames, each divided by the deviation 2
 
 
 def test_a_batch_norm_that_returnn_has_moved_out_of_its_loop_loads(tmp_path):

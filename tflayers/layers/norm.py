@@ -278,14 +278,13 @@ class BatchNormLayer(Builtin, name="batch_norm"):
                 ctx.param(prefix + name, shape, start, statistic=name not in used)
         return x
 
-    def _shares(self, behavior_version: int, *, training: bool) -> tuple[float, float]:
-        """The momentum, and the weight of the batch's own statistics in the result."""
+    def _shares(self, behavior_version: int, *, training: bool) -> tuple[float, float, bool]:
+        """The momentum, the weight of the batch's own statistics, and whether the rest are the updated running ones."""
         new_defaults = behavior_version >= 12
         momentum = (0.1 if new_defaults else 0.99) if self.momentum is None else self.momentum
         delayed = new_defaults if self.delay_sample_update is None else self.delay_sample_update
         running_weight = self.use_sample if training or self.force_sample else 1.0
-        updated_first = training and not delayed
-        return momentum, 1 - running_weight * (1 - momentum if updated_first else 1)
+        return momentum, 1 - running_weight, training and not delayed
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         if self._is_fixed(ctx.behavior_version):
@@ -297,7 +296,7 @@ class BatchNormLayer(Builtin, name="batch_norm"):
     def build(self, ctx: BuildContext, x: Value) -> Value:
         prefix = self._prefix(ctx.path, ctx.behavior_version)
         training = ctx.training and not ctx.is_frozen(weights_of(ctx, self.mean, None, prefix + "mean"))
-        momentum, own_weight = self._shares(ctx.behavior_version, training=training)
+        momentum, own_weight, updated_first = self._shares(ctx.behavior_version, training=training)
         feature, size = feature_of(x.data)
         x = (ctx.layout.padded(x) if own_weight and not training else x).ending_in(feature)
 
@@ -314,6 +313,7 @@ class BatchNormLayer(Builtin, name="batch_norm"):
                     later[name] = old + step * (tf.stop_gradient(tf.reshape(new, [size])) - old)
             else:  # "the batch" is each sequence by itself
                 own = list(moments(ctx.layout, x, without(x.dims, feature, batch_dim)))
+            mean, variance = later.values() if updated_first else (mean, variance)
             mean = own_weight * own[0] + (1 - own_weight) * mean
             variance = own_weight * own[1] + (1 - own_weight) * variance
         for name, value in later.items():

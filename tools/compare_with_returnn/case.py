@@ -73,12 +73,13 @@ class Case:
         return {key: self._declared(*INPUTS[key]) for key in INPUTS if key in names}
 
     def _declared(self, dims: tuple[Dim, ...], dtype: str) -> Spec:
+        spec: Spec = {"dtype": "int32" if dtype == "sparse" else dtype, "available_for_inference": True}
         if self.with_dims:
-            kind = {"sparse_dim": CLASSES, "dtype": "int32"} if dtype == "sparse" else {"dtype": dtype}
-            return {"dim_tags": [batch_dim, *dims], "available_for_inference": True, **kind}
-        kind = {"sparse": True, "dim": CLASSES.dimension} if dtype == "sparse" else {"dtype": dtype}
-        time = {"same_dim_tags_as": {"T": dims[0]}} if dims and dims[0].is_dynamic() else {}
-        return {"shape": tuple(dim.dimension for dim in dims), "available_for_inference": True, **kind, **time}
+            return spec | {"dim_tags": [batch_dim, *dims]} | ({"sparse_dim": CLASSES} if dtype == "sparse" else {})
+        if dims and dims[0].is_dynamic():
+            spec["same_dim_tags_as"] = {"T": dims[0]}
+        spec["shape"] = tuple(dim.dimension for dim in dims)
+        return spec | ({"sparse": True, "dim": CLASSES.dimension} if dtype == "sparse" else {})
 
     def plan(self) -> Plan:
         return make_plan(self.network, self.extern_data, self.behavior_version, search=self.mode == "search")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -57,7 +58,7 @@ def _cause(error: Exception) -> str:
 def _differences(case: Case, plan: Plan, ours: Result, theirs: Result) -> Iterator[Verdict]:
     layers = [plan.nodes[index].layer for index in plan.needed(plan.ports[name] for name in case.layers)]
     is_random = any(layer.is_random(training=case.mode == "train") for layer in layers if layer)
-    if ours.params != theirs.params:
+    if _as_loaded(ours.params) != _as_loaded(theirs.params):
         only = [sorted(a.items() - b.items()) for a, b in itertools.permutations([ours.params, theirs.params])]
         yield Verdict("parameters", "{} in tflayers, {} in RETURNN".format(*only))
     for name, output in ours.outputs.items():
@@ -66,16 +67,22 @@ def _differences(case: Case, plan: Plan, ours: Result, theirs: Result) -> Iterat
             yield Verdict(
                 kind, f"{_described(output)} in tflayers, {_described(theirs.outputs[name])} in RETURNN", name
             )
-    if is_random or not all(
-        np.isfinite(one).all() for one in (theirs.loss, *(x.values for x in theirs.outputs.values()))
-    ):
+    results = [np.array(theirs.loss), *(one.values for one in theirs.outputs.values())]
+    if is_random or not all(np.isfinite(one).all() for one in results):
         return
     if not _close(np.array(ours.loss), np.array(theirs.loss)):
         yield Verdict("loss", f"{ours.loss} in tflayers, {theirs.loss} in RETURNN")
     for name in sorted({*ours.gradients, *theirs.gradients}):
-        a, b = np.broadcast_arrays(*(one.gradients.get(name, 0.0) for one in (ours, theirs)))
+        a, b = np.broadcast_arrays(*(np.ravel(one.gradients.get(name, 0.0)) for one in (ours, theirs)))
         if np.isfinite(b).all() and not _close(a, b):
             yield Verdict("gradient", f"of {name}: {_excerpt(a, a != b)} in tflayers, {_excerpt(b, a != b)} in RETURNN")
+
+
+def _as_loaded(params: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    """A batch norm in a loop loads with or without an axis for the loop's time."""
+    return {
+        name: (math.prod(shape),) if re.search("/rec/.*/batch_norm/", name) else shape for name, shape in params.items()
+    }
 
 
 def _output_difference(ours: Output, theirs: Output, *, is_random: bool, is_merged: bool) -> str | None:
@@ -95,10 +102,8 @@ def _output_difference(ours: Output, theirs: Output, *, is_random: bool, is_merg
         return "values"
     if (a.dtype, ours.classes) != (b.dtype, theirs.classes):
         return "type"
-    # Where RETURNN has no feature axis, or a dynamic one, no layer can read the features.
-    if None not in (ours.feature_axis, theirs.feature_axis) and ours.feature_axis not in (
-        one[theirs.feature_axis] for one in orders
-    ):
+    feature = theirs.feature_axis  # where either has none, no layer can read the features
+    if feature is not None and ours.feature_axis not in (None, *(order[feature] for order in orders)):
         return "feature axis"
     has_moved_batch = None not in (ours.batch_axis, theirs.batch_axis) and ours.batch_axis != theirs.batch_axis
     return "order" if has_moved_batch or tuple(range(a.ndim)) not in orders else None

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from tools.compare_with_returnn.case import Case, Spec, specs
 from tools.compare_with_returnn.comparing import Verdict
 
+_OTHER_NORMS = ("split", "slice_nd", "flatten_batch", "top_k", "relative_positional_encoding")
 # A topic, the kinds of difference that it explains, the layer class, and what else must hold of the layer's options.
 _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ("accumulate_mean", "gradient", "accumulate_mean", lambda spec: True),
@@ -17,6 +18,7 @@ _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ("slice", "shape", "slice", lambda spec: (spec.get("slice_step") or 1) < 0),
     ("the order of axes", "order", "search_sorted", lambda spec: True),
     ("the order of axes", "order", "", lambda spec: "in_dim" in spec or "switch_axes" in spec),
+    ("the option batch_norm", "parameters", "", lambda spec: spec["class"] in _OTHER_NORMS and spec.get("batch_norm")),
     ("length", "type values", "length", lambda spec: "dtype" in spec),
     ("search_sorted", "type", "search_sorted", lambda spec: True),
 ]

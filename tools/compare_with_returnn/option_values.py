@@ -128,7 +128,7 @@ class OptionValues:
     def axis(self, dim: Dim) -> Any:
         """One of the ways to name an axis of the source."""
         x = self.source
-        ways: list[object] = ["T"] * (dim == x.time_dim) + ["F"] * (dim == x.feature_dim)
+        ways: list[object] = [role for role, one in (("T", x.time_dim), ("F", x.feature_dim)) if one == dim]
         ways += [dim] * 2 * (dim in (TIME, STEPS, FEATURES, ROWS, CLASSES)) + [f"dim:{dim.dimension}"] * dim.is_static()
         if dim in x.dims and self.behavior_version < 5 and (not ways or self.random.random() < 0.1):
             return x.dims.index(dim) - self.random.choice((0, len(x.dims)))

@@ -23,7 +23,6 @@ import tflayers
 from tflayers.layers.core.layer import Layer
 from tflayers.layers.loop import LoopLayer
 from tflayers.layers.losses import Loss
-from tflayers.options import Options
 from tools.compare_with_returnn.case import Case, Output, Result, gradients_of, mapped, new_session, probe
 
 log.initialize(verbosity=[0])
@@ -49,7 +48,7 @@ def _version_1() -> Iterator[None]:
         _use_version_2()
 
 
-def is_known(cls: type[Options], option: str | None) -> bool:
+def is_known(cls: Any, option: str | None) -> bool:
     """Whether RETURNN has that class or, if one is given, that option of it."""
     names = _option_names(cls)
     return names is None or (bool(names) if option is None else option in names)
@@ -95,7 +94,7 @@ def run(case: Case) -> Result:
             for name, one in variables.items()
         }
         session.run([variable.initializer for variable in (*v1.global_variables(), net.global_train_step_var)], values)
-        feed = {net.extern_data.get_batch_info().dim: 1}
+        feed: dict[Any, Any] = {net.extern_data.get_batch_info().dim: 1}
         for key, one in net.extern_data.data.items():
             feed[one.placeholder] = array = case.input(key)
             feed |= {size: [array.shape[1 + axis]] for axis, size in one.size_placeholder.items()}
