@@ -12,6 +12,8 @@ from __future__ import annotations
 import argparse
 import ast
 import enum
+import functools
+import gc
 import importlib
 import os
 import re
@@ -40,16 +42,18 @@ from tflayers.layers.formula.tf_names import TensorFlowNames
 from tflayers.lazy import import_tensorflow
 from tools.step_published import random_sequence, shrunk
 
+_MAX_CPU_SECONDS = 600  # for each config
 _MODULES = (
     "TFUtil TFCompat returnn.tf.util.basic returnn.tf.util.data returnn.tf.compat "
     "returnn.extern.HawkAaronWarpTransducer"
 ).split()
 # These stay inert, so that the same configs are left out for holding RETURNN's own objects.
 _DIMS = ("Dim", "DimensionTag", "SpatialDim", "FeatureDim", "batch_dim", "single_step_dim")
-# The changes of one line that the manual gives.
+# The changes that the manual gives.
 _CHANGES = {
     r"(custom_score_combine.: )targetb_recomb_recog": r"\1'merge_equal'",
     r"(control_dependencies_on_output.: )search_checks": r"\1None",
+    r'"class": "gather_nd",(?= "from": "base:enc)': r'\g<0> "clip_to_valid": True,',
 }
 
 
@@ -62,11 +66,16 @@ class Verdict(enum.IntEnum):
     LEFT_OUT = 14  # it does not load without its cluster, or its network holds RETURNN's own objects
 
 
+@functools.cache
+def _source_file(text: str) -> SourceFile:
+    return SourceFile(ast.parse(text))
+
+
 class Experiment:
     """A config as it is for one task."""
 
     def __init__(self, loader: Any, text: str, path: str, task: str) -> None:
-        self.task, self._source = task, {path: SourceFile(ast.parse(text))}
+        self.task, self._source = task, {path: _source_file(text)}
         text = re.sub(r"""config.value\(["']task["'], *["']train["']\)""", repr(task), text)
         self.names = loader.run_config(text, path, self._modules(loader, self._source[path].tensorflow_version))
         if not self.names["use_tensorflow"] or "load_config.Stub" in repr(self.names["network"]):
@@ -152,6 +161,8 @@ def main() -> int:
     sys.path.append(str(args.folder))
     loader, git = importlib.import_module("load_config"), ["git", f"--git-dir={args.git_dir}"]
     warnings.simplefilter("ignore")
+    # What is loaded here need not be loaded by each child.
+    tflayers.infer({"output": {"class": "rec", "unit": {"output": {"class": "linear", "n_out": 1}}}}, {"data": (1, 2)})
     if args.step:
         import_tensorflow()  # a child may not load libraries
     listed = [*git, "grep", "-l", "use_tensorflow", loader.COMMIT, "--", "*.config", "*.py"]
@@ -159,18 +170,22 @@ def main() -> int:
         if any(pattern in name for pattern in args.patterns or [""]):
             text, path = subprocess.check_output([*git, "show", name]).decode(errors="replace"), name.partition(":")[2]
             if (child := os.fork()) == 0:
-                signal.alarm(600)
+                gc.disable()  # collecting would copy all of the parent's memory
+                signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_SECONDS)
                 sys.addaudithook(loader.deny_side_effects)
                 verdict, note = verdict_of(loader, text, path, step=args.step)
                 if note or verdict == Verdict.RUNS_AFTER_A_CHANGE:
                     print(f"{path}: {verdict.name}: {' '.join(note.split())[:300]}", flush=True)
                 os._exit(verdict)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            counts[Verdict(status) if status in list(Verdict) else Verdict.REFUSED] += 1
+            if status not in list(Verdict):
+                print(f"{path}: it ended with the status {status}", flush=True)
+                status = Verdict.FAILED_STEP if args.step else Verdict.REFUSED
+            counts[Verdict(status)] += 1
     total = counts.total() - counts[Verdict.LEFT_OUT]
     print(
         f"Of {total} configs, {total - counts[Verdict.REFUSED]} infer. {counts[Verdict.RUNS]} run as they are, and "
-        f"{counts[Verdict.RUNS_AFTER_A_CHANGE]} more after a change of one line."
+        f"{counts[Verdict.RUNS_AFTER_A_CHANGE]} more after the manual's changes."
     )
     return int(counts[Verdict.FAILED_STEP] > 0)
 

@@ -219,7 +219,7 @@ class Mine(_ConcatInputLayer): pass
 register_layer_class(Mine)
 def loss(source, self):
     from returnn.extern.transducer import rnnt_loss
-    return self.network.get_layer("a")
+    return self.network.get_rec_step_info("a")
 truncation, use_horovod, max_seqs, optimizer = 5, True, "many", {"class": "lbfgs"}
 dev = {"class": "ExternSprintDataset"}
 extern_data |= {"x": {"dims": 3}, "y": {"sparse": "yes"}}
@@ -233,7 +233,7 @@ network["output"]["from"] = ["a", "b", "c", "d"]
     with pytest.raises(Error) as caught:
         load(more)
     head, *lines = str(caught.value).splitlines()
-    expected = """TFUtil.OpCodeCompiler _ConcatInputLayer register_layer_class cluster_tools rnnt_loss get_layer
+    expected = """TFUtil.OpCodeCompiler _ConcatInputLayer register_layer_class cluster_tools rnnt_loss get_rec_step_info
     truncation use_horovod max_seqs lbfgs ExternSprintDataset kenlm 'sprint' darc1 spatial_smoothing 'strides' 'odd'
     'los' twod_lstm 'x' 'y'""".split()
     assert {word: sum(word in line for line in lines) for word in expected} == dict.fromkeys(expected, 1)

@@ -176,9 +176,9 @@ def test_a_stage_that_cannot_search_is_refused_before_training(load, capsys):
 choice = {"class": "choice", "from": "prob", "target": "classes", "beam_size": 2}
 unit = {"output": choice, "prob": {"class": "softmax", "from": "prev:output", "loss": "ce"}}
 def get_network(epoch):
-    second = {"other": choice | {"is_output_layer": True}} if epoch == 2 else {}
+    second = {"other": choice | {"is_output_layer": True, "keep_beams": True, "beam_size": 3}} if epoch == 2 else {}
     return {"output": {"class": "rec", "from": [], "target": "classes", "max_seq_len": 3, "unit": unit | second}}
 """
     assert load(more).stage(1).search_plan.loops["output"].choice is not None
     assert train_main(["my.config"]) == 2
-    assert "epoch 2: layer 'output' (rec): search allows one choice" in capsys.readouterr().err
+    assert "epoch 2: layer 'output' (rec): the choice 'output/other' has 'keep_beams'" in capsys.readouterr().err

@@ -99,7 +99,7 @@ def test_a_network_that_is_built_for_one_task_need_not_work_for_the_other(load):
 searches = config.value("task", "train") == "search"
 unit = {
     "prob": {"class": "softmax", "from": "prev:output", "n_out": 3, "loss": "ce"},
-    "output": {"class": "choice", "from": "prob" if searches else "data", "beam_size": 2, "search": searches or None},
+    "output": {"class": "choice", "from": "prob" if searches else ":i", "beam_size": 2, "search": searches or None},
 }
 extern_data["classes"] = {"dim": 3, "sparse": True}
 network = {"output": {"class": "rec", "from": [], "unit": unit, "max_seq_len": 3}}

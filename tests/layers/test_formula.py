@@ -97,7 +97,7 @@ def test_it_knows_the_mode_and_the_step():
         ("source(0 + 1)", r"source\(1\), but 'from' gives 1"),
         ("tf.sigmod(source(0))", "Did you mean 'tf.sigmoid'"),
         ("source(0, as_data=True).placeholdr", "Did you mean 'placeholder'"),
-        ("self.network.get_layer('a')", "self.network has no attribute 'get_layer'"),
+        ("self.network.layers['a']", "self.network has no attribute 'layers'"),
         ("source(0) + tf.ones([5])", "Dimensions must be equal"),
         ("source(0)[..., :2]", r"the result is \[\?, \?, 2\] float32.*n_out"),
         ("tf.to_int32(source(0))", "int32, but the template is .* float32.*out_type"),

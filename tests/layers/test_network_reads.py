@@ -42,6 +42,18 @@ def test_a_formula_reads_layers_and_the_step_by_the_alone_rule():
         assert result["output/step"][:, 0].tolist() == list(range(len(seq["data"])))
 
 
+def test_a_hoisted_formula_that_asks_for_the_time_axis_gets_the_steps():
+    def backwards(source, **_):
+        x = source(0, as_data=True)
+        assert x.is_batch_major
+        return tf.reverse(x.placeholder, [x.time_dim_axis])
+
+    unit = {"back": {"class": "eval", "eval": backwards}, "output": {"class": "copy", "from": "prev:back"}}
+    results = tflayers.compile({"output": {"class": "rec", "unit": unit}}, EXTERN_DATA).run(SEQS)
+    for seq, result in zip(SEQS, results, strict=True):
+        np.testing.assert_allclose(result["output"][1:], seq["data"][:0:-1], atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("formula", "message"),
     [

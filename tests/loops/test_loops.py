@@ -166,7 +166,7 @@ def tangled(**mistake):
         ({"output": add("data", "prev:nothing")}, "unknown layer 'nothing'"),
         ({"output": add("data", "prev:output", initial_output="base:data")}, "option 'initial_output'.*has the axis"),
         ({"hidden": linear("data")}, "the unit has no layer 'output'"),
-        ({"output": loop({"output": linear("data")})}, "a loop inside a loop"),
+        ({"output": loop({"output": linear("data")})}, "no time axis to loop over"),
     ],
 )
 @pytest.mark.parametrize("hoisted", [True, False])

@@ -299,7 +299,6 @@ def _scanned(x, function):
         (lambda x, _: _chosen(rf.reduce_sum(x, axis=TIME)), "belongs right in the body"),
         (lambda x, _: _scanned(x, lambda frame: _chosen(x)), "one score for each class"),
         (lambda x, y: _scanned(x, lambda frame: _chosen(frame, target=y)), "must be this step's label"),
-        (lambda x, _: _scanned(x, lambda frame: _chosen(frame) + _chosen(-frame)), "one choice in a loop"),
         (lambda x, _: _scanned(x, lambda frame: _chosen(frame - rf.reduce_mean(frame, axis=batch_dim))), "would mix"),
         (lambda x, _: _scanned(x, lambda _: rf.reduce_max(_scanned(x, _chosen), axis=TIME)), "inside another loop"),
     ],

@@ -238,14 +238,6 @@ def test_steps_beyond_the_target_do_not_depend_on_a_longer_one():
     assert net.search(seqs[:1])[0][0].labels == [3]
 
 
-def test_a_loop_over_hypotheses_is_refused():
-    again = {"class": "rec", "from": "decoder", "unit": {"output": {"class": "linear", "from": "data", "n_out": 2}}}
-    with pytest.raises(tflayers.Error, match=r"layer 'again'.*hypotheses of 'decoder'. Put a decide layer"):
-        tflayers.infer(
-            decoder() | {"again": again, "output": {"class": "decide", "from": "again"}}, EXTERN_DATA, search=True
-        )
-
-
 def test_a_mistake_in_a_layer_for_search_alone_does_not_stop_training():
     scored = {"class": "decide", "from": "decoder", "loss": "edit_distance", "target": "bpe", "only_on_search": True}
     with pytest.warns(tflayers.NetworkWarning, match="layer 'scored'.*no key 'bpe'.*Search must do without") as caught:

@@ -43,6 +43,7 @@ VALUES = {
     "initial_output": 1,
 }
 ALREADY_TRUE = {"is_output_layer", "only_on_search"}  # of a layer that the output of both modes needs
+FOR_OTHER_LAYERS = {"register_as_extern_data"}  # it shows only if one of those reads the key
 TRUE_WITHOUT_PARAMETERS = {"trainable", "name_scope", "param_device"}
 
 
@@ -89,7 +90,9 @@ def assert_nothing_is_dropped(layer, place=lambda layer: layer, own=()):
     plans = make_plans(network_of(place(layer)), EXTERN_DATA, 24)
     has_params = any(one.layer.startswith("output") for one in plans[1].parameters.values())
     dropped = []
-    for name in VALUES.keys() - {*own} - ALREADY_TRUE - (set() if has_params else TRUE_WITHOUT_PARAMETERS):
+    for name in (
+        VALUES.keys() - {*own} - ALREADY_TRUE - FOR_OTHER_LAYERS - (set() if has_params else TRUE_WITHOUT_PARAMETERS)
+    ):
         try:
             changed = make_plans(network_of(place(layer | {name: VALUES[name]})), EXTERN_DATA, 24)
         except Error:

@@ -97,7 +97,7 @@ class LayerEntry:
     @property
     def is_in_lattice(self) -> bool:
         """Whether it is written in a loop's unit, but lies after the loop."""
-        return self.scope.loop is None and self.shown_as is None and any(one.is_loop for one in [*self.family][1:])
+        return self.scope.loop is None and any(one.is_loop for one in [*(self.shown_as or self).family][1:])
 
     @property
     def is_extra(self) -> bool:

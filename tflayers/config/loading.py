@@ -329,9 +329,10 @@ class _Stages:
         try:
             if settings.network is not None and settings.extern_data is not None:
                 given = settings.network, settings.extern_data, settings.behavior_version
+                task = settings.task if self.script.has_asked("task") else None
                 if with_search:
-                    return make_plans(*given, settings.target, settings.task if self.script.has_asked("task") else None)
-                plan = make_plan(*given, default_target=settings.target)
+                    return make_plans(*given, settings.target, task)
+                plan = make_plan(*given, search=task == "search", default_target=settings.target)
                 return plan, plan
         except Error as error:
             first = error

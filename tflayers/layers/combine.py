@@ -17,6 +17,7 @@ from tflayers.layers.core.checks import (
     can_hold,
     dtype_of,
     feature_of,
+    means_loop_time,
     need_fits_dtype,
     need_float,
     need_float32,
@@ -139,6 +140,9 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
                 )
             if STEP_INDEX in ctx.inputs:  # hoisted, its rows would be in different steps
                 ctx.keeps_state(hoistable=False)
+            elif ctx.in_loop and all(means_loop_time(x, "T") for x in (*sources, *ctx.inputs.values())):
+                if self.eval.asks_for_time(self.eval_locals or {}):
+                    ctx.keeps_state()
             out = formula_template(ctx, sources, lambda: self.common(ctx, sources))
         else:
             if self.eval is not None or self.eval_locals or self.mixes_sequences is not None:

@@ -1,4 +1,4 @@
-"""Finds, without running it, which layers a user's function asks `self.network` for."""
+"""Finds, without running it, what a user's function asks of `self.network` and of its sources."""
 
 from __future__ import annotations
 
@@ -16,26 +16,40 @@ from tflayers.layers.formula.scope import BEST_SCORE, CONFIGS, STEP_INDEX
 from tflayers.users_code import is_users_file
 
 _FIXED = {"get_rec_step_index": STEP_INDEX, "search_choices": BEST_SCORE}
+_OF_TIME = frozenset(
+    "time_dim_axis time_dimension get_sequence_lengths get_sequence_mask copy_as_time_major "
+    "get_placeholder_as_time_major".split()
+)
 _LOOKUPS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 
 
 def layers_read(given: object, names: Mapping[str, Any]) -> list[LayerRef]:
     """`given` is a function, or the code of an expression that can use `names`. The functions that it calls count."""
     found: list[LayerRef] = []
+    for code, variables in _all_code(given, names):
+        found += [ref for attribute, ref in _FIXED.items() if attribute in code.co_names]
+        if "get_layer" in code.co_names or "extern_data" in code.co_names:
+            found += map(LayerRef, _names_asked(list(dis.get_instructions(code)), variables))
+    return list(dict.fromkeys(found))
+
+
+def asks_for_time(given: object, names: Mapping[str, Any]) -> bool:
+    """Whether it asks a source for its time axis or its lengths."""
+    return any(_OF_TIME.intersection(code.co_names) for code, _ in _all_code(given, names))
+
+
+def _all_code(given: object, names: Mapping[str, Any]) -> Iterator[tuple[CodeType, Mapping[str, Any]]]:
+    """Each with the variables that it reads."""
     todo, seen = [given], set[object]()
     for one in todo:  # which grows meanwhile
         one = one.func if isinstance(one, functools.partial) else getattr(one, "__func__", one)
         code = one.__code__ if isinstance(one, FunctionType) else one
-        if not isinstance(code, CodeType) or code in seen:
-            continue
-        seen.add(code)
-        variables = values_read_by(one) if isinstance(one, FunctionType) else _with_config(code, names)
-        for part in _with_inner(code):
-            found += [ref for attribute, ref in _FIXED.items() if attribute in part.co_names]
-            if "get_layer" in part.co_names or "extern_data" in part.co_names:
-                found += map(LayerRef, _names_asked(list(dis.get_instructions(part)), variables))
-        todo += [f for f in variables.values() if isinstance(f, FunctionType) and is_users_file(f.__code__.co_filename)]
-    return list(dict.fromkeys(found))
+        if isinstance(code, CodeType) and code not in seen:
+            seen.add(code)
+            variables = values_read_by(one) if isinstance(one, FunctionType) else _with_config(code, names)
+            yield from ((part, variables) for part in _with_inner(code))
+            functions = (value for value in variables.values() if isinstance(value, FunctionType))
+            todo += [function for function in functions if is_users_file(function.__code__.co_filename)]
 
 
 def _with_config(code: CodeType, names: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -16,7 +16,7 @@ from tflayers.layers.core.operands import safe_operand
 from tflayers.layers.core.shape_check import fitted
 from tflayers.layers.core.value import Value
 from tflayers.layers.formula.function import FormulaFunction
-from tflayers.layers.formula.network_reads import layers_read
+from tflayers.layers.formula.network_reads import asks_for_time, layers_read
 from tflayers.layers.formula.random_ops import seeded_random_ops
 from tflayers.layers.formula.scope import (
     BEST_SCORE,
@@ -64,11 +64,14 @@ class Formula(Parsed):
 
     def layers_read(self, names: Mapping[str, Any]) -> list[LayerRef]:
         """Those that it asks `self.network` for."""
-        if self.tree is None or "self" in str(self.given):
-            with in_option("eval"):
-                code = self.tree and compile(ast.Expression(self.tree), "<formula>", "eval")
-                return layers_read(code or self.given, names)
-        return []
+        with in_option("eval"):
+            return layers_read(self._code(), names)
+
+    def asks_for_time(self, names: Mapping[str, Any]) -> bool:
+        return asks_for_time(self._code(), names)
+
+    def _code(self) -> object:
+        return self.given if self.tree is None else compile(ast.Expression(self.tree), "<formula>", "eval")
 
     def is_elementwise(self, names: Mapping[str, Any]) -> bool:
         """Whether it provably treats each value by itself, and so may run on packed frames."""

@@ -13,8 +13,9 @@ from dataclasses import replace
 from tflayers.compiler.blocks import outside_inputs
 from tflayers.compiler.loops.hoisting import schedule
 from tflayers.compiler.plan import Loop, Node, Port
+from tflayers.layers.combine import CombineLayer
 from tflayers.layers.core.build_context import Grid
-from tflayers.layers.core.checks import with_batch
+from tflayers.layers.core.checks import with_batch, with_batch_at
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.layers.core.value import Value, packable_dim, sizes, swapped, without
 from tflayers.layers.loop import Previous, StepIndex, StepOf, stacked_template
@@ -107,8 +108,13 @@ class FixedLengthLoop:
     def _over_time(self, node: Node) -> Value:
         """A layer with state runs as it does outside a loop."""
 
+        def with_time(step: Data) -> Data:
+            # Only a formula can tell the order of its axes. RETURNN's expect a target's, with the batch first.
+            is_formula = isinstance(node.layer, CombineLayer)
+            return with_batch_at(stacked_template(step, self._loop.time), 0 if is_formula else None)
+
         def timed(port: Port) -> Value:
-            return self.stacked(port, stacked_template(self._plan.template(port), self._loop.time))
+            return self.stacked(port, with_time(self._plan.template(port)))
 
         def referred(port: Port) -> Value:
             if self._plan.nodes[port.node].loop != self._loop.key:
@@ -116,7 +122,7 @@ class FixedLengthLoop:
             return timed(port) if batch_dim in self._plan.template(port).dims else self._rows.value(port)
 
         inputs = {ref: referred(port) for ref, port in node.refs.items()}
-        whole = replace(node, out=stacked_template(node.out, self._loop.time), parts={})
+        whole = replace(node, out=with_time(node.out), parts={})
         return self._outer.apply(whole, list(map(timed, node.sources)), inputs)[0][None]
 
     def _stepwise(self, members: Sequence[int], outputs: Sequence[Port]) -> None:
