@@ -148,3 +148,23 @@ def test_the_code_of_a_users_layer_class_counts():
         assert list(network_differences(network("return x.tensor"), network("return -x.tensor"))) == ["output"]
     finally:
         del tflayers.layers.core.layer.LAYERS["recorded"]
+
+
+@pytest.mark.parametrize(
+    ("head", "option", "value", "text"),
+    [
+        ({"class": "softmax", "loss": "ctc"}, "blank_index", 0, "was 3 and is 0"),
+        ({"class": "transducer"}, "blank_index", 0, "was 3 and is 0"),
+        ({"class": "transducer"}, "one_label_per_frame", True, "was False and is True"),
+    ],
+)
+def test_a_loss_option_that_a_search_depends_on_is_compared_if_the_record_has_it(head, option, value, text):
+    def with_options(**options):
+        loss_opts = {"blank_index": 3} | options
+        return described({"output": head | {"from": "data", "target": "tags", "loss_opts": loss_opts}})
+
+    stored, given = with_options(), with_options(**{option: value})
+    assert network_differences(stored, given) == {"output": f"the option {option!r} of its loss {text}"}
+    assert network_differences(stored, with_options(scale=2)) == {}
+    del stored["loss_options"]
+    assert network_differences(stored, given) == {}

@@ -83,6 +83,13 @@ def greedy_path(lattice, by_frame):
     return path
 
 
+def assert_sums_all_paths(net, seq, beam, layer="output", **options):
+    texts = [text for length in range(MOST + 1) for text in itertools.product(range(2), repeat=length)]
+    scores = {tuple(one.labels): one.score for one in beam}
+    for text, lattice in zip(texts, lattices(net, [seq] * len(texts), texts, layer), strict=True):
+        assert scores[text] == pytest.approx(-over_all_paths(lattice, list(text), **options)[0], abs=1e-4)
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_greedy_search_in_the_graph_and_outside_follows_the_lattice(name):
     net, seqs, parts = compiled(name), sequences(7, 0, 20, 1), ("labels", "label_frames", "label_probabilities")
@@ -99,12 +106,8 @@ def test_greedy_search_in_the_graph_and_outside_follows_the_lattice(name):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_wide_beam_gives_each_text_the_probability_of_all_its_paths(name):
     net, seqs = compiled(name), sequences(3, 2)
-    texts = [text for length in range(MOST + 1) for text in itertools.product(range(2), repeat=length)]
     for seq, beam in zip(seqs, net.search(seqs, beam_size=500), strict=True):
-        scores = {tuple(one.labels): one.score for one in beam}
-        for text, lattice in zip(texts, lattices(net, [seq] * len(texts), texts), strict=True):
-            loss, _ = over_all_paths(lattice, list(text), one_label_per_frame=name == "one label a frame")
-            assert scores[text] == pytest.approx(-loss, abs=1e-4)
+        assert_sums_all_paths(net, seq, beam, one_label_per_frame=name == "one label a frame")
 
 
 def test_the_blank_penalty_acts_as_a_lower_bias_would():
@@ -143,17 +146,18 @@ def test_modules_search_and_stream(predictor, tmp_path):
     }
 
     def model():
-        return rf.Transducer(features, classes, predictor=predictor, predictor_dim=4, max_labels_per_frame=MOST)
+        own = rf.Transducer(features, classes, predictor=predictor, predictor_dim=4, max_labels_per_frame=MOST)
+        own.norm = rf.BatchNorm(features)  # the loss depends on its updates, and the search must not
+        return own
 
     def train_step(*, model, extern_data):
         labels = {"targets": extern_data["classes"], "targets_spatial_dim": places}
-        model(extern_data["data"], spatial_dim=time, **labels).mark_as_loss("rnnt")
+        model(model.norm(extern_data["data"]), spatial_dim=time, **labels).mark_as_loss("rnnt")
 
     net = randomised(tflayers.compile(rf.to_network(model, train_step, extern_data, behavior_version=24), extern_data))
+    net.set_params({"norm.running_variance": np.full(3, 2.0)})
     seq = {"data": sequences(2)[0]["data"]}
-    (beam,) = net.search([seq], "rnnt", beam_size=500)
-    for one in (one for one in beam if len(one.labels) <= MOST):
-        assert one.score == pytest.approx(-net.gradients([seq | {"classes": one.labels}])[0], abs=1e-4)
+    assert_sums_all_paths(net, seq, net.search([seq], "rnnt", beam_size=500)[0], "rnnt")
     net.export(tmp_path / "step.onnx", layers="rnnt", streaming=True, search=True)  # which compares with offline search
 
 

@@ -86,6 +86,7 @@ FUNCTIONS = {
         tf.scatter_nd([[1], [1], [0]], x, tf.shape(x)),
     ],
     "moves": lambda x: [tf.reverse(x, [0, -1]), tf.tile(x, [1, 2, 1]), tf.slice(x, [1, 0, 2], [-1, 2, 1]), x[:0] + 1],
+    "computed_bounds": lambda x: [x[1:, n // 1 - 2 : n // 3 + 2, n - 1] for n in [tf.shape(x)[1]]],
     "scan": lambda x: [tf.scan(tf.subtract, x, x[0], reverse=True), tf.map_fn(tf.reduce_sum, x)],
     "branches": lambda x: tf.cond(x[0, 0, 0] > 0, lambda: tf.function(tf.sin)(x), lambda: x),
     "spectrum": lambda x: [

@@ -22,6 +22,7 @@ from tests.frontend.running import (
     sequences,
     time,
 )
+from tests.layers.transducer_reference import over_all_paths
 from tflayers import Dim, batch_dim
 
 
@@ -285,3 +286,28 @@ def test_train_flags_nest_and_a_functions_own_wins():
                 ctx.train_flag_ctx(True, func=wrong)
         with pytest.raises(TypeError, match="must be a function"):
             ctx.is_train_flag_enabled(func=rf.BatchNorm)
+
+
+def test_the_eager_transducer_has_its_delay_penalty_after_the_warm_up():
+    frames, places, classes = Dim(None), Dim(None), Dim(2)
+    logits = np.random.default_rng(0).normal(size=(4, 2, 2)).astype(np.float32)
+
+    def loss(**run):
+        rf.init_train_step_run_ctx(**run)
+        rf.set_lengths(frames, [4])
+        rf.set_lengths(places, [1])
+        return rf.transducer_loss(
+            logits=rf.convert_to_tensor(logits[None], dims=[batch_dim, frames, places + 1, classes]),
+            targets=rf.convert_to_tensor(np.zeros((1, 1), np.int32), dims=[batch_dim, places]),
+            input_spatial_dim=frames,
+            targets_spatial_dim=places,
+            delay_penalty=0.5,
+            delay_warmup_steps=2,
+        ).raw_tensor.item()
+
+    rf.select_backend_torch()
+    try:
+        found = [loss(step=1), loss(step=2), loss(train_flag=False)]
+    finally:
+        rf.select_backend("layers")
+    assert found == pytest.approx([over_all_paths(logits, [0], delay_penalty=one)[0] for one in (0, 0.5, 0.5)], 1e-5)

@@ -252,6 +252,18 @@ def test_the_warm_up_moves_the_weight_from_the_simple_loss_to_the_pruned_one():
     assert first != pytest.approx(pruned, 0.01)
 
 
+def test_training_has_the_delay_penalty_only_after_its_warm_up():
+    extern_data = {"data": {"shape": (None, None, 5)}, "classes": EXTERN_DATA["classes"]}
+    options = {"delay_penalty": 0.5, "delay_warmup_steps": 2}
+    network = {"output": {"class": "linear", "from": "data", "loss": "transducer", "loss_opts": options}}
+    net = tflayers.compile(network, extern_data)
+    seqs = [{"data": np.random.default_rng(0).normal(size=(4, 3, 5)), "classes": [1, 0]}]
+    logits = seqs[0]["data"] @ net.get_params()["output/W"]
+    plain, penalised = (over_all_paths(logits, [1, 0], delay_penalty=one)[0] for one in (0, 0.5))
+    trainer = tflayers.Trainer(net, optimizer={"class": "sgd"}, learning_rate=1e-20)
+    assert [trainer.step(seqs) for _ in range(3)] == pytest.approx([plain, plain, penalised], 1e-5)
+
+
 _SAME = {"class": "conv", "from": "data", "n_out": 2, "filter_size": (3,), "padding": "same"}
 
 

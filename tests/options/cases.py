@@ -893,6 +893,7 @@ LOSS_OPTIONS = {
             "blank_index": Refused(5),
             "one_label_per_frame": True,
             "delay_penalty": 0.5,
+            "delay_warmup_steps": Given(0, delay_penalty=0.5),
             "position_axis": Refused("F"),
             "simple_encoder": Refused("data", **_PRUNED),
             "simple_predictor": Refused("data", **_PRUNED),

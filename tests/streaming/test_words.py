@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -248,3 +249,11 @@ def test_only_reset_restarts_the_search_after_a_pause(reset, steps):
     stream = WordStream(step, StepTimes(10, 0.1, 0, 1, 1), Spelling.of_names(["go"]), **options)
     heard(stream, np.array([0.0, -1, -1, -1, 0]), [1])
     assert step.steps == steps
+
+
+def test_the_search_restarts_again_if_the_sentence_ends_within_a_pause():
+    """Otherwise a transducer that has given the end label would stay silent for ever."""
+    step, spelling = Scripted(), replace(Spelling.of_names(["go", "</s>"]), postfix=[1])
+    stream = WordStream(step, StepTimes(10, 0.1, 0, 1, 1), spelling, sample_rate=None, pause=0.2, reset=True)
+    heard(stream, np.array([0.0, -1, -1, 1, -1, -1]), [1])
+    assert step.steps == 0

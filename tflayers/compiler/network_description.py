@@ -11,6 +11,7 @@ from tflayers.errors import show
 from tflayers.fingerprint import fingerprint, same_fingerprint
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import LayerRef, is_builtin
+from tflayers.layers.losses.blank import LossWithBlank
 from tflayers.tensor import Dim
 
 
@@ -48,6 +49,11 @@ def describe_network(plan: Plan, layers: Collection[str]) -> dict[str, Any]:
         "targets": targets,
         "classes": {key: x.dim for key, index in plan.inputs.items() if (x := plan.nodes[index].out).sparse},
         "losses": losses,
+        "loss_options": {
+            one.path: one.loss.recorded_options(plan.template(one.output))
+            for one in plan.objectives
+            if isinstance(one.loss, LossWithBlank)
+        },
         "uses": uses[0],
         "other_uses": uses[1],
         "nodes": nodes,
@@ -117,6 +123,10 @@ def network_differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> 
         for name, key in given["targets"].items()
         if stored["targets"].get(name, key) != key
     }
+    for name, before in stored.get("loss_options", {}).items():  # which not every record has
+        for option, now in given.get("loss_options", {}).get(name, {}).items():
+            if before.get(option, now) != now:
+                found[name] = f"the option {option!r} of its loss was {show(before[option])} and is {show(now)}"
     pairs = [(name, stored["layers"][name], new) for name, new in given["layers"].items() if name in stored["layers"]]
     for name, olds in (stored["uses"] or stored["other_uses"]).items():
         if len(news := given["uses"].get(name, ())) == len(olds):

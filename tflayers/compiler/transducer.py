@@ -10,6 +10,7 @@ from tflayers.compiler.plan import Node, Objective, Plan, Port
 from tflayers.compiler.streaming.receptive_field import Flow, Flows
 from tflayers.compiler.traversal import reachable
 from tflayers.errors import Error, located
+from tflayers.layers.concat import CopyLayer, IdentityLayer
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.losses.transducer import LatticeAxes, TransducerLoss, TransducerLossLayer
 from tflayers.tensor import batch_dim
@@ -60,7 +61,7 @@ def _split(plan: Plan, loss: TransducerLoss, logits: Port, target: Port) -> Tran
         if not all(own_axes(port)):
             return []
         obstacles[port] = _obstacle(plan, plan.nodes[port.node], axes)
-        return [] if obstacles[port] else plan.nodes[port.node].ports
+        return [] if obstacles[port] else joiner_reads(plan.nodes[port.node])
 
     ports = reachable([logits], inputs)
     encoder, predictor, shared = (
@@ -73,15 +74,20 @@ def _split(plan: Plan, loss: TransducerLoss, logits: Port, target: Port) -> Tran
     return TransducerParts(loss, logits, target, axes, joiner, encoder, predictor, shared, whole, obstacle)
 
 
+def joiner_reads(node: Node) -> list[Port]:
+    """Not what a copy only keeps in the network, as a module's loss does with the updates of its batch norms."""
+    return list(node.sources) if isinstance(node.layer, CopyLayer | IdentityLayer) else node.ports
+
+
 def _obstacle(plan: Plan, node: Node, axes: LatticeAxes) -> str | None:
     """Why a node that has both axes cannot run on single cells."""
     if (layer := node.layer) is None:
         return "has both axes as data"
-    if node.result_of or any(plan.nodes[port.node].block != node.block for port in node.ports):
+    if node.result_of or any(plan.nodes[port.node].block != node.block for port in joiner_reads(node)):
         return "has both axes as the result of a loop or a cond"
     if fixed := [dim for dim in axes if dim.is_static()]:
         return f"has the axis {fixed[0]}, which is of a fixed size"
-    templates = [node.out, *node.parts.values(), *map(plan.template, node.ports)]
+    templates = [node.out, *node.parts.values(), *map(plan.template, joiner_reads(node))]
     if others := [dim for x in templates for dim in dynamic_dims(x) if dim not in axes]:
         return f"has the further dynamic axis {others[0]}"
     if layer.mixes_batch(node.out):

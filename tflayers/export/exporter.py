@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from tflayers.export.quantization import Quantization
 from tflayers.export.quantized_check import ScoredLayer, check_deviation, check_error_rate
 from tflayers.export.speech import describe_speech
 from tflayers.export.streaming import export_search_step, export_step
-from tflayers.inference.outputs import main_output, searched_layer
+from tflayers.inference.outputs import main_output, output_layers, searched_layer
 from tflayers.inference.transcription.audio_input import dev_recordings, with_audio
 from tflayers.inference.transcription.fixed_window import FixedWindow
 from tflayers.inference.transcription.live import SpeechStep
@@ -85,33 +85,45 @@ def checked_format(path: str, options: ExportOptions) -> Format:
     return form
 
 
+class _Exported(NamedTuple):
+    layers: list[str]
+    searches: bool
+    normalizes: bool = False  # whether the model writes capitals and punctuation of its own
+
+
+def _exported(config: Config, options: ExportOptions) -> _Exported:
+    """A model that would need the transcript without its search is by default exported with it, and with its times."""
+    if given := [options.layers] if isinstance(options.layers, str) and options.layers else options.layers:
+        return _Exported(list(dict.fromkeys(given)), options.search)
+    if not options.streaming:
+        plan, layer = config.search_plan, searched_layer(config)
+        if layer in plan.ports and (window := FixedWindow.of(plan, layer)):
+            return _Exported(list(dict.fromkeys([layer, *window.details.values()])), True, normalizes=True)
+        if layer in transducers_of(plan) and (options.search or layer in output_layers(config)):
+            return _Exported([layer, *(f"{layer}/{name}" for name in TransducerLabels.details)], True)
+    return _Exported([searched_layer(config) if options.search else main_output(config)], options.search)
+
+
 class Exporter:
     """Making one finds the errors that need no TensorFlow. `config` then has the plans to export."""
 
     def __init__(self, config: Config, data: DataDescription, path: str, options: ExportOptions) -> None:
         self._format, self._path, self._options = checked_format(path, options), path, options
-        window = None
-        if not (options.layers or options.streaming) and searched_layer(config) in config.search_plan.ports:
-            window = FixedWindow.of(config.search_plan, searched_layer(config))
-        if window:  # without its search, such a decoder would only return the transcript that it is given
-            changes: dict[str, Any] = {"search": True, "layers": [searched_layer(config), *window.details.values()]}
-            self._options = options = ExportOptions(**vars(options) | changes)
-        if not (options.layers or options.streaming) and searched_layer(config) in transducers_of(config.search_plan):
-            layer = searched_layer(config)  # without its search, a transducer would need the transcript too
-            changes = {"search": True, "layers": [layer, *(f"{layer}/{name}" for name in TransducerLabels.details)]}
-            self._options = options = ExportOptions(**vars(options) | changes)
-        self.searches = options.search
-        plan, default = (config.search_plan, searched_layer) if options.search else (config.plan, main_output)
-        given = [options.layers] if isinstance(options.layers, str) else options.layers
-        layers = list(dict.fromkeys(given or [default(config)]))
-        step = _search_step(plan, layers) if options.streaming and options.search else None
-        if options.search:
+        layers, search, self._normalizes = _exported(config, options)
+        self.searches, plan = search, config.search_plan if search else config.plan
+        step = _search_step(plan, layers) if options.streaming and search else None
+        if search:
             plan = with_decoded_labels(plan, layers, greedy=options.greedy or options.streaming)
             config = replace(config, search_plan=plan)
         ports = [plan.port(name) for name in layers]
         sizes = (math.prod(plan.params[name]) for name in plan.params_of(plan.needed(ports)))
         self._format.check_size(4 * sum(sizes))
         if options.streaming and not step:
+            if transducers := [name for name in layers if name in transducers_of(plan)]:
+                raise Error(
+                    f"the transducer {transducers[0]!r} streams only with its search. Give --search too, or name its "
+                    "encoder with --layer."
+                )
             plan_stream(plan, layers)
         self.config = config
         self.samples: Batch | None = None
@@ -120,7 +132,7 @@ class Exporter:
         if "dev" in config.datasets:
             try:
                 also = [self._scored.key] if self._scored else []
-                loader = DataLoader(config, "dev", ports, data, search=options.search, also=also)
+                loader = DataLoader(config, "dev", ports, data, search=search, also=also)
                 self.samples, data = loader.sample(_COMPARED_SEQUENCES), loader.dataset.description() | data
                 self._dev = loader
             except Error as error:  # an export must not need the data
@@ -128,8 +140,8 @@ class Exporter:
         data = with_audio(config, data)
         labels = {key: spelling.labels for key, spelling in data.spellings.items()}
         record = ModelRecord.of(config, data).to_json()
-        speech = None if options.streaming else describe_speech(config, data, plan, layers, search=options.search)
-        self._request = ExportRequest(layers, options.search, options.names, labels, record, speech)
+        speech = None if options.streaming else describe_speech(config, data, plan, layers, search=search)
+        self._request = ExportRequest(layers, search, options.names, labels, record, speech)
         self._speech = None
         if step and step.stream.inputs.keys() & data.audio.keys():
             self._speech = own = SpeechStep(config, data, layers[0])
@@ -139,7 +151,6 @@ class Exporter:
         if options.quantize:
             kept = [options.keep_float] if isinstance(options.keep_float, str) else options.keep_float or ()
             self._request = replace(self._request, quantization=Quantization.of(plan, ports, kept))
-        self._normalizes = window is not None  # such a model writes capitals and punctuation of its own
 
     def write(self, net: CompiledNetwork) -> str:
         """Returns a sentence on how the export compares with `net`."""
@@ -156,11 +167,11 @@ class Exporter:
         with verification.on_trial(net, self._request, self._format, self._path, self.samples) as trial:
             if self._scored and self._dev:
                 rates = check_error_rate(trial, self._scored, self._dev, tolerance, normalize=self._normalizes)
-            return rates or check_deviation(trial, search=self._options.search)
+            return rates or check_deviation(trial, search=self.searches)
 
     def _write_exact(self, net: CompiledNetwork) -> float:
         """Returns the largest difference between the export and `net`."""
-        if self._options.streaming and self._options.search:
+        if self._options.streaming and self.searches:
             speech = self._speech
             features = functools.partial(speech.audio, name="a recording") if speech else None
             return export_search_step(net, self._request, self._format, self._path, self._step_inputs(), features)

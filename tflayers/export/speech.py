@@ -136,9 +136,9 @@ class ExportRecognizer(Recognizer):
             if not self._details:
                 self.lacks_times = "an export with --search gives only labels. Export the CTC layer without --search"
             if given := list(options.given()):
+                fix = "Transcribe" if self._details else "Export the CTC layer without --search, or transcribe"
                 raise Error(
-                    f"the export has its search built in, so {flag(given[0])} cannot change it. "
-                    "Export the CTC layer without --search, or transcribe with the config."
+                    f"the export has its search built in, so {flag(given[0])} cannot change it. {fix} with the config."
                 )
             return
         if self._times is None:

@@ -37,19 +37,20 @@ def time_table(outline: Outline, rows: Sequence[Row], *, is_brief: bool = False)
     lines = [aligned(cells, "<>>><")]
     if is_brief and any(row.inner for row in rows):
         lines.append("\nWithin a module, only the layers that change these figures are shown.")
-    if "output" in plan.ports:
-        is_searched = "output" in transducers_of(plan)
-        obstacle = _search_obstacle(plan) if is_searched else obstacle_of(flows, "output")
-        verdict = "'output' can stream" + " with its search" * is_searched + "."
-        lines.append("\n" + (f"'output' cannot stream: {printable(obstacle)}" if obstacle else verdict))
+    obstacles = {"output": obstacle_of(flows, "output")} if "output" in plan.ports else {}
+    obstacles |= (searched := {name: _search_obstacle(plan, name) for name in transducers_of(plan)})
+    lines += [""] * bool(obstacles)
+    for name, obstacle in obstacles.items():
+        verdict = f"cannot stream: {obstacle}" if obstacle else f"can stream{' with its search' * (name in searched)}."
+        lines.append(printable(f"{name!r} {verdict}"))
     return "\n".join(lines)
 
 
-def _search_obstacle(plan: Plan) -> str | None:
+def _search_obstacle(plan: Plan, layer: str) -> str | None:
     from tflayers.runtime.streaming.step_graph import StepGraph  # here, so that other models need not wait for it
 
     try:
-        StepGraph.searching(plan, "output")
+        StepGraph.searching(plan, layer)
     except Error as error:
         return str(error).rpartition(" cannot stream: ")[2]
     return None

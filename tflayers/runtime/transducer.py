@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tflayers.compiler.plan import Objective, Plan, Port
-from tflayers.compiler.transducer import TransducerParts, transducer_before, transducer_of, transducers_of
+from tflayers.compiler.transducer import TransducerParts, joiner_reads, transducer_before, transducer_of, transducers_of
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value
@@ -63,7 +63,10 @@ def joiner_logits(
     layout = _CellLayout(tf.size(owner), {}, scope.layout.target)
     cells = scope.within(replace(scope.trace, layout=layout, checks=[], sharing=None), fetch)
     for index in parts.joiner:
-        cells.build(index)
+        with building(index, node := scope.plan.nodes[index]):
+            inputs = {ref: cells.value(port) for ref, port in node.refs.items() if port in joiner_reads(node)}
+            values, _ = cells.apply(node, list(map(cells.value, node.sources)), inputs)
+        cells.values |= {Port(index, part): x for part, x in values.items()}
     scope.adopt_checks(cells, owner)
     logits = cells.value(parts.logits)
     return tf.reshape(logits.arranged(row_order(logits.data)).tensor, [-1, logits.data.dim])

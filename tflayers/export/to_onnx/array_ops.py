@@ -18,7 +18,6 @@ _SHORT: dict[str, Any] = {
     "IdentityN": lambda b, at, *xs: list(xs),
     "InvertPermutation": lambda b, at, x: b("ScatterElements", x, x, b.cast(b.range(b.size(x, 0)), x.dtype)),
     "OnesLike": lambda b, at, x: b("Expand", b.like(x, 1), b("Shape", x)),
-    "Pack": lambda b, at, *xs: b("Concat", *(b("Unsqueeze", x, [at["axis"]]) for x in xs), axis=at["axis"]),
     "Range": lambda b, at, start, limit, step: b("Range", start, limit, step),
     "Rank": lambda b, at, x: b.constant(x.rank, np.int32),
     "Reshape": lambda b, at, x, shape: b.reshape(x, b.long(shape)),
@@ -43,6 +42,13 @@ def _as_it_is(b: Builder, at: Attributes, x: OnnxValue) -> OnnxValue:
 def _broadcast_shape(b: Builder, at: Attributes, first: OnnxValue, second: OnnxValue) -> OnnxValue:
     spread = b("Expand", b("Expand", b.constant(False, bool), b.long(first)), b.long(second))
     return b.cast(b("Shape", spread), first.dtype)
+
+
+@translates("Pack")
+def _pack(b: Builder, at: Attributes, *xs: OnnxValue) -> OnnxValue:
+    result = b("Concat", *(b("Unsqueeze", x, [at["axis"]]) for x in xs), axis=at["axis"])
+    b.packed[result.name] = xs
+    return result
 
 
 @translates("Unpack")
@@ -82,6 +88,9 @@ def _strided_slice(
         return bool(at[f"{mask}_mask"] >> entry & 1)
 
     def bound(vector: OnnxValue, entry: int) -> OnnxValue:
+        # TensorFlow packs the bounds of x[:, a:b] into vectors. A stream's step has a hundred such slices.
+        if vector.value is None and (numbers := b.packed.get(vector.name)):
+            return b("Unsqueeze", b.long(numbers[entry]), [0])
         return b("Gather", b.long(vector), [entry])
 
     steps = strides.constant()

@@ -65,6 +65,7 @@ class Builder:
     scope: str = ""  # the name of the op that is being translated
     sigmoids: dict[str, str] = field(default_factory=dict)  # by the name of each, that of its argument
     halves: dict[str, str] = field(default_factory=dict)  # by the name of a tensor's first half, that of its second
+    packed: dict[str, Sequence[OnnxValue]] = field(default_factory=dict)  # by a vector's name, its numbers
     folded: dict[str, onnx.NodeProto] = field(default_factory=dict)  # what each large constant was computed by
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     _small: dict[object, OnnxValue] = field(default_factory=dict)
@@ -75,6 +76,8 @@ class Builder:
 
     def several(self, op: str, inputs: Sequence[Operand], dtypes: Sequence[Any], **attributes: Any) -> list[OnnxValue]:
         given = [x if x is None or isinstance(x, OnnxValue) else self.constant(x, np.int64) for x in inputs]
+        if op == "Concat" and len(given) == 1 and given[0] is not None:
+            return [given[0]]
         names = [self.new_name() for _ in dtypes]
         node = helper.make_node(op, [x.name if x else "" for x in given], names, names[0], **attributes)
         if op in _FOLDED and all(x is not None and x.value is not None for x in given):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tflayers.export.to_onnx.builder import RULES, Attributes, Builder, OnnxValue, translates
+from tflayers.export.to_onnx.rewriting import scalar_of
 
 _SAME_NAME = (
     "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Elu Equal Erf Exp Floor Greater IsInf Less Log Neg "
@@ -104,6 +105,8 @@ def _softplus(b: Builder, at: Attributes, x: OnnxValue) -> OnnxValue:
 def _floor_div(b: Builder, at: Attributes, x: OnnxValue, y: OnnxValue) -> OnnxValue:
     if x.dtype.kind == "f":
         return b("Floor", b("Div", x, y))
+    if scalar_of(y) == 1:
+        return x
     return b("Div", b("Sub", x, b("Mod", x, y)), y)  # Div alone rounds towards 0
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -54,7 +55,8 @@ def _over_paths(loss: TransducerLoss, arcs: torch.Tensor) -> torch.Tensor:
     """`arcs` [frames, positions, 2] has the log-probabilities of the blank and of the next label."""
     frames, width, _ = arcs.shape
     early = (frames - 1) / 2 - torch.arange(frames)[:, None]
-    stay, advance = arcs[..., 0], arcs[..., 1] + loss.delay_penalty * early
+    penalty = loss.delay_penalty * (_steps_done() >= loss.delay_warmup_steps)
+    stay, advance = arcs[..., 0], arcs[..., 1] + penalty * early
     if not loss.one_label_per_frame:  # a step is a diagonal, so each position starts one step later
         stay, advance = (
             torch.stack([functional.pad(x[:, u], [u, width - 1 - u], value=NEVER) for u in range(width)], 1)
@@ -71,12 +73,16 @@ def _pruned(loss: TransducerLoss, arcs: torch.Tensor, simple_arcs: torch.Tensor)
         fixed = simple_arcs.detach().requires_grad_()
         visits = -torch.autograd.grad(_over_paths(loss, fixed), fixed)[0].sum(-1)
     pruned = _over_paths(loss, torch.where(_band(loss, visits)[..., None], arcs, NEVER))
-    run, to_go = get_run_ctx(), 0.0
-    if run.train_flag and loss.prune_warmup_steps:
-        step = run.step.raw_tensor if isinstance(run.step, Tensor) else run.step
-        to_go = max(1 - float(step) / loss.prune_warmup_steps, 0)
+    to_go = max(1 - _steps_done() / loss.prune_warmup_steps, 0) if loss.prune_warmup_steps else 0.0
     pruned_scale, simple_scale = loss.scales(to_go)
     return pruned_scale * pruned + simple_scale * _over_paths(loss, simple_arcs)
+
+
+def _steps_done() -> float:
+    """Outside training, every warm-up is over."""
+    if not (run := get_run_ctx()).train_flag:
+        return math.inf
+    return float(run.step.raw_tensor if isinstance(run.step, Tensor) else run.step)
 
 
 def _band(loss: TransducerLoss, visits: torch.Tensor) -> torch.Tensor:

@@ -25,6 +25,7 @@ def transducer_loss(
     max_labels_per_frame: int = 10,
     blank_penalty: float = 0.0,
     delay_penalty: float = 0.0,
+    delay_warmup_steps: int = 2000,
     prune_range: int | None = None,
     simple_logits: Sequence[Tensor] | None = None,
     simple_scale: float = 0.5,
@@ -45,7 +46,8 @@ def transducer_loss(
             f"the logits {x} must have the batch, time, label positions and classes, and the targets {labels} the "
             "batch and their own dim. Add the encoder and the predictor with rf.combine_bc, or use rf.Transducer."
         )
-    classes, _ = classes_and_blank(x, time, blank_index)
+    static = [dim for dim in x.remaining_dims([batch_dim, time]) if dim.is_static()]
+    classes, _ = classes_and_blank(with_feature(x, *static) if len(static) == 1 else x, time, blank_index)
     axes = LatticeAxes(time, *x.remaining_dims([batch_dim, time, classes]))
     if any(map(has_ragged_lengths, (*axes, places))) or x.dtype != "float32":
         raise user_error(f"the logits {x} must be float32, and their lengths may vary only along the batch")
@@ -56,6 +58,7 @@ def transducer_loss(
             max_labels_per_frame=max_labels_per_frame,
             blank_penalty=blank_penalty,
             delay_penalty=delay_penalty,
+            delay_warmup_steps=delay_warmup_steps,
             prune_range=prune_range,
             simple_scale=simple_scale,
             simple_smoothing=simple_smoothing,

@@ -170,6 +170,8 @@ class WordStream:
         if written.strip():
             self._unfinished.append(label)
             self.paused, self._spoken_until = False, label.end
+        elif label.label in spelling.postfix:  # no word follows it, so one in a pause needs a reset of its own
+            self._spoken_until = min(self._spoken_until, label.end)
         return words + (self._finished_words() if written[-1:].isspace() or self._by_character else [])
 
     def _finished_words(self) -> list[Word]:

@@ -87,12 +87,10 @@ def simple_arc_scores(
     return picked(predictor, cells.position) + (1 - smoothing) * joined
 
 
-def with_delay_penalty(lattice: Lattice, cells: Cells, arcs: tf.Tensor, penalty: float) -> tf.Tensor:
+def with_delay_penalty(lattice: Lattice, cells: Cells, arcs: tf.Tensor, penalty: float | tf.Tensor) -> tf.Tensor:
     """A label loses `penalty` for each frame that it comes after the middle of its sequence (Kang et al. 2023)."""
-    if not penalty:
-        return arcs
     early = tf.cast(tf.gather(lattice.frames - 1, cells.sequence) - 2 * cells.frame, tf.float32)
-    return arcs + early[:, None] * [0.0, penalty / 2]
+    return arcs + (early * penalty)[:, None] * [0.0, 0.5]
 
 
 def lattice_loss(lattice: Lattice, cells: Cells, arcs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

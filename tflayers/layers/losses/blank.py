@@ -49,6 +49,10 @@ class LossWithBlank(Loss):
             raise Error(f"option 'blank_index' is {self.blank_index}, but the logits have {classes} classes")
         return self.blank_index % classes
 
+    def recorded_options(self, output: Data) -> dict[str, object]:
+        """What the model record notes, because a search reads the trained outputs by it."""
+        return {"blank_index": self.blank_of(output)}
+
     def check_classes(self, output: Data, target: Data) -> None:
         if not target.sparse or len(target.dims) != 2 or batch_dim not in target.dims:
             raise Error(f"the target {target.name!r} {target} must be a sequence of class indices. Declare it sparse.")

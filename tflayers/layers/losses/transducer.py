@@ -72,6 +72,10 @@ class TransducerLoss(LossWithBlank, name="transducer"):
     delay_penalty: NonNegative = option(
         "What a label costs for each frame that it comes later. Streaming models use about 0.005.", default=0.0
     )
+    delay_warmup_steps: Count = option(
+        "Training has no `delay_penalty` during these first steps. With 0 it has it at once, as suits a trained model.",
+        default=2000,
+    )
     position_axis: Axes | None = option(
         "The axis of the label positions. By default the one whose lengths follow from the target's, or else the one "
         "that is not time.",
@@ -94,7 +98,11 @@ class TransducerLoss(LossWithBlank, name="transducer"):
     def idle_options(self) -> Mapping[str, str]:
         names = "simple_encoder", "simple_predictor", "simple_scale", "simple_smoothing", "prune_warmup_steps"
         idle = idle_if(self.one_label_per_frame, "with 'one_label_per_frame'", "max_labels_per_frame")
+        idle |= idle_if(not self.delay_penalty, "without 'delay_penalty'", "delay_warmup_steps")
         return {**super().idle_options(), **idle, **idle_if(not self.prune_range, "without 'prune_range'", *names)}
+
+    def recorded_options(self, output: Data) -> dict[str, object]:
+        return super().recorded_options(output) | {"one_label_per_frame": self.one_label_per_frame}
 
     @property
     def counts_label_errors(self) -> bool:
@@ -166,7 +174,9 @@ class TransducerLoss(LossWithBlank, name="transducer"):
 
         def summed(cells: Cells, scores_of: Callable[[tf.Tensor], tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
             arcs = scores_of(tf.gather_nd(classes, tf.stack([cells.sequence, cells.position], 1)))
-            return lattice_loss(lattice, cells, with_delay_penalty(lattice, cells, arcs, self.delay_penalty))
+            if self.delay_penalty:
+                arcs = with_delay_penalty(lattice, cells, arcs, self._current_delay_penalty(ctx))
+            return lattice_loss(lattice, cells, arcs)
 
         def joined(cells: Cells) -> tf.Tensor:
             return summed(cells, functools.partial(arc_scores, logits_at(cells)))[0]
@@ -185,6 +195,12 @@ class TransducerLoss(LossWithBlank, name="transducer"):
             to_go = tf.maximum(1 - tf.cast(ctx.trace.seed[1], tf.float32) / self.prune_warmup_steps, 0)
         pruned_scale, simple_scale = self.scales(to_go)
         return SequenceLosses(pruned_scale * pruned + simple_scale * simple, feasible, lattice.labels)
+
+    def _current_delay_penalty(self, ctx: BuildContext) -> float | tf.Tensor:
+        """A model that cannot hear yet would learn to give all labels in the first frames, and never recover."""
+        if not ctx.training:
+            return self.delay_penalty
+        return tf.cast(ctx.trace.seed[1] >= self.delay_warmup_steps, tf.float32) * self.delay_penalty
 
     def scales(self, to_go: float) -> tuple[float, float]:
         """The weights of the pruned and the simple loss, with that share of the warm-up still to go."""
