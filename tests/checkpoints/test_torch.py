@@ -92,6 +92,7 @@ def test_training_goes_on_and_keeps_the_files_of_pytorch(capsys):
     assert train_main(["config.py", "++cleanup_old_models", "{'keep_last_n': 1, 'keep_best_n': 1, 'keep': []}"]) == 0
     said, last = "".join(capsys.readouterr()), stored("net/model.004")
     assert (last["global_step"], last["out.bias"]) == (31, [3, 3, 3])
+    assert "model.003.pt has no state for this optimizer, so that starts anew. PyTorch's .opt.pt files are not" in said
     assert "dropped" not in said and "Removed" not in said
     assert main(["export", "config.py", "-o", "net/model.001.pt", "--format", "frozen"]) == 2
     assert "is a file of the model" in capsys.readouterr().err
@@ -124,3 +125,9 @@ def test_code_damage_and_other_files_are_refused():
         with pytest.raises(tflayers.Error, match=message):
             CheckpointReader(name)
     assert not os.path.exists("made")
+
+
+def test_a_pytorch_whose_safe_loading_can_be_broken_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cpu"))
+    with pytest.raises(tflayers.Error, match=r"cannot read it safely\. Install version 2\.10"):
+        CheckpointReader("net/model.001.pt")

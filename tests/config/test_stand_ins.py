@@ -136,9 +136,13 @@ found = [rf, frontend, returnn.frontend.encoder.conformer, FeedForward, init]
 
 def test_names_of_the_frontend_come_from_returnns_submodules_too(load):
     homes = {"attention": "SelfAttention", "dims": "range_over_dim", "linear": "Linear", "module": "Module"}
-    homes |= {"parameter": "Parameter", "run_ctx": "get_run_ctx"}
+    homes |= {"parameter": "Parameter", "run_ctx": "get_run_ctx", "cond": "cond", "signal": "stft"}
     names = load("\n".join(f"from returnn.frontend.{module} import {name}" for module, name in homes.items())).names
     assert all(names[name] is getattr(tflayers.frontend, name) for name in homes.values())
+    assert load("from returnn.frontend.audio.specaugment import mask").names["mask"] is tflayers.frontend.audio.mask
+    with pytest.raises(Error, match=r"returnn\.frontend\.dropout is a function here"):
+        load("import importlib\nimportlib.import_module('returnn.frontend.dropout')")
+    assert callable(tflayers.frontend.dropout)
 
 
 def test_the_helpers():

@@ -1,11 +1,13 @@
 """CombinedDataset, ConcatSeqsDataset, StaticDataset and LibriSpeechCorpus."""
 
+import io
 import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,6 +19,7 @@ from tflayers import Error
 from tflayers.cli.main import train_main
 from tflayers.config.loading import config_from_settings
 from tflayers.datasets import Vocabulary, build_vocab, open_dataset
+from tflayers.datasets.audio.audio_io import measure_file
 from tflayers.datasets.factory import describe_dataset
 from tflayers.training.signals import Terminated
 
@@ -166,6 +169,16 @@ def test_librispeech_from_folders_and_from_zips(tmp_path):
     assert vocabulary.labels[-2:] == ["a", "b"]
     with pytest.raises(Error, match="as the 'bpe' or 'chars' that it names"):
         open_dataset(options | {"targets": "bpe"})
+    with pytest.raises(Error, match=r"'subdirs' .* names 'train-c', but the parts are 'train-a'"):
+        open_dataset(options | {"epoch_wise_filter": {(1, 1): {"subdirs": ["train-a", "train-c"]}}})
+
+
+@pytest.mark.parametrize(("count", "rate", "channels"), [(1, 8000, 1), (70001, 16000, 1), (4097, 96000, 3)])
+def test_a_flac_file_is_measured_by_its_first_bytes(count, rate, channels):
+    soundfile.write(file := io.BytesIO(), np.zeros((count, channels)), rate, "PCM_24", format="FLAC")
+    assert measure_file(io.BytesIO(file.getvalue()[:26])) == (count, rate)
+    without_length = file.getvalue()[:22] + bytes(4) + file.getvalue()[26:]
+    assert measure_file(io.BytesIO(without_length)) == (count, rate)
 
 
 MIXED = """
@@ -183,7 +196,7 @@ max_seqs, dev = 2, None
 """
 
 
-def test_a_stopped_run_resumes_exactly(experiment, monkeypatch):
+def test_a_stopped_run_resumes_exactly(experiment, monkeypatch, capsys):
     Path("pairs").write_text("".join(f"utt-{n};utt-{n + 9}\n" for n in range(8)))
     Path("config.py").write_text(CONFIG + MIXED)
     assert train_main(["config.py", "++model", "whole/net"]) == 0
@@ -191,5 +204,10 @@ def test_a_stopped_run_resumes_exactly(experiment, monkeypatch):
         signalled(patch, signal.SIGTERM, at=9)
         train_main(["config.py"])
     assert list(Path("out").glob("net.partial.002.*"))
+    shutil.copytree("out", "changed")
     assert train_main(["config.py"]) == 0
     assert stored("out/net.002") == stored("whole/net.002")
+    assert "has changed" not in capsys.readouterr().err
+    Path("config.py").write_text(CONFIG + MIXED + "second['seq_ordering'] = 'default'")
+    assert train_main(["config.py", "++model", "changed/net"]) == 0
+    assert "the mix of the parts has changed, so epoch 2 reads its data from the start" in capsys.readouterr().err

@@ -95,3 +95,27 @@ def test_rotary_attention_is_the_layer_attention():
 
     classes = [one["class"] for one in rf.to_network(Model, marking(step), EXTERN_DATA, behavior_version=24).values()]
     assert (classes.count("rotary_encoding"), classes.count("attention"), classes.count("dot")) == (2, 1, 0)
+
+
+def test_returnns_other_arguments_are_accepted_or_refused_by_name():
+    with eagerly():
+        assert rf.zeros([feat], like=None).raw_tensor.tolist() == [0] * 4
+        decoder = rf.decoder.transformer.TransformerDecoder(None, feat, 8, num_layers=0, input_embedding=True)
+        assert list(decoder.default_initial_state(batch_dims=[], capacity=9)) == ["pos"]
+        refused = {
+            "random: the argument 'seed' cannot be 0": lambda: rf.random([feat], distribution="normal", seed=0),
+            "ones: the argument 'like'": lambda: rf.ones([feat], like=rf.zeros([feat])),
+            "BatchNorm: the argument 'distributed' cannot be True": lambda: rf.BatchNorm(feat, distributed=True),
+            "ctc_loss: the argument 'label_loop' cannot be False": lambda: rf.ctc_loss(label_loop=False),
+        }
+        for message, call in refused.items():
+            with pytest.raises(tflayers.Error, match=rf"contract\.py, line \d+: {message}"):
+                call()
+
+
+def test_a_negative_blank_counts_from_the_last_class_in_durations_too():
+    with eagerly():
+        path = rf.convert_to_tensor([3, 1, 1, 3, 3, 0], dims=[frames := Dim(6)], sparse_dim=feat)
+        options = {"path": path, "path_spatial_dim": frames, "blank_index": -1}
+        assert rf.ctc_durations_from_path(**options)[0].raw_tensor.tolist() == [1, 2, 2, 1, 0]
+        assert rf.ctc_no_label_loop_blank_durations_from_path(**options)[0].raw_tensor.tolist() == [1, 0, 2, 0]

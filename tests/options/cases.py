@@ -590,7 +590,8 @@ LAYER_OPTIONS = {
     "stack": Owner({"from": ["data", "data:other"]}, {"axis": 1, "out_spatial_dim": TWO}),
     "stft": Owner(
         {"from": "data:grid", "frame_size": 2, "frame_shift": 1},
-        {"frame_size": 4, "frame_shift": 2, "fft_size": 8, "in_spatial_dims": ROWS, "out_spatial_dims": NEW},
+        {"frame_size": 4, "frame_shift": 2, "fft_size": 8, "in_spatial_dims": ROWS, "out_spatial_dims": NEW}
+        | {"window": (1.0, 0.5)},
     ),
     "subnetwork": Owner(
         {"subnetwork": _subnetwork()},

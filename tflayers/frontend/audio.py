@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 from tflayers.frontend.core.dims import batched_for
@@ -11,10 +11,13 @@ from tflayers.frontend.core.errors import checked, user_error
 from tflayers.frontend.core.tensor import (
     Operand,
     Tensor,
+    axes_of,
     axis_of,
     feature_of,
     like,
     need_float,
+    need_int,
+    need_tensor,
     own_axis_of,
     static_size,
     with_dims,
@@ -37,7 +40,7 @@ from tflayers.layers.log_mel import FramePadding
 from tflayers.options import Count, NonNegative, Positive, PositiveInt
 from tflayers.tensor import Dim
 
-__all__ = ["log_mel_filterbank_from_raw", "mel_filterbank", "specaugment"]
+__all__ = ["log_mel_filterbank_from_raw", "mask", "mel_filterbank", "random_mask", "specaugment"]
 
 
 def mel_filterbank(
@@ -105,15 +108,52 @@ def log_mel_filterbank_from_raw(
     return with_feature(logs, out_dim), frames
 
 
-def _with_gaps(x: Tensor, axis: Dim, outer: Sequence[Dim], least: Operand, most: Operand, width: int) -> Tensor:
-    """Zeroes from `least` to `most` stretches of up to `width` positions, for each position of `outer`."""
+def _covered(axis: Dim, start: Tensor, width: Operand) -> Tensor:
+    """True along `axis` from each `start` on, for 1 to `width` positions."""
+    length = random_uniform(start.dims, dtype="int32", minval=1, maxval=width + 1)
+    offset = combine_bc(range_over_dim(axis), "sub", start)
+    return combine_bc(offset >= 0, "and", compare_bc(offset, "less", length))
+
+
+def _filled(x: Tensor, covered: Tensor, value: Operand) -> Tensor:
+    y = where(covered, value, x, allow_broadcast_all_sources=True)
+    return like(x, y.dims).holding(y.raw_tensor)
+
+
+def mask(x: Tensor, *, mask_axis: Dim, pos: Tensor, max_amount: int | Tensor, mask_value: Operand = 0.0) -> Tensor:
+    """Sets one stretch to `mask_value`. It starts at `pos`, and has a random length from 1 to `max_amount`."""
+    axis, width = own_axis_of(need_tensor(x, "x"), mask_axis, "mask_axis"), _amount("max_amount", max_amount, 1)
+    return _filled(x, _covered(axis, need_int(pos, "pos"), width), mask_value)
+
+
+def _amount(name: str, value: int | Tensor, least: int) -> Operand:
+    return need_int(value, name) if isinstance(value, Tensor) else checked(name, value, PositiveInt if least else Count)
+
+
+def random_mask(
+    x: Tensor,
+    *,
+    mask_axis: Dim,
+    broadcast_axis: Dim | Collection[Dim],
+    min_num: int | Tensor,
+    max_num: int | Tensor,
+    max_dims: int | Tensor,
+    mask_value: Operand = 0.0,
+    max_num_bound: int | None = None,
+) -> Tensor:
+    """Sets `min_num` to `max_num` random stretches to `mask_value`, also outside training.
+
+    Each has up to `max_dims` positions, and is the same along `broadcast_axis`. `max_num_bound` is not needed.
+    """
+    axis = own_axis_of(need_tensor(x, "x"), mask_axis, "mask_axis")
+    shared = axes_of(x, broadcast_axis if isinstance(broadcast_axis, Dim) else list(broadcast_axis), "broadcast_axis")
+    least, most = _amount("min_num", min_num, 0), _amount("max_num", max_num, 0)
+    x = batched_for(x, [axis])
+    outer = x.remaining_dims([axis, *shared])
     count = random_uniform(outer, dtype="int32", minval=least, maxval=combine_bc(maximum(most, least), "add", 1))
     dims = [*outer, gaps := new_dim(with_dims(count, outer), "gaps")]
     start = random_uniform(dims, dtype="int32", maxval=size_of(axis))
-    length = random_uniform(dims, dtype="int32", minval=1, maxval=width + 1)
-    offset = combine_bc(range_over_dim(axis), "sub", start)
-    covered = reduce_any((offset >= 0) & compare_bc(offset, "less", length), axis=gaps)
-    return where(covered, 0.0, x, allow_broadcast_all_sources=True)
+    return _filled(x, reduce_any(_covered(axis, start, _amount("max_dims", max_dims, 1)), axis=gaps), mask_value)
 
 
 def specaugment(
@@ -143,14 +183,15 @@ def specaugment(
     factor = checked("num_spatial_mask_factor", num_spatial_mask_factor, PositiveInt)
     starts = checked("steps", steps, tuple[Count, Count, Count]) if global_train_step_dependent else (0, 0, 0)
     x = batched_for(x, [time])
-    outer = x.remaining_dims([time, feature])
 
     def masked() -> Tensor:
         first, second, third = (cast(ctx.get_step_tensor() >= start, "int32") for start in starts)
         length, least = size_of(time), second + third
         most = combine_bc(maximum(length // factor, 2), "mul", first + second + 2 * third)
-        y = _with_gaps(x, time, outer, minimum(least, length), minimum(most, length), frames)
-        return _with_gaps(y, feature, outer, least, 2 * first + second + 2 * third, widest)
+        counts = {"min_num": minimum(least, length), "max_num": minimum(most, length)}
+        y = random_mask(x, mask_axis=time, broadcast_axis=feature, **counts, max_dims=frames)
+        counts = {"min_num": least, "max_num": 2 * first + second + 2 * third}
+        return random_mask(y, mask_axis=feature, broadcast_axis=time, **counts, max_dims=widest)
 
     y = cond(not only_on_train or ctx.is_train_flag_enabled(func=specaugment), masked, lambda: x)
     return like(x, y.dims).holding(y.raw_tensor)

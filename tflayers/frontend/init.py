@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from tflayers.frontend.core.errors import checked
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.tensor import Tensor, static_size
 from tflayers.frontend.ops.random import random
 from tflayers.layers.core.initializers import TRUNCATED_STD
@@ -36,6 +37,7 @@ class Distribution(ParamInit):
 class Normal(Distribution):
     """A normal distribution. If it is `truncated` at two deviations, it is widened so that it still has `stddev`."""
 
+    @returnn_arguments("dtype")
     def __init__(self, stddev: float, *, truncated: bool = True) -> None:
         self.stddev, self.truncated = checked("stddev", stddev, NonNegative), checked("truncated", truncated, bool)
 
@@ -50,6 +52,7 @@ class VarianceScaling(Distribution):
 
     scale, mode, distribution = 1.0, "fan_in", "truncated_normal"
 
+    @returnn_arguments("dtype")
     def __init__(self, scale: float | None = None, mode: str | None = None, distribution: str | None = None) -> None:
         self.scale = checked("scale", self.scale if scale is None else scale, NonNegative)
         self.mode = checked("mode", mode or self.mode, Literal["fan_in", "fan_out", "fan_avg"])

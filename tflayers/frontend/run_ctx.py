@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tflayers.errors import show
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths
 from tflayers.frontend.core.errors import UserTypeError, checked, user_call, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend, session
 from tflayers.frontend.core.tensor import Tensor, TensorDict, as_dims, broadcast_to, need_tensor, with_dims
 from tflayers.frontend.ops.creation import as_number, cast, constant, convert_to_tensor
@@ -125,6 +126,7 @@ class RunCtx:
         if any(dim.dimension == 0 for dim in x.dims):
             raise user_error(f"{x} has an axis of size 0, so there is nothing to mark")
 
+    @returnn_arguments("dims")
     def mark_as_loss(
         self,
         loss: Tensor | float,

@@ -149,12 +149,13 @@ class FoldLayer(Builtin, name="fold"):
 class StftLayer(Builtin, name="stft"):
     """The short-time Fourier transform with a Hann window. The result is complex, and an incomplete frame is dropped.
 
-    The window is TensorFlow's: periodic for an even `frame_size`, symmetric for an odd one.
+    The default window is TensorFlow's: periodic for an even `frame_size`, symmetric for an odd one.
     """
 
     frame_size: PositiveInt = option("The samples in a frame.")
     frame_shift: PositiveInt = option("The samples between frames.")
     fft_size: PositiveInt | None = option("The transform's size. By default `frame_size`.", default=None)
+    window: tuple[float, ...] | None = option("Your own window: a weight for each sample of a frame.", default=None)
     in_spatial_dims: Axes = option("The axis of the samples.", default="T")
     out_spatial_dims: Dim | tuple[Dim, ...] | None = option("Your own Dim for the frames.", default=None)
     use_time_mask: bool = option("No effect: no frame reads padding.", default=True, recorded=False)
@@ -166,6 +167,8 @@ class StftLayer(Builtin, name="stft"):
         need_float32(x)
         window = self._window(x)
         window.check("frame_size", "put a pad layer before this one")
+        if self.window is not None and len(self.window) != self.frame_size:
+            raise Error(f"'window' has {len(self.window)} weights, but 'frame_size' is {self.frame_size}")
         ctx.rename([window.out_dim], self.out_spatial_dims, "out_spatial_dims")
         bins = ctx.new_dim((self.fft_size or self.frame_size) // 2 + 1, "frequency")
         others = without(x.dims, window.dim, x.feature_dim if x.dim == 1 else None)
@@ -181,7 +184,8 @@ class StftLayer(Builtin, name="stft"):
         others = [dim for dim in x.dims if dim in ctx.out.dims and dim != window.dim]
         samples = ctx.layout.reshaped(x.ending_in(window.dim).tensor, [*others, window.dim], False)
         sizes = self.frame_size, self.frame_shift, self.fft_size or self.frame_size
-        return ctx.value(spectra(ctx.layout.target, samples, ctx.layout.width(frames), *sizes), [*others, frames, bins])
+        y = spectra(ctx.layout.target, samples, ctx.layout.width(frames), *sizes, self.window)
+        return ctx.value(y, [*others, frames, bins])
 
 
 class IstftLayer(Builtin, name="istft"):
@@ -214,15 +218,22 @@ class IstftLayer(Builtin, name="istft"):
 
 
 def spectra(
-    target: Target, samples: tf.Tensor, count: int | tf.Tensor, size: int, shift: int, fft_size: int
+    target: Target,
+    samples: tf.Tensor,
+    count: int | tf.Tensor,
+    size: int,
+    shift: int,
+    fft_size: int,
+    weights: tuple[float, ...] | None = None,
 ) -> tf.Tensor:
     """The transforms of the first `count` frames along the last axis: [..., count, bins]."""
     axis = samples.shape.rank - 1
     samples = nonempty(samples, axis, size)
+    window = tf.signal.hann_window(size) if weights is None else tf.constant(weights, tf.float32)
     if not target.converted:
-        return tf.signal.stft(samples, size, shift, fft_size)[..., :count, :]
+        return tf.signal.stft(samples, size, shift, fft_size, lambda *_, dtype: window)[..., :count, :]
     if not target.has_any_fft_size and fft_size & (fft_size - 1):
         raise Error(f"LiteRT has no transform of size {fft_size}. Train with a power of two as 'fft_size'.")
     # TensorFlow cuts the frames with a long chain of reshapes.
     cut = tf.gather(samples, tf.range(count)[:, None] * shift + tf.range(size), axis=axis)
-    return tf.signal.rfft(cut * tf.signal.hann_window(size), [fft_size])
+    return tf.signal.rfft(cut * window, [fft_size])

@@ -59,6 +59,8 @@ class TorchCheckpoint:
 
 
 def _loaded(torch: Any, path: str) -> Any:
+    if torch.__version__ < (2, 10):  # CVE-2026-24747
+        raise Error(f"PyTorch {torch.__version__} cannot read it safely. Install version 2.10 or later.")
     try:
         with torch.serialization.safe_globals([(_Skipped, name) for name in _NUMPY_NUMBERS]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

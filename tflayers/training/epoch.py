@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import signal
 import time
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from tflayers.config.loading import Config
+from tflayers.datasets.combined import CombinedDataset
 from tflayers.errors import Error
 from tflayers.reporting.display import Display
 from tflayers.reporting.out_of_memory import note_batches
@@ -61,7 +63,7 @@ class Epoch:
         self._filler: Batch | None = None
         self._failure: NonFiniteLoss | None = None
         self._saved_at, self._saved_batches = time.monotonic(), position.batches
-        batching = _batching_of(stage, loader)
+        batching = _batching_of(stage, loader, position.epoch)
         if position.batches and (changed := position.changed(batching)):
             display.warn(f"{changed[0]} has changed, so epoch {position.epoch} reads its data from the start")
             position, self._saved_batches = EpochPosition(position.epoch), 0
@@ -174,12 +176,14 @@ class Epoch:
             self._saved_at, self._saved_batches = time.monotonic(), position.batches
 
 
-def _batching_of(stage: Config, loader: DataLoader) -> dict[str, str]:
+def _batching_of(stage: Config, loader: DataLoader, epoch: int) -> dict[str, str]:
     """What decides which batches an epoch has, and which scores. Not the data's paths: a job may get its own copy."""
     values = {name: getattr(stage.settings, name) for name in _BATCHING}
     for name in _BATCHING_OF_A_DATASET:
         values[f"the dataset's {name}"] = getattr(loader.dataset, name, getattr(loader.options, name, None))
     values["the number of sequences"] = loader.describe()
+    if isinstance(loader.dataset, CombinedDataset):  # the options of its parts decide too
+        values["the mix of the parts"] = zlib.crc32(loader.dataset.epoch_order(epoch, 0).tobytes())
     values["the set of losses"] = [objective.path for objective in stage.plan.objectives]
     return {name: _spelled(value) for name, value in values.items()}
 

@@ -22,6 +22,7 @@ from tflayers.errors import Error, located
 from tflayers.reporting.display import Display, clock, surviving_lost_output
 from tflayers.reporting.out_of_memory import reporting_lack_of_memory
 from tflayers.reporting.throughput import format_throughput
+from tflayers.runtime.checkpoint_reader import is_torch
 from tflayers.runtime.devices import describe_devices
 from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.objective import objectives_of, ports_of
@@ -217,7 +218,8 @@ class _Run:
             unknown_labels=unknown_labels_of(self._loader(stage, "train")),
         )
         if snapshot and not snapshot.restore_progress(trainer) and self._resumed_from:
-            self._display.warn(f"{self._resumed_from} has no state for this optimizer, so that starts anew")
+            why = ". PyTorch's .opt.pt files are not read." if is_torch(self._resumed_from) else ""
+            self._display.warn(f"{self._resumed_from} has no state for this optimizer, so that starts anew{why}")
         self._snapshot = self._resumed_from = None
         share_progress(trainer)
         return trainer

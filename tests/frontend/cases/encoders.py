@@ -124,3 +124,10 @@ def group_norm_parametrizations_and_piecewise_linear_functions(m, x, data):
     curve = m.add(rf.PiecewiseLinear({0: 1, -1: 2, 0.5: 3}), seeded=False)
     schedule = m.add(rf.PiecewiseLinearStepwiseScheduler({-10: 3, 10: 5}), seeded=False)
     return norm(x, spatial_dim=time), linear(x), curve(x), schedule() + rf.get_run_ctx_step()
+
+
+@case()
+def a_block_from_the_options_of_a_layer(m, x, data):
+    ff = m.add(rf.encoder.conformer.make_ff(out_dim=feat, ff_dim=3, ff_activation=rf.tanh))
+    assert (ff.linear_ff.out_dim.dimension, ff.activation) == (3, rf.tanh)
+    return ff(m.add(rf.decoder.transformer.make_norm(rf.build_dict(rf.RMSNorm, eps=0.1), feat))(x))

@@ -35,3 +35,13 @@ def a_train_flag_for_one_function(m, x, data):
     with rf.get_run_ctx().train_flag_ctx(True, func=rf.dropout):
         inside = rf.dropout(x, 1.0)
     return inside, rf.dropout(x, 1.0)
+
+
+@case(lambda x, seq, p: (np.where(np.arange(4) == 2, 7, x), np.full_like(x, 7), x))
+def masks_that_leave_no_choice(m, x, data):
+    shared = {"mask_axis": feat, "broadcast_axis": {time}, "max_dims": 2, "mask_value": 7}
+    return (
+        rf.audio.mask(x, mask_axis=feat, pos=rf.constant(2, dims=[]), max_amount=1, mask_value=7),
+        rf.audio.random_mask(x, min_num=200, max_num=200, **shared),
+        rf.audio.random_mask(x, min_num=0, max_num=0, **shared),
+    )

@@ -125,6 +125,28 @@ def short_time_spectra(m, x, data):
     return abs(rf.stft(samples, in_spatial_dim=dim, frame_step=3, frame_length=6, fft_length=8)[0])
 
 
+_FLAGS = "window_use_frame_length", "align_window_left", "window_enforce_even"
+# The flags, the samples that a frame needs, the window's start and its width.
+_WINDOWS = [((1, 0, 1), 7, 2, 6), ((1, 1, 0), 7, 0, 7), ((0, 0, 0), 10, 1, 7), ((0, 1, 1), 10, 0, 6)]
+
+
+def _other_windows(x, seq, p):
+    def spectra(_, needed, start, width):
+        window = np.pad(np.hanning(width + 1)[:-1], (start, 10 - start - width))
+        frames = [np.pad(x.ravel(), (0, 10))[at : at + 10] * window for at in range(0, x.size - needed + 1, 3)]
+        return np.abs(np.fft.rfft(np.reshape(frames, (-1, 10))))
+
+    return tuple(spectra(*one) for one in _WINDOWS)
+
+
+@case(_other_windows)
+def spectra_with_other_windows(m, x, data):
+    samples, dim = rf.merge_dims(x, dims=[time, feat])
+    sizes = {"in_spatial_dim": dim, "frame_step": 3, "frame_length": 7, "fft_length": 10}
+    flags = [dict(zip(_FLAGS, map(bool, one[0]), strict=True)) for one in _WINDOWS]
+    return tuple(abs(rf.stft(samples, **sizes, **one)[0]) for one in flags)
+
+
 @case()
 def log_mel(m, x, data):
     samples, dim = rf.merge_dims(x, dims=[time, feat])

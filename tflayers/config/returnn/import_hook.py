@@ -179,6 +179,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return None
         if modules.find(name) is None:
             raise ModuleNotFoundError(modules.refusal(name), name=name)
+        parent, _, child = name.rpartition(".")
+        if callable(getattr(modules.find(parent), child, None)):  # importlib would put the module in its place
+            raise ModuleNotFoundError(f"{name} is a function here. Import {parent} instead.", name=name)
         return importlib.machinery.ModuleSpec(name, self)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -57,10 +57,11 @@ MOVED = {"extern.HawkAaronWarpTransducer": "returnn.extern.HawkAaronWarpTransduc
 _FRONTEND = "returnn.frontend"
 # RETURNN's submodules whose names `tflayers.frontend` offers itself.
 _IN_FRONTEND = frozenset(
-    "array_ attention backend const container conv device dims dropout dtype gradient label_smoothing linear loop "
-    "loss math_ module normalization parameter parametrizations parametrize piecewise_linear rand rec state "
-    "stepwise_scheduler".split()
+    "array_ attention backend build_from_dict cond const container conv device dims dropout dtype gradient "
+    "label_smoothing linear loop loss math_ matmul module normalization parameter parametrizations parametrize "
+    "piecewise_linear rand rec reduce signal state stepwise_scheduler".split()
 )
+_IN_AUDIO = ("audio.mel", "audio.specaugment")
 
 # The first parts of RETURNN's module names. Those with nothing on offer get a refusal, and never the real one.
 ROOTS = frozenset(name.partition(".")[0] for name in _OFFERED) | frozenset(
@@ -96,6 +97,7 @@ def find(name: str) -> ModuleType | None:
         return _stand_in(name)
     if f"{name}.".startswith(f"{_FRONTEND}."):
         part = name.removeprefix(_FRONTEND).removeprefix(".")
+        part = "audio" if part in _IN_AUDIO else part
         ours = "tflayers.frontend" if not part or part in _IN_FRONTEND else f"tflayers.frontend.{part}"
         try:
             return importlib.import_module(ours)

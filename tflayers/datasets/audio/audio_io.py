@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from tflayers.datasets.audio.audio_stream import AudioStream, Samples, open_stream
+from tflayers.datasets.audio.audio_stream import AudioStream, Samples, check_rate, open_stream
 from tflayers.errors import Error
 
 MAX_BYTES = 2**30
@@ -99,6 +99,11 @@ def measure(path: str) -> tuple[int, int]:
 
 
 def measure_file(file: IO[bytes]) -> tuple[int, int]:
+    # FLAC states both at its start (RFC 9639, section 8.2). FFmpeg would seek to the end, which unpacks a zip's member.
+    if len(head := file.read(26)) == 26 and head.startswith((b"fLaC\0", b"fLaC\x80")):
+        fields = int.from_bytes(head[18:])
+        if 0 < (count := fields % 2**36) <= _MAX_SAMPLES:
+            return count, check_rate(fields >> 44)
     with open_stream(file) as stream:
         rate = stream.recorded_rate
         count = round((stream.undecoded_seconds() or 0) * rate)

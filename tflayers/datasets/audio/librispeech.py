@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import posixpath
 import re
@@ -104,14 +105,18 @@ class _Folder:
 
 class LibriSpeechCorpus(Recordings):
     def __init__(self, options: LibriSpeechOptions) -> None:
-        filters = (options.epoch_wise_filter or {}).values()
-        if any(rule.subdirs for rule in filters) and not options.seq_tag_format.startswith("%(subdir)s"):
+        parts = options.part_paths()
+        subdirs = [name for rule in (options.epoch_wise_filter or {}).values() for name in rule.subdirs]
+        if unknown := [name for name in subdirs if not any(part.startswith(name) for part in parts)]:
+            raise Error(f"'subdirs' in 'epoch_wise_filter' names {unknown[0]!r}, but the parts are {listing(parts)}.")
+        if subdirs and not options.seq_tag_format.startswith("%(subdir)s"):
             raise Error("'subdirs' in 'epoch_wise_filter' needs a 'seq_tag_format' that starts with %(subdir)s.")
         self._part_of: list[Archive | _Folder] = []
         self._characters: list[int] = []
         super().__init__(self._listed(options), options)
 
     def _listed(self, options: LibriSpeechOptions) -> Iterator[CorpusEntry]:
+        is_zipped_ogg = options.use_zip and options.use_ogg
         for subdir, path in options.part_paths().items():
             part = Archive(path) if options.use_zip else _Folder(path)
             if not (lines := sorted(_transcripts(part, names := set(part.names())))):
@@ -123,7 +128,8 @@ class LibriSpeechCorpus(Recordings):
                         if file not in names:
                             raise Error(f"there is no file {show(file)}. Is 'use_ogg' right?")
                         with located(file), part.member(file) as opened:
-                            samples, rate = measure_file(opened)
+                            # Ogg's length is at its end, and each seek back in a zip unpacks the member again.
+                            samples, rate = measure_file(io.BytesIO(opened.read()) if is_zipped_ogg else opened)
                         seconds = samples / rate
                     self._characters.append(len(text))
                     text = post_processed(text, "orth_post_process", options.orth_post_process)

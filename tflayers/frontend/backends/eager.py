@@ -319,13 +319,15 @@ class TorchBackend(Backend):
         y = y.movedim(1, -1).reshape(layout.shape(out.dims))
         return y if bias is None else y + layout.read(bias)
 
-    def stft(self, x: Tensor, window: Window, fft_length: int, out: Tensor) -> torch.Tensor:
+    def stft(
+        self, x: Tensor, window: Window, fft_length: int, weights: list[float] | None, out: Tensor
+    ) -> torch.Tensor:
         layout, order = self.layout, [*x.remaining_dims(window.dim), window.dim]
         frames = layout.laid_out(layout.read(x, order), order, window).unfold(-1, window.size, window.stride)
         if not frames.numel():
             return torch.zeros(layout.shape(out.dims), dtype=torch.complex64)
-        weights = torch.hann_window(window.size, periodic=window.size % 2 == 0)
-        return torch.fft.rfft(frames * weights, fft_length)[..., : layout.width(window.out_dim), :]
+        factors = torch.tensor(weights) if weights else torch.hann_window(window.size, periodic=window.size % 2 == 0)
+        return torch.fft.rfft(frames * factors, fft_length)[..., : layout.width(window.out_dim), :]
 
     def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> torch.Tensor:
         layout, blank = self.layout, blank % (classes.dimension or 1)

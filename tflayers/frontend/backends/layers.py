@@ -287,8 +287,8 @@ class LayersBackend(Backend):
             **({"with_bias": False} if bias is None else {"bias": self.single(bias)}),
         )
 
-    def stft(self, x: Tensor, window: Window, fft_length: int, out: Tensor) -> ValueRef:
-        sizes = {"frame_size": window.size, "frame_shift": window.stride, "fft_size": fft_length}
+    def stft(self, x: Tensor, window: Window, fft_length: int, weights: list[float] | None, out: Tensor) -> ValueRef:
+        sizes = {"frame_size": window.size, "frame_shift": window.stride, "fft_size": fft_length, "window": weights}
         return self.layer("stft", x, out, in_spatial_dims=window.dim, **sizes, out_dim=out.dims[-1])
 
     def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> ValueRef:

@@ -147,8 +147,8 @@ class Backend(ABC):
         """With windows, `weights` is [out, in / groups, ...]. With stretches it is transposed, and [in, out, ...]."""
 
     @abstractmethod
-    def stft(self, x: Tensor, window: Window, fft_length: int, out: Tensor) -> Raw:
-        """`out` ends in the frames and the frequencies."""
+    def stft(self, x: Tensor, window: Window, fft_length: int, weights: list[float] | None, out: Tensor) -> Raw:
+        """`out` ends in the frames and the frequencies. `weights` take the place of the Hann window."""
 
     @abstractmethod
     def ctc_loss(self, logits: Tensor, classes: Dim, targets: Tensor, blank: int, out: Tensor) -> Raw: ...

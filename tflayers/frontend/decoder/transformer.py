@@ -8,6 +8,7 @@ from typing import Any
 
 from tflayers.errors import show
 from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import session
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.core.tensor import Tensor, static_size
@@ -22,6 +23,7 @@ from tflayers.frontend.nn.blocks import (
     as_positions,
     given,
     made,
+    make_norm,
 )
 from tflayers.frontend.nn.causal_attention import CausalSelfAttention
 from tflayers.frontend.nn.linear import Embedding, Linear
@@ -35,7 +37,7 @@ from tflayers.frontend.ops.masks import size_of
 from tflayers.options import Count, Share
 from tflayers.tensor import Dim, single_step_dim
 
-__all__ = ["FeedForward", "FeedForwardGated", "TransformerDecoder", "TransformerDecoderLayer"]
+__all__ = ["FeedForward", "FeedForwardGated", "TransformerDecoder", "TransformerDecoderLayer", "make_norm"]
 
 _DEFAULT_DIM = Dim(512, name="decoder")
 
@@ -65,17 +67,18 @@ class TransformerDecoderLayer(WithDropout):
         heads |= {"num_heads": num_heads, "att_dropout": att_dropout}
         attention = CausalSelfAttention if self_att is None else self_att
         self.self_att = made(attention, "self_att", own=self_att_opts, in_dim=out_dim, **heads)
-        self.self_att_layer_norm = made(norm, "norm", out_dim)
+        self.self_att_layer_norm = make_norm(norm, out_dim)
         self.cross_att: Any = None
         if encoder_dim is not None:
             attention = CrossAttention if cross_att is None else cross_att
             self.cross_att = made(attention, "cross_att", encoder_dim=encoder_dim, query_in_dim=out_dim, **heads)
-            self.cross_att_layer_norm = made(norm, "norm", out_dim)
+            self.cross_att_layer_norm = make_norm(norm, out_dim)
         elif cross_att is not None:
             raise user_error("'cross_att' needs an 'encoder_dim'")
         self.ff = made(ff, "ff", out_dim, own=given(ff_dim=ff_dim, activation=ff_activation), dropout=dropout)
-        self.ff_layer_norm = made(norm, "norm", out_dim)
+        self.ff_layer_norm = make_norm(norm, out_dim)
 
+    @returnn_arguments("capacity")
     def default_initial_state(self, *, batch_dims: Iterable[Dim]) -> State:
         return State(self_att=self.self_att.default_initial_state(batch_dims=batch_dims))
 
@@ -103,6 +106,7 @@ class TransformerDecoder(WithDropout):
     has `dropout` too. `share_embedding`, `input_embedding_scale` and `input_dropout` choose otherwise.
     """
 
+    @returnn_arguments("input_embedding")
     def __init__(
         self,
         encoder_dim: Dim | None,
@@ -143,7 +147,7 @@ class TransformerDecoder(WithDropout):
         shared |= {"num_heads": num_heads, "att_dropout": att_dropout}
         layer, count = TransformerDecoderLayer if layer is None else layer, checked("num_layers", num_layers, Count)
         self.layers = sequential([made(layer, "layer", own=own, **shared) for _ in range(count)])
-        self.final_layer_norm = made(norm, "norm", model_dim)
+        self.final_layer_norm = make_norm(norm, model_dim)
         self.logits = Linear(model_dim, vocab_dim, with_bias=logits_with_bias)
         can_share = embed_dim in (None, model_dim)
         if share_embedding and not can_share:
@@ -151,6 +155,7 @@ class TransformerDecoder(WithDropout):
         if share_embedding or (share_embedding is None and can_share and is_recent and not logits_with_bias):
             self.logits.weight = self.input_embedding.weight
 
+    @returnn_arguments("capacity")
     def default_initial_state(self, *, batch_dims: Iterable[Dim]) -> State:
         dims = list(batch_dims)
         states = {name: layer.default_initial_state(batch_dims=dims) for name, layer in self.layers.items()}

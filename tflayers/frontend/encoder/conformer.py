@@ -19,6 +19,7 @@ from tflayers.frontend.nn.blocks import (
     as_positions,
     given,
     made,
+    make_norm,
 )
 from tflayers.frontend.nn.conv import Conv1d, Conv2d
 from tflayers.frontend.nn.linear import Linear, gating
@@ -37,6 +38,8 @@ __all__ = [
     "ConformerEncoder",
     "ConformerEncoderLayer",
     "ConformerPositionwiseFeedForward",
+    "make_ff",
+    "make_norm",
 ]
 
 DEFAULT_DIM = Dim(512, name="encoder")
@@ -56,6 +59,19 @@ class ConformerPositionwiseFeedForward(FeedForward):
         with_bias: bool = True,
     ) -> None:
         super().__init__(out_dim, ff_dim=ff_dim, dropout=dropout, activation=activation, with_bias=with_bias)
+
+
+def make_ff(
+    *,
+    out_dim: Dim,
+    ff: Recipe = None,
+    ff_dim: Dim | int | None = None,
+    ff_activation: Function | None = None,
+    dropout: float = 0.1,
+) -> Any:
+    """A new feed-forward module from the options of a Conformer layer."""
+    own = given(ff_dim=ff_dim, activation=ff_activation)
+    return made(ConformerPositionwiseFeedForward if ff is None else ff, "ff", out_dim, own=own, dropout=dropout)
 
 
 class ConformerConvBlock(Module):
@@ -164,8 +180,10 @@ class ConformerEncoderLayer(WithDropout):
         history: int | None = None,
     ) -> None:
         super().__init__(dropout)
-        self.out_dim, own = out_dim, given(ff_dim=ff_dim, activation=ff_activation)
-        self.ffn1, self.ffn2 = (made(ff, "ff", out_dim, own=own, dropout=dropout) for _ in "12")
+        self.out_dim = out_dim
+        self.ffn1, self.ffn2 = (
+            make_ff(out_dim=out_dim, ff=ff, ff_dim=ff_dim, ff_activation=ff_activation, dropout=dropout) for _ in "12"
+        )
         conv_norm = made(conv_norm, "conv_norm", out_dim, own=conv_norm_opts)
         self.conv_block = ConformerConvBlock(
             out_dim, kernel_size=conv_kernel_size, norm=conv_norm, causal=bool(chunk_size)
@@ -175,7 +193,7 @@ class ConformerEncoderLayer(WithDropout):
         usual = _SHAWS_ATTENTION if chunk_size else RelPosSelfAttention
         own = given(chunk_size=chunk_size, history=history) | dict(self_att_opts or {})
         self.self_att = made(usual if self_att is None else self_att, "self_att", own=own, **heads)
-        norms = [made(norm, "norm", out_dim) for _ in range(5)]
+        norms = [make_norm(norm, out_dim) for _ in range(5)]
         self.ffn1_layer_norm, self.self_att_layer_norm, self.conv_layer_norm, self.ffn2_layer_norm = norms[:4]
         self.final_layer_norm = norms[4]
 

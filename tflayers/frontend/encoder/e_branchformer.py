@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from tflayers.frontend.core.tensor import Tensor, static_size
-from tflayers.frontend.encoder.conformer import DEFAULT_DIM, ConformerPositionwiseFeedForward
+from tflayers.frontend.encoder.conformer import DEFAULT_DIM, ConformerPositionwiseFeedForward, make_ff
 from tflayers.frontend.nn.attention import RelPosSelfAttention
-from tflayers.frontend.nn.blocks import Function, Recipe, WithDropout, as_dim, as_function, given, made
+from tflayers.frontend.nn.blocks import Function, Recipe, WithDropout, as_dim, as_function, given, made, make_norm
 from tflayers.frontend.nn.conv import Conv1d
 from tflayers.frontend.nn.linear import Linear, gating
 from tflayers.frontend.nn.module import Module
@@ -39,7 +39,7 @@ class FeedForwardConvGated(WithDropout):
         self.out_dim, self.activation = out_dim, as_function(activation, "activation")
         self.gate_activation = as_function(gate_activation, "gate_activation")
         self.linear_ff = Linear(out_dim, 2 * inner, with_bias=with_bias)
-        self.norm = made(norm, "norm", inner)
+        self.norm = make_norm(norm, inner)
         self.conv = Conv1d(inner, inner, kernel_size, groups=inner.dimension, padding="same", with_bias=with_bias)
         self.linear_out = Linear(inner, out_dim, with_bias=with_bias)
 
@@ -85,14 +85,16 @@ class EBranchformerLayer(WithDropout):
         norm: Recipe = LayerNorm,
     ) -> None:
         super().__init__(dropout)
-        self.out_dim, own = out_dim, given(ff_dim=ff_dim, activation=ff_activation)
-        self.ffn1, self.ffn2 = (made(ff, "ff", out_dim, own=own, dropout=dropout) for _ in "12")
+        self.out_dim = out_dim
+        self.ffn1, self.ffn2 = (
+            make_ff(out_dim=out_dim, ff=ff, ff_dim=ff_dim, ff_activation=ff_activation, dropout=dropout) for _ in "12"
+        )
         dims: dict[str, Any] = dict.fromkeys(("in_dim", "proj_dim", "key_dim_total", "value_dim_total"), out_dim)
         self.self_att = made(self_att, "self_att", **dims, num_heads=num_heads, att_dropout=att_dropout)
         offered = {"kernel_size": cgmlp_conv_kernel, "dropout": dropout}
         self.cgmlp = made(cgmlp, "cgmlp", out_dim, own=given(ff_dim=cgmlp_ff_dim), **offered)
         self.merge = Merge(in_dim1=out_dim, in_dim2=out_dim, out_dim=out_dim, merge_conv_kernel=merge_conv_kernel)
-        norms = [made(norm, "norm", out_dim) for _ in range(5)]
+        norms = [make_norm(norm, out_dim) for _ in range(5)]
         self.ffn1_layer_norm, self.self_att_layer_norm, self.cgmlp_layer_norm, self.ffn2_layer_norm = norms[:4]
         self.final_layer_norm = norms[4]
 

@@ -40,6 +40,11 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def make_norm(norm: Recipe, out_dim: Dim) -> Any:
+    """A new module from a class, from what `rf.build_dict` gives, or as a copy of a module."""
+    return made(norm, "norm", out_dim)
+
+
 def as_dim(size: int | Dim, name: str) -> Dim:
     return size if isinstance(size, Dim) else Dim(checked(name, size, PositiveInt), name=name)
 

@@ -8,6 +8,7 @@ from typing import Any
 from tflayers.errors import show
 from tflayers.frontend.core.dims import has_ragged_lengths
 from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.core.tensor import Tensor, feature_of, like, need_float, own_axis_of, replacing, static_size
@@ -55,6 +56,7 @@ def _extended(state: State, k: Tensor, v: Tensor, axis: Dim) -> CausalSelfAttent
 
 
 class _WithHistory(Heads):
+    @returnn_arguments("capacity")
     def default_initial_state(self, *, batch_dims: Iterable[Dim]) -> CausalSelfAttentionState:
         none = Dim(0, name="history")
         outer = [*batch_dims, none, self._head_dims[0]]

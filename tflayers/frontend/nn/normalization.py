@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths
 from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend, masking, session, setting
 from tflayers.frontend.core.tensor import Tensor, as_dims, axes_of, axis_of, like, need_float, static_size, with_feature
 from tflayers.frontend.nn.module import Module
@@ -129,6 +130,7 @@ class BatchNorm(Module):
     Without `track_running_stats`, a sequence goes by its own statistics outside training.
     """
 
+    @returnn_arguments("distributed")
     def __init__(
         self,
         in_dim: Dim,

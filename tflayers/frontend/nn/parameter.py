@@ -10,6 +10,7 @@ import numpy as np
 
 from tflayers.errors import show
 from tflayers.frontend.core.errors import checked, placed, user_call, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend, eager_backend, is_executing_eagerly
 from tflayers.frontend.core.tensor import Operand, Tensor, as_dims, broadcast_to, is_float, static_size
 from tflayers.frontend.init import Distribution, ParamInit
@@ -26,6 +27,7 @@ class Parameter(Tensor):
     squares is added to a compiled network's loss.
     """
 
+    @returnn_arguments("non_critical_for_restore")
     def __init__(
         self,
         dims: Sequence[Dim] | Tensor,

@@ -9,6 +9,7 @@ import numpy as np
 
 from tflayers.frontend.core.dims import has_ragged_lengths
 from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import (
     Operand,
@@ -168,6 +169,7 @@ def relative_positional_encoding(
 class LearnedRelativePositionalEncoding(Module):
     """As `relative_positional_encoding`, from the rows of `pos_emb`. Beyond `clipping`, the outer ones serve."""
 
+    @returnn_arguments("dtype causal")
     def __init__(self, feat_dim: Dim, *, clipping: int = 16) -> None:
         self.feat_dim, self.clipping = feat_dim, checked("clipping", clipping, Count)
         self.clipped_spatial_dim = Dim(2 * self.clipping + 1, name="distance")

@@ -6,8 +6,9 @@ import math
 
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths, is_unset
 from tflayers.frontend.core.errors import checked
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend
-from tflayers.frontend.core.tensor import Tensor, need_float, need_int, own_axis_of, template, with_dims
+from tflayers.frontend.core.tensor import Tensor, need_float, need_int, own_axis_of, static_size, template, with_dims
 from tflayers.frontend.ops.creation import cast, convert_to_tensor
 from tflayers.frontend.ops.elementwise import combine_bc, compare_bc, maximum, minimum, stop_gradient, where
 from tflayers.frontend.ops.gather import gather, take
@@ -19,6 +20,7 @@ from tflayers.frontend.ops.reduce import cumsum, reduce_min, reduce_sum
 from tflayers.frontend.ops.reshape import renamed, replace_dim, resized, set_sparse_dim
 from tflayers.frontend.ops.scatter import scattered
 from tflayers.frontend.ops.slicing import reverse_sequence, shift_right
+from tflayers.options import Offset
 from tflayers.tensor import Dim
 
 _FAR = 2**30  # beyond every distance, with room to add to it
@@ -93,6 +95,13 @@ def ctc_best_path(
     return set_sparse_dim(where(maximum(on_blank, on_label) > -math.inf, cast(path, "int32"), blank), classes)
 
 
+def _blank_of(path: Tensor, blank_index: int) -> int:
+    """A negative index counts from the last class, as in `ctc_best_path`."""
+    if checked("blank_index", blank_index, Offset) >= 0 or path.sparse_dim is None:
+        return blank_index
+    return blank_index + static_size(path.sparse_dim, "path")
+
+
 def _durations(
     states: Tensor, time: Dim, count: Tensor, per_label: int, labels: Dim | None, given: Dim | None, check: bool
 ) -> tuple[Tensor, Dim]:
@@ -104,6 +113,7 @@ def _durations(
     return y, own
 
 
+@returnn_arguments("stop_on_failed_check")
 def ctc_durations_from_path(
     *,
     path: Tensor,
@@ -115,12 +125,13 @@ def ctc_durations_from_path(
 ) -> tuple[Tensor, Dim]:
     """For N labels, the frames of the 2N + 1 runs of blanks and labels in turn, and their dim."""
     time = own_axis_of(need_int(path, "path"), path_spatial_dim, "path_spatial_dim")
-    is_label = path != blank_index
-    starts = is_label & (path != shift_right(path, axis=time, pad_value=blank_index))
+    is_label = path != (blank := _blank_of(path, blank_index))
+    starts = is_label & (path != shift_right(path, axis=time, pad_value=blank))
     states, count = 2 * cumsum(starts, spatial_dim=time) - is_label, reduce_sum(starts, axis=time)
     return _durations(states, time, count, 2, targets_spatial_dim, out_spatial_dim, check_dims)
 
 
+@returnn_arguments("stop_on_failed_check")
 def ctc_no_label_loop_blank_durations_from_path(
     *,
     path: Tensor,
@@ -132,6 +143,6 @@ def ctc_no_label_loop_blank_durations_from_path(
 ) -> tuple[Tensor, Dim]:
     """For N labels of one frame each, the frames of the N + 1 runs of blanks, and their dim."""
     time = own_axis_of(need_int(path, "path"), path_spatial_dim, "path_spatial_dim")
-    is_label = path != blank_index
+    is_label = path != _blank_of(path, blank_index)
     states, count = where(is_label, -1, cumsum(is_label, spatial_dim=time)), reduce_sum(is_label, axis=time)
     return _durations(states, time, count, 1, targets_spatial_dim, out_spatial_dim, check_dims)

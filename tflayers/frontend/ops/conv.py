@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tflayers.frontend.core.backend import Slides
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths, matching
 from tflayers.frontend.core.errors import checked, placed, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend, masking, session, setting
 from tflayers.frontend.core.tensor import (
     Operand,
@@ -25,6 +26,7 @@ from tflayers.frontend.core.tensor import (
     static_size,
     template,
 )
+from tflayers.frontend.ops.concat import pad
 from tflayers.frontend.ops.creation import cast, ones
 from tflayers.frontend.ops.elementwise import combine_bc, maximum, where
 from tflayers.frontend.ops.gather import take_along
@@ -116,6 +118,7 @@ def _stretches_of(
         )
 
 
+@returnn_arguments("dilation_rate")
 def make_transposed_conv_out_spatial_dims(
     in_spatial_dims: Sequence[Dim],
     *,
@@ -143,6 +146,7 @@ def calc_conv_out_length(
     return _length_after(in_length, make_conv_out_spatial_dims, **options)
 
 
+@returnn_arguments("dilation_rate")
 def calc_transposed_conv_out_length(
     in_length: Any,
     *,
@@ -347,16 +351,33 @@ def stft(
     frame_step: int,
     frame_length: int,
     fft_length: int | None = None,
+    window_use_frame_length: bool = True,
+    align_window_left: bool = True,
+    window_enforce_even: bool = True,
     out_spatial_dim: Dim | None = None,
     out_dim: Dim | None = None,
     use_mask: bool | None = None,
 ) -> tuple[Tensor, Dim, Dim]:
-    """The complex spectrum of each whole frame under a Hann window, the frames' dim, and the frequencies'."""
+    """The complex spectrum of each whole frame under a Hann window, the frames' dim, and the frequencies'.
+
+    The three flags are TensorFlow's ways. All False are those of `torch.stft` without centring: a frame has
+    `fft_length` samples, the window lies in its middle, and an odd window is not shortened by one sample.
+    """
     x = cast(need_float(x, "x"), "float32")
     size, step = checked("frame_length", frame_length, PositiveInt), checked("frame_step", frame_step, PositiveInt)
-    one = Window(own_axis_of(x, in_spatial_dim, "in_spatial_dim"), size, step)
+    time = own_axis_of(x, in_spatial_dim, "in_spatial_dim")
     if (fft_length := checked("fft_length", size if fft_length is None else fft_length, PositiveInt)) < size:
         raise user_error(f"'fft_length' is {fft_length}, but must be at least 'frame_length', {size}")
+    width = size - size % 2 if checked("window_enforce_even", window_enforce_even, bool) else size
+    start = 0 if checked("align_window_left", align_window_left, bool) else (fft_length - width) // 2
+    if not checked("window_use_frame_length", window_use_frame_length, bool):
+        size = fft_length
+    elif (beyond := start + width - size) > 0:
+        x, (time,) = pad(x, axes=[time], padding=[(0, beyond)], value=0.0)
+        size += beyond
+    hann = [math.sin(math.pi * n / width) ** 2 for n in range(width)]
+    is_default = start == 0 and width == size - size % 2
+    one, weights = Window(time, size, step), None if is_default else [*[0.0] * start, *hann, *[0.0] * size][:size]
     with placed():
         one.check("frame_length", "pad the signal")
     ones = [dim for dim in x.remaining_dims(one.dim) if dim.dimension == 1]  # a layer would take one for a channel
@@ -366,7 +387,7 @@ def stft(
     x = batched_for(x, [one.dim])
     out = template([*x.remaining_dims(one.dim), one.out_dim, bins], "complex64", None, bins)
     with masking(use_mask, "stft"):
-        y = expand_dims(out.holding(backend().stft(x, one, fft_length, out)), ones)
+        y = expand_dims(out.holding(backend().stft(x, one, fft_length, weights, out)), ones)
     y = renamed(renamed(y, bins, out_dim), one.out_dim, out_spatial_dim)
     return y, out_spatial_dim or one.out_dim, out_dim or bins
 

@@ -11,6 +11,7 @@ import numpy as np
 from tflayers.errors import show
 from tflayers.frontend.core.dims import need_lengths
 from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.structures import map_leaves
 from tflayers.frontend.core.tensor import Tensor, as_dims, broadcast_to, dtype_of_array, is_int, need_tensor, template
@@ -41,6 +42,7 @@ def _described(
     return out
 
 
+@returnn_arguments("shape keep_scalar_on_cpu")
 def convert_to_tensor(
     value: Any,
     *,
@@ -74,6 +76,7 @@ def convert_to_tensor(
     return out.holding(backend().constant(value, out))
 
 
+@returnn_arguments("like")
 def constant(
     fill_value: Any,
     *,

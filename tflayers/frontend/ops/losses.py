@@ -6,6 +6,7 @@ from typing import Literal
 
 from tflayers.frontend.core.dims import has_ragged_lengths
 from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import (
     Operand,
@@ -89,6 +90,7 @@ def classes_and_blank(logits: Tensor, time: Dim, blank_index: int) -> tuple[Dim,
     return classes, blank_index % count
 
 
+@returnn_arguments("max_approx use_native_op label_loop")
 def ctc_loss(
     *,
     logits: Tensor,

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from tflayers.frontend.core.dims import bound_of, has_padding, has_ragged_lengths, need_lengths
 from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import Operand, Tensor, as_dims, template, with_dims
 from tflayers.frontend.ops.creation import cast, convert_to_tensor
@@ -42,6 +43,7 @@ def range_over_dim(dim: Dim, *, dtype: str | None = None, device: object = None)
     return cast(out.holding(backend().positions(dim, out)), dtype or "int32")
 
 
+@returnn_arguments("like")
 def sequence_mask(dims: Dim | Sequence[Dim], *, device: object = None) -> Tensor:
     """True where no dim is in its padding."""
     masks = [compare_bc(range_over_dim(dim), "less", size_of(dim)) for dim in as_dims(dims, "dims") if has_padding(dim)]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from tflayers.frontend.core.dims import need_lengths
 from tflayers.frontend.core.errors import checked, user_error
+from tflayers.frontend.core.returnn_arguments import OF_RANDOM, returnn_arguments
 from tflayers.frontend.core.session import backend
 from tflayers.frontend.core.tensor import Operand, Tensor, as_dims, is_float, template, with_feature
 from tflayers.frontend.ops.creation import cast
@@ -30,6 +31,7 @@ def _finished(x: Tensor, dtype: str | None, feature_dim: Dim | None, kind: str, 
     return x
 
 
+@returnn_arguments(OF_RANDOM)
 def random_uniform(
     dims: Sequence[Dim],
     *,
@@ -60,6 +62,7 @@ def _span(low: Any, high: Any) -> Any:
     return combine_bc(high, "sub", low) if isinstance(low, Tensor) or isinstance(high, Tensor) else high - low
 
 
+@returnn_arguments(OF_RANDOM)
 def random_normal(
     dims: Sequence[Dim],
     *,
@@ -72,6 +75,7 @@ def random_normal(
     return _finished(_draw("normal", dims, mean, stddev), dtype, feature_dim, "random_normal", mean=mean, stddev=stddev)
 
 
+@returnn_arguments(f"{OF_RANDOM} minval maxval")
 def random_truncated_normal(
     dims: Sequence[Dim],
     *,

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 
 from tflayers.frontend.core.dims import batched_for, has_ragged_lengths
 from tflayers.frontend.core.errors import checked, named
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend, masking, session, setting
 from tflayers.frontend.core.tensor import (
     Tensor,
@@ -54,6 +55,7 @@ def crosses_batch(dims: Sequence[Dim]) -> bool:
     return any(dim == batch_dim or dim in backend().joined for dim in dims)
 
 
+@returnn_arguments("distributed")
 def reduce(source: Tensor, *, mode: str, axis: Axes, use_mask: bool = True) -> Tensor:
     """Over `batch_dim`, the result depends on the whole batch."""
     x, mode = need_tensor(source), checked("mode", mode, _Mode).replace("avg", "mean")
@@ -88,7 +90,7 @@ def _reduction(mode: str) -> _Reduction:
     def apply(source: Tensor, *, axis: Axes, use_mask: bool = True) -> Tensor:
         return reduce(source, mode=mode, axis=axis, use_mask=use_mask)
 
-    return named(apply, f"reduce_{mode}")
+    return returnn_arguments("distributed")(named(apply, f"reduce_{mode}"))
 
 
 reduce_sum, reduce_mean, reduce_max, reduce_min = map(_reduction, ("sum", "mean", "max", "min"))
@@ -133,6 +135,7 @@ def cumsum(source: Tensor, *, spatial_dim: Dim) -> Tensor:
     return out.holding(backend().cumsum(x, own_axis_of(x, spatial_dim, "spatial_dim"), out))
 
 
+@returnn_arguments("distributed")
 def moments(
     x: Tensor, axis: Axes, *, use_mask: bool = True, correction: float = 0, compute_dtype: str | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -155,6 +158,7 @@ def width_of(dim: Dim) -> int | Tensor:
     return size if isinstance(size, int) else reduce_max(size, axis=size.dims)
 
 
+@returnn_arguments("distributed")
 def num_elements_of_shape(dims: Dim | Sequence[Dim], *, use_mask: bool = True, device: object = None) -> int | Tensor:
     """The number of real positions. It is one for each sequence, unless `dims` hold the batch or none is dynamic.
 
