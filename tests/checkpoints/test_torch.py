@@ -89,7 +89,8 @@ def test_each_place_that_takes_a_checkpoint_takes_one_of_pytorch(name, capsys):
 
 def test_training_goes_on_and_keeps_the_files_of_pytorch(capsys):
     before = {path: path.read_bytes() for path in Path("net").iterdir()}
-    assert train_main(["config.py", "++cleanup_old_models", "{'keep_last_n': 1, 'keep_best_n': 1, 'keep': []}"]) == 0
+    cleanup = "{'keep_last_n': 1, 'keep_best_n': 1, 'keep': []}"
+    assert train_main(["config.py", "++cleanup_old_models", cleanup, "++optimizer", "adam"]) == 0
     said, last = "".join(capsys.readouterr()), stored("net/model.004")
     assert (last["global_step"], last["out.bias"]) == (31, [3, 3, 3])
     assert "model.003.pt has no state for this optimizer, so that starts anew. PyTorch's .opt.pt files are not" in said

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from tflayers.errors import Error, in_option
+from tflayers.layers.core.activations import softmax
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import need_fits_dtype, need_float32, need_number, need_subset, own_axis
 from tflayers.layers.core.infer_context import InferContext
@@ -73,7 +74,7 @@ class SoftmaxOverSpatialLayer(_Ranged, name="softmax_over_spatial"):
         dim = self._dim(x.data)
         x = x.ending_in(dim)
         energy = x.tensor if self.energy_factor is None else x.tensor * self.energy_factor
-        op = tf.nn.log_softmax if self.log_space else tf.nn.softmax
+        op = tf.nn.log_softmax if self.log_space else softmax
         if dim.is_static() and self.start is None and self.window_start is None:
             return x.like(op(energy))
         keep = self._kept(ctx, x, dim, length_like(ctx.layout, dim, x))

@@ -14,6 +14,15 @@ from tflayers.lazy import tf
 from tflayers.options import Mismatch, Parsed, convert_option
 
 
+def softmax(x: tf.Tensor) -> tf.Tensor:
+    """Over the last axis. oneDNN's kernel fails on more than five axes."""
+    if x.shape.rank <= 5:
+        return tf.nn.softmax(x)
+    shape = tf.shape(x)
+    rows = tf.reshape(x, [tf.reduce_prod(shape[:-1]), shape[-1]])
+    return tf.ensure_shape(tf.reshape(tf.nn.softmax(rows), shape), x.shape)
+
+
 def safe_log(x: tf.Tensor, eps: float = 1e-20, use_fake_grad: bool = True) -> tf.Tensor:
     """log(max(x, eps)). With `use_fake_grad`, the gradient also passes where x was raised to eps."""
     raised = tf.maximum(x, eps)
@@ -47,7 +56,7 @@ _TAME: dict[str, Callable[..., tf.Tensor]] = {
     "log_sigmoid": lambda x: tf.math.log_sigmoid(x),
     "softplus": lambda x: tf.nn.softplus(x),
     "softsign": lambda x: tf.nn.softsign(x),
-    "softmax": lambda x: tf.nn.softmax(x),
+    "softmax": softmax,
     "log_softmax": lambda x: tf.nn.log_softmax(x),
     "abs": lambda x: tf.abs(x),
     "negative": lambda x: -x,
