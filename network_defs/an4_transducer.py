@@ -37,6 +37,7 @@ network["encoder"] = {"class": "layer_norm", "from": last}
 network["ctc"] = {"class": "softmax", "from": "encoder", "loss": "ctc", "target": "classes", "loss_scale": 0.5}
 network["output"] = {"class": "transducer", "from": "encoder", "target": "classes", "predictor": 2}
 network["output"] |= {"predictor_dim": 64, "joiner_dim": 192, "dropout": 0.3}
+network["output"]["loss_opts"] = {"blank_penalty": 1.0}  # the search otherwise leaves out words of new voices
 
 batch_seconds = 48
 optimizer = {"class": "adamw", "weight_decay": 0.1, "beta2": 0.98}
