@@ -79,6 +79,16 @@ def test_a_registered_key_hides_the_dataset_s_and_a_dynamic_axis_can_be_squeezed
         net.run([SEQS[0], {KEY: [1, 2]}])
 
 
+def test_one_number_is_scattered_to_one_position():
+    network = {
+        "value": {"class": "constant", "value": [2.0], "with_batch_dim": True},
+        "place": {"class": "constant", "value": [1], "with_batch_dim": True},
+        "output": {"class": "scatter_nd", "from": "value", "position": "place", "position_axis": "static:-1"},
+    }
+    network["output"]["output_dim_via_time_from"] = "data"
+    assert tflayers.compile(network, EXTERN_DATA).run(SEQS[:1])[0]["output"].tolist() == [0, 2, 0]
+
+
 def test_a_limit_may_use_casts_and_a_minimum():
     limit = "tf.minimum(tf.to_int32(tf.to_float(max_len_from('data')) * 1.4) * 2, 9)"
     loop = {"class": "rec", "from": [], "unit": {"output": {"class": "copy", "from": ":i"}}, "max_seq_len": limit}

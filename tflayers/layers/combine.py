@@ -138,11 +138,11 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
                     "option 'mixes_sequences': inside a rec layer, the batch holds steps or hypotheses. "
                     "Move the layer out of the loop."
                 )
+            has_no_time = ctx.in_loop and all(means_loop_time(x, "T") for x in (*sources, *ctx.inputs.values()))
             if STEP_INDEX in ctx.inputs:  # hoisted, its rows would be in different steps
                 ctx.keeps_state(hoistable=False)
-            elif ctx.in_loop and all(means_loop_time(x, "T") for x in (*sources, *ctx.inputs.values())):
-                if self.eval.asks_for_time(self.eval_locals or {}):
-                    ctx.keeps_state()
+            elif has_no_time and self.eval.asks_for_time(self.eval_locals or {}):
+                ctx.keeps_state()
             out = formula_template(ctx, sources, lambda: self.common(ctx, sources))
         else:
             if self.eval is not None or self.eval_locals or self.mixes_sequences is not None:

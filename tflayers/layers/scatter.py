@@ -57,6 +57,8 @@ class ScatterNdLayer(Builtin, name="scatter_nd"):
         # Features are a frame's content, and pair only with the very same dim.
         frames = [own for own in x.dims if own != x.feature_dim or own in position.dims]
         pairs = match_dims(Data(x.name, frames, feature_dim=None), Data(x.name, position.dims, feature_dim=None))
+        if x.shape == (1,) and x.feature_dim and dim.dimension == 1:  # one number, for one position
+            pairs.setdefault(x.feature_dim, dim)
         if dim not in pairs.values() and x.time_dim and x.time_dim not in pairs:
             raise clash(x, position, x.time_dim, dim)
         return dim, (batch_dim, *without(position.dims, batch_dim, dim)), pairs
