@@ -147,12 +147,13 @@ def test_modules_search_and_stream(predictor, tmp_path):
 
     def model():
         own = rf.Transducer(features, classes, predictor=predictor, predictor_dim=4, max_labels_per_frame=MOST)
-        own.norm = rf.BatchNorm(features)  # the loss depends on its updates, and the search must not
+        # The loss depends on the batch norm's updates. The search must not, and an export folds them away.
+        own.linear, own.norm = rf.Linear(features, features), rf.BatchNorm(features)
         return own
 
     def train_step(*, model, extern_data):
         labels = {"targets": extern_data["classes"], "targets_spatial_dim": places}
-        model(model.norm(extern_data["data"]), spatial_dim=time, **labels).mark_as_loss("rnnt")
+        model(model.norm(model.linear(extern_data["data"])), spatial_dim=time, **labels).mark_as_loss("rnnt")
 
     net = randomised(tflayers.compile(rf.to_network(model, train_step, extern_data, behavior_version=24), extern_data))
     net.set_params({"norm.running_variance": np.full(3, 2.0)})

@@ -65,6 +65,8 @@ class Flows:
         self.stages: dict[int, Stage] = {}
         self._first_with: dict[Dim, Flow] = {}
         for index, reads in self.reads.items():
+            if not all(port in self.of for port in reads.ports):
+                continue  # it updates a batch norm that an export has folded away
             node = plan.nodes[index]
             flow = self._input(node) if node.layer is None else self._layer(index, node, reads)
             for part, data in ((None, node.out), *node.parts.items()):
