@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import tflayers
+import tflayers.frontend as rf
 from tests.loops.decoders import decoder
 from tests.networks import EXTERN_DATA, conv, linear
 from tflayers import Dim, batch_dim
 from tflayers.compiler.build_plan import make_plan
 from tflayers.compiler.network_description import describe_network, network_differences
+from tflayers.config.loading import config_from_settings
 
 BASE = {
     "first": conv("data", activation="relu"),
@@ -168,3 +170,24 @@ def test_a_loss_option_that_a_search_depends_on_is_compared_if_the_record_has_it
     assert network_differences(stored, with_options(scale=2)) == {}
     del stored["loss_options"]
     assert network_differences(stored, given) == {}
+
+
+@pytest.mark.parametrize("scale", [-2.0, 1, "tensor"])
+def test_a_record_that_spells_a_scaled_gradient_out_still_fits(scale):
+    features = Dim(3)
+
+    def spelt_out(x, scale):
+        fixed = rf.stop_gradient(x)
+        return fixed + (x - fixed) * scale
+
+    def record(scaled, activation=rf.tanh):
+        def train_step(*, model, extern_data, **_):
+            factor = rf.constant(0.5, dims=[]) if scale == "tensor" else scale
+            model(scaled(scaled(activation(extern_data["data"]), factor), 0.25)).mark_as_loss("sum")
+
+        data = {"data": {"dims": [batch_dim, Dim(None), features]}}
+        settings = {"get_model": lambda **_: rf.Linear(features, features), "train_step": train_step}
+        return describe_network(config_from_settings(settings | {"extern_data": data}).plan, ())
+
+    assert not network_differences(record(spelt_out), record(rf.scaled_gradient))
+    assert network_differences(record(spelt_out), record(rf.scaled_gradient, rf.sin))

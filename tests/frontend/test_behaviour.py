@@ -179,6 +179,11 @@ def test_gradients_can_be_scaled(backend):
     assert (loss, gradients["parts.0"].item()) == (3, -6)
 
 
+def test_scaling_a_gradient_keeps_infinite_values(backend):
+    net = on(backend, lambda m, data: rf.scaled_gradient(rf.log(data["data"]), 0.5), SCALARS)
+    assert net.run(rows([0, 1]))[0][0].tolist() == [-np.inf, 0]
+
+
 def test_an_empty_batch_gives_no_results(backend):
     assert on(backend, lambda m, data: rf.reduce_mean(data["data"], axis=time), SCALARS).run([]) == []
 

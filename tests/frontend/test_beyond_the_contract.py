@@ -84,6 +84,8 @@ def test_the_machinery_of_returnns_backends_is_refused_by_name():
     assert not hasattr(rf, "pack")
     with pytest.raises(tflayers.Error, match=r"line \d+: rf\.set_amp_policy is not supported\. Use the setting"):
         rf.set_amp_policy("bfloat16")
+    with pytest.raises(tflayers.Error, match=r"gradient_checkpoint_scope is not supported.*'recompute_activations'"):
+        rf.gradient_checkpoint_scope()
     with pytest.raises(tflayers.Error, match="the default cannot be 'float16'"):
         rf.set_default_float_dtype("float16")
 

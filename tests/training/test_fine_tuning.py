@@ -1,5 +1,7 @@
 """`freeze`, `learning_rate_multipliers` and `lora`, on networks in memory."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from tflayers import Dim, Error, batch_dim
 from tflayers.checkpoints.io import network_of
 from tflayers.compiler.label_parameters import label_dependents
 from tflayers.config.loading import config_from_settings
+from tflayers.lazy import tf
 from tflayers.reporting.layer_table import plan_table
 from tflayers.reporting.outline import Outline
 
@@ -62,6 +65,16 @@ def built(base, **settings):
 
 def outputs(net):
     return np.concatenate([one["output"] for one in net.run(SEQS)])
+
+
+@contextlib.contextmanager
+def unfused_ops():
+    """oneDNN fuses an activation into the product before it and rounds otherwise, unless an update lies in between."""
+    tf.config.optimizer.set_experimental_options({"remapping": False})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"remapping": None})
 
 
 def computed_matrices(trainer):
@@ -118,7 +131,8 @@ def test_each_part_has_its_learning_rate(optimizer):
 @both
 def test_lora_starts_as_the_network_and_trains_its_factors_alone(base):
     plain, net = built(base), built(base, lora={"layers": ["encoder", "middle"], "rank": 2, "alpha": 6})
-    np.testing.assert_array_equal(outputs(net), outputs(plain))
+    with unfused_ops():
+        np.testing.assert_array_equal(outputs(net), outputs(plain))
     trainer = tflayers.Trainer(net, "adam", 0.05)
     for _ in range(3):
         trainer.step(SEQS)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from tflayers.compiler.optimize import decided
@@ -152,7 +153,9 @@ def _walked(
     found: dict[str, str] = {}
     rewired: dict[str, str] = {}
     todo, seen = list(pairs), set()
-    for reader, (old_place, *old_part), (new_place, *new_part) in todo:  # which grows meanwhile
+    for reader, old_value, new_value in todo:  # which grows meanwhile
+        old_place, *old_part = _unscaled(stored["nodes"], old_value)
+        new_place, *new_part = _unscaled(given["nodes"], new_value)
         old, new = stored["nodes"][old_place], given["nodes"][new_place]
         if (old["class"], old_part, old.get("params")) != (new["class"], new_part, new.get("params")):
             rewired.setdefault(*_rewiring(reader, old | {"part": old_part}, new | {"part": new_part}))
@@ -164,6 +167,28 @@ def _walked(
             for role, values in new["inputs"].items():
                 todo += [(name, *pair) for pair in zip(old["inputs"].get(role, ()), values, strict=False)]
     return rewired | found
+
+
+def _unscaled(nodes: Sequence[Mapping[str, Any]], value: list[Any]) -> list[Any]:
+    """The x of `fixed + (x - fixed) * scale` with `fixed = stop_gradient(x)`, or else `value`.
+
+    That passes x on. Older records have it for `rf.scaled_gradient`.
+    """
+
+    def sources(value: list[Any], name: str, pattern: str) -> list[list[Any]]:
+        node = nodes[value[0]]
+        return list(node["inputs"].get("from", ())) if re.fullmatch(pattern, str(node["options"].get(name))) else []
+
+    for _ in nodes:  # at most, so that a damaged record cannot loop
+        if len(terms := sources(value, "kind", "add")) != 2:
+            break
+        fixed, product = terms
+        x = sources(fixed, "activation", "stop_gradient")
+        difference, *_ = sources(product, "kind", "mul") or sources(product, "eval", r"source\(0\) \* \S+") or [product]
+        if not x or sources(difference, "kind", "sub") != [*x, fixed]:
+            break
+        value = x[0]
+    return value
 
 
 def _rewiring(reader: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tflayers.compiler.plan import Node, Plan, Port
@@ -17,7 +17,7 @@ from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import LayerRef
 from tflayers.options import Options
 from tflayers.tensor import Data, Dim, batch_dim
-from tflayers.tensor.dim import is_in_batch, plain, unaliased
+from tflayers.tensor.dim import is_by_user, is_in_batch, names_of, plain, unaliased
 
 _LONGEST = 400  # nodes in one segment
 _RECURRENT_WORK = 10  # a loop over time takes as long to trace as that many other nodes
@@ -34,13 +34,18 @@ class PlanSegment:
 
 
 class SegmentFinder:
-    """`members` are the nodes to build, in order, and `outputs` what is read of them afterwards."""
+    """`members` are the nodes to build, in order, and `outputs` what is read of them afterwards.
 
-    def __init__(self, plan: Plan, members: Sequence[int], outputs: Iterable[Port]) -> None:
+    The members in `excluded` join no segment, and what they read is kept for later.
+    """
+
+    def __init__(
+        self, plan: Plan, members: Sequence[int], outputs: Iterable[Port], excluded: Collection[int] = ()
+    ) -> None:
         self._plan = plan
         # Variables and constants stay outside, wherever the order has put them.
-        self._order = [index for index in members if plan.nodes[index].ports]
-        self._fits = [_fits(plan.nodes[index]) for index in self._order]
+        self._order = [index for index in members if plan.nodes[index].ports or plan.nodes[index].result_of]
+        self._fits = [index not in excluded and _fits(plan, plan.nodes[index]) for index in self._order]
         if any(node.layer and node.layer.takes_gradients for node in plan.nodes):  # it must see all ops on its way
             self._fits = [False] * len(self._order)
         kept = [*outputs, *(port for objective in plan.objectives for port in objective.ports)]
@@ -48,7 +53,7 @@ class SegmentFinder:
         self._last_reader: dict[int, dict[str | None, float]] = {index: {} for index in self._order}
         readers = [(math.inf, port) for port in kept]
         for index, node in enumerate(plan.nodes):
-            reader = index if index in self._last_reader else math.inf
+            reader = index if index in self._last_reader and index not in excluded else math.inf
             readers += [(reader, port) for port in (*node.ports, *map(Port, node.after))]
         # Such as batch norm's statistics. They are small, and so do not count among a segment's outputs.
         self._unbatched = {port for _, port in readers if batch_dim not in plan.template(port).dims} - set(kept)
@@ -130,8 +135,10 @@ class SegmentFinder:
         return _segment(self._plan, nodes, [Port(index, part) for index, part, last in read if last > nodes[-1]])
 
 
-def _fits(node: Node) -> bool:
-    if node.new_dims or node.beam or node.result_of or any(isinstance(ref, Branch) for ref in node.refs):
+def _fits(plan: Plan, node: Node) -> bool:
+    if node.new_dims or node.result_of or any(isinstance(ref, Branch) for ref in node.refs):
+        return False
+    if node.beam or any(plan.nodes[port.node].beam for port in node.ports):  # hypotheses have a scope of their own
         return False
     return node.layer is not None and node.layer.is_self_contained()
 
@@ -148,15 +155,16 @@ def _segment(plan: Plan, indices: Sequence[int], outputs: Sequence[Port]) -> Pla
 
     def neutral(value: object, node: Node | None) -> object:
         if isinstance(value, Dim):
-            return dims.setdefault(value, len(dims)), plain(unaliased(value)), is_in_batch(value)
+            lengths = plain(unaliased(value)), plan.gaps.get(plain(value), 0)
+            return dims.setdefault(value, len(dims)), lengths, is_in_batch(value), is_by_user(value)
         if isinstance(value, Data):
             return neutral([value.dims, value.dtype, value.feature_dim, value.sparse_dim, value.time_dim], node)
         if isinstance(value, LayerRef) and node and value in node.refs:
             return type(value), list(node.refs).index(value)
         if isinstance(value, Initializer | SubnetworkLayer):  # the latter only passes its inner output on
             return type(value)
-        if isinstance(value, str) and "stag:" in value and node:  # it picks an axis by its name
-            return value, *(dim.name for port in node.ports for dim in plan.template(port).dims)
+        if isinstance(value, str) and "stag" in value.lower() and node:  # it may pick an axis by its name
+            return value, *(names_of(dim) for port in node.ports for dim in plan.template(port).dims)
         if isinstance(value, Options):
             return type(value), neutral([vars(value)[name] for name in value.fields], node)
         if isinstance(value, Mapping):
@@ -168,9 +176,8 @@ def _segment(plan: Plan, indices: Sequence[int], outputs: Sequence[Port]) -> Pla
     def described(node: Node) -> Hashable:
         own = [(name, params.setdefault(stored, len(params))) for name, stored in node.params.items()]
         shapes = [plan.params.get(stored) for stored in node.params.values()]
-        return tuple(map(wire, node.ports)), neutral(
-            [node.layer, node.out, node.parts, own, shapes, node.param_dropout, node.param_noise], node
-        )
+        changes = [node.param_dropout, node.param_noise, node.derived_params]
+        return tuple(map(wire, node.ports)), neutral([node.layer, node.out, node.parts, own, shapes, changes], node)
 
     structure = tuple(described(plan.nodes[index]) for index in indices), tuple(map(wire, outputs))
     return PlanSegment(tuple(indices), tuple(inputs), tuple(params), tuple(outputs), structure)

@@ -21,6 +21,10 @@ class OpStage(enum.IntEnum):
     BACKWARD = 3
 
 
+def _read_by(op: tf.Operation) -> list[tf.Operation]:
+    return [*(x.op for x in op.inputs), *op.control_inputs]
+
+
 class GraphPart:
     """The ops of some stages that `outputs` need. `inputs` are the tensors that they read from elsewhere."""
 
@@ -29,7 +33,7 @@ class GraphPart:
             return op.type != "Placeholder" and graph.stage_of[op] in (OpStage.CONSTANT, *stages)
 
         def needs(op: tf.Operation) -> list[tf.Operation]:
-            return list(filter(is_own, [*(x.op for x in op.inputs), *op.control_inputs]))
+            return list(filter(is_own, _read_by(op)))
 
         ops = reachable((x.op for x in outputs if is_own(x.op)), needs)
         read = [*outputs, *(x for op in ops for x in op.inputs)]
@@ -79,11 +83,16 @@ class StagedGraph:
     """`stages` has the stage of each placeholder."""
 
     def __init__(self, graph: tf.Graph, stages: Mapping[tf.Operation, OpStage]) -> None:
-        self.graph_def, self.stage_of = graph.as_graph_def(add_shapes=True), dict(stages)
-        for op in graph.get_operations():  # each comes after those that it reads
-            if op not in self.stage_of:
-                earlier = (*(x.op for x in op.inputs), *op.control_inputs)
-                self.stage_of[op] = max(map(self.stage_of.__getitem__, earlier), default=OpStage.CONSTANT)
+        self.graph_def = graph.as_graph_def(add_shapes=True)
+        # The graph's own order will not do: a loop's gradient makes the forward loop read ops that are newer than it.
+        readers: dict[tf.Operation, list[tf.Operation]] = {op: [] for op in graph.get_operations()}
+        for op in readers:
+            for source in _read_by(op):
+                readers[source].append(op)
+        self.stage_of = dict.fromkeys(readers, OpStage.CONSTANT)
+        for stage in OpStage:
+            roots = (op for op, own in stages.items() if own == stage)
+            self.stage_of |= dict.fromkeys(reachable(roots, readers.__getitem__), stage)
 
     def of_stage(self, stage: OpStage, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Those that an op of that stage computes, each once."""

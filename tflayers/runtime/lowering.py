@@ -37,7 +37,7 @@ class Lowering:
     def build(self, ports: Iterable[Port]) -> None:
         ports = list(ports)
         members = members_of(self.plan, "", (port.node for port in ports))
-        segments = SegmentCalls(self._scope, sorted(set(members) - transducer_nodes(self.plan)), ports)
+        segments = SegmentCalls(self._scope, members, ports, transducer_nodes(self.plan))
         for index in members:
             node = self.plan.nodes[index]
             if node.layer is None:

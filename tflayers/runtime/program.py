@@ -197,7 +197,11 @@ def first_failure(messages: Sequence[Sequence[str]], checks: Sequence[Any]) -> t
 def place_of(plan: Plan, error: tf.errors.OpError) -> str:
     """The layer whose op has failed, found by its `scope_name`."""
     scopes = re.findall(r"\{\{node [^}]*?\bn(\d+)_", error.message)
-    return plan.nodes[int(scopes[-1])].place if scopes else "the network"
+    if scopes:
+        return plan.nodes[int(scopes[-1])].place
+    # A segment's ops serve all its copies, so only the call has a layer's name.
+    calls = re.findall(r"\[\[[^\]]*?\bn(\d+)_[^\]]*PartitionedCall", error.message)
+    return f"the block that ends in {plan.nodes[int(calls[0])].place}" if calls else "the network"
 
 
 def cause_of(error: tf.errors.OpError) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -46,12 +46,14 @@ class _ReplicaProbe(Replica):
 class SegmentCalls:
     """Of the nodes `members`, those that the graph's options put into segments."""
 
-    def __init__(self, scope: BatchScope, members: Sequence[int], outputs: Iterable[Port]) -> None:
+    def __init__(
+        self, scope: BatchScope, members: Sequence[int], outputs: Iterable[Port], excluded: Collection[int]
+    ) -> None:
         trace, target = scope.trace, scope.layout.target
         shares = target.uses("shared_blocks") and not target.stored and target.processor != "gpu"
         self._scope, segments = scope, list[PlanSegment]()
         if shares or trace.recompute_activations:
-            finder = SegmentFinder(scope.plan, members, outputs)
+            finder = SegmentFinder(scope.plan, members, outputs, excluded)
             segments += finder.take_repeats() if shares else []
             segments += finder.take_rest() if trace.recompute_activations else []
         self._segment_of = {index: segment for segment in segments for index in segment.nodes}
@@ -113,7 +115,8 @@ class _TracedSegment:
 
     def __init__(self, scope: BatchScope, segment: PlanSegment, operands: Sequence[_Operand]) -> None:
         self._scope = scope
-        self._draws: list[tuple[int, str]] = []  # for each seed, its node's position and its role
+        # For each seed, its node's position or else the name that several layers draw under, and its role.
+        self._draws: list[tuple[int | str, str]] = []
         with scope.layout.branch():
             function = tf.compat.v1.wrap_function(lambda: self._trace(segment, operands), [])
         if not self.is_usable:
@@ -142,8 +145,8 @@ class _TracedSegment:
         params = {one.param: inner[one.tensor.ref()] for one in operands if one.param}
         self._fed, self._seeds = [x for own in terms for x in own], placeholder(tf.int64, [None, 2])
 
-        def salt(_: str, role: str) -> tf.Tensor:
-            self._draws.append((position, role))
+        def salt(path: str, role: str) -> tf.Tensor:
+            self._draws.append((segment.nodes.index(index) if path == node.path else path, role))
             return tf.gather(self._seeds, len(self._draws) - 1) - scope.trace.seed
 
         def fetch(port: Port) -> Value:
@@ -153,7 +156,7 @@ class _TracedSegment:
         trace = replace(scope.trace, params=params, checks=[], updates={}, salt=salt, replica=replica)
         own = scope.within(trace, fetch)
         own.values |= {port: fetch(port) for port in segment.inputs}
-        for position, index in enumerate(segment.nodes):  # noqa: B007 (`salt` reads it)
+        for index in segment.nodes:
             node = scope.plan.nodes[index]
             with located(node.place):  # without a name scope, by which an op's failure would name the wrong copy
                 refs = {ref: own.value(port) for ref, port in node.refs.items()}
@@ -161,10 +164,19 @@ class _TracedSegment:
             own.values |= {Port(index, part): value for part, value in values.items()}
         # A check's message names one copy's layer. And each sum over the replicas needs an op of its own.
         self.is_usable = not (trace.checks or (replica and replica.sums))
+        outputs = list(map(own.value, segment.outputs))
         # Without the identity, an output could be an input, or the same tensor as another output.
-        self._outputs = [replace(y, tensor=tf.identity(y.tensor)) for y in map(own.value, segment.outputs)]
+        self._outputs = [replace(y, tensor=tf.identity(y.tensor)) for y in outputs]
+        # An operand that is only passed on stays the tensor that it is, by which later layers recognise a parameter.
+        places = {x.ref(): at for at, x in enumerate(inner.values())}
+        self._passed = {
+            y.tensor.name: places[x.tensor.ref()]
+            for x, y in zip(outputs, self._outputs, strict=True)
+            if x.tensor.ref() in places
+        }
         self._updates = {[one.param for one in operands].index(name): x for name, x in trace.updates.items()}
-        self._differentiable = [y.tensor for y in self._outputs if _takes_gradient(y.tensor)]
+        computed = (y.tensor for y in self._outputs if y.tensor.name not in self._passed)
+        self._differentiable = list(filter(_takes_gradient, computed)) if scope.trace.differentiating else []
         self._given = [placeholder(y.dtype, y.shape) for y in self._differentiable]
         learning = [at for at, (_, learns) in enumerate(_terms(operands)) if learns and self._given]
         found = tf.gradients(self._differentiable, [self._fed[at] for at in learning], self._given) if learning else []
@@ -173,7 +185,8 @@ class _TracedSegment:
 
     def call(self, segment: PlanSegment, operands: Sequence[_Operand]) -> dict[Port, Value]:
         nodes, tensors = [self._scope.plan.nodes[index] for index in segment.nodes], [x for x, _ in _terms(operands)]
-        salts = tf.constant([[salt_of(nodes[at].path, role), 0] for at, role in self._draws] or [[0, 0]], tf.int64)
+        draws = [(nodes[owner].path if isinstance(owner, int) else owner, role) for owner, role in self._draws]
+        salts = tf.constant([[salt_of(*draw), 0] for draw in draws] or [[0, 0]], tf.int64)
         # Not the salts alone: TensorFlow would make a copy of the function for each constant argument.
         known = self._shared | _by_name([*self._fed, self._seeds], [*tensors, self._scope.trace.seed + salts])
         known |= _by_name(self._results, self._forward(known))
@@ -189,6 +202,7 @@ class _TracedSegment:
         else:
             marked = list(map(tf.stop_gradient, results))
         final, values = known | _by_name(self._differentiable, marked), {}
+        final |= {name: operands[at].tensor for name, at in self._passed.items()}
         for port, y in zip(segment.outputs, self._outputs, strict=True):
             out = self._scope.plan.template(port)
             dims = tuple(out.dims[y.data.dims.index(dim)] for dim in y.dims)

@@ -195,6 +195,16 @@ def made_by(dim: Dim, path: str) -> Dim:
     return same
 
 
+def names_of(dim: Dim) -> tuple[str, str]:
+    """What "stag:" finds it by: its own name, and that of the layer that has made it."""
+    return dim.name, dim._maker
+
+
+def is_by_user(dim: Dim) -> bool:
+    """Two such dims never pair up by their size."""
+    return dim._by_user
+
+
 def constant_dim(size: int) -> Dim:
     return _make(size, str(size), _digest("constant", size), "constant", (), size, None)
 

@@ -22,7 +22,7 @@ def arithmetic_by_name(m, x, data):
     assert rf.is_float_dtype("bfloat16") and not rf.is_float_dtype("bool")
     rf.set_default_device(rf.get_default_device())
     rf.set_default_float_dtype("float32")
-    with rf.set_default_device_ctx("cuda"), rf.set_default_float_dtype_ctx(None), rf.gradient_checkpoint_scope():
+    with rf.set_default_device_ctx("cuda"), rf.set_default_float_dtype_ctx(None):
         fraction = rf.true_divide(rf.mul(rf.add(x, 1), rf.sub(x, 2)), 3)
     mixed = rf.lerp(rf.copy(x), rf.fill(dims=[feat], fill_value=2.0), 0.25)
     infinite = rf.where(n == 0, -np.inf, rf.where(n == 1, np.inf, 0.0))

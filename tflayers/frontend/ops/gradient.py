@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +12,6 @@ from tflayers.frontend.core.tensor import (
     Operand,
     Tensor,
     axes_of,
-    broadcast_to,
     feature_of,
     like,
     need_float,
@@ -21,7 +19,6 @@ from tflayers.frontend.core.tensor import (
     static_size,
 )
 from tflayers.frontend.ops.creation import convert_to_tensor
-from tflayers.frontend.ops.elementwise import stop_gradient
 from tflayers.frontend.ops.masks import mask_ragged
 from tflayers.options import Count, Share
 from tflayers.tensor import Dim
@@ -29,8 +26,7 @@ from tflayers.tensor import Dim
 
 def scaled_gradient(source: Tensor, scale: Operand) -> Tensor:
     """The same values, with `scale` times the gradient."""
-    fixed = stop_gradient(need_float(source))
-    return broadcast_to(fixed + (source - fixed) * scale, source.dims)
+    return _with_gradient(need_float(source), scale, 0.0, None)
 
 
 def scaled_gradient_ext(
@@ -41,10 +37,14 @@ def scaled_gradient_ext(
     if axis is not None and shift is None:
         raise user_error("'scale_shift_by_sum_over_axis' needs a 'shift'")
     axis = axis and own_axis_of(x, axis, "scale_shift_by_sum_over_axis")
-    scale, shift = (convert_to_tensor(given, dtype=x.dtype) for given in (scale, 0.0 if shift is None else shift))
+    x = mask_ragged(x, x.dims, 0)  # which keeps the shift out of the padding
+    return _with_gradient(x, scale, 0.0 if shift is None else shift, axis)
+
+
+def _with_gradient(x: Tensor, scale: Operand, shift: Operand, axis: Dim | None) -> Tensor:
+    scale, shift = (convert_to_tensor(given, dtype=x.dtype) for given in (scale, shift))
     axes_of(x, scale.dims, "scale")
     axes_of(x, shift.dims, "shift")
-    x = mask_ragged(x, x.dims, 0)  # which keeps the shift out of the padding
     return (out := like(x)).holding(backend().scaled_gradient(x, scale, shift, axis, out))
 
 
@@ -65,8 +65,3 @@ def label_smoothed_log_prob_gradient(
     floor = weights * (share / max(int(smoothed.sum()) - 1, 1))
     scale = 1 - weights * share - floor
     return scaled_gradient_ext(log_prob, scale=scale, shift=-floor, scale_shift_by_sum_over_axis=classes)
-
-
-def gradient_checkpoint_scope() -> contextlib.AbstractContextManager[None]:
-    """No effect. To save memory, use the setting `recompute_activations`, which chooses what to compute again."""
-    return contextlib.nullcontext()

@@ -278,5 +278,8 @@ class TransducerLabels(DecodedLabels):
 
     details: ClassVar = {"label_frames": "int32", "label_probabilities": "float32"}  # its sub-outputs
 
+    def is_self_contained(self) -> bool:
+        return False
+
     def reach(self, ctx: ReachContext, *sources: Data) -> Reach:
         return Reach.everything("these are the labels of a whole sequence. Stream with its search instead.")
