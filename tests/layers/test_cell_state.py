@@ -51,9 +51,32 @@ def test_states_that_are_learned_or_come_from_other_cells():
         np.testing.assert_allclose(got["before"], [p["rec/initial_h"], *first[:-1]], atol=1e-5)
 
 
+def test_what_a_named_cell_gives_to_each_part_of_the_initial_state():
+    def parts_read(network, path):
+        plan = tflayers.infer(network, DATA)
+        (node,) = (node for node in plan.nodes if node.path == path and node.refs)
+        return {port.part for port in node.refs.values()}
+
+    both = {"c": "first", "h": "first"}
+    assert parts_read({"first": cell(), "output": cell(initial_state=both)}, "output") == {"c", "h"}
+    assert parts_read({"first": cell(unit="gru"), "output": cell(initial_state=both)}, "output") == {"h"}
+    for inner, parts in (
+        (cell("base:data", initial_state=both), {None}),
+        (cell("base:data", "gru", initial_state="first"), {None}),
+        (cell("base:data", initial_state="first"), {"c", "h"}),
+    ):
+        mean = {"class": "reduce", "from": "inner", "mode": "mean", "axes": "T"}
+        unit = {"first": cell(), "inner": inner, "output": mean}
+        assert parts_read({"output": {"class": "rec", "unit": unit}}, "output/inner") == parts
+
+
 def test_a_learned_state_in_a_loop_also_loads_under_the_name_of_a_hoisted_cell():
     plan = tflayers.infer({"output": {"class": "rec", "unit": {"output": cell(unit="gru", initial_state="var")}}}, DATA)
     assert plan.former_param_names["output/rec/output/initial_var"] == "output/rec/output/rec/initial_var"
+
+
+def test_the_peephole_option_of_a_block_cell_may_be_off():
+    assert tflayers.infer({"output": cell(unit="standardlstm", unit_opts={"use_peephole": False})}, DATA).params
 
 
 def test_highway_and_peephole_cells():
@@ -109,6 +132,12 @@ def test_a_kept_state_goes_from_row_to_row_of_the_training_batches():
 def test_a_state_that_cannot_be_kept_is_refused():
     kept = cell(initial_state="keep_over_epoch")
     assert "keep_over_epoch" in refusal(kept, {"data": {"shape": (None, 4, 3)}})
-    unit = {"cell": kept | {"from": ["data:source", "prev:output"]}, "output": {"class": "copy", "from": "cell"}}
-    with pytest.raises(tflayers.Error, match=r"layer 'output/cell'.*keep_over_epoch"):
-        tflayers.Trainer(tflayers.compile({"output": {"class": "rec", "unit": unit, "loss": "as_is"}}, DATA))
+    read = {"class": "copy", "from": "cell"}
+    for layer in (
+        {"class": "rec", "unit": {"cell": kept | {"from": ["data:source", "prev:output"]}, "output": read}},
+        {"class": "rec", "unit": {"cell": kept, "output": read}, "optimize_move_layers_out": False},
+        {"class": "rec", "unit": {"cell": kept, "output": read | {"from": "cell/c"}}},
+        {"class": "cond", "condition": {"class": "train_flag"}, "true_layer": kept, "false_layer": kept},
+    ):
+        with pytest.raises(tflayers.Error, match=r"layer 'output/\w+' \(rec\).*keep_over_epoch"):
+            tflayers.infer({"output": layer | {"loss": "as_is"}}, DATA)

@@ -120,3 +120,9 @@ def test_training_changes_variables_and_the_running_mean():
     params, mean = net.get_params(), np.concatenate([seq["data"] for seq in SEQS]).mean(0)
     np.testing.assert_allclose(params["prior/mean_1"], 0.75 + 0.25 * mean, rtol=1e-5)
     np.testing.assert_allclose(params["total/total"], 1)
+
+
+def test_only_a_variable_can_be_read_as_one():
+    network = {"fixed": {"class": "constant"}, "output": {"class": "variable_read", "var": "fixed"}}
+    with pytest.raises(tflayers.Error, match="option 'var': 'fixed' is no variable layer"):
+        tflayers.infer(network, {"data": {"dim": 1}})

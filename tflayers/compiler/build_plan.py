@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
+from tflayers.compiler.carried_states import check_carried_states
 from tflayers.compiler.extern_data import defaults_of, read_extern_data
 from tflayers.compiler.labels import check_declared_labels, with_spellings
 from tflayers.compiler.lattice import lattice_layers, starts_lattice
@@ -129,6 +130,8 @@ def make_plan(
     notes += [*idle_option_warnings(passes, needed), *errors]
     plan = replace(_assemble(passes, inputs, needed, notes, search), defaults=defaults_of(extern_data, inputs))
     plan = with_spellings(plan, extern_data)
+    if not search:
+        check_carried_states(plan, table)
     notes = [*plan.warnings, *check_declared_labels(plan, extern_data), *check_transducers(plan)]
     return with_transducer_labels(replace(plan, warnings=tuple(notes)))
 

@@ -247,12 +247,16 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
     )
 
 
-def _find_layer(table: LayerTable, entry: LayerEntry, name: str, through_copies: bool) -> Layer | None:
+def _find_layer(
+    table: LayerTable, entry: LayerEntry, name: str, through_copies: bool, *, in_loops: bool = True
+) -> Layer | None:
     for _ in range(MAX_NESTING):
         ref = table.resolve(entry.scope, name)
         if ref.part is not None or ref.path not in table.entries:
             return None
         entry = table.entries[ref.path]
+        if entry.loop_path is not None and not in_loops:
+            return None
         if through_copies and entry.cls.nested_layers == "subnetwork":
             name = f"{entry.path.rpartition('/')[2]}/output"
         elif through_copies and entry.class_name == "copy" and isinstance(entry.get("from"), str):

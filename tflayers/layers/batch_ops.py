@@ -16,14 +16,14 @@ from tflayers.layers.core.checks import (
     with_batch_if_dynamic,
 )
 from tflayers.layers.core.infer_context import InferContext
-from tflayers.layers.core.layer import Builtin, LayerRef
+from tflayers.layers.core.layer import Builtin, Layer, LayerFinder, LayerRef
 from tflayers.layers.core.value import Value, scalar, without
 from tflayers.layers.reduce import NEUTRAL
 from tflayers.lazy import tf
 from tflayers.options import Share, option
-from tflayers.tensor import Data, batch_dim
+from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes, find_axes
-from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor.data import batch_parts, dynamic_dims
 
 
 class ReduceBatchLayer(Builtin, name="reduce_batch"):
@@ -37,18 +37,21 @@ class ReduceBatchLayer(Builtin, name="reduce_batch"):
     mode: Literal["sum", "mean", "max", "min", "prod", "any", "all"] = option("The reduction.")
     axes: Axes = option("The axes to reduce besides the batch.", default=())
 
+    def _reduced(self, x: Data) -> tuple[Dim, ...]:
+        return tuple(dict.fromkeys((batch_dim, *batch_parts(x), *own_axes(x, self.axes))))
+
     def infer(self, ctx: InferContext, x: Data) -> Data:
         if ctx.in_loop:
             raise Error("inside a rec layer, the batch holds steps or hypotheses. Move it out, or use a while_loop.")
         need_reducible(x, self.mode)
-        return with_batch_if_dynamic(x.with_dims(without(x.dims, batch_dim, *own_axes(x, self.axes))))
+        return with_batch_if_dynamic(x.with_dims(without(x.dims, *self._reduced(x))))
 
     def mixes_batch(self, out: Data) -> bool:
         return True
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         layout, neutral, stays_ragged = ctx.layout, NEUTRAL.get(self.mode, 0), bool(dynamic_dims(ctx.out))
-        dims = (batch_dim, *own_axes(x.data, self.axes))
+        dims = self._reduced(x.data)
         x = layout.masked(layout.batched(layout.padded(x) if stays_ragged else x), neutral)
         axes, kept = [x.axis(dim) for dim in dims], without(x.dims, *dims)
         y = getattr(tf, f"reduce_{'sum' if self.mode == 'mean' else self.mode}")(x.tensor, axes)
@@ -109,6 +112,11 @@ class _VariableAccess(Builtin):
     control_dependencies: tuple[LayerRef, ...] | None = option(
         "Layers that must come first, such as a `variable_assign`.", default=None
     )
+
+    def with_named_layers(self, find: LayerFinder) -> Layer:
+        if (named := find(self.var.name, True)) is not None and not named.may_be_assigned:
+            raise Error(f"option 'var': {self.var.name!r} is no variable layer. Name one.", option="var")
+        return self
 
     def infer(self, ctx: InferContext) -> Data:
         if ctx.in_loop or ctx.in_body:

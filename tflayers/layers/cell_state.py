@@ -17,7 +17,8 @@ from tflayers.tensor import Data, batch_dim
 KEPT = ("keep_over_epoch", "keep_over_epoch_no_init")
 CANNOT_CARRY = (
     "option 'initial_state': \"keep_over_epoch\" is for a cell that runs once along each sequence of the batch. It "
-    "cannot be in a loop's cycle or a branch, be read with 'prev:', or have further axes. Move the layer out."
+    "cannot run step by step in a loop, as it must in a cycle, a search or under a mask. Nor can it be in a branch, be "
+    "read with 'prev:', or have further axes. Move the layer out, or remove the option."
 )
 
 
@@ -88,6 +89,4 @@ def first_value(ctx: BuildContext, state: Data, part: str, starts: Mapping[str, 
 def carry(ctx: BuildContext, part: str, last: tf.Tensor) -> None:
     """Has a training step hand the state `last` on to the next one."""
     if (key := f"{ctx.path}/{part}") in ctx.trace.carried:
-        if last.graph is not ctx.trace.seed.graph:
-            raise Error(CANNOT_CARRY)
         ctx.trace.to_carry[key] = last

@@ -24,7 +24,7 @@ from tflayers.lazy import tf
 from tflayers.options import NonNegative, Share, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes, find_axes
-from tflayers.tensor.data import spell
+from tflayers.tensor.data import batch_parts, spell
 
 
 def moments(layout: SequenceLayout, x: Value, dims: Sequence[Dim]) -> tuple[tf.Tensor, tf.Tensor]:
@@ -257,13 +257,13 @@ class BatchNormLayer(Builtin, name="batch_norm"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         need_float32(x)
-        feature, size = feature_of(x)
+        (feature, size), own = feature_of(x), without(x.dims, *batch_parts(x))
         if self.axes is not None:
             named = set(find_axes(x, self.axes)) - {batch_dim}
-            if named not in ({feature}, set(without(x.dims, batch_dim, feature))):
+            if named not in ({feature}, set(without(own, batch_dim, feature))):
                 raise Error(f"option 'axes': statistics for each feature of {x} are the only kind. Use a norm layer.")
         flat = self._version(ctx.behavior_version) == 2
-        shape = [size] if flat else [size if dim == feature else 1 for dim in x.dims]
+        shape = [size] if flat else [size if dim == feature else 1 for dim in own]
         prefix = self._prefix(ctx.path, ctx.behavior_version)
         starts = {"mean": 0, "variance": 1, "gamma": self.gamma_init, "beta": self.beta_init}
         used = {"gamma": self.use_std, "beta": self.use_shift}

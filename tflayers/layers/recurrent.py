@@ -120,14 +120,18 @@ class Recurrent(Builtin):
         return super()._converted(name, value[:-4] if is_class_name else value)
 
     def with_named_layers(self, find: LayerFinder) -> Layer:
-        """A recurrent layer as the state stands for its own state, part by part."""
-        starts, given = self._starts(), self._state_option
-        with in_option(given):
-            cells = {
-                part: f"{start.name}/{part}"
-                for part, start in starts.items()
-                if isinstance(start, LayerRef) and isinstance(find(start.name, False), Recurrent)
-            }
+        """A recurrent layer as the state stands for its own state, part by part.
+
+        A loop's cell has an output that fits one part of `initial_state`, so there it means that output.
+        """
+        starts, given, cells = self._starts(), self._state_option, {}
+        in_loops = self.state is not None or (isinstance(self.initial_state, LayerRef) and len(starts) > 1)
+        for part, start in starts.items():
+            with in_option(given):
+                if isinstance(start, LayerRef) and isinstance(
+                    cell := find(start.name, False, in_loops=in_loops), Recurrent
+                ):
+                    cells[part] = f"{start.name}/{part if part in cell.units[cell.unit].parts else 'h'}"
         return from_mapping(type(self), vars(self) | {given: {**starts, **cells}}) if cells else self
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
@@ -268,8 +272,6 @@ class Recurrent(Builtin):
 
     def step(self, ctx: BuildContext, state: State, x: Value) -> tuple[Value, State]:
         _, outer, feature = _axes(ctx.out)
-        if ctx.trace.carried and ctx.trace.step is not None and self.carried_states():
-            raise Error(CANNOT_CARRY)
         x = ctx.layout.batched(ctx.guarded(ctx.layout.padded(_readable(ctx, x)))).starting_with(*outer)
         rows, before = x.tensor, [state[part] for part in self._unit().parts]
         if len(outer) > 1:

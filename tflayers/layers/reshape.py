@@ -46,7 +46,7 @@ class ExpandDimsLayer(Pointwise, name="expand_dims"):
         new = self.dim if isinstance(self.dim, Dim) else ctx.new_dim(self.dim, "expanded")
         if new == batch_dim:
             return with_batch(x)
-        if self.axis in ("F", "feature", -1, len(x.dims)):
+        if self.axis in ("F", "feature", -1, len(x.dims) - len(batch_parts(x))):
             out = x.with_dims([*x.dims, new], feature_dim=new)
         else:
             x = with_batch_at(x, 0) if isinstance(self.axis, int) else x

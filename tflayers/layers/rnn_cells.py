@@ -123,7 +123,7 @@ class StandardLstm(Unit):
     The gates are in the order: input, cell input, forget, output.
     """
 
-    unsupported = ("num_proj", "proj_clip")
+    unsupported = ("num_proj", "proj_clip", "use_peephole")
     scope: ClassVar[str] = "lstm_cell"
 
     forget_bias: float = option("Added to the forget gate in every step.", default=1.0)

@@ -135,8 +135,9 @@ def with_batch_at(x: Data, axis: int | None) -> Data:
     """`x` with the batch moved, for options whose axis numbers assume a place for it."""
     if axis is None or batch_dim not in x.dims:
         return x
-    dims = [dim for dim in x.dims if dim != batch_dim]
-    return x.with_dims([*dims[:axis], batch_dim, *dims[axis:]])
+    batch = (batch_dim, *batch_parts(x))
+    dims = [dim for dim in x.dims if dim not in batch]
+    return x.with_dims([*dims[:axis], *batch, *dims[axis:]])
 
 
 def with_batch(x: Data) -> Data:
@@ -180,7 +181,9 @@ def with_new_axis(x: Data, new: Dim, axis: int | None) -> Data:
     """`x` with `new` at `axis`: by default last, but before features that are last."""
     if axis is None:
         axis = len(x.dims) - (bool(x.dims) and x.dims[-1] == x.feature_dim)
-    elif not -len(x.dims) - 1 <= axis <= len(x.dims):
-        raise Error(f"option 'axis' is {axis}, but {x} has places from 0 to {len(x.dims)}")
-    axis %= len(x.dims) + 1
+    else:
+        places = [*(place for place, dim in enumerate(x.dims) if dim not in batch_parts(x)), len(x.dims)]
+        if not -len(places) <= axis < len(places):
+            raise Error(f"option 'axis' is {axis}, but {x} has places from 0 to {len(places) - 1}")
+        axis = places[axis]
     return x.with_dims([*x.dims[:axis], new, *x.dims[axis:]])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from tflayers.errors import Error
 from tflayers.fingerprint import recorded_options
@@ -47,8 +47,9 @@ class ParamRef(LayerRef):
     """Stands for the value that `reuse_params` puts in the place of the parameter with this name."""
 
 
-LayerFinder = Callable[[str, bool], "Layer | None"]
-"""Gives the layer of a name, or None. Its second argument says whether to look through copies and subnetworks."""
+class LayerFinder(Protocol):
+    def __call__(self, name: str, through_copies: bool, *, in_loops: bool = True) -> Layer | None:
+        """The layer of that name, or None. It can look through copies and subnetworks, and leave out loops' layers."""
 
 
 class SourcePart(LayerRef):

@@ -35,11 +35,11 @@ from tflayers.layers.formula.syntax import (
     is_tame,
     sources_read,
 )
-from tflayers.layers.kernels.per_sequence import on_real_frames
+from tflayers.layers.kernels.per_sequence import on_real_frames, on_rows
 from tflayers.lazy import tf
 from tflayers.options import Mismatch, Parsed
 from tflayers.tensor import Data, batch_dim
-from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor.data import batch_parts, dynamic_dims
 from tflayers.tensor.matching import broadcast, match_dims
 from tflayers.users_code import accepted_keywords, run_users_code
 
@@ -80,8 +80,7 @@ class Formula(Parsed):
     def build(
         self, ctx: BuildContext, sources: Sequence[Value], names: Mapping[str, Any], *, mixes_sequences: bool | None
     ) -> Value:
-        templates = [x.data for x in sources]
-        common = _common(templates, ctx.out)
+        common = _common([x.data for x in sources], ctx.out)
         with in_option("eval"):
             if self.tree is not None and self.is_elementwise(names) and common and common.dims == ctx.out.dims:
                 return self._in_any_layout(ctx, self.tree, sources, names)
@@ -89,13 +88,17 @@ class Formula(Parsed):
 
             def run(inner: BuildContext, values: Sequence[Value]) -> tf.Tensor:
                 own, others = values[: len(sources)], dict(zip(asked, values[len(sources) :], strict=True))
-                return self._in_logical_order(inner, common, own, others, names)
+                return self._in_logical_order(inner, _common([x.data for x in own], inner.out), own, others, names)
 
-            padded = [*map(ctx.layout.padded, sources), *asked.values()]
-            function = FormulaFunction(replace(ctx, packed=False), [x.data for x in padded], run)
-            if mixes_sequences or batch_dim not in ctx.out.dims:
-                return function.on_whole_batch(padded)
-            return function.by_the_alone_rule(padded, check_mixing=mixes_sequences is None)
+            def compute(inner: BuildContext, values: Sequence[Value]) -> Value:
+                function = FormulaFunction(inner, [x.data for x in values], run)
+                if mixes_sequences or batch_dim not in ctx.out.dims:
+                    return function.on_whole_batch(values)
+                return function.by_the_alone_rule(values, check_mixing=mixes_sequences is None)
+
+            padded, ctx = [*map(ctx.layout.padded, sources), *asked.values()], replace(ctx, packed=False)
+            # Its axis numbers assume that the rows of a batch lie on one axis.
+            return on_rows(ctx, padded, compute) if batch_parts(ctx.out) else compute(ctx, padded)
 
     def _in_any_layout(
         self, ctx: BuildContext, tree: ast.expr, sources: Sequence[Value], names: Mapping[str, Any]

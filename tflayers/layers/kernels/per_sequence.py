@@ -1,4 +1,4 @@
-"""Runs code that knows nothing of padding: on the real frames only, or on each sequence by itself."""
+"""Runs code that knows nothing of padding: on the real frames or rows only, or on each sequence by itself."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from tflayers.layers.core.value import Value, sizes, without
 from tflayers.layers.kernels.loop_checks import LoopChecks
 from tflayers.layers.kernels.step_stack import invariant, step_array
 from tflayers.lazy import tf
-from tflayers.tensor import Dim, batch_dim
-from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor import Data, Dim, batch_dim
+from tflayers.tensor.data import batch_parts, dynamic_dims
 from tflayers.tensor.dim import plain
 
 Compute = Callable[[BuildContext, Sequence[Value]], Value]
@@ -39,20 +39,63 @@ def on_real_frames(ctx: BuildContext, sources: Sequence[Value], compute: Compute
     count = tf.shape(cells)[0]
 
     def frames(x: Value) -> Value:
-        if not (own := [dim for dim in varying if dim in x.dims]):
-            return x
-        index = cells if len(own) == len(varying) else tf.gather(cells, list(map(varying.index, own)), axis=1)
-        rows = Value(tf.gather_nd(x.starting_with(*own).tensor, index), x.data, (batch_dim, *without(x.dims, *own)))
-        return rows.like(rows.spread_over(x.dims), x.dims)
+        rows = _at_cells(x, cells, varying)
+        return x if rows is x else rows.like(rows.spread_over(x.dims), x.dims)
 
     ones = dict.fromkeys(dynamic, tf.ones([count], tf.int32))
     y = compute(in_other_batch(ctx, count, ones), list(map(frames, sources))).starting_with(*varying)
     static = [dim.dimension for dim in y.dims[len(varying) :]]
     rows = tf.broadcast_to(tf.squeeze(y.tensor, list(range(1, len(varying)))), [count, *static])
+    return ctx.value(_from_cells(ctx, rows, real, y.dims), y.dims, fill=0)
+
+
+def on_rows(ctx: BuildContext, sources: Sequence[Value], compute: Compute) -> Value:
+    """Makes the axes that were merged into the output's batch a part of the batch axis. `sources` must be padded."""
+    layout, parts = ctx.layout, batch_parts(ctx.out)
+    varying = (batch_dim, *parts)
+    real = ctx.filled_out(layout.real(ctx.value(tf.constant(0), varying)), varying)
+    cells = tf.cast(tf.where(real), tf.int32)
+
+    def of_a_row(data: Data) -> Data:
+        return data.with_dims(without(data.dims, *parts))
+
+    dynamic = [dim for data in (ctx.out, *(x.data for x in sources)) for dim in dynamic_dims(of_a_row(data))]
+    lengths = {dim: tf.gather(layout.lengths(dim), cells[:, 0]) for dim in dynamic}
+    inner = replace(in_other_batch(ctx, tf.shape(cells)[0], lengths), out=of_a_row(ctx.out))
+
+    def rows_of(x: Value) -> Value:
+        rows = _at_cells(x, cells, varying)
+        # The longest sequence along another axis may have no rows.
+        cuts = tuple(slice(inner.layout.width(dim) if dim in lengths else None) for dim in rows.dims)
+        return Value(rows.tensor[cuts] if lengths and cuts else rows.tensor, of_a_row(x.data), rows.dims)
+
+    y = compute(inner, list(map(rows_of, sources))).starting_with(batch_dim)
+    missing = [[0, layout.width(dim) - inner.layout.width(dim) if dim in lengths else 0] for dim in y.dims]
+    ctx.trace.checks += [_of_owners(check, cells[:, 0], layout.batch_size) for check in inner.trace.checks]
+    dims = (*varying, *y.dims[1:])
+    return ctx.value(_from_cells(ctx, tf.pad(y.tensor, missing), real, dims), dims)
+
+
+def _at_cells(x: Value, cells: tf.Tensor, varying: Sequence[Dim]) -> Value:
+    """`x` with one row for each of `cells`, which are positions on the axes `varying`."""
+    if not (own := [dim for dim in varying if dim in x.dims]):
+        return x
+    index = cells if len(own) == len(varying) else tf.gather(cells, list(map(varying.index, own)), axis=1)
+    return Value(tf.gather_nd(x.starting_with(*own).tensor, index), x.data, (batch_dim, *without(x.dims, *own)))
+
+
+def _from_cells(ctx: BuildContext, rows: tf.Tensor, real: tf.Tensor, dims: Sequence[Dim]) -> tf.Tensor:
+    """Puts `rows` where `real` is true, and zeros elsewhere."""
     flat = tf.reshape(real, [1, -1])
     index = tf.where(flat, tf.cumsum(tf.cast(flat, tf.int32), 1) - 1, -1)
-    spread = ctx.layout.take(rows[None], tf.constant(0), count, index, 0)
-    return ctx.value(ctx.layout.reshaped(spread, y.dims, ctx.packed), y.dims, fill=0)
+    return ctx.layout.reshaped(ctx.layout.take(rows[None], tf.constant(0), sizes(rows)[0], index, 0), dims, ctx.packed)
+
+
+def _of_owners(check: Check, owner: tf.Tensor, size: tf.Tensor) -> Check:
+    """A check of rows as one of `size` sequences. The owner of the first row that fails it is blamed."""
+    first = tf.argmin(tf.pad(tf.cast(check.holds, tf.int32), [[0, 1]]), output_type=tf.int32)
+    blamed, *values = (tf.pad(x, [[0, 1]], constant_values=-1)[first] for x in (owner, *check.values))
+    return Check(tf.not_equal(tf.range(size), blamed), check.parts, tuple(tf.fill([size], x) for x in values))
 
 
 def on_each_sequence(
