@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from tflayers.compiler.optimize import decided
 from tflayers.compiler.plan import Node, Plan, Port
+from tflayers.compiler.traversal import reachable
 from tflayers.errors import show
 from tflayers.fingerprint import fingerprint, same_fingerprint
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import LayerRef, is_builtin
 from tflayers.layers.losses.blank import LossWithBlank
 from tflayers.tensor import Dim
+
+# The classes whose output had another order of axes before records had the key "axis_order".
+_REORDERED = ("window", "fold", "repeat", "resize", "slice_nd", "keptframes", "masked_computation")
 
 
 def describe_network(plan: Plan, layers: Collection[str]) -> dict[str, Any]:
@@ -58,6 +63,7 @@ def describe_network(plan: Plan, layers: Collection[str]) -> dict[str, Any]:
         "uses": uses[0],
         "other_uses": uses[1],
         "nodes": nodes,
+        "axis_order": 2,
     }
 
 
@@ -153,6 +159,7 @@ def _walked(
     found: dict[str, str] = {}
     rewired: dict[str, str] = {}
     todo, seen = list(pairs), set()
+    reordered = set() if "axis_order" in stored else _reordered(stored["nodes"])
     for reader, old_value, new_value in todo:  # which grows meanwhile
         old_place, *old_part = _unscaled(stored["nodes"], old_value)
         new_place, *new_part = _unscaled(given["nodes"], new_value)
@@ -162,7 +169,8 @@ def _walked(
         elif (old_place, new_place) not in seen:
             seen.add((old_place, new_place))
             name = reader if "prev" in new["inputs"] else new["name"]
-            if difference := _node_difference(old, new):
+            compared = map(_in_any_order, (old, new)) if old_place in reordered else (old, new)
+            if difference := _node_difference(*compared):
                 found.setdefault(name, difference)
             for role, values in new["inputs"].items():
                 todo += [(name, *pair) for pair in zip(old["inputs"].get(role, ()), values, strict=False)]
@@ -189,6 +197,27 @@ def _unscaled(nodes: Sequence[Mapping[str, Any]], value: list[Any]) -> list[Any]
             break
         value = x[0]
     return value
+
+
+def _reordered(nodes: Sequence[Mapping[str, Any]]) -> set[int]:
+    """The nodes of an older record whose axes may be in another order today, and all that read them."""
+    readers: dict[int, list[int]] = {}
+    first = []
+    for place, node in enumerate(nodes):
+        for source, *_ in (value for values in node["inputs"].values() for value in values):
+            readers.setdefault(source, []).append(place)
+        ranks = [len(nodes[source]["shape"]) for source, *_ in node["inputs"].get("from", ())]
+        if node["class"] in _REORDERED or (len(ranks) > 1 and len(node["shape"]) > max(ranks)):  # an outer product
+            first.append(place)
+    return set(reachable(first, lambda place: readers.get(place, [])))
+
+
+def _in_any_order(node: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Without the places of its axes, unless the user gave one by number, which may mean another axis now."""
+    if re.fullmatch(r"[-\d\[\], ]+", str(node["options"].get("axis", node["options"].get("axes")))):
+        return node
+    options = json.loads(re.sub(r'"axis \d+"', '"an axis"', json.dumps(node["options"])))
+    return {**node, "options": options, "shape": sorted(node["shape"], key=lambda size: size or 0)}
 
 
 def _rewiring(reader: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[str, str]:
