@@ -13,6 +13,7 @@ DATA = {
     "data": {"dims": [batch_dim, TIME, ROWS, FEATURES]},
     "memory": {"dims": [batch_dim, Dim(None, name="steps"), FEATURES]},
     "keep": {"dims": [batch_dim, TIME], "dtype": "bool"},
+    "scores": {"dims": [batch_dim, TIME]},
     "count": {"shape": (), "dtype": "int32"},
 }
 TIME_MAJOR = {"class": "reinterpret_data", "from": "data", "enforce_time_major": True}
@@ -40,7 +41,12 @@ def axes_of(data):
             "B T ? 6 F4",
         ),
         ({"class": "slice_nd", "from": "time_major", "size": 2}, "2 B 6 F4"),
+        ({"class": "stack", "from": ["lstm", "lstm"]}, "T 2 B F3"),
         ({"class": "transpose", "perm": ["F", "B", ROWS, "T"]}, "F4 B 6 T"),
+        (
+            {"class": "compare", "from": ["lstm", "data:scores"], "allow_broadcast_all_sources": True},
+            "T ? B F3",
+        ),
         ({"class": "layer_norm", "in_dim": ROWS}, "B T 6 F4"),
         ({"class": "norm", "axes": ROWS, "in_dim": ROWS}, "B T 6 F4"),
         (POSITIONS | {"query_spatial_dim": ROWS}, "B 6 T F2"),
@@ -48,13 +54,18 @@ def axes_of(data):
     ],
 )
 def test_the_axes_and_their_order(layer, axes):
-    plan = tflayers.infer({"time_major": TIME_MAJOR, "output": {"from": "data", **layer}}, DATA)
+    lstm = {"class": "rec", "unit": "lstm", "from": "data:memory", "n_out": 3}
+    plan = tflayers.infer({"time_major": TIME_MAJOR, "lstm": lstm, "output": {"from": "data", **layer}}, DATA)
     assert axes_of(plan.layers["output"]) == axes
 
 
-def test_a_window_is_batch_major_in_the_early_versions():
-    network = {"time_major": TIME_MAJOR, "output": {"class": "window", "from": "time_major", "window_size": 3}}
-    assert axes_of(tflayers.infer(network, DATA, behavior_version=17).layers["output"]) == "B T 3 6 F4"
+@pytest.mark.parametrize(
+    ("source", "axes"),
+    [(TIME_MAJOR, "B T 3 6 F4"), ({"class": "transpose", "from": "data:memory", "perm": ["B", "F", "T"]}, "B 4 T F3")],
+)
+def test_the_axes_of_a_window_in_the_early_versions(source, axes):
+    network = {"source": source, "output": {"class": "window", "from": "source", "window_size": 3}}
+    assert axes_of(tflayers.infer(network, DATA, behavior_version=17).layers["output"]) == axes
 
 
 def test_min_size_does_not_lengthen_a_slice_of_a_given_size():

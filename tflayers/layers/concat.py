@@ -182,14 +182,15 @@ class StackLayer(Pointwise, name="stack"):
 
     takes = "each"
 
-    axis: Offset | None = option("Where the new axis goes. By default before the features.", default=None)
+    axis: Offset | None = option("Where the new axis goes. By default after the other spatial ones.", default=None)
     out_spatial_dim: Dim | None = option("Your own Dim for the new axis.", default=None)
 
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
         need_same_dtype(sources)
         common, new = broadcast(sources), ctx.new_dim(len(sources), "stacked")
         ctx.rename([new], self.out_spatial_dim, "out_spatial_dim")
-        return with_features_last(common, with_new_axis(common, new, self.axis).dims)
+        is_time_major = self.axis is None and common.dims[1:] == (batch_dim, common.feature_dim)
+        return with_features_last(common, with_new_axis(common, new, 1 if is_time_major else self.axis).dims)
 
     def build(self, ctx: BuildContext, *sources: Value) -> Value:
         common = broadcast([x.data for x in sources])

@@ -14,6 +14,7 @@ from tflayers.layers.core.checks import (
     need_number,
     own_axis,
     with_batch_if_dynamic,
+    with_features_last,
 )
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import AlongAxis, Builtin, State
@@ -95,7 +96,7 @@ class WindowLayer(AlongAxis, name="window"):
         if ctx.behavior_version >= 18:
             first = (new, window.out_dim) if self.stride == 1 else (window.out_dim, new)
             return out.with_dims([*first, *without(out.dims, window.out_dim)])
-        return out.with_dims(batch_first(swapped(out.dims, window.out_dim, window.out_dim, new)))
+        return with_features_last(out, batch_first(swapped(out.dims, window.out_dim, window.out_dim, new)))
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
         window, _, left = self._plan(ctx.path, x)

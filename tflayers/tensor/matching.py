@@ -85,7 +85,8 @@ def _inserted(data: Data, dim: Dim, *, is_feature: bool) -> Data:
     if dim == batch_dim:
         dims.insert(0, dim)
     elif dim.is_dynamic() and (static := [other for other in dims if other.is_static()]) and not is_feature:
-        dims.insert(dims.index(static[0]), dim)
+        after_dynamic = [index + 1 for index, other in enumerate(dims) if other.is_dynamic()]
+        dims.insert(min([dims.index(static[0]), *after_dynamic[-1:]]), dim)
     elif is_feature or data.feature_dim is None:
         dims.append(dim)
     else:

@@ -1,4 +1,4 @@
-"""Recognises the differences that docs/from-returnn.md lists, by their topic there."""
+"""Recognises the differences that docs/from-returnn.md lists, and those of our own additions."""
 
 from __future__ import annotations
 
@@ -7,17 +7,36 @@ from collections.abc import Callable
 from tools.compare_with_returnn.case import Case, Spec, specs
 from tools.compare_with_returnn.comparing import Verdict
 
+
+def _is_softmax(spec: Spec) -> bool:
+    return "softmax" in str(spec.get("activation"))
+
+
 _OTHER_NORMS = ("split", "slice_nd", "flatten_batch", "top_k", "relative_positional_encoding")
 # A topic, the kinds of difference that it explains, the layer class, and what else must hold of the layer's options.
 _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ("accumulate_mean", "gradient", "accumulate_mean", lambda spec: True),
     ("slice_nd", "shape", "slice_nd", lambda spec: True),
     ("unmask", "values gradient", "unmask", lambda spec: True),
-    ("extensions", "parameters", "norm", lambda spec: str in map(type, [spec.get("scale"), spec.get("bias")])),
+    (
+        "an option that takes a layer only in tflayers",
+        "parameters",
+        "norm",
+        lambda spec: str in map(type, [spec.get("scale"), spec.get("bias")]),
+    ),
     ("ce and ctc", "loss gradient", "", lambda spec: spec.get("activation") == "log_softmax" and "loss" in spec),
     ("slice", "shape", "slice", lambda spec: (spec.get("slice_step") or 1) < 0),
-    ("the order of axes", "order", "search_sorted", lambda spec: True),
-    ("the order of axes", "order", "", lambda spec: "in_dim" in spec or "switch_axes" in spec),
+    ("the order of axes", "order", "", lambda spec: "switch_axes" in spec or _is_softmax(spec)),
+    ("the feature axis", "feature axis", "", lambda spec: "in_dim" in spec),
+    ("a softmax as an activation", "values", "combine", _is_softmax),
+    ("a softmax as an activation", "values", "eval", _is_softmax),
+    ("top_k", "values gradient", "top_k", lambda spec: spec.get("sorted") is False),
+    ("cond", "parameters", "cond", lambda spec: "name_scope" in spec),
+    ("the order of axes", "order", "", lambda spec: spec["class"] in ("search_sorted", "math_norm", "expand_dims")),
+    ("the order of axes", "order", "rec", lambda spec: "axis" in spec),
+    ("name_scope", "parameters", "rec", lambda spec: spec.get("name_scope") == ""),
+    ("gather_nd", "shape", "gather_nd", lambda spec: True),
+    ("cast", "type", "cast", lambda spec: spec["dtype"] == "bool"),
     ("the option batch_norm", "parameters", "", lambda spec: spec["class"] in _OTHER_NORMS and spec.get("batch_norm")),
     ("length", "type values", "length", lambda spec: "dtype" in spec),
     ("search_sorted", "type", "search_sorted", lambda spec: True),

@@ -171,8 +171,8 @@ class Drawer:
         spec |= values.options(CommonOptions, common) | values.options(InputOptions, common)
         if "unit" in spec:
             spec["n_out"] = 3
-        if "eval" in spec:
-            spec["eval"] += "".join(f" * source({index})" for index in range(1, count))
+        if "eval" in spec and count > 1:
+            spec["eval"] = " - ".join(f"source({index})" for index in range(count))
         if loss is not None:
             opts = values.options(LOSSES[loss], values.optional(LOSSES[loss], draw.randrange(4)))
             scale = ["loss_scale"] if "scale" not in opts and draw.random() < 0.3 else []
