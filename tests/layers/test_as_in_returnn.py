@@ -68,6 +68,13 @@ def test_the_axes_of_a_window_in_the_early_versions(source, axes):
     assert axes_of(tflayers.infer(network, DATA, behavior_version=17).layers["output"]) == axes
 
 
+def test_fold_ends_with_its_last_window():
+    fold = {"class": "fold", "mode": "sum", "in_spatial_dim": TIME, "window_dim": ROWS, "window_left": 4, "stride": 3}
+    net = tflayers.compile({"output": fold | {"from": "data"}}, DATA)
+    results = net.run([{"data": np.ones((frames, 6, 4), np.float32)} for frames in (3, 1, 0)])
+    assert [one["output"][:, 0].tolist() for one in results] == [[2, 2, 2, 2, 2, 1, 1, 1], [1, 1], []]
+
+
 def test_min_size_does_not_lengthen_a_slice_of_a_given_size():
     network = {"output": {"class": "slice_nd", "from": "data:memory", "size": "data:count", "min_size": 3}}
     with pytest.warns(NetworkWarning, match="'min_size' has no effect"):

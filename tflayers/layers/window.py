@@ -132,8 +132,10 @@ class FoldLayer(Builtin, name="fold"):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         (need_float if self.mode == "mean" else need_number)(x)
-        steps, window, _ = self._axes(x)
-        new = steps * self.stride + ((window.dimension or 0) - self.stride if self.padding == "valid" else 0)
+        steps, window, left = self._axes(x)
+        beyond = (window.dimension or 0) - left - self.stride  # how far the last window reaches past its stride
+        new = steps * self.stride
+        new = new - abs(beyond) if beyond < 0 else new + (beyond if self.padding == "valid" else 0)
         if (own := self.out_spatial_dim) is not None and all(leaf in ctx.known_dims for leaf in leaves(own)):
             new = own
         ctx.rename([new], own, "out_spatial_dim")

@@ -36,6 +36,7 @@ _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ("the order of axes", "order", "rec", lambda spec: "axis" in spec),
     ("name_scope", "parameters", "rec", lambda spec: spec.get("name_scope") == ""),
     ("gather_nd", "shape", "gather_nd", lambda spec: True),
+    ("batch norm", "values", "batch_norm", lambda spec: spec.get("update_sample_only_in_training") is False),
     ("cast", "type", "cast", lambda spec: spec["dtype"] == "bool"),
     ("the option batch_norm", "parameters", "", lambda spec: spec["class"] in _OTHER_NORMS and spec.get("batch_norm")),
     ("length", "type values", "length", lambda spec: "dtype" in spec),

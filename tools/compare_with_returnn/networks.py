@@ -70,7 +70,8 @@ class Drawer:
     def draw(self, seed: int) -> Case:
         self._random = draw = random.Random(seed)
         kind = draw.choices(["plain", "loss", "loop", "decoder", "nested"], [74, 14, 6, 2, 4])[0]
-        mode = "search" if kind == "decoder" and draw.random() < 0.6 else "train" if draw.random() < 0.1 else "eval"
+        # Without its train flag, RETURNN builds no loss inside a loop.
+        mode = draw.choice(("search", "train") if kind == "decoder" else ("train", *["eval"] * 9))
         frames = draw.choice((7, 7, 7, 7, 8, 8, 9, 5, 2, 1))
         self._case = Case(seed, behavior_version_of(seed), {}, mode, draw.random() < 0.6, frames)
         self._templates = {key: _template(key) for key in _KEYS} | _LAYOUTS
