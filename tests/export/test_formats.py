@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import tflayers
-from tests.export.exporting import CONVERTED, assert_same, exported, ops_of, trained
+from tests.export.exporting import CONVERTED, assert_same, exported, ops_of, trained, unchecked
 from tests.layers.cases import CASES
 from tests.networks import classifier, conv, linear, sequences
 from tflayers import Error
@@ -109,6 +109,21 @@ def test_litert_takes_ops_that_its_converter_gets_wrong(tmp_path):
     formula = f"(0 * source(0) + 1) * tf.reduce_sum(source(0)[..., None, :] * source(0)[:, :, :, None], 2) + {clipped}"
     net = trained({"output": {"class": "eval", "from": "data", "eval": formula}})
     assert_same(exported(tmp_path, net, "litert")[0].run(sequences()), net.run(sequences()))
+
+
+def test_litert_keeps_a_relu_after_a_product_of_two_results(tmp_path):
+    def mixing(activation):
+        def product(source, **_):
+            x = source(0, auto_convert=False)
+            rows = tf.reshape(x, [-1, 8])
+            weights = tf.reshape(tf.tile(rows[0], [8]), [8, 8]) * np.arange(-32, 32, dtype="float32").reshape(8, 8)
+            return tf.reshape(activation(tf.matmul(rows, weights)), tf.shape(x))
+
+        return {"class": "eval", "from": "wide", "eval": product, "mixes_sequences": True, "is_output_layer": True}
+
+    net = trained({"wide": linear("data", 8), "output": mixing(tf.nn.relu), "six": mixing(tf.nn.relu6)})
+    seqs, layers = sequences([9]), ["output", "six"]
+    assert_same(unchecked(tmp_path, net, "litert", layers).run(seqs), net.run(seqs, layers))
 
 
 def test_litert_refuses_a_transform_whose_size_it_lacks(tmp_path):

@@ -168,6 +168,10 @@ def test_an_export_that_has_lost_accuracy_is_not_written(experiment, net, monkey
         trained.export(path, quantize="int8")
     with pytest.raises(tflayers.Error, match="in int8 the layer 'l1' is off by"):
         net.export(path, quantize="int8", layers="l1")
+    with pytest.raises(tflayers.Error, match="in int8 the layer 'hidden' is off by"):
+        trained.export(path, quantize="int8", layers=["output", "hidden"], tolerance=100)
+    with pytest.raises(tflayers.Error, match="--tolerance needs an error rate"):
+        net.export(path, quantize="int8", layers="l0", tolerance=1)
     assert not list(tmp_path.iterdir())
     trained.export(path, quantize="int8", tolerance=100)
     assert onnxruntime.InferenceSession(path)

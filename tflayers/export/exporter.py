@@ -167,7 +167,15 @@ class Exporter:
         with verification.on_trial(net, self._request, self._format, self._path, self.samples) as trial:
             if self._scored and self._dev:
                 rates = check_error_rate(trial, self._scored, self._dev, tolerance, normalize=self._normalizes)
-            return rates or check_deviation(trial, search=self.searches)
+            if rates is None and self._options.tolerance is not None:
+                raise Error("--tolerance needs an error rate. Give the config a dev set with labels, or leave it out.")
+            if rates is None:
+                warn_all(["the int8 export's error rate is unknown. Give the config a dev set with labels."])
+            # In a search, one other label changes all that follows.
+            scored = self._scored.name if rates and self._scored else None
+            others = [] if self.searches else [name for name in self._request.layers if name != scored]
+            deviation = check_deviation(trial, others) if others or not rates else None
+            return rates or deviation or "It runs."
 
     def _write_exact(self, net: CompiledNetwork) -> float:
         """Returns the largest difference between the export and `net`."""

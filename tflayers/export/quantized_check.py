@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflayers.compiler.build_plan import warn_all
 from tflayers.compiler.labels import labels_key
 from tflayers.compiler.plan import Plan
 from tflayers.datasets.base import Example
@@ -99,17 +98,15 @@ def check_error_rate(
     return f"Its {rates}."
 
 
-def check_deviation(trial: Trial, *, search: bool) -> str:
-    """For a model without an error rate."""
-    warn_all(["the int8 export's error rate is unknown. To measure it, give the config a dev set with labels."])
+def check_deviation(trial: Trial, layers: Sequence[str]) -> str | None:
+    """For layers without an error rate. Says the largest, or nothing if none of them gives floats."""
     want, got = trial.sample_results()
-    # In a search, one other label changes all that follows.
-    names = [name for name, one in want[0].items() if one.dtype.kind == "f" and not search]
+    names = [name for name in layers if want[0][name].dtype.kind == "f"]
     deviations = {name: _deviation(name, got, want) for name in names}
     for name, deviation in deviations.items():
         if not deviation <= _MOST_DEVIATION:
             raise Error(f"in int8 the layer {name!r} is off by {deviation:.0%}, so nothing was written. {_FIX}.")
-    return f"It is off by {max(deviations.values()):.1%} of the results' standard deviation." if names else "It runs."
+    return f"It is off by {max(deviations.values()):.1%} of the results' standard deviation." if names else None
 
 
 def _deviation(name: str, got: Arrays, want: Arrays) -> float:

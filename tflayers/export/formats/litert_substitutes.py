@@ -73,6 +73,8 @@ def _substitute_for(
         return _minimum, (), 2
     if node.op == "Mul" and any(_is_zero(source, by_name) for source in node.input[:2]):
         return _times_zero, (), 2
+    if node.op in ("Relu", "Relu6") and (product := _origin(node.input[0], by_name)) and product.op == "MatMul":
+        return _rectified, (node.op == "Relu6",), 1
     if node.op == "StridedSlice" and (axes := _added_axes(node, by_name.get(node.input[3].partition(":")[0]))):
         return _expanded, (axes,), 1
     return None
@@ -90,16 +92,28 @@ def _added_axes(node: tf.compat.v1.NodeDef, strides: tf.compat.v1.NodeDef | None
     return (*before, *(entry - len(steps) for entry in reversed(entries[len(before) :])))
 
 
-def _is_zero(source: str, by_name: Mapping[str, tf.compat.v1.NodeDef]) -> bool:
+def _origin(source: str, by_name: Mapping[str, tf.compat.v1.NodeDef]) -> tf.compat.v1.NodeDef | None:
+    """The node that computed a tensor's values. None for a function's argument."""
     node = by_name.get(source.partition(":")[0])
-    while node is not None and node.op in ("Identity", "ExpandDims", "Reshape", "Cast"):
+    while node is not None and node.op in ("Identity", "ExpandDims", "Squeeze", "Reshape", "Cast"):
         node = by_name.get(node.input[0].partition(":")[0])
+    return node
+
+
+def _is_zero(source: str, by_name: Mapping[str, tf.compat.v1.NodeDef]) -> bool:
+    node = _origin(source, by_name)
     return node is not None and node.op == "Const" and not tf.make_ndarray(node.attr["value"].tensor).any()
 
 
 def _times_zero(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """The converter would make it a constant, even if its shape is dynamic."""
     return tf.zeros_like(x + y)
+
+
+def _rectified(up_to_six: bool, x: tf.Tensor) -> tf.Tensor:
+    """The converter would fuse a ReLU into a product without a bias, and lose it if the weights are not constant."""
+    x = tf.where(x < 0, tf.zeros([], x.dtype), x)
+    return tf.where(x > 6, tf.constant(6, x.dtype), x) if up_to_six else x
 
 
 def _expanded(axes: tuple[int, ...], x: tf.Tensor) -> tf.Tensor:
