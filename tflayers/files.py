@@ -17,6 +17,7 @@ from tflayers.errors import Error
 _T = TypeVar("_T")
 _unfinished: list[str] = []
 _observers: list[Callable[[], None]] = []
+TORCH_SUFFIX = ".pt"  # of a checkpoint that PyTorch has written
 
 
 def sync(path: str) -> None:

@@ -14,8 +14,7 @@ from tflayers.checkpoints.learning_rate_file import EpochEntry, format_learning_
 from tflayers.checkpoints.score_names import Scores, find_key, in_returnn_spelling, with_exp, with_losses_as_scores
 from tflayers.config.loading import Config
 from tflayers.errors import Error, listing
-from tflayers.files import write_text
-from tflayers.runtime.torch_checkpoint import TORCH_SUFFIX
+from tflayers.files import TORCH_SUFFIX, write_text
 
 FORMAT_VERSION = 1
 _EPOCH = r"(?:pretrain\.)?(\d{3}|[1-9]\d{3,8})"

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from tflayers.compiler.labels import labels_key
-from tflayers.compiler.plan import Plan, Port
+from tflayers.compiler.plan import Plan
 from tflayers.compiler.streaming.plan import StreamPlan, plan_stream
+from tflayers.compiler.streaming.search import searched_frames
 from tflayers.errors import Error, located, show, suggest
 from tflayers.export.comparison import Arrays, compare
 from tflayers.export.description import Endpoint, NodeNamer
@@ -26,7 +27,6 @@ from tflayers.lazy import tf
 from tflayers.runtime.batch import Array, Batch, Seq, Signature, make_batch, unpadded
 from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.program import input_signatures
-from tflayers.runtime.streaming.search import chunk_search
 from tflayers.runtime.streaming.state import Slot
 from tflayers.runtime.streaming.step_graph import SAMPLES, SEARCH_RESULTS, StepGraph
 from tflayers.runtime.streaming.stream import StepFunction
@@ -36,7 +36,7 @@ KIND = "step"
 
 def freeze_step(net: CompiledNetwork, request: ExportRequest, target: Target) -> TracedGraph:
     if request.search:
-        read = _searched_frames(request.plan_of(net), request.layers[0])
+        read = searched_frames(request.plan_of(net), request.layers[0])
         plan, values = prepared(net, request, read)
         graph = replace(StepGraph.searching(plan, request.layers[0]), features=request.features)
     else:
@@ -72,12 +72,6 @@ def freeze_step(net: CompiledNetwork, request: ExportRequest, target: Target) ->
     description |= {"last": last, "state": state, "timing": timing}
     used = params_of(plan, graph.nodes, values)
     return trace_graph(build, specs, used, description, target, [node.place for node in plan.nodes])
-
-
-def _searched_frames(plan: Plan, layer: str) -> Sequence[Port]:
-    search = chunk_search(plan, layer)
-    assert search is not None
-    return search.ports
 
 
 def _endpoints(graph: StepGraph, plan: Plan, request: ExportRequest) -> tuple[list[Endpoint], list[Endpoint]]:
@@ -135,7 +129,7 @@ def export_search_step(
     """
     graph = freeze_step(net, replace(request, reserved=form.reserved), form.target)
     plan, (layer,) = net.search_plan, request.layers
-    ports = [plan.port(layer), *_searched_frames(plan, layer)]
+    ports = [plan.port(layer), *searched_frames(plan, layer)]
     labels, *others = (entry["name"] for entry in graph.description["outputs"])
     names = [labels, *others[len(SEARCH_RESULTS) - 1 :]]
     signatures = [Signature.of(name, plan.template(port)) for name, port in zip(names, ports, strict=True)]

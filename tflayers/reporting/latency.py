@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tflayers.compiler.streaming.receptive_field import Flows
+from tflayers.compiler.streaming.search import searched_frames
 from tflayers.config.loading import Config
-from tflayers.datasets.audio.features import AudioOptions, Features
+from tflayers.datasets.audio.features import AudioOptions, Features, features_obstacle
 from tflayers.errors import Error
 from tflayers.reporting.layer_table import printable
 
@@ -19,14 +20,10 @@ def latency_lines(config: Config) -> str:
     plan, settings = config.search_plan, _audio_settings(config)
     if settings is None or not ("step_len" in settings or "sample_rate" in settings):
         return ""
-    # Here, so that other models are checked without the time for these imports.
-    from tflayers.runtime.streaming.features import features_obstacle
-    from tflayers.runtime.streaming.search import chunk_search
-
     ports = {"output": plan.ports["output"]} if "output" in plan.ports else {}
     for one in plan.objectives:
         with contextlib.suppress(Error):
-            ports |= {one.path: search.ports[0]} if (search := chunk_search(plan, one.path)) else {}
+            ports[one.path] = searched_frames(plan, one.path)[0]
     step, joined = settings.get("step_len") or 1 / settings["sample_rate"], settings["join_frames"]
     own = (joined - 1) * step + settings.get("window_len", 0) / 2
     flows, lines = Flows(plan, ports.values()), []

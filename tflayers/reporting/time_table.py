@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tflayers.compiler.plan import Plan
 from tflayers.compiler.streaming.plan import obstacle_of
 from tflayers.compiler.streaming.receptive_field import Flows
+from tflayers.compiler.streaming.search import plan_search_stream
 from tflayers.compiler.transducer import transducers_of
 from tflayers.errors import Error
 from tflayers.reporting.layer_table import aligned, indented, printable
@@ -47,10 +48,8 @@ def time_table(outline: Outline, rows: Sequence[Row], *, is_brief: bool = False)
 
 
 def _search_obstacle(plan: Plan, layer: str) -> str | None:
-    from tflayers.runtime.streaming.step_graph import StepGraph  # here, so that other models need not wait for it
-
     try:
-        StepGraph.searching(plan, layer)
+        plan_search_stream(plan, layer)
     except Error as error:
         return str(error).rpartition(" cannot stream: ")[2]
     return None

@@ -13,10 +13,11 @@ import numpy as np
 
 from tflayers.compiler.plan import LowRankUpdate
 from tflayers.errors import Error
+from tflayers.files import TORCH_SUFFIX
 from tflayers.lazy import tf
 from tflayers.runtime.batch import Array
 from tflayers.runtime.parameters import merged
-from tflayers.runtime.torch_checkpoint import TORCH_SUFFIX, TorchCheckpoint
+from tflayers.runtime.torch_checkpoint import TorchCheckpoint
 
 INDEX_SUFFIX, DATA_SUFFIX = ".index", ".data-00000-of-00001"
 SUFFIXES = r"\.(index|meta|data-\d{5}-of-\d{5})"

@@ -13,8 +13,6 @@ import numpy as np
 from tflayers.errors import Error, import_extra, located
 from tflayers.runtime.batch import Array
 
-TORCH_SUFFIX = ".pt"
-
 
 class _Skipped:
     """Takes the place of a NumPy number among the notes beside the parameters, such as the learning rate."""

@@ -7,28 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tflayers.datasets.audio.features import DECIBEL_FLOOR
+from tflayers.datasets.audio.features import DECIBEL_FLOOR, features_obstacle
 from tflayers.datasets.audio.log_mel import ENERGY_FLOOR, hann_window, in_samples, slaney_filters
 from tflayers.errors import Error
 from tflayers.layers.core.layer import State
 from tflayers.layers.core.sequence_layout import nonempty
 from tflayers.lazy import tf
 from tflayers.runtime.streaming.state import Slot
-
-
-def features_obstacle(settings: Mapping[str, Any]) -> str | None:
-    """Why features with those settings of the option `audio` cannot be computed in a stream, if so."""
-    whole, reasons = "reads the whole recording", []
-    if settings["features"] == "mfcc":
-        reasons.append("'features': 'mfcc' has a floor that depends on the whole recording. Use 'db_mel_filterbank'.")
-    if settings["peak_normalization"]:
-        reasons.append(f"'peak_normalization' {whole}. Set it to False.")
-    for name in ("norm_mean", "norm_std_dev"):
-        if isinstance(settings[name], str):
-            reasons.append(f"{name!r}: 'per_seq' {whole}. Give numbers, or use a batch_norm layer.")
-    if settings["with_delta"]:
-        reasons.append("'with_delta' is not computed in a stream. Use a conv layer.")
-    return f"in the datasets' option 'audio', {' Also, '.join(reasons)} Then train again." if reasons else None
 
 
 class ChunkFeatures:

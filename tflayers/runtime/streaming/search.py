@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 from tflayers.compiler.blocks import members_of
 from tflayers.compiler.plan import Objective, Plan, Port
-from tflayers.compiler.transducer import transducers_of
 from tflayers.compiler.transducer_search import plan_transducer_search
-from tflayers.errors import Error, listing
 from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.layer import State
 from tflayers.layers.core.sequence_layout import nonempty
@@ -76,13 +74,6 @@ class TransducerChunkSearch(ChunkSearch):
 
     def __init__(self, plan: Plan, layer: str) -> None:
         self._plan, self._search = plan, plan_transducer_search(plan, layer)
-        if self._search.context is None:
-            raise Error(
-                f"the transducer {layer!r} cannot stream: its predictor keeps every label. Use one that reads "
-                "the last few labels, or an LSTM."
-            )
-        if keys := plan.needed_inputs(self._search.shared):
-            raise Error(f"the transducer {layer!r} cannot stream: give {listing(keys)} to its encoder alone.")
         self.ports, self.nodes = self._search.parts.encoder, [*plan.needed(self._search.shared), *self._search.nodes]
 
     def first_state(self, trace: Trace) -> State:
@@ -104,11 +95,9 @@ def _one_row(tensor: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tensor, [1, *tensor.shape[1:]])
 
 
-def chunk_search(plan: Plan, layer: str) -> ChunkSearch | None:
-    """The search for that layer's labels, if its loss has one that streams. A transducer says why it has none."""
-    if layer in transducers_of(plan):
-        return TransducerChunkSearch(plan, layer)
-    for objective in plan.objectives:
-        if objective.path == layer and isinstance(loss := objective.loss, Ctc) and loss.topology.merges_repeats:
-            return CtcChunkSearch(plan, objective, loss)
-    return None
+def chunk_search(plan: Plan, layer: str) -> ChunkSearch:
+    """For a layer that `plan_search_stream` accepts."""
+    (objective,) = (one for one in plan.objectives if one.path == layer)
+    if isinstance(objective.loss, Ctc):
+        return CtcChunkSearch(plan, objective, objective.loss)
+    return TransducerChunkSearch(plan, layer)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tflayers.compiler.plan import Plan
-from tflayers.compiler.streaming.plan import StreamPlan, plan_stream
-from tflayers.errors import Error
+from tflayers.compiler.streaming.plan import StreamPlan
+from tflayers.compiler.streaming.search import plan_search_stream
 from tflayers.layers.core.build_context import Check, Trace
 from tflayers.layers.core.target import Target
 from tflayers.layers.core.value import Value
@@ -46,17 +46,7 @@ class StepGraph:
 
     @classmethod
     def searching(cls, plan: Plan, layer: str) -> StepGraph:
-        plan.port(layer)
-        if (search := chunk_search(plan, layer)) is None:
-            raise Error(
-                f"{layer!r} has no search that streams. Name a layer with the loss 'ctc' or 'transducer' with "
-                "--layer, or stream the encoder without a search."
-            )
-        ports = {f"{layer}/{n}" if n else layer: port for n, port in enumerate(search.ports)}
-        stream = plan_stream(replace(plan, ports=ports), list(ports))
-        if len({stream.flows.of[port].timing for port in search.ports}) > 1:
-            raise Error(f"the search of {layer!r} reads layers with different look-ahead. Join them in one layer.")
-        return cls(stream, search)
+        return cls(plan_search_stream(plan, layer), chunk_search(plan, layer))
 
     @property
     def inputs(self) -> list[Signature]:
