@@ -58,6 +58,7 @@ def _cause(error: Exception) -> str:
 def _differences(case: Case, plan: Plan, ours: Result, theirs: Result) -> Iterator[Verdict]:
     layers = [plan.nodes[index].layer for index in plan.needed(plan.ports[name] for name in case.layers)]
     is_random = any(layer.is_random(training=case.mode == "train") for layer in layers if layer)
+    is_random |= case.mode == "train" and bool(re.search("dropout|zoneout", str(case.layers)))
     if _as_loaded(ours.params) != _as_loaded(theirs.params):
         only = [sorted(a.items() - b.items()) for a, b in itertools.permutations([ours.params, theirs.params])]
         yield Verdict("parameters", "{} in tflayers, {} in RETURNN".format(*only))
