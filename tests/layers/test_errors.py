@@ -110,7 +110,7 @@ MISTAKES = [
     ("softmax", "data", {"loss": "ctc", "n_out": 7}, "and a blank. Remove n_out"),
     ("softmax", "data", {"loss": "ctc", "target": "other"}, "Declare it sparse"),
     ("softmax", "grid", {"loss": "ctc"}, "merge_dims"),
-    ("softmax", "data", {"loss": "ctc", "loss_opts": {"use_viterbi": True}}, "'use_viterbi' is not supported"),
+    ("softmax", "data", {"loss": "ctc", "loss_opts": {"auto_clip_target_len": True}}, "'auto_clip.* not supported"),
 ]
 
 

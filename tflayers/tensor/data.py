@@ -15,7 +15,7 @@ INT_TYPES = ("int8", "int16", "int32", "int64", "uint8")
 DType: TypeAlias = Literal[
     "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool", "complex64"
 ]
-DTYPES: tuple[str, ...] = (*get_args(DType), "string")  # only a formula can make strings
+DTYPES: tuple[str, ...] = get_args(DType)
 
 
 class Unset(enum.Enum):
@@ -59,7 +59,7 @@ class Data:
         if len(set(dims)) < len(dims):
             raise Error(f"the dims {spell(dims)} hold one Dim twice. Give each axis a Dim of its own.")
         dtype = dtype or ("float32" if sparse_dim is None else "int32")
-        if dtype not in DTYPES:
+        if dtype not in (*DTYPES, "string"):  # only a formula can make strings
             raise Error(f"unknown dtype {show(dtype)}. {suggest(dtype, DTYPES)}")
         if sparse_dim is not None:
             if not isinstance(sparse_dim, Dim):
