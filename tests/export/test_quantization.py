@@ -126,6 +126,26 @@ def test_filterbanks_and_kept_layers_stay_exact_and_quiet_frames_survive(tmp_pat
     assert 1e-4 < deviation([{"output": got["output"][300:]}], [{"output": want["output"][300:]}]) < 0.05
 
 
+def test_in_onnx_sensitive_layers_lose_little(tmp_path):
+    network = stack([linear("data", 64), *(conv(f"l{n}", 64, strides=2, padding="valid") for n in range(3))])
+    network |= {
+        "wide": linear("data", 512),
+        "norm": {"class": "layer_norm", "from": "wide"},
+        "normed": linear("norm", 520, is_output_layer=True),
+        "kept": linear("l0", 64),
+        "halved": {"class": "eval", "from": "kept", "eval": "0.5 * source(0)", "is_output_layer": True},
+    }
+    net, layers = tflayers.compile(network, EXTERN_DATA), ["output", "normed", "halved"]
+    params = {name: array.copy() for name, array in net.get_params().items()}
+    params["norm/scale"][0], params["normed/W"][0] = 100, 0  # one channel is loud, and of no use
+    params["l0/W"][:, 0], params["l1/W"][0, 0] = 0, 20  # one weight is large, and meets only zeros
+    net.set_params(params)
+    model, _ = quantized(net, tmp_path, "onnx", layers=layers, keep_float=["l0", "kept"])
+    (got,), (want,) = model.run(seqs := sequences([60])), net.run(seqs, layers)
+    errors = {name: deviation([{"output": got[name]}], [{"output": want[name]}]) for name in layers}
+    assert 1e-4 < errors["output"] < 0.03 and 1e-4 < errors["normed"] < 0.03 and errors["halved"] < 1e-5
+
+
 def test_a_search_with_a_tied_embedding_stores_it_once(tmp_path):
     unit = {
         "embedding": linear("prev:output", 64, with_bias=False),

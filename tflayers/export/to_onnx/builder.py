@@ -67,6 +67,7 @@ class Builder:
     halves: dict[str, str] = field(default_factory=dict)  # by the name of a tensor's first half, that of its second
     packed: dict[str, Sequence[OnnxValue]] = field(default_factory=dict)  # by a vector's name, its numbers
     folded: dict[str, onnx.NodeProto] = field(default_factory=dict)  # what each large constant was computed by
+    strided: set[str] = field(default_factory=set)  # the scopes of the convolutions with a stride that become int8
     _numbers: Iterator[int] = field(default_factory=itertools.count)
     _small: dict[object, OnnxValue] = field(default_factory=dict)
 

@@ -19,6 +19,8 @@ def conv_as_product(b: Builder, at: Attributes, x: OnnxValue, kernel: OnnxValue)
     is_quantized, is_paired = b.quantizes(kernel), (size, stride, rate) == (3, 2, 1) and inputs >= _LEAST_PAIRED
     if not is_quantized and ("conv_products" in b.disabled or not (is_paired or size * inputs <= _THIN)):
         return None
+    if is_quantized and stride > 1:
+        b.strided.add(b.scope)
     reach = (size - 1) * rate
     x = b("Pad", x, [0, 0, reach // 2, 0, 0, 0, reach - reach // 2, 0]) if is_padded else x
     count = b("Max", b("Div", b("Add", b.size(x, 2), [stride - 1 - reach]), [stride]), [0])

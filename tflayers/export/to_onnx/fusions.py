@@ -72,7 +72,7 @@ def _early_mask(view: GraphView, node: onnx.NodeProto) -> OnnxValue | None:
             x = view.again(step, x, b.joined(b("Slice", view.inputs(step)[1], [0], [-1]), [inputs]))
         else:
             x = view.again(step, x)
-    return b("MatMul", b("Where", mask, x, fill), weights)
+    return view.again(steps[0], b("Where", mask, x, fill))
 
 
 def _since_product(view: GraphView, y: OnnxValue, *others: str) -> list[onnx.NodeProto]:

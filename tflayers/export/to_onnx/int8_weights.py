@@ -16,6 +16,10 @@ from tflayers.runtime.batch import Array
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own ops
 _STORED_ONLY = {"Conv": (1,), "GRU": (1, 2), "Gather": (0,)}  # their inputs that are weights
 _LARGE = 2**18  # weights. Beyond this, a scale for each frame adds little to the time of the multiplication.
+# In a stack of strided convolutions, as on samples, the weights' errors add up. So those get a second byte.
+_DEEP_STACK = 3
+_PEAK = 2.5  # a frame's largest value, in units of the largest gain
+_LEAST_GAIN = 0.25  # of the median. Dividing by a smaller one would make that channel's bias large.
 _LEAST_STEP = 1e-30
 
 
@@ -28,13 +32,15 @@ class Int8Weights:
     def __init__(self, b: Builder) -> None:
         self._b = b
         self._done: dict[tuple[str, int], tuple[OnnxValue, Array]] = {}
+        self._inverse_gains: dict[str, OnnxValue] = {}  # one for each norm, so that the runtime rounds its result once
 
     def __call__(self, view: GraphView, node: onnx.NodeProto) -> OnnxValue | Sequence[OnnxValue] | None:
         b, inputs = self._b, view.inputs(node)
         if node.op_type == "MatMul" and b.quantizes(inputs[1]) and inputs[1].rank == 2:
             if len(b.constants[inputs[1].name]) <= THIN:
                 return None
-            return self._product(inputs[0], inputs[1], is_conv=b.scope.rpartition("/")[2].startswith("Conv2D"))
+            x, weights = self._with_gains_moved(view, *inputs)
+            return self._product(x, weights, is_conv=b.scope.rpartition("/")[2].startswith("Conv2D"))
         if node.op_type == "LSTM" and any(map(b.quantizes, inputs[1:3])) and all(map(b.is_weight, inputs[1:3])):
             return self._lstm(node, *inputs)
         for at in _STORED_ONLY.get(node.op_type, ()):
@@ -42,28 +48,55 @@ class Int8Weights:
                 node.input[at] = self._restored(inputs[at], 2 if node.op_type == "GRU" else 1).name
         return None
 
+    def _with_gains_moved(self, view: GraphView, x: OnnxValue, weights: OnnxValue) -> tuple[OnnxValue, OnnxValue]:
+        """A norm's gains make a few channels so large that rounding loses the others. The weights take them instead."""
+        b, source, matrix = self._b, view.producers.get(x.name), self._b.constants[weights.name]
+        while source is not None and source.op_type == "Reshape":
+            source = view.producers.get(source.input[0])
+        if source is None or source.op_type != "LayerNormalization" or matrix.size <= _LARGE or self._tied(weights):
+            return x, weights
+        gains = np.abs(b.constants[source.input[1]])
+        if len(gains) != len(matrix) or not 0 < (usual := np.median(gains)) < np.inf:
+            return x, weights
+        moved = np.maximum(gains / usual, _LEAST_GAIN)
+        scaled = matrix * moved[:, None]
+        if not _rounding_error(gains / moved, scaled) < _rounding_error(gains, matrix):
+            return x, weights
+        inverse = self._inverse_gains.setdefault(source.input[1], b.constant(1 / moved, np.float32))
+        return b("Mul", x, inverse), b.constant(scaled, np.float32)
+
     def _product(self, x: OnnxValue, weights: OnnxValue, *, is_conv: bool) -> OnnxValue:
         """A convolution often reads frames that are not normalised. With one scale, the quiet ones would be lost."""
         b, (whole, scales) = self._b, self._columns(weights)
+        if b.scope in b.strided and len(b.strided) >= _DEEP_STACK:
+            rest = b.constant(b.constants[weights.name] - b.constants[whole.name] * scales, np.float32)
+            return self._by_frame(x, (whole, scales), self._along(rest, 1))
         if is_conv or b.constants[whole.name].size > _LARGE:
-            return self._by_frame(x, whole, scales)
+            return self._by_frame(x, (whole, scales))
         # ONNX Runtime fuses these ops, and a bias after them, into one.
         rounded, scale, zero = b.several("DynamicQuantizeLinear", [x], [np.uint8, np.float32, np.uint8])
         (sums,) = b.several("MatMulInteger", [rounded, whole, zero], [np.int32])
         return b("Mul", b.cast(sums, np.float32), b("Mul", scale, b.constant(scales, np.float32)))
 
-    def _by_frame(self, x: OnnxValue, whole: OnnxValue, scales: Array) -> OnnxValue:
-        """Each frame has its own scale and zero. The runtime's op takes only one, so they are applied after it."""
-        b, (inputs, outputs) = self._b, self._b.constants[whole.name].shape
+    def _by_frame(self, x: OnnxValue, *terms: tuple[OnnxValue, Array]) -> OnnxValue:
+        """Each frame has its own scale and zero. The runtime's op takes only one, so they are applied after it.
+
+        The weights are the sum of the `terms`, each of integers and their scales.
+        """
+        b, (inputs, outputs) = self._b, self._b.constants[terms[0][0].name].shape
         rows, zero = b("Reshape", x, [-1, inputs]), b.like(x, 0)
         low, high = b("Min", b("ReduceMin", rows, [1]), zero), b("Max", b("ReduceMax", rows, [1]), zero)
         step = b("Max", b("Div", b("Sub", high, low), b.like(x, 255)), b.like(x, _LEAST_STEP))
         offset = b("Round", b("Div", b("Neg", low), step))
         per_row = (b("Reshape", one, [-1]) for one in (step, b.cast(offset, np.uint8)))
         (rounded,) = b.several("QuantizeLinear", [rows, *per_row], [np.uint8], axis=0)
-        factors = b.like(x, 1), b.constant(scales, np.float32)
-        (y,) = b.several("MatMulIntegerToFloat", [rounded, whole, *factors], [np.float32], domain=MICROSOFT)
-        sums = b.constant(-b.constants[whole.name].sum(0, keepdims=True) * scales, np.float32)
+        products = []
+        for whole, scales in terms:
+            operands = [rounded, whole, b.like(x, 1), b.constant(scales, np.float32)]
+            products += b.several("MatMulIntegerToFloat", operands, [np.float32], domain=MICROSOFT)
+        y = b("Add", *products) if terms[1:] else products[0]
+        totals = sum(b.constants[whole.name].sum(0, keepdims=True) * scales for whole, scales in terms)
+        sums = b.constant(-totals, np.float32)
         y = b("Mul", b("Gemm", offset, sums, y), step)
         return b.reshape(y, b.joined(b("Shape", x, end=-1), [outputs]))
 
@@ -86,11 +119,17 @@ class Int8Weights:
 
     def _columns(self, weights: OnnxValue) -> tuple[OnnxValue, Array]:
         """A tied embedding is the transpose of the last layer's weights, and both then share their integers."""
-        b, step = self._b, self._b.folded.get(weights.name)
-        if step is None or step.op_type != "Transpose" or attributes_of(step)["perm"] != [1, 0]:
+        if (table := self._tied(weights)) is None:
             return self._along(weights, 1)
-        rows, scales = self._along(b.values[step.input[0]], 0)
-        return b("Transpose", rows, perm=[1, 0]), scales
+        rows, scales = self._along(table, 0)
+        return self._b("Transpose", rows, perm=[1, 0]), scales
+
+    def _tied(self, weights: OnnxValue) -> OnnxValue | None:
+        """The matrix of which these weights are the transpose."""
+        step = self._b.folded.get(weights.name)
+        if step is None or step.op_type != "Transpose" or attributes_of(step)["perm"] != [1, 0]:
+            return None
+        return self._b.values[step.input[0]]
 
     def _along(self, weights: OnnxValue, axis: int) -> tuple[OnnxValue, Array]:
         """A matrix's integers, and a scale for each index on `axis`."""
@@ -98,6 +137,12 @@ class Int8Weights:
             whole, scales = _quantized(self._b.constants[weights.name].swapaxes(0, axis))
             self._done[key] = self._b.constant(whole.swapaxes(0, axis), np.int8), scales
         return self._done[key]
+
+
+def _rounding_error(gains: Array, weights: Array) -> float:
+    """Proportional to the variance that rounding adds to a product, if its inputs are as large as `gains`."""
+    of_inputs = np.square(_PEAK * gains.max()) * np.square(weights).sum()
+    return float(of_inputs + np.square(gains).sum() * np.square(weights).max(0).sum())
 
 
 def _quantized(rows: Array) -> tuple[Array, Array]:

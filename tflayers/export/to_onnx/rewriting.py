@@ -54,7 +54,8 @@ class GraphView:
         return [self.b.values[name] for name in node.input if name]
 
     def again(self, node: onnx.NodeProto, *first: OnnxValue) -> OnnxValue:
-        """`node` once more, with other first inputs."""
+        """`node` once more, with other first inputs. It stays its layer's, which decides how it is quantised."""
+        self.b.scope = node.name.rpartition(":")[0]
         return self.b(node.op_type, *first, *self.inputs(node)[len(first) :], **attributes_of(node))
 
 
