@@ -14,7 +14,7 @@ def _cross_entropy(seq, p):
 CASES = [
     Case(
         "one_hot",
-        {"class": "loss", "from": "x", "loss_": "l1"},
+        {"class": "loss", "from": "x", "loss_": "l1", "target_": "layer:classes"},
         lambda seq, p: np.abs(seq["data"] - np.eye(3)[seq["classes"]]).sum(1),
         extern_data=_DATA,
         streams=False,
