@@ -56,7 +56,7 @@ def test_labels_without_a_score_get_none():
         rf.reduce_argmax(extern_data["data"], axis=classes).mark_as_default_output()
 
     net = tflayers.compile(rf.to_network(lambda: rf.Module(), step, EXTERN_DATA, behavior_version=24), EXTERN_DATA)
-    assert net.search([{"data": [[0, 1], [1, 0]]}]) == [[([1, 0], None, False, (), None)]]
+    assert net.search([{"data": [[0, 1], [1, 0]]}]) == [[([1, 0], None, False, (), None, None)]]
 
 
 def test_the_eager_backend_marks_the_best():

@@ -118,7 +118,7 @@ def group_norm_parametrizations_and_piecewise_linear_functions(m, x, data):
     rf.remove_parametrization(rf.weight_noise(linear, "weight", std=1), "weight")
     assert not rf.is_parametrized(linear)
     rf.register_parametrization(linear, "weight", rf.tanh)
-    m.add(rf.register_parametrization(linear, "bias", _Doubled(), keep_existing_param=False))
+    linear = m.add(rf.register_parametrization(linear, "bias", _Doubled(), keep_existing_param=False))
     assert rf.is_parametrized(linear, "bias")
     assert list(dict(linear.named_parameters())) == ["weight", "bias.halves.0", "bias.halves.1"]
     curve = m.add(rf.PiecewiseLinear({0: 1, -1: 2, 0.5: 3}), seeded=False)
