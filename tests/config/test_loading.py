@@ -227,7 +227,7 @@ network["a"] = {"class": "kenlm", "loss": "sprint"}
 network["b"] = {"class": "linear", "n_out": 2, "darc1": 0.1, "spatial_smoothing": 1, "strides": 2, "loss": "odd"}
 network["c"] = {"class": "eval", "eval": loss, "out_type": OpCodeCompiler()}
 network["d"] = {"class": "eval", "eval": "self.network.get_config().typed_value('los')(source)"}
-network |= {f"e{i}": {"class": "twod_lstm"} for i in range(5)}
+network |= {f"e{i}": {"class": "hdf_dump"} for i in range(5)}
 network["output"]["from"] = ["a", "b", "c", "d"]
 """
     with pytest.raises(Error) as caught:
@@ -235,10 +235,10 @@ network["output"]["from"] = ["a", "b", "c", "d"]
     head, *lines = str(caught.value).splitlines()
     expected = """TFUtil.OpCodeCompiler _ConcatInputLayer register_layer_class cluster_tools rnnt_loss get_rec_step_info
     truncation use_horovod max_seqs lbfgs ExternSprintDataset kenlm 'sprint' darc1 spatial_smoothing 'strides' 'odd'
-    'los' twod_lstm 'x' 'y'""".split()
+    'los' hdf_dump 'x' 'y'""".split()
     assert {word: sum(word in line for line in lines) for word in expected} == dict.fromkeys(expected, 1)
     assert head == f"my.config: {len(expected)} problems:"
-    assert "  - layers 'e0', 'e1', 'e2' and 2 more: the class 'twod_lstm' is not supported." in str(caught.value)
+    assert "  - layers 'e0', 'e1', 'e2' and 2 more: the class 'hdf_dump' is not supported." in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -622,6 +622,10 @@ LAYER_OPTIONS = {
             "with_bias": False,
         },
     ),
+    "twod_lstm": Owner(
+        {"from": ["data", "embedded"], "n_out": 2},
+        {"pooling": "max", "forward_weights_init": 0.5, "recurrent_weights_init": 0.5},
+    ),
     "unmask": Owner({"from": "kept", "mask": "data:keep"}, {"mask": "backwards", "initial_output": 1}),
     "variable": Owner(
         {"shape": [2]},

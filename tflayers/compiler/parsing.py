@@ -25,7 +25,7 @@ from tflayers.tensor import Dim
 from tflayers.tensor.axes import Axes
 
 # Classes of the dialect that we know of, so that they get a refusal and not a guess at a misspelling.
-_UNSUPPORTED_CLASSES = frozenset("twod_lstm kenlm hdf_dump".split()) | {
+_UNSUPPORTED_CLASSES = frozenset("kenlm hdf_dump".split()) | {
     *("batch_softmax", "concat_attention", "gauss_window_attention", "image_summary", "framewise_statistics"),
     *("synthetic_gradient", "tikhonov_regularization"),
 }
@@ -220,6 +220,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
     }
     if layer is choice and choice.cheating:
         refs[TARGET] = _current_label(table, entry, target, "with 'cheating'")
+    size_target = None if layer.may_name_loop_size and common.size_target == around else common.size_target
     shared = _owner_names(common).items()
     owners = {name: _owner(table, resolve("reuse_params", other)) if other else None for name, other in shared}
     return ParsedEntry(
@@ -232,7 +233,7 @@ def parse_entry(table: LayerTable, entry: LayerEntry, default_target: str, searc
         sources,
         refs,
         target,
-        resolve_target("size_target", common.size_target) if common.size_target else None,
+        resolve_target("size_target", size_target) if size_target else None,
         owners,
         warnings=tuple(notes),
         lengths_from=tuple(resolve("lengths_from", name) for name in common.lengths_from),

@@ -41,6 +41,7 @@ from tflayers.layers import (  # noqa: F401
     specaugment,
     transducer,
     transformer,
+    twod_lstm,
     unsupported,
     weighting,
 )

@@ -49,6 +49,8 @@ class LayerProperties(Options):
     is_choice: ClassVar[bool] = False
     uses_target: ClassVar[bool] = False
     """Whether the option `target` means something to it even without a loss."""
+    may_name_loop_size: ClassVar[bool] = False
+    """Whether, in a loop, `size_target` may name the loop's target, whose time the layer's steps already have."""
     sums_from_initial_output: ClassVar[bool] = False
     holds_source_in_loop: ClassVar[bool] = False
     """Whether, in a loop, it repeats its source's last value, and so needs that source's initial output."""
