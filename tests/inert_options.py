@@ -9,6 +9,7 @@ INERT = {
     "common.encapsulate": "All subnetworks are laid out flat.",
     "common.mask": "It only repeats what `dropout` says.",
     "common.need_last": "Any layer of a loop can be read after it.",
+    "common.recompute_scope": "It changes only what is kept in memory, and is tested with that.",
     "conv.pad_seq_len_to_power": _OPS,
     "dot.debug": "It changes only what is printed.",
     "loop.debug": "It changes only what is printed.",

@@ -84,8 +84,6 @@ def test_the_machinery_of_returnns_backends_is_refused_by_name():
     assert not hasattr(rf, "pack")
     with pytest.raises(tflayers.Error, match=r"line \d+: rf\.set_amp_policy is not supported\. Use the setting"):
         rf.set_amp_policy("bfloat16")
-    with pytest.raises(tflayers.Error, match=r"gradient_checkpoint_scope is not supported.*'recompute_activations'"):
-        rf.gradient_checkpoint_scope()
     with pytest.raises(tflayers.Error, match="the default cannot be 'float16'"):
         rf.set_default_float_dtype("float16")
 
@@ -104,11 +102,20 @@ def test_returnns_other_arguments_are_accepted_or_refused_by_name():
         assert rf.zeros([feat], like=None).raw_tensor.tolist() == [0] * 4
         decoder = rf.decoder.transformer.TransformerDecoder(None, feat, 8, num_layers=0, input_embedding=True)
         assert list(decoder.default_initial_state(batch_dims=[], capacity=9)) == ["pos"]
+        x = rf.zeros([feat]).copy_transpose([feat], allow_int=False).copy_compatible_to_dims([feat], unbroadcast=True)
+        holder = rf.Functional(rf.relu, attribs={"inner": rf.Linear(feat, feat)})
+        assert [name for name, _ in holder.named_modules(prefix="a", recurse=False)] == ["a", "a.inner"]
         refused = {
             "random: the argument 'seed' cannot be 0": lambda: rf.random([feat], distribution="normal", seed=0),
             "ones: the argument 'like'": lambda: rf.ones([feat], like=rf.zeros([feat])),
             "BatchNorm: the argument 'distributed' cannot be True": lambda: rf.BatchNorm(feat, distributed=True),
             "ctc_loss: the argument 'label_loop' cannot be False": lambda: rf.ctc_loss(label_loop=False),
+            "random_normal: the argument 'sparse_dim'": lambda: rf.random_normal([], sparse_dim=feat),
+            "Parameter: the argument 'raw_tensor'.*'initial'": lambda: rf.Parameter([], raw_tensor=1.0),
+            "Tensor: the argument 'feature_dim_axis'": lambda: rf.Tensor("x", [feat], feature_dim_axis=0),
+            "Tensor.copy_c.*: the argument 'add_dims'": lambda: x.copy_compatible_to_dims(add_dims=False),
+            "num_elements_of_shape: the argument 'source'": lambda: rf.num_elements_of_shape(feat, source=x),
+            "init_forward_step_run_ctx: the argument 'exp": lambda: rf.init_forward_step_run_ctx(expected_outputs={}),
         }
         for message, call in refused.items():
             with pytest.raises(tflayers.Error, match=rf"contract\.py, line \d+: {message}"):

@@ -17,6 +17,7 @@ from tflayers import Dim, batch_dim
 from tflayers.checkpoints.io import network_of
 from tflayers.compiler import segments
 from tflayers.compiler.blocks import members_of
+from tflayers.compiler.recompute_scopes import scope_segments
 from tflayers.config.loading import config_from_settings
 from tflayers.lazy import tf
 
@@ -143,6 +144,24 @@ def test_the_setting_reaches_the_trainer(monkeypatch):
         **DICT, network=network, train=sequences(), num_epochs=1, learning_rate=0.1, recompute_activations=True
     )
     assert calls(seen[0])
+
+
+def test_recomputing_is_refused_where_a_loss_needs_a_gradient_layer():
+    network = {"x": linear("data"), "y": linear("x"), "slope": {"class": "gradient", "y": "y", "x": "x"}}
+    settings = DICT | {"recompute_activations": True}
+    config_from_settings(settings | {"network": network | {"output": {**OUTPUT, "from": "y"}}})
+    network["output"], message = {**OUTPUT, "from": "slope"}, r"layer 'slope'.*'recompute_activations'.*Remove"
+    with pytest.raises(tflayers.Error, match=message):
+        config_from_settings(settings | {"network": network})
+    with pytest.raises(tflayers.Error, match=message):
+        tflayers.Trainer(tflayers.compile(network, EXTERN_DATA), recompute_activations=True).step(sequences())
+
+
+def test_a_subnetwork_passes_its_recompute_scope_on():
+    inner = {"class": "subnetwork", "subnetwork": stack([WIDE, WIDE]), "recompute_scope": "block"}
+    plan = tflayers.infer(stack([WIDE, inner]), EXTERN_DATA)
+    (segment,) = scope_segments(plan, members_of(plan, "", [plan.port("output").node]), [plan.port("output")], ())
+    assert len(segment.params) == 4
 
 
 def test_the_functions_are_freed_with_their_trainer():

@@ -16,6 +16,7 @@ from tflayers.compiler.lattice import lattice_layers, starts_lattice
 from tflayers.compiler.layer_table import LayerEntry, LayerTable, Ref, input_path
 from tflayers.compiler.pipeline import Pipeline
 from tflayers.compiler.plan import Node, Plan, template_of
+from tflayers.compiler.recompute_scopes import scope_warnings
 from tflayers.compiler.shape_inference import ShapeInference
 from tflayers.compiler.transducer import check_transducers
 from tflayers.compiler.transducer_search import with_transducer_labels
@@ -132,7 +133,7 @@ def make_plan(
     plan = with_spellings(plan, extern_data)
     if not search:
         check_carried_states(plan, table)
-    notes = [*plan.warnings, *check_declared_labels(plan, extern_data), *check_transducers(plan)]
+    notes = [*plan.warnings, *check_declared_labels(plan, extern_data), *check_transducers(plan), *scope_warnings(plan)]
     return with_transducer_labels(replace(plan, warnings=tuple(notes)))
 
 

@@ -142,6 +142,11 @@ class CommonOptions(Options):
         default=None,
     )
     param_device: Literal["CPU", "GPU"] | None = option("The device that stores the parameters.", default=None)
+    recompute_scope: str | None = option(
+        "Any name. Training does not keep the activations of the layers that share it, but [computes them again]"
+        "(frontend.md#gradient-checkpointing) for the gradients.",
+        default=None,
+    )
     initial_output: bool | float | str | None = option(
         'In a loop, the value of `prev:<layer>` in the first step: a number (by default 0), a layer, or "var" for a '
         "trained parameter `init_<layer>_var`. A `cumsum` starts from it, also outside a loop.",

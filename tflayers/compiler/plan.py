@@ -41,6 +41,7 @@ class Node:
     params: Mapping[str, str] = field(default_factory=dict)  # its own name for a parameter -> the network's
     param_dropout: Mapping[str, float] = field(default_factory=dict)  # the rate, by its own name for a parameter
     param_noise: Mapping[str, float] = field(default_factory=dict)  # the standard deviation, in the same way
+    recompute_scope: str | None = None  # that option of its entry, or of the outermost one around that
     finishes: bool = False  # whether a common option, such as `batch_norm`, has put it after the activation
 
     loop: str | None = None  # the innermost loop in which its value changes from step to step

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tflayers.compiler.plan import Node, Plan, Port
+from tflayers.compiler.plan import Loop, Node, Objective, Plan, Port
 from tflayers.layers.containers import Branch, SubnetworkLayer
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import LayerRef
@@ -46,10 +46,9 @@ class SegmentFinder:
         # Variables and constants stay outside, wherever the order has put them.
         self._order = [index for index in members if plan.nodes[index].ports or plan.nodes[index].result_of]
         self._fits = [index not in excluded and _fits(plan, plan.nodes[index]) for index in self._order]
-        if any(node.layer and node.layer.takes_gradients for node in plan.nodes):  # it must see all ops on its way
+        if gradient_layer(plan, outputs := list(outputs)):
             self._fits = [False] * len(self._order)
-        kept = [*outputs, *(port for objective in plan.objectives for port in objective.ports)]
-        kept += [port for loop in plan.loops.values() for port in loop.ports]
+        kept = kept_ports(plan, outputs)
         self._last_reader: dict[int, dict[str | None, float]] = {index: {} for index in self._order}
         readers = [(math.inf, port) for port in kept]
         for index, node in enumerate(plan.nodes):
@@ -60,13 +59,17 @@ class SegmentFinder:
         for reader, port in sorted(readers, key=lambda pair: pair[0]):
             self._last_reader.get(port.node, {})[port.part] = reader
 
+    def leave_out(self, segments: Iterable[PlanSegment]) -> None:
+        taken = {index for segment in segments for index in segment.nodes}
+        self._fits = [fits and index not in taken for index, fits in zip(self._order, self._fits, strict=True)]
+
     def take_repeats(self) -> list[PlanSegment]:
         """The segments that have enough copies."""
         # A recurrent layer is worth a function by itself, wherever its copies are.
         recurrent = (at for at in range(len(self._order)) if self._work(at, 1) > 1 and 1 in self._sizes(at))
         found, kinds = self._take_copies(recurrent, 1), dict[Hashable, int]()
         looks = [
-            kinds.setdefault(_segment(self._plan, [index], ()).structure if fits else index, len(kinds))
+            kinds.setdefault(segment_of(self._plan, [index], ()).structure if fits else index, len(kinds))
             for index, fits in zip(self._order, self._fits, strict=True)
         ]
         start = 0
@@ -132,7 +135,19 @@ class SegmentFinder:
     def _at(self, start: int, size: int) -> PlanSegment:
         nodes = self._order[start : start + size]
         read = ((index, *pair) for index in nodes for pair in self._last_reader[index].items())
-        return _segment(self._plan, nodes, [Port(index, part) for index, part, last in read if last > nodes[-1]])
+        return segment_of(self._plan, nodes, [Port(index, part) for index, part, last in read if last > nodes[-1]])
+
+
+def gradient_layer(plan: Plan, ports: Iterable[Port]) -> Node | None:
+    """One that those need. It must see all ops on its way, so there can be no segments."""
+    nodes = (plan.nodes[index] for index in plan.needed(ports))
+    return next((node for node in nodes if node.layer and node.layer.takes_gradients), None)
+
+
+def kept_ports(plan: Plan, outputs: Iterable[Port]) -> list[Port]:
+    """What is read by something other than a node."""
+    readers: list[Objective | Loop] = [*plan.objectives, *plan.loops.values()]
+    return [*outputs, *(port for reader in readers for port in reader.ports)]
 
 
 def _fits(plan: Plan, node: Node) -> bool:
@@ -143,7 +158,7 @@ def _fits(plan: Plan, node: Node) -> bool:
     return node.layer is not None and node.layer.is_self_contained()
 
 
-def _segment(plan: Plan, indices: Sequence[int], outputs: Sequence[Port]) -> PlanSegment:
+def segment_of(plan: Plan, indices: Sequence[int], outputs: Sequence[Port]) -> PlanSegment:
     """Its structure numbers the dims, the inputs and the parameters in the order in which they appear."""
     dims, inputs, params = dict[Dim, int](), dict[Port, int](), dict[str, int]()
     position = {index: at for at, index in enumerate(indices)}

@@ -373,6 +373,7 @@ class ShapeInference:
             tuple(port.node for port in givers),
             branch=entry.branch,
             params={name: name for name in declared.params},
+            recompute_scope=next(filter(None, (one.get("recompute_scope") for one in [*entry.family][::-1])), None),
             loop=home,
             keeps_state=declared.keeps_state,
             hoistable=declared.hoistable,

@@ -50,6 +50,14 @@ def transducer_before(plan: Plan, node: Node) -> TransducerParts:
     return _split(plan, node.layer.loss, node.sources[0], node.refs[node.layer.targets])
 
 
+def transducer_nodes(plan: Plan) -> set[int]:
+    """The joiners, predictors and `transducer_loss` layers. The loss and the search read their inputs again."""
+    layers = {index: node for index, node in enumerate(plan.nodes) if isinstance(node.layer, TransducerLossLayer)}
+    found = [*transducers_of(plan).values()]
+    found += [transducer_before(plan, node) for node in layers.values() if node.path in plan.layers]
+    return {*layers, *(index for parts in found for index in (*parts.joiner, *plan.needed(parts.predictor)))}
+
+
 def _split(plan: Plan, loss: TransducerLoss, logits: Port, target: Port) -> TransducerParts:
     axes = loss.axes_of(plan.template(logits), plan.template(target))
     obstacles: dict[Port, str | None] = {}

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from tflayers.compiler.build_plan import make_plan, make_plans
 from tflayers.compiler.plan import Plan
+from tflayers.compiler.recompute_scopes import check_recomputable
 from tflayers.config.epoch_networks import EpochNetwork, Networks, extern_data_of
 from tflayers.config.fine_tuning import fine_tuned, same_fine_tuning
 from tflayers.config.implied_extern_data import implied_extern_data, note_implied
@@ -306,6 +307,9 @@ class _Stages:
         with problems.collecting():
             optimizer = settings.chosen_optimizer()
         plans = network and self._plans(settings, network, problems, with_search)
+        if plans and settings.recompute_activations:
+            with problems.collecting():
+                check_recomputable(plans[0])
         plan, search_plan = plans or (cast(Plan, _NoPlan()),) * 2
         changes, mode = (network.changes, network.copy_param_mode) if network else ({}, "ifpossible")
         names = self._names | dict(changes)

@@ -193,6 +193,7 @@ from tflayers.frontend.ops.elementwise import (
 )
 from tflayers.frontend.ops.gather import gather, one_hot, sparse_to_dense
 from tflayers.frontend.ops.gradient import (
+    gradient_checkpoint_scope,
     label_smoothed_log_prob_gradient,
     scaled_gradient,
     scaled_gradient_ext,
@@ -396,6 +397,7 @@ __all__ = [
     "get_run_ctx",
     "get_run_ctx_step",
     "get_selected_backend",
+    "gradient_checkpoint_scope",
     "greater",
     "greater_equal",
     "hooks",

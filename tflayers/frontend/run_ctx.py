@@ -73,6 +73,7 @@ def _need_function(func: object) -> None:
 class RunCtx:
     """For a compiled network, `train_flag`, `step` and `epoch` are tensors: one dict serves the whole run."""
 
+    @returnn_arguments("stage expected_outputs")
     def __init__(self, *, train_flag: Flag = False, step: int | Tensor = 0, epoch: int | Tensor = 1) -> None:
         self.step, self.epoch = step, epoch
         self.losses: dict[str, MarkedLoss] = {}
@@ -203,5 +204,6 @@ def init_train_step_run_ctx(*, train_flag: Flag = True, step: int | Tensor = 0, 
     session().run_ctx = RunCtx(train_flag=train_flag, step=step, epoch=epoch)
 
 
+@returnn_arguments("expected_outputs")
 def init_forward_step_run_ctx(*, step: int | Tensor = 0, epoch: int | Tensor = 1) -> None:
     init_train_step_run_ctx(train_flag=False, step=step, epoch=epoch)

@@ -24,7 +24,6 @@ _FIXES = {
     ),
     "gradient set_requires_gradient": "On the eager backend, use torch.autograd on the raw tensors.",
     "stop_gradient_scope": "Use rf.stop_gradient on the results.",
-    "gradient_checkpoint_scope": "Remove it, and use the setting 'recompute_activations'.",
     "make_complex real_as_complex complex_as_real": "Keep the real and the imaginary part as two tensors.",
     "set_parameter_copy_behavior_ctx": "To share a parameter, assign it to both modules.",
     "assert_": "Check the outputs after the run.",

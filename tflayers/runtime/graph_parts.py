@@ -39,6 +39,7 @@ class GraphPart:
         read = [*outputs, *(x for op in ops for x in op.inputs)]
         self.inputs = list({x.name: x for x in read if x.op not in ops}.values())
         self._outputs = [x.name for x in outputs]
+        self._read = {x.name for op in ops for x in op.inputs}  # the other inputs are only passed on
         self._graph_def = tf.compat.v1.GraphDef(versions=graph.graph_def.versions, library=graph.graph_def.library)
         names = {op.name for op in ops}
         for node in graph.graph_def.node:
@@ -52,7 +53,8 @@ class GraphPart:
         """The outputs, in the current graph. `given` has the inputs by name."""
         tensors = {x.name: given[x.name] for x in self.inputs}
         if own := [name for name in self._outputs if name not in tensors]:
-            results = tf.graph_util.import_graph_def(self._graph_def, tensors, own, name="part")
+            read = {name: x for name, x in tensors.items() if name in self._read}
+            results = tf.graph_util.import_graph_def(self._graph_def, read, own, name="part")
             tensors |= dict(zip(own, results, strict=True))
         return [tensors[name] for name in self._outputs]
 

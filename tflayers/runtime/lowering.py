@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tflayers.compiler.blocks import members_of
 from tflayers.compiler.plan import Node, Objective, Plan, Port
+from tflayers.compiler.transducer import transducer_nodes
 from tflayers.layers.core.build_context import Trace
 from tflayers.layers.core.value import Value
 from tflayers.layers.losses import Prediction, Score
@@ -17,7 +18,7 @@ from tflayers.runtime.batch_scope import BatchScope, building, scope_name
 from tflayers.runtime.loops.free_running import FreeRunningLoop
 from tflayers.runtime.loops.run import run_loop
 from tflayers.runtime.segment_calls import SegmentCalls
-from tflayers.runtime.transducer import build_transducer_loss, score_transducer, transducer_nodes
+from tflayers.runtime.transducer import build_transducer_loss, score_transducer
 from tflayers.runtime.transducer_greedy import build_transducer_labels, with_greedy_errors
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import dynamic_dims, outer_order

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+import warnings
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tflayers.compiler.plan import Plan, Port
+from tflayers.compiler.recompute_scopes import check_recomputable, scope_segments, scope_warning
 from tflayers.compiler.segments import PlanSegment, SegmentFinder
-from tflayers.errors import located
-from tflayers.layers.core.build_context import Replica, salt_of
+from tflayers.errors import NetworkWarning, located
+from tflayers.layers.containers import Branch
+from tflayers.layers.core.build_context import Check, Replica, salt_of
 from tflayers.layers.core.value import Value
 from tflayers.layers.kernels.custom_gradient import with_custom_gradient
 from tflayers.layers.kernels.low_rank import terms_of, with_update
@@ -47,15 +50,23 @@ class SegmentCalls:
     """Of the nodes `members`, those that the graph's options put into segments."""
 
     def __init__(
-        self, scope: BatchScope, members: Sequence[int], outputs: Iterable[Port], excluded: Collection[int]
+        self, scope: BatchScope, members: Sequence[int], outputs: Sequence[Port], excluded: Collection[int]
     ) -> None:
         trace, target = scope.trace, scope.layout.target
         shares = target.uses("shared_blocks") and not target.stored and target.processor != "gpu"
         self._scope, segments = scope, list[PlanSegment]()
-        if shares or trace.recompute_activations:
+        if trace.recompute_activations:  # its segments come first: scopes would cut the blocks into small pieces
+            check_recomputable(scope.plan)
             finder = SegmentFinder(scope.plan, members, outputs, excluded)
-            segments += finder.take_repeats() if shares else []
-            segments += finder.take_rest() if trace.recompute_activations else []
+            segments += [*(finder.take_repeats() if shares else []), *finder.take_rest()]
+        taken = {*excluded, *(index for segment in segments for index in segment.nodes)}
+        scoped = scope_segments(scope.plan, members, outputs, taken) if trace.differentiating else []
+        segments += scoped
+        if shares and not trace.recompute_activations:
+            finder = SegmentFinder(scope.plan, members, outputs, excluded)
+            finder.leave_out(scoped)
+            segments += finder.take_repeats()
+        self._scoped = {segment.nodes[-1] for segment in scoped}
         self._segment_of = {index: segment for segment in segments for index in segment.nodes}
         self._learning = _learning_nodes(scope.plan) if segments and trace.differentiating else set()
         self._param_names = {tensor.ref(): name for name, tensor in trace.params.items()} if segments else {}
@@ -80,10 +91,14 @@ class SegmentCalls:
             (one.param is None, one.param in scope.trace.frozen, *((x.shape, learns) for x, learns in one.terms()))
             for one in operands
         ]
-        key = segment.structure, wiring, *forms, *are_inputs, *kinds
-        if key not in self._traced:
-            self._traced[key] = _TracedSegment(scope, segment, operands)
+        scoped = index in self._scoped
+        key = segment.structure, scoped, wiring, *forms, *are_inputs, *kinds
+        if key not in self._traced or (scoped and self._traced[key].checks):
+            self._traced[key] = _TracedSegment(scope, segment, operands, scoped=scoped)
         if not self._traced[key].is_usable:
+            if scoped:
+                obstacle = "layers with batch norm on several devices"
+                warnings.warn(scope_warning(scope.plan.nodes[segment.nodes[0]], obstacle), NetworkWarning, stacklevel=1)
             for member in segment.nodes:
                 scope.build(member)
         else:
@@ -113,8 +128,8 @@ class _TracedSegment:
     reads, and would compute the masks and indices again in each call.
     """
 
-    def __init__(self, scope: BatchScope, segment: PlanSegment, operands: Sequence[_Operand]) -> None:
-        self._scope = scope
+    def __init__(self, scope: BatchScope, segment: PlanSegment, operands: Sequence[_Operand], *, scoped: bool) -> None:
+        self._scope, self._scoped = scope, scoped
         # For each seed, its node's position or else the name that several layers draw under, and its role.
         self._draws: list[tuple[int | str, str]] = []
         with scope.layout.branch():
@@ -124,10 +139,11 @@ class _TracedSegment:
         stages = {x.op: OpStage.ONCE for x in function.inputs}
         stages |= {x.op: OpStage.FORWARD for x in (*self._fed, self._seeds)}
         graph = StagedGraph(function.graph, stages | {x.op: OpStage.BACKWARD for x in self._given})
-        again = [OpStage.FORWARD] * scope.trace.recompute_activations
+        again = [OpStage.FORWARD] * (scoped or scope.trace.recompute_activations)
         backward = GraphPart(graph, self._gradients, [OpStage.BACKWARD, *again])
         saved = graph.of_stage(OpStage.FORWARD, backward.inputs)
-        self._results = [*(y.tensor for y in self._outputs), *self._updates.values(), *saved]
+        checked = [x for check in self.checks for x in (check.holds, *check.values)]
+        self._results = [*(y.tensor for y in self._outputs), *self._updates.values(), *checked, *saved]
         forward = GraphPart(graph, self._results, [OpStage.FORWARD])
         shared = graph.of_stage(OpStage.ONCE, [*forward.inputs, *backward.inputs])
         self._shared = _by_name(function.inputs, function.captured_inputs)
@@ -159,11 +175,13 @@ class _TracedSegment:
         for index in segment.nodes:
             node = scope.plan.nodes[index]
             with located(node.place):  # without a name scope, by which an op's failure would name the wrong copy
-                refs = {ref: own.value(port) for ref, port in node.refs.items()}
+                refs = {ref: own.value(port) for ref, port in node.refs.items() if not isinstance(ref, Branch)}
                 values, _ = own.apply(node, list(map(own.value, node.sources)), refs)
             own.values |= {Port(index, part): value for part, value in values.items()}
-        # A check's message names one copy's layer. And each sum over the replicas needs an op of its own.
-        self.is_usable = not (trace.checks or (replica and replica.sums))
+        # A check's message names one copy's layer, so only a scope, which is then traced for each copy, may have one.
+        # And each sum over the replicas needs an op of its own.
+        self.is_usable = (self._scoped or not trace.checks) and not (replica and replica.sums)
+        self.checks = [Check(tf.identity(x.holds), x.parts, tuple(map(tf.identity, x.values))) for x in trace.checks]
         outputs = list(map(own.value, segment.outputs))
         # Without the identity, an output could be an input, or the same tensor as another output.
         self._outputs = [replace(y, tensor=tf.identity(y.tensor)) for y in outputs]
@@ -191,6 +209,10 @@ class _TracedSegment:
         known = self._shared | _by_name([*self._fed, self._seeds], [*tensors, self._scope.trace.seed + salts])
         known |= _by_name(self._results, self._forward(known))
         self._scope.trace.updates |= {operands[at].param or "": known[x.name] for at, x in self._updates.items()}
+        self._scope.trace.checks += [
+            Check(known[check.holds.name], check.parts, tuple(known[x.name] for x in check.values))
+            for check in self.checks
+        ]
         results, backward = [known[y.name] for y in self._differentiable], self._backward
 
         def gradients(*given: tf.Tensor) -> list[tf.Tensor]:

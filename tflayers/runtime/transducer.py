@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tflayers.compiler.plan import Objective, Plan, Port
-from tflayers.compiler.transducer import TransducerParts, joiner_reads, transducer_before, transducer_of, transducers_of
+from tflayers.compiler.plan import Objective, Port
+from tflayers.compiler.transducer import TransducerParts, joiner_reads, transducer_before, transducer_of
 from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value
 from tflayers.layers.kernels.transducer import Cells
 from tflayers.layers.losses import Score
-from tflayers.layers.losses.transducer import SequenceLosses, TransducerLossLayer, at_cells
+from tflayers.layers.losses.transducer import SequenceLosses, at_cells
 from tflayers.lazy import tf
 from tflayers.runtime.batch_scope import BatchScope, building
 from tflayers.runtime.loops.rows import from_rows
@@ -79,14 +79,6 @@ def _losses(scope: BatchScope, ctx: BuildContext, parts: TransducerParts) -> Seq
         return joiner_logits(scope, parts, rows, cells.sequence)
 
     return parts.loss.losses(ctx, scope.plan.template(parts.logits), logits_at, scope.value(parts.target))
-
-
-def transducer_nodes(plan: Plan) -> set[int]:
-    """The joiners, predictors and `transducer_loss` layers. The loss and the search read their inputs again."""
-    layers = {index: node for index, node in enumerate(plan.nodes) if isinstance(node.layer, TransducerLossLayer)}
-    found = [*transducers_of(plan).values()]
-    found += [transducer_before(plan, node) for node in layers.values() if node.path in plan.layers]
-    return {*layers, *(index for parts in found for index in (*parts.joiner, *plan.needed(parts.predictor)))}
 
 
 def score_transducer(scope: BatchScope, ctx: BuildContext, objective: Objective) -> Score:

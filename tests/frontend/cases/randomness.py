@@ -30,6 +30,14 @@ def augmentation_is_off_outside_training(m, x, data):
     )
 
 
+@case(lambda x, seq, p: (np.tanh(x @ p[0] + p[1]) ** 2, np.arange(len(x))))
+def a_checkpoint_scope_changes_nothing(m, x, data):
+    with rf.gradient_checkpoint_scope():
+        y = rf.tanh(rf.dropout(m.add(rf.Linear(feat, hidden))(x), 0.5))
+        positions = rf.range_over_dim(time, dtype="float32")  # a result that follows from the lengths alone
+    return y * y, positions
+
+
 @case(lambda x, seq, p: (0 * x, x))
 def a_train_flag_for_one_function(m, x, data):
     with rf.get_run_ctx().train_flag_ctx(True, func=rf.dropout):

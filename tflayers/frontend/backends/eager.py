@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from tflayers.frontend.backends.eager_checkpoint import CheckpointTape
 from tflayers.frontend.backends.eager_lengths import EagerLengths, at_least, fitted, spread
 from tflayers.frontend.backends.eager_transducer import transducer_losses
 from tflayers.frontend.core.backend import Backend, Outside, Slides
@@ -87,6 +88,9 @@ class TorchBackend(Backend):
 
     def unmasked(self) -> contextlib.AbstractContextManager[None]:
         return self._changed("masks", False)
+
+    def checkpoint_scope(self) -> CheckpointTape:
+        return CheckpointTape()
 
     def has_lengths(self, leaf: Dim) -> bool:
         return leaf in self.layout.known

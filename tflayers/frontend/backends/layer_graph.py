@@ -50,6 +50,7 @@ class PendingLayer:
     source: str | None = None  # for a node that is no layer: its key, read as "data:<key>"
     parameter: Parameter | None = None
     as_loss: Mapping[str, Any] | None = None  # the options of a copy layer whose `loss` is the sum of this one's values
+    recompute_scope: str | None = None  # not among the options, because equal layers are one in any scope
     serial: int = field(default_factory=lambda: next(_serials))
 
 
@@ -105,6 +106,7 @@ class LayerGraph:
 
     def __init__(self) -> None:
         self.block: Block | None = None
+        self.recompute_scope: str | None = None
         self.givers: dict[Dim, ValueRef] = {}  # for each dynamic leaf, a value that brings its lengths
         self._nodes: dict[Hashable, PendingLayer] = {}
         self._dims: dict[Dim, Dim] = {}
@@ -165,6 +167,7 @@ class LayerGraph:
             key = key, self._draws[key]
         if key not in self._nodes:
             self._nodes[key] = PendingLayer(spec, hint, block, reads + inner, user_call()[0], _calling_module())
+            self._nodes[key].recompute_scope = self.recompute_scope
         return self._nodes[key]
 
     def need_usable(self, ref: ValueRef) -> None:

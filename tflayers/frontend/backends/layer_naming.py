@@ -87,6 +87,8 @@ class NamedLayers:
         if "target" in layer:
             prefix, ref = node.options["target"]
             layer["target"] = ref.node.source or prefix + layer["target"][1]
+        if node.recompute_scope:
+            layer["recompute_scope"] = node.recompute_scope
         layer.origin = node.origin
         return layer
 

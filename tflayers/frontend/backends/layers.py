@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -45,6 +46,7 @@ class LayersBackend(Backend):
         self.graph = LayerGraph()
         self.assigned: dict[Parameter, Tensor] = {}  # what the rest of the step reads instead of a parameter
         self._parameters: dict[Parameter, ValueRef] = {}
+        self._scopes = itertools.count()
 
     def start_step(self) -> None:
         self.assigned = {}
@@ -255,6 +257,14 @@ class LayersBackend(Backend):
     def scaled_gradient(self, x: Tensor, scale: Tensor, shift: Tensor, dim: Dim | None, out: Tensor) -> ValueRef:
         scale, shift = (one if self.ref(x).batched else like(one).holding(self.single(one)) for one in (scale, shift))
         return self.layer("scaled_grad", x, out, scale=scale, shift=shift, scale_shift_by_sum_over_axis=dim)
+
+    @contextlib.contextmanager
+    def checkpoint_scope(self) -> Iterator[None]:
+        self.graph.recompute_scope = f"scope{next(self._scopes)}"
+        try:
+            yield
+        finally:
+            self.graph.recompute_scope = None
 
     def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> ValueRef:
         if self.ref(a).is_void:

@@ -33,6 +33,7 @@ Slides: TypeAlias = Sequence[Window] | Sequence[Stretch]
 
 class Backend(ABC):
     eager: ClassVar[bool]
+    is_checkpointing = False  # inside rf.gradient_checkpoint_scope
 
     def __init__(self) -> None:
         # What the frontend knows of dynamic dims. The keys are detached, so that users' dims can be collected.
@@ -138,6 +139,10 @@ class Backend(ABC):
     @abstractmethod
     def scaled_gradient(self, x: Tensor, scale: Tensor, shift: Tensor, dim: Dim | None, out: Tensor) -> Raw:
         """As the layer `scaled_grad`, whose `scale_shift_by_sum_over_axis` is `dim`."""
+
+    @abstractmethod
+    def checkpoint_scope(self) -> contextlib.AbstractContextManager[object]:
+        """What is computed inside is computed again for the gradients. These are never nested."""
 
     @abstractmethod
     def matmul(self, a: Tensor, b: Tensor, dims: Sequence[Dim], out: Tensor) -> Raw: ...

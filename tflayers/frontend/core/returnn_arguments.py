@@ -12,7 +12,8 @@ from tflayers.frontend.core.errors import named, user_error
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # They say how RETURNN computes, and not what.
-_WITHOUT_EFFECT = ("capacity", "use_native_op", "keep_scalar_on_cpu")
+_WITHOUT_EFFECT = ("capacity", "use_native_op", "keep_scalar_on_cpu", "version")
+_ALWAYS_ALLOWED = ("allow_int", "allow_missing_implicit_dims", "unbroadcast")
 _SEEDED = "Random numbers follow from the setting 'random_seed' and the step."
 # By name: the value that is accepted beside None, and the advice for any other.
 _REFUSED: dict[str, tuple[object, str]] = {
@@ -34,6 +35,15 @@ _REFUSED: dict[str, tuple[object, str]] = {
     "dims": (None, "Give a Tensor, which has its dims."),
     "shape": (None, "Give 'dims'."),
     "dtype": ("float32", "Parameters have their own dtype, by default float32."),
+    "sparse_dim": (None, "Draw classes with rf.random_uniform."),
+    "source": (None, "Remove it: the dims give their lengths."),
+    "add_dims": (True, "Use copy_transpose, which adds no dims."),
+    "feature_dim_axis": (None, "Give 'feature_dim'."),
+    "dims_or_tensor": (None, "Give it as the first argument, or as 'dims'."),
+    "raw_tensor": (None, "Give it as 'initial'."),
+    "memo": (None, "Filter the result."),
+    "stage": (None, "Remove it: 'train_flag' says whether this is training."),
+    "expected_outputs": (None, "Give each output its 'shape' when you mark it."),
     **dict.fromkeys(("minval", "maxval"), (None, "The distribution is cut at twice 'stddev'.")),
 }
 OF_RANDOM = "seed algorithm explicit_state auto_update_state static out like"
@@ -45,7 +55,7 @@ def returnn_arguments(names: str) -> Callable[[_F], _F]:
     def decorate(function: _F) -> _F:
         def call(*args: Any, **options: Any) -> Any:
             for name in filter(options.__contains__, names.split()):
-                if (value := options.pop(name)) is not None and name not in _WITHOUT_EFFECT:
+                if (value := options.pop(name)) is not None and name not in _WITHOUT_EFFECT + _ALWAYS_ALLOWED:
                     accepted, advice = _REFUSED[name]
                     if type(value) is not type(accepted) or value != accepted:
                         raise user_error(f"the argument {name!r} cannot be {show(value)}. {advice}")

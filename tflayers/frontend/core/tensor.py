@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias
 
 from tflayers.errors import show, suggest
 from tflayers.frontend.core.errors import checked, named, user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.session import backend
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import UNSET, DType, Unset, spell
@@ -52,6 +53,7 @@ class Tensor:
     initializer: Any = None  # if a parameter can start from this tensor without computing it
     lengths_of: tuple[Dim, ...] = ()  # the dims that take their lengths from a value that is assigned to it
 
+    @returnn_arguments("feature_dim_axis version")
     def __init__(
         self,
         name: str,
@@ -125,6 +127,7 @@ class Tensor:
             raise user_error(f"{self} has no dynamic dim")
         return time
 
+    @returnn_arguments("allow_missing_implicit_dims")
     def verify_out_shape(self, out_shape: Iterable[Dim]) -> None:
         """Fails unless those are its dims, in any order. Its `sparse_dim` may be among them."""
         if not self.dims_set <= set(dims := as_dims(out_shape, "out_shape")) <= {*self.dims, self.sparse_dim}:
@@ -142,20 +145,24 @@ class Tensor:
     def copy_template_excluding_time_dim(self, name: str | None = None) -> Tensor:
         return like(self, self.remaining_dims(self.get_time_dim_tag())).copy_template(name)
 
+    @returnn_arguments("allow_int")
     def copy_transpose(self, perm: Sequence[Dim]) -> Tensor:
         if set(dims := checked("perm", perm, tuple[Dim, ...])) != self.dims_set:
             raise user_error(f"{spell(dims)} are not the dims of {self}")
         return broadcast_to(self, dims)
 
+    @returnn_arguments("add_dims unbroadcast")
     def copy_compatible_to_dims(self, dims: Sequence[Dim]) -> Tensor:
         """In that order, and repeated along those that it lacks."""
         if extra := self.remaining_dims(dims := as_dims(dims, "dims")):
             raise user_error(f"{spell(dims)} lack {extra[0]!r} of {self}")
         return broadcast_to(self, dims)
 
+    @returnn_arguments("add_dims unbroadcast")
     def copy_compatible_to_dims_raw(self, dims: Sequence[Dim]) -> Raw:
         return self.copy_compatible_to_dims(dims).raw_tensor
 
+    @returnn_arguments("allow_int")
     def copy_masked(self, mask_value: Operand, *, dims: Sequence[Dim] | None = None) -> Tensor:
         """With that value in the padding of `dims`: by default of all."""
         return self._ops.copy_masked(self, mask_value, self.dims if dims is None else axes_of(self, dims, "dims"))

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from tflayers.errors import show, suggest
 from tflayers.frontend.core.errors import user_error
+from tflayers.frontend.core.returnn_arguments import returnn_arguments
 from tflayers.frontend.core.structures import State
 from tflayers.frontend.hooks import Handle, setup_post_hook_on_method
 from tflayers.frontend.nn.parameter import Parameter
@@ -30,12 +31,15 @@ class Module:
     def children(self) -> Iterator[Module]:
         return (module for _, module in self.named_children())
 
-    def named_modules(self, *, recurse: bool = True, include_self: bool = True) -> Iterator[tuple[str, Module]]:
-        """Each once, by its shortest attribute path."""
-        found: list[tuple[str, Module]] = [("", self)]
+    @returnn_arguments("memo")
+    def named_modules(
+        self, *, recurse: bool = True, include_self: bool = True, prefix: str = ""
+    ) -> Iterator[tuple[str, Module]]:
+        """Each once, by its shortest attribute path, which starts with `prefix`."""
+        found: list[tuple[str, Module]] = [(prefix, self)]
         seen = {id(self)}
         for path, module in found:
-            for name, child in module.named_children() if recurse or not path else ():
+            for name, child in module.named_children() if recurse or module is self else ():
                 if id(child) not in seen:
                     seen.add(id(child))
                     found.append((f"{path}.{name}" if path else name, child))
@@ -83,10 +87,12 @@ class Module:
 
 
 class Functional(Module):
-    """A function as a module."""
+    """A function as a module. `attribs` become its attributes, so they can hold the modules that the function uses."""
 
-    def __init__(self, func: Callable[..., Any]) -> None:
+    def __init__(self, func: Callable[..., Any], *, attribs: Mapping[str, Any] | None = None) -> None:
         self.func = func
+        for name, value in (attribs or {}).items():
+            setattr(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.func(*args, **kwargs)

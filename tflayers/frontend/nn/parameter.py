@@ -27,7 +27,7 @@ class Parameter(Tensor):
     squares is added to a compiled network's loss.
     """
 
-    @returnn_arguments("non_critical_for_restore")
+    @returnn_arguments("non_critical_for_restore dims_or_tensor raw_tensor")
     def __init__(
         self,
         dims: Sequence[Dim] | Tensor,

@@ -1,8 +1,9 @@
-"""Functions that keep the values and change their gradient."""
+"""Functions that keep the values, and change their gradient or how it is computed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -22,6 +23,18 @@ from tflayers.frontend.ops.creation import convert_to_tensor
 from tflayers.frontend.ops.masks import mask_ragged
 from tflayers.options import Count, Share
 from tflayers.tensor import Dim
+
+
+@contextlib.contextmanager
+def gradient_checkpoint_scope() -> Iterator[None]:
+    """Saves memory: what is computed inside is not kept for the backward pass, but computed again."""
+    own, outer = backend(), backend().is_checkpointing
+    own.is_checkpointing = True
+    try:
+        with contextlib.nullcontext() if outer else own.checkpoint_scope():
+            yield
+    finally:
+        own.is_checkpointing = outer
 
 
 def scaled_gradient(source: Tensor, scale: Operand) -> Tensor:

@@ -62,7 +62,7 @@ def _span(low: Any, high: Any) -> Any:
     return combine_bc(high, "sub", low) if isinstance(low, Tensor) or isinstance(high, Tensor) else high - low
 
 
-@returnn_arguments(OF_RANDOM)
+@returnn_arguments(f"{OF_RANDOM} sparse_dim")
 def random_normal(
     dims: Sequence[Dim],
     *,
@@ -75,7 +75,7 @@ def random_normal(
     return _finished(_draw("normal", dims, mean, stddev), dtype, feature_dim, "random_normal", mean=mean, stddev=stddev)
 
 
-@returnn_arguments(f"{OF_RANDOM} minval maxval")
+@returnn_arguments(f"{OF_RANDOM} minval maxval sparse_dim")
 def random_truncated_normal(
     dims: Sequence[Dim],
     *,

@@ -158,7 +158,7 @@ def width_of(dim: Dim) -> int | Tensor:
     return size if isinstance(size, int) else reduce_max(size, axis=size.dims)
 
 
-@returnn_arguments("distributed")
+@returnn_arguments("distributed source")
 def num_elements_of_shape(dims: Dim | Sequence[Dim], *, use_mask: bool = True, device: object = None) -> int | Tensor:
     """The number of real positions. It is one for each sequence, unless `dims` hold the batch or none is dynamic.
 
