@@ -31,10 +31,8 @@ def separable_conv(
     depthwise = {"class": "conv", "filter_size": (size,), "padding": "same", "groups": width, "n_out": width}
     steps: Network = {}
     if ahead is not None:
-        steps["pad"], depthwise["padding"] = (
-            {"class": "pad", "axes": "T", "padding": (size - 1 - ahead, ahead)},
-            "valid",
-        )
+        steps["pad"] = {"class": "pad", "axes": "T", "padding": (size - 1 - ahead, ahead)}
+        depthwise["padding"] = "valid"
     steps |= {
         "depthwise": depthwise,
         "linear": {"class": "linear", "n_out": width, "batch_norm": True},

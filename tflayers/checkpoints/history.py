@@ -172,7 +172,8 @@ def _found_checkpoints(model: str) -> dict[int, str]:
     except OSError as error:
         raise Error(f"the folder of the model {model} cannot be read: {error.strerror}") from None
     # Backwards, so that an epoch that is there under both names gets its plain one, and not PyTorch's.
-    matches = (re.fullmatch(rf"{re.escape(name)}\.{_EPOCH}\.(index|pt)", file) for file in sorted(files, reverse=True))
+    pattern = rf"{re.escape(name)}\.{_EPOCH}(\.index|{re.escape(TORCH_SUFFIX)})"
+    matches = (re.fullmatch(pattern, file) for file in sorted(files, reverse=True))
     return {int(match[1]): model.removesuffix(name) + match[0].removesuffix(".index") for match in matches if match}
 
 

@@ -13,6 +13,7 @@ from tflayers.checkpoints.history import checkpoint_prefix
 from tflayers.errors import Error, show
 from tflayers.export.formats import described
 from tflayers.export.formats.base import reading
+from tflayers.files import TORCH_SUFFIX
 from tflayers.reporting.layer_table import printable
 from tflayers.runtime.checkpoint_reader import SUFFIXES, CheckpointReader, main_file
 
@@ -31,7 +32,7 @@ def run(args: Namespace) -> None:
     holds = set(os.listdir(args.file) if os.path.isdir(args.file) else ())
     if "config.py" in holds and "saved_model.pb" not in holds:
         raise Error(f"inspect describes an export. For a model folder: tflayers check {args.file}")
-    if not os.path.exists(args.file) or re.search(rf"({SUFFIXES}|\.pt)$", args.file):
+    if not os.path.exists(args.file) or re.search(rf"({SUFFIXES}|{re.escape(TORCH_SUFFIX)})$", args.file):
         prefix = checkpoint_prefix(args.file)
         if os.path.isfile(main_file(prefix)):
             shapes = dict(sorted(CheckpointReader(prefix).shapes.items()))

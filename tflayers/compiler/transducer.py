@@ -52,10 +52,19 @@ def transducer_before(plan: Plan, node: Node) -> TransducerParts:
 
 def transducer_nodes(plan: Plan) -> set[int]:
     """The joiners, predictors and `transducer_loss` layers. The loss and the search read their inputs again."""
-    layers = {index: node for index, node in enumerate(plan.nodes) if isinstance(node.layer, TransducerLossLayer)}
-    found = [*transducers_of(plan).values()]
-    found += [transducer_before(plan, node) for node in layers.values() if node.path in plan.layers]
+    layers = (index for index, node in enumerate(plan.nodes) if isinstance(node.layer, TransducerLossLayer))
+    found = (parts for _, parts in _all_transducers(plan))
     return {*layers, *(index for parts in found for index in (*parts.joiner, *plan.needed(parts.predictor)))}
+
+
+def _all_transducers(plan: Plan) -> Iterator[tuple[str, TransducerParts]]:
+    """Those of the losses and of the network's `transducer_loss` layers, each with how messages name it."""
+    for one in plan.objectives:
+        if isinstance(one.loss, TransducerLoss):
+            yield one.place, transducer_of(plan, one)
+    for node in plan.nodes:
+        if isinstance(node.layer, TransducerLossLayer) and node.path in plan.layers:
+            yield node.place, transducer_before(plan, node)
 
 
 def _split(plan: Plan, loss: TransducerLoss, logits: Port, target: Port) -> TransducerParts:
@@ -112,13 +121,7 @@ def _obstacle(plan: Plan, node: Node, axes: LatticeAxes) -> str | None:
 
 def check_transducers(plan: Plan) -> Iterator[str]:
     """Refuses a predictor that sees the label which it is to predict. Gives warnings."""
-    found = [(one.place, transducer_of(plan, one)) for one in plan.objectives if isinstance(one.loss, TransducerLoss)]
-    found += [
-        (node.place, transducer_before(plan, node))
-        for node in plan.nodes
-        if isinstance(node.layer, TransducerLossLayer) and node.path in plan.layers
-    ]
-    for place, parts in found:
+    for place, parts in _all_transducers(plan):
         with located(place):
             warnings = _check_predictor(plan, parts)
         yield from (f"{place}: {text}" for text in warnings)

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tflayers.decoding.scorer import Array, Scorer, Seqs
+from tflayers.decoding.scorer import ROW, Array, Scorer, Seqs
 from tflayers.errors import Error
 from tflayers.runtime.loops.stepwise import StepwiseLoop
-
-_ROW = "row in batch"
 
 
 class _LoopState(NamedTuple):
@@ -31,10 +29,10 @@ class LoopScorer(Scorer):
     def prepared(self, seqs: Seqs) -> Seqs:
         """The batch's sequences as a decoder gets them."""
         limits = np.clip(self._loop.limits, 0, 2**30).tolist()
-        return [{**seq, "max_steps": limits[row], _ROW: row} for row, seq in enumerate(seqs)]
+        return [{**seq, "max_steps": limits[row], ROW: row} for row, seq in enumerate(seqs)]
 
     def initial_state(self, seqs: Seqs) -> _LoopState:
-        rows = np.array([seq[_ROW] for seq in seqs])
+        rows = np.array([seq[ROW] for seq in seqs])
         return _LoopState(0, self._loop.first_state, rows, rows)
 
     def step(self, state: _LoopState, labels: Array) -> tuple[Array, _LoopState]:

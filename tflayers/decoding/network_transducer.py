@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tflayers.compiler.transducer_search import TransducerSearchPlan
-from tflayers.decoding.scorer import Array, Seqs, log_softmax
+from tflayers.decoding.scorer import ROW, Array, Seqs, log_softmax
 from tflayers.decoding.transducer import TransducerScorer
 from tflayers.runtime.transducer_steps import WINDOW
 from tflayers.runtime.transducer_stepwise import StepwiseTransducer
-
-_ROW = "row in batch"
 
 
 class _PredictorState(NamedTuple):
@@ -30,10 +28,10 @@ class NetworkTransducer(TransducerScorer):
     def prepared(self, seqs: Seqs) -> Seqs:
         """The batch's sequences as a decoder gets them."""
         lengths = self._model.lengths.tolist()
-        return [{**seq, "transducer": self, "num_frames": lengths[row], _ROW: row} for row, seq in enumerate(seqs)]
+        return [{**seq, "transducer": self, "num_frames": lengths[row], ROW: row} for row, seq in enumerate(seqs)]
 
     def initial_state(self, seqs: Seqs) -> _PredictorState:
-        owner = np.array([seq[_ROW] for seq in seqs])
+        owner = np.array([seq[ROW] for seq in seqs])
         return _PredictorState(self._model.first_state(owner), owner)
 
     def extend(self, state: _PredictorState, labels: Array) -> _PredictorState:

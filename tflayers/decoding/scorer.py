@@ -20,6 +20,7 @@ Seqs: TypeAlias = Sequence[Mapping[str, Any]]
 Scorers: TypeAlias = Sequence[tuple["Scorer", float]]
 
 NO_LABEL = -1
+ROW = "row in batch"  # the key under which a network's scorer notes which of its sequences one is
 
 
 def log_softmax(scores: Array) -> Array:

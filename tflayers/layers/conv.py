@@ -225,15 +225,9 @@ class ConvLayer(Filtering, name="conv"):
             dims = (*kept, *without(data.dims, *kept))
             x = Value(ctx.layout.reshaped(x.tensor, dims, x.packed), data, dims, x.packed, x.fill)
         windows = self._windows(data)
-        kernel, bias = (
-            weights_of(
-                ctx,
-                self.filter,
-                self.filter_order(ctx.input(self.filter).data, self.filter_axes) if self.filter else None,
-                "W",
-            ),
-            self.bias_tensor(ctx, "bias"),
-        )
+        order = self.filter_order(ctx.input(self.filter).data, self.filter_axes) if self.filter else None
+        kernel = weights_of(ctx, self.filter, order, "W")
+        bias = self.bias_tensor(ctx, "bias")
         target = ctx.layout.target
         tuned = ctx.trace.differentiating and target.uses("conv_gradients")
         own, tall = tuned and target.processor == "cpu", tuned and target.processor == "onednn"

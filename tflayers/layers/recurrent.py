@@ -402,13 +402,7 @@ class GetLastHiddenStateLayer(AlongFeatures, name="get_last_hidden_state"):
     combine: Literal["concat", "add"] = option("How the states of several sources are combined.", default="concat")
 
     def source_part(self) -> str:
-        return (
-            "state"
-            if self.key in (None, "*")
-            else {0: "c", 1: "h"}[self.key]
-            if isinstance(self.key, int)
-            else str(self.key)
-        )
+        return {"c": "c", 0: "c", "h": "h", 1: "h"}.get(self.key, "state")
 
     def infer(self, ctx: InferContext, *states: Data) -> Data:
         first, widths = states[0], [feature_of(x)[1] for x in states]

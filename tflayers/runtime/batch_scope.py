@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from tflayers.compiler.blocks import members_of
+from tflayers.compiler.dependencies import Dependencies, given_refs
 from tflayers.compiler.plan import Node, Plan, Port
 from tflayers.errors import Error, located
 from tflayers.layers.containers import Branch
@@ -126,6 +127,16 @@ class BatchScope:
             values, state = self.apply(node, [self.value(port) for port in node.sources], inputs, state)
         self.values |= {Port(index, part): value for part, value in values.items()}
         return state
+
+    def outputs(self, index: int, reads: Dependencies) -> dict[Port, Value]:
+        """Builds a node that gets only the values in `reads`. The caller locates its errors and keeps the results."""
+        node, values = self.plan.nodes[index], {port: self.value(port) for port in reads.ports}  # not within a branch
+        if node.result_of is not None:
+            self.build(index, [index])
+            return {Port(index): self.value(Port(index))}
+        inputs = {ref: values[port] for ref, port in given_refs(node, reads).items()}
+        results, _ = self.apply(node, list(map(self.value, node.sources)), inputs)
+        return {Port(index, part): x for part, x in results.items()}
 
     def apply(
         self,

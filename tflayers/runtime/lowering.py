@@ -54,10 +54,11 @@ class Lowering:
             elif isinstance(node.layer, BestHypothesis):
                 search = self._search(self.plan.nodes[node.sources[0].node])
                 with building(index, node):
-                    source, normalised = search.scope.value(node.sources[0]), node.layer.length_normalization
-                    self._scope.values[Port(index)] = search.best(source, node.out, normalised=normalised)
+                    source = search.scope.value(node.sources[0])
+                    rows = search.best_rows(source, normalised=node.layer.length_normalization)
+                    self._scope.values[Port(index)] = search.at_rows(source, node.out, rows)
                     assert search.scope.trace.beam is not None
-                    score = tf.gather(search.scope.trace.beam.scores, search.best_rows(source, normalised=normalised))
+                    score = tf.gather(search.scope.trace.beam.scores, rows)
                     self._scope.values[Port(index, "score")] = Value(score, node.parts["score"], (batch_dim,))
             elif isinstance(node.layer, TransducerLossLayer):
                 build_transducer_loss(self._home(node), index)
@@ -74,7 +75,8 @@ class Lowering:
         x = self._home(node).value(port)
         if node.beam is not None:
             template = x.data.replacing({dim: Dim() for dim in dynamic_dims(x.data)})
-            x = self._search(node).best(x, template, normalised=False)
+            search = self._search(node)
+            x = search.at_rows(x, template, search.best_rows(x, normalised=False))
         return self._scope.result(x, zero_padded=zero_padded)
 
     def value(self, port: Port) -> Value:

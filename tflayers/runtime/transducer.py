@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tflayers.compiler.dependencies import Dependencies
 from tflayers.compiler.plan import Objective, Port
 from tflayers.compiler.transducer import TransducerParts, joiner_reads, transducer_before, transducer_of
 from tflayers.layers.core.build_context import BuildContext
@@ -64,9 +65,7 @@ def joiner_logits(
     cells = scope.within(replace(scope.trace, layout=layout, checks=[], sharing=None), fetch)
     for index in parts.joiner:
         with building(index, node := scope.plan.nodes[index]):
-            inputs = {ref: cells.value(port) for ref, port in node.refs.items() if port in joiner_reads(node)}
-            values, _ = cells.apply(node, list(map(cells.value, node.sources)), inputs)
-        cells.values |= {Port(index, part): x for part, x in values.items()}
+            cells.values |= cells.outputs(index, Dependencies(tuple(joiner_reads(node))))
     scope.adopt_checks(cells, owner)
     logits = cells.value(parts.logits)
     return tf.reshape(logits.arranged(row_order(logits.data)).tensor, [-1, logits.data.dim])

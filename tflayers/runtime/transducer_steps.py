@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from tflayers.compiler.dependencies import given_refs
 from tflayers.compiler.plan import Port
 from tflayers.compiler.transducer_search import TransducerSearchPlan
 from tflayers.layers.core.checks import with_batch
@@ -109,16 +108,8 @@ class TransducerSteps:
         return BatchScope(self.search.flows.plan, trace, run_loop, fetch)
 
     def _build(self, scope: BatchScope, index: int) -> None:
-        node, reads = scope.plan.nodes[index], self.search.flows.reads[index]
-        for port in reads.ports:  # now, and not within a branch
-            scope.value(port)
-        if node.result_of is not None:
-            scope.build(index, [index])
-            return
-        with building(index, node):
-            inputs = {ref: scope.value(port) for ref, port in given_refs(node, reads).items()}
-            values, _ = scope.apply(node, [scope.value(port) for port in node.sources], inputs)
-        scope.values |= {Port(index, part): x for part, x in values.items()}
+        with building(index, scope.plan.nodes[index]):
+            scope.values |= scope.outputs(index, self.search.flows.reads[index])
 
 
 def padded_rows(layout: SequenceLayout, x: Value) -> tf.Tensor:

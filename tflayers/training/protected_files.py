@@ -20,12 +20,13 @@ from tflayers.datasets.audio.manifests import AUDIO_ENDINGS
 from tflayers.datasets.factory import dataset_files
 from tflayers.datasets.text.vocabulary import VocabularyOptions
 from tflayers.errors import Error
+from tflayers.files import TORCH_SUFFIX
 from tflayers.reporting.logs import log_files
 from tflayers.runtime.checkpoint_reader import SUFFIXES, is_torch
 from tflayers.users_code import is_users_file
 
 _OF_THE_MODEL = (
-    rf"(\.(pretrain\.|partial\.\d+\.)?\d+({SUFFIXES}|(\.opt)?\.pt)"
+    rf"(\.(pretrain\.|partial\.\d+\.)?\d+({SUFFIXES}|(\.opt)?{re.escape(TORCH_SUFFIX)})"
     r"|\.(scores|errors\.[^/]+)\.json|\.log\.jsonl|\.tensorboard(/.*)?)"
 )
 _outputs: list[str] = []  # existing files that the running command will replace

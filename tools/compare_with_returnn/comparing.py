@@ -89,13 +89,9 @@ def _as_loaded(params: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]
 def _output_difference(ours: Output, theirs: Output, *, is_random: bool, is_merged: bool) -> str | None:
     a, b = ours.values, theirs.values
     if is_merged:  # RETURNN has one axis for the batch and what was merged into it
-        return (
-            "shape"
-            if a.size != b.size
-            else None
-            if is_random or _close(np.sort(a, None), np.sort(b, None))
-            else "values"
-        )
+        if a.size != b.size:
+            return "shape"
+        return None if is_random or _close(np.sort(a, None), np.sort(b, None)) else "values"
     orders = [order for order in itertools.permutations(range(a.ndim)) if a.transpose(order).shape == b.shape]
     if not orders:
         return "shape"

@@ -45,8 +45,8 @@ def make_norm(norm: Recipe, out_dim: Dim) -> Any:
     return made(norm, "norm", out_dim)
 
 
-def as_dim(size: int | Dim, name: str) -> Dim:
-    return size if isinstance(size, Dim) else Dim(checked(name, size, PositiveInt), name=name)
+def as_dim(size: int | Dim, option: str, name: str | None = None) -> Dim:
+    return size if isinstance(size, Dim) else Dim(checked(option, size, PositiveInt), name=name or option)
 
 
 def as_function(function: Any, option: str) -> Any:

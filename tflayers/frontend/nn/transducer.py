@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from tflayers.frontend.core.errors import checked, placed
 from tflayers.frontend.core.tensor import Tensor, static_size
+from tflayers.frontend.nn.blocks import as_dim
 from tflayers.frontend.nn.conv import Conv1d
 from tflayers.frontend.nn.dropout import dropout
 from tflayers.frontend.nn.linear import Embedding, Linear
@@ -70,7 +71,7 @@ class Joiner(Module):
         hidden_dim: Dim | int = 256,
         activation: Callable[[Tensor], Tensor] = tanh,
     ) -> None:
-        self.hidden_dim, self.out_dim, self.activation = _as_dim(hidden_dim, "hidden_dim"), out_dim, activation
+        self.hidden_dim, self.out_dim, self.activation = as_dim(hidden_dim, "hidden_dim", "hidden"), out_dim, activation
         self.encoder_projection = Linear(encoder_dim, self.hidden_dim)
         self.predictor_projection = Linear(predictor_dim, self.hidden_dim, with_bias=False)
         self.logits = Linear(self.hidden_dim, out_dim)
@@ -105,14 +106,14 @@ class Transducer(Module):
             self.out_dim, self.loss_opts = labels_dim + TransducerLoss(**loss_opts).extra_classes, loss_opts
         given, width = (
             checked("predictor", predictor, Literal["lstm"] | PositiveInt | Module),
-            _as_dim(predictor_dim, "predictor_dim"),
+            as_dim(predictor_dim, "predictor_dim", "predictor"),
         )
         if given == "lstm":
             given = LstmPredictor(labels_dim, width, dropout=dropout)
         elif isinstance(given, int):
             given = ConvPredictor(labels_dim, width, context=given, dropout=dropout)
         self.predictor = given
-        hidden = _as_dim(joiner_dim, "joiner_dim")
+        hidden = as_dim(joiner_dim, "joiner_dim", "joiner")
         self.joiner = Joiner(encoder_dim, given.out_dim, self.out_dim, hidden_dim=hidden, activation=activation)
         if loss_opts.get("prune_range"):
             self.simple_encoder = Linear(encoder_dim, self.out_dim)
@@ -130,7 +131,3 @@ class Transducer(Module):
             simple_logits=(self.simple_encoder(source), self.simple_predictor(predicted)) if is_pruned else None,
             **self.loss_opts,
         )
-
-
-def _as_dim(size: Dim | int, name: str) -> Dim:
-    return size if isinstance(size, Dim) else Dim(checked(name, size, PositiveInt), name=name.removesuffix("_dim"))

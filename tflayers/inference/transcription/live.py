@@ -62,7 +62,7 @@ class SpeechStep:
             raise Error("a stream cannot apply the setting 'context_window'. Use a window or a conv layer.")
         self.features = ChunkFeatures(data.audio[audio.key])
         plan = with_decoded_labels(config.search_plan, [layer], greedy=True)
-        self.graph = replace(StepGraph.searching(plan, layer), features=self.features)
+        self.graph = replace(graph, features=self.features)
         self.times = self._times(plan)
         self._key, self._layer, self._data = labels_key(plan, plan.port(layer)), layer, data
 

@@ -15,6 +15,7 @@ from tflayers.layers.core.layer import Builtin, LayerRef, idle_if
 from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.sequence_layout import SequenceLayout
 from tflayers.layers.core.value import Value, sizes, without
+from tflayers.layers.kernels.label_errors import label_axis
 from tflayers.layers.kernels.transducer import (
     Cells,
     Lattice,
@@ -123,9 +124,7 @@ class TransducerLoss(LossWithBlank, name="transducer"):
                 f"the logits {output} must be [batch, time, label position, classes]. Join the encoder and the "
                 "predictor in a combine layer with 'allow_broadcast_all_sources', or use the class 'transducer'."
             )
-        if len(target.dims) != 2 or batch_dim not in target.dims:
-            raise Error(f"the target {target.name!r} {target} must be a sequence of class indices. Declare it sparse.")
-        (labels,) = without(target.dims, batch_dim)
+        labels = label_axis(target, "target", "Declare it sparse.")
 
         def likeness(dim: Dim) -> tuple[bool, ...]:
             return plain(dim) == plain(labels + 1), leaves(dim) == leaves(labels), dim != output.time_dim

@@ -145,9 +145,9 @@ class FreeRunningLoop:
         count = self._sequences.layout.batch_size
         return tf.range(count) * self.size + tf.argmax(tf.reshape(scores, [count, self.size]), 1, output_type=tf.int32)
 
-    def best(self, x: Value, template: Data, *, normalised: bool) -> Value:
-        """The best row of each sequence, in the outer scope. `template` has a new dim where the lengths may differ."""
-        rows, outer, row = self.scope.layout, self._sequences.layout, self.best_rows(x, normalised=normalised)
+    def at_rows(self, x: Value, template: Data, row: tf.Tensor) -> Value:
+        """`x` at each sequence's `row`, in the outer scope. `template` has a new dim where the lengths may differ."""
+        rows, outer = self.scope.layout, self._sequences.layout
         new_dims = dict(zip(x.data.dims, template.dims, strict=True))
         for old in without(dynamic_dims(x.data), *template.dims):
             outer.set_lengths(new_dims[old], tf.gather(rows.lengths(old), row))

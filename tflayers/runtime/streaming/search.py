@@ -85,10 +85,13 @@ class TransducerChunkSearch(ChunkSearch):
         return ChunkLabels(*(one[0] for one in found[:3])), {key: _one_row(x) for key, x in state.items()}
 
     def _steps(self, trace: Trace) -> TransducerSteps:
-        scope = BatchScope(self._plan, trace, run_loop)
-        for index in (members := members_of(self._plan, "", (port.node for port in self._search.shared))):
-            scope.build(index, members)
-        return TransducerSteps(scope, self._search)
+        def make() -> TransducerSteps:
+            scope = BatchScope(self._plan, trace, run_loop)
+            for index in (members := members_of(self._plan, "", (port.node for port in self._search.shared))):
+                scope.build(index, members)
+            return TransducerSteps(scope, self._search)
+
+        return trace.layout.once(self, make)  # for the first state and for the step
 
 
 def _one_row(tensor: tf.Tensor) -> tf.Tensor:

@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
-from tflayers.compiler.dependencies import given_refs
 from tflayers.compiler.plan import Node, Port
 from tflayers.compiler.streaming.plan import StreamPlan
 from tflayers.compiler.streaming.receptive_field import Stage, lengths_key, time_of
@@ -23,7 +22,7 @@ from tflayers.runtime.batch_scope import BatchScope, building
 from tflayers.runtime.loops.run import run_loop
 from tflayers.runtime.streaming.chunk_layout import ChunkExtent, ChunkLayout, chunk_order
 from tflayers.runtime.streaming.frame_counts import FrameCounts, difference
-from tflayers.runtime.streaming.recurrent_state import Outputs, resumed
+from tflayers.runtime.streaming.recurrent_state import resumed
 from tflayers.runtime.streaming.state import POSITION
 from tflayers.tensor import Dim, batch_dim
 from tflayers.tensor.data import outer_order
@@ -68,10 +67,10 @@ class Step:
         stage = self._flows.stages.get(index)
         if stage is None or not (stage.reach.resumes or stage.reach.slides):
             scope = self._scope(stage and stage.fed)
-            scope.values |= self._with_frames(index, self._applied(scope, index))
+            scope.values |= self._with_frames(scope.outputs(index, self._flows.reads[index]))
         else:
             values, first, end = (self._resumed if stage.reach.resumes else self._slid)(index, stage)
-            for port, x in self._with_frames(index, values).items():
+            for port, x in self._with_frames(values).items():
                 self._chunks[port, stage.made] = self._cut(x, first, end)
         if stage is not None and stage.expected is not None:
             spans = self._counts.span(stage.made), self._counts.length(stage.expected)
@@ -79,19 +78,8 @@ class Step:
             holds = ~self._last | tf.equal(have, want)
             self._scope(None).context(node).require(holds, "it ends with ", have, " frames, but its Dim has ", want, "")
 
-    def _applied(self, scope: BatchScope, index: int) -> Outputs:
-        node, reads = self._plan.nodes[index], self._flows.reads[index]
-        for port in reads.ports:  # now, and not within a branch
-            scope.value(port)
-        if node.result_of is not None:  # a loop that reads no frames
-            scope.build(index, [index])
-            return {None: scope.value(Port(index))}
-        inputs = {ref: scope.value(port) for ref, port in given_refs(node, reads).items()}
-        return scope.apply(node, [scope.value(port) for port in node.sources], inputs)[0]
-
-    def _with_frames(self, index: int, values: Outputs) -> dict[Port, Value]:
+    def _with_frames(self, ports: dict[Port, Value]) -> dict[Port, Value]:
         """Those of a node's outputs that stream. The constant ones are kept for all scopes."""
-        ports = {Port(index, part): x for part, x in values.items()}
         self._constants |= {port: x for port, x in ports.items() if self._flows.of[port].is_constant}
         return {port: x for port, x in ports.items() if self._flows.of[port].timing is not None}
 
@@ -134,7 +122,7 @@ class Step:
         self.next_state[key] = joined[:, dropped:]
         return joined
 
-    def _slid(self, index: int, stage: Stage) -> tuple[Outputs, tf.Tensor, tf.Tensor]:
+    def _slid(self, index: int, stage: Stage) -> tuple[dict[Port, Value], tf.Tensor, tf.Tensor]:
         """Builds the layer on the frames that its new ones read, as if those were a sequence. Says which are new."""
         reach, fed, made = stage.reach, self._counts.span(stage.fed), self._counts.span(stage.made)
         start = _first_kept(reach, fed, made) if reach.overlaps else fed
@@ -151,9 +139,9 @@ class Step:
 
         scope = self._piece(lambda dim: source if lengths_key(dim) in source_dims else out, frames, least)
         first, end = tf.unstack(tf.cast(made - start[0] * reach.factor // reach.stride, tf.int32))
-        return self._applied(scope, index), first, end
+        return scope.outputs(index, self._flows.reads[index]), first, end
 
-    def _resumed(self, index: int, stage: Stage) -> tuple[Outputs, int, tf.Tensor]:
+    def _resumed(self, index: int, stage: Stage) -> tuple[dict[Port, Value], int, tf.Tensor]:
         """A step without frames runs the layer on one of zeros, and then keeps the old state."""
         done, count = self._counts.span(stage.fed)[0], self._counts.new(stage.fed)
         width = tf.maximum(count, 1)
@@ -164,7 +152,7 @@ class Step:
         values, after = layer.resume(state, tf.cast(done, tf.int32))
         self.next_state |= {(index, name): _either(count < 1, old, after[name]) for name, old in state.items()}
         self._trace.checks += [replace(check, holds=check.holds | (count < 1)) for check in scope.trace.checks]
-        return values, 0, count
+        return {Port(index, part): x for part, x in values.items()}, 0, count
 
     def _result(self, port: Port) -> tf.Tensor:
         data = self._plan.template(port)
