@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tflayers
+from tests.export.exporting import exported
 from tests.layers.cases.alignment import all_paths, best_path, soft_alignment
 from tests.layers.test_losses import slope
 from tflayers import Error, NetworkWarning
@@ -173,3 +174,18 @@ def via(**options):
 def test_mistakes_are_named(layer, message):
     with pytest.raises(Error, match=f"layer 'output'.*{message}"):
         tflayers.infer(MODEL | {"soft": bw("ctc"), "output": layer}, EXTERN_DATA)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"align_target": "data:classes"}, {"align_target": "data:states", "blank_included": True, "blank_idx": 0}],
+    ids=["further blank", "blank among the labels"],
+)
+def test_an_export_is_verified_on_labels_that_fit_their_frames(tmp_path, options):
+    network = {
+        "fewer": {"class": "pool", "from": "data", "mode": "max", "pool_size": (2,)},
+        "output": {"class": "forced_align", "from": "fewer", "topology": "ctc", "input_type": "logits", **options},
+    }
+    net, seqs = tflayers.compile(network, EXTERN_DATA), sequences([(8, [1, 1])])
+    model, _ = exported(tmp_path, net, "frozen")
+    assert model.run(seqs)[0]["output"].tolist() == net.run(seqs)[0]["output"].tolist()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -16,11 +16,12 @@ from tflayers.export.formats import Format, written
 from tflayers.export.freezing import ExportRequest, freeze
 from tflayers.export.frozen_model import FrozenModel
 from tflayers.export.traced_graph import TracedGraph
+from tflayers.layers.alignment import ForcedAlignLayer
 from tflayers.layers.core.value import without
 from tflayers.runtime.batch import Array, Batch, Seq, Signature, make_batch, unpadded
 from tflayers.runtime.network import CompiledNetwork
 from tflayers.runtime.program import input_signatures
-from tflayers.tensor import Data, batch_dim
+from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.data import INT_TYPES, dynamic_dims
 from tflayers.tensor.dim import evaluate, leaves
 
@@ -123,11 +124,31 @@ def random_sequences(plan: Plan, ports: Sequence[Port]) -> list[Seq]:
     ]
     unit = next((n for n in (12, 96, 768, 6144) if all(evaluate(dim, dict.fromkeys(free, n)) for dim in dims)), 12)
 
-    def array(data: Data, length: int) -> Array:
-        shape = [evaluate(dim, dict.fromkeys(free, length)) for dim in without(data.dims, batch_dim)]
+    def array(data: Data, lengths: Mapping[Dim, int]) -> Array:
+        shape = [evaluate(dim, dict(lengths)) for dim in without(data.dims, batch_dim)]
         if data.dtype in INT_TYPES or data.dtype == "bool":
             return rng.integers(0, data.dim if data.sparse and data.dim else 2, shape)
         return rng.uniform(0.1, 1, shape)  # positive, in case a layer takes the logarithm
 
-    inputs = {key: data for key, data in inputs.items() if key not in plan.defaults}
-    return [{key: array(data, length) for key, data in inputs.items()} for length in (2 * unit + 1, unit, 3 * unit)]
+    def sequence(length: int) -> Seq:
+        lengths, blanks = dict.fromkeys(free, length), dict[str, int | None]()
+        for time, target, blank in _alignments(plan, ports):  # which stop the run unless a path spells the labels
+            labels = free & {leaf for dim in dynamic_dims(plan.template(target)) for leaf in leaves(dim)}
+            frames = evaluate(time, dict(lengths)) if free.issuperset(leaves(time)) else 1
+            lengths |= {dim: min(lengths[dim], max(frames // 3, 1)) for dim in labels.difference(leaves(time))}
+            blanks |= {key: blank for key, data in plan.needed_inputs([target]).items() if data.sparse}
+        arrays = {key: array(data, lengths) for key, data in inputs.items() if key not in plan.defaults}
+        return {
+            key: x if blanks.get(key) is None else np.where(x == blanks[key], int(blanks[key] == 0), x)
+            for key, x in arrays.items()
+        }
+
+    return list(map(sequence, (2 * unit + 1, unit, 3 * unit)))
+
+
+def _alignments(plan: Plan, ports: Sequence[Port]) -> Iterator[tuple[Dim, Port, int | None]]:
+    """The frames, the target and the blank of each `forced_align`."""
+    for node in (plan.nodes[index] for index in plan.needed(ports)):
+        if isinstance(layer := node.layer, ForcedAlignLayer):
+            blank = None if layer.topology == "hmm" else layer.blank_idx % (node.out.dim or 1)
+            yield node.out.dims[1], node.refs[layer.align_target], blank
