@@ -55,6 +55,20 @@ def test_check_prints_a_table_without_tensorflow(experiment):
     assert "2 layers, 76 parameters (68 trainable)" in rows
 
 
+@pytest.mark.parametrize("command", ["main(['check', 'config.py'])", "train_main(['config.py'])"])
+def test_a_kept_state_on_several_devices_is_refused_without_tensorflow(experiment, command):
+    kept = {"class": "rec", "from": "data", "unit": "gru", "n_out": 4, "initial_state": "keep_over_epoch"}
+    with open("config.py", "a") as file:
+        file.write(f"\nnum_devices = 2\nnetwork['kept'] = {kept}\nnetwork['output']['from'] = 'kept'\n")
+    script = (
+        f"import sys; sys.modules['tensorflow'] = None; from tflayers.cli.main import main, train_main; exit({command})"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert done.returncode == 2
+    assert "layer 'kept' (rec): option 'initial_state'" in done.stderr and "without 'num_devices'" in done.stderr
+
+
 def test_eval_scores_the_best_epoch(best, capsys):
     assert main(["eval", "config.py", "--json"]) == 0
     probabilities = np.concatenate([result["output"] for result in best.run(DEV)])

@@ -5,6 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 from tflayers.cli.config_argument import add_config, read_config
+from tflayers.compiler.carried_states import check_replicas
+from tflayers.compiler.plan import Plan
 from tflayers.config.loading import Config
 from tflayers.config.network_source import network_source
 from tflayers.config.settings.tasks import task_refusal
@@ -51,6 +53,9 @@ def _add_errors_of_a_run(config: Config, problems: ErrorList) -> None:
     add_schedule_errors(config, problems)
     with problems.collecting():
         log_files(config)
+    if isinstance(config.plan, Plan):
+        with problems.collecting():
+            check_replicas(config.plan, config.settings.num_devices)
     if (refusal := task_refusal(config.settings.task)) and problems.errors:
         problems.add(refusal)
     elif refusal:  # the other commands can still use the config

@@ -21,6 +21,20 @@ def check_carried_states(plan: Plan, table: LayerTable) -> None:
                 raise Error(CANNOT_CARRY, option="initial_state")
 
 
+def check_replicas(plan: Plan, devices: int | str, workers: int = 1) -> None:
+    """`devices` is the setting `num_devices`. How many "all" are is known only to TensorFlow."""
+    if workers == 1 and devices in (1, "all"):
+        return
+    for node in plan.nodes:
+        if node.layer and node.layer.carried_states():
+            with located(node.place):
+                raise Error(
+                    "option 'initial_state': \"keep_over_epoch\" needs all rows of a batch in one place. Train on one "
+                    f"device, without {'several workers' if workers > 1 else repr('num_devices')}.",
+                    option="initial_state",
+                )
+
+
 def _runs_once(plan: Plan, index: int, needed: list[int]) -> bool:
     """Whether the node is built outside all blocks, or is hoisted out of a loop that is."""
     node = plan.nodes[index]

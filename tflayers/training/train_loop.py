@@ -17,6 +17,7 @@ from tflayers.checkpoints.data_matching import data_of_config
 from tflayers.checkpoints.history import History
 from tflayers.checkpoints.io import network_of, shapes_of
 from tflayers.checkpoints.score_names import with_exp
+from tflayers.compiler.carried_states import check_replicas
 from tflayers.config.loading import Config
 from tflayers.errors import Error, located
 from tflayers.reporting.display import Display, clock, surviving_lost_output
@@ -89,7 +90,7 @@ class _Run:
 
     def run(self, cluster: Cluster, with_server: bool) -> None:
         chief = self._chief
-        has_work = chief is None or self._prepare(chief)
+        has_work = chief is None or self._prepare(chief, cluster.size)
         if has_work or cluster.size > 1:
             with self._replicas_of(cluster, with_server) as self._replicas:
                 position = EpochPosition(**self._replicas.by_chief(self._resume))
@@ -112,7 +113,7 @@ class _Run:
             return nullcontext(in_one_process(self._config.settings))
         return (on_several_hosts if with_server else on_one_host)(self._config.settings, cluster)
 
-    def _prepare(self, chief: Chief) -> bool:
+    def _prepare(self, chief: Chief, workers: int) -> bool:
         """All that needs no TensorFlow. Returns whether there is anything to do."""
         last = chief.history.last_epoch
         unscored = self._unscored(chief)
@@ -121,6 +122,8 @@ class _Run:
             return bool(unscored)
         chief.check_start()
         stage = self._config.stage(last + 1)
+        with located(stage.path):
+            check_replicas(stage.plan, stage.settings.num_devices, workers)
         train = self._loader(stage, "train")
         chief.check_record(train.expected, will_train=True)
         self._rates = chief.data.rates
