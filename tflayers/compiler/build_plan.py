@@ -21,6 +21,7 @@ from tflayers.compiler.shape_inference import ShapeInference
 from tflayers.compiler.transducer import check_transducers
 from tflayers.compiler.transducer_search import with_transducer_labels
 from tflayers.compiler.unused_options import idle_option_warnings
+from tflayers.compiler.variable_updates import check_updates, with_stored_reads
 from tflayers.errors import Error, NetworkWarning, closest
 from tflayers.layers.custom_param import CustomParam
 from tflayers.layers.losses.base import DecodedLabels
@@ -130,9 +131,10 @@ def make_plan(
     errors = passes.run_unneeded()
     notes += [*idle_option_warnings(passes, needed), *errors]
     plan = replace(_assemble(passes, inputs, needed, notes, search), defaults=defaults_of(extern_data, inputs))
-    plan = with_spellings(plan, extern_data)
+    plan = with_stored_reads(with_spellings(plan, extern_data))
     if not search:
         check_carried_states(plan, table)
+        check_updates(plan)
     notes = [*plan.warnings, *check_declared_labels(plan, extern_data), *check_transducers(plan), *scope_warnings(plan)]
     return with_transducer_labels(replace(plan, warnings=tuple(notes)))
 

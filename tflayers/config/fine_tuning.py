@@ -9,6 +9,7 @@ from types import MappingProxyType
 
 from tflayers.compiler.parts import Parts
 from tflayers.compiler.plan import LowRankUpdate, ParamInfo, Plan
+from tflayers.compiler.variable_updates import check_updates
 from tflayers.config.settings.fine_tuning import FineTuningSettings, Lora
 from tflayers.errors import Error, located, show
 from tflayers.layers.core.infer_context import ParamSpec
@@ -57,6 +58,7 @@ def fine_tuned(plans: tuple[Plan, Plan], settings: FineTuningSettings, *, strict
         if strict and pattern not in effective
     ]
     tuned = replace(_with_parameters(plan, parameters, updates), warnings=(*plan.warnings, *notes))
+    check_updates(tuned)
     return tuned, tuned if search_plan is plan else _with_parameters(search_plan, parameters, updates)
 
 

@@ -132,7 +132,11 @@ class _VariableAccess(Builtin):
 
 
 class VariableReadLayer(_VariableAccess, name="variable_read"):
-    """A variable's value after the `variable_assign` layers that this layer depends on."""
+    """A variable's value after the `variable_assign` layers that this layer depends on.
+
+    If it depends on none, that is the stored value. Otherwise every other assignment to the variable must depend on
+    this layer, so that their order is defined.
+    """
 
     def build(self, ctx: BuildContext) -> Value:
         return self._current(ctx)[1]
@@ -153,8 +157,6 @@ class VariableAssignLayer(_VariableAccess, name="variable_assign"):
 
     def build(self, ctx: BuildContext) -> tf.Tensor:
         name, current = self._current(ctx)
-        if name in ctx.trace.frozen:
-            raise Error(f"option 'var': the parameter {name!r} is frozen. Remove it from 'freeze'.")
         value = ctx.input(self.value).arranged(current.dims).tensor
         ctx.trace.updates[name] = current.tensor + value if self.op == "add" else value
         return tf.constant(0)
