@@ -1,12 +1,16 @@
 """What tools/compare_with_returnn has found, with the results that RETURNN gives."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import tflayers
 from tflayers import Dim, Error, NetworkWarning, batch_dim
 from tflayers.checkpoints.io import save_arrays
+from tflayers.config.returnn.helpers import DimensionTag, feature_dim
 from tflayers.runtime.checkpoint_reader import CheckpointReader
+from tflayers.tensor.rewriting import source_of
 
 TIME, ROWS, FEATURES = Dim(None, name="time"), Dim(6, name="rows"), Dim(4, name="features")
 DATA = {
@@ -17,6 +21,7 @@ DATA = {
     "count": {"shape": (), "dtype": "int32"},
 }
 TIME_MAJOR = {"class": "reinterpret_data", "from": "data", "enforce_time_major": True}
+TIME_LAST = {"class": "transpose", "from": "data:memory", "perm": ["B", "F", "T"]}
 POSITIONS = {"class": "relative_positional_encoding", "n_out": 2}
 
 
@@ -51,21 +56,81 @@ def axes_of(data):
         ({"class": "norm", "axes": ROWS, "in_dim": ROWS}, "B T 6 F4"),
         (POSITIONS | {"query_spatial_dim": ROWS}, "B 6 T F2"),
         (POSITIONS | {"key_value_spatial_dim": ROWS}, "B T 6 F2"),
+        ({"class": "search_sorted", "from": [], "sorted_sequence": "time_major", "values": "data"}, "B 6 F4 T"),
+        ({"class": "reinterpret_data", "set_axes": {"T": ROWS}, "enforce_time_major": True}, "? B T F4"),
+        ({"class": "reinterpret_data", "switch_axes": "tf", "enforce_time_major": True}, "F? B 6 T"),
+        ({"class": "reduce", "from": "time_major", "mode": "sum", "axes": 2}, "B T F4"),
+        ({"class": "math_norm", "from": "time_major", "p": 2, "axes": 1}, "B 6 F4"),
+        ({"class": "math_norm", "from": "time_major", "p": 2, "axes": [2]}, "B T F4"),
+        ({"class": "math_norm", "from": "time_major", "p": 2, "axes": "F"}, "T B F6"),
+        ({"class": "expand_dims", "from": "data:scores", "axis": "spatial"}, "B F1 T"),
+        ({"class": "expand_dims", "from": "time_last", "axis": "F"}, "B 4 F1 T"),
+        ({"class": "expand_dims", "from": "time_last", "axis": 2}, "B 4 F1 T"),
+        ({"class": "expand_dims", "in_dim": ROWS, "axis": "spatial"}, "B T F6 1 4"),
+        ({"class": "rec", "from": "time_major", "unit": "lstm", "n_out": 3, "axis": ROWS}, "T ? B F3"),
+        ({"class": "activation", "from": "time_last", "activation": "log_softmax"}, "B T F4"),
+        ({"class": "softmax", "from": "time_last", "n_out": 3}, "B F3 T"),
     ],
 )
 def test_the_axes_and_their_order(layer, axes):
     lstm = {"class": "rec", "unit": "lstm", "from": "data:memory", "n_out": 3}
-    plan = tflayers.infer({"time_major": TIME_MAJOR, "lstm": lstm, "output": {"from": "data", **layer}}, DATA)
+    sources = {"time_major": TIME_MAJOR, "time_last": TIME_LAST, "lstm": lstm}
+    plan = tflayers.infer({**sources, "output": {"from": "data", **layer}}, DATA)
     assert axes_of(plan.layers["output"]) == axes
 
 
 @pytest.mark.parametrize(
     ("source", "axes"),
-    [(TIME_MAJOR, "B T 3 6 F4"), ({"class": "transpose", "from": "data:memory", "perm": ["B", "F", "T"]}, "B 4 T F3")],
+    [(TIME_MAJOR, "B T 3 6 F4"), (TIME_LAST, "B 4 T F3")],
 )
 def test_the_axes_of_a_window_in_the_early_versions(source, axes):
     network = {"source": source, "output": {"class": "window", "from": "source", "window_size": 3}}
     assert axes_of(tflayers.infer(network, DATA, behavior_version=17).layers["output"]) == axes
+
+
+@pytest.mark.parametrize("version", [0, 24])
+def test_split_features_go_to_the_feature_dim(version):
+    made = feature_dim("channels", 2)
+    copies = pickle.loads(pickle.dumps(made)), eval(source_of(made, str))
+    for channels in (made, DimensionTag(2, kind=DimensionTag.Types.Feature), *copies):
+        split = {"class": "split_dims", "from": "data", "axis": ROWS, "in_dim": ROWS, "dims": [channels, Dim(3)]}
+        assert (
+            axes_of(tflayers.infer({"output": split}, DATA, behavior_version=version).layers["output"]) == "B T F2 3 4"
+        )
+
+
+def test_a_cell_along_a_static_axis_does_not_depend_on_the_order_of_the_others():
+    cell = {"class": "rec", "unit": "gru", "n_out": 3, "axis": ROWS, "is_output_layer": True}
+    network = {"time_major": TIME_MAJOR, "a": cell | {"from": "data"}}
+    net = tflayers.compile(network | {"output": cell | {"from": "time_major", "reuse_params": "a"}}, DATA)
+    batch = [{"data": np.random.default_rng(frames).random((frames, 6, 4), np.float32)} for frames in (2, 5)]
+    for one in net.run(batch, outputs=["a", "output"]):
+        np.testing.assert_allclose(one["output"], one["a"], atol=1e-6)
+
+
+def dot_of_projections(version, **options):
+    a = {"class": "linear", "from": "data:memory", "n_out": 3}
+    network = {"a": a, "b": a, "output": {"class": "dot", "from": ["a", "b"], "reduce": "T", **options}}
+    return tflayers.infer(network, DATA, behavior_version=version)
+
+
+def test_dot_warns_where_returnn_would_not_match_by_size():
+    with pytest.warns(NetworkWarning, match="only by size.*Give 'var1' and 'var2'"):
+        assert axes_of(dot_of_projections(14).layers["output"]) == "B F3"
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "axes"),
+    [
+        (13, {}, "B F3"),
+        (24, {"var1": None, "var2": None}, "B F3"),
+        (24, {"var1": "F", "var2": "F"}, "B 3 F3"),
+        (24, {"from": ["a", "a"]}, "B F3"),
+    ],
+)
+def test_dot_agrees_without_a_warning(version, options, axes):
+    plan = dot_of_projections(version, **options)
+    assert (axes_of(plan.layers["output"]), plan.warnings) == (axes, ())
 
 
 def test_fold_ends_with_its_last_window():

@@ -11,7 +11,7 @@ from tflayers.layers.core.build_context import BuildContext
 from tflayers.layers.core.checks import feature_of, need_float, need_number
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.layer import AlongFeatures, Builtin, Layer, Pointwise
-from tflayers.layers.core.value import Value, swapped
+from tflayers.layers.core.value import Value, swapped, without
 from tflayers.layers.kernels.dropout import dropout_factors
 from tflayers.lazy import tf
 from tflayers.options import Count, Rate, option
@@ -24,7 +24,7 @@ _FUSED = ("relu", "relu6", "elu", "leaky_relu", "tanh")
 
 
 class ActivationLayer(Builtin, name="activation"):
-    """Applies an activation function. `softmax` and `log_softmax` run over the features."""
+    """Applies an activation function. `softmax` and `log_softmax` run over the features, and put them last."""
 
     activation: Activation | None = option('A name such as "relu", or an expression such as "10 * sigmoid".')
     opts: Mapping[str, Any] | None = option("Arguments of the function, such as `eps` of `safe_log`.", default=None)
@@ -45,7 +45,8 @@ class ActivationLayer(Builtin, name="activation"):
         elif activation.text not in ("identity", "stop_gradient"):
             need_float(x)
         if activation.reads_features:
-            feature_of(x)
+            feature = feature_of(x)[0]
+            return x.with_dims([*without(x.dims, feature), feature])
         return x
 
     def reads_along(self, x: Data) -> Collection[Dim]:
@@ -72,13 +73,20 @@ def activate(ctx: BuildContext, x: Value, activation: Activation | None, **opts:
     return x.like(activation(x.tensor, **opts))
 
 
+class _FinalActivation(ActivationLayer):
+    """The option `activation` of another layer, which keeps the order of that layer's axes."""
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        return super().infer(ctx, x).with_dims(x.dims)
+
+
 class Activated(Builtin):
     """A layer that ends in an activation. That is a node of its own, so that a loss can reach the logits."""
 
     activation: Activation | None = option("Applied to the result.", default=None)
 
     def followers(self) -> tuple[Layer, ...]:
-        return () if self.activation is None else (ActivationLayer(activation=self.activation),)
+        return () if self.activation is None else (_FinalActivation(activation=self.activation),)
 
 
 class GatingLayer(AlongFeatures, name="gating"):

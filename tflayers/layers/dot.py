@@ -28,6 +28,7 @@ class _Contraction:
     reduced: tuple[Dim, ...]  # as the first source has them
     second: dict[Dim, Dim]  # what each dim of the second source is called in the matrix multiplication
     out: tuple[Dim, ...]
+    by_size: tuple[Dim, ...]  # the first source's static dims whose partner is another dim
 
 
 class DotLayer(Builtin, name="dot"):
@@ -99,7 +100,9 @@ class DotLayer(Builtin, name="dot"):
         out = [*common, *var1, *only1, *own.values()]
         if not own and (old if self.add_var2_if_empty is None else self.add_var2_if_empty):
             out.append(owned_dim(1, path, "feature"))
-        return _Contraction(red1, {batch_dim: batch_dim} | pairs | own | dict(zip(red2, red1, strict=True)), tuple(out))
+        second = {batch_dim: batch_dim} | pairs | own | dict(zip(red2, red1, strict=True))
+        by_size = tuple(dim for other, dim in pairs.items() if dim != other and dim.is_static())
+        return _Contraction(red1, second, tuple(out), by_size)
 
     def infer(self, ctx: InferContext, *sources: Data) -> Data:
         if len(sources) != 2:
@@ -108,7 +111,14 @@ class DotLayer(Builtin, name="dot"):
             return lookup[1].infer(replace(ctx, inputs={_LABELS: sources[lookup[0]]}), sources[1 - lookup[0]])
         need_float(sources[0])
         need_same_dtype(sources)
-        return Data(ctx.path, self._contraction(ctx.path, ctx.behavior_version, *sources).out, sources[0].dtype)
+        contraction = self._contraction(ctx.path, ctx.behavior_version, *sources)
+        if contraction.by_size and ctx.behavior_version >= 14 and {self.var1, self.var2} <= {UNSET, "auto"}:
+            ctx.warn(
+                f"it matches the axis {contraction.by_size[0]} of {sources[0].name!r} {sources[0]} with one of "
+                f"{sources[1].name!r} {sources[1]} only by size, where RETURNN may take every pair of both. "
+                "Give 'var1' and 'var2': with these axes for every pair, or without them to match."
+            )
+        return Data(ctx.path, contraction.out, sources[0].dtype)
 
     def reach(self, ctx: ReachContext, a: Data, b: Data) -> Reach:
         if lookup := self._lookup(a, b):

@@ -232,7 +232,9 @@ class SearchSortedLayer(Builtin, name="search_sorted"):
     takes = "none"
 
     sorted_sequence: LayerRef = option("A layer that ascends along `axis`. `values` must have its other axes too.")
-    values: LayerRef = option("The values to look up. The output has their axes.")
+    values: LayerRef = option(
+        "The values to look up. The output has their axes. If `sorted_sequence` shares all but one, that one is last."
+    )
     axis: Axes = option("The sorted axis.", default="T")
     side: Literal["left", "right"] = option("Whether a value goes before or after equal ones.", default="left")
 
@@ -245,7 +247,10 @@ class SearchSortedLayer(Builtin, name="search_sorted"):
         need_same_dtype([x, values])
         out = (with_batch(values) if batch_dim in x.dims else values).with_type("int32")
         need_subset(self._others(x), out, "sorted_sequence")
-        return out
+        pairs = match_dims(self._others(x), out)
+        shared = [pairs[own] for own in x.dims if own in pairs]
+        rest = without(out.dims, *shared)
+        return out.with_dims([*shared, *rest]) if len(rest) == 1 else out
 
     def build(self, ctx: BuildContext) -> Value:
         x, values = ctx.layout.masked(ctx.input(self.sorted_sequence), math.inf), ctx.input(self.values)

@@ -19,7 +19,7 @@ from tflayers.layers.cell_state import (
     starts_by_part,
 )
 from tflayers.layers.core.build_context import BuildContext
-from tflayers.layers.core.checks import class_count, feature_of, means_loop_time, need_float32, own_axis
+from tflayers.layers.core.checks import class_count, feature_of, means_loop_time, need_float32, own_axis, with_batch
 from tflayers.layers.core.infer_context import InferContext
 from tflayers.layers.core.initializers import Initializer
 from tflayers.layers.core.layer import AlongFeatures, Builtin, Layer, LayerFinder, LayerRef, State, idle_if
@@ -166,7 +166,8 @@ class Recurrent(Builtin):
             ctx.keeps_state()
         if time is None:
             return state
-        return Data(x.name, [time, *outer, feature], feature_dim=feature, time_dim=time)
+        others = without(with_batch(x).dims, time, x.feature_dim)
+        return Data(x.name, [time, *others, feature], feature_dim=feature, time_dim=time)
 
     def default_init(self) -> Initializer | None:
         return None

@@ -58,7 +58,7 @@ class ReduceLayer(Builtin, name="reduce"):
     axis: Axes | None = option("The same as `axes`.", default=None)
     keep_dims: bool = option("Keeps each reduced axis, with size 1.", default=False)
     enforce_batch_dim_axis: Count | None = option(
-        "The batch axis's position, for counting the axes if `axes` holds numbers.", default=None
+        "The batch axis's position, for counting the axes if `axes` holds numbers. By default 0.", default=None
     )
     use_time_mask: bool | None = option("No effect: padding never counts.", default=True, recorded=False)
 
@@ -66,7 +66,9 @@ class ReduceLayer(Builtin, name="reduce"):
         return axes_of_one_sequence(*self._named(x))
 
     def _named(self, x: Data) -> tuple[Data, Axes]:
-        return with_batch_at(x, self.enforce_batch_dim_axis), one_of(axes=self.axes, axis=self.axis)
+        axes, batch_axis = one_of(axes=self.axes, axis=self.axis), self.enforce_batch_dim_axis
+        has_numbers = any(isinstance(one, int) for one in (axes if isinstance(axes, tuple) else [axes]))
+        return with_batch_at(x, 0 if batch_axis is None and has_numbers else batch_axis), axes
 
     def _kept(self, path: str, x: Data) -> dict[Dim, Dim]:
         return {dim: owned_dim(1, path, f"reduced{i}") for i, dim in enumerate(self.reads_along(x))}
@@ -78,7 +80,7 @@ class ReduceLayer(Builtin, name="reduce"):
             if not dims:
                 raise Error("a sequence's result must not depend on its neighbours. To mix them, use reduce_batch.")
             ctx.warn("it names the batch axis, but reduces each sequence by itself. To mix them, use reduce_batch.")
-        x = with_batch_at(x, self.enforce_batch_dim_axis)
+        x = self._named(x)[0]
         out = x.replacing(self._kept(ctx.path, x)) if self.keep_dims else x.with_dims(without(x.dims, *dims))
         if not self.mode.startswith("arg"):
             return out
@@ -116,7 +118,7 @@ class MathNormLayer(Builtin, name="math_norm"):
     stream_obstacle = ReduceLayer.stream_obstacle
 
     p: Positive = option("The exponent: 2 gives the Euclidean length.")
-    axes: Axes | None = option("The axes to reduce.", default=None)
+    axes: Axes | None = option("The axes to reduce. Numbers count with the batch first.", default=None)
     axis: Axes | None = option("The same as `axes`.", default=None)
     keep_dims: bool = option("Keeps each reduced axis, with size 1.", default=False)
 

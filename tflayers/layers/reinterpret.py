@@ -97,7 +97,7 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
         "Makes the batch the first axis, for options that count axes by number and for `eval`.", default=False
     )
     enforce_time_major: bool = option(
-        "Makes time the first axis, for options that count axes by number and for `eval`.", default=False
+        "Makes the source's time the first axis, for options that count axes by number and for `eval`.", default=False
     )
 
     def _named(self, x: Data) -> dict[Dim, Dim]:
@@ -120,7 +120,7 @@ class ReinterpretDataLayer(Builtin, name="reinterpret_data"):
         if self.enforce_batch_major and self.enforce_time_major:
             raise Error("'enforce_batch_major' and 'enforce_time_major' exclude each other")
         if self.enforce_batch_major or self.enforce_time_major:
-            dims.sort(key=lambda dim: dim != (batch_dim if self.enforce_batch_major else time))
+            dims.sort(key=lambda dim: dim != (batch_dim if self.enforce_batch_major else out.time_dim or time))
         time = None if time == feature else time
         return Data(x.name, dims, x.dtype, feature_dim=None if classes else feature, sparse_dim=classes, time_dim=time)
 

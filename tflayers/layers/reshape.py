@@ -33,11 +33,15 @@ from tflayers.options import Count, Limit, Offset, PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
 from tflayers.tensor.axes import Axes, find_axes, find_axis, permuted
 from tflayers.tensor.data import batch_parts, dynamic_dims, in_fixed_order, row_order, spell
-from tflayers.tensor.dim import alias, owned_dim
+from tflayers.tensor.dim import alias, has_feature_kind, owned_dim
 
 
 class ExpandDimsLayer(Pointwise, name="expand_dims"):
-    """Adds an axis, and repeats the source along it."""
+    """Adds an axis, and repeats the source along it.
+
+    A feature axis goes after the source's features. A spatial one goes before the last axis, or after it if the source
+    is sparse. A position counts with the batch first.
+    """
 
     axis: Literal["spatial", "T", "time", "F", "feature"] | Offset = option("The kind of axis to add, or its position.")
     dim: PositiveInt | Dim = option("Its size, or a Dim.", default=1)
@@ -46,12 +50,15 @@ class ExpandDimsLayer(Pointwise, name="expand_dims"):
         new = self.dim if isinstance(self.dim, Dim) else ctx.new_dim(self.dim, "expanded")
         if new == batch_dim:
             return with_batch(x)
-        if self.axis in ("F", "feature", -1, len(x.dims) - len(batch_parts(x))):
+        if self.axis in ("F", "feature") and x.feature_dim is not None:
+            out = x.with_dims(swapped(x.dims, x.feature_dim, x.feature_dim, new), feature_dim=new)
+        elif self.axis in ("F", "feature", -1, len(x.dims) - len(batch_parts(x))):
             out = x.with_dims([*x.dims, new], feature_dim=new)
+        elif isinstance(self.axis, int):
+            out = with_features_last(x, with_new_axis(with_batch_at(x, 0), new, self.axis).dims)
         else:
-            x = with_batch_at(x, 0) if isinstance(self.axis, int) else x
-            out = with_new_axis(x, new, self.axis if isinstance(self.axis, int) else None)
-            if isinstance(self.axis, str) and x.time_dim is None:
+            out = with_new_axis(x, new, -1 if x.sparse or not x.dims else -2)
+            if x.time_dim is None:
                 out = Data(x.name, out.dims, x.dtype, feature_dim=x.feature_dim, sparse_dim=x.sparse_dim, time_dim=new)
         return with_batch_if_dynamic(out)
 
@@ -123,8 +130,8 @@ class SqueezeLayer(Builtin, name="squeeze"):
 class SplitDimsLayer(AlongAxis, name="split_dims"):
     """Reshapes one axis into several, in row-major order.
 
-    If the feature axis is split, the last new axis holds the features. But if `dims` only adds axes of size 1 beside
-    the feature axis's own Dim, that Dim still holds them.
+    If the feature axis is split, the last new axis holds the features, or if `dims` holds only Dims, the last
+    `FeatureDim`. But if `dims` only adds axes of size 1 beside the feature axis's own Dim, that Dim still holds them.
 
     The batch can be split only to undo a `merge_dims`: `dims` is then `batch_dim` or -1, and the merged axes.
     """
@@ -166,7 +173,8 @@ class SplitDimsLayer(AlongAxis, name="split_dims"):
         need_fits_dtype(self.pad_value, x, "pad_value")
         if rest is not None and isinstance(own := self._axis_and_sizes(x)[1][rest], Dim):
             ctx.rename([new[rest]], own, "dims")
-        feature = None if dim != x.feature_dim else dim if dim in self.dims and dim in new else new[-1]
+        marked = list(filter(has_feature_kind, new)) if all(isinstance(one, Dim) for one in self.dims) else []
+        feature = None if dim != x.feature_dim else dim if dim in self.dims and dim in new else (marked or new)[-1]
         time = new[rest or 0] if dim == x.time_dim else None
         return x.with_dims(swapped(x.dims, dim, *new), feature_dim=feature, time_dim=time)
 

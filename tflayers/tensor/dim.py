@@ -29,7 +29,8 @@ class Dim:
     """
 
     __slots__ = (
-        "__weakref__", "_by_user", "_key", "_least", "_maker", "_operands", "_plain", "_rule", "dimension", "name",
+        "__weakref__", "_by_user", "_feature_kind", "_key", "_least", "_maker", "_operands", "_plain", "_rule",
+        "dimension", "name",
     )  # fmt: skip
 
     dimension: int | None
@@ -40,6 +41,7 @@ class Dim:
     _least: int  # the value when every leaf is 0
     _plain: Dim | None
     _by_user: bool  # whether it is made of dims that a user created, and so pairs with no other such dim by size
+    _feature_kind: bool
     _maker: str  # the path of the layer that has made it, if known. Like the name, it is no part of its identity.
 
     _frontend: ClassVar[Any] = None  # it owns the lengths of a model's dims, and sets this as it loads
@@ -51,7 +53,7 @@ class Dim:
     ) -> None:
         """`dimension` is a size, None, or a frontend tensor of lengths.
 
-        `description` is RETURNN's older word for `name`. Its `kind` is a remark: a template says what a dim is for.
+        `description` is RETURNN's older word for `name`. The `kind` Feature matters only to `split_dims`.
         """
         name = description if name is None else name
         has_lengths = Dim._frontend is not None and Dim._frontend.is_tensor(dimension)
@@ -59,6 +61,7 @@ class Dim:
             raise Error(f"a Dim's size is a whole number from 0, or None for a dynamic one; got {show(dimension)}")
         size = None if dimension is None or has_lengths else int(dimension)
         _fill(self, size, "unnamed" if name is None else str(name), os.urandom(16), "leaf", (), 0, None, by_user=True)
+        object.__setattr__(self, "_feature_kind", kind is Dim.Types.Feature)
         if has_lengths:
             Dim._frontend.set_lengths(self, dimension)
 
@@ -141,7 +144,7 @@ class Dim:
 
     def __reduce__(self) -> tuple[Any, ...]:
         values = self.dimension, self.name, self._key, self._rule, self._operands, self._least, self._plain
-        return functools.partial(_make, by_user=self._by_user), values
+        return functools.partial(_make, by_user=self._by_user, feature_kind=self._feature_kind), values
 
     def __deepcopy__(self, memo: object) -> Dim:
         return self
@@ -203,6 +206,11 @@ def names_of(dim: Dim) -> tuple[str, str]:
 def is_by_user(dim: Dim) -> bool:
     """Two such dims never pair up by their size."""
     return dim._by_user
+
+
+def has_feature_kind(dim: Dim) -> bool:
+    """Whether a user has made it as a `FeatureDim`."""
+    return dim._feature_kind
 
 
 def constant_dim(size: int) -> Dim:
@@ -279,7 +287,8 @@ def _digest(*parts: object) -> bytes:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
 
 
-def _fill(dim: Dim, *values: object, by_user: bool) -> None:
+def _fill(dim: Dim, *values: object, by_user: bool, feature_kind: bool = False) -> None:
+    object.__setattr__(dim, "_feature_kind", feature_kind)
     object.__setattr__(dim, "_by_user", by_user)
     object.__setattr__(dim, "_maker", "")
     for slot, value in zip(
@@ -288,9 +297,9 @@ def _fill(dim: Dim, *values: object, by_user: bool) -> None:
         object.__setattr__(dim, slot, value)
 
 
-def _make(*values: object, by_user: bool = False) -> Dim:
+def _make(*values: object, by_user: bool = False, feature_kind: bool = False) -> Dim:
     dim = object.__new__(Dim)
-    _fill(dim, *values, by_user=by_user)
+    _fill(dim, *values, by_user=by_user, feature_kind=feature_kind)
     return dim
 
 

@@ -22,7 +22,9 @@ def pairing_by_size(dim: Dim) -> Dim:
     if not dim._by_user or not dim.is_static():
         return dim
     operands = tuple(map(pairing_by_size, dim._operands))
-    return _make(dim.dimension, dim.name, dim._key, dim._rule, operands, dim._least, dim._plain)
+    return _make(
+        dim.dimension, dim.name, dim._key, dim._rule, operands, dim._least, dim._plain, feature_kind=dim._feature_kind
+    )
 
 
 def unaliased(dim: Dim) -> Dim:
@@ -59,7 +61,7 @@ def source_of(dim: Dim, name_of: Callable[[Dim], str]) -> str:
     if rule == "batch":
         return "batch_dim"
     if rule == "leaf":
-        return repr(dim)
+        return f"{repr(dim)[:-1]}, kind=Dim.Types.Feature)" if dim._feature_kind else repr(dim)
     if rule == "constant":
         return f"Dim(1) * 0 + {dim.dimension}"
     if rule == "alias":

@@ -26,14 +26,12 @@ _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ),
     ("ce and ctc", "loss gradient", "", lambda spec: spec.get("activation") == "log_softmax" and "loss" in spec),
     ("slice", "shape", "slice", lambda spec: (spec.get("slice_step") or 1) < 0),
-    ("the order of axes", "order", "", lambda spec: "switch_axes" in spec or _is_softmax(spec)),
-    ("the feature axis", "feature axis", "", lambda spec: "in_dim" in spec),
+    ("the feature axis", "feature axis", "", lambda spec: spec["class"] in ("gather", "expand_dims")),
+    ("in_dim", "feature axis", "", lambda spec: "in_dim" in spec),
     ("a softmax as an activation", "values", "combine", _is_softmax),
     ("a softmax as an activation", "values", "eval", _is_softmax),
     ("top_k", "values gradient", "top_k", lambda spec: spec.get("sorted") is False),
     ("cond", "parameters", "cond", lambda spec: "name_scope" in spec),
-    ("the order of axes", "order", "", lambda spec: spec["class"] in ("search_sorted", "math_norm", "expand_dims")),
-    ("the order of axes", "order", "rec", lambda spec: "axis" in spec),
     ("name_scope", "parameters", "rec", lambda spec: spec.get("name_scope") == ""),
     ("gather_nd", "shape", "gather_nd", lambda spec: True),
     ("batch norm", "values", "batch_norm", lambda spec: spec.get("update_sample_only_in_training") is False),
@@ -45,6 +43,8 @@ _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
 
 
 def documented_as(case: Case, verdict: Verdict) -> str | None:
+    if verdict.kind == "shape" and any("only by size" in text for text in case.plan().warnings):
+        return "dot"
     suspects = list(specs(case.layers[verdict.layer] if verdict.layer else case.layers))
     for topic, kinds, name, holds in _TOPICS:
         if verdict.kind in kinds and any(name in ("", spec["class"]) and holds(spec) for spec in suspects):

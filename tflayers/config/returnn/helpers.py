@@ -99,13 +99,19 @@ def spatial_dim(description: str, dimension: int | None = None) -> tensor.Dim:
     return tensor.Dim(dimension, name=description)
 
 
+def feature_dim(description: str, dimension: int | None = None) -> tensor.Dim:
+    return tensor.Dim(dimension, name=description, kind=tensor.Dim.Types.Feature)
+
+
 class DimensionTag:
-    """The older way to make a `Dim`. Its kind is only a remark, except for the batch."""
+    """The older way to make a `Dim`, which may also be the batch."""
 
     Types = enum.Enum("Types", "Unspecified Batch Spatial Time Feature")
 
     def __new__(cls, dimension: int | None = None, *, kind: Any = None, **names: Any) -> Any:
-        return tensor.batch_dim if kind is cls.Types.Batch else tensor.Dim(dimension, **names)
+        if kind is cls.Types.Batch:
+            return tensor.batch_dim
+        return tensor.Dim(dimension, kind=tensor.Dim.Types.Feature if kind is cls.Types.Feature else kind, **names)
 
 
 class _Stream:

@@ -21,7 +21,7 @@ def _from(module: str, names: str) -> dict[str, str]:
 _HELPERS = ".config.returnn.helpers"
 _DIMS = _from("", "batch_dim single_step_dim")
 _OLD_DATA = _DIMS | _from(
-    _HELPERS, "Data=template Dim=DimensionTag DimensionTag SpatialDim=spatial_dim FeatureDim=spatial_dim"
+    _HELPERS, "Data=template Dim=DimensionTag DimensionTag SpatialDim=spatial_dim FeatureDim=feature_dim"
 )
 _TF_UTIL = {
     **_OLD_DATA,
