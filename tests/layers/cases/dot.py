@@ -20,6 +20,7 @@ CASES = [
         {"class": "dot", "from": ["x", "other"], "reduce": "F"},
         lambda seq, p: np.einsum("thf,shf->tsh", seq["data"], seq["other"]),
         extern_data={"data": {"shape": (None, 2, 3)}, "other": {"shape": (None, 2, 3)}},
+        behavior_version=13,
         streams=False,
     ),
     Case(
