@@ -66,6 +66,7 @@ def axes_of(data):
         ({"class": "expand_dims", "from": "data:scores", "axis": "spatial"}, "B F1 T"),
         ({"class": "expand_dims", "from": "time_last", "axis": "F"}, "B 4 F1 T"),
         ({"class": "expand_dims", "from": "time_last", "axis": 2}, "B 4 F1 T"),
+        ({"class": "expand_dims", "from": "time_major", "axis": -1}, "B T 6 4 F1"),
         ({"class": "expand_dims", "in_dim": ROWS, "axis": "spatial"}, "B T F6 1 4"),
         ({"class": "rec", "from": "time_major", "unit": "lstm", "n_out": 3, "axis": ROWS}, "T ? B F3"),
         ({"class": "activation", "from": "time_last", "activation": "log_softmax"}, "B T F4"),

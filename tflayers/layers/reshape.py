@@ -50,12 +50,13 @@ class ExpandDimsLayer(Pointwise, name="expand_dims"):
         new = self.dim if isinstance(self.dim, Dim) else ctx.new_dim(self.dim, "expanded")
         if new == batch_dim:
             return with_batch(x)
+        x = with_batch_at(x, 0) if isinstance(self.axis, int) else x
         if self.axis in ("F", "feature") and x.feature_dim is not None:
             out = x.with_dims(swapped(x.dims, x.feature_dim, x.feature_dim, new), feature_dim=new)
         elif self.axis in ("F", "feature", -1, len(x.dims) - len(batch_parts(x))):
             out = x.with_dims([*x.dims, new], feature_dim=new)
         elif isinstance(self.axis, int):
-            out = with_features_last(x, with_new_axis(with_batch_at(x, 0), new, self.axis).dims)
+            out = with_features_last(x, with_new_axis(x, new, self.axis).dims)
         else:
             out = with_new_axis(x, new, -1 if x.sparse or not x.dims else -2)
             if x.time_dim is None:
