@@ -29,6 +29,24 @@ def test_a_read_sees_only_the_assignments_that_it_depends_on(order):
     assert (got["before"], got["after"]) == (0, 1)
 
 
+def test_a_branch_sees_and_keeps_the_assignments_before_it():
+    def either(taken, untaken, previous):
+        never = after({"class": "identity", "from": "never"}, previous)
+        return {"class": "cond", "from": [], "condition": never, "true_layer": untaken, "false_layer": taken}
+
+    network = BASE | {
+        "add": ADD,
+        "never": {"class": "compare", "from": "total", "value": 5.0},
+        "inside": either(READ, {"class": "constant", "value": 7.0}, "add"),
+        "untaken": either({"class": "constant", "value": 7}, ADD, "inside"),
+        "afterwards": after(READ, "untaken"),
+        "output": after({"class": "identity", "from": "data"}, "afterwards"),
+    }
+    net = tflayers.compile(network, {"data": {"dim": 1}})
+    (got,) = net.run([{"data": [[0.0]]}], ["output", "inside", "afterwards"])
+    assert (got["inside"], got["afterwards"]) == (1, 1)
+
+
 def test_a_read_between_unordered_assignments_is_refused():
     network = BASE | {"add": ADD, "other": ADD | {"is_output_layer": True}, "output": after(READ, "add")}
     with pytest.raises(tflayers.Error, match=r"'output'.*neither before nor after 'other'.*'control_dependencies'"):

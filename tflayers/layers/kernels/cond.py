@@ -13,14 +13,15 @@ Tensors = list["tf.Tensor"]
 
 def cond(trace: Trace, condition: tf.Tensor, yes: Callable[[], Tensors], no: Callable[[], Tensors]) -> Tensors:
     """The results of the branch that runs. Its checks and updates are handed out as further results."""
-    outside = trace.checks, trace.updates
+    outside, earlier = (trace.checks, trace.updates), trace.updates
     found: list[tuple[list[Check], dict[str, tf.Tensor]]] = []
 
     def traced(branch: Callable[[], Tensors]) -> tuple[Tensors, list[Check], dict[str, tf.Tensor]]:
-        trace.checks, trace.updates = [], {}
+        trace.checks, trace.updates = [], dict(earlier)
         try:
             with trace.layout.branch():
-                return branch(), trace.checks, trace.updates
+                results = branch()
+            return results, trace.checks, {name: x for name, x in trace.updates.items() if x is not earlier.get(name)}
         finally:
             trace.checks, trace.updates = outside
 
@@ -42,7 +43,8 @@ def cond(trace: Trace, condition: tf.Tensor, yes: Callable[[], Tensors], no: Cal
         zeros = tf.zeros([trace.layout.batch_size], tf.int32)
         tensors = [[(tf.equal(zeros, 0), (zeros,) * len(check.values)) for check in other] for other, _ in found]
         tensors[index] = [(check.holds, check.values) for check in checks]
-        return tensor, tensors, {name: trace.params[name] for _, other in found for name in other} | updates
+        unchanged = {name: earlier.get(name, trace.params[name]) for _, other in found for name in other}
+        return tensor, tensors, unchanged | updates
 
     result, tensors, updates = tf.cond(condition, lambda: full(0), lambda: full(1))
     for (checks, _), results in zip(found, tensors, strict=True):
