@@ -58,9 +58,19 @@ def _has_avx2_only() -> bool:
     return "avx2" in _processor_flags() and "avx512f" not in _processor_flags()
 
 
-def core_count() -> int:
+def own_cores() -> list[int]:
     """The cores that this process may use. TensorFlow starts a thread for each."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def core_count() -> int:
+    return len(own_cores())
+
+
+def given_threads() -> int | None:
+    """The threads of an op, if the user has told TensorFlow a number."""
+    given = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
+    return tf.config.threading.get_intra_op_parallelism_threads() or (int(given) if given.isdecimal() else 0) or None
 
 
 def has_fast_onednn() -> bool:

@@ -335,3 +335,15 @@ def test_host_lists_expand_in_their_order(groups):
 )
 def test_the_second_worker_of_a_host_gets_its_own_gpus(seen, count, own):
     assert own_gpus(list(range(seen)), count, Cluster(("a:1", "b:1", "b:2"), 2).on_this_host, 2) == own
+
+
+@pytest.mark.parametrize(("arguments", "given", "threads"), [("2", "", 4), ("1, 4", "", 2), ("2", "3", 0)])
+def test_replicas_on_a_cpu_divide_its_cores(arguments, given, threads):
+    """0 leaves the number to TensorFlow, or to its variable."""
+    script = (
+        "from tflayers.training.distributed import replicas as r; r.core_count = lambda: 8; "
+        f"r.split_cpu({arguments}); print(r.tf.config.threading.get_intra_op_parallelism_threads())"
+    )
+    environment = ENVIRONMENT | {"TF_NUM_INTRAOP_THREADS": given}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    assert int(done.stdout) == threads

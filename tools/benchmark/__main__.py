@@ -55,18 +55,28 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
         default=PEER_KEYS,
         help="by default all. Those on TensorFlow run with oneDNN's kernels and with Eigen's, unless one is named.",
     )
+    add("--replicas", type=int, default=1, help="with --no-inference: adds a row for tflayers with that `num_devices`")
     add("--no-inference", action="store_true", help="measures only training")
     add("--no-scaling", action="store_true", help="leaves out the runs at ten times the length and the layers")
     args = parser.parse_args(arguments)
     if args.rounds < 1 or not 0 <= args.seconds < math.inf:
         parser.error("--rounds must be at least 1, and --seconds a number from 0 up")
+    if args.replicas != 1 and not (args.no_inference and 1 < args.replicas <= 6):
+        parser.error("--replicas needs --no-inference, and a sequence for each replica, so at most 6")
     # The workers start in the repository's root.
     python = os.path.abspath(args.peer_python) if os.sep in args.peer_python else args.peer_python
     workloads = list(WORKLOADS if "all" in args.workload else dict.fromkeys(args.workload))
     workloads = [name for name in workloads if name != "search" or not args.no_inference]
     rows = tuple(dict.fromkeys(args.without)), tuple(args.peers)
     return workloads, Settings(
-        python, args.seconds, args.rounds, args.compile, not args.no_scaling, *rows, not args.no_inference
+        python,
+        args.seconds,
+        args.rounds,
+        args.compile,
+        not args.no_scaling,
+        *rows,
+        not args.no_inference,
+        args.replicas,
     )
 
 

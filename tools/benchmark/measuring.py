@@ -33,6 +33,7 @@ class Settings:
     without: tuple[str, ...] = ()
     peers: tuple[str, ...] = PEER_KEYS
     inference: bool = True
+    replicas: int = 1
 
 
 @dataclass
@@ -85,6 +86,7 @@ class _Contest:
         self._workload = Workload.named(results.workload)
         self._workers: dict[System, Worker] = {}
         ours = [OURS, *(replace(OURS, disabled=(name,)) for name in settings.without)]
+        ours += [replace(OURS, replicas=settings.replicas)] * (settings.replicas > 1)
         self._start([*ours, *peers_for(results.workload, settings.peers, compiled=settings.compiled)], self._workload)
         for system, versions in self._ask_together(self._workers, "versions").items():
             results.versions |= {

@@ -27,6 +27,7 @@ class System:
     onednn: bool | None = None
     compiled: bool = False
     disabled: tuple[str, ...] = ()
+    replicas: int = 1
 
     @property
     def is_peer(self) -> bool:
@@ -35,7 +36,8 @@ class System:
     @property
     def name(self) -> str:
         onednn = [] if self.onednn is None else ["oneDNN on" if self.onednn else "oneDNN off"]
-        return ", ".join([self.family, *onednn, *["compiled"] * self.compiled, *(f"no `{x}`" for x in self.disabled)])
+        ways = ["compiled"] * self.compiled + [f"{self.replicas} replicas"] * (self.replicas > 1)
+        return ", ".join([self.family, *onednn, *ways, *(f"no `{x}`" for x in self.disabled)])
 
     @property
     def key(self) -> str:
@@ -73,7 +75,8 @@ class Worker:
 
     def __init__(self, stack: ExitStack, python: str, system: System, workload: Workload, weights: Path) -> None:
         self._log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
-        options = json.dumps(asdict(replace(workload, compiled=system.compiled, disabled=system.disabled)))
+        workload = replace(workload, compiled=system.compiled, disabled=system.disabled, replicas=system.replicas)
+        options = json.dumps(asdict(workload))
         onednn = {} if system.onednn is None else {"TF_ENABLE_ONEDNN_OPTS": str(int(system.onednn))}
         try:
             process = subprocess.Popen(

@@ -28,6 +28,7 @@ class Workload:
     dropout: float = DROPOUT  # which only the Conformer has
     compiled: bool = False  # by a peer's own compiler
     disabled: Sequence[Any] = ()  # optimisations of tflayers
+    replicas: int = 1  # among which tflayers divides a batch and the cores
     large: bool = False  # the Conformer of the size that people train, on batches of 54 s of speech
 
     @staticmethod

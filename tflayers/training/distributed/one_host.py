@@ -12,7 +12,7 @@ import numpy as np
 
 from tflayers.config.settings.training import TrainingSettings
 from tflayers.errors import Error
-from tflayers.lazy import tf
+from tflayers.lazy import own_cores, tf
 from tflayers.runtime.devices import choose_device
 from tflayers.training.distributed.channel import Channel
 from tflayers.training.distributed.cluster import Cluster
@@ -26,8 +26,8 @@ _T = TypeVar("_T")
 def on_one_host(settings: TrainingSettings, cluster: Cluster) -> Iterator[Replicas]:
     with private_channel(cluster, settings.worker_timeout_seconds) as channel:
         choose_device(settings.device)
-        count = settings.num_devices
-        devices = take_gpus(count, range(cluster.size), cluster.worker) or split_cpu(count)
+        count, sharing = settings.num_devices, channel.gathered(own_cores()).count(own_cores())
+        devices = take_gpus(count, range(cluster.size), cluster.worker) or split_cpu(count, sharing)
         if len(set(counts := channel.gathered(len(devices)))) > 1:
             raise Error(f"every worker needs the same number of devices, but they have {counts}. Set 'num_devices'.")
         try:

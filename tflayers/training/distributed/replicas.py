@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tflayers.compiler.build_plan import warn_all
 from tflayers.config.settings.training import TrainingSettings
 from tflayers.errors import Error
-from tflayers.lazy import tf
+from tflayers.lazy import core_count, given_threads, tf
 from tflayers.runtime.devices import choose_device
 from tflayers.training.signals import Terminated, stop_by
 
@@ -93,9 +93,14 @@ def before_any_op() -> Iterator[None]:
         ) from None
 
 
-def split_cpu(count: int | str) -> list[str]:
-    """The names of that many devices, where there is no GPU."""
-    if isinstance(count, str) or count == 1:
+def split_cpu(count: int | str, workers: int = 1) -> list[str]:
+    """The names of that many devices, where there is no GPU. `workers` share this one's cores, itself included."""
+    count = 1 if isinstance(count, str) else count
+    if count * workers > 1 and not given_threads():
+        with contextlib.suppress(RuntimeError):  # too late if TensorFlow is in use
+            # Otherwise each replica would divide each op among all cores, and wait for the others' ops.
+            tf.config.threading.set_intra_op_parallelism_threads(max(core_count() // (count * workers), 1))
+    if count == 1:
         return ["CPU:0"]
     with contextlib.suppress(RuntimeError):  # too late if TensorFlow is in use
         parts = [tf.config.LogicalDeviceConfiguration() for _ in range(count)]
