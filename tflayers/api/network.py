@@ -58,7 +58,8 @@ def compile(
     net = Network(plan, search_plan, convert_option("random_seed", random_seed, Seed), disabled=disabled)
     given = {"network": network, "extern_data": extern_data, "behavior_version": behavior_version}
     net.describe_by(copied(given | {"random_seed": random_seed, "disabled_optimizations": disabled}, 1))
-    if "output" in plan.layers:
+    # Only tracing shows the mistakes in a user's own code.
+    if "output" in plan.layers and not all(node.layer.is_self_contained() for node in plan.nodes if node.layer):
         net.forward_program(["output"], search=False)
     return net
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 
 from tflayers.config.settings.optimizers import Adam, AdamW, Nadam, Sgd
 from tflayers.lazy import tf
-from tflayers.training.update_cond import replaced_if
 
 
 def slot_names(optimizer: Sgd | Adam) -> tuple[str, ...]:
@@ -17,22 +16,20 @@ def slot_names(optimizer: Sgd | Adam) -> tuple[str, ...]:
     return ("momentum",) if optimizer.momentum else ()
 
 
-def global_norm(gradients: Mapping[str, tf.Tensor], *, whole: bool = False) -> tf.Tensor:
-    """The norm of all gradients together. It is a float64, and so finite if all gradients are.
+def global_norm(gradients: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """The norm of all gradients together. It is a float64, and so finite if all gradients are."""
+    rough = rough_norm(gradients)
 
-    `whole` is as for `replaced_if`.
-    """
-    tensors = list(gradients.values())
-    rough = tf.cast(_norm(tensors), tf.float64)
-    # The squares of gradients that need clipping can overflow float32.
-    return replaced_if(
-        tf.math.is_inf(rough), lambda: _norm([tf.cast(x, tf.float64) for x in tensors]), rough, whole=whole
-    )
+    def exact() -> tf.Tensor:
+        return rough_norm({name: tf.cast(x, tf.float64) for name, x in gradients.items()})
+
+    return tf.cond(tf.math.is_inf(rough), exact, lambda: rough)
 
 
-def _norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+def rough_norm(gradients: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """As `global_norm`, but infinite if the squares overflow, as those of gradients that need clipping can."""
     # `tf.linalg.global_norm` places each term with its tensor, which TensorFlow is slow to work out.
-    return tf.sqrt(2 * tf.add_n(list(map(tf.nn.l2_loss, tensors))))
+    return tf.cast(tf.sqrt(2 * tf.add_n(list(map(tf.nn.l2_loss, gradients.values())))), tf.float64)
 
 
 def with_noise(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,15 @@ from tflayers.runtime.objective import objectives_of, ports_of, scores_of
 from tflayers.runtime.program import Program, named
 from tflayers.training.carried_states import CarriedStates
 from tflayers.training.distributed.replicas import ALONE, Replicas
-from tflayers.training.optimizers import apply_updates, assign, global_norm, scaled_down, slot_names, with_noise
+from tflayers.training.optimizers import (
+    apply_updates,
+    assign,
+    global_norm,
+    rough_norm,
+    scaled_down,
+    slot_names,
+    with_noise,
+)
 from tflayers.training.step_result import step_result
 from tflayers.training.update_cond import replaced_if
 
@@ -89,11 +98,13 @@ class Trainer:
                 f"the state {next(iter(self.carried.variables))!r} has the 'initial_state' \"keep_over_epoch\", which "
                 "needs all rows of a batch in one place. Train on one device."
             )
-        self.program = Program(
+        is_one_cpu = net.target.processor != "gpu" and replicas.strategy is None
+        self._has_rough_norm = self._updates_in_function = is_one_cpu and net.target.uses("update_function")
+        self._new_program = functools.partial(
+            Program,
             net.plan,
             net.variables,
             ports_of(self.objectives),
-            self._finish,
             arguments=[tf.float32, tf.int64, *[tf.bool] * bool(self.accumulated)],
             training=True,
             carried=self.carried.variables,
@@ -103,6 +114,7 @@ class Trainer:
             mixed_precision=convert_option("mixed_precision", mixed_precision, Precision | None),
             recompute_activations=convert_option("recompute_activations", recompute_activations, bool),
         )
+        self.program = self._new_program(self._finish)
 
     def step(self, seqs: Iterable[Seq]) -> float:
         """One step on these sequences. Returns the loss before it, as `Network.gradients` defines it.
@@ -131,6 +143,11 @@ class Trainer:
             seeds = [(self.net.seed + index * _SEEDS_APART, self.steps_done) for index in self.replicas.own]
             results = self.program.on_replicas(batches, filler, seeds, *arguments, epoch=self.epoch)
         loss, norm, applied, _ = results[0]
+        if np.isinf(norm) and np.isfinite(loss) and self._has_rough_norm:
+            # The graph for this rare case takes longer to build. The step has changed nothing, and is taken again.
+            self._has_rough_norm = False
+            self.program = self._new_program(self._finish)
+            return self.step_on_devices(batches, filler)
         if not applied:
             what = "a gradient is non-finite" if np.isfinite(loss) else f"the loss is non-finite ({loss})"
             names = "; ".join(filter(None, self.replicas.gathered("; ".join(map(named, batches)))))
@@ -150,9 +167,7 @@ class Trainer:
         scores = scores_of(lowering, self.objectives, self._unknown_labels)
         loss, gradients, statistics, checks_hold = step_result(lowering, self.objectives, scores)
         gradients |= {name: gradients[name] + so_far for name, so_far in self.accumulated.items()}
-        target = lowering.layout.target
-        whole = target.uses("update_function") and target.processor != "gpu" and lowering.trace.replica is None
-        norm = global_norm(gradients, whole=whole)
+        norm = rough_norm(gradients) if self._has_rough_norm else global_norm(gradients)
         finite = [
             tf.reduce_all(tf.math.is_finite(x)) for x in (loss, norm, *statistics.values()) if x.dtype.is_floating
         ]
@@ -173,7 +188,8 @@ class Trainer:
             assign(self.carried.variables, lowering.trace.to_carry)
             return tf.constant(True)
 
-        applied = replaced_if(tf.reduce_all([checks_hold, *finite]), apply, tf.constant(False), whole=whole)
+        is_sound = tf.reduce_all([checks_hold, *finite])
+        applied = replaced_if(is_sound, apply, tf.constant(False), whole=self._updates_in_function)
         return loss, norm, applied, scores
 
     def _noisy_and_clipped(
