@@ -84,6 +84,7 @@ ELSEWHERE = {
     "rounded_shapes",
     "host_indices",
     "single_sequence",
+    "split_frames",
 }
 
 

@@ -2,12 +2,15 @@
 
 import numpy as np
 import onnx
+import onnx.inliner
+import onnxruntime
 import pytest
 
 import tflayers
 from tests.export.exporting import assert_same, trained, unchecked
 from tests.layers.running import stack
 from tests.networks import EXTERN_DATA, conv, linear, sequences
+from tflayers.export.to_onnx.builder import all_within
 from tflayers.runtime.batch import make_batch
 
 WIDE, NORM = linear("data", 8), {"class": "layer_norm"}
@@ -43,6 +46,10 @@ IN_ONNX = {
     "early_masks": stack(
         [WIDE, ATTENTION, linear("l1", 8, with_bias=False), {"class": "norm", "axes": "T", "epsilon": 0.1}]
     ),
+    "thin_norms": stack(
+        [conv("data", 16, padding="valid", with_bias=False), {"class": "norm", "axes": "T", "epsilon": 0.1}]
+    ),
+    "fused_attention": stack([WIDE, ATTENTION, {"class": "transformer", "n_out": 6, "num_layers": 1, "num_heads": 3}]),
     "hoisted_transposes": {"wide": WIDE, "output": {"class": "rec", "from": "data", "unit": DECODER}},
 }
 
@@ -53,7 +60,7 @@ def test_results_stay(name, tmp_path):
     net.set_params({key: x / max(np.prod(x.shape[:-1]) / 8, 1) for key, x in net.get_params().items()})
     model, graph = unchecked(tmp_path, net, "onnx"), onnx.load(tmp_path / "model.onnx")
     onnx.checker.check_model(graph)
-    for lengths in [(5, 0, 30, 16, 1, 29, 12), (53,), (8,), (2, 4), (0, 0)]:
+    for lengths in [(5, 0, 30, 16, 1, 29, 12), (53,), (8,), (7, 7), (2, 4), (0, 0)]:
         seqs = sequences(lengths)
         want = net.run(seqs)
         assert_same(model.run(seqs), want)
@@ -66,6 +73,28 @@ def test_results_stay(name, tmp_path):
     assert_same(unchecked(tmp_path, net, "onnx").run(seqs := sequences([9, 20])), model.run(seqs))
     plain = onnx.load(tmp_path / "model.onnx")
     assert [node.op_type for node in plain.graph.node] != [node.op_type for node in graph.graph.node]
+
+
+@pytest.mark.parametrize("lengths", [(9,), (4, 4), (2, 5)])
+def test_a_runtime_without_the_op_for_attention_finds_its_definition(lengths, tmp_path):
+    net, seqs = trained(IN_ONNX["fused_attention"]), sequences(lengths)
+    model, graph = unchecked(tmp_path, net, "onnx"), onnx.load(tmp_path / "model.onnx")
+    graph = onnx.inliner.inline_local_functions(graph)
+    assert {node.domain for node in all_within(graph.graph.node)} == {""}
+    data, sizes = make_batch(model.inputs, seqs).arrays
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
+    (output,) = session.run(["output"], {"data": data, "data_lengths": sizes})
+    assert_same([{"output": row[:size]} for row, size in zip(output, sizes, strict=True)], net.run(seqs))
+
+
+def test_a_thin_norm_keeps_the_digits_of_a_filter_that_passes_little(tmp_path):
+    difference = conv("data", 2, filter_size=(2,), padding="valid", with_bias=False)
+    network = stack([difference, {"class": "norm", "axes": "T", "epsilon": 1e-12}])
+    net = tflayers.compile(network, {"data": {"dim": 1}})
+    net.set_params({"l0/W": [[[1, 1]], [[-1, 1]]]})
+    seqs = [{"data": np.sin(np.arange(4000) / 1000)[:, None]}]
+    got, want = (one.run(seqs)[0]["output"] for one in (unchecked(tmp_path, net, "onnx"), net))
+    np.testing.assert_allclose(got, want, atol=2e-3)
 
 
 def test_the_further_sequence_fails_no_check(tmp_path):

@@ -18,7 +18,9 @@ from tflayers.tensor.dim import evaluate, leaves
 # In multiply-adds. Threads within an op pay off once the mean matrix multiplication is large, and cost nothing once it
 # is huge.
 _LARGE_PRODUCT, _HUGE_PRODUCT, _LEAST_PART = 8e6, 3e8, 2e7
-_MOST_IMBALANCE = 1.3
+# The mean matrix multiplications between which stretches pay. Above, the ops that run on joined frames cost too much.
+_LEAST_STRETCHED, _MOST_STRETCHED = 3e6, 1e8
+_MOST_IMBALANCE, _MOST_STRETCHES = 1.3, 4
 _DEEP = 20  # matrix multiplications
 _FRAMES = 960  # any length that strides divide
 
@@ -72,6 +74,12 @@ class GraphCost:
             loads[lightest] += works[row] + 1
         largest = _HUGE_PRODUCT if max(loads) * cores <= _MOST_IMBALANCE * sum(loads) else _LARGE_PRODUCT
         return parts if sum(works) <= largest * (self.products + self.step_products * max(lengths)) else None
+
+    def stretches(self, length: int, cores: int) -> int:
+        """The threads that should each take a stretch of a single sequence's frames."""
+        work = self.per_frame * length + self.per_sequence
+        largest = _MOST_STRETCHED if cores <= _MOST_STRETCHES else _LARGE_PRODUCT
+        return min(cores, _MOST_STRETCHES) if _LEAST_STRETCHED <= work / self.products <= largest else 1
 
 
 def is_independent(nodes: Sequence[Node]) -> bool:

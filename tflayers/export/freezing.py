@@ -124,7 +124,7 @@ def freeze(net: CompiledNetwork, request: ExportRequest, target: Target = STORED
             "batch_size": target.batch_size,
             **request.describe(read, outputs),
             **({"work": asdict(cost)} if target.uses("split_batches") else {}),
-            **({"single": single.lengths} if single else {}),
+            **({"single": single.lengths, "split_frames": target.uses("split_frames")} if single else {}),
             **({} if target.takes_empty else {"least_lengths": least_lengths(plan, ports, read)}),
         }
 

@@ -44,6 +44,7 @@ class FrozenModel:
         self.inputs = [one.signature for one in self._inputs]
         self._outputs = {output.signature.name: output for output in outputs}
         self._work = GraphCost(**self.description["work"]) if "work" in self.description else None
+        self._splits_frames = self.description.get("split_frames", False)
         self._recognizer = LastDecoder[Recognizer]()
 
     @property
@@ -104,19 +105,22 @@ class FrozenModel:
         outputs = [self._outputs[name] for name in names]
         feeds = dict(zip(_nodes(self._inputs), arrays, strict=True))
         least = self.description.get("single") if size == 1 else None
-        if least and all(feeds[node][0] >= length for node, length in least.items() if node in feeds):
+        if is_single := bool(least and all(feeds[node][0] >= n for node, n in least.items() if node in feeds)):
             outputs = [replace(one, nodes=tuple(SINGLE_PREFIX + node for node in one.nodes)) for one in outputs]
-        if isinstance(loaded := self._loaded, SplittableExport) and (parts := self._parts(feeds, size, loaded.cores)):
-            with contextlib.suppress(FailedCheck):  # it names a row of a part; the whole batch will name the right one
-                return _run_in_parts(loaded, feeds, outputs, parts)
-        results = self._loaded.run(feeds, _nodes(outputs), seed)
-        return unpadded([output.signature for output in outputs], results, size)
+        loaded, signatures = self._loaded, [output.signature for output in outputs]
+        if isinstance(loaded, SplittableExport) and self._work and loaded.cores > 1:
+            lengths = self._lengths(feeds, size)
+            if is_single and self._splits_frames and (count := self._work.stretches(lengths[0], loaded.cores)) > 1:
+                return unpadded(signatures, loaded.run_in_stretches(feeds, _nodes(outputs), count), size)
+            if parts := self._work.parts(lengths, loaded.cores):
+                with contextlib.suppress(FailedCheck):  # it names a row of a part; the whole batch names the right one
+                    return _run_in_parts(loaded, feeds, outputs, parts)
+        return unpadded(signatures, loaded.run(feeds, _nodes(outputs), seed), size)
 
-    def _parts(self, feeds: Mapping[str, Array], size: int, cores: int) -> list[list[int]] | None:
-        if self._work is None or cores == 1:
-            return None
+    def _lengths(self, feeds: Mapping[str, Array], size: int) -> list[int]:
+        """Each sequence's longest axis."""
         lengths = [[1] * size, *(feeds[node].tolist() for one in self._inputs for node in one.nodes[1:])]
-        return self._work.parts(list(map(max, zip(*lengths, strict=True))), cores)
+        return list(map(max, zip(*lengths, strict=True)))
 
 
 def _run_in_parts(

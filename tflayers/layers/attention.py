@@ -14,6 +14,7 @@ from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, as_rows, sizes, without
 from tflayers.layers.kernels.attention_blocks import AttentionBlocks
 from tflayers.layers.kernels.dropout import dropout_factors
+from tflayers.layers.kernels.fused_attention import fused_if_unpadded, has_attention_op
 from tflayers.layers.kernels.length_groups import LengthGroups
 from tflayers.layers.linear import project
 from tflayers.layers.multi_head_attention import EXCLUDED
@@ -119,10 +120,23 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         if ctx.layout.target.uses("attention_groups") and ctx.layout.target.processor != "gpu" and time.is_dynamic():
             return self._in_groups(ctx, rows, time, x.packed)
         dims = (batch_dim, time, constant_dim(rows.shape[1]))
-        projected = ctx.layout.reshaped(rows, dims, x.packed)
         # There is no bias, so zeros in the padding stay zeros.
-        qkv = ctx.layout.masked(ctx.layout.padded(x.like(projected, dims, fill=0 if x.fill == 0 else None)))
-        heads = self._heads(ctx, qkv.tensor, width := ctx.layout.width(time))
+        qkv = x.like(ctx.layout.reshaped(rows, dims, x.packed), dims, fill=0 if x.fill == 0 else None)
+        general = functools.partial(self._in_padded_batch, ctx, qkv := ctx.layout.padded(qkv))
+        if self._chunk or self.key_shift or not has_attention_op(ctx.layout):
+            return general()
+
+        def sources() -> list[tf.Tensor]:
+            count, width, _ = sizes(qkv.tensor)
+            by_head = tf.reshape(qkv.tensor, [count, width, self.num_heads, rows.shape[1] // self.num_heads])
+            return [tf.reshape(x, [count, width, self.num_heads * x.shape[-1]]) for x in self._split(ctx, by_head)]
+
+        y = fused_if_unpadded(ctx.layout, time, sources, self.num_heads, self._key_size**-0.5, lambda: general().tensor)
+        return ctx.value(y, (batch_dim, time, feature_of(ctx.out)[0]))
+
+    def _in_padded_batch(self, ctx: BuildContext, qkv: Value) -> Value:
+        time = qkv.dims[1]
+        heads = self._heads(ctx, ctx.layout.masked(qkv).tensor, width := ctx.layout.width(time))
         if self.history is not None:
             return self._as_frames(ctx, self._in_blocks(ctx, heads, *self._blocks(heads, ctx.lengths(time))))
         position = tf.range(width)
@@ -230,8 +244,11 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         return self._parts(ctx, tf.transpose(qkv, [0, 2, 1, 3]))
 
     def _parts(self, ctx: BuildContext, qkv: tf.Tensor) -> Heads:
-        queries, keys, values = tf.split(qkv, [self._key_size, self._key_size, self._value_size(ctx.out)], -1)
+        queries, keys, values = self._split(ctx, qkv)
         return queries * self._key_size**-0.5, keys, values
+
+    def _split(self, ctx: BuildContext, qkv: tf.Tensor) -> list[tf.Tensor]:
+        return list(tf.split(qkv, [self._key_size, self._key_size, self._value_size(ctx.out)], -1))
 
     def _attend(
         self, ctx: BuildContext, heads: Heads, position: tf.Tensor, penalty: tf.Tensor | None, role: str = "attention"

@@ -14,6 +14,7 @@ from tflayers.layers.core.reach import Reach, ReachContext
 from tflayers.layers.core.value import Value, as_rows, sizes, without
 from tflayers.layers.kernels import kv_cache
 from tflayers.layers.kernels.dropout import dropout_factors
+from tflayers.layers.kernels.fused_attention import fused_if_unpadded, has_attention_op
 from tflayers.layers.kernels.length_groups import LengthGroups
 from tflayers.layers.positional_encoding import is_one_step
 from tflayers.lazy import tf
@@ -131,6 +132,17 @@ class AttentionLayer(Builtin, name="attention"):
         in_groups = layout.target.uses("attention_groups") and layout.target.processor != "gpu" and time.is_dynamic()
         if is_plain and in_groups:
             return self._in_groups(ctx, time, *sources)
+        general = functools.partial(self._in_padded_batch, ctx, time, *sources)
+        # The op takes a scale of 0 for its default.
+        if not (is_plain and has_attention_op(layout)) or self.causal or self._group > 1 or self.scale == 0:
+            return general()
+        frames = [layout.leading(layout.padded(x), time).tensor for x in sources]
+        scale = self.scale or self._kv_size(keys.data) ** -0.5
+        y = fused_if_unpadded(layout, time, lambda: frames, self.num_heads, scale, lambda: general().tensor)
+        return ctx.value(y, (batch_dim, time, feature_of(ctx.out)[0]))
+
+    def _in_padded_batch(self, ctx: BuildContext, time: Dim, queries: Value, keys: Value, values: Value) -> Value:
+        layout = ctx.layout
         k, v, lengths = _by_head(ctx, keys, self._heads), _by_head(ctx, values, self._heads), ctx.lengths(time)
         q, sharing = _by_head(ctx, queries, self._heads), ctx.trace.sharing
         if self.causal or not sharing or not {k.ref(), v.ref()} <= sharing.originals.keys():

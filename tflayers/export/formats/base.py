@@ -42,6 +42,10 @@ class SplittableExport(LoadedExport):
     def run_parts(self, parts: Sequence[Mapping[str, Array]], outputs: Sequence[str]) -> list[list[Array]]:
         """`run` for each of them, in parallel and each on one core."""
 
+    @abstractmethod
+    def run_in_stretches(self, feeds: Mapping[str, Array], outputs: Sequence[str], count: int) -> list[Array]:
+        """`run` for a single sequence, of whose frames `count` cores take a stretch each."""
+
 
 class FailedCheck(Error):
     """A condition on the data, such as two lengths that must agree, has failed. The message names the row."""

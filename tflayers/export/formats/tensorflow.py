@@ -9,6 +9,7 @@ import keyword
 import logging
 import os
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -29,11 +30,12 @@ from tflayers.export.formats.base import (
     read_bytes,
     read_description,
 )
+from tflayers.export.formats.frame_splitting import in_stretches
 from tflayers.export.formats.graph_weights import pad_once, read_apart, remove_spacing, serialized, with_constants
 from tflayers.export.traced_graph import DESCRIPTION_NODE, SEED_NODE, TracedGraph, all_nodes
 from tflayers.files import commit, scratch_folder, scratch_name, sync
 from tflayers.layers.core.target import STORED
-from tflayers.lazy import core_count, has_fast_onednn, tf
+from tflayers.lazy import core_count, given_threads, has_fast_onednn, tf
 from tflayers.runtime.batch import Array
 from tflayers.runtime.program import cause_of
 
@@ -81,6 +83,7 @@ class _InSession(SplittableExport):
         self._session = tf.compat.v1.Session(graph=graph)
         self.cores = 1 if self._is_random or tf.config.get_visible_devices("GPU") else _usable_cores()
         self._threads = ThreadPoolExecutor(self.cores)
+        self._growing, self._in_stretches = threading.Lock(), dict[object, list[str]]()
         # Handing ops to other threads pays for loops alone, such as the two directions of an LSTM.
         has_loops = any("While" in node.op for _, node in all_nodes(graph_def))
         self._options = None if has_loops or self.cores == 1 else tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
@@ -105,6 +108,13 @@ class _InSession(SplittableExport):
             others = map(run, parts[1:])
         return [run(parts[0]), *others]
 
+    def run_in_stretches(self, feeds: Mapping[str, Array], outputs: Sequence[str], count: int) -> list[Array]:
+        with self._growing:
+            if (key := (count, *outputs)) not in self._in_stretches:
+                tensors = [self._session.graph.get_tensor_by_name(f"{name}:0") for name in outputs]
+                self._in_stretches[key] = in_stretches(tensors, count)
+        return _run_in(self._one_thread_session, None, self._in_stretches[key], self._weights, feeds)
+
 
 def _run_in(
     session: tf.compat.v1.Session, options: object, outputs: Sequence[str], *feeds: Mapping[str, object]
@@ -116,10 +126,7 @@ def _run_in(
 
 def _usable_cores() -> int:
     """No more than the threads that the user has given TensorFlow."""
-    cores = core_count()
-    given = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
-    limits = tf.config.threading.get_intra_op_parallelism_threads(), int(given) if given.isdecimal() else 0
-    return min(cores, *(limit or cores for limit in limits))
+    return min(core_count(), given_threads() or core_count())
 
 
 class SavedModel(Format):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
@@ -19,6 +19,7 @@ from tflayers.layers.core.target import Optimization
 from tflayers.runtime.batch import Array
 
 OPSET = 18
+MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own ops
 _LEAST_SHARED = 1024  # the bytes from which a second copy of a constant is worth avoiding
 
 _GIVE_BOOL = "Equal Less LessOrEqual Greater GreaterOrEqual IsNaN IsInf".split()
@@ -205,11 +206,16 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> lis
     return kept[::-1]
 
 
+def all_within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from all_within(attribute.g.node)
+
+
 def read_by(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from read_by(inner)
+    return (name for one in all_within([node]) for name in one.input)
 
 
 def _result_type(op: str, inputs: Sequence[Operand]) -> Any:

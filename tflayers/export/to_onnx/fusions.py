@@ -7,6 +7,7 @@ import math
 import numpy as np
 import onnx
 
+from tflayers.export.quantization import THIN
 from tflayers.export.to_onnx.builder import OnnxValue, read_by
 from tflayers.export.to_onnx.rewriting import GraphView, Rewrite, attributes_of, replace_nodes, scalar_of
 from tflayers.layers.core.target import Optimization
@@ -15,6 +16,8 @@ _CENTRED = ("Sub", "x", ("ReduceMean", "x", "axes"))
 _VARIANCE = ("ReduceMean", ("Mul", _CENTRED, _CENTRED), "axes")
 _NORMALISED = ("Mul", _CENTRED, ("Reciprocal", ("Sqrt", ("Add", "variance", "epsilon"))))
 _LAYER_NORM = ("Add", ("Mul", _NORMALISED, "scale"), "bias")
+_PRODUCT = ("MatMul", "x", "weights")
+_CENTRED_PRODUCT = ("Sub", _PRODUCT, ("MatMul", "shares", _PRODUCT))
 _RESHAPING = ("Reshape", "Squeeze", "Unsqueeze")
 # These cannot fail on their data, so they may run even for a loop that takes no step.
 _HOISTED = ("Transpose", "Shape", "Cast", "Unsqueeze", "Concat")
@@ -75,6 +78,28 @@ def _early_mask(view: GraphView, node: onnx.NodeProto) -> OnnxValue | None:
     return view.again(steps[0], b("Where", mask, x, fill))
 
 
+def _thin_norm(view: GraphView, node: onnx.NodeProto) -> OnnxValue | None:
+    """A norm over the frames of `x W`, where `x` has few features: its statistics follow from those of `x`."""
+    b, name = view.b, node.output[0]
+    of_variance = view.match(name, ("MatMul", "shares", ("Mul", _CENTRED_PRODUCT, _CENTRED_PRODUCT)))
+    if not (found := of_variance or view.match(name, ("Add", ("Mul", _CENTRED_PRODUCT, "gain"), "bias"))):
+        return None
+    x, weights, shares = found["x"], found["weights"], found["shares"]
+    rows = [one.shape[-2:-1] if one.shape else None for key, one in found.items() if key not in ("x", "weights")]
+    if weights.value is None or weights.value.ndim != 2 or len(weights.value) > THIN or set(rows) != {(1,)}:
+        return None
+    centred = b("Sub", x, b("MatMul", shares, x))
+    if of_variance:
+        # A filter can pass a tiny part of its input's power, which float32 would lose in the covariance.
+        centred, shares, weights = (b.cast(one, np.float64) for one in (centred, shares, weights))
+        covariance = b("MatMul", b("Mul", b("Transpose", centred, perm=[0, 2, 1]), shares), centred)
+        variance = b("ReduceSum", b("Mul", b("MatMul", covariance, weights), weights), [1])
+        return b.cast(b("Relu", variance), x.dtype)
+    bias = b("Expand", found["bias"], b("Shape", found["gain"]))
+    with_ones = b("Pad", centred, [0, 0, 0, 0, 0, 1], b.like(x, 1))
+    return b("MatMul", with_ones, b("Concat", b("Mul", weights, found["gain"]), bias, axis=1))
+
+
 def _since_product(view: GraphView, y: OnnxValue, *others: str) -> list[onnx.NodeProto]:
     """A multiplication by a constant matrix, and the reshapes and `others` that lead from it to `y` alone."""
     steps, name = [], y.name
@@ -109,5 +134,6 @@ FUSIONS: dict[Optimization, Rewrite] = {
     "fused_norms": _fused_norm,
     "folded_scales": _folded_scale,
     "early_masks": _early_mask,
+    "thin_norms": _thin_norm,
     "hoisted_transposes": _hoisted,
 }

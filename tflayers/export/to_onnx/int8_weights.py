@@ -9,11 +9,10 @@ import onnx
 from onnxruntime.quantization.quant_utils import quantize_nparray
 
 from tflayers.export.quantization import THIN
-from tflayers.export.to_onnx.builder import Builder, OnnxValue
+from tflayers.export.to_onnx.builder import MICROSOFT, Builder, OnnxValue
 from tflayers.export.to_onnx.rewriting import GraphView, attributes_of
 from tflayers.runtime.batch import Array
 
-MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own ops
 _STORED_ONLY = {"Conv": (1,), "GRU": (1, 2), "Gather": (0,)}  # their inputs that are weights
 _LARGE = 2**18  # weights. Beyond this, a scale for each frame adds little to the time of the multiplication.
 # In a stack of strided convolutions, as on samples, the weights' errors add up. So those get a second byte.

@@ -14,20 +14,23 @@ from onnx import helper, numpy_helper
 from tflayers import __version__
 from tflayers.compiler.traversal import in_dependency_order
 from tflayers.export.to_onnx import array_ops, math_ops  # noqa: F401  (they register their rules)
+from tflayers.export.to_onnx.attention_op import attention, attention_definition
 from tflayers.export.to_onnx.builder import (
+    MICROSOFT,
     OPSET,
     RULES,
     Attributes,
     Builder,
     OnnxValue,
     Unsupported,
+    all_within,
     info,
     needed_nodes,
 )
 from tflayers.export.to_onnx.conv_ops import OF_COMPLEX, ON_EACH_PART, Complex
 from tflayers.export.to_onnx.each_sequence import for_each_sequence
 from tflayers.export.to_onnx.fusions import FUSIONS
-from tflayers.export.to_onnx.int8_weights import MICROSOFT, Int8Weights
+from tflayers.export.to_onnx.int8_weights import Int8Weights
 from tflayers.export.to_onnx.rewriting import rewritten
 from tflayers.export.to_onnx.rnn_ops import recurrence
 from tflayers.export.traced_graph import DESCRIPTION_NODE, TracedGraph, default_feeds, is_parameter
@@ -72,9 +75,12 @@ def translate(graph: TracedGraph) -> tuple[onnx.ModelProto, dict[str, Array]]:
     borders = [[_border(graph, x) for x in side] for side in (inputs.values(), outputs)]
     defaults = [numpy_helper.from_array(row, name) for name, row in default_feeds(graph.description).items()]
     constants, first = b.initializers(nodes)
+    attends = any(node.op_type == "MultiHeadAttention" for node in all_within(nodes))
+    versions = {"": OPSET} | ({MICROSOFT: 1} if graph.quantization or attends else {})
     model = helper.make_model(
         helper.make_graph([*first, *nodes], "tflayers", borders[0], borders[1], defaults),
-        opset_imports=[helper.make_opsetid("", OPSET), *[helper.make_opsetid(MICROSOFT, 1)] * bool(graph.quantization)],
+        opset_imports=[helper.make_opsetid(*one) for one in versions.items()],
+        functions=[attention_definition()] if attends else [],
         ir_version=_IR_VERSION,
         producer_name="tflayers",
         producer_version=__version__,
@@ -177,7 +183,12 @@ class _Translator:
         attributes = self._functions[at["f"]].attr
         kind, *details = (attributes["_implements"].s.decode() if "_implements" in attributes else "").split(".")
         if kind == "tflayers":
-            return recurrence(self.builder, *details, *inputs)
+            op, *options = details
+            return (
+                attention(self.builder, *inputs)
+                if op == "attention"
+                else recurrence(self.builder, op, *options, *inputs)
+            )
         return self._inlined(at["f"], inputs, name)
 
     def _branches(self, at: Attributes, inputs: list[Any], name: str) -> list[OnnxValue]:

@@ -30,12 +30,15 @@ Optimization = Literal[
     "fold_batch_norm",
     "split_batches",
     "single_sequence",
+    "split_frames",
     "filled_axes",
     "conv_products",
     "padded_convs",
     "fused_norms",
+    "fused_attention",
     "folded_scales",
     "early_masks",
+    "thin_norms",
     "hoisted_transposes",
 ]
 """What can be switched off. docs/performance.md says what each does."""
@@ -55,6 +58,7 @@ class Target:
     """Whether an FFT's size may be other than a power of two."""
     has_rnn_ops: bool = False
     """Whether a whole LSTM or GRU becomes one op."""
+    has_attention_op: bool = False
     has_second_graph: bool = False
     """Whether the file may also hold a graph for a single sequence, which its loader then chooses."""
     batch_size: int | None = None
@@ -80,7 +84,7 @@ class Target:
 
 IN_PROCESS = Target("TensorFlow")
 STORED = Target("a stored TensorFlow graph", stored=True)
-ONNX = Target("ONNX", stored=True, converted=True, has_rnn_ops=True)
+ONNX = Target("ONNX", stored=True, converted=True, has_rnn_ops=True, has_attention_op=True)
 LITERT = Target(
     "LiteRT",
     stored=True,
