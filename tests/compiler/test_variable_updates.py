@@ -37,8 +37,8 @@ def test_a_branch_sees_and_keeps_the_assignments_before_it():
     network = BASE | {
         "add": ADD,
         "never": {"class": "compare", "from": "total", "value": 5.0},
-        "inside": either(READ, {"class": "constant", "value": 7.0}, "add"),
-        "untaken": either({"class": "constant", "value": 7}, ADD, "inside"),
+        "inside": either(after(READ, "add"), {"class": "constant", "value": 7.0}, "add"),
+        "untaken": either({"class": "constant", "value": 7}, after(ADD, "inside"), "inside"),
         "afterwards": after(READ, "untaken"),
         "output": after({"class": "identity", "from": "data"}, "afterwards"),
     }
