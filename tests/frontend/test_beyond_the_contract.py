@@ -128,3 +128,27 @@ def test_a_negative_blank_counts_from_the_last_class_in_durations_too():
         options = {"path": path, "path_spatial_dim": frames, "blank_index": -1}
         assert rf.ctc_durations_from_path(**options)[0].raw_tensor.tolist() == [1, 2, 2, 1, 0]
         assert rf.ctc_no_label_loop_blank_durations_from_path(**options)[0].raw_tensor.tolist() == [1, 0, 2, 0]
+
+
+def test_a_dim_takes_returnns_other_arguments_or_refuses_them_by_name():
+    with eagerly():
+        lengths = rf.constant(3, dims=[], dtype="int32")
+        assert Dim(None, dyn_size_ext=lengths, capacity=8, bounded_by=feat, match_priority=0).get_dim_value() == 3
+        refused = {
+            "'dyn_size_ext'.*needs the size None": lambda: Dim(2, dyn_size_ext=lengths),
+            "'dyn_size_ext' is a frontend tensor": lambda: Dim(None, dyn_size_ext=[3]),
+            "'match_priority'. Give each axis": lambda: Dim(2, match_priority=1),
+            "'nam'. Did you mean 'name'": lambda: Dim(2, nam="x"),
+        }
+        for message, call in refused.items():
+            with pytest.raises(tflayers.Error, match=message):
+                call()
+
+
+def test_matmul_with_a_vector_adds_no_axis_at_behavior_version_0():
+    def step(model, data):
+        return rf.matmul(data["data"], rf.ones([feat]), reduce=feat)
+
+    network = rf.to_network(Model, marking(step), EXTERN_DATA, behavior_version=0)
+    plan = tflayers.infer(network, EXTERN_DATA, behavior_version=0)
+    assert [plan.layers[name].shape for name, one in network.items() if one["class"] == "dot"] == [(None,)]

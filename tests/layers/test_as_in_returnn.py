@@ -134,6 +134,57 @@ def test_dot_agrees_without_a_warning(version, options, axes):
     assert (axes_of(plan.layers["output"]), plan.warnings) == (axes, ())
 
 
+@pytest.mark.parametrize(
+    ("options", "axes"),
+    [
+        ({"reduce": "F", "var1": "T", "var2": None}, "B T F1"),
+        ({"reduce": "F", "var2": None}, "B T F1"),
+        ({"reduce": "F", "var2": None, "add_var2_if_empty": False}, "B T"),
+        ({"reduce": "F", "var1": "auto", "var2": "auto"}, "B T"),
+        ({"red1": "F", "red2": "F", "var1": "auto", "var2": "auto"}, "B T"),
+        ({"from": ["time_last", "data:memory"], "reduce": "T"}, "B 4 F4"),
+    ],
+)
+def test_dot_has_its_old_defaults_below_version_3(options, axes):
+    network = {
+        "mean": {"class": "reduce", "from": "data:memory", "mode": "mean", "axes": "T"},
+        "time_last": TIME_LAST,
+        "output": {"class": "dot", "from": ["data:memory", "mean"], **options},
+    }
+    assert axes_of(tflayers.infer(network, DATA, behavior_version=2).layers["output"]) == axes
+
+
+@pytest.mark.parametrize(
+    ("layer", "axes"),
+    [
+        ({"class": "copy"}, "B T F6 4"),
+        ({"class": "dropout"}, "B T F6 4"),
+        ({"class": "cast", "dtype": "bool"}, "B T F6 4"),
+        ({"class": "scaled_grad", "scale": 2}, "B T F6 4"),
+        ({"class": "batch_norm"}, "B T F6 4"),
+        ({"class": "activation", "activation": "softmax"}, "B T 4 F6"),
+        ({"class": "identity"}, "B T 6 F4"),
+    ],
+)
+def test_out_dim_selects_the_features_among_the_sources_axes(layer, axes):
+    plan = tflayers.infer({"output": layer | {"from": "data", "out_dim": ROWS}}, DATA)
+    assert axes_of(plan.layers["output"]) == axes
+
+
+def test_scatter_nd_keeps_the_classes_of_labels():
+    scatter = {"class": "scatter_nd", "from": "data", "position": "data", "position_axis": "T", "out_spatial_dim": ROWS}
+    output = tflayers.infer({"output": scatter}, {"data": {"dim": 3, "sparse": True}}).layers["output"]
+    assert (output.sparse, output.dim) == (True, 3)
+
+
+@pytest.mark.parametrize(("options", "loss"), [({}, 12 / 6), ({"target": "memory"}, 12 / 3)])
+def test_as_is_divides_by_the_frames_of_its_target(options, loss):
+    layer = {"class": "copy", "from": "data:scores", "loss": "as_is", "loss_opts": {"use_normalized_loss": True}}
+    net = tflayers.compile({"output": layer | options}, DATA)
+    batch = [{"scores": np.full(2 * steps, 2.0), "memory": np.ones((steps, 4))} for steps in (1, 2)]
+    assert net.gradients(batch)[0] == pytest.approx(loss)
+
+
 def test_fold_ends_with_its_last_window():
     fold = {"class": "fold", "mode": "sum", "in_spatial_dim": TIME, "window_dim": ROWS, "window_left": 4, "stride": 3}
     net = tflayers.compile({"output": fold | {"from": "data"}}, DATA)

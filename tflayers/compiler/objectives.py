@@ -114,7 +114,8 @@ def _objective(
             ctx.warn("the loss reads the logits, so it does not train the 'batch_norm' after them. Remove that option.")
         else:
             activation = None
-    target = target if loss.needs_target else None
+    if target and not (loss.needs_target or loss.counts_target(templates.data(output), templates.data(target))):
+        target = None
     with located(f"loss {loss.class_name!r}"):
         agreements = loss.infer(ctx, templates.data(output), target and templates.data(target), activation)
         logits = outside(node.sources[0]) if has_logits else None

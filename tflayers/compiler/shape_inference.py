@@ -94,10 +94,12 @@ class ShapeInference:
             source = (
                 sources[0] if len(sources) == 1 else step(JoinFeatures(lattice=parsed.entry.is_in_lattice), *sources)
             )
-            x = self.data(source)
-            if options.in_dim not in (None, x.feature_dim, x.sparse_dim):
+            x, in_dim = self.data(source), options.in_dim
+            if in_dim is None and layer.out_dim_selects_features and len(sources) == 1 and not x.sparse:
+                in_dim = next((dim for dim in x.dims if dim == common.out_dim and dim.is_static()), None)
+            if in_dim not in (None, x.feature_dim, x.sparse_dim):
                 with in_option("in_dim"):
-                    source = step(ReinterpretDataLayer(set_axes={"F": options.in_dim}), source)
+                    source = step(ReinterpretDataLayer(set_axes={"F": in_dim}), source)
                 if layer.keeps_feature_axis and x.feature_dim is not None:
                     restore_features = ReinterpretDataLayer(set_axes={"F": x.feature_dim})
             if options.dropout:

@@ -26,6 +26,8 @@ _FUSED = ("relu", "relu6", "elu", "leaky_relu", "tanh")
 class ActivationLayer(Builtin, name="activation"):
     """Applies an activation function. `softmax` and `log_softmax` run over the features, and put them last."""
 
+    out_dim_selects_features = True
+
     activation: Activation | None = option('A name such as "relu", or an expression such as "10 * sigmoid".')
     opts: Mapping[str, Any] | None = option("Arguments of the function, such as `eps` of `safe_log`.", default=None)
 
@@ -113,6 +115,8 @@ class GatingLayer(AlongFeatures, name="gating"):
 
 class CastLayer(Pointwise, name="cast"):
     """Converts to another dtype. A float becomes an integer by rounding towards zero."""
+
+    out_dim_selects_features = True
 
     dtype: DType = option("The new dtype.")
 

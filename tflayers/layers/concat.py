@@ -28,6 +28,8 @@ from tflayers.users_code import run_users_code
 class CopyLayer(Identity, name="copy"):
     """Returns its source unchanged. Several sources are concatenated on the feature axis."""
 
+    out_dim_selects_features = True
+
     extra_deps: tuple[LayerRef, ...] = option("Layers to keep in the network along with this one.", default=())
 
 

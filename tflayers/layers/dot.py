@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, replace
 
 from tflayers.errors import Error, in_option
@@ -49,7 +50,9 @@ class DotLayer(Builtin, name="dot"):
     )
     var2: Axes | Unset | None = option("The output's axes that come only from the second source.", default=UNSET)
     add_var2_if_empty: bool | None = option(
-        "Adds an axis of size 1 if `var2` is empty. On by default below behavior_version 3.", default=None
+        'Adds an axis of size 1 if `var2` is empty. On by default below behavior_version 3, unless `var2` is "auto", '
+        "or is left out beside `reduce`.",
+        default=None,
     )
     use_mask: bool = option("No effect: padding never counts.", default=True, recorded=False)
 
@@ -64,6 +67,10 @@ class DotLayer(Builtin, name="dot"):
         return None
 
     def _contraction(self, path: str, behavior_version: int, a: Data, b: Data) -> _Contraction:
+        if behavior_version < 3 and self.reduce is not None and (self.var1, self.var2) == (UNSET, UNSET):
+            with contextlib.suppress(Error):  # where the old defaults do not fit, the axes are matched
+                explicit = DotLayer(reduce=self.reduce, red1=self.red1, red2=self.red2, var1=-2, var2=-1)
+                return explicit._contraction(path, behavior_version, a, b)
         old = behavior_version < 3 and self.reduce is None
         if self.reduce is not None and (self.red1, self.red2) != (UNSET, UNSET):
             raise Error("give 'reduce', or 'red1' and 'red2', but not both")
@@ -98,7 +105,8 @@ class DotLayer(Builtin, name="dot"):
         common = [batch_dim, *common] if batch_dim in b.dims and batch_dim not in common else common
         own = {dim: alias(dim, path) if dim in a.dims else dim for dim in (*var2, *only2)}
         out = [*common, *var1, *only1, *own.values()]
-        if not own and (old if self.add_var2_if_empty is None else self.add_var2_if_empty):
+        adds_axis = behavior_version < 3 and self.var2 not in (UNSET, "auto")
+        if not own and (adds_axis if self.add_var2_if_empty is None else self.add_var2_if_empty):
             out.append(owned_dim(1, path, "feature"))
         second = {batch_dim: batch_dim} | pairs | own | dict(zip(red2, red1, strict=True))
         by_size = tuple(dim for other, dim in pairs.items() if dim != other and dim.is_static())

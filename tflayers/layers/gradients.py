@@ -22,6 +22,8 @@ from tflayers.tensor.axes import Axes
 class ScaledGradLayer(Builtin, name="scaled_grad"):
     """Returns its source, and turns the gradient g into `scale * g + shift`. A negative scale reverses the gradient."""
 
+    out_dim_selects_features = True
+
     scale: float | LayerRef = option("The factor on the gradient.")
     shift: float | LayerRef | None = option("Added to the gradient.", default=None)
     scale_shift_by_sum_over_axis: Axes | None = option(

@@ -112,6 +112,7 @@ class NormLayer(Builtin, name="norm"):
 class LayerNormLayer(AlongFeatures, name="layer_norm"):
     """Normalises each frame over its features. Parameters: `scale`, `bias`."""
 
+    out_dim_selects_features = True
     keeps_feature_axis = True
 
     epsilon: NonNegative = option("Added to the variance.", default=1e-6)
@@ -180,6 +181,7 @@ class BatchNormLayer(Builtin, name="batch_norm"):
     parameters `gamma`, `beta`, `mean` and `variance` are under `batch_norm/`.
     """
 
+    out_dim_selects_features = True
     input_format = "own"
 
     epsilon: NonNegative = option("Added to the variance.", default=1e-3)

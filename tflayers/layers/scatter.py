@@ -75,7 +75,8 @@ class ScatterNdLayer(Builtin, name="scatter_nd"):
         new = ctx.distinct(new, [*outer, *rest])
         ctx.rename([new], time and self.out_spatial_dim, "out_spatial_dim")
         dims = [batch_dim, *swapped(without(position.dims, batch_dim), dim, new), *rest]
-        return Data(x.name, dims, x.dtype, feature_dim=x.feature_dim if x.feature_dim in rest else None)
+        feature = x.feature_dim if x.feature_dim in rest else None
+        return Data(x.name, dims, x.dtype, sparse_dim=x.sparse_dim, feature_dim=feature)
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         position = ctx.layout.batched(ctx.input(self.position))

@@ -12,12 +12,22 @@ import os
 from collections.abc import Callable, Collection, MutableMapping, Sequence
 from typing import Any, ClassVar, Literal, NoReturn, final
 
-from tflayers.errors import Error, show
+from tflayers.errors import Error, show, suggest
 from tflayers.tensor.staircase import Staircase
 
 _Operator = Literal["+", "*", "-", "//", "ceil/", "alias"]
 _Rule = Staircase | _Operator | Literal["leaf", "constant", "batch"]
 _MAX_NAME = 80
+# RETURNN's further arguments of a Dim. The first bound its lengths, for backends that need static shapes.
+_NOT_NEEDED = ("capacity", "bounded_by")
+_REFUSED = {
+    "vocab": "Give 'vocab' to the key of extern_data.",
+    "match_priority": "Give each axis of a tensor its own Dim.",
+    **dict.fromkeys(("derived_from_tag", "derived_from_op"), "Remove it, or derive the Dim, as in `time + 1`."),
+    **dict.fromkeys(
+        ("undefined", "special", "auto_generated", "batch", "control_flow_ctx", "src_data", "src_axis"), "Remove it."
+    ),
+}
 
 
 @final
@@ -49,12 +59,25 @@ class Dim:
     Types = enum.Enum("Types", "Unspecified Spatial Time Feature")
 
     def __init__(
-        self, dimension: Any = None, *, name: str | None = None, description: str | None = None, kind: object = None
+        self,
+        dimension: Any = None,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        kind: object = None,
+        dyn_size_ext: Any = None,
+        **others: Any,
     ) -> None:
-        """`dimension` is a size, None, or a frontend tensor of lengths.
+        """`dimension` is a size, None, or a frontend tensor of lengths, which `dyn_size_ext` takes too.
 
-        `description` is RETURNN's older word for `name`. The `kind` Feature matters only to `split_dims`.
+        `description` is RETURNN's older word for `name`. The `kind` Feature matters only to `split_dims`. Of RETURNN's
+        other arguments, `capacity` and `bounded_by` are accepted and not needed.
         """
+        _check_arguments(others)
+        if dyn_size_ext is not None:
+            if dimension is not None or Dim._frontend is None or not Dim._frontend.is_tensor(dyn_size_ext):
+                raise Error("a Dim's 'dyn_size_ext' is a frontend tensor of lengths, and needs the size None")
+            dimension = dyn_size_ext
         name = description if name is None else name
         has_lengths = Dim._frontend is not None and Dim._frontend.is_tensor(dimension)
         if dimension is not None and not has_lengths and not (_is_int(dimension) and dimension >= 0):
@@ -154,6 +177,14 @@ class Dim:
 
     def __repr__(self) -> str:
         return "batch_dim" if self.is_batch_dim() else f"Dim({self.dimension}, name={self.name!r})"
+
+
+def _check_arguments(others: dict[str, Any]) -> None:
+    for name, value in others.items():
+        is_default = value is None or (isinstance(value, int) and not value)
+        if name not in _NOT_NEEDED and not (name in _REFUSED and is_default):
+            advice = _REFUSED.get(name) or suggest(name, ["dimension", "name", "description", "kind", "dyn_size_ext"])
+            raise Error(f"a Dim does not take the argument {name!r}. {advice}")
 
 
 def owned_dim(size: int | None, owner: str, role: str) -> Dim:

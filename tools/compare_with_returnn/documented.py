@@ -9,7 +9,11 @@ from tools.compare_with_returnn.comparing import Verdict
 
 
 def _is_softmax(spec: Spec) -> bool:
-    return "softmax" in str(spec.get("activation"))
+    return "softmax" in f"{spec.get('activation')} {spec.get('gate_activation')}"
+
+
+def _is_frozen_norm(spec: Spec) -> bool:
+    return spec.get("trainable") is False and "batch_norm" in str(spec)
 
 
 _OTHER_NORMS = ("split", "slice_nd", "flatten_batch", "top_k", "relative_positional_encoding")
@@ -30,6 +34,10 @@ _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ("in_dim", "feature axis", "", lambda spec: "in_dim" in spec),
     ("a softmax as an activation", "values", "combine", _is_softmax),
     ("a softmax as an activation", "values", "eval", _is_softmax),
+    ("a softmax as an activation", "values", "gating", _is_softmax),
+    ("L2", "gradient", "masked_computation", lambda spec: spec.get("L2")),
+    ("L2", "gradient", "cond", lambda spec: "'L2'" in f"{spec['true_layer']} {spec['false_layer']}"),
+    ("dot", "shape", "dot", lambda spec: spec.get("add_var2_if_empty") and spec.get("var2") == "auto"),
     ("top_k", "values gradient", "top_k", lambda spec: spec.get("sorted") is False),
     ("cond", "parameters", "cond", lambda spec: "name_scope" in spec),
     ("name_scope", "parameters", "rec", lambda spec: spec.get("name_scope") == ""),
@@ -46,6 +54,8 @@ def documented_as(case: Case, verdict: Verdict) -> str | None:
     if verdict.kind == "shape" and any("only by size" in text for text in case.plan().warnings):
         return "dot"
     suspects = list(specs(case.layers[verdict.layer] if verdict.layer else case.layers))
+    if verdict.kind == "values" and case.mode == "train" and any(map(_is_frozen_norm, suspects)):
+        return "batch norm"
     for topic, kinds, name, holds in _TOPICS:
         if verdict.kind in kinds and any(name in ("", spec["class"]) and holds(spec) for spec in suspects):
             return topic

@@ -270,7 +270,8 @@ class LayersBackend(Backend):
         if self.ref(a).is_void:
             return self.constant(0.0, out)
         var1, var2 = (without_batch(x.remaining_dims(other.dims)) for x, other in ((a, b), (b, a)))
-        return self.layer("dot", [a, b], out, reduce=list(dims), var1=var1, var2=var2)
+        adds_axis = None if var2 else False  # which is on by default below behavior_version 3
+        return self.layer("dot", [a, b], out, reduce=list(dims), var1=var1, var2=var2, add_var2_if_empty=adds_axis)
 
     def conv(
         self, x: Tensor, in_dim: Dim, slides: Slides, weights: Tensor, bias: Tensor | None, out: Tensor

@@ -58,6 +58,8 @@ class LayerProperties(Options):
     """Whether the output has the features of all sources side by side."""
     keeps_feature_axis: ClassVar[bool] = False
     """Whether the output has the source's feature axis, even if `in_dim` names another."""
+    out_dim_selects_features: ClassVar[bool] = False
+    """Whether an `out_dim` that is another static axis of its one source acts as `in_dim`."""
     picks_hypothesis: ClassVar[bool] = False
     """Whether its source has a value for each hypothesis, and its output one for each sequence."""
     reads_beam: ClassVar[tuple[Literal["inside", "after"], ...]] = ()

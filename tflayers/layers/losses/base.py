@@ -164,6 +164,10 @@ class Loss(Options):
         """Whether it counts once a step, like L2, however many sequences and replicas the step has."""
         return batch_dim not in output.dims
 
+    def counts_target(self, output: Data, target: Data) -> bool:
+        """Whether a loss that needs no target still reads one that its layer names, to count its frames."""
+        return False
+
     def reads_logits(self, activation: str | None) -> bool:
         """Whether it is given what comes before that last activation of its layer."""
         return False

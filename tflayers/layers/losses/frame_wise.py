@@ -265,7 +265,10 @@ class MeanAbsoluteError(FrameWise, name="mean_l1"):
 
 
 class AsIs(Loss, name="as_is"):
-    """Uses the layer's output itself as the loss. The score is its sum divided by the number of frames."""
+    """Uses the layer's output itself as the loss. The score is its sum divided by the number of frames.
+
+    If the output is a sequence and the layer has a `target`, those are the target's frames.
+    """
 
     needs_target = False
 
@@ -283,12 +286,19 @@ class AsIs(Loss, name="as_is"):
     def counts_once(self, output: Data) -> bool:
         return super().counts_once(output) if self.once is None else self.once
 
-    def infer(self, ctx: InferContext, output: Data, target: None, activation: str | None) -> list[tuple[Dim, Dim]]:
+    def counts_target(self, output: Data, target: Data) -> bool:
+        own, other = dynamic_dims(output), dynamic_dims(target)
+        return bool(own and other) and set(own) != set(other) and not (self.count or self.counts_once(output))
+
+    def infer(
+        self, ctx: InferContext, output: Data, target: Data | None, activation: str | None
+    ) -> list[tuple[Dim, Dim]]:
         need_number(output)
         return []
 
-    def score(self, ctx: BuildContext, prediction: Prediction, target: None, unknown: int | None) -> Score:
+    def score(self, ctx: BuildContext, prediction: Prediction, target: Value | None, unknown: int | None) -> Score:
         x = prediction.value
         once = self.counts_once(x.data)
         total = total_of(ctx, x, once=once)
-        return Score(total, frame_count(ctx, dynamic_dims(x.data), once=once), total if self.as_error else None)
+        count = frame_count(ctx, dynamic_dims((target or x).data), once=once)
+        return Score(total, count, total if self.as_error else None)
