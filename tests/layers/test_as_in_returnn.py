@@ -185,6 +185,18 @@ def test_as_is_divides_by_the_frames_of_its_target(options, loss):
     assert net.gradients(batch)[0] == pytest.approx(loss)
 
 
+def test_decide_puts_the_batch_first():
+    unit = {
+        "scores": {"class": "softmax", "from": "prev:output", "target": "data"},
+        "output": {"class": "choice", "from": "scores", "target": "data", "beam_size": 2, "initial_output": 0},
+        "end": {"class": "compare", "from": "output", "value": 0},
+    }
+    loop = {"class": "rec", "from": [], "unit": unit, "target": "data", "max_seq_len": 3}
+    network = {"loop": loop, "output": {"class": "decide", "from": "loop"}}
+    plan = tflayers.infer(network, {"data": {"dim": 3, "sparse": True}}, search=True)
+    assert [axes_of(plan.layers[name]) for name in ("loop", "output")] == ["T B", "B T"]
+
+
 def test_fold_ends_with_its_last_window():
     fold = {"class": "fold", "mode": "sum", "in_spatial_dim": TIME, "window_dim": ROWS, "window_left": 4, "stride": 3}
     net = tflayers.compile({"output": fold | {"from": "data"}}, DATA)

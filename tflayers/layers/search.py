@@ -23,7 +23,7 @@ from tflayers.layers.kernels.per_sequence import in_other_batch
 from tflayers.lazy import tf
 from tflayers.options import PositiveInt, option
 from tflayers.tensor import Data, Dim, batch_dim
-from tflayers.tensor.data import dynamic_dims
+from tflayers.tensor.data import batch_first, dynamic_dims
 from tflayers.users_code import run_users_code
 
 TARGET = LayerRef("target")  # the current label, for a choice that cheats
@@ -323,5 +323,5 @@ class BestHypothesis(DecideLayer):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         ctx.sub_output(SCORE, Data(x.name, [batch_dim]))
-        varying = without(dynamic_dims(x), *self.fixed)
+        x, varying = x.with_dims(batch_first(x.dims)), without(dynamic_dims(x), *self.fixed)
         return x.replacing({dim: ctx.new_dim(None, f"best{i or ''}") for i, dim in enumerate(varying)})

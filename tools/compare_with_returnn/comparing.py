@@ -149,7 +149,7 @@ def _infers(case: Case) -> bool:
 
 
 def _smaller(case: Case) -> Iterator[tuple[object, Case]]:
-    for name in reversed(case.layers) if len(case.layers) > 1 else ():
+    for name in reversed(case.layers) if len(case.layers) > 1 and case.mode != "search" else ():
         source = next(strings(case.layers[name].get("from")), "data")
         rest = {other: spec for other, spec in case.layers.items() if other != name}
         yield name, replace(case, layers=mapped(lambda one, new={name: source}: new.get(one, one), rest))  # type: ignore[misc]

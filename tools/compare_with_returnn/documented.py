@@ -30,7 +30,7 @@ _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ),
     ("ce and ctc", "loss gradient", "", lambda spec: spec.get("activation") == "log_softmax" and "loss" in spec),
     ("slice", "shape", "slice", lambda spec: (spec.get("slice_step") or 1) < 0),
-    ("the feature axis", "feature axis", "", lambda spec: spec["class"] in ("gather", "expand_dims")),
+    ("the feature axis", "feature axis", "", lambda spec: spec["class"] in ("gather", "expand_dims", "slice")),
     ("in_dim", "feature axis", "", lambda spec: "in_dim" in spec),
     ("a softmax as an activation", "values", "combine", _is_softmax),
     ("a softmax as an activation", "values", "eval", _is_softmax),
@@ -38,6 +38,8 @@ _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ("L2", "gradient", "masked_computation", lambda spec: spec.get("L2")),
     ("L2", "gradient", "cond", lambda spec: "'L2'" in f"{spec['true_layer']} {spec['false_layer']}"),
     ("dot", "shape", "dot", lambda spec: spec.get("add_var2_if_empty") and spec.get("var2") == "auto"),
+    ("energy_factor", "values", "softmax_over_spatial", lambda spec: spec.get("energy_factor") == 0),
+    ("decide", "shape", "decide", lambda spec: spec.get("length_normalization")),
     ("top_k", "values gradient", "top_k", lambda spec: spec.get("sorted") is False),
     ("cond", "parameters", "cond", lambda spec: "name_scope" in spec),
     ("name_scope", "parameters", "rec", lambda spec: spec.get("name_scope") == ""),
@@ -54,6 +56,10 @@ def documented_as(case: Case, verdict: Verdict) -> str | None:
     if verdict.kind == "shape" and any("only by size" in text for text in case.plan().warnings):
         return "dot"
     suspects = list(specs(case.layers[verdict.layer] if verdict.layer else case.layers))
+    if verdict.kind == "parameters" and {"relative_positional_encoding", "batch_norm"} <= {
+        spec["class"] for spec in suspects
+    }:
+        return "relative_positional_encoding"
     if verdict.kind == "values" and case.mode == "train" and any(map(_is_frozen_norm, suspects)):
         return "batch norm"
     for topic, kinds, name, holds in _TOPICS:

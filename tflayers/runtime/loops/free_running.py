@@ -26,7 +26,7 @@ from tflayers.runtime.loops.rows import while_loop
 from tflayers.runtime.loops.step import LoopStep
 from tflayers.tensor import Data, batch_dim
 from tflayers.tensor.axes import find_axis
-from tflayers.tensor.data import dynamic_dims, row_order
+from tflayers.tensor.data import batch_first, dynamic_dims, row_order
 from tflayers.tensor.dim import alias
 
 
@@ -148,7 +148,7 @@ class FreeRunningLoop:
     def at_rows(self, x: Value, template: Data, row: tf.Tensor) -> Value:
         """`x` at each sequence's `row`, in the outer scope. `template` has a new dim where the lengths may differ."""
         rows, outer = self.scope.layout, self._sequences.layout
-        new_dims = dict(zip(x.data.dims, template.dims, strict=True))
+        new_dims = dict(zip(batch_first(x.data.dims), batch_first(template.dims), strict=True))
         for old in without(dynamic_dims(x.data), *template.dims):
             outer.set_lengths(new_dims[old], tf.gather(rows.lengths(old), row))
         x = rows.batched(rows.padded(x)).starting_with(batch_dim)
