@@ -185,7 +185,8 @@ def test_as_is_divides_by_the_frames_of_its_target(options, loss):
     assert net.gradients(batch)[0] == pytest.approx(loss)
 
 
-def test_decide_puts_the_batch_first():
+@pytest.mark.parametrize("search", [True, False])
+def test_decide_puts_the_batch_first(search):
     unit = {
         "scores": {"class": "softmax", "from": "prev:output", "target": "data"},
         "output": {"class": "choice", "from": "scores", "target": "data", "beam_size": 2, "initial_output": 0},
@@ -193,7 +194,7 @@ def test_decide_puts_the_batch_first():
     }
     loop = {"class": "rec", "from": [], "unit": unit, "target": "data", "max_seq_len": 3}
     network = {"loop": loop, "output": {"class": "decide", "from": "loop"}}
-    plan = tflayers.infer(network, {"data": {"dim": 3, "sparse": True}}, search=True)
+    plan = tflayers.infer(network, {"data": {"dim": 3, "sparse": True}}, search=search)
     assert [axes_of(plan.layers[name]) for name in ("loop", "output")] == ["T B", "B T"]
 
 

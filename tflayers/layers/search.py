@@ -297,7 +297,7 @@ def _at_least(log_probs: tf.Tensor, columns: int) -> tf.Tensor:
 class DecideLayer(Builtin, name="decide"):
     """Picks each sequence's best hypothesis from the beam, whose score is the sub-layer `score`.
 
-    Outside search it returns its source.
+    Outside search it returns its source. Either way, the batch comes first.
     """
 
     input_format = "own"
@@ -309,6 +309,9 @@ class DecideLayer(Builtin, name="decide"):
 
     def on_hypotheses(self, fixed: tuple[Dim, ...]) -> Layer:
         return BestHypothesis(length_normalization=self.length_normalization, fixed=fixed)
+
+    def infer(self, ctx: InferContext, x: Data) -> Data:
+        return x.with_dims(batch_first(x.dims))
 
     def build(self, ctx: BuildContext, x: Value) -> Value:
         return x
@@ -323,5 +326,5 @@ class BestHypothesis(DecideLayer):
 
     def infer(self, ctx: InferContext, x: Data) -> Data:
         ctx.sub_output(SCORE, Data(x.name, [batch_dim]))
-        x, varying = x.with_dims(batch_first(x.dims)), without(dynamic_dims(x), *self.fixed)
+        x, varying = super().infer(ctx, x), without(dynamic_dims(x), *self.fixed)
         return x.replacing({dim: ctx.new_dim(None, f"best{i or ''}") for i, dim in enumerate(varying)})

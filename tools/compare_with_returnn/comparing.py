@@ -164,5 +164,5 @@ def _without_one(spec: Spec, path: tuple[object, ...] = ()) -> Iterator[tuple[tu
     for key, value in spec.items():
         if path and key not in ("class", "from", "first", "output", "end", "back_prop", "use_sample", "force_sample"):
             yield (*path, key), {other: one for other, one in spec.items() if other != key}
-        if isinstance(value, dict) and key not in ("first", "end"):
+        if isinstance(value, dict) and key not in ("embed", "first", "end"):
             yield from ((step, spec | {key: smaller}) for step, smaller in _without_one(value, (*path, key)))

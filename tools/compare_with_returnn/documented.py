@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tools.compare_with_returnn.case import Case, Spec, specs
+from tools.compare_with_returnn.case import TIME, Case, Spec, specs
 from tools.compare_with_returnn.comparing import Verdict
 
 
@@ -16,7 +16,7 @@ def _is_frozen_norm(spec: Spec) -> bool:
     return spec.get("trainable") is False and "batch_norm" in str(spec)
 
 
-_OTHER_NORMS = ("split", "slice_nd", "flatten_batch", "top_k", "relative_positional_encoding")
+_OTHER_NORMS = ("split", "slice_nd", "constant", "flatten_batch", "top_k", "relative_positional_encoding")
 # A topic, the kinds of difference that it explains, the layer class, and what else must hold of the layer's options.
 _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ("accumulate_mean", "gradient", "accumulate_mean", lambda spec: True),
@@ -40,6 +40,12 @@ _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ("dot", "shape", "dot", lambda spec: spec.get("add_var2_if_empty") and spec.get("var2") == "auto"),
     ("energy_factor", "values", "softmax_over_spatial", lambda spec: spec.get("energy_factor") == 0),
     ("decide", "shape", "decide", lambda spec: spec.get("length_normalization")),
+    (
+        "relative_positional_encoding",
+        "shape",
+        "masked_computation",
+        lambda spec: spec["unit"].get("key_value_spatial_dim") == TIME,
+    ),
     ("top_k", "values gradient", "top_k", lambda spec: spec.get("sorted") is False),
     ("cond", "parameters", "cond", lambda spec: "name_scope" in spec),
     ("name_scope", "parameters", "rec", lambda spec: spec.get("name_scope") == ""),

@@ -229,7 +229,8 @@ class Drawer:
 
         def embed(layers: Network) -> Network:
             unit = {
-                "first": _linear(["prev:output", "base:data:vector"], 4),
+                "embed": _linear("prev:output", 4),
+                "first": _linear(["embed", "base:data:vector"], 4),
                 **layers,
                 "scores": {"class": "softmax", "from": [*layers][-1], "target": "words", "loss": "ce"},
                 "output": choice,
