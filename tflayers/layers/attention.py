@@ -120,9 +120,10 @@ class SelfAttentionLayer(Builtin, name="self_attention"):
         if ctx.layout.target.uses("attention_groups") and ctx.layout.target.processor != "gpu" and time.is_dynamic():
             return self._in_groups(ctx, rows, time, x.packed)
         dims = (batch_dim, time, constant_dim(rows.shape[1]))
+        projected = ctx.layout.reshaped(rows, dims, x.packed)
         # There is no bias, so zeros in the padding stay zeros.
-        qkv = x.like(ctx.layout.reshaped(rows, dims, x.packed), dims, fill=0 if x.fill == 0 else None)
-        general = functools.partial(self._in_padded_batch, ctx, qkv := ctx.layout.padded(qkv))
+        qkv = ctx.layout.padded(x.like(projected, dims, fill=0 if x.fill == 0 else None))
+        general = functools.partial(self._in_padded_batch, ctx, qkv)
         if self._chunk or self.key_shift or not has_attention_op(ctx.layout):
             return general()
 
