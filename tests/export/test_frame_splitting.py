@@ -108,6 +108,15 @@ def test_a_convolution_is_split(size, step, is_tall, spare, count):
     assert compare(convolved, [least + spare], count)["Conv2D"] == count
 
 
+def test_attention_by_einsum_is_split():
+    def attention(x):
+        weights = tf.nn.softmax(tf.einsum("btf,bsf->bts", x, x))
+        return tf.einsum("bts,bsf->fbt", weights, x)
+
+    counts = compare(attention, [7], 3)
+    assert (counts["Einsum"], counts["Softmax"]) == (6, 3)
+
+
 @pytest.mark.parametrize("lengths", [(1, 2), (2, 1), (5, 5)])
 def test_an_axis_of_one_frame_is_still_broadcast(lengths):
     compare(lambda x, y: tf.tanh(x @ weights(4, 4) + y @ weights(4, 4)) @ weights(4, 2), lengths, 2)
@@ -121,6 +130,9 @@ def test_an_axis_of_one_frame_is_still_broadcast(lengths):
         lambda x: tf.matmul(x, x, transpose_a=True),
         lambda x: tf.matmul(x, x, transpose_b=True) @ x,
         lambda x: (square := tf.matmul(x, x, transpose_b=True)) + tf.transpose(square, [0, 2, 1]),
+        lambda x: tf.einsum("btf,btg->bfg", x, x),
+        lambda x: tf.einsum("btf,btf->tb", x, x),
+        lambda x: tf.einsum("...tf,...sf->...st", x, x),
         lambda x: tf.reshape(x, [1, -1, 8]) @ weights(8, 2),
         lambda x: tf.reshape(x, [2, -1, 2]) @ weights(2, 2),
         lambda x: tf.reshape(x, [-1]) * 2,

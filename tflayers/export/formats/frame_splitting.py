@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,6 +22,7 @@ _ELEMENT_WISE = frozenset(
 _RESHAPING = frozenset(["EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze", "StopGradient"])
 _PRODUCTS = {"MatMul": "transpose_a", "BatchMatMulV2": "adj_x"}  # with the attribute that turns the first factor
 _CONVOLUTIONS = frozenset(["Conv2D", "DepthwiseConv2dNative"])
+_COSTLY = frozenset([*_PRODUCTS, *_CONVOLUTIONS, "Einsum"])  # worth cutting joined frames for
 
 _OnStretch: TypeAlias = Callable[["tf.Tensor"], Sequence["tf.Tensor"]]
 
@@ -68,7 +70,7 @@ class _Splitter:
         rule = None if op.control_inputs else self._rule(op)
         if rule:
             self._frames |= {y.name: rule.frames for y in op.outputs}
-        if rule and (op.type in (*_PRODUCTS, *_CONVOLUTIONS) or any(x.op in self._split_ops for x in op.inputs)):
+        if rule and (op.type in _COSTLY or any(x.op in self._split_ops for x in op.inputs)):
             self._split_ops.add(op)
             results = zip(*map(rule.build, range(self._count)), strict=True)
             self._stretches |= {y.name: own for y, own in zip(op.outputs, results, strict=True)}
@@ -118,6 +120,8 @@ class _Splitter:
             return self._reshaping(op, frames)
         if op.type in _CONVOLUTIONS:
             return self._convolution(op, frames)
+        if op.type == "Einsum":
+            return self._einsum(op, frames)
         if op.type == "Transpose" and (order := _numbers(op.inputs[1])):
             axis = order.index(frames.axis + len(order)) - len(order)
             return _Rule(
@@ -171,6 +175,19 @@ class _Splitter:
         if op.type == "Slice" and given == [[0, 0], [-1, *widths]]:  # the cut of `spaced_weights`
             return lambda stretch: [stretch if widths == [x.shape[-1]] else stretch[..., : widths[0]]]
         return None
+
+    def _einsum(self, op: tf.Operation, frames: _Frames) -> _Rule | None:
+        """The frames of the first factor must be its own, and stay in the result."""
+        first, *others, result = re.split(",|->", equation := op.get_attr("equation").decode())
+        label = "" if "." in equation else first[frames.axis]
+        if not label or first.count(label) != 1 or result.count(label) != 1 or label in "".join(others):
+            return None
+
+        def build(number: int) -> Sequence[tf.Tensor]:
+            stretch = _with_rank(self._stretch(op.inputs[0], number), len(first))
+            return list(_again(op, stretch, *map(self.whole, op.inputs[1:])).outputs)
+
+        return _Rule(frames._replace(axis=result.index(label) - len(result)), build)
 
     def _convolution(self, op: tf.Operation, frames: _Frames) -> _Rule | None:
         """Each stretch of the output is computed from the frames that its windows cover."""
