@@ -126,3 +126,32 @@ def test_only_a_variable_can_be_read_as_one():
     network = {"fixed": {"class": "constant"}, "output": {"class": "variable_read", "var": "fixed"}}
     with pytest.raises(tflayers.Error, match="option 'var': 'fixed' is no variable layer"):
         tflayers.infer(network, {"data": {"dim": 1}})
+
+
+@pytest.mark.parametrize("in_branch", [False, True])
+def test_a_gradient_follows_every_path_from_x_and_no_other(in_branch):
+    network = {
+        "before": layer("linear", "data", n_out=2),
+        "x": layer("copy", "before"),
+        "after": layer("linear", n_out=2),
+        "y": layer("combine", ["before", "x", "after"], kind="add"),
+        "output": {"class": "gradient", "y": "y", "x": "x"},
+    }
+    if in_branch:
+        branches = {"true_layer": layer("subnetwork", "data", subnetwork=network), "false_layer": network["before"]}
+        network = {
+            "yes": {"class": "constant", "value": True},
+            "output": {"class": "cond", "condition": "yes"} | branches,
+        }
+    net = tflayers.compile(network, {"data": {"dim": 3}})
+    (weights,) = (array for name, array in net.get_params().items() if name.endswith("after/W"))
+    got = net.run([np.ones((4, 3)), np.ones((2, 3))])[1]["output"]
+    np.testing.assert_allclose(got, [1 + weights.sum(1)] * 2, atol=1e-6)
+
+
+def test_a_constant_keeps_its_value_if_the_array_changes():
+    value = np.ones(3, np.float32)
+    network = {"x": {"class": "constant", "value": value}, "output": layer("combine", ["data", "x"], kind="mul")}
+    net = tflayers.compile(network, {"data": {"dim": 3}})
+    value *= 5
+    assert net.run([np.ones((1, 3))])[0]["output"].tolist() == [[1, 1, 1]]

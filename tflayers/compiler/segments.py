@@ -141,7 +141,7 @@ class SegmentFinder:
 def gradient_layer(plan: Plan, ports: Iterable[Port]) -> Node | None:
     """One that those need. It must see all ops on its way, so there can be no segments."""
     nodes = (plan.nodes[index] for index in plan.needed(ports))
-    return next((node for node in nodes if node.layer and node.layer.takes_gradients), None)
+    return next((node for node in nodes if node.layer and node.layer.gradient_source()), None)
 
 
 def kept_ports(plan: Plan, outputs: Iterable[Port]) -> list[Port]:

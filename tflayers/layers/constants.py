@@ -42,6 +42,10 @@ class ConstantLayer(Builtin, name="constant"):
     sparse_dim: Dim | None = option("Makes the values indices of these classes.", default=None)
     shape_deps: tuple[LayerRef, ...] = option("Layers that give the lengths of dynamic axes.", default=())
 
+    def _converted(self, name: str, value: Any) -> Any:
+        # Graphs are traced when they are first needed, and by then the caller may have changed the array.
+        return super()._converted(name, value.copy() if isinstance(value, np.ndarray | list) else value)
+
     def infer(self, ctx: InferContext) -> Data:
         with in_option("value"):
             dtype = dtype_of(self.value)

@@ -82,7 +82,6 @@ class GradientLayer(Builtin, name="gradient"):
 
     takes = "none"
     input_format = "own"
-    takes_gradients = True
     stream_obstacle = "a gradient flows from later frames to earlier ones. Compute it on whole sequences."
 
     y: LayerRef = option("The layer to differentiate.")
@@ -100,6 +99,9 @@ class GradientLayer(Builtin, name="gradient"):
                 "Give it one, for example with 'add_batch_axis'."
             )
         return x
+
+    def gradient_source(self) -> LayerRef:
+        return self.x
 
     def build(self, ctx: BuildContext) -> Value:
         y, x = ctx.layout.masked(ctx.input(self.y)), ctx.input(self.x)

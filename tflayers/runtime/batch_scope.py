@@ -121,11 +121,16 @@ class BatchScope:
         node = self.plan.nodes[index]
         if node.result_of is not None:
             self._run_loop(self, index, among)
-            return {}
-        with building(index, node):
-            inputs = {ref: self.value(port) for ref, port in node.refs.items() if not isinstance(ref, Branch)}
-            values, state = self.apply(node, [self.value(port) for port in node.sources], inputs, state)
-        self.values |= {Port(index, part): value for part, value in values.items()}
+            state = {}
+        else:
+            with building(index, node):
+                inputs = {ref: self.value(port) for ref, port in node.refs.items() if not isinstance(ref, Branch)}
+                values, state = self.apply(node, [self.value(port) for port in node.sources], inputs, state)
+            self.values |= {Port(index, part): value for part, value in values.items()}
+        if index in self.trace.watched:
+            # Layers read past the op that gave a value, such as a reshape. A gradient would miss those paths.
+            own = {port: x for port, x in self.values.items() if port.node == index}
+            self.values |= {port: replace(x, tensor=tf.identity(x.tensor)) for port, x in own.items()}
         return state
 
     def outputs(self, index: int, reads: Dependencies) -> dict[Port, Value]:

@@ -51,9 +51,9 @@ def lower(
     input_names = {plan.nodes[index].out.name for index in plan.inputs.values()}
     layout = SequenceLayout(batch_size, plan.gaps, target)
     trace = Trace(layout, plan.behavior_version, params, plan.dim_origins, input_names, **modes)
-    trace.differentiating |= any(
-        layer.takes_gradients for index in plan.needed(ports) if (layer := plan.nodes[index].layer)
-    )
+    nodes = (plan.nodes[index] for index in plan.needed(ports))
+    trace.watched = {node.refs[ref].node for node in nodes if node.layer and (ref := node.layer.gradient_source())}
+    trace.differentiating |= bool(trace.watched)
     trace.frozen = {name for name, parameter in plan.parameters.items() if parameter.frozen}
     lowering = Lowering(plan, trace, by_key, zero_padded=zero_padded)
     lowering.build(ports)

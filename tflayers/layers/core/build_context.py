@@ -88,6 +88,7 @@ class Trace:
     seed: tf.Tensor  # two int64: the run's seed and the step
     training: bool = False
     differentiating: bool = False
+    watched: Collection[int] = ()  # the nodes with respect to which `gradient` layers differentiate
     checks: list[Check] = field(default_factory=list)
     updates: dict[str, tf.Tensor] = field(default_factory=dict)
     step: tf.Tensor | None = None  # inside a loop's cycle

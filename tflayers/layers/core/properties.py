@@ -68,8 +68,6 @@ class LayerProperties(Options):
     """An option that is another name for `from`."""
     may_be_assigned: ClassVar[bool] = False
     """Whether its parameter is what an `assign` layer sets, which `"trainable": False` then does not prevent."""
-    takes_gradients: ClassVar[bool] = False
-    """Whether it differentiates other layers, which must then be built as for training."""
 
     option_of_further_refs: ClassVar[str] = "state"
     """The option that a message blames for an error in `further_refs`."""
@@ -115,6 +113,10 @@ class LayerProperties(Options):
     def is_self_contained(self) -> bool:
         """Whether its ops follow from its options and inputs alone, so that one trace can serve all copies of it."""
         return not (self.runs_users_code() or self.carried_states() or self.is_random(training=True) is None)
+
+    def gradient_source(self) -> LayerRef | None:
+        """If it differentiates other layers, which must then be built as for training: with respect to which."""
+        return None
 
     def recurrent_direction(self) -> int | None:
         """For a recurrent layer: 1 if it runs forwards, and -1 if backwards."""
