@@ -148,7 +148,7 @@ class SliceNdLayer(Builtin, name="slice_nd"):
         ctx.rename([new], self.out_spatial_dim, "out_spatial_dim")
         dims = swapped(x.dims, dim, *starts, new)
         time = new if dim == x.time_dim and new.is_dynamic() else None
-        order = dims if isinstance(self.size, int | Dim) and not isinstance(self.start, LayerRef) else batch_first(dims)
+        order = batch_first(dims) if isinstance(self.start, LayerRef) else dims
         out = x.with_dims(order, feature_dim=new if dim == x.feature_dim else None, time_dim=time)
         if dim != x.feature_dim:
             out = out.with_dims(out.dims, feature_dim=with_features_last(x, out.dims).feature_dim)

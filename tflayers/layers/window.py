@@ -95,7 +95,10 @@ class WindowLayer(AlongAxis, name="window"):
         out = x.replacing({window.dim: window.out_dim})
         if ctx.behavior_version >= 18:
             first = (new, window.out_dim) if self.stride == 1 else (window.out_dim, new)
-            return out.with_dims([*first, *without(out.dims, window.out_dim)])
+            rest = batch_first(without(out.dims, window.out_dim))
+            if any(dim.is_static() for dim in rest):
+                return out.with_dims([*first, *rest])
+            return with_features_last(out, [*first, *rest])
         return with_features_last(out, batch_first(swapped(out.dims, window.out_dim, window.out_dim, new)))
 
     def reach(self, ctx: ReachContext, x: Data) -> Reach:
