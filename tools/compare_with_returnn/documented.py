@@ -46,6 +46,7 @@ _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
         "masked_computation",
         lambda spec: spec["unit"].get("key_value_spatial_dim") == TIME,
     ),
+    ("relative_positional_encoding", "shape", "rec", lambda spec: "relative_positional_encoding" in str(spec["unit"])),
     ("top_k", "values gradient", "top_k", lambda spec: spec.get("sorted") is False),
     ("cond", "parameters", "cond", lambda spec: "name_scope" in spec),
     ("name_scope", "parameters", "rec", lambda spec: spec.get("name_scope") == ""),

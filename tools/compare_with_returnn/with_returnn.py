@@ -36,6 +36,7 @@ def _use_version_2() -> None:
 
 
 _use_version_2()  # importing RETURNN has turned it off for the process
+v1.enable_eager_execution()  # and this, which tflayers needs to try out a formula
 
 
 @contextmanager
