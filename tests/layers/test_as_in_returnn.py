@@ -48,6 +48,8 @@ def axes_of(data):
         ({"class": "slice_nd", "from": "time_major", "size": 2}, "2 B 6 F4"),
         ({"class": "slice_nd", "from": "time_major", "size": "data:count"}, "T B 6 F4"),
         ({"class": "window", "from": "lstm", "window_size": 5, "axis": "F", "stride": 2}, "2 F5 B T"),
+        ({"class": "dct", "from": "time_major"}, "B T 6 F4"),
+        ({"class": "dct", "from": "time_last"}, "B T F4"),
         ({"class": "stack", "from": ["lstm", "lstm"]}, "T 2 B F3"),
         ({"class": "transpose", "perm": ["F", "B", ROWS, "T"]}, "F4 B 6 T"),
         (

@@ -16,6 +16,7 @@ from tflayers.layers.core.value import Value, as_rows, without
 from tflayers.lazy import tf
 from tflayers.options import NonNegative, PositiveInt, option
 from tflayers.tensor import Data
+from tflayers.tensor.data import batch_first
 
 MelScale: TypeAlias = Literal["htk", "slaney"]
 _MEL_BREAK_HZ = 700.0
@@ -109,6 +110,7 @@ class DctLayer(AlongFeatures, name="dct"):
         feature, size = feature_of(x)
         if self.type == 1 and (self.norm or min(size, self.n or size) < 2):
             raise Error("option 'type' is 1, which needs at least two features, and has no 'norm'")
+        x = x.with_dims(batch_first([*without(x.dims, feature), feature]))
         return x if self.n is None else x.replacing({feature: ctx.new_dim(self.n, "feature")})
 
     def build(self, ctx: BuildContext, x: Value) -> Value:

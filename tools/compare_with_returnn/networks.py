@@ -25,9 +25,9 @@ _TRIES = 6
 _COMMON = (
     "n_out out_dim in_dim batch_norm L2 trainable reuse_params name_scope size_target dropout initial_output".split()
 )
-# By their beginnings. These need a search, give only random numbers, or have RETURNN compile an op. `dct` needs eager
-# execution, which importing RETURNN turns off, and `twod_lstm` a GPU.
-_LEFT_OUT = tuple("choice decide rand edit_distance optimal_completions fast_bw forced_align time_ dct twod".split())
+# By their beginnings. These need a search, give only random numbers, or have RETURNN compile an op. Its `twod_lstm`
+# needs a GPU.
+_LEFT_OUT = tuple("choice decide rand edit_distance optimal_completions fast_bw forced_align time_ twod".split())
 _STORED_STATISTICS = {"use_sample": 1.0, "force_sample": True, "update_sample_only_in_training": True}
 _KEYS = [f"data:{key}" for key in INPUTS]
 _LAYOUTS = {
