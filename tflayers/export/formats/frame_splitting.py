@@ -27,7 +27,7 @@ _COSTLY = frozenset([*_PRODUCTS, *_CONVOLUTIONS, "Einsum"])  # worth cutting joi
 _OnStretch: TypeAlias = Callable[["tf.Tensor"], Sequence["tf.Tensor"]]
 
 
-class _Frames(NamedTuple):
+class _FrameAxis(NamedTuple):
     """The axis along which a tensor can be cut."""
 
     axis: int  # from the end, as in broadcasting
@@ -37,7 +37,7 @@ class _Frames(NamedTuple):
 class _Rule(NamedTuple):
     """How an op runs on a stretch of its frames."""
 
-    frames: _Frames  # of its outputs
+    frames: _FrameAxis  # of its outputs
     build: Callable[[int], Sequence[tf.Tensor]]  # the outputs for the stretch with that number
 
 
@@ -59,7 +59,7 @@ class _Splitter:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._frames: dict[str, _Frames] = {}
+        self._frames: dict[str, _FrameAxis] = {}
         self._stretches: dict[str, Sequence[tf.Tensor]] = {}
         self._wholes: dict[str, tf.Tensor] = {}  # those that were built again
         self._copies: dict[tf.Operation, tf.Operation] = {}
@@ -89,11 +89,11 @@ class _Splitter:
             self._wholes[x.name] = _with_rank(joined, x.shape.rank)
         return self._wholes.get(x.name, x)
 
-    def _frames_of(self, x: tf.Tensor) -> _Frames | None:
+    def _frames_of(self, x: tf.Tensor) -> _FrameAxis | None:
         """By default, the first axis whose size is not known."""
         if x.name in self._frames or x.dtype != tf.float32 or not x.shape.rank or x.shape.is_fully_defined():
             return self._frames.get(x.name)
-        return _Frames(x.shape.as_list().index(None) - x.shape.rank, x.name)
+        return _FrameAxis(x.shape.as_list().index(None) - x.shape.rank, x.name)
 
     def _stretch(self, x: tf.Tensor, number: int) -> tf.Tensor:
         if x.name not in self._stretches:
@@ -147,7 +147,7 @@ class _Splitter:
 
         return _Rule(frames, build)
 
-    def _reshaping(self, op: tf.Operation, frames: _Frames) -> _Rule | None:
+    def _reshaping(self, op: tf.Operation, frames: _FrameAxis) -> _Rule | None:
         """Only the axes after the frames are rearranged. If they stay too, no op is needed, which lets others fuse."""
         x, (y,) = op.inputs[0], op.outputs
         before, after = _frame_shape(x), _frame_shape(y)
@@ -176,7 +176,7 @@ class _Splitter:
             return lambda stretch: [stretch if widths == [x.shape[-1]] else stretch[..., : widths[0]]]
         return None
 
-    def _einsum(self, op: tf.Operation, frames: _Frames) -> _Rule | None:
+    def _einsum(self, op: tf.Operation, frames: _FrameAxis) -> _Rule | None:
         """The frames of the first factor must be its own, and stay in the result."""
         first, *others, result = re.split(",|->", equation := op.get_attr("equation").decode())
         label = "" if "." in equation else first[frames.axis]
@@ -189,7 +189,7 @@ class _Splitter:
 
         return _Rule(frames._replace(axis=result.index(label) - len(result)), build)
 
-    def _convolution(self, op: tf.Operation, frames: _Frames) -> _Rule | None:
+    def _convolution(self, op: tf.Operation, frames: _FrameAxis) -> _Rule | None:
         """Each stretch of the output is computed from the frames that its windows cover."""
         (x, kernel), (y,), axis = op.inputs, op.outputs, frames.axis
         shape, padding = _frame_shape(y), op.get_attr("padding")
@@ -201,7 +201,7 @@ class _Splitter:
         reach, whole = (size - 1) * op.get_attr("dilations")[axis], self.whole(x)
         length = tf.shape(whole)[axis]
         if padding == b"VALID":
-            frames, length = _Frames(axis, y.name), (length - reach + stride - 1) // stride
+            frames, length = _FrameAxis(axis, y.name), (length - reach + stride - 1) // stride
         if frames.origin not in self._cuts:
             self._cuts[frames.origin] = self._cuts_of(length)
 
