@@ -148,7 +148,7 @@ def test_ops_that_mix_frames_see_them_all(mixing):
     compare(lambda x: mixing(x @ weights(4, 4)), [6], 4)
 
 
-def test_only_matrix_multiplications_of_middling_size_are_split():
-    conformer = GraphCost(True, 4_600_000, 111, 0, 1)
+def test_only_sequences_of_middling_length_are_split():
+    conformer = GraphCost(True, 4_600_000, 111, 0, 1, weights=18_400_000)
     assert [conformer.stretches(frames, 2) for frames in (50, 300, 1000, 10_000)] == [1, 2, 2, 1]
     assert [conformer.stretches(frames, 16) for frames in (150, 1000)] == [4, 1]

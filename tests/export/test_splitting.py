@@ -79,7 +79,9 @@ def test_the_work_of_a_network():
         way: {"class": "rec", "from": "a", "unit": "lstm", "n_out": 2, "direction": int(way)} for way in ("1", "-1")
     }
     network = {"a": conv("data", strides=2), **both, "output": linear(list(both), 5)}
-    assert work_of(network) == GraphCost(True, (3 * 3 * 4 + 2 * (4 + 2) * 8 + 4 * 5) // 2, 2, 2, lanes=2)
+    assert work_of(network) == GraphCost(
+        True, (3 * 3 * 4 + 2 * (4 + 2) * 8 + 4 * 5) // 2, 2, 2, lanes=2, weights=3 * 3 * 4 + 2 * (4 + 2) * 8 + 4 * 5
+    )
 
 
 def test_a_decoder_after_a_fixed_window_takes_no_step_for_each_sample():

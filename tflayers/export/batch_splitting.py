@@ -18,8 +18,8 @@ from tflayers.tensor.dim import evaluate, leaves
 # In multiply-adds. Threads within an op pay off once the mean matrix multiplication is large, and cost nothing once it
 # is huge.
 _LARGE_PRODUCT, _HUGE_PRODUCT, _LEAST_PART = 8e6, 3e8, 2e7
-# The mean matrix multiplications between which stretches pay. Above, the ops that run on joined frames cost too much.
-_LEAST_STRETCHED, _MOST_STRETCHED = 3e6, 1e8
+_LEAST_STRETCHED = 3e6  # the mean matrix multiplication from which stretches pay
+_LONGEST_STRETCHED = 512  # frames. Parts of attention may run on the joined frames, and grow with their square.
 _MOST_IMBALANCE, _MOST_STRETCHES = 1.3, 4
 _DEEP = 20  # matrix multiplications
 _FRAMES = 960  # any length that strides divide
@@ -35,6 +35,7 @@ class GraphCost:
     step_products: float  # and how many in the steps of loops, for each frame of the input
     lanes: int  # the cores that one part keeps busy: two for the directions of recurrent layers
     per_sequence: int = 0  # multiply-adds that do not depend on the length, as in an encoder with a fixed window
+    weights: int = 0  # of the matrix multiplications that run once
 
     @staticmethod
     def of(plan: Plan, ports: Sequence[Port]) -> GraphCost:
@@ -57,6 +58,7 @@ class GraphCost:
             step_products=recurrent + steps * len(in_loops),
             lanes=1 if any(node.loop is not None for node in nodes) else max(len(directions), 1),
             per_sequence=fixed,
+            weights=sum(_weights(plan, node) for node, _ in outside),
         )
 
     @property
@@ -78,8 +80,9 @@ class GraphCost:
     def stretches(self, length: int, cores: int) -> int:
         """The threads that should each take a stretch of a single sequence's frames."""
         work = self.per_frame * length + self.per_sequence
-        largest = _MOST_STRETCHED if cores <= _MOST_STRETCHES else _LARGE_PRODUCT
-        return min(cores, _MOST_STRETCHES) if _LEAST_STRETCHED <= work / self.products <= largest else 1
+        mean, most = work / self.products, min(cores, _MOST_STRETCHES)
+        pays = mean >= _LEAST_STRETCHED and work <= _LONGEST_STRETCHED * self.weights
+        return most if pays and (most == cores or mean <= _LARGE_PRODUCT) else 1
 
 
 def is_independent(nodes: Sequence[Node]) -> bool:
