@@ -182,13 +182,10 @@ class _Translator:
     def _call(self, at: Attributes, inputs: list[Any], name: str) -> list[Any]:
         attributes = self._functions[at["f"]].attr
         kind, *details = (attributes["_implements"].s.decode() if "_implements" in attributes else "").split(".")
+        if (kind, details) == ("tflayers", ["attention"]):
+            return attention(self.builder, *inputs)
         if kind == "tflayers":
-            op, *options = details
-            return (
-                attention(self.builder, *inputs)
-                if op == "attention"
-                else recurrence(self.builder, op, *options, *inputs)
-            )
+            return recurrence(self.builder, *details, *inputs)
         return self._inlined(at["f"], inputs, name)
 
     def _branches(self, at: Attributes, inputs: list[Any], name: str) -> list[OnnxValue]:
