@@ -100,14 +100,16 @@ def test_a_frozen_part_stays_as_it_is_and_costs_no_gradient(base):
     assert [shape for shape in matrices if None not in shape] == [(7, 4)]
 
 
-def test_the_option_trainable_freezes_statistics_too():
+def test_the_option_trainable_keeps_all_but_the_statistics():
     network = {
         "a": conv("data", batch_norm=True, trainable=False),
         "output": DICT["network"]["output"] | {"from": "a"},
     }
-    by_setting = config_from_settings(DICT | {"network": network | {"a": conv("data", batch_norm=True)}, "freeze": "a"})
-    by_option = tflayers.infer(network, EXTERN_DATA).parameters
-    assert by_option == by_setting.plan.parameters and by_option["a/batch_norm/v2_mean"].frozen
+    net = tflayers.compile(network, EXTERN_DATA)
+    before = net.get_params()
+    tflayers.Trainer(net).step(sequences())
+    changed = {name for name, array in net.get_params().items() if not np.array_equal(array, before[name])}
+    assert changed == {"a/batch_norm/v2_mean", "a/batch_norm/v2_variance", "output/W", "output/b"}
 
 
 def test_freezing_a_layer_freezes_what_it_shares():

@@ -109,7 +109,9 @@ class CommonOptions(Options):
         default=None,
     )
     trainable: bool = option(
-        "If False, the layer is [frozen](fine-tuning.md#freezing). Gradients still pass through it.", default=True
+        "If False, its parameters get no gradient, but gradients pass through it. Unlike [`freeze`]"
+        "(fine-tuning.md#freezing), it leaves a batch norm updating its statistics.",
+        default=True,
     )
     L2: NonNegative | None = option(
         "L2 regularisation: adds this factor times the sum of the layer's squared parameters to each batch's loss.",

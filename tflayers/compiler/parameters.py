@@ -73,7 +73,7 @@ class ParameterPass:
             device=next((parsed.common.param_device for parsed in family if parsed.common.param_device), None),
             stored_as=stored_as,
             former_name=former,
-            frozen=not trainable and not self._parsed[entry.path].layer.may_be_assigned,
+            frozen=not (trainable or spec.statistic or self._parsed[entry.path].layer.may_be_assigned),
         )
 
     def _family(self, entry: LayerEntry) -> list[ParsedEntry]:

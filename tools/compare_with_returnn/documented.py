@@ -12,10 +12,6 @@ def _is_softmax(spec: Spec) -> bool:
     return "softmax" in f"{spec.get('activation')} {spec.get('gate_activation')}"
 
 
-def _is_frozen_norm(spec: Spec) -> bool:
-    return spec.get("trainable") is False and "batch_norm" in str(spec)
-
-
 _OTHER_NORMS = ("split", "slice_nd", "constant", "flatten_batch", "top_k", "relative_positional_encoding")
 # A topic, the kinds of difference that it explains, the layer class, and what else must hold of the layer's options.
 _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
@@ -52,6 +48,7 @@ _TOPICS: list[tuple[str, str, str, Callable[[Spec], object]]] = [
     ("name_scope", "parameters", "rec", lambda spec: spec.get("name_scope") == ""),
     ("gather_nd", "shape", "gather_nd", lambda spec: True),
     ("batch norm", "values", "batch_norm", lambda spec: spec.get("update_sample_only_in_training") is False),
+    ("batch_norm in a loop", "values", "rec", lambda spec: "'force_sample': True" in str(spec)),
     ("cast", "type", "cast", lambda spec: spec["dtype"] == "bool"),
     ("the option batch_norm", "parameters", "", lambda spec: spec["class"] in _OTHER_NORMS and spec.get("batch_norm")),
     ("length", "type values", "length", lambda spec: "dtype" in spec),
@@ -67,8 +64,6 @@ def documented_as(case: Case, verdict: Verdict) -> str | None:
         spec["class"] for spec in suspects
     }:
         return "relative_positional_encoding"
-    if verdict.kind == "values" and case.mode == "train" and any(map(_is_frozen_norm, suspects)):
-        return "batch norm"
     for topic, kinds, name, holds in _TOPICS:
         if verdict.kind in kinds and any(name in ("", spec["class"]) and holds(spec) for spec in suspects):
             return topic
