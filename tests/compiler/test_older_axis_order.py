@@ -32,5 +32,5 @@ def test_an_older_order_is_no_difference():
 
 def test_other_changes_still_are():
     assert list(network_differences(older(WINDOW), described(mode="max"))) == ["output"]
-    assert list(network_differences(older(0), described(0))) == ["output"]
+    assert list(network_differences(older(2), described(2))) == ["output"]
     assert sorted(network_differences(older(WINDOW) | {"axis_order": 2}, described())) == ["output", "window"]

@@ -15,6 +15,7 @@ from tflayers.checkpoints.data_matching import data_of_config
 from tflayers.checkpoints.io import load_network, network_of
 from tflayers.checkpoints.select_checkpoint import SelectedCheckpoint
 from tflayers.compiler.build_plan import make_plans, warn_all
+from tflayers.compiler.plan import Node, Plan
 from tflayers.config.loading import Config, config_from_settings
 from tflayers.config.pretraining import copied
 from tflayers.config.settings.decoding import decoding_changes
@@ -58,10 +59,16 @@ def compile(
     net = Network(plan, search_plan, convert_option("random_seed", random_seed, Seed), disabled=disabled)
     given = {"network": network, "extern_data": extern_data, "behavior_version": behavior_version}
     net.describe_by(copied(given | {"random_seed": random_seed, "disabled_optimizations": disabled}, 1))
-    # Only tracing shows the mistakes in a user's own code.
-    if "output" in plan.layers and not all(node.layer.is_self_contained() for node in plan.nodes if node.layer):
+    if "output" in plan.layers and any(_may_fail_when_traced(plan, node) for node in plan.nodes):
         net.forward_program(["output"], search=False)
     return net
+
+
+def _may_fail_when_traced(plan: Plan, node: Node) -> bool:
+    """As a user's own code may, or a state under a mask. Other networks are traced when they are first run."""
+    if node.mask is not None and node.keeps_state:
+        return True
+    return node.layer is not None and not node.layer.is_checked_by_infer(*map(plan.template, node.sources))
 
 
 def load_selected(selected: SelectedCheckpoint) -> Network:

@@ -59,7 +59,7 @@ class ParameterPass:
 
     def parameter(self, name: str) -> ParamInfo:
         entry, spec, _, former = self._by_name[name]
-        family = self._family(entry)
+        family, layer = self._family(entry), self._parsed[entry.path].layer
         stored_as, trainable = None, all(parsed.common.trainable for parsed in family)
         for parsed in family:
             if (checkpoint := parsed.layer.initial_checkpoint()) is not None:
@@ -73,7 +73,7 @@ class ParameterPass:
             device=next((parsed.common.param_device for parsed in family if parsed.common.param_device), None),
             stored_as=stored_as,
             former_name=former,
-            frozen=not (trainable or spec.statistic or self._parsed[entry.path].layer.may_be_assigned),
+            frozen=not (trainable or layer.may_be_assigned or (spec.statistic and not layer.learns_statistics)),
         )
 
     def _family(self, entry: LayerEntry) -> list[ParsedEntry]:

@@ -169,6 +169,7 @@ class AccumulateMeanLayer(Builtin, name="accumulate_mean"):
     """
 
     input_format = "own"
+    learns_statistics = True
 
     exp_average: Share = option("The weight of each batch's mean.")
     axes: Axes = option("The axes to average over, among them the batch and every dynamic one.", default="bt")

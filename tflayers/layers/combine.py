@@ -204,6 +204,11 @@ class CombineLayer(Broadcasting, Activated, name="combine"):
     def is_self_contained(self) -> bool:
         return self.reads_along() is not None
 
+    def is_checked_by_infer(self, *sources: Data) -> bool:
+        if self.eval is None:
+            return True
+        return all(x.dtype == "float32" for x in sources) and self.eval.is_plain_arithmetic(self.eval_locals or {})
+
     def mixes_batch(self, out: Data) -> bool | None:
         if self.reads_along() is None and (self.mixes_sequences or batch_dim not in out.dims):
             return self.mixes_sequences or None  # the formula is given the whole batch

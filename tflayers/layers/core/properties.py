@@ -66,6 +66,8 @@ class LayerProperties(Options):
     """If it reads a search's `Beam`: where it may stand, in relation to that search's loop."""
     source_option: ClassVar[str | None] = None
     """An option that is another name for `from`."""
+    learns_statistics: ClassVar[bool] = False
+    """Whether `"trainable": False` also stops the updates of its statistics."""
     may_be_assigned: ClassVar[bool] = False
     """Whether its parameter is what an `assign` layer sets, which `"trainable": False` then does not prevent."""
 
@@ -113,6 +115,10 @@ class LayerProperties(Options):
     def is_self_contained(self) -> bool:
         """Whether its ops follow from its options and inputs alone, so that one trace can serve all copies of it."""
         return not (self.runs_users_code() or self.carried_states() or self.is_random(training=True) is None)
+
+    def is_checked_by_infer(self, *sources: Data) -> bool:
+        """Whether tracing it can show no further mistake of the user's."""
+        return self.is_self_contained()
 
     def gradient_source(self) -> LayerRef | None:
         """If it differentiates other layers, which must then be built as for training: with respect to which."""

@@ -77,6 +77,12 @@ class Formula(Parsed):
         """Whether it provably treats each value by itself, and so may run on packed frames."""
         return self.tree is not None and is_elementwise(self.tree, names)
 
+    def is_plain_arithmetic(self, names: Mapping[str, Any]) -> bool:
+        """Whether it reads a source, and only adds and multiplies."""
+        if self.tree is None or not self.is_elementwise(names):
+            return False
+        return is_tame(self.tree, names) and any(isinstance(node, ast.Call) for node in ast.walk(self.tree))
+
     def build(
         self, ctx: BuildContext, sources: Sequence[Value], names: Mapping[str, Any], *, mixes_sequences: bool | None
     ) -> Value:
