@@ -21,7 +21,7 @@ class OpStage(enum.IntEnum):
     BACKWARD = 3
 
 
-def _read_by(op: tf.Operation) -> list[tf.Operation]:
+def ops_read_by(op: tf.Operation) -> list[tf.Operation]:
     return [*(x.op for x in op.inputs), *op.control_inputs]
 
 
@@ -33,7 +33,7 @@ class GraphPart:
             return op.type != "Placeholder" and graph.stage_of[op] in (OpStage.CONSTANT, *stages)
 
         def needs(op: tf.Operation) -> list[tf.Operation]:
-            return list(filter(is_own, _read_by(op)))
+            return list(filter(is_own, ops_read_by(op)))
 
         ops = reachable((x.op for x in outputs if is_own(x.op)), needs)
         read = [*outputs, *(x for op in ops for x in op.inputs)]
@@ -89,7 +89,7 @@ class StagedGraph:
         # The graph's own order will not do: a loop's gradient makes the forward loop read ops that are newer than it.
         readers: dict[tf.Operation, list[tf.Operation]] = {op: [] for op in graph.get_operations()}
         for op in readers:
-            for source in _read_by(op):
+            for source in ops_read_by(op):
                 readers[source].append(op)
         self.stage_of = dict.fromkeys(readers, OpStage.CONSTANT)
         for stage in OpStage:

@@ -83,8 +83,8 @@ class Dim:
         if dimension is not None and not has_lengths and not (_is_int(dimension) and dimension >= 0):
             raise Error(f"a Dim's size is a whole number from 0, or None for a dynamic one; got {show(dimension)}")
         size = None if dimension is None or has_lengths else int(dimension)
-        _fill(self, size, "unnamed" if name is None else str(name), os.urandom(16), "leaf", (), 0, None, by_user=True)
-        object.__setattr__(self, "_feature_kind", kind is Dim.Types.Feature)
+        name, is_feature = "unnamed" if name is None else str(name), kind is Dim.Types.Feature
+        _fill(self, size, name, os.urandom(16), "leaf", (), 0, None, by_user=True, feature_kind=is_feature)
         if has_lengths:
             Dim._frontend.set_lengths(self, dimension)
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tflayers.compiler.traversal import in_dependency_order
 from tflayers.lazy import tf, without_collecting
+from tflayers.runtime.graph_parts import ops_read_by
 
 _ELEMENT_WISE = frozenset(
     "Abs AddV2 BiasAdd Elu Erf Exp LeakyRelu Log Maximum Minimum Mul Neg RealDiv Relu Relu6 Rsqrt Selu Sigmoid "
@@ -43,13 +44,9 @@ class _Rule(NamedTuple):
 
 def in_stretches(outputs: Sequence[tf.Tensor], count: int) -> list[str]:
     """Adds ops to the graph that compute the same in `count` parallel stretches. Returns the names of their results."""
-
-    def sources(op: tf.Operation) -> list[tf.Operation]:
-        return [*(x.op for x in op.inputs), *op.control_inputs]
-
     splitter = _Splitter(count)
     with outputs[0].graph.as_default(), tf.name_scope("stretches"), without_collecting():
-        for op in in_dependency_order((x.op for x in outputs), sources)[0]:
+        for op in in_dependency_order((x.op for x in outputs), ops_read_by)[0]:
             splitter.add(op)
         return [tf.identity(splitter.whole(x)).op.name for x in outputs]
 
@@ -99,14 +96,14 @@ class _Splitter:
         if x.name not in self._stretches:
             frames, whole = self._frames_of(x), self.whole(x)
             assert frames is not None
-            if frames.origin not in self._cuts:
-                self._cuts[frames.origin] = self._cuts_of(tf.shape(whole)[frames.axis])
-            bounds = itertools.pairwise(self._cuts[frames.origin])
+            bounds = itertools.pairwise(self._cuts_of(frames, tf.shape(whole)[frames.axis]))
             self._stretches[x.name] = [_cut(whole, frames.axis, start, end) for start, end in bounds]
         return self._stretches[x.name][number]
 
-    def _cuts_of(self, length: tf.Tensor) -> list[tf.Tensor]:
-        return list(tf.unstack(tf.range(self._count + 1) * length // self._count, self._count + 1))
+    def _cuts_of(self, frames: _FrameAxis, length: tf.Tensor) -> list[tf.Tensor]:
+        if frames.origin not in self._cuts:
+            self._cuts[frames.origin] = tf.unstack(tf.range(self._count + 1) * length // self._count, self._count + 1)
+        return self._cuts[frames.origin]
 
     def _rule(self, op: tf.Operation) -> _Rule | None:
         if not op.inputs or any(x.shape.rank is None for x in (*op.inputs, *op.outputs)):
@@ -202,11 +199,10 @@ class _Splitter:
         length = tf.shape(whole)[axis]
         if padding == b"VALID":
             frames, length = _FrameAxis(axis, y.name), (length - reach + stride - 1) // stride
-        if frames.origin not in self._cuts:
-            self._cuts[frames.origin] = self._cuts_of(length)
+        cuts = self._cuts_of(frames, length)
 
         def build(number: int) -> Sequence[tf.Tensor]:
-            start, end = self._cuts[frames.origin][number : number + 2]
+            start, end = cuts[number : number + 2]
             if padding == b"VALID":  # a stretch without frames still gets one window
                 first = tf.minimum(start, length - 1) * stride
                 covered = first, tf.maximum((end - 1) * stride, first) + reach + 1

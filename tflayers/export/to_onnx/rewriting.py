@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tflayers.export.to_onnx.builder import Builder, OnnxValue, needed_nodes, read_by
+from tflayers.export.to_onnx.builder import Builder, OnnxValue, all_within, needed_nodes, read_by
 
 Pattern: TypeAlias = "str | tuple[Any, ...]"
 """A name for any value, or an op and the patterns of its inputs. A name that comes twice means the same value."""
@@ -86,14 +86,9 @@ def rewritten(
 def _without_copies(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
     """An `Identity` would hide a pattern from the next rewrite."""
     originals: dict[str, str] = {}
-
-    def rename(node: onnx.NodeProto) -> None:
-        node.input[:] = [originals.get(name, name) for name in node.input]
-        for inner in (one for attribute in node.attribute for one in attribute.g.node):
-            rename(inner)
-
     for node in nodes:
-        rename(node)
+        for reader in all_within([node]):
+            reader.input[:] = [originals.get(name, name) for name in reader.input]
         if node.op_type == "Identity" and node.output[0] not in outputs:
             originals[node.output[0]] = node.input[0]
     return [node for node in nodes if node.output[0] not in originals]
